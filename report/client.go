@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"stepcheck/model"
-	"stepcheck/report/requests"
+	"stepcheck/projector/load/requests"
 )
 
 // ClientTimes are what a client measured of a request that succeeded.

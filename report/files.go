@@ -9,12 +9,11 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/internal/gpu"
 	"stepcheck/report/internal/plots"
 	"stepcheck/report/internal/tally"
 	"stepcheck/report/page"
-	"stepcheck/report/table"
 )
 
 const (
@@ -92,7 +91,7 @@ func (s *Summary) records(engine string, whole Figures, phases map[string]Figure
 	for _, phase := range phaseNames(phases) {
 		f := lo.ValueOr(phases, phase, whole)
 		figures := fields(float64(f.Steps), f.Efficiency, f.ProjectedS, f.ActualS, f.MAPEPct, f.BiasPct, f.P95APEPct)
-		records = append(records, row(phase, figures, totals, []string{engine, table.CSVText(s.Log), table.CSVText(s.Clock), string(s.Detail), simulated}, latencies))
+		records = append(records, row(phase, figures, totals, []string{engine, human.CSVText(s.Log), human.CSVText(s.Clock), string(s.Detail), simulated}, latencies))
 		totals, latencies = make([]string, len(totals)), make([]string, len(latencies))
 	}
 	return records

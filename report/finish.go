@@ -7,7 +7,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/internal/gpu"
 	"stepcheck/report/internal/perfetto"
 	"stepcheck/report/internal/stats"

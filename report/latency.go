@@ -10,10 +10,10 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/requests"
 	"stepcheck/report/internal/stats"
 	"stepcheck/report/internal/tally"
-	"stepcheck/report/requests"
 	"stepcheck/report/table"
 )
 

@@ -11,8 +11,8 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/report/chart"
-	"stepcheck/report/human"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )

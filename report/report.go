@@ -17,10 +17,10 @@ import (
 	"stepcheck/model"
 	"stepcheck/parse/telemetry"
 	"stepcheck/projector"
+	"stepcheck/projector/load/requests"
 	"stepcheck/report/internal/perfetto"
 	"stepcheck/report/internal/rows"
 	"stepcheck/report/internal/tally"
-	"stepcheck/report/requests"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )
@@ -26,7 +26,7 @@ type screen struct{ strings.Builder }
 // paragraph adds wrapped text that begins with lead.
 func (s *screen) paragraph(lead, text string) {
 	if text != "" {
-		s.WriteString(human.Wrap(table.TerminalText(lead), table.TerminalText(text)))
+		s.WriteString(human.Wrap(human.TerminalText(lead), human.TerminalText(text)))
 	}
 }
 
@@ -42,7 +42,7 @@ func (s *screen) next(actions []page.Action) {
 		s.WriteString(lo.Ternary(i == 0, "\nWhat to do\n", ""))
 		s.paragraph("  - ", a.Text)
 		if a.Command != "" {
-			s.WriteString("    " + table.TerminalText(a.Command) + "\n") // never wrapped, so that it can be pasted
+			s.WriteString("    " + human.TerminalText(a.Command) + "\n") // never wrapped, so that it can be pasted
 		}
 	}
 }

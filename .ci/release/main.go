@@ -66,7 +66,7 @@ func build(version, platform string) (name string, archive []byte, err error) {
 	name = fmt.Sprintf("stepcheck_%s_%s_%s", version, goos, goarch)
 	dir := filepath.Join(stage, name) + string(filepath.Separator)
 	env := []string{"CGO_ENABLED=0", "GOOS=" + goos, "GOARCH=" + goarch}
-	stamp := "-ldflags=-s -w -X stepcheck/cmd/internal/cli.version=" + version
+	stamp := "-ldflags=-s -w -X stepcheck/model.programVersion=" + version
 	if _, err := goTool(env, "build", "-trimpath", stamp, "-o", dir, "./cmd/..."); err != nil {
 		return "", nil, err
 	}

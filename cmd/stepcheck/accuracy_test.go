@@ -6,11 +6,11 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/benchmarks"
-	"stepcheck/cmd/internal/need"
-	"stepcheck/cmd/internal/perfmodel"
 	"stepcheck/model"
+	"stepcheck/projector/benchmarks"
+	"stepcheck/projector/perfmodel"
 	"stepcheck/report/check"
+	"stepcheck/testdata/need"
 )
 
 func ignoreWarning(model.Warning) error { return nil }

@@ -10,14 +10,14 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/benchmarks"
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/cmd/stepcheck/internal/describe"
 	"stepcheck/model"
+	"stepcheck/model/deploy"
+	"stepcheck/projector/benchmarks"
 	"stepcheck/report/check"
 )
 

@@ -16,12 +16,12 @@ import (
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/outdir"
-	"stepcheck/cmd/internal/perfmodel"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/projector"
+	"stepcheck/projector/perfmodel"
 	"stepcheck/report/diagnose"
-	"stepcheck/report/human"
 	"stepcheck/report/knobs"
 )
 

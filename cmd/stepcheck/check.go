@@ -16,6 +16,7 @@ import (
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
+	"stepcheck/model/document"
 	"stepcheck/projector"
 	"stepcheck/report/check"
 )
@@ -85,7 +86,7 @@ func (c *checkCmd) Run(ctx context.Context, env *cli.Env) error {
 
 // tryOutputs lets a new baseline, and nothing else, replace the old one.
 func (c *checkCmd) tryOutputs(inputs []string) error {
-	if !outdir.SameFile(c.Baseline, c.SaveBaseline) {
+	if !document.SameFile(c.Baseline, c.SaveBaseline) {
 		inputs = append(inputs, c.Baseline)
 	}
 	return outdir.Try(inputs,

@@ -10,11 +10,11 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/benchmarks"
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/cmd/internal/input"
 	"stepcheck/model"
+	"stepcheck/model/deploy"
+	"stepcheck/projector/benchmarks"
 	"stepcheck/report/check"
 )
 

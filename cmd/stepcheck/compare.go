@@ -8,11 +8,11 @@ import (
 	"strings"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/suite"
-	"stepcheck/cmd/internal/target"
 	"stepcheck/model"
+	"stepcheck/model/deploy"
+	"stepcheck/projector/target"
 	"stepcheck/report/compare"
 )
 

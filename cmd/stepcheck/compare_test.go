@@ -11,10 +11,10 @@ import (
 	"testing"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/need"
 	"stepcheck/model"
 	"stepcheck/parse"
 	"stepcheck/report/compare"
+	"stepcheck/testdata/need"
 )
 
 // outputOf runs stepcheck, and returns what it prints.

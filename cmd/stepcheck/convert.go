@@ -8,10 +8,10 @@ import (
 	"regexp"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/model"
+	"stepcheck/model/deploy"
 	"stepcheck/parse"
 )
 

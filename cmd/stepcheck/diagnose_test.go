@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 // manualSection returns the commands and the output that docs/diagnose.md shows between two headings.

@@ -7,7 +7,7 @@ import (
 	"github.com/alecthomas/kong"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/deploy"
+	"stepcheck/model/deploy"
 )
 
 type grammar struct {

@@ -5,7 +5,7 @@ import (
 
 	"github.com/rogpeppe/go-internal/testscript"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 // TestMain puts the program on PATH, so that tests can run it as users do.

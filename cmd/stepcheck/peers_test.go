@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 // TestGenZIsDiagnosed needs genz-llm in the python3 on PATH, and some minutes.

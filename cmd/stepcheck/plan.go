@@ -13,20 +13,20 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/internal/load/logged"
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/load/workload"
-	"stepcheck/cmd/internal/perfmodel"
-	"stepcheck/cmd/internal/search/plan"
-	"stepcheck/cmd/internal/simulate"
-	"stepcheck/cmd/internal/target"
 	"stepcheck/cmd/stepcheck/internal/planreport"
 	"stepcheck/cmd/stepcheck/internal/study"
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/deploy"
+	"stepcheck/model/human"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
+	"stepcheck/projector/load/requests"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/plan"
+	"stepcheck/projector/scenario"
+	"stepcheck/projector/target"
 )
 
 type planCmd struct {
@@ -37,7 +37,7 @@ type planCmd struct {
 	Attainment float64           `group:"Question" placeholder:"PCT" help:"The share of requests that must meet the SLO (default: 90)."`
 
 	Output     outputFlags      `embed:"" set:"folder=stepcheck-plan"`
-	Workload   workload.Options `embed:""`
+	Workload   load.Options     `embed:""`
 	Deployment deploy.Flags     `embed:""`
 	Scheduler  deploy.Scheduler `embed:""`
 	Budgets    []int            `group:"Scheduler" name:"max-num-batched-tokens" placeholder:"N" help:"The token budgets to try (default: 256 to 16384)."`
@@ -120,7 +120,7 @@ func (c *planCmd) search(ctx context.Context, env *cli.Env) (*planreport.Report,
 	defer env.Status("")
 	q := plan.Question{
 		On: target.All(c.On), Budgets: c.Budgets, GPUs: c.GPUs, Rate: c.Workload.Rate, Front: !c.Output.NoFiles,
-		Job:      simulate.Job{Workload: c.Workload, Figures: c.figures()},
+		Job:      scenario.Job{Workload: c.Workload, Figures: c.figures()},
 		Progress: func(layouts int) { env.Status(fmt.Sprintf("simulating layout %d", layouts)) },
 	}
 	q.Job.Workload.Rate = 0
@@ -141,8 +141,8 @@ func (c *planCmd) search(ctx context.Context, env *cli.Env) (*planreport.Report,
 // useFlags lets a question open its servers as "stepload simulate" does.
 func (c *planCmd) useFlags(_ context.Context, _ *cli.Env, q *plan.Question) (planreport.Origin, error) {
 	q.Given = c.settings()
-	q.Open = func(t target.Target, warn perfmodel.Warn) (*simulate.OpenServer, error) {
-		return simulate.Open(c.PerfModel, t, model.Spec{Model: c.Deployment.Model}, deploy.Settings{}, warn)
+	q.Open = func(t target.Target, warn perfmodel.Warn) (*scenario.OpenServer, error) {
+		return scenario.Open(c.PerfModel, t, model.Spec{Model: c.Deployment.Model}, deploy.Settings{}, warn)
 	}
 	return planreport.Origin{}, nil
 }
@@ -174,14 +174,14 @@ func (c *planCmd) useLog(ctx context.Context, env *cli.Env, q *plan.Question) (p
 }
 
 // readSource also gives the job the log's requests, unless flags describe others.
-func (c *planCmd) readSource(log *input.Log, job *simulate.Job) (_ *study.Source, notes []string, _ error) {
+func (c *planCmd) readSource(log *input.Log, job *scenario.Job) (_ *study.Source, notes []string, _ error) {
 	w := job.Workload
 	if w.Trace != "" || w.PrefixTokens > 0 || !w.PromptTokens.IsZero() || !w.Turns.IsZero() {
 		source, err := study.ReadSteps(log, c.settings(), c.PerfModel)
 		return source, lo.FromPtr(source).Caveats, err
 	}
 	source, err := study.ReadSource(log, c.settings(), c.PerfModel, nil)
-	if errors.Is(err, logged.ErrNoIDs) {
+	if errors.Is(err, requests.ErrNoIDs) {
 		return nil, nil, fmt.Errorf("%w\nWith --trace or --prompt-tokens, the log only calibrates the model", err)
 	} else if err != nil {
 		return nil, nil, err

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 // At the rate of a plan for a log's own arrivals, whatif must find the same latencies.

@@ -5,11 +5,11 @@ import (
 	"errors"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/deploy"
-	"stepcheck/cmd/internal/perfmodel"
 	"stepcheck/cmd/stepcheck/internal/prediction"
 	"stepcheck/model"
+	"stepcheck/model/deploy"
 	"stepcheck/projector"
+	"stepcheck/projector/perfmodel"
 )
 
 type predictCmd struct {

@@ -10,10 +10,10 @@ import (
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/suite"
-	"stepcheck/cmd/internal/target"
 	"stepcheck/cmd/stepcheck/internal/study"
 	"stepcheck/model"
 	"stepcheck/projector"
+	"stepcheck/projector/target"
 	"stepcheck/report/project"
 )
 

@@ -7,9 +7,9 @@ import (
 	"path/filepath"
 	"testing"
 
-	"stepcheck/cmd/internal/need"
 	"stepcheck/model"
 	"stepcheck/report/project"
+	"stepcheck/testdata/need"
 )
 
 // The "real" rows of these runs serve the same 128 requests on 1, 2 and 4 devices.

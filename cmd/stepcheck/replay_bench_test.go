@@ -16,7 +16,7 @@ import (
 	"testing"
 	"time"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 const (

@@ -10,8 +10,8 @@ import (
 	"unicode"
 
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/internal/load/dataset"
-	"stepcheck/cmd/internal/load/record"
+	"stepcheck/projector/load/dataset"
+	"stepcheck/projector/load/record"
 	"stepcheck/report"
 )
 

@@ -13,10 +13,10 @@ import (
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/outdir"
-	"stepcheck/cmd/internal/perfmodel"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/cmd/stepcheck/internal/monitor"
 	"stepcheck/parse/telemetry"
+	"stepcheck/projector/perfmodel"
 	"stepcheck/report"
 )
 

@@ -19,7 +19,7 @@ import (
 	"testing"
 	"time"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 // part returns a recorder's file of 200 equal steps.

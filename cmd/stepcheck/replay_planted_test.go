@@ -9,7 +9,7 @@ import (
 	"slices"
 	"testing"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 type loggedStep map[string]any

@@ -5,14 +5,14 @@ import (
 	"fmt"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/internal/perfmodel"
-	"stepcheck/cmd/internal/simulate"
-	"stepcheck/cmd/internal/target"
 	"stepcheck/cmd/stepcheck/internal/command"
 	"stepcheck/cmd/stepcheck/internal/describe"
 	"stepcheck/model"
+	"stepcheck/model/deploy"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/scenario"
+	"stepcheck/projector/target"
 )
 
 type showCmd struct {
@@ -76,7 +76,7 @@ func printForward(env *cli.Env, spec model.Spec, warnings []model.Warning) error
 		spec.Acceptance = 1 // which a simulator needs, and one step does not
 	}
 	settings := deploy.FromSpec(spec)
-	server, err := simulate.Open(perfmodel.Flags{}, target.Target{}, spec, settings, warn)
+	server, err := scenario.Open(perfmodel.Flags{}, target.Target{}, spec, settings, warn)
 	if err != nil {
 		return err
 	}

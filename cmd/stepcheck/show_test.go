@@ -12,8 +12,8 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/model"
+	"stepcheck/model/deploy"
 )
 
 // forwardBatches reads the cases of a "vllm bench forward" command, each a list of [N*]Q[@K][c].

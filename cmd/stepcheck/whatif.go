@@ -9,14 +9,14 @@ import (
 	"time"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/perfmodel"
-	"stepcheck/cmd/internal/target"
 	"stepcheck/cmd/stepcheck/internal/study"
 	"stepcheck/cmd/stepcheck/internal/whatif"
+	"stepcheck/model/deploy"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/target"
 )
 
 type whatifCmd struct {

@@ -9,14 +9,14 @@ import (
 	"path/filepath"
 	"testing"
 
-	"stepcheck/cmd/internal/deploy"
-	"stepcheck/cmd/internal/load/workload"
-	"stepcheck/cmd/internal/need"
-	"stepcheck/cmd/internal/perfmodel"
-	"stepcheck/cmd/internal/simulate"
-	"stepcheck/cmd/internal/target"
 	"stepcheck/model"
+	"stepcheck/model/deploy"
 	"stepcheck/parse"
+	"stepcheck/projector/load"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/scenario"
+	"stepcheck/projector/target"
+	"stepcheck/testdata/need"
 )
 
 type served struct {
@@ -65,16 +65,16 @@ func TestWhatifForetellsMeasuredBudgets(t *testing.T) {
 // that ignored the peers would take those for outliers, and serve the run 40% too fast.
 func TestWhatifRepeatsASimulatedRunOfEnginesInLockstep(t *testing.T) {
 	spec := model.Spec{Model: "qwen3-30b-a3b", Device: "h200", DP: 4}
-	server, err := simulate.Open(perfmodel.Flags{}, target.Target{}, spec, deploy.FromSpec(spec), func(model.Warning) error { return nil })
+	server, err := scenario.Open(perfmodel.Flags{}, target.Target{}, spec, deploy.FromSpec(spec), func(model.Warning) error { return nil })
 	mustWork(t, err)
 	defer server.Close()
 	var log bytes.Buffer
 	writer, err := parse.NewWriter(&log, model.Run{Spec: server.Spec}, "jsonl")
 	mustWork(t, err)
-	job := simulate.Job{Workload: workload.Options{Requests: 150, Rate: 15}}
+	job := scenario.Job{Workload: load.Options{Requests: 150, Rate: 15}}
 	job.Steps = func(_ int, step *model.Step) error { return writer.Write(step) }
 	mustWork(t, job.Workload.PromptTokens.UnmarshalText([]byte("200-9000")))
-	_, err = simulate.Run(t.Context(), server.Server, job)
+	_, err = scenario.Run(t.Context(), server.Server, job)
 	mustWork(t, errors.Join(err, writer.Flush()))
 	path := filepath.Join(t.TempDir(), "steps.jsonl")
 	mustWork(t, os.WriteFile(path, log.Bytes(), 0o600))

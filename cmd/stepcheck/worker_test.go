@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/need"
 	"stepcheck/report/check"
+	"stepcheck/testdata/need"
 )
 
 const numpyModel = `

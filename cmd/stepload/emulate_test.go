@@ -11,7 +11,7 @@ import (
 	"strings"
 	"testing"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 // emulator starts stepload serve on a free port, and returns its URL.

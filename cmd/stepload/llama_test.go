@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 // startLlama starts llama.cpp's server with two slots of 256 tokens, and returns its URL.

@@ -17,7 +17,7 @@ import (
 	"testing"
 	"time"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 // A locustRig is a real Locust master, its workers and a server, all on loopback.

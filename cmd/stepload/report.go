@@ -11,10 +11,11 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/load/metrics"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/cmd/stepload/internal/results"
+	"stepcheck/model/document"
+	"stepcheck/projector/load/metrics"
 )
 
 type reportCmd struct {
@@ -73,7 +74,7 @@ func (c *reportCmd) Run(ctx context.Context, env *cli.Env) error {
 // They stay the files of the command that made the records.
 func (c *reportCmd) claim(env cli.Env, runs []results.Run) (*outdir.Dir, error) {
 	records := filepath.Join(c.Out, results.RecordsFile)
-	if len(c.Paths) == 1 && (outdir.SameFile(c.Paths[0], c.Out) || outdir.SameFile(c.Paths[0], records)) {
+	if len(c.Paths) == 1 && (document.SameFile(c.Paths[0], c.Out) || document.SameFile(c.Paths[0], records)) {
 		env.Command = lo.Ternary(runs[0].Summary.Header.Virtual(), "stepload simulate", "stepload run")
 	} else if _, err := os.Stat(records); err == nil {
 		return nil, fmt.Errorf("%s holds the records and figures of one run; name another --out", c.Out)

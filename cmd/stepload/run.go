@@ -8,11 +8,11 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/load/metrics"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/monitor"
 	"stepcheck/cmd/stepload/internal/results"
+	"stepcheck/projector/load/metrics"
 )
 
 type runCmd struct {

@@ -11,14 +11,14 @@ import (
 	"strconv"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/cmd/internal/outdir"
-	"stepcheck/cmd/internal/perfmodel"
-	"stepcheck/cmd/internal/simulate"
-	"stepcheck/cmd/internal/target"
 	"stepcheck/cmd/stepload/internal/serve"
 	"stepcheck/model"
+	"stepcheck/model/deploy"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/scenario"
 	"stepcheck/projector/serving"
+	"stepcheck/projector/target"
 )
 
 type serveCmd struct {
@@ -50,7 +50,7 @@ func (c *serveCmd) Run(ctx context.Context, env *cli.Env) (err error) {
 		return errors.New("serve runs one engine, so it takes no --dp; 'stepload simulate' does")
 	}
 	settings := deploy.Settings{Flags: c.Deployment, Scheduler: c.Scheduler, Lengths: c.Lengths}
-	m, err := simulate.Open(c.PerfModel, target.Target{}, model.Spec{}, settings, env.Warnings(false).Add)
+	m, err := scenario.Open(c.PerfModel, target.Target{}, model.Spec{}, settings, env.Warnings(false).Add)
 	if err != nil {
 		return err
 	}
@@ -87,7 +87,7 @@ func (c *serveCmd) Run(ctx context.Context, env *cli.Env) (err error) {
 var simulatedLog = regexp.MustCompile(`^.*"schema":"stepcheck.steps/.*"simulated":true`)
 
 // openLog returns a log that is flushed at each step, so that it can be read as it grows.
-func (c *serveCmd) openLog(m *simulate.OpenServer) (*os.File, func(*model.Step) error, error) {
+func (c *serveCmd) openLog(m *scenario.OpenServer) (*os.File, func(*model.Step) error, error) {
 	err := outdir.Try(nil, outdir.File{Flag: "--step-log", Path: c.StepLog, Own: simulatedLog})
 	if err != nil {
 		return nil, nil, err

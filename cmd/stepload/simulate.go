@@ -14,18 +14,17 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/deploy"
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/internal/outdir"
-	"stepcheck/cmd/internal/perfmodel"
-	"stepcheck/cmd/internal/search"
-	"stepcheck/cmd/internal/simulate"
-	"stepcheck/cmd/internal/target"
 	"stepcheck/cmd/stepload/internal/prompt"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/simulation"
 	"stepcheck/model"
+	"stepcheck/model/deploy"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/scenario"
+	"stepcheck/projector/target"
 )
 
 type simulateCmd struct {
@@ -39,7 +38,7 @@ type simulateCmd struct {
 	Cluster             deploy.Cluster   `embed:""`
 	MaxNumBatchedTokens []int            `group:"Scheduler" placeholder:"N" help:"The token budget: most tokens in a step. Several are tried in turn (default: vLLM's for the device)."`
 
-	Workload workload.Options  `embed:""`
+	Workload load.Options      `embed:""`
 	Text     prompt.Options    `embed:""`
 	Figures  metrics.Options   `embed:""`
 	Label    string            `group:"Figures" placeholder:"TEXT" help:"A name for the run in tables and plots."`
@@ -77,7 +76,7 @@ func (c *simulateCmd) Run(ctx context.Context, env *cli.Env) error {
 	case len(variants) > 1:
 		return c.compare(ctx, env, job, variants)
 	}
-	return c.with(env, job, variants[0], func(m simulate.Server, job simulate.Job) error {
+	return c.with(env, job, variants[0], func(m scenario.Server, job scenario.Job) error {
 		summary, err := simulation.Run(ctx, env, m, job, c.Out, c.StepLogFormat)
 		if err == nil {
 			err = results.Print(env, summary, c.JSON)
@@ -90,14 +89,14 @@ func (c *simulateCmd) Run(ctx context.Context, env *cli.Env) error {
 	})
 }
 
-func (c *simulateCmd) job(ctx context.Context, env *cli.Env, searches bool) (simulate.Job, error) {
-	job := simulate.Job{Workload: c.Workload, Figures: c.Figures, Label: c.Label, Metadata: c.Metadata, Ranges: true}
+func (c *simulateCmd) job(ctx context.Context, env *cli.Env, searches bool) (scenario.Job, error) {
+	job := scenario.Job{Workload: c.Workload, Figures: c.Figures, Label: c.Label, Metadata: c.Metadata, Ranges: true}
 	if !(c.Price >= 0 && c.Price < math.Inf(1)) {
 		return job, errors.New("--price is that of one device for an hour, such as 2.50")
 	}
 	err := c.Figures.Check()
 	if err == nil && searches {
-		job, err = search.Prepare(ctx, job)
+		job, err = scenario.Prepare(ctx, job)
 	}
 	if err == nil {
 		job.Texts, err = simulation.ReadTexts(ctx, c.Text, job.Workload, env.Warnf)
@@ -130,8 +129,8 @@ func (c *simulateCmd) searches(variants int) bool {
 }
 
 // with opens a variant's server for one use, with its price, and gives the job its name.
-func (c *simulateCmd) with(env *cli.Env, job simulate.Job, v target.Target, use func(simulate.Server, simulate.Job) error) error {
-	m, err := simulate.Open(c.PerfModel, v, model.Spec{}, deploy.Settings{Flags: c.Deployment, Scheduler: c.Scheduler, Cluster: c.Cluster}, env.Warnings(false).Add)
+func (c *simulateCmd) with(env *cli.Env, job scenario.Job, v target.Target, use func(scenario.Server, scenario.Job) error) error {
+	m, err := scenario.Open(c.PerfModel, v, model.Spec{}, deploy.Settings{Flags: c.Deployment, Scheduler: c.Scheduler, Cluster: c.Cluster}, env.Warnings(false).Add)
 	if err != nil {
 		return err
 	}
@@ -153,7 +152,7 @@ func (c *simulateCmd) with(env *cli.Env, job simulate.Job, v target.Target, use 
 	return cmp.Or(err, m.Close())
 }
 
-func (c *simulateCmd) search(ctx context.Context, env *cli.Env, job simulate.Job, variants []target.Target) (err error) {
+func (c *simulateCmd) search(ctx context.Context, env *cli.Env, job scenario.Job, variants []target.Target) (err error) {
 	var dir *outdir.Dir
 	if c.Out != "" {
 		dir, err = outdir.Claim(env, c.Out, simulation.CapacityFiles()...)
@@ -180,27 +179,27 @@ func (c *simulateCmd) search(ctx context.Context, env *cli.Env, job simulate.Job
 		err = all.Write(dir)
 	}
 	c.sayWhere(env, err == nil)
-	if err == nil && !slices.ContainsFunc(all.Targets, func(t search.Capacity) bool { return t.Rate.Known }) {
+	if err == nil && !slices.ContainsFunc(all.Targets, func(t scenario.Capacity) bool { return t.Rate.Known }) {
 		return cli.Failedf("no target meets the objective at any rate")
 	}
 	return err
 }
 
-func (c *simulateCmd) searchOne(ctx context.Context, env *cli.Env, job simulate.Job, v target.Target) (found search.Capacity, err error) {
+func (c *simulateCmd) searchOne(ctx context.Context, env *cli.Env, job scenario.Job, v target.Target) (found scenario.Capacity, err error) {
 	defer env.Status("")
-	err = c.with(env, job, v, func(m simulate.Server, job simulate.Job) (err error) {
+	err = c.with(env, job, v, func(m scenario.Server, job scenario.Job) (err error) {
 		env.Status("searching " + job.Label)
-		found, err = search.FindCapacity(ctx, m, job, search.Hint{})
+		found, err = scenario.FindCapacity(ctx, m, job, scenario.Hint{})
 		if err == nil && found.Rate.Known {
-			found.RateRange, err = search.RateRange(ctx, m, job, found.Rate.Value, 1)
+			found.RateRange, err = scenario.RateRange(ctx, m, job, found.Rate.Value, 1)
 		}
 		return err
 	})
-	var full *simulate.NoRoomError
+	var full *scenario.NoRoomError
 	if errors.As(err, &full) {
 		d := full.Deployment
-		return search.Capacity{Target: cmp.Or(v.Text, d.Device.ID), Device: d.Device.ID, TP: d.TP, TokenBudget: d.TokenBudget,
-			Fits: model.Some(false), Note: "the weights leave no room for a KV cache", Trials: []search.Trial{}}, nil
+		return scenario.Capacity{Target: cmp.Or(v.Text, d.Device.ID), Device: d.Device.ID, TP: d.TP, TokenBudget: d.TokenBudget,
+			Fits: model.Some(false), Note: "the weights leave no room for a KV cache", Trials: []scenario.Trial{}}, nil
 	}
 	return found, err
 }
@@ -208,7 +207,7 @@ func (c *simulateCmd) searchOne(ctx context.Context, env *cli.Env, job simulate.
 var notInFolderName = regexp.MustCompile(`[^\w.]+`)
 
 // compare runs the same load on each variant, in a folder of its own.
-func (c *simulateCmd) compare(ctx context.Context, env *cli.Env, job simulate.Job, variants []target.Target) error {
+func (c *simulateCmd) compare(ctx context.Context, env *cli.Env, job scenario.Job, variants []target.Target) error {
 	if c.Out != "" {
 		dir, err := outdir.Claim(env, c.Out, results.ComparisonFiles()...)
 		if err != nil {
@@ -219,7 +218,7 @@ func (c *simulateCmd) compare(ctx context.Context, env *cli.Env, job simulate.Jo
 	var runs []results.Run
 	var verdict error
 	for i, v := range variants {
-		err := c.with(env, job, v, func(m simulate.Server, job simulate.Job) error {
+		err := c.with(env, job, v, func(m scenario.Server, job scenario.Job) error {
 			if len(c.MaxNumBatchedTokens) > 1 {
 				job.Label += fmt.Sprintf(", budget %d", v.MaxNumBatchedTokens)
 			}
@@ -235,7 +234,7 @@ func (c *simulateCmd) compare(ctx context.Context, env *cli.Env, job simulate.Jo
 			}
 			return nil
 		})
-		if errors.As(err, new(*simulate.NoRoomError)) && (len(runs) > 0 || i < len(variants)-1) {
+		if errors.As(err, new(*scenario.NoRoomError)) && (len(runs) > 0 || i < len(variants)-1) {
 			env.Warnf("left out %v", err)
 		} else if err != nil {
 			return err

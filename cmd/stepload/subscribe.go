@@ -11,10 +11,10 @@ import (
 	"time"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/cmd/stepload/internal/subscribe"
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/deploy"
+	"stepcheck/model/human"
 )
 
 type subscribeCmd struct {

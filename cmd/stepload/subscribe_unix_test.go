@@ -20,9 +20,9 @@ import (
 	"testing"
 	"time"
 
-	"stepcheck/cmd/internal/need"
 	"stepcheck/model"
 	"stepcheck/parse"
+	"stepcheck/testdata/need"
 )
 
 // publish starts a publisher on pyzmq and msgspec, and returns the addresses that it has bound.

@@ -3,7 +3,7 @@ package main
 import (
 	"testing"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 // llama.cpp has a tokenizer of its own, and the totals are its counts.

@@ -7,6 +7,8 @@ import (
 	"bytes"
 	"errors"
 	"io"
+	"os"
+	"path/filepath"
 	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
@@ -25,4 +27,14 @@ func CheckText(data []byte) error {
 		return errors.New("the file is not text in UTF-8, or in UTF-16 with a byte-order mark; unpack or export it, and save it as UTF-8")
 	}
 	return nil
+}
+
+// SameFile also tells of files that do not exist yet.
+func SameFile(a, b string) bool {
+	infoA, errA := os.Stat(a)
+	infoB, errB := os.Stat(b)
+	if errA != nil || errB != nil {
+		return a != "" && filepath.Clean(a) == filepath.Clean(b)
+	}
+	return os.SameFile(infoA, infoB)
 }

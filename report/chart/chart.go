@@ -15,6 +15,16 @@ import (
 	"gonum.org/v1/plot/vg/draw"
 )
 
+// A Plot is a picture with its caption.
+type Plot struct {
+	Name    string // of its file, less ".png"
+	Caption string // how to read it; also the text for those who cannot see it
+	Chart   Picture
+}
+
+// A Picture is a [Chart], [Stack], [HeatMap] or [Ranking].
+type Picture interface{ WritePNG(io.Writer) error }
+
 // A Chart is one set of axes and what is drawn on them.
 type Chart struct {
 	Title  string
@@ -33,6 +43,7 @@ type Series struct {
 	Points []Point
 	Spans  []Span   // if not empty, a vertical whisker for each point
 	Labels []string // if not empty, a few words beside each point
+	Tips   []string // if not empty, what each point is, for a reader who hovers over it or taps it
 }
 
 // A Point is a place in the data's own units.

@@ -8,7 +8,7 @@ import (
 	"gonum.org/v1/plot/vg"
 	"gonum.org/v1/plot/vg/draw"
 
-	"stepcheck/report/table"
+	"stepcheck/model/human"
 )
 
 // Lengths, in points.
@@ -120,5 +120,5 @@ func shorten(s string, n int) string {
 	if len(runes) > n {
 		s = string(runes[:n-1]) + "…"
 	}
-	return table.TerminalText(s)
+	return human.TerminalText(s)
 }

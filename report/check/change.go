@@ -5,7 +5,7 @@ import (
 	"math"
 	"strings"
 
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 )
 
 const (

@@ -6,7 +6,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 )
 
 const reportSchema = "stepcheck.check/1"

@@ -9,6 +9,7 @@ import (
 
 	"github.com/samber/lo"
 
+	"stepcheck/model/human"
 	"stepcheck/report/table"
 )
 
@@ -69,5 +70,5 @@ var markup = regexp.MustCompile("[\\\\`*_\\[\\]<|~#&$]")
 
 // escape keeps text from being read as Markdown or HTML, or from mentioning anyone.
 func escape(text string) string {
-	return strings.ReplaceAll(markup.ReplaceAllString(table.TerminalText(text), `\$0`), "@", "@&#8203;")
+	return strings.ReplaceAll(markup.ReplaceAllString(human.TerminalText(text), `\$0`), "@", "@&#8203;")
 }

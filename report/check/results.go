@@ -13,7 +13,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/document"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 )
 
 // Figures are what a serving benchmark reports of one run.

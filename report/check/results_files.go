@@ -7,10 +7,9 @@ import (
 
 	"github.com/samber/lo"
 
+	"stepcheck/model/human"
 	"stepcheck/report/chart"
-	"stepcheck/report/human"
 	"stepcheck/report/page"
-	"stepcheck/report/table"
 )
 
 // WriteFiles writes check.json, results.csv, the plots and report.html, each to what create
@@ -25,7 +24,7 @@ func (r *ResultsReport) writeCSV(w io.Writer) error {
 		"measured_output_tok_s", "projected_output_tok_s", "error",
 	}}
 	for _, result := range r.Results {
-		record := []string{table.CSVText(result.Source.File), strconv.Itoa(result.Source.Line), table.CSVText(result.Model), table.CSVText(result.Device)}
+		record := []string{human.CSVText(result.Source.File), strconv.Itoa(result.Source.Line), human.CSVText(result.Model), human.CSVText(result.Device)}
 		for _, f := range figures {
 			record = append(record, human.Cell(f.of(result.Measured)), human.Cell(f.of(result.Projected)))
 		}
@@ -33,7 +32,7 @@ func (r *ResultsReport) writeCSV(w io.Writer) error {
 		if result.Err != nil {
 			cause = result.Err.Error()
 		}
-		records = append(records, append(record, table.CSVText(cause)))
+		records = append(records, append(record, human.CSVText(cause)))
 	}
 	return csv.NewWriter(w).WriteAll(records)
 }

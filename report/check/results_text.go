@@ -6,14 +6,14 @@ import (
 	"slices"
 	"strings"
 
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/table"
 )
 
 // WriteText writes the report for a terminal.
 func (r *ResultsReport) WriteText(w io.Writer) error {
 	var text strings.Builder
-	text.WriteString(human.Wrap("", table.TerminalText(r.verdict())) + "\n")
+	text.WriteString(human.Wrap("", human.TerminalText(r.verdict())) + "\n")
 	tables := []table.Table{r.deviceTable(), r.speedupTable()}
 	for _, label := range r.by {
 		tables = append(tables, r.labelTable(label))

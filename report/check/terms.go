@@ -8,7 +8,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 )
 
 // movedTerms returns a finding that names the terms whose sums differ from the baseline's,

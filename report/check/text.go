@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/table"
 )
 
@@ -23,17 +23,17 @@ func (r *Report) conclusion() string {
 	for _, s := range r.sections() {
 		fmt.Fprintf(&text, "\n%s\n", s.title)
 		for _, run := range s.runs {
-			fmt.Fprintf(&text, "  %s\n", table.TerminalText(run.name))
+			fmt.Fprintf(&text, "  %s\n", human.TerminalText(run.name))
 			for _, f := range run.findings {
 				for line := range strings.SplitSeq(f.String(), "\n") {
-					fmt.Fprintf(&text, "    %s\n", table.TerminalText(line))
+					fmt.Fprintf(&text, "    %s\n", human.TerminalText(line))
 				}
 			}
 		}
 	}
 	text.WriteString("\n")
 	for _, note := range r.Notes {
-		fmt.Fprintf(&text, "%s\n", table.TerminalText(note))
+		fmt.Fprintf(&text, "%s\n", human.TerminalText(note))
 	}
 	return text.String() + r.summary() + "\n"
 }

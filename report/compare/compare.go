@@ -6,8 +6,8 @@ import (
 	"math"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/model/sizeclass"
-	"stepcheck/report/human"
 	"stepcheck/report/internal/size"
 )
 

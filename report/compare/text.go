@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )
@@ -17,7 +17,7 @@ const sizesShown = 6
 func (c *Comparison) WriteText(w io.Writer) error {
 	var b strings.Builder
 	for i, side := range []Side{c.A, c.B} {
-		fmt.Fprintf(&b, "%c  %s\n", 'A'+i, table.TerminalText(side.label()))
+		fmt.Fprintf(&b, "%c  %s\n", 'A'+i, human.TerminalText(side.label()))
 	}
 	if c.Simulated {
 		b.WriteString(page.SimulatedNote + "\n")
@@ -37,7 +37,7 @@ func (c *Comparison) WriteText(w io.Writer) error {
 		b.WriteString("\n")
 	}
 	for _, note := range c.Notes {
-		b.WriteString(human.Wrap("note: ", table.TerminalText(note)))
+		b.WriteString(human.Wrap("note: ", human.TerminalText(note)))
 	}
 	_, err := io.WriteString(w, b.String())
 	return err

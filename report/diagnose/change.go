@@ -8,7 +8,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 )
 
 // A change is one way in which a model may be wrong. With fitted values x, it adds the sum of

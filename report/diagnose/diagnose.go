@@ -12,7 +12,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 )
 
 // leastSteps gives each block a few steps.

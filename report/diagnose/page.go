@@ -8,8 +8,8 @@ import (
 
 	"github.com/samber/lo"
 
+	"stepcheck/model/human"
 	"stepcheck/report/chart"
-	"stepcheck/report/human"
 	"stepcheck/report/page"
 )
 

@@ -9,7 +9,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )
@@ -17,12 +17,12 @@ import (
 // WriteText writes the diagnosis for a terminal.
 func (d *Diagnosis) WriteText(w io.Writer) error {
 	var text strings.Builder
-	paragraph := func(lead, words string) { text.WriteString(human.Wrap(lead, table.TerminalText(words))) }
-	text.WriteString(table.TerminalText(d.subject()) + "\n")
+	paragraph := func(lead, words string) { text.WriteString(human.Wrap(lead, human.TerminalText(words))) }
+	text.WriteString(human.TerminalText(d.subject()) + "\n")
 	text.WriteString("\n")
 	for i := range d.Suspects {
 		s := &d.Suspects[i]
-		text.WriteString(table.TerminalText(d.headline(s)) + "\n")
+		text.WriteString(human.TerminalText(d.headline(s)) + "\n")
 		paragraph("  ", strings.TrimSpace(s.steps()+" "+s.Advice))
 	}
 	if len(d.Suspects) != 1 {

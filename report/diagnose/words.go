@@ -7,7 +7,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 )
 
 // describe says in a clause what is wrong.

@@ -10,8 +10,8 @@ import (
 	"gonum.org/v1/gonum/floats"
 	"gonum.org/v1/gonum/mat"
 
+	"stepcheck/model/human"
 	"stepcheck/report/diagnose"
-	"stepcheck/report/human"
 	"stepcheck/report/internal/robust"
 )
 

@@ -5,7 +5,7 @@ import (
 	"io"
 	"strings"
 
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/table"
 )
 

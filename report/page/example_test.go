@@ -5,8 +5,8 @@ import (
 	"log"
 	"strings"
 
+	"stepcheck/model/human"
 	"stepcheck/report/chart"
-	"stepcheck/report/human"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )

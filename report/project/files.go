@@ -10,8 +10,8 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/report/chart"
-	"stepcheck/report/human"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )
@@ -35,7 +35,7 @@ func (p *Projection) writeCSV(w io.Writer) error {
 }
 
 func (o Outcome) record() []string {
-	record := []string{table.CSVText(o.Label), table.CSVText(o.Device), strconv.Itoa(o.TP), ""}
+	record := []string{human.CSVText(o.Label), human.CSVText(o.Device), strconv.Itoa(o.TP), ""}
 	if o.Fits.Known {
 		record[3] = strconv.FormatBool(o.Fits.Value)
 	}

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )
@@ -18,14 +18,14 @@ import (
 func (p *Projection) WriteText(w io.Writer) error {
 	var b strings.Builder
 	for _, fact := range p.facts() {
-		b.WriteString(human.Wrap(fmt.Sprintf("%-11s", fact.Name), table.TerminalText(fact.Value)))
+		b.WriteString(human.Wrap(fmt.Sprintf("%-11s", fact.Name), human.TerminalText(fact.Value)))
 	}
 	if p.Simulated {
 		b.WriteString(page.SimulatedNote + "\n")
 	}
-	fmt.Fprintf(&b, "\n%s\n%s\n%s\n", human.Wrap("", table.TerminalText(p.verdict())), p.mainTable(), p.stepTable())
+	fmt.Fprintf(&b, "\n%s\n%s\n%s\n", human.Wrap("", human.TerminalText(p.verdict())), p.mainTable(), p.stepTable())
 	for _, note := range p.Notes {
-		b.WriteString(human.Wrap("note: ", table.TerminalText(note)))
+		b.WriteString(human.Wrap("note: ", human.TerminalText(note)))
 	}
 	_, err := io.WriteString(w, b.String())
 	return err

@@ -9,7 +9,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 )
 
 const (

@@ -3,6 +3,7 @@ package table_test
 import (
 	"fmt"
 
+	"stepcheck/model/human"
 	"stepcheck/report/table"
 )
 
@@ -18,8 +19,8 @@ func Example() {
 }
 
 func ExampleCSVText() {
-	fmt.Println(table.CSVText("request-7"))
-	fmt.Println(table.CSVText("=1+1"))
+	fmt.Println(human.CSVText("request-7"))
+	fmt.Println(human.CSVText("=1+1"))
 	// Output:
 	// request-7
 	// '=1+1

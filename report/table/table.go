@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"stepcheck/model/human"
+
 	"github.com/rivo/uniseg"
 )
 
@@ -33,7 +35,7 @@ func (t Table) String() string {
 			if i == len(widths) {
 				widths = append(widths, 0)
 			}
-			widths[i] = max(widths[i], uniseg.StringWidth(TerminalText(cell)))
+			widths[i] = max(widths[i], uniseg.StringWidth(human.TerminalText(cell)))
 		}
 	}
 	var text strings.Builder
@@ -55,7 +57,7 @@ func (t Table) AlignsLeft(column int) bool { return column == 0 || slices.Contai
 func (t Table) line(row []string, widths []int) string {
 	cells := make([]string, len(row))
 	for i, cell := range row {
-		cell = TerminalText(cell)
+		cell = human.TerminalText(cell)
 		pad := strings.Repeat(" ", widths[i]-uniseg.StringWidth(cell))
 		if t.AlignsLeft(i) {
 			cells[i] = cell + pad

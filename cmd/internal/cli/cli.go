@@ -13,6 +13,8 @@ import (
 	"syscall"
 	"time"
 
+	"stepcheck/model"
+
 	"github.com/alecthomas/kong"
 )
 
@@ -76,7 +78,7 @@ func (p Program) Run(ctx context.Context, env *Env) int {
 		kong.Writers(env.Stdout, env.Stderr),
 		kong.Exit(func(int) { answered = true }),
 		kong.Help(printHelp), kong.ConfigureHelp(kong.HelpOptions{Compact: true, NoExpandSubcommands: true, WrapUpperBound: 100}),
-		kong.Vars{"version": p.Name + " " + Version()},
+		kong.Vars{"version": p.Name + " " + model.Version()},
 		kong.KindMapper(reflect.Int, decimal), kong.KindMapper(reflect.Int64, decimal), kong.KindMapper(reflect.Uint16, decimal),
 		kong.BindTo(ctx, (*context.Context)(nil)), kong.Bind(env))
 	args := env.Args[1:]

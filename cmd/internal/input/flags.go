@@ -7,8 +7,8 @@ import (
 	"strconv"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/model"
+	"stepcheck/model/deploy"
 	"stepcheck/parse"
 )
 

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"stepcheck/cmd/internal/cli"
+	"stepcheck/model/document"
 )
 
 var errLocked = errors.New("another command is writing there")
@@ -97,7 +98,7 @@ func (c *claim) check(name string) error {
 	listed, isListed := c.manifest.Files[name]
 	var fault string
 	switch {
-	case slices.ContainsFunc(c.inputs, func(input string) bool { return SameFile(input, path) }):
+	case slices.ContainsFunc(c.inputs, func(input string) bool { return document.SameFile(input, path) }):
 		fault = "which is one of its inputs"
 	case !isListed && !c.unlisted:
 		fault = "which it did not write"

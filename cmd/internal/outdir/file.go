@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+
+	"stepcheck/model/document"
 )
 
 // A File is a single output, at a path that a flag names.
@@ -29,13 +31,13 @@ var Simulated = regexp.MustCompile(`"simulated":\s*true`)
 func Try(inputs []string, files ...File) error {
 	for i, f := range files {
 		info, err := os.Stat(f.Path)
-		twin := slices.IndexFunc(files[:i], func(other File) bool { return SameFile(other.Path, f.Path) })
+		twin := slices.IndexFunc(files[:i], func(other File) bool { return document.SameFile(other.Path, f.Path) })
 		switch {
 		case err == nil && info.IsDir():
 			return fmt.Errorf("%s %s is a folder; name a file", f.Flag, f.Path)
 		case f.Path == "", err == nil && writesInPlace(f.Path, info):
 			continue
-		case slices.ContainsFunc(inputs, func(input string) bool { return SameFile(input, f.Path) }):
+		case slices.ContainsFunc(inputs, func(input string) bool { return document.SameFile(input, f.Path) }):
 			return fmt.Errorf("%s %s is one of the inputs; name another file", f.Flag, f.Path)
 		case twin >= 0:
 			return fmt.Errorf("%s and %s both name %s; give each a file of its own", files[twin].Flag, f.Flag, f.Path)
@@ -49,16 +51,6 @@ func Try(inputs []string, files ...File) error {
 		dir.Discard()
 	}
 	return nil
-}
-
-// SameFile also tells of files that do not exist yet.
-func SameFile(a, b string) bool {
-	infoA, errA := os.Stat(a)
-	infoB, errB := os.Stat(b)
-	if errA != nil || errB != nil {
-		return a != "" && filepath.Clean(a) == filepath.Clean(b)
-	}
-	return os.SameFile(infoA, infoB)
 }
 
 // writesInPlace reports whether the path is a device, a pipe, or a stream that the shell has sent to a file.

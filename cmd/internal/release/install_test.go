@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 // run runs a program in dir, and returns its standard output.

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 var (

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"testing"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 // TestREADME runs every command of the README, in order, and looks for the lines that it quotes.

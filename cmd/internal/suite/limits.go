@@ -9,7 +9,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"stepcheck/cmd/internal/deploy"
+	"stepcheck/model/deploy"
 )
 
 // Limits are what check holds a run to, on the command line or in a suite. A nil field is not stated.

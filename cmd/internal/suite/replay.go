@@ -9,10 +9,10 @@ import (
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/internal/perfmodel"
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/projector"
-	"stepcheck/report/human"
+	"stepcheck/projector/perfmodel"
 )
 
 // A Replay is a run with its log and its projector open. Close it after use.

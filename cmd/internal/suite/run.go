@@ -9,9 +9,9 @@ import (
 	"path/filepath"
 	"slices"
 
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/internal/perfmodel"
+	"stepcheck/model/deploy"
+	"stepcheck/projector/perfmodel"
 )
 
 // Flags say how to read and project a run, on the command line or in a suite.

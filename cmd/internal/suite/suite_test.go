@@ -9,11 +9,11 @@ import (
 	"testing"
 	"time"
 
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/internal/need"
-	"stepcheck/cmd/internal/perfmodel"
 	"stepcheck/cmd/internal/suite"
+	"stepcheck/model/deploy"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/testdata/need"
 )
 
 func pct(v suite.Percent) *suite.Percent { return &v }

@@ -10,9 +10,9 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/requests"
 	"stepcheck/report/internal/tally"
-	"stepcheck/report/requests"
 )
 
 // interference finds prefills that make the tail of ITL.

@@ -7,7 +7,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/internal/stats"
 	"stepcheck/report/internal/tally"
 )

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/internal/tally"
 )
 

@@ -9,7 +9,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/internal/size"
 	"stepcheck/report/internal/stats"
 	"stepcheck/report/internal/tally"

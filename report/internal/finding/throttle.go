@@ -3,7 +3,7 @@ package finding
 import (
 	"fmt"
 
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/internal/gpu"
 	"stepcheck/report/internal/tally"
 )

@@ -11,8 +11,8 @@ import (
 	"math"
 	"slices"
 
+	"stepcheck/projector/load/requests"
 	"stepcheck/report/internal/tally"
-	"stepcheck/report/requests"
 )
 
 // MostSteps bounds a trace to about 100 MB, which a browser can still open.

@@ -6,8 +6,8 @@ import (
 	"slices"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/report/chart"
-	"stepcheck/report/human"
 	"stepcheck/report/internal/size"
 	"stepcheck/report/internal/tally"
 	"stepcheck/report/page"

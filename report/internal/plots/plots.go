@@ -8,8 +8,8 @@ import (
 	"slices"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/report/chart"
-	"stepcheck/report/human"
 	"stepcheck/report/internal/gpu"
 	"stepcheck/report/internal/tally"
 	"stepcheck/report/page"

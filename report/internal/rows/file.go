@@ -9,7 +9,7 @@ import (
 	"io"
 	"strings"
 
-	"stepcheck/report/table"
+	"stepcheck/model/human"
 )
 
 const flushAt = 128 << 10
@@ -56,7 +56,7 @@ func (f *file) Flush() error {
 
 // text returns users' text as a field.
 func text(s string) string {
-	s = table.CSVText(s)
+	s = human.CSVText(s)
 	if !strings.ContainsAny(s, ",\"\r\n") {
 		return s
 	}

@@ -5,7 +5,7 @@ import (
 	"math"
 
 	"stepcheck/model"
-	"stepcheck/report/requests"
+	"stepcheck/projector/load/requests"
 )
 
 // Requests writes requests.csv.

@@ -3,8 +3,8 @@ package size
 
 import (
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/model/sizeclass"
-	"stepcheck/report/human"
 )
 
 // Classes are numbered from 0 and below these counts, so they can index arrays.

@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"stepcheck/model"
+	"stepcheck/projector/load/requests"
 	"stepcheck/report/internal/stats"
-	"stepcheck/report/requests"
 )
 
 // Latency is what an engine's requests saw, in seconds.

@@ -7,7 +7,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/projector"
-	"stepcheck/report/requests"
+	"stepcheck/projector/load/requests"
 )
 
 // A Step is what is remembered of one step.

@@ -8,9 +8,9 @@ import (
 	"slices"
 
 	"stepcheck/model"
+	"stepcheck/projector/load/requests"
 	"stepcheck/report/internal/size"
 	"stepcheck/report/internal/stats"
-	"stepcheck/report/requests"
 )
 
 // sampleSize is the most steps that a Tally keeps at random.

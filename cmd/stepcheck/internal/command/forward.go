@@ -6,12 +6,12 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/deploy"
-	"stepcheck/cmd/internal/simulate"
+	"stepcheck/model/deploy"
+	"stepcheck/projector/scenario"
 )
 
 // Forward returns the "vllm bench forward" command whose results calibrate a server of the built-in model.
-func Forward(s deploy.Settings, server simulate.Server) Line {
+func Forward(s deploy.Settings, server scenario.Server) Line {
 	c := Line{"vllm"}
 	devices := server.Deployment.Devices()
 	if devices > 1 {
@@ -36,7 +36,7 @@ const (
 
 // forwardCases returns batches that each put most of their time into one operator, so that a fit
 // can tell the operators apart, and then some that mix them. All are within the server's limits.
-func forwardCases(server simulate.Server) (cases []string) {
+func forwardCases(server scenario.Server) (cases []string) {
 	l := server.Limits
 	longest := min(longContext, l.Longest()/contextRoom)
 	cached := l.Blocks * l.BlockSize / contextRoom

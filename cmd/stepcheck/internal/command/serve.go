@@ -7,13 +7,13 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/deploy"
-	"stepcheck/cmd/internal/simulate"
 	"stepcheck/model"
+	"stepcheck/model/deploy"
+	"stepcheck/projector/scenario"
 )
 
 // Serve returns the command of one of a server's replicas.
-func Serve(s deploy.Settings, server simulate.Server) Line {
+func Serve(s deploy.Settings, server scenario.Server) Line {
 	return append(Line{"vllm", "serve", Checkpoint(s.Model)}, engineFlags(s, server)...)
 }
 
@@ -22,7 +22,7 @@ func (c Line) WithKVRole(role string) Line {
 	return append(c, "--kv-transfer-config", asJSON(map[string]any{"kv_connector": "NixlConnector", "kv_role": role}))
 }
 
-func engineFlags(s deploy.Settings, server simulate.Server) (c Line) {
+func engineFlags(s deploy.Settings, server scenario.Server) (c Line) {
 	spec := server.Spec
 	c.Add("tensor-parallel-size", cmp.Or(spec.TP, 1))
 	c.Add("data-parallel-size", lo.Ternary(spec.DP > 1, spec.DP, 0))
@@ -60,7 +60,7 @@ func Checkpoint(name string) string {
 
 // maxModelLen is the stated limit, or a lower one if the KV cache cannot hold a request of that
 // length, since vLLM would then refuse to start.
-func maxModelLen(s deploy.Settings, server simulate.Server) int {
+func maxModelLen(s deploy.Settings, server scenario.Server) int {
 	const margin = 0.9 // the real cache may be a little smaller
 	l := server.Limits
 	limit := l.MaxLength
@@ -102,7 +102,7 @@ func dtype(name string) string {
 	return cmp.Or(map[string]string{"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[name], name)
 }
 
-func speculativeConfig(server simulate.Server) string {
+func speculativeConfig(server scenario.Server) string {
 	spec := server.Spec
 	if spec.SpeculativeTokens == 0 {
 		return ""

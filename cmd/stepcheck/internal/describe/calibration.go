@@ -7,7 +7,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/table"
 )
 
@@ -25,7 +25,7 @@ func Calibration(c *model.Calibration) string {
 	var b strings.Builder
 	var methods []string
 	for _, fit := range c.Fits {
-		fmt.Fprintf(&b, "%s, %s scheduling\n\n%s\n", table.TerminalText(fit.Device.ID), fit.Scheduling, parameters(fit))
+		fmt.Fprintf(&b, "%s, %s scheduling\n\n%s\n", human.TerminalText(fit.Device.ID), fit.Scheduling, parameters(fit))
 		results, logs := lo.FilterReject(fit.Runs, func(run model.FittedRun, _ int) bool { return run.Benchmarks > 0 })
 		for _, run := range logs {
 			b.WriteString(fittedRun(run) + "\n")
@@ -80,7 +80,7 @@ func value(name string, x float64) string {
 
 func fittedRun(run model.FittedRun) string {
 	var b strings.Builder
-	fmt.Fprintf(&b, "  %s: %s\n    %s steps", table.TerminalText(run.Name), table.TerminalText(run.Deployment), human.Count(run.Steps))
+	fmt.Fprintf(&b, "  %s: %s\n    %s steps", human.TerminalText(run.Name), human.TerminalText(run.Deployment), human.Count(run.Steps))
 	if run.Simulated {
 		b.WriteString(" (simulated)")
 	}

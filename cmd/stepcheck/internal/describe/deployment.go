@@ -11,7 +11,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/table"
 )
 

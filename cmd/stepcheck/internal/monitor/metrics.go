@@ -8,7 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/scrape"
+	"stepcheck/cmd/internal/cli"
 	"stepcheck/model"
 	"stepcheck/report"
 )
@@ -17,7 +17,7 @@ import (
 func (m *Monitor) Serve(address string) (*http.Server, error) {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collector{m})
-	return scrape.Serve(address, registry)
+	return cli.ServeMetrics(address, registry)
 }
 
 type collector struct{ *Monitor }

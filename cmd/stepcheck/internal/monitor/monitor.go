@@ -9,9 +9,9 @@ import (
 
 	"github.com/samber/lo"
 
+	"stepcheck/model/human"
 	"stepcheck/projector"
 	"stepcheck/report"
-	"stepcheck/report/human"
 )
 
 // A Monitor is a set of logs. The zero Monitor is ready, and is safe for concurrent use.

@@ -8,10 +8,10 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/load/workload"
-	"stepcheck/cmd/internal/search/plan"
-	"stepcheck/cmd/internal/simulate"
 	"stepcheck/cmd/stepcheck/internal/command"
+	"stepcheck/projector/load"
+	"stepcheck/projector/plan"
+	"stepcheck/projector/scenario"
 )
 
 // Commands start a plan's servers, and test them. Each is quoted for a POSIX shell.
@@ -21,7 +21,7 @@ type Commands struct {
 	Confirm string `json:"confirm_command"`
 }
 
-func newCommands(p *plan.Plan, job simulate.Job) Commands {
+func newCommands(p *plan.Plan, job scenario.Job) Commands {
 	c := Commands{Confirm: cli.Quote(confirm(p, job))}
 	serve := command.Serve(p.Settings, p.Server.Server)
 	if p.Server.Prefill != nil {
@@ -41,7 +41,7 @@ func direct(p *plan.Plan) bool { return p.Server.Prefill == nil && p.Server.Repl
 const firstPort = 8000
 
 // confirm returns the command that plays the plan's workload on the real servers.
-func confirm(p *plan.Plan, job simulate.Job) command.Line {
+func confirm(p *plan.Plan, job scenario.Job) command.Line {
 	c := command.Line{"stepload", "run"}
 	urls := lo.Ternary(direct(p), p.Server.Replicas, 1)
 	for i := range urls {
@@ -60,7 +60,7 @@ func confirm(p *plan.Plan, job simulate.Job) command.Line {
 }
 
 // addWorkload appends the flags that give the options. A key in a sweep's plan is the name of its flag.
-func addWorkload(c *command.Line, w workload.Options) {
+func addWorkload(c *command.Line, w load.Options) {
 	w.Speed, _ = strconv.ParseFloat(strconv.FormatFloat(w.Speed, 'g', 4, 64), 64)
 	for field, value := range reflect.ValueOf(w).Fields() {
 		flag, _, _ := strings.Cut(field.Tag.Get("yaml"), ",")

@@ -8,9 +8,9 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/search/plan"
+	"stepcheck/model/human"
+	"stepcheck/projector/plan"
 	"stepcheck/report/chart"
-	"stepcheck/report/human"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )

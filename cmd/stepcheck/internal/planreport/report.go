@@ -8,12 +8,12 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/search"
-	"stepcheck/cmd/internal/search/plan"
 	"stepcheck/cmd/stepcheck/internal/command"
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/record"
+	"stepcheck/projector/plan"
+	"stepcheck/projector/scenario"
 	"stepcheck/report/page"
 )
 
@@ -113,7 +113,7 @@ func (r *Report) verdict() string {
 		text = fmt.Sprintf("Run one %s. It carries up to %g %s", p.On, p.Rate, r.RateUnit)
 	}
 	if p.RateRange != nil {
-		text += " (range " + search.FormatRange(p.RateRange) + ")"
+		text += " (range " + scenario.FormatRange(p.RateRange) + ")"
 	}
 	if p.TotalCost.Known {
 		text += fmt.Sprintf(", at %s an hour, or %s for a million tokens", human.Number(p.HourlyCost.Value), human.Number(p.TotalCost.Value))

@@ -12,9 +12,9 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/search"
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
+	"stepcheck/projector/scenario"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )
@@ -66,7 +66,7 @@ func (r *Report) table() table.Table {
 	t.Left = []int{1, 2, len(t.Header) - 1}
 	for i, p := range r.rows() {
 		number := strconv.Itoa(i+1) + lo.Ternary(p.TooClose, " ~", "")
-		row := []string{number, p.On, p.Layout, strconv.Itoa(p.Budget), strconv.Itoa(p.GPUs), fmt.Sprint(p.Rate), search.FormatRange(p.RateRange)}
+		row := []string{number, p.On, p.Layout, strconv.Itoa(p.Budget), strconv.Itoa(p.GPUs), fmt.Sprint(p.Rate), scenario.FormatRange(p.RateRange)}
 		t.Add(slices.Concat(row, cells(columns, p), []string{p.Limit})...)
 	}
 	return t
@@ -95,7 +95,7 @@ func (r *Report) key() string {
 // WriteText writes the report for a terminal.
 func (r *Report) WriteText(w io.Writer) error {
 	var b strings.Builder
-	wrap := func(lead, text string) { b.WriteString(human.Wrap(lead, table.TerminalText(text))) }
+	wrap := func(lead, text string) { b.WriteString(human.Wrap(lead, human.TerminalText(text))) }
 	for _, fact := range r.facts() {
 		wrap(fmt.Sprintf("%-11s", fact.Name), fact.Value)
 	}
@@ -130,7 +130,7 @@ func (r *Report) writeCSV(w io.Writer) error {
 			return human.Cell(figure{Value: lo.FromPtr(p.RateRange)[i], Known: p.RateRange != nil})
 		}
 		record := []string{
-			table.CSVText(p.Target), p.Layout, strconv.Itoa(p.GPUs), strconv.FormatBool(r.Nearest == nil),
+			human.CSVText(p.Target), p.Layout, strconv.Itoa(p.GPUs), strconv.FormatBool(r.Nearest == nil),
 			human.Cell(model.Some(p.Rate)), end(0), end(1), p.Limit, strconv.FormatBool(p.TooClose),
 		}
 		for _, c := range r.columns() {

@@ -6,9 +6,9 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/internal/perfmodel"
-	"stepcheck/cmd/internal/target"
 	"stepcheck/model"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/target"
 	"stepcheck/report/project"
 )
 

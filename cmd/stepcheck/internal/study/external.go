@@ -4,10 +4,10 @@ import (
 	"fmt"
 	"slices"
 
-	"stepcheck/cmd/internal/deploy"
-	"stepcheck/cmd/internal/perfmodel"
-	"stepcheck/cmd/internal/target"
 	"stepcheck/model"
+	"stepcheck/model/deploy"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/target"
 	"stepcheck/report/project"
 )
 

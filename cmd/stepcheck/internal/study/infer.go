@@ -7,12 +7,11 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/deploy"
-	"stepcheck/cmd/internal/load/logged"
-	"stepcheck/cmd/internal/simulate"
 	"stepcheck/model"
-	"stepcheck/report/human"
-	"stepcheck/report/requests"
+	"stepcheck/model/deploy"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/requests"
+	"stepcheck/projector/scenario"
 )
 
 func (s *Source) notef(format string, args ...any) {
@@ -39,8 +38,8 @@ func (s *Source) inferEngines() {
 		s.Settings.Replicas = (inLog + dp - 1) / dp
 		s.notef("The log has %d engines, which are taken to be %s behind one router.", inLog, human.Plural(s.Settings.Replicas, "replica"))
 	case inLog < stated && stated%inLog == 0:
-		s.Traffic.Requests = lo.FlatMap(s.Traffic.Requests, func(r logged.Request, _ int) []logged.Request {
-			return slices.Repeat([]logged.Request{r}, stated/inLog)
+		s.Traffic.Requests = lo.FlatMap(s.Traffic.Requests, func(r requests.Logged, _ int) []requests.Logged {
+			return slices.Repeat([]requests.Logged{r}, stated/inLog)
 		})
 		s.notef("The log has %d of the %d engines, and the others are taken to get the same requests. The measured throughput and steps are those of the log alone.", inLog, stated)
 	}
@@ -54,7 +53,7 @@ func (s *Source) inferBudget() {
 		s.Settings.MaxNumBatchedTokens = tokens
 		s.notef("The token budget is taken to be %s, where the steps stop; --max-num-batched-tokens states it.", human.Count(tokens))
 	default:
-		s.Settings.MaxNumBatchedTokens = max(tokens, simulate.WithBudgets(s.spec).TokenBudget)
+		s.Settings.MaxNumBatchedTokens = max(tokens, scenario.WithBudgets(s.spec).TokenBudget)
 		s.notef("No step shows the token budget, so it is taken to be %s; --max-num-batched-tokens states it.", human.Count(s.Settings.MaxNumBatchedTokens))
 	}
 }
@@ -66,7 +65,7 @@ func (s *Source) inferSequenceLimit() {
 	case isLimit:
 		s.Settings.MaxNumSeqs = most
 		s.notef("The sequence limit is taken to be %d, at which requests had to wait; --max-num-seqs states it.", most)
-	case most > simulate.WithBudgets(s.Settings.Apply(s.spec)).MaxRequests:
+	case most > scenario.WithBudgets(s.Settings.Apply(s.spec)).MaxRequests:
 		s.Settings.MaxNumSeqs = most
 	}
 }

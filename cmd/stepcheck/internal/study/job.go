@@ -1,14 +1,14 @@
 package study
 
 import (
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/simulate"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/scenario"
 )
 
 // Job returns the log's requests as a job for the simulator. Its figures are of the whole requests, as the measured ones are.
-func (s *Source) Job(figures metrics.Options) simulate.Job {
+func (s *Source) Job(figures metrics.Options) scenario.Job {
 	cut := func(index int) bool { return !s.Traffic.Requests[index%len(s.Traffic.Requests)].Whole() }
-	return simulate.Job{Workload: s.Workload, Figures: figures, AtEngine: true, LeaveOut: cut}
+	return scenario.Job{Workload: s.Workload, Figures: figures, AtEngine: true, LeaveOut: cut}
 }
 
 // Busiest returns the source with only the n requests in a row that arrived in the least time.

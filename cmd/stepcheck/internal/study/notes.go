@@ -7,8 +7,8 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/target"
 	"stepcheck/model"
+	"stepcheck/projector/target"
 	"stepcheck/report/project"
 )
 

@@ -3,8 +3,8 @@ package study
 import (
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/target"
 	"stepcheck/model"
+	"stepcheck/projector/target"
 	"stepcheck/report/project"
 )
 

@@ -6,23 +6,23 @@ import (
 	"fmt"
 	"slices"
 
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/internal/load/logged"
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/workload"
-	"stepcheck/cmd/internal/perfmodel"
-	"stepcheck/cmd/internal/simulate"
-	"stepcheck/cmd/internal/target"
 	"stepcheck/cmd/stepcheck/internal/describe"
 	"stepcheck/model"
+	"stepcheck/model/deploy"
 	"stepcheck/projector"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/requests"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/scenario"
+	"stepcheck/projector/target"
 )
 
 // A Source is the server that wrote a log, with its traffic, ready to be simulated under other settings.
 type Source struct {
-	Traffic   *logged.Traffic
-	Workload  workload.Options
+	Traffic   *requests.Traffic
+	Workload  load.Options
 	Settings  deploy.Settings // the flags, over what the log states, over what its steps show
 	Projector string          // its name, for a report
 	Simulated bool            // the log or the calibration comes from an emulator
@@ -43,7 +43,7 @@ func ReadSource(log *input.Log, given deploy.Settings, flags perfmodel.Flags, me
 		return nil, errors.New("requests cannot be rebuilt from steps that --where picks out from between others; select by step, time or engine")
 	}
 	s, err := calibrateOn(log, given, flags, func(s *Source, see func(*model.Step)) (err error) {
-		s.Traffic, err = logged.Read(observed{log, see}, measured)
+		s.Traffic, err = requests.Read(observed{log, see}, measured)
 		if err != nil {
 			return fmt.Errorf("%s: %w", log.Run().Name, err)
 		}
@@ -53,7 +53,7 @@ func ReadSource(log *input.Log, given deploy.Settings, flags perfmodel.Flags, me
 		return nil, err
 	}
 	s.inferSettings(given)
-	s.Workload = workload.Options{}.WithRequests(log.Run().Name, s.Traffic.Requests)
+	s.Workload = load.Options{}.WithRequests(log.Run().Name, s.Traffic.Requests)
 	return s, nil
 }
 
@@ -69,7 +69,7 @@ func calibrateOn(log *input.Log, given deploy.Settings, flags perfmodel.Flags, r
 	if err != nil {
 		return nil, err
 	}
-	s := &Source{spec: spec, flags: flags, Settings: given.Over(deploy.FromSpec(spec)), Traffic: new(logged.Traffic)}
+	s := &Source{spec: spec, flags: flags, Settings: given.Over(deploy.FromSpec(spec)), Traffic: new(requests.Traffic)}
 	fitter, err := s.openModel(log)
 	if err != nil {
 		return nil, err
@@ -136,12 +136,12 @@ func (o observed) Read(step *model.Step) error {
 }
 
 // Open returns the server that a target makes of the source. The zero Target gives the source itself.
-func (s *Source) Open(t target.Target, warn perfmodel.Warn) (*simulate.OpenServer, error) {
+func (s *Source) Open(t target.Target, warn perfmodel.Warn) (*scenario.OpenServer, error) {
 	settings := s.Settings
 	if s.resizesCache(t) {
 		settings.NumGPUBlocksOverride = 0
 	}
-	server, err := simulate.Open(s.flags, t, s.spec, settings, warn)
+	server, err := scenario.Open(s.flags, t, s.spec, settings, warn)
 	if err != nil {
 		return nil, err
 	}

@@ -7,9 +7,9 @@ import (
 	"fmt"
 
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/internal/perfmodel"
-	"stepcheck/cmd/internal/target"
 	"stepcheck/model"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/target"
 	"stepcheck/report/project"
 )
 

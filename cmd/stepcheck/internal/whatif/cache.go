@@ -6,9 +6,9 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/target"
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
+	"stepcheck/projector/target"
 )
 
 // noteCache says when the source's KV cache is not the size that its settings would give. A target

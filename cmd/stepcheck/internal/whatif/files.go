@@ -10,10 +10,10 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/target"
 	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/projector/target"
 	"stepcheck/report/chart"
-	"stepcheck/report/human"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )
@@ -32,7 +32,7 @@ func (a *Answer) writeCSV(w io.Writer) error {
 	records := [][]string{header}
 	cell := func(v float64, known bool) string { return human.Cell(model.Optional[float64]{Value: v, Known: known}) }
 	for _, o := range a.outcomes() {
-		record := []string{table.CSVText(o.Label), cell(float64(o.GPUs), o.GPUs > 0), table.CSVText(o.Error), strconv.FormatBool(a.Simulated)}
+		record := []string{human.CSVText(o.Label), cell(float64(o.GPUs), o.GPUs > 0), human.CSVText(o.Error), strconv.FormatBool(a.Simulated)}
 		for _, c := range columns {
 			r, hasRange := o.Ranges[c.key]
 			record = append(record, cell(o.value(c.key), !math.IsNaN(o.value(c.key))), cell(r[0], hasRange), cell(r[1], hasRange))

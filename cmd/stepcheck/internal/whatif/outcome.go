@@ -6,9 +6,9 @@ import (
 	"math"
 	"slices"
 
-	"stepcheck/cmd/internal/load/metrics"
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/metrics"
 )
 
 // An Outcome is the run as it was measured, or as one server would serve it. Its JSON also has

@@ -5,8 +5,8 @@ import (
 	"math"
 	"strings"
 
-	"stepcheck/cmd/internal/simulate"
-	"stepcheck/cmd/internal/target"
+	"stepcheck/projector/scenario"
+	"stepcheck/projector/target"
 )
 
 const (
@@ -19,7 +19,7 @@ const (
 
 // addRanges serves the requests again with every step faster, and slower, by the error to allow.
 // A latency's range also reaches what it would be if it were as far off as the source's.
-func (q Question) addRanges(ctx context.Context, o *Outcome, server simulate.Server, t target.Target, so *Answer) error {
+func (q Question) addRanges(ctx context.Context, o *Outcome, server scenario.Server, t target.Target, so *Answer) error {
 	onSource := max(leastError, math.Abs(so.miss("mean_itl_ms").Or(0)))
 	carried, caveat := q.Source.TransferError(t, server.Deployment)
 	spread := 1 + math.Hypot(onSource, carried)

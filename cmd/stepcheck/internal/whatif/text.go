@@ -9,7 +9,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )
@@ -18,15 +18,15 @@ import (
 func (a *Answer) WriteText(w io.Writer) error {
 	var b strings.Builder
 	for _, fact := range a.facts() {
-		b.WriteString(human.Wrap(fmt.Sprintf("%-11s", fact.Name), table.TerminalText(fact.Value)))
+		b.WriteString(human.Wrap(fmt.Sprintf("%-11s", fact.Name), human.TerminalText(fact.Value)))
 	}
 	if a.Simulated {
 		b.WriteString(page.SimulatedNote + "\n")
 	}
 	headlines := lo.Filter(a.shown(), func(c column, _ int) bool { return c.headline })
-	fmt.Fprintf(&b, "\n%s\n%s\n", human.Wrap("", table.TerminalText(a.verdict())), a.table(headlines, len(a.Targets) <= 6))
+	fmt.Fprintf(&b, "\n%s\n%s\n", human.Wrap("", human.TerminalText(a.verdict())), a.table(headlines, len(a.Targets) <= 6))
 	for _, note := range append([]string{a.trust()}, a.Notes...) {
-		b.WriteString(human.Wrap("note: ", table.TerminalText(note)))
+		b.WriteString(human.Wrap("note: ", human.TerminalText(note)))
 	}
 	_, err := io.WriteString(w, b.String())
 	return err

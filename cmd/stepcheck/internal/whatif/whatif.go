@@ -11,15 +11,15 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"stepcheck/cmd/internal/deploy"
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/perfmodel"
-	"stepcheck/cmd/internal/simulate"
-	"stepcheck/cmd/internal/target"
 	"stepcheck/cmd/stepcheck/internal/study"
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/deploy"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/scenario"
+	"stepcheck/projector/target"
 )
 
 // A Question is a run, and the targets to serve its requests on.
@@ -113,7 +113,7 @@ func (q Question) measured() *Outcome {
 // serve returns a target's outcome, with ranges unless so is nil. One that does not fit is an outcome too.
 func (q Question) serve(ctx context.Context, t target.Target, so *Answer) (o *Outcome, err error) {
 	server, err := q.Source.Open(t, q.Warn)
-	noRoom, ok := errors.AsType[*simulate.NoRoomError](err)
+	noRoom, ok := errors.AsType[*scenario.NoRoomError](err)
 	if ok {
 		return &Outcome{Label: t.Text, Deployment: noRoom.Deployment.String(), Fits: model.Some(false), Error: "the weights leave no room for a KV cache"}, nil
 	} else if err != nil {
@@ -143,10 +143,10 @@ func (q Question) serve(ctx context.Context, t target.Target, so *Answer) (o *Ou
 	return o, q.addRanges(ctx, o, server.Server, t, so)
 }
 
-func (q Question) run(ctx context.Context, server simulate.Server, t target.Target) (*metrics.Summary, error) {
+func (q Question) run(ctx context.Context, server scenario.Server, t target.Target) (*metrics.Summary, error) {
 	job := q.Source.Job(q.Figures)
 	job.Label, job.Workload.Speed = t.Text, t.Load
-	return simulate.Run(ctx, server, job)
+	return scenario.Run(ctx, server, job)
 }
 
 // miss returns the relative error of the simulated source on a figure.

@@ -11,8 +11,8 @@ import (
 
 	"github.com/tidwall/gjson"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/model"
+	"stepcheck/projector/load/record"
 )
 
 // An endpoint is a [Backend] that posts JSON and reads JSON, which is all that most servers need.

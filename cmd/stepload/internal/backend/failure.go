@@ -10,7 +10,7 @@ import (
 	"strings"
 	"syscall"
 
-	"stepcheck/cmd/internal/load/record"
+	"stepcheck/projector/load/record"
 )
 
 // A Failure is the error of a request whose cause a backend knows.

@@ -6,7 +6,7 @@ import (
 	"errors"
 	"io"
 
-	"stepcheck/cmd/internal/load/record"
+	"stepcheck/projector/load/record"
 )
 
 // A Framing is how a body divides into messages.

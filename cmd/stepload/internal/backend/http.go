@@ -15,7 +15,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
+	"stepcheck/projector/load/record"
 )
 
 const requestIDHeader = "X-Request-Id"

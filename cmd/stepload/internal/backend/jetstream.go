@@ -16,8 +16,8 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/stepload/internal/backend/jetstreampb"
+	"stepcheck/projector/load/record"
 )
 
 // JetStream streams over gRPC, with the ids of each message's tokens. Sampling is set when

@@ -1,6 +1,6 @@
 package backend
 
-import "stepcheck/cmd/internal/load/record"
+import "stepcheck/projector/load/record"
 
 // The HTTP wrapper of JetStream passes on the text of each gRPC message as a JSON object,
 // with nothing between them. It drops the token ids, so it gives no counts.

@@ -9,8 +9,8 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/model/document"
+	"stepcheck/projector/load/record"
 )
 
 // A listedModel is an entry of /v1/models.

@@ -5,8 +5,8 @@ import (
 
 	"github.com/tidwall/gjson"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/model"
+	"stepcheck/projector/load/record"
 )
 
 // An openAIMessage is what matters in an event of a stream, or in a whole reply.

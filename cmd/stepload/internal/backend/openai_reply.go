@@ -3,8 +3,8 @@ package backend
 import (
 	"github.com/tidwall/gjson"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/model"
+	"stepcheck/projector/load/record"
 )
 
 // An openAIStream turns messages into a reply.

@@ -4,8 +4,8 @@ import (
 	"slices"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/model"
+	"stepcheck/projector/load/record"
 )
 
 // A Reply collects what a backend learns of one request. A count that the server does

@@ -11,8 +11,8 @@ import (
 
 	"google.golang.org/grpc/test/bufconn"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/stepload/internal/openaitest"
+	"stepcheck/projector/load/record"
 )
 
 // The clock is virtual and the connection is in memory, so the times hold on a busy machine.

@@ -16,8 +16,8 @@ import (
 	"testing"
 	"time"
 
-	"stepcheck/cmd/internal/need"
 	"stepcheck/cmd/stepload/internal/openaitest"
+	"stepcheck/testdata/need"
 )
 
 const clientCore, serverCore = "0", "1"

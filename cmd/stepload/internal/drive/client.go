@@ -10,11 +10,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/pause"
+	"stepcheck/model"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/record"
 )
 
 // A Client is a workload joined to a server, or to several replicas. It is safe for concurrent use.
@@ -27,7 +27,7 @@ type Client struct {
 	salt     string        // for the server's prefix cache
 
 	mu       sync.Mutex
-	workload *workload.Workload
+	workload *load.Workload
 
 	drawn, abandoned atomic.Int64
 }
@@ -62,11 +62,11 @@ func (c *Client) open(ctx context.Context, o Options, setup Setup) (err error) {
 		return err
 	}
 	run := record.NewRunID()
-	salt := workload.Hash(cmp.Or(setup.Test, run))
+	salt := load.Hash(cmp.Or(setup.Test, run))
 	if !o.Workload.SamePrompts {
 		c.salt = strconv.FormatUint(salt, 16)
 	}
-	c.workload, err = workload.New(ctx, o.Workload, workload.Setup{
+	c.workload, err = load.New(ctx, o.Workload, load.Setup{
 		MaxLength: c.server.MaxLength, Source: c.text.source, TextOverhead: c.server.PromptOverhead, TurnOverhead: c.server.TurnOverhead,
 		DefaultOutput: setup.DefaultOutput, Salt: salt, Worker: setup.Worker, Endless: setup.Endless,
 	})
@@ -78,7 +78,7 @@ func (c *Client) open(ctx context.Context, o Options, setup Setup) (err error) {
 		return err
 	}
 	c.header = record.Header{
-		Run: run, Test: setup.Test, Start: time.Now(), Version: cli.Version(), Label: o.Label, Simulated: c.server.Simulated,
+		Run: run, Test: setup.Test, Start: time.Now(), Version: model.Version(), Label: o.Label, Simulated: c.server.Simulated,
 		Backend: c.config.Kind.Name, URL: c.config.Address(), Model: c.config.Model, Tokenizer: c.text.tokenizer,
 		Traffic: c.workload.Traffic(), Objectives: o.Figures.Objective, FreeLength: !c.config.FullReply, Metadata: o.Metadata,
 	}
@@ -134,7 +134,7 @@ func ask(ctx context.Context, config *backend.Config) (backend.Server, error) {
 	return server, errors.New(why)
 }
 
-func (c *Client) openBackends(o workload.Options) (err error) {
+func (c *Client) openBackends(o load.Options) (err error) {
 	kind, requests := c.config.Kind, 0
 	if o.Duration == 0 {
 		requests = c.workload.Requests()

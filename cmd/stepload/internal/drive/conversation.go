@@ -5,8 +5,8 @@ import (
 	"context"
 	"slices"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/stepload/internal/backend"
+	"stepcheck/projector/load/record"
 )
 
 // follow prepares the turn after j, which has been sent, with j's prompt and reply as its

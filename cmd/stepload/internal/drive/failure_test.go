@@ -15,9 +15,9 @@ import (
 	"testing"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/openaitest"
+	"stepcheck/projector/load/record"
 )
 
 type misbehaviour = func(http.ResponseWriter, *openaitest.Request)

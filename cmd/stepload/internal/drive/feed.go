@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
-	"stepcheck/cmd/internal/load/workload"
+	"stepcheck/projector/load"
 )
 
 // feedTokens bounds the prompts that wait ready, to some 50 MB.
@@ -23,7 +23,7 @@ type feed struct {
 	err   error         // valid once jobs is closed; io.EOF if the workload came to its end
 }
 
-func startFeed(ctx context.Context, c *Client, w *workload.Workload) *feed {
+func startFeed(ctx context.Context, c *Client, w *load.Workload) *feed {
 	f := &feed{jobs: make(chan *job, feedDepth(w)), room: semaphore.NewWeighted(feedTokens), ready: make(chan struct{})}
 	full := sync.OnceFunc(func() { close(f.ready) })
 	go func() {
@@ -42,7 +42,7 @@ func startFeed(ctx context.Context, c *Client, w *workload.Workload) *feed {
 }
 
 // feedDepth returns how many requests may be needed at once, or within two seconds.
-func feedDepth(w *workload.Workload) int {
+func feedDepth(w *load.Workload) int {
 	const least, most = 64, 1 << 16
 	switch t := w.Traffic(); {
 	case w.Closed():

@@ -6,15 +6,15 @@ import (
 	"errors"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/model"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/record"
 )
 
 // A job is a request that is ready to be sent.
 type job struct {
-	request workload.Request
+	request load.Request
 	changes record.Changes // the workload's, up to this request
 	size    int64          // roughly, in tokens
 
@@ -28,7 +28,7 @@ type job struct {
 }
 
 // next draws a request of w, or the first turn of a conversation, and prepares it.
-func (c *Client) next(w *workload.Workload) (*job, error) {
+func (c *Client) next(w *load.Workload) (*job, error) {
 	c.mu.Lock()
 	r, err := w.Next()
 	j := &job{request: r, changes: w.Changes()}
@@ -42,7 +42,7 @@ func (c *Client) next(w *workload.Workload) (*job, error) {
 		call = backend.Call{Text: r.Text, Messages: r.Messages, CacheSalt: c.salt}
 		j.exact = r.PromptTokens > 0
 	case c.config.Kind.Can.Has(backend.TokenIDs) && c.text.compose == nil && r.Turn == 0: // a reply comes back as text
-		call.TokenIDs = workload.TokenIDs(r.Parts(), c.server.Vocabulary)
+		call.TokenIDs = load.TokenIDs(r.Parts(), c.server.Vocabulary)
 		j.exact = true
 	default:
 		call.Text, err = c.text.write(r.FirstParts(max(r.PromptTokens-c.server.PromptOverhead, 1)))

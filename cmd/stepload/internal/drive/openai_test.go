@@ -11,12 +11,12 @@ import (
 	"testing"
 	"time"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/openaitest"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 )
 
 // smallJob returns the options for one request of 8 and 4 tokens to the stand-in.
@@ -25,7 +25,7 @@ func smallJob(t testing.TB, standIn http.Handler) drive.Options {
 	t.Cleanup(server.Close)
 	return drive.Options{
 		Server:   backend.Options{URL: server.URL},
-		Workload: workload.Options{Requests: 1, PromptTokens: workload.Fixed(8), OutputTokens: workload.Fixed(4)},
+		Workload: load.Options{Requests: 1, PromptTokens: load.Fixed(8), OutputTokens: load.Fixed(4)},
 	}
 }
 

@@ -5,18 +5,18 @@ package drive
 import (
 	"cmp"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/backend"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 )
 
 // Options are the flags of a run, and its keys in a plan. A zero field takes the default.
 type Options struct {
-	Server   backend.Options  `embed:"" yaml:",inline"`
-	Workload workload.Options `embed:"" yaml:",inline"`
-	Text     TextOptions      `embed:"" yaml:",inline"`
-	Figures  metrics.Options  `embed:"" yaml:",inline"`
+	Server   backend.Options `embed:"" yaml:",inline"`
+	Workload load.Options    `embed:"" yaml:",inline"`
+	Text     TextOptions     `embed:"" yaml:",inline"`
+	Figures  metrics.Options `embed:"" yaml:",inline"`
 
 	ServerMetrics bool `yaml:"server-metrics,omitempty" group:"Figures" help:"Read each server's /metrics during the run: KV usage, queue, preemptions, prefix hits and speculative acceptance."`
 
@@ -44,7 +44,7 @@ type Setup struct {
 	// DefaultOutput is the output's length where nothing else gives one, in place of 128.
 	DefaultOutput int
 	// Source supplies the prompts, in place of random ones or those of --prompts.
-	Source workload.Source
+	Source load.Source
 
 	// The rest is for [Run] alone.
 

@@ -9,8 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/load/workload"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/record"
 )
 
 const (
@@ -36,7 +36,7 @@ type Progress struct {
 // the collector, which stores records. The first and last do all that is slow.
 type phase struct {
 	*runner
-	workload *workload.Workload
+	workload *load.Workload
 	warmup   bool
 
 	origin   time.Duration      // the phase's start, on the client's clock
@@ -48,7 +48,7 @@ type phase struct {
 	end      record.End
 }
 
-func newPhase(r *runner, w *workload.Workload, warmup bool) *phase {
+func newPhase(r *runner, w *load.Workload, warmup bool) *phase {
 	p := &phase{runner: r, workload: w, warmup: warmup, ended: make(chan *job, 1024)}
 	places := w.Concurrency()
 	if places > 0 {

@@ -10,12 +10,12 @@ import (
 	"sync"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/pause"
 	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/record"
 	"stepcheck/projector/serving"
-	"stepcheck/report/human"
 )
 
 const (

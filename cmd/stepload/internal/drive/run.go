@@ -6,10 +6,10 @@ import (
 	"runtime"
 	"time"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/servermetrics"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 )
 
 // Run performs a whole run: warm-up, workload, figures and files.

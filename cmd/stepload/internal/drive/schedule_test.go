@@ -10,11 +10,11 @@ import (
 	"testing/synctest"
 	"time"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/results"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 )
 
 // A slowBackend takes its time to prepare a request, and then to give one token.
@@ -42,10 +42,10 @@ func (b slowBackend) Send(ctx context.Context, _ backend.Prepared, reply *backen
 }
 
 // playVirtually returns "scheduled/sent" in milliseconds for each measured request.
-func playVirtually(t *testing.T, o workload.Options, b slowBackend, interruptAfter time.Duration) (times string, s *metrics.Summary) {
+func playVirtually(t *testing.T, o load.Options, b slowBackend, interruptAfter time.Duration) (times string, s *metrics.Summary) {
 	synctest.Test(t, func(t *testing.T) {
 		configs, configErr := backend.Configure(backend.Options{URL: "127.0.0.1:1"})
-		w, err := workload.New(t.Context(), o, workload.Setup{})
+		w, err := load.New(t.Context(), o, load.Setup{})
 		if err != nil || configErr != nil {
 			t.Fatal(err, configErr)
 		}
@@ -71,7 +71,7 @@ func TestSchedules(t *testing.T) {
 	const ms = time.Millisecond
 	quarter := slowBackend{preparing: 150 * ms, answering: 250 * ms}
 	prompt := slowBackend{answering: 250 * ms}
-	talk := func(o workload.Options) workload.Options {
+	talk := func(o load.Options) load.Options {
 		if err := errors.Join(o.Turns.UnmarshalText([]byte("3")), o.Think.UnmarshalText([]byte("100ms"))); err != nil {
 			t.Fatal(err)
 		}
@@ -79,22 +79,22 @@ func TestSchedules(t *testing.T) {
 	}
 	for _, c := range []struct {
 		name    string
-		options workload.Options
+		options load.Options
 		backend slowBackend
 		want    string
 		unsent  int
 	}{
-		{"burst", workload.Options{Requests: 3}, quarter, "0/0 0/0 0/0", 0},
-		{"open loop", workload.Options{Requests: 4, Rate: 10, Arrival: "uniform"}, quarter, "0/0 100/100 200/200 300/300", 0},
-		{"closed loop", workload.Options{Requests: 5, Concurrency: 2}, quarter, "0/0 0/0 250/250 250/250 500/500", 0},
-		{"closed loop for a time", workload.Options{Duration: 500 * ms, Concurrency: 1}, slowBackend{answering: 250 * ms}, "0/0 250/250", 0},
-		{"rate with a cap", workload.Options{Requests: 4, Rate: 10, Arrival: "uniform", Concurrency: 2}, quarter, "0/0 100/100 200/250 300/350", 0},
-		{"time up behind a cap", workload.Options{Duration: 600 * ms, Rate: 10, Arrival: "uniform", Concurrency: 1}, quarter, "0/0 100/250 200/500", 3},
-		{"time up far behind", workload.Options{Duration: 10 * time.Second, Rate: 100, Arrival: "uniform", Concurrency: 1}, slowBackend{answering: time.Minute}, "0/0", 999},
-		{"turns and their pauses", talk(workload.Options{Requests: 5, Rate: 10, Arrival: "uniform"}), prompt, "0/0 100/100 350/350 450/450 700/700", 0},
-		{"a conversation keeps its place", talk(workload.Options{Requests: 4, Concurrency: 1}), prompt, "0/0 350/350 700/700 950/950", 0},
-		{"no turn after the time is up", talk(workload.Options{Duration: 600 * ms, Concurrency: 1}), prompt, "0/0 350/350", 0},
-		{"no spinning on failures", workload.Options{Duration: 250 * ms, Concurrency: 1}, slowBackend{failure: backend.Failf(record.Refused, "no")}, "0/0 100/100 200/200", 0},
+		{"burst", load.Options{Requests: 3}, quarter, "0/0 0/0 0/0", 0},
+		{"open loop", load.Options{Requests: 4, Rate: 10, Arrival: "uniform"}, quarter, "0/0 100/100 200/200 300/300", 0},
+		{"closed loop", load.Options{Requests: 5, Concurrency: 2}, quarter, "0/0 0/0 250/250 250/250 500/500", 0},
+		{"closed loop for a time", load.Options{Duration: 500 * ms, Concurrency: 1}, slowBackend{answering: 250 * ms}, "0/0 250/250", 0},
+		{"rate with a cap", load.Options{Requests: 4, Rate: 10, Arrival: "uniform", Concurrency: 2}, quarter, "0/0 100/100 200/250 300/350", 0},
+		{"time up behind a cap", load.Options{Duration: 600 * ms, Rate: 10, Arrival: "uniform", Concurrency: 1}, quarter, "0/0 100/250 200/500", 3},
+		{"time up far behind", load.Options{Duration: 10 * time.Second, Rate: 100, Arrival: "uniform", Concurrency: 1}, slowBackend{answering: time.Minute}, "0/0", 999},
+		{"turns and their pauses", talk(load.Options{Requests: 5, Rate: 10, Arrival: "uniform"}), prompt, "0/0 100/100 350/350 450/450 700/700", 0},
+		{"a conversation keeps its place", talk(load.Options{Requests: 4, Concurrency: 1}), prompt, "0/0 350/350 700/700 950/950", 0},
+		{"no turn after the time is up", talk(load.Options{Duration: 600 * ms, Concurrency: 1}), prompt, "0/0 350/350", 0},
+		{"no spinning on failures", load.Options{Duration: 250 * ms, Concurrency: 1}, slowBackend{failure: backend.Failf(record.Refused, "no")}, "0/0 100/100 200/200", 0},
 	} {
 		got, s := playVirtually(t, c.options, c.backend, time.Hour)
 		if got != c.want || s.Ending.Unsent != c.unsent || s.Lag.Percentile(100) != 0 {
@@ -104,14 +104,14 @@ func TestSchedules(t *testing.T) {
 }
 
 func TestWarmupEndsBeforeTheFiguresBegin(t *testing.T) {
-	got, s := playVirtually(t, workload.Options{Requests: 2, Warmup: 3, Concurrency: 2}, slowBackend{answering: time.Second}, time.Hour)
+	got, s := playVirtually(t, load.Options{Requests: 2, Warmup: 3, Concurrency: 2}, slowBackend{answering: time.Second}, time.Hour)
 	if got != "0/0 0/0" || s.Warmups != 3 || s.From != 2*time.Second || s.Duration != time.Second || s.OutputTokens.Value != 2 {
 		t.Errorf("got %s from %v for %v, after %d", got, s.From, s.Duration, s.Warmups)
 	}
 }
 
 func TestInterruptedRequestsAreNotFailures(t *testing.T) {
-	_, s := playVirtually(t, workload.Options{Rate: 1, Arrival: "uniform"}, slowBackend{answering: 2 * time.Second}, 4500*time.Millisecond)
+	_, s := playVirtually(t, load.Options{Rate: 1, Arrival: "uniform"}, slowBackend{answering: 2 * time.Second}, 4500*time.Millisecond)
 	if got := []int{s.Completed, s.Interrupted, s.Failed}; !slices.Equal(got, []int{3, 2, 0}) || !s.Ending.Interrupted {
 		t.Errorf("completed, interrupted, failed = %v", got)
 	}

@@ -5,10 +5,10 @@ import (
 	"errors"
 	"fmt"
 
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/prompt"
 	"stepcheck/cmd/stepload/internal/tokenizer"
+	"stepcheck/projector/load"
 )
 
 // TextOptions are the flags for a tokenizer and for real prompts.
@@ -16,17 +16,17 @@ type TextOptions = prompt.Options
 
 // text is what a run has for dealing with text. Any of it may be missing.
 type text struct {
-	source    workload.Source
-	compose   workload.Composer // writes random text of exact length
+	source    load.Source
+	compose   load.Composer // writes random text of exact length
 	count     func(text string) (int, error)
 	added     int    // the special tokens that compose leaves room for
 	tokenizer string // its name, for the header
 }
 
 // write returns random text, whose length is exact only with a tokenizer.
-func (t text) write(parts []workload.Part) (string, error) {
+func (t text) write(parts []load.Part) (string, error) {
 	if t.compose == nil {
-		return workload.Words(parts)
+		return load.Words(parts)
 	}
 	return t.compose(parts)
 }

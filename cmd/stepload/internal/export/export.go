@@ -9,9 +9,9 @@ import (
 	"os"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/scrape"
+	"stepcheck/cmd/internal/cli"
 	"stepcheck/parse/telemetry"
+	"stepcheck/projector/load/record"
 )
 
 // Options are the flags of export, and its keys in a plan.
@@ -28,7 +28,7 @@ func (o Options) Check() error {
 		return fmt.Errorf("app-insights-interval must be above zero, not %s", o.Every)
 	}
 	if o.Prometheus != "" {
-		_, err := scrape.Address(o.Prometheus)
+		_, err := cli.MetricsAddress(o.Prometheus)
 		return err
 	}
 	return nil

@@ -12,9 +12,9 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/model"
 	"stepcheck/parse/telemetry"
+	"stepcheck/projector/load/record"
 )
 
 // streamed is a request of three tokens, 10 ms apart.

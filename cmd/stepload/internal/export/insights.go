@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/parse/telemetry"
+	"stepcheck/projector/load/record"
 )
 
 // lastWait bounds the sending of what is left at the end of a run.

@@ -9,9 +9,9 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/scrape"
+	"stepcheck/cmd/internal/cli"
 	"stepcheck/parse/telemetry"
+	"stepcheck/projector/load/record"
 )
 
 const prefix = "stepload_"
@@ -31,7 +31,7 @@ type endpoint struct {
 
 func startPrometheus(address, host string, period time.Duration) (_ *endpoint, err error) {
 	e, registry := newEndpoint(host, period)
-	e.server, err = scrape.Serve(address, registry)
+	e.server, err = cli.ServeMetrics(address, registry)
 	return e, err
 }
 

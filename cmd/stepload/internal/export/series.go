@@ -4,9 +4,9 @@ import (
 	"iter"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/model"
 	"stepcheck/parse/telemetry"
+	"stepcheck/projector/load/record"
 )
 
 // A series is one quantity, under its name for each collector. The first part of the

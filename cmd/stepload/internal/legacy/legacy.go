@@ -11,11 +11,11 @@ import (
 	"os"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/prompt"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/tokenizer"
+	"stepcheck/projector/load"
 )
 
 // Run does the script's job.
@@ -69,12 +69,12 @@ func (o Options) benchmark(ctx context.Context, env *cli.Env, prompts list, log 
 	return cmp.Or(logErr, err, results.Verdict(s, o.FailOnError))
 }
 
-// A list is a [workload.Source] that gives each of its prompts once.
-type list []workload.Prompt
+// A list is a [load.Source] that gives each of its prompts once.
+type list []load.Prompt
 
-func (l *list) Next() (workload.Prompt, error) {
+func (l *list) Next() (load.Prompt, error) {
 	if len(*l) == 0 {
-		return workload.Prompt{}, io.EOF
+		return load.Prompt{}, io.EOF
 	}
 	next := (*l)[0]
 	*l = (*l)[1:]
@@ -88,7 +88,7 @@ func (o Options) prompts(ctx context.Context, env *cli.Env) (list, error) {
 		return nil, fmt.Errorf("%w; --tokenizer names another", err)
 	}
 	var prompts list
-	var compose workload.Composer
+	var compose load.Composer
 	if o.Random {
 		prompts = make(list, o.Count)
 		compose, err = prompt.NewComposer(ctx, counter, counter.Added())
@@ -104,14 +104,14 @@ func (o Options) prompts(ctx context.Context, env *cli.Env) (list, error) {
 
 // draw gives each prompt its output length and, with a composer, its random text. The lengths
 // are the same on every run, but the text is not, or a second run would hit the prefix cache.
-func (o Options) draw(ctx context.Context, prompts list, compose workload.Composer) error {
+func (o Options) draw(ctx context.Context, prompts list, compose load.Composer) error {
 	options, err := o.lengths(len(prompts))
 	if err != nil {
 		return err
 	}
-	lengths, err := workload.New(ctx, options, workload.Setup{Salt: rand.Uint64()})
+	lengths, err := load.New(ctx, options, load.Setup{Salt: rand.Uint64()})
 	for i := 0; err == nil && i < len(prompts); i++ {
-		var r workload.Request
+		var r load.Request
 		r, err = lengths.Next()
 		prompts[i].OutputTokens = r.OutputTokens
 		if err == nil && compose != nil {

@@ -7,9 +7,9 @@ import (
 	"strconv"
 	"time"
 
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/drive"
+	"stepcheck/projector/load"
 )
 
 // Options are the script's flags, and three for what it has built in.
@@ -78,7 +78,7 @@ func (o Options) check() error {
 }
 
 // lengths returns the workload that draws the lengths of count requests.
-func (o Options) lengths(count int) (w workload.Options, err error) {
+func (o Options) lengths(count int) (w load.Options, err error) {
 	around := func(mean, width, least int) string {
 		return fmt.Sprintf("%d-%d", max(mean-width/2, least), mean+width/2)
 	}
@@ -90,10 +90,10 @@ func (o Options) lengths(count int) (w workload.Options, err error) {
 			"capped_exponential": fmt.Sprintf("capped-exp:%d,%d", o.OutputMean, o.OutputRange),
 		}[o.OutputShape]
 	}
-	w = workload.Options{Requests: count, Seed: scriptSeed}
-	w.OutputTokens, err = workload.ParseLength(output)
+	w = load.Options{Requests: count, Seed: scriptSeed}
+	w.OutputTokens, err = load.ParseLength(output)
 	if err == nil && o.Random {
-		w.PromptTokens, err = workload.ParseLength(around(o.PromptMean, o.PromptRange, 2)) // a start token and a word
+		w.PromptTokens, err = load.ParseLength(around(o.PromptMean, o.PromptRange, 2)) // a start token and a word
 	}
 	return w, err
 }
@@ -103,7 +103,7 @@ func (o Options) run(count int) drive.Options {
 	run := drive.Options{
 		Server: backend.Options{
 			URL: net.JoinHostPort(o.Host, strconv.Itoa(o.Port)), Backend: backends[o.Backend], Timeout: scriptTimeout, Stream: new(false)},
-		Workload: workload.Options{Requests: count, Arrival: o.Distribution, Seed: scriptSeed},
+		Workload: load.Options{Requests: count, Arrival: o.Distribution, Seed: scriptSeed},
 		Text:     drive.TextOptions{Tokenizer: o.Tokenizer},
 	}
 	if o.Distribution != "burst" {

@@ -10,12 +10,12 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/workload"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/metrics"
 )
 
-func promptLength(p workload.Prompt, _ int) int { return p.Tokens }
-func outputLength(p workload.Prompt, _ int) int { return p.OutputTokens }
+func promptLength(p load.Prompt, _ int) int { return p.Tokens }
+func outputLength(p load.Prompt, _ int) int { return p.OutputTokens }
 
 func lengthsAndExit(prompts list) string {
 	return fmt.Sprintf("prompt_lens=%s\nresponse_lens=%s\nExiting...\n", pyInts(lo.Map(prompts, promptLength)), pyInts(lo.Map(prompts, outputLength)))
@@ -24,7 +24,7 @@ func lengthsAndExit(prompts list) string {
 func (o Options) opening(prompts list) string {
 	text, qps := "", o.QPS
 	if o.Verbose {
-		totals := lo.Map(prompts, func(p workload.Prompt, _ int) int { return p.Tokens + p.OutputTokens })
+		totals := lo.Map(prompts, func(p load.Prompt, _ int) int { return p.Tokens + p.OutputTokens })
 		slices.Sort(totals)
 		text = fmt.Sprintf("prompt lens %s\nresponse lens %s\ntotal tokens %s\n",
 			pyInts(lo.Map(prompts, promptLength)), pyInts(lo.Map(prompts, outputLength)), pyInts(totals))

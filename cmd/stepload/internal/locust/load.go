@@ -8,14 +8,14 @@ import (
 	"path/filepath"
 	"sync"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/results"
+	"stepcheck/projector/load/record"
 )
 
 // open prepares a test's load, which keeps its records in a new folder OUT/TEST/worker-RUN.
 // The context ends with the test, and the requests that are then in flight do not depend on it.
-func (s Settings) open(ctx context.Context, t Test) (*load, error) {
+func (s Settings) open(ctx context.Context, t Test) (*share, error) {
 	if t.Host == "" && len(s.Flags.Server.URLs) == 0 {
 		return nil, errors.New("there is no server to load: set the master's host, or the worker's --url")
 	}
@@ -29,7 +29,7 @@ func (s Settings) open(ctx context.Context, t Test) (*load, error) {
 	}
 	header := client.Header()
 	header.Traffic.Arrival = "locust"
-	l := &load{client: client}
+	l := &share{client: client}
 	err = l.startRecords(filepath.Join(s.Out, t.Name, "worker-"+header.Run), header)
 	if err != nil {
 		client.Close()
@@ -38,8 +38,8 @@ func (s Settings) open(ctx context.Context, t Test) (*load, error) {
 	return l, nil
 }
 
-// A load sends one worker's share of one test. It keeps nothing of its records in memory.
-type load struct {
+// A share sends one worker's part of one test. It keeps nothing of its records in memory.
+type share struct {
 	client *drive.Client
 
 	mu      sync.Mutex
@@ -49,7 +49,7 @@ type load struct {
 	broken  error // the records cannot be written, so no more is sent
 }
 
-func (l *load) startRecords(dir string, header record.Header) error {
+func (l *share) startRecords(dir string, header record.Header) error {
 	err := os.MkdirAll(dir, 0o777)
 	if err == nil {
 		l.file, err = os.Create(filepath.Join(dir, results.RecordsFile))
@@ -66,7 +66,7 @@ func (l *load) startRecords(dir string, header record.Header) error {
 
 // send makes a user's next request, and is safe for concurrent use. A request that the server
 // fails is a record with a cause; the error is for the worker's own faults.
-func (l *load) send(ctx context.Context, user *drive.User) (*record.Record, error) {
+func (l *share) send(ctx context.Context, user *drive.User) (*record.Record, error) {
 	err := l.keep(nil)
 	if err != nil {
 		return nil, err
@@ -80,7 +80,7 @@ func (l *load) send(ctx context.Context, user *drive.User) (*record.Record, erro
 }
 
 // keep appends the record, if there is one, and says whether the file is still good.
-func (l *load) keep(r *record.Record) error {
+func (l *share) keep(r *record.Record) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if r != nil && l.broken == nil {
@@ -90,7 +90,7 @@ func (l *load) keep(r *record.Record) error {
 	return l.broken
 }
 
-func (l *load) close() error {
+func (l *share) close() error {
 	defer l.client.Close()
 	if l.broken != nil { // the last line may be torn, and must stay the last
 		return errors.Join(l.broken, l.file.Close())

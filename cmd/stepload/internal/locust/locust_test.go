@@ -4,7 +4,7 @@ import (
 	"maps"
 	"testing"
 
-	"stepcheck/cmd/internal/load/workload"
+	"stepcheck/projector/load"
 )
 
 // The first three are the examples in Locust's own source.
@@ -45,14 +45,14 @@ func TestMasterBeatsFlagBeatsEnvironment(t *testing.T) {
 		o, err := s.options(Test{Options: master})
 		got := Options{Backend: o.Server.Backend, BestOf: o.Server.BestOf, MaxOutputLen: want.MaxOutputLen,
 			SaxModel: o.Server.Model, UseBeamSearch: o.Server.BeamSearch, Tokenizer: o.Text.Tokenizer}
-		if err != nil || got != want || o.Workload.OutputTokens != workload.Fixed(want.MaxOutputLen) {
+		if err != nil || got != want || o.Workload.OutputTokens != load.Fixed(want.MaxOutputLen) {
 			t.Errorf("got %+v and a length of %v (%v), want %+v", got, o.Workload.OutputTokens, err, want)
 		}
 	}
 	unset := Options{BestOf: 1}
 	check(unset, Options{Backend: "sax", BestOf: 2, MaxOutputLen: 10, SaxModel: "/sax/env", UseBeamSearch: true, Tokenizer: "env"})
 
-	s.Flags.Server.Backend, s.Flags.Server.BestOf, s.Flags.Text.Tokenizer, s.Flags.Workload.OutputTokens = "tgi", 3, "flag", workload.Fixed(20)
+	s.Flags.Server.Backend, s.Flags.Server.BestOf, s.Flags.Text.Tokenizer, s.Flags.Workload.OutputTokens = "tgi", 3, "flag", load.Fixed(20)
 	check(unset, Options{Backend: "tgi", BestOf: 3, MaxOutputLen: 20, UseBeamSearch: true, Tokenizer: "flag"})
 
 	master := Options{Backend: "sax", BestOf: 4, MaxOutputLen: 30, SaxModel: "/sax/master", UseBeamSearch: true, Tokenizer: "master"}

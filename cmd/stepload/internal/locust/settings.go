@@ -8,10 +8,10 @@ import (
 	"strconv"
 	"strings"
 
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/preflight"
+	"stepcheck/projector/load"
 )
 
 // Settings are a worker's own.
@@ -83,7 +83,7 @@ func (s Settings) options(t Test) (o drive.Options, err error) {
 		length = cmp.Or(length, env.MaxOutputLen)
 	}
 	if length != 0 {
-		o.Workload.OutputTokens, err = workload.ParseLength(strconv.Itoa(length))
+		o.Workload.OutputTokens, err = load.ParseLength(strconv.Itoa(length))
 		if err != nil {
 			return o, fmt.Errorf("max_output_len cannot be %d", length)
 		}

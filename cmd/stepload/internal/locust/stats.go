@@ -4,8 +4,8 @@ import (
 	"math"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/model"
+	"stepcheck/projector/load/record"
 )
 
 // A report is what has happened since the last one, in the form of Locust's "stats" message.

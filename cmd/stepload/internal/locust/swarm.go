@@ -5,9 +5,9 @@ import (
 	"sync"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/pause"
+	"stepcheck/projector/load/record"
 )
 
 // How long a user waits before it tries again. Without the first, a server that refuses
@@ -31,7 +31,7 @@ type swarm struct {
 	running sync.WaitGroup
 
 	opened chan struct{} // closed once load is set
-	load   *load
+	load   *share
 
 	mu     sync.Mutex
 	alive  int // users, those that are finishing their last request included

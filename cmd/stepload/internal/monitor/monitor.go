@@ -8,10 +8,10 @@ import (
 	"errors"
 	"sync"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/stepload/internal/export"
 	"stepcheck/cmd/stepload/internal/gpu"
 	"stepcheck/parse/telemetry"
+	"stepcheck/projector/load/record"
 )
 
 // Options are the flags of telemetry and export, and their keys in a plan. All is off by default.

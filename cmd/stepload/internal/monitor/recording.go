@@ -8,9 +8,9 @@ import (
 	"slices"
 	"time"
 
-	"stepcheck/cmd/internal/load/metrics"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/parse/telemetry"
+	"stepcheck/projector/load/metrics"
 )
 
 // A recording is the samples of one run.

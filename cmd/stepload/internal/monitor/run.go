@@ -8,11 +8,11 @@ import (
 	"slices"
 	"time"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/gpu"
 	"stepcheck/model"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 )
 
 // The keys of the figures that a sweep's table shows.

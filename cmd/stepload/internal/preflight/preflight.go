@@ -6,20 +6,20 @@ import (
 	"context"
 	"errors"
 
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/prompt"
 	"stepcheck/cmd/stepload/internal/tokenizer"
+	"stepcheck/projector/load"
 )
 
 // Workload reads the trace or the prompts, and sees that the run can end. Endless is that of [drive.Setup].
 func Workload(ctx context.Context, o drive.Options, endless bool) error {
-	_, err := workload.New(ctx, o.Workload, workload.Setup{Endless: endless})
+	_, err := load.New(ctx, o.Workload, load.Setup{Endless: endless})
 	if err != nil {
 		return err
 	}
 	// What goes by lengths in tokens must wait, since the server may be the one to count.
-	o.Text.Class, o.Workload.OutputTokens = "", workload.Fixed(1)
+	o.Text.Class, o.Workload.OutputTokens = "", load.Fixed(1)
 	_, err = o.Text.Source(ctx, prompt.Setup{Workload: o.Workload, Endless: endless, Warn: func(string, ...any) {}})
 	return err
 }

@@ -10,7 +10,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/load/dataset"
+	"stepcheck/projector/load/dataset"
 )
 
 // A message is one of a conversation, in OpenAI's words, in ShareGPT's, or as a user's bare text.

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"stepcheck/cmd/internal/load/dataset"
 	"stepcheck/model/document"
+	"stepcheck/projector/load/dataset"
 )
 
 // maxOutput is far above any model's limit.

@@ -7,8 +7,8 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/load/dataset"
-	"stepcheck/cmd/internal/load/workload"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/dataset"
 )
 
 // A reader yields the entries of a file. Finding an entry is much cheaper than reading
@@ -32,7 +32,7 @@ const (
 )
 
 // newReader tells the file's format.
-func (o Options) newReader(file *dataset.File, w workload.Options, warn func(string, ...any)) (_ reader, _ format, err error) {
+func (o Options) newReader(file *dataset.File, w load.Options, warn func(string, ...any)) (_ reader, _ format, err error) {
 	fields := &fieldReader{turns: !w.Turns.IsZero(), warn: warn}
 	switch {
 	case o.Separator != "":

@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/tokenizer"
+	"stepcheck/projector/load"
 )
 
 // counters is how many texts are counted at once, which matters when a server counts them.
@@ -107,8 +107,8 @@ func (s *sampler) consider(ctx context.Context, file reader) (entry, bool, error
 }
 
 // measure counts each prompt and reply, all before the run so that no send waits for it.
-func (s *sampler) measure(ctx context.Context, sample []drawn) ([]workload.Prompt, error) {
-	prompts := make([]workload.Prompt, len(sample))
+func (s *sampler) measure(ctx context.Context, sample []drawn) ([]load.Prompt, error) {
+	prompts := make([]load.Prompt, len(sample))
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(counters)
 	for i, d := range sample {
@@ -124,10 +124,10 @@ func (s *sampler) measure(ctx context.Context, sample []drawn) ([]workload.Promp
 	return prompts, nil
 }
 
-func (s *sampler) prompt(ctx context.Context, e entry) (workload.Prompt, error) {
-	var turns []workload.Turn
+func (s *sampler) prompt(ctx context.Context, e entry) (load.Prompt, error) {
+	var turns []load.Turn
 	for _, x := range append([]exchange{e.exchange}, e.later...) {
-		turn := workload.Turn{Text: x.text, OutputTokens: e.outputTokens}
+		turn := load.Turn{Text: x.text, OutputTokens: e.outputTokens}
 		err := ctx.Err()
 		if err == nil && s.counter != nil {
 			turn.Tokens, err = s.counter.Count(ctx, x.text)
@@ -136,11 +136,11 @@ func (s *sampler) prompt(ctx context.Context, e entry) (workload.Prompt, error) 
 			turn.OutputTokens, err = s.counter.Count(ctx, x.reply)
 		}
 		if err != nil {
-			return workload.Prompt{}, err
+			return load.Prompt{}, err
 		}
 		turns = append(turns, turn)
 	}
-	p := workload.Prompt{Text: e.text, Messages: e.messages, OutputTokens: turns[0].OutputTokens, Later: turns[1:]}
+	p := load.Prompt{Text: e.text, Messages: e.messages, OutputTokens: turns[0].OutputTokens, Later: turns[1:]}
 	if s.counter != nil {
 		p.Tokens = turns[0].Tokens + s.added
 	}
@@ -148,14 +148,14 @@ func (s *sampler) prompt(ctx context.Context, e entry) (workload.Prompt, error) 
 }
 
 // Cycle returns a source that goes through the prompts, and then starts again.
-func Cycle(prompts []workload.Prompt) workload.Source { return &pool{prompts: prompts} }
+func Cycle(prompts []load.Prompt) load.Source { return &pool{prompts: prompts} }
 
 type pool struct {
-	prompts []workload.Prompt
+	prompts []load.Prompt
 	given   int
 }
 
-func (p *pool) Next() (workload.Prompt, error) {
+func (p *pool) Next() (load.Prompt, error) {
 	next := p.prompts[p.given%len(p.prompts)]
 	next.Repeated = p.given >= len(p.prompts)
 	p.given++

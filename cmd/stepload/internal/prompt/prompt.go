@@ -12,9 +12,9 @@ import (
 	"slices"
 	"strings"
 
-	"stepcheck/cmd/internal/load/dataset"
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/tokenizer"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/dataset"
 )
 
 // Options are the flags for a tokenizer and for real prompts, and their keys in a plan.
@@ -38,7 +38,7 @@ const (
 )
 
 // Check reports what is wrong with the options, without reading a file.
-func (o Options) Check(w workload.Options) error {
+func (o Options) Check(w load.Options) error {
 	switch {
 	case o.MaxPrompts < 0:
 		return errors.New("--max-prompts cannot be negative")
@@ -55,7 +55,7 @@ func (o Options) Check(w workload.Options) error {
 
 // Setup is what reading prompts needs besides the options.
 type Setup struct {
-	Workload workload.Options
+	Workload load.Options
 	Worker   int               // of a distributed test; each draws its own sample
 	Endless  bool              // the count of requests is open, whatever Workload says
 	Counter  tokenizer.Counter // may be nil
@@ -64,7 +64,7 @@ type Setup struct {
 }
 
 // Source loads the prompts of the file that the options name. It is nil if they name none.
-func (o Options) Source(ctx context.Context, setup Setup) (workload.Source, error) {
+func (o Options) Source(ctx context.Context, setup Setup) (load.Source, error) {
 	err := o.Check(setup.Workload)
 	if err != nil || o.Prompts == "" {
 		return nil, err
@@ -77,7 +77,7 @@ func (o Options) Source(ctx context.Context, setup Setup) (workload.Source, erro
 }
 
 // Read returns as many of the file's prompts as the run needs, and one at least.
-func (o Options) Read(ctx context.Context, setup Setup) ([]workload.Prompt, error) {
+func (o Options) Read(ctx context.Context, setup Setup) ([]load.Prompt, error) {
 	s := &sampler{size: cmp.Or(o.MaxPrompts, setup.demand()), counter: setup.Counter, added: setup.Added}
 	if o.Class != "" {
 		s.class, _ = findClass(o.Class)

@@ -19,8 +19,8 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"pgregory.net/rapid"
 
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/prompt"
+	"stepcheck/projector/load"
 )
 
 // wordCounter takes each word for a token.
@@ -45,7 +45,7 @@ func setup(t testing.TB) prompt.Setup {
 	return prompt.Setup{Counter: wordCounter{}, Added: 1, Warn: t.Errorf}
 }
 
-func read(t testing.TB, o prompt.Options, s prompt.Setup) []workload.Prompt {
+func read(t testing.TB, o prompt.Options, s prompt.Setup) []load.Prompt {
 	t.Helper()
 	prompts, err := o.Read(t.Context(), s)
 	if err != nil {
@@ -54,7 +54,7 @@ func read(t testing.TB, o prompt.Options, s prompt.Setup) []workload.Prompt {
 	return prompts
 }
 
-func texts(prompts []workload.Prompt) (all []string) {
+func texts(prompts []load.Prompt) (all []string) {
 	for _, p := range prompts {
 		all = append(all, p.Text)
 	}
@@ -165,7 +165,7 @@ func TestLengths(t *testing.T) {
 }
 
 // outline shows a prompt's text, output length, number of messages and later turns.
-func outline(p workload.Prompt) string {
+func outline(p load.Prompt) string {
 	text := fmt.Sprintf("%q +%d in %d", p.Text, p.OutputTokens, len(p.Messages))
 	for _, turn := range p.Later {
 		text += fmt.Sprintf(", %q %d+%d", turn.Text, turn.Tokens, turn.OutputTokens)
@@ -189,7 +189,7 @@ func TestPublicForms(t *testing.T) {
 		if got := outline(read(t, o, s)[0]); got != c.whole {
 			t.Errorf("%s gives %s, want %s", c.text, got, c.whole)
 		}
-		s.Workload.Turns.Length = workload.Fixed(9)
+		s.Workload.Turns.Length = load.Fixed(9)
 		if got, want := outline(read(t, o, s)[0]), cmp.Or(c.inTurns, c.whole); got != want {
 			t.Errorf("%s gives the turns %s, want %s", c.text, got, want)
 		}
@@ -227,7 +227,7 @@ func FuzzPrompts(f *testing.F) {
 			t.Fatal(err)
 		}
 		s := prompt.Setup{Counter: wordCounter{}, Warn: func(string, ...any) {}}
-		s.Workload.Turns.Length = workload.Fixed(int(form / 3 % 2))
+		s.Workload.Turns.Length = load.Fixed(int(form / 3 % 2))
 		prompts, _ := prompt.Options{Prompts: path}.Read(t.Context(), s)
 		for _, p := range prompts {
 			_, err := json.Marshal(p.Messages)
@@ -335,7 +335,7 @@ func TestOptionsThatDoNotFit(t *testing.T) {
 		{prompt.Options{Prompts: chats, Class: "ll"}, setup(t), "no prompt of 8001 to 8199 tokens"},
 		{prompt.Options{Prompts: chats, Class: "ll"}, prompt.Setup{}, "needs --tokenizer"},
 		{prompt.Options{Prompts: chats}, prompt.Setup{}, "give --tokenizer, or --output-tokens"},
-		{prompt.Options{Prompts: chats}, prompt.Setup{Workload: workload.Options{PromptTokens: workload.Fixed(9)}}, "--prompt-tokens"},
+		{prompt.Options{Prompts: chats}, prompt.Setup{Workload: load.Options{PromptTokens: load.Fixed(9)}}, "--prompt-tokens"},
 	} {
 		if _, err := c.o.Source(t.Context(), c.s); err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%+v: got %v, want %q", c.o, err, c.want)

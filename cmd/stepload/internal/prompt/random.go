@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/tokenizer"
+	"stepcheck/projector/load"
 )
 
 const (
@@ -21,13 +21,13 @@ const (
 //
 // Random token ids do not survive being decoded and encoded again. So the text is made of
 // words that are one token each, wherever they stand, and no prompt needs to be tokenised.
-func NewComposer(ctx context.Context, counter tokenizer.Counter, added int) (workload.Composer, error) {
+func NewComposer(ctx context.Context, counter tokenizer.Counter, added int) (load.Composer, error) {
 	words, err := singleTokenWords(ctx, counter)
 	if err != nil {
 		return nil, err
 	}
-	compose := func(parts []workload.Part) (string, error) {
-		draws := workload.TokenIDs(parts, 0)
+	compose := func(parts []load.Part) (string, error) {
+		draws := load.TokenIDs(parts, 0)
 		var text strings.Builder
 		for i, n := range draws[min(added, len(draws)-1):] { // the special tokens take the first places
 			if i > 0 {
@@ -38,7 +38,7 @@ func NewComposer(ctx context.Context, counter tokenizer.Counter, added int) (wor
 		return text.String(), nil
 	}
 	const trial = 4096
-	text, _ := compose([]workload.Part{{Tokens: trial + added}})
+	text, _ := compose([]load.Part{{Tokens: trial + added}})
 	tokens, err := counter.Count(ctx, text)
 	if err == nil && tokens != trial {
 		err = fmt.Errorf("the tokenizer joins words across spaces (%d words make %d tokens), so it cannot give random text an exact length; use --prompts", trial, tokens)
@@ -71,6 +71,6 @@ func candidates(counter tokenizer.Counter) []string {
 	if ok {
 		return local.Words()
 	}
-	common, _ := workload.Words([]workload.Part{{Tokens: maxWords}})
+	common, _ := load.Words([]load.Part{{Tokens: maxWords}})
 	return slices.Compact(slices.Sorted(strings.FieldsSeq(common)))
 }

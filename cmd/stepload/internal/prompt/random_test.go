@@ -8,10 +8,10 @@ import (
 
 	"pgregory.net/rapid"
 
-	"stepcheck/cmd/internal/load/workload"
-	"stepcheck/cmd/internal/need"
 	"stepcheck/cmd/stepload/internal/prompt"
 	"stepcheck/cmd/stepload/internal/tokenizer"
+	"stepcheck/projector/load"
+	"stepcheck/testdata/need"
 )
 
 func TestRandomTextHasItsExactLengthAndKeepsItsPrefix(t *testing.T) {
@@ -26,10 +26,10 @@ func TestRandomTextHasItsExactLengthAndKeepsItsPrefix(t *testing.T) {
 				t.Fatal(err)
 			}
 			rapid.Check(t, func(r *rapid.T) {
-				prefix := workload.Part{Seed: rapid.Uint64().Draw(r, "seed"), Tokens: rapid.IntRange(3, 100).Draw(r, "prefix")}
+				prefix := load.Part{Seed: rapid.Uint64().Draw(r, "seed"), Tokens: rapid.IntRange(3, 100).Draw(r, "prefix")}
 				length := rapid.IntRange(8, 300).Draw(r, "rest")
 				encode := func(seed uint64) []int32 {
-					text, _ := compose([]workload.Part{prefix, {Seed: seed, Tokens: length}})
+					text, _ := compose([]load.Part{prefix, {Seed: seed, Tokens: length}})
 					ids, _ := vocabulary.EncodePrompt(text)
 					return ids
 				}

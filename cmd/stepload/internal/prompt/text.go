@@ -9,8 +9,8 @@ import (
 	"strings"
 	"unicode"
 
-	"stepcheck/cmd/internal/load/dataset"
 	"stepcheck/model/document"
+	"stepcheck/projector/load/dataset"
 )
 
 // A textReader reads one prompt from each line, or from between separators.

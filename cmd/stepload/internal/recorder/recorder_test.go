@@ -15,10 +15,10 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/need"
 	"stepcheck/cmd/stepload/internal/recorder"
 	"stepcheck/model"
 	"stepcheck/parse"
+	"stepcheck/testdata/need"
 )
 
 // play runs a scenario of testdata/engine.py, which fails if the recorder changes

@@ -9,10 +9,10 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )
@@ -128,7 +128,7 @@ func (c comparison) String() string {
 	figures, note := c.table()
 	text := c.legend().String() + "\n" + figures.String() + "\n"
 	for _, line := range lo.Compact(append([]string{note}, conclusions(c.Sides)...)) {
-		text += table.TerminalText(line) + "\n"
+		text += human.TerminalText(line) + "\n"
 	}
 	return text
 }

@@ -11,9 +11,9 @@ import (
 	"gonum.org/v1/gonum/stat"
 	"gonum.org/v1/gonum/stat/distuv"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 )
 
 // alpha is how often two sides of one system may be called different, in any of the figures.

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"stepcheck/cmd/internal/load/record"
+	"stepcheck/projector/load/record"
 )
 
 var testKeys = []string{

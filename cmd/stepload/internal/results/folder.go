@@ -6,13 +6,12 @@ import (
 	"strconv"
 	"time"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 	"stepcheck/report/page"
-	"stepcheck/report/table"
 )
 
 // SummaryFiles lists what WriteFolder may write or remove.
@@ -79,12 +78,12 @@ func writeSummaryCSV(w io.Writer, runs []Run) error {
 	out := csv.NewWriter(w)
 	header := []string{"run", "label", "backend", "model_id", "simulated"}
 	for _, c := range columns {
-		header = append(header, table.CSVText(c.key))
+		header = append(header, human.CSVText(c.key))
 	}
 	_ = out.Write(header) // an error stays, for the end
 	for i, run := range runs {
 		h := run.Summary.Header
-		row := []string{table.CSVText(h.Run), table.CSVText(run.title()), table.CSVText(h.Backend), table.CSVText(h.Model), strconv.FormatBool(h.Simulated)}
+		row := []string{human.CSVText(h.Run), human.CSVText(run.title()), human.CSVText(h.Backend), human.CSVText(h.Model), strconv.FormatBool(h.Simulated)}
 		for _, c := range columns {
 			row = append(row, cell(c.values[i], func(v float64) string { return strconv.FormatFloat(v, 'f', -1, 64) }))
 		}
@@ -105,12 +104,12 @@ func writeRequestsCSV(w io.Writer, s *metrics.Summary) error {
 	for i := range s.Requests {
 		r := &s.Requests[i]
 		_ = out.Write([]string{
-			table.CSVText(r.ID), second(r.Scheduled), second(r.Sent), second(r.End),
+			human.CSVText(r.ID), second(r.Scheduled), second(r.Sent), second(r.End),
 			cell(r.TTFT, ms), cell(r.TPOT, ms), cell(r.MaxGap, ms), cell(knownIf(r.Cause == "", r.End-r.Sent), ms),
 			ordinal(r.AskedPrompt), strconv.Itoa(r.AskedOutput),
 			cell(r.PromptTokens, strconv.Itoa), cell(r.OutputTokens, strconv.Itoa), cell(r.CachedTokens, strconv.Itoa),
 			strconv.Itoa(r.EventCount), cell(knownIf(!s.Options.Objective.IsZero(), r.Good), strconv.FormatBool),
-			table.CSVText(r.Finish), table.CSVText(string(r.Cause)), table.CSVText(r.Error), strconv.FormatBool(s.Header.Simulated),
+			human.CSVText(r.Finish), human.CSVText(string(r.Cause)), human.CSVText(r.Error), strconv.FormatBool(s.Header.Simulated),
 			ordinal(r.Conversation), ordinal(r.Turn), ordinal(r.Replica)})
 	}
 	out.Flush()

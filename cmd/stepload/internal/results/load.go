@@ -13,10 +13,10 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/load/dataset"
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/model"
+	"stepcheck/projector/load/dataset"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 )
 
 // Load rebuilds the figures of stored runs. A path is a records file, a run's folder, or a

@@ -7,10 +7,10 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/search"
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/scenario"
 	"stepcheck/report/page"
 )
 
@@ -61,7 +61,7 @@ func runVerdict(s *metrics.Summary) (verdict string, tone page.Tone) {
 		verdict += fmt.Sprintf(" %s failed, most often with %q.", human.Plural(s.Failed, "request"), s.Failures[0].Example)
 	}
 	t := s.Header.Traffic
-	overloaded := t.Rate > 0 && t.RampTo == 0 && search.Overloaded(s.Requests)
+	overloaded := t.Rate > 0 && t.RampTo == 0 && scenario.Overloaded(s.Requests)
 	if overloaded {
 		verdict = "The latency was still growing at the end, so the server cannot keep up this rate. " + verdict
 	}

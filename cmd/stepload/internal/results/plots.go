@@ -7,7 +7,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/load/metrics"
+	"stepcheck/projector/load/metrics"
 	"stepcheck/report/chart"
 	"stepcheck/report/page"
 )

@@ -11,9 +11,9 @@ import (
 	"os"
 	"path/filepath"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/model"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 )
 
 // The measurements in a run's folder, and the subfolder that those of earlier runs move to.

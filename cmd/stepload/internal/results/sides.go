@@ -11,8 +11,8 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/record"
 	"stepcheck/report/table"
 )
 

@@ -6,8 +6,8 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 	"stepcheck/report/chart"
 	"stepcheck/report/page"
 )

@@ -13,9 +13,9 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )
@@ -70,7 +70,7 @@ func advice(cause record.Cause, h record.Header) string {
 }
 
 func text(s *metrics.Summary) string {
-	parts := []string{table.TerminalText(Describe(s)) + "\n"}
+	parts := []string{human.TerminalText(Describe(s)) + "\n"}
 	if s.Header.Simulated {
 		parts[0] += SimulatedNote + "\n"
 	}

@@ -9,9 +9,9 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/model"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 	"stepcheck/report/chart"
 )
 

@@ -9,10 +9,10 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 )
 
 // mostStored bounds the samples of one replica that a run keeps. The figures use them all.

@@ -12,34 +12,33 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/internal/outdir"
-	"stepcheck/cmd/internal/search"
-	"stepcheck/cmd/internal/simulate"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/model"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/record"
+	"stepcheck/projector/scenario"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )
 
 // Capacities are the answers of one command, as its JSON has them.
 type Capacities struct {
-	Schema     string            `json:"schema"`
-	Simulated  bool              `json:"simulated"`
-	Objectives record.Objectives `json:"objectives"`
-	Attainment float64           `json:"attainment_pct"`
-	Targets    []search.Capacity `json:"targets"`
+	Schema     string              `json:"schema"`
+	Simulated  bool                `json:"simulated"`
+	Objectives record.Objectives   `json:"objectives"`
+	Attainment float64             `json:"attainment_pct"`
+	Targets    []scenario.Capacity `json:"targets"`
 }
 
-// NewCapacities starts the answers for a job from [search.Prepare].
-func NewCapacities(job simulate.Job) *Capacities {
+// NewCapacities starts the answers for a job from [scenario.Prepare].
+func NewCapacities(job scenario.Job) *Capacities {
 	return &Capacities{Schema: "stepload.capacity/1", Simulated: true, Objectives: job.Figures.Objective, Attainment: job.Figures.Attainment}
 }
 
 // conversations reports whether the rates count those, and not requests.
 func (all *Capacities) conversations() bool {
-	return lo.SomeBy(all.Targets, func(c search.Capacity) bool { return c.Summary != nil && len(c.Summary.ByTurn) > 0 })
+	return lo.SomeBy(all.Targets, func(c scenario.Capacity) bool { return c.Summary != nil && len(c.Summary.ByTurn) > 0 })
 }
 
 func (all *Capacities) unit() string { return results.RateUnit(all.conversations()) }
@@ -47,7 +46,7 @@ func (all *Capacities) unit() string { return results.RateUnit(all.conversations
 // A column is a figure of the run at the rate that was found.
 type column struct {
 	key, label string
-	value      func(search.Capacity) model.Optional[float64]
+	value      func(scenario.Capacity) model.Optional[float64]
 }
 
 // columns gives latencies at the percentile that the objective is about.
@@ -55,16 +54,16 @@ func (all *Capacities) columns() []column {
 	p := "p" + strconv.FormatFloat(all.Attainment, 'f', -1, 64)
 	type figure = model.Optional[float64]
 	return []column{
-		{"rate", lo.Ternary(all.conversations(), "conv/s", "req/s"), func(c search.Capacity) figure { return c.Rate }},
-		{"output_throughput", "output tok/s", func(c search.Capacity) figure { return c.OutputRate }},
-		{p + "_ttft_ms", p + " TTFT ms", func(c search.Capacity) figure { return c.TTFT }},
-		{p + "_tpot_ms", p + " TPOT ms", func(c search.Capacity) figure { return c.TPOT }},
-		{"cost_per_million_output_tokens", "cost/M output", func(c search.Capacity) figure { return c.OutputCost }},
-		{"cost_per_million_tokens", "cost/M in+out", func(c search.Capacity) figure { return c.TotalCost }},
+		{"rate", lo.Ternary(all.conversations(), "conv/s", "req/s"), func(c scenario.Capacity) figure { return c.Rate }},
+		{"output_throughput", "output tok/s", func(c scenario.Capacity) figure { return c.OutputRate }},
+		{p + "_ttft_ms", p + " TTFT ms", func(c scenario.Capacity) figure { return c.TTFT }},
+		{p + "_tpot_ms", p + " TPOT ms", func(c scenario.Capacity) figure { return c.TPOT }},
+		{"cost_per_million_output_tokens", "cost/M output", func(c scenario.Capacity) figure { return c.OutputCost }},
+		{"cost_per_million_tokens", "cost/M in+out", func(c scenario.Capacity) figure { return c.TotalCost }},
 	}
 }
 
-func (col column) known(c search.Capacity) bool { return col.value(c).Known }
+func (col column) known(c scenario.Capacity) bool { return col.value(c).Known }
 
 func (all *Capacities) question() string {
 	return fmt.Sprintf("Highest rate at which %g%% of requests keep %s", all.Attainment, all.Objectives)
@@ -74,7 +73,7 @@ func (all *Capacities) question() string {
 func (all *Capacities) String() string {
 	text := fmt.Sprintf("%s\n%s\n\n%s", all.question(), results.SimulatedNote, all.table())
 	for _, note := range all.notes() {
-		text += "\n" + table.TerminalText(note) + "\n"
+		text += "\n" + human.TerminalText(note) + "\n"
 	}
 	return text
 }
@@ -95,17 +94,17 @@ func (all *Capacities) table() table.Table {
 }
 
 // name adds the token budget where that tells two rows apart.
-func (all *Capacities) name(c search.Capacity) string {
-	if lo.CountBy(all.Targets, func(other search.Capacity) bool { return other.Target == c.Target }) == 1 {
+func (all *Capacities) name(c scenario.Capacity) string {
+	if lo.CountBy(all.Targets, func(other scenario.Capacity) bool { return other.Target == c.Target }) == 1 {
 		return c.Target
 	}
 	return fmt.Sprintf("%s, budget %d", c.Target, c.TokenBudget)
 }
 
 func (all *Capacities) notes() []string {
-	notes := lo.FilterMap(all.Targets, func(c search.Capacity, _ int) (string, bool) { return all.name(c) + ": " + c.Note, c.Note != "" })
-	ranges := lo.FilterMap(all.Targets, func(c search.Capacity, _ int) (string, bool) {
-		return search.FormatRange(c.RateRange) + " for " + all.name(c), c.RateRange != nil
+	notes := lo.FilterMap(all.Targets, func(c scenario.Capacity, _ int) (string, bool) { return all.name(c) + ": " + c.Note, c.Note != "" })
+	ranges := lo.FilterMap(all.Targets, func(c scenario.Capacity, _ int) (string, bool) {
+		return scenario.FormatRange(c.RateRange) + " for " + all.name(c), c.RateRange != nil
 	})
 	if len(ranges) > 0 {
 		notes = append(notes, "With the model's error, the rate is "+strings.Join(ranges, "; ")+".")
@@ -149,8 +148,8 @@ func (all *Capacities) writeCSV(w io.Writer) error {
 		rows[0] = append(rows[0], col.key)
 	}
 	for _, c := range all.Targets {
-		row := []string{table.CSVText(c.Target), table.CSVText(c.Device), strconv.Itoa(c.TP), strconv.Itoa(c.TokenBudget),
-			c.LimitedBy, table.CSVText(c.Note), "true"}
+		row := []string{human.CSVText(c.Target), human.CSVText(c.Device), strconv.Itoa(c.TP), strconv.Itoa(c.TokenBudget),
+			c.LimitedBy, human.CSVText(c.Note), "true"}
 		for _, col := range all.columns() {
 			row = append(row, human.Cell(col.value(c)))
 		}

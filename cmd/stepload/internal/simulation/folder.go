@@ -9,20 +9,20 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/internal/outdir"
-	"stepcheck/cmd/internal/simulate"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/model"
 	"stepcheck/parse"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
+	"stepcheck/projector/scenario"
 )
 
 // Run simulates a job. Unless out is empty, it writes there the files that a real run has, and
 // the step logs in the format "jsonl", "text" or "none".
-func Run(ctx context.Context, env *cli.Env, s simulate.Server, job simulate.Job, out, format string) (*metrics.Summary, error) {
+func Run(ctx context.Context, env *cli.Env, s scenario.Server, job scenario.Job, out, format string) (*metrics.Summary, error) {
 	if out == "" {
-		return simulate.Run(ctx, s, job)
+		return scenario.Run(ctx, s, job)
 	}
 	dir, err := outdir.Claim(env, out, append(results.RunFiles(), "steps.jsonl", "steps.log")...)
 	if err != nil {
@@ -37,11 +37,11 @@ func Run(ctx context.Context, env *cli.Env, s simulate.Server, job simulate.Job,
 		job.Steps = func(replica int, step *model.Step) error { return logs[replica].Write(step) }
 	}
 	var recorder *results.Recorder
-	job.Record = func(h record.Header) (_ simulate.Recorder, err error) {
+	job.Record = func(h record.Header) (_ scenario.Recorder, err error) {
 		recorder, err = results.NewRecorder(out, h, job.Figures)
 		return recorder, err
 	}
-	summary, err := simulate.Run(ctx, s, job)
+	summary, err := scenario.Run(ctx, s, job)
 	if recorder != nil {
 		recorder.Close()
 	}
@@ -58,7 +58,7 @@ func Run(ctx context.Context, env *cli.Env, s simulate.Server, job simulate.Job,
 const otherLogs = "simulated-replicas/"
 
 // openLogs starts a log for each replica, prefill replicas last, or none for the format "none".
-func openLogs(dir *outdir.Dir, s simulate.Server, format string) (logs []*parse.Writer, _ error) {
+func openLogs(dir *outdir.Dir, s scenario.Server, format string) (logs []*parse.Writer, _ error) {
 	extension := map[string]string{"jsonl": ".jsonl", "text": ".log"}[format]
 	for pool, kind := &s, ""; pool != nil && extension != ""; pool, kind = pool.Prefill, "prefill-" {
 		for i := range pool.Replicas {

@@ -6,10 +6,10 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/search"
 	"stepcheck/cmd/stepload/internal/results"
+	"stepcheck/model/human"
+	"stepcheck/projector/scenario"
 	"stepcheck/report/chart"
-	"stepcheck/report/human"
 	"stepcheck/report/page"
 )
 
@@ -20,19 +20,19 @@ func (all *Capacities) page() *page.Page {
 		Notes: slices.Concat(all.notes(), all.warnings()),
 		Lead:  []page.Table{{Title: "Targets", Table: all.table()}},
 	}
-	if lo.SomeBy(all.Targets, func(c search.Capacity) bool { return len(c.Trials) > 0 }) {
+	if lo.SomeBy(all.Targets, func(c scenario.Capacity) bool { return len(c.Trials) > 0 }) {
 		p.Opening = []page.Plot{all.searchPlot()}
 	}
-	met := lo.Filter(all.Targets, func(c search.Capacity, _ int) bool { return c.Rate.Known })
+	met := lo.Filter(all.Targets, func(c scenario.Capacity, _ int) bool { return c.Rate.Known })
 	if len(met) == 0 {
 		return p
 	}
-	fastest := lo.MaxBy(met, func(a, b search.Capacity) bool { return a.Rate.Value > b.Rate.Value })
+	fastest := lo.MaxBy(met, func(a, b scenario.Capacity) bool { return a.Rate.Value > b.Rate.Value })
 	p.Verdict, p.Tone = fmt.Sprintf("%s meets the SLO at up to %g %s a second", all.name(fastest), fastest.Rate.Value, all.unit()), page.Good
 	p.Verdict += lo.Ternary(len(met) > 1, ", the most of any target.", ".")
-	priced := lo.Filter(met, func(c search.Capacity, _ int) bool { return c.OutputCost.Known })
+	priced := lo.Filter(met, func(c scenario.Capacity, _ int) bool { return c.OutputCost.Known })
 	if len(priced) > 1 {
-		cheapest := lo.MinBy(priced, func(a, b search.Capacity) bool { return a.OutputCost.Value < b.OutputCost.Value })
+		cheapest := lo.MinBy(priced, func(a, b scenario.Capacity) bool { return a.OutputCost.Value < b.OutputCost.Value })
 		p.Verdict += fmt.Sprintf(" Of those with a price, %s costs least: %s for a million output tokens, at %g %s a second.",
 			all.name(cheapest), human.Number(cheapest.OutputCost.Value), cheapest.Rate.Value, all.unit())
 		p.Opening = append(p.Opening, all.costPlot(priced))
@@ -44,15 +44,15 @@ func (all *Capacities) page() *page.Page {
 }
 
 func (all *Capacities) searchPlot() page.Plot {
-	searches := lo.FilterMap(all.Targets, func(c search.Capacity, _ int) (results.Search, bool) {
-		trials := lo.Map(c.Trials, func(t search.Trial, _ int) chart.Point { return chart.Point{X: t.Rate, Y: t.Attainment} })
+	searches := lo.FilterMap(all.Targets, func(c scenario.Capacity, _ int) (results.Search, bool) {
+		trials := lo.Map(c.Trials, func(t scenario.Trial, _ int) chart.Point { return chart.Point{X: t.Rate, Y: t.Attainment} })
 		return results.Search{Name: all.name(c), Trials: trials, Winner: c.Rate.Value}, len(trials) > 0
 	})
 	return results.SearchPlot("capacity", searches, all.Objectives, all.Attainment, all.unit(), results.SimulatedNote)
 }
 
-func (all *Capacities) costPlot(priced []search.Capacity) page.Plot {
-	bars := lo.Map(priced, func(c search.Capacity, _ int) chart.Rank {
+func (all *Capacities) costPlot(priced []scenario.Capacity) page.Plot {
+	bars := lo.Map(priced, func(c scenario.Capacity, _ int) chart.Rank {
 		return chart.Rank{Name: all.name(c), Value: c.OutputCost.Value}
 	})
 	return page.Plot{

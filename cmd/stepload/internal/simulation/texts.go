@@ -4,14 +4,14 @@ import (
 	"context"
 	"errors"
 
-	"stepcheck/cmd/internal/load/workload"
-	"stepcheck/cmd/internal/simulate"
 	"stepcheck/cmd/stepload/internal/prompt"
 	"stepcheck/cmd/stepload/internal/tokenizer"
+	"stepcheck/projector/load"
+	"stepcheck/projector/scenario"
 )
 
 // ReadTexts returns nil if the options name no file.
-func ReadTexts(ctx context.Context, o prompt.Options, w workload.Options, warn func(string, ...any)) (*simulate.Texts, error) {
+func ReadTexts(ctx context.Context, o prompt.Options, w load.Options, warn func(string, ...any)) (*scenario.Texts, error) {
 	err := o.Check(w)
 	if err != nil || o.Prompts == "" {
 		return nil, err
@@ -27,7 +27,7 @@ func ReadTexts(ctx context.Context, o prompt.Options, w workload.Options, warn f
 	if err != nil {
 		return nil, err
 	}
-	t := &simulate.Texts{Source: func() workload.Source { return prompt.Cycle(prompts) }, Tokens: map[string][]int32{}}
+	t := &scenario.Texts{Source: func() load.Source { return prompt.Cycle(prompts) }, Tokens: map[string][]int32{}}
 	for _, p := range prompts {
 		t.Tokens[p.Text], err = vocabulary.EncodePrompt(p.Text)
 		if err != nil {

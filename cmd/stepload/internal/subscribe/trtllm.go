@@ -8,9 +8,9 @@ import (
 	"strings"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/pause"
+	"stepcheck/projector/load/record"
 )
 
 const (

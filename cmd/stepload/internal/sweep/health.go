@@ -10,10 +10,10 @@ import (
 	"strings"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/pause"
 	"stepcheck/cmd/stepload/internal/sweep/plan"
+	"stepcheck/projector/load/record"
 )
 
 const (

@@ -7,12 +7,12 @@ import (
 	"path/filepath"
 	"time"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/sweep/outcome"
 	"stepcheck/cmd/stepload/internal/sweep/plan"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 )
 
 // run measures a point on the prepared machine. A point that does not finish gets no

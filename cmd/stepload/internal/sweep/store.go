@@ -16,10 +16,10 @@ import (
 	"github.com/samber/lo"
 	"go.yaml.in/yaml/v3"
 
-	"stepcheck/cmd/internal/load/metrics"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/stepload/internal/sweep/plan"
 	"stepcheck/model/document"
+	"stepcheck/projector/load/metrics"
 )
 
 // A folder is a place under the sweep's output.

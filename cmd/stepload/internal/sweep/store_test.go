@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
-	"stepcheck/cmd/internal/need"
 	"stepcheck/cmd/stepload/internal/sweep/plan"
+	"stepcheck/testdata/need"
 )
 
 // The frozen digests are the first six digits that sha256sum gives for "5m0s", "[0 1]" and

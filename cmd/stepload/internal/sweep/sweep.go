@@ -13,11 +13,11 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/search"
 	"stepcheck/cmd/stepload/internal/monitor"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/sweep/outcome"
 	"stepcheck/cmd/stepload/internal/sweep/plan"
+	"stepcheck/projector/scenario"
 )
 
 // A Sweep is a plan and the folder of its results. The plan's paths start from the
@@ -122,7 +122,7 @@ func (s *Sweep) walkLoads(all *outcome.Results, p plan.Point, measure measurer) 
 	}
 	wanted := p.Workload.Loads.Search
 	if wanted != nil {
-		bracket, err := search.Highest(wanted.Bounds(), func(rate float64) (bool, error) {
+		bracket, err := scenario.Highest(wanted.Bounds(), func(rate float64) (bool, error) {
 			row, err := visit(plan.Load{Rate: rate})
 			if err == nil && row.Status != outcome.Finished {
 				err = errNotRun

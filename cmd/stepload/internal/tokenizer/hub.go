@@ -15,7 +15,7 @@ import (
 	"strings"
 	"time"
 
-	"stepcheck/cmd/internal/hfcache"
+	"stepcheck/model/document"
 )
 
 const downloadTimeout = 5 * time.Minute
@@ -41,7 +41,7 @@ type repo struct {
 func newRepo(source string) repo {
 	name, revision, _ := strings.Cut(source, "@")
 	return repo{
-		name: name, revision: cmp.Or(revision, "main"), cache: hfcache.Folder(name),
+		name: name, revision: cmp.Or(revision, "main"), cache: document.HubFolder(name),
 		endpoint: strings.TrimRight(cmp.Or(os.Getenv("HF_ENDPOINT"), "https://huggingface.co"), "/"),
 	}
 }
@@ -88,7 +88,7 @@ func (r repo) file(ctx context.Context, name string) ([]byte, error) {
 }
 
 func (r repo) cachedCommit() string {
-	commit := cmp.Or(hfcache.Commit(r.cache, r.revision), r.revision)
+	commit := cmp.Or(document.HubCommit(r.cache, r.revision), r.revision)
 	if commitID.MatchString(commit) {
 		return commit
 	}
@@ -99,7 +99,7 @@ func (r repo) token() string {
 	if envIsOn("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
 		return ""
 	}
-	saved, _ := os.ReadFile(cmp.Or(os.Getenv("HF_TOKEN_PATH"), filepath.Join(hfcache.Home(), "token")))
+	saved, _ := os.ReadFile(cmp.Or(os.Getenv("HF_TOKEN_PATH"), filepath.Join(document.HubHome(), "token")))
 	return strings.TrimSpace(cmp.Or(os.Getenv("HF_TOKEN"), os.Getenv("HUGGING_FACE_HUB_TOKEN"), string(saved)))
 }
 

@@ -14,7 +14,7 @@ import (
 	"testing"
 	"time"
 
-	"stepcheck/cmd/internal/need"
+	"stepcheck/testdata/need"
 )
 
 // fragments are what the varied texts are made of.

@@ -7,12 +7,12 @@ import (
 	"testing"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/backend/standin"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/model"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/record"
 )
 
 const promptTokens, outputTokens = 12, 7
@@ -59,7 +59,7 @@ var contracts = []contract{
 func options(kind, url string) drive.Options {
 	o := drive.Options{
 		Server:   backend.Options{URL: url, Backend: kind, Timeout: time.Minute},
-		Workload: workload.Options{Requests: 1, PromptTokens: workload.Fixed(promptTokens), OutputTokens: workload.Fixed(outputTokens)},
+		Workload: load.Options{Requests: 1, PromptTokens: load.Fixed(promptTokens), OutputTokens: load.Fixed(outputTokens)},
 	}
 	switch kind {
 	case "sax":

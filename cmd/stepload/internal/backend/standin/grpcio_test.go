@@ -8,10 +8,10 @@ import (
 	"testing"
 	"time"
 
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/need"
 	"stepcheck/cmd/stepload/internal/backend/standin"
 	"stepcheck/model"
+	"stepcheck/projector/load/record"
+	"stepcheck/testdata/need"
 )
 
 func startGRPCIO(t *testing.T) (address string) {

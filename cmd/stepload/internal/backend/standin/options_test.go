@@ -11,13 +11,13 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/load/workload"
 	"stepcheck/cmd/stepload/internal/backend/standin"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/openaitest"
 	"stepcheck/model"
 	"stepcheck/model/document"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/record"
 )
 
 // with starts a stand-in, and returns the options for it with some keys of a plan added.
@@ -30,7 +30,7 @@ func with(t *testing.T, name, keys string) (drive.Options, *standin.Server) {
 		t.Fatal(err)
 	}
 	if o.Text.Prompts != "" {
-		o.Workload.PromptTokens = workload.Length{}
+		o.Workload.PromptTokens = load.Length{}
 	}
 	return o, server
 }
@@ -130,7 +130,7 @@ func TestTheServerCountsWhereNoTokenizerCan(t *testing.T) {
 	} {
 		o, server := with(t, c.server, c.keys)
 		if o.Text.Prompts != "" {
-			o.Workload.OutputTokens = workload.Length{}
+			o.Workload.OutputTokens = load.Length{}
 		}
 		warned := ""
 		s, err := drive.Run(t.Context(), o, drive.Setup{Warn: func(format string, _ ...any) { warned += format }})

@@ -10,11 +10,11 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/cmd/stepload/internal/sweep/plan"
 	"stepcheck/model"
-	"stepcheck/report/table"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/record"
 )
 
 // A series is the points that differ only in their load.
@@ -85,7 +85,7 @@ func (all *Results) writeCSV(w io.Writer) error {
 		row := []string{
 			p.Name(), p.Server.Name, number(float64(p.Clock), p.Clock != plan.Unlocked), p.Workload.Name,
 			number(load.Rate, load.Rate > 0), number(float64(load.Concurrency), load.Concurrency > 0),
-			string(r.Status), table.CSVText(r.Failure), strconv.FormatBool(r.Simulated),
+			string(r.Status), human.CSVText(r.Failure), strconv.FormatBool(r.Simulated),
 		}
 		for _, key := range keys {
 			v := r.figure(key)

@@ -8,11 +8,11 @@ import (
 	"testing"
 	"time"
 
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/search"
 	"stepcheck/cmd/stepload/internal/sweep/plan"
 	"stepcheck/model"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
+	"stepcheck/projector/scenario"
 )
 
 // queue plays Poisson arrivals against one seat, whose requests take a second on average.
@@ -32,7 +32,7 @@ func queue(seed uint64, rate float64, count int) []metrics.Request {
 func TestOverloadIsARateAboveTheThroughput(t *testing.T) {
 	for seed := range uint64(50) {
 		for rate, want := range map[float64]bool{0.1: false, 0.8: false, 1.4: true, 10: true} {
-			if got := search.Overloaded(queue(seed, rate, 1000)); got != want {
+			if got := scenario.Overloaded(queue(seed, rate, 1000)); got != want {
 				t.Errorf("seed %d, %g requests a second: got %v", seed, rate, got)
 			}
 		}
@@ -61,7 +61,7 @@ func TestASearchDoesNotMeetItsObjectiveByOverload(t *testing.T) {
 	if got := row(100, 4).warnings; !slices.ContainsFunc(got, func(w model.Warning) bool { return w.Kind == "unsteady" }) {
 		t.Errorf("four requests in a heap are too short a run: %v", got)
 	}
-	all.Searches = []Search{{Point: point, Bracket: search.Bracket{Met: 0.5, Missed: 2}, Finished: true}}
+	all.Searches = []Search{{Point: point, Bracket: scenario.Bracket{Met: 0.5, Missed: 2}, Finished: true}}
 	data, _ := json.Marshal(all)
 	if text := all.String(); strings.Count(text, "overloaded") != 2 || strings.Count(string(data), `"kind":"overloaded"`) != 1 {
 		t.Errorf("want the higher rate marked, and the mark explained:\n%s\n%s", text, data)
@@ -71,9 +71,9 @@ func TestASearchDoesNotMeetItsObjectiveByOverload(t *testing.T) {
 func TestRepeatedSearchesGiveTheLowestRate(t *testing.T) {
 	point := plan.Point{Server: &plan.Server{Name: "a"}, Workload: &plan.Workload{Name: "w"}}
 	all := &Results{Searches: []Search{
-		{Point: point, Bracket: search.Bracket{Met: 5, Missed: 6}, Finished: true},
-		{Point: point, Bracket: search.Bracket{Met: 4, Missed: 5}, Finished: true},
-		{Point: point, Bracket: search.Bracket{Met: 1}},
+		{Point: point, Bracket: scenario.Bracket{Met: 5, Missed: 6}, Finished: true},
+		{Point: point, Bracket: scenario.Bracket{Met: 4, Missed: 5}, Finished: true},
+		{Point: point, Bracket: scenario.Bracket{Met: 1}},
 	}}
 	if got := all.String(); !strings.Contains(got, "a, w: 4 requests a second meet") || !strings.Contains(got, "which found 5, 4\n") {
 		t.Error(got)

@@ -8,7 +8,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/stepload/internal/results"
-	"stepcheck/report/human"
+	"stepcheck/model/human"
 	"stepcheck/report/page"
 	"stepcheck/report/table"
 )

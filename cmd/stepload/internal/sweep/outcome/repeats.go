@@ -7,8 +7,8 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/load/record"
 	"stepcheck/cmd/stepload/internal/results"
+	"stepcheck/projector/load/record"
 )
 
 // ByLoad orders rows by their rate, and then those of closed loops by their concurrency.

@@ -10,12 +10,12 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/load/metrics"
-	"stepcheck/cmd/internal/load/record"
-	"stepcheck/cmd/internal/search"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/sweep/plan"
 	"stepcheck/model"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
+	"stepcheck/projector/scenario"
 	"stepcheck/report/page"
 )
 
@@ -57,10 +57,10 @@ func NewRow(p plan.Point, s *metrics.Summary) Row {
 	row.warnings, row.tested = slices.Clone(s.Warnings), results.Tested(s)
 	load := p.Options().Workload
 	if load.Rate > 0 && load.RampTo == 0 {
-		if search.Overloaded(s.Requests) {
+		if scenario.Overloaded(s.Requests) {
 			row.Meets, row.warnings = false, append(row.warnings, overload)
 		} else {
-			row.warnings = append(row.warnings, search.Unsteady(s)...)
+			row.warnings = append(row.warnings, scenario.Unsteady(s)...)
 		}
 	}
 	shown := *s // the table and the plots need the 99th percentile

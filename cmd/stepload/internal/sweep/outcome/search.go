@@ -6,15 +6,15 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/search"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/sweep/plan"
+	"stepcheck/projector/scenario"
 )
 
 // A Search is the result of one for a server, a clock and a workload.
 type Search struct {
 	Point    plan.Point // less its Load
-	Bracket  search.Bracket
+	Bracket  scenario.Bracket
 	Finished bool
 }
 

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"stepcheck/cmd/internal/need"
 	"stepcheck/cmd/stepload/internal/sweep/plan"
+	"stepcheck/testdata/need"
 )
 
 func TestFrozenPlanOpensWhole(t *testing.T) {

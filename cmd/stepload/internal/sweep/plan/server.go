@@ -11,10 +11,10 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"stepcheck/cmd/internal/deploy"
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/gpu"
 	"stepcheck/cmd/stepload/internal/recorder"
+	"stepcheck/model/deploy"
 	"stepcheck/projector/process"
 )
 

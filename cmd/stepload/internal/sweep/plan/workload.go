@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"math"
 
-	"stepcheck/cmd/internal/search"
 	"stepcheck/cmd/stepload/internal/drive"
+	"stepcheck/projector/scenario"
 )
 
 // A Workload has the keys of stepload run, and the loads to run it at.
@@ -33,8 +33,8 @@ type Search struct {
 }
 
 // Bounds returns the search's limits.
-func (s *Search) Bounds() search.Bounds {
-	return search.Bounds{Lowest: s.From, Highest: s.To, Start: s.Start, Tolerance: s.Tolerance / 100}
+func (s *Search) Bounds() scenario.Bounds {
+	return scenario.Bounds{Lowest: s.From, Highest: s.To, Start: s.Start, Tolerance: s.Tolerance / 100}
 }
 
 // A Load sets a rate or a concurrency. The zero Load runs a workload as it stands.

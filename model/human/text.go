@@ -1,0 +1,49 @@
+package human
+
+import (
+	"fmt"
+	"strings"
+	"unicode"
+)
+
+// CSVText returns s as a CSV field that a spreadsheet shows and does not run: text that
+// would be read as a formula gets an apostrophe in front, and a control character is spelt
+// out, as in \x1b. Use it for text that comes from a log, a server or a user, not for numbers. Quoting is still the CSV writer's job.
+func CSVText(s string) string {
+	if strings.ContainsFunc(s, isControl) {
+		s = escapeControls(s)
+	}
+	rest := strings.TrimLeftFunc(s, unicode.IsSpace)
+	if rest != "" && strings.IndexByte("=+-@", rest[0]) >= 0 || s != "" && (s[0] == '\t' || s[0] == '\r') {
+		return "'" + s
+	}
+	return s
+}
+
+func isControl(r rune) bool { return unicode.IsControl(r) && r != '\t' && r != '\n' && r != '\r' }
+
+func escapeControls(s string) string {
+	var escaped strings.Builder
+	for _, r := range s {
+		if isControl(r) {
+			fmt.Fprintf(&escaped, `\x%02x`, r)
+		} else {
+			escaped.WriteRune(r)
+		}
+	}
+	return escaped.String()
+}
+
+// TerminalText returns s on one line, and unable to steer a terminal: control characters
+// and those that reorder text are replaced.
+func TerminalText(s string) string {
+	return strings.Map(func(r rune) rune {
+		switch {
+		case r == '\n' || r == '\t':
+			return ' '
+		case unicode.IsControl(r) || unicode.Is(unicode.Bidi_Control, r):
+			return unicode.ReplacementChar
+		}
+		return r
+	}, s)
+}

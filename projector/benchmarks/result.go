@@ -1,0 +1,142 @@
+// Package benchmarks reads the results of serving benchmarks, which have a run's TPOT, TTFT and
+// throughput but not its steps, and plays them again through the simulator.
+package benchmarks
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	"stepcheck/model"
+	"stepcheck/model/deploy"
+	"stepcheck/projector/load"
+	"stepcheck/report/check"
+)
+
+// A Result is one measured run.
+type Result struct {
+	Source   model.Position
+	Settings deploy.Settings
+	Load     load.Options
+	Measured check.Figures
+
+	// Labels are all that the file says of the run, as text, to group errors by.
+	Labels map[string]string
+
+	OneBatch   bool // the times are those of one prefill of all the requests, and of one decode
+	MedianTTFT bool // the measured TTFT is a median, not a mean
+	Simulated  bool
+	// ByLittlesLaw marks a throughput that was not published, and follows from TTFT and TPOT.
+	ByLittlesLaw bool
+
+	meanOutput float64
+	assumed    []string // what stands in for things that the file does not say
+}
+
+// Load is what flags say of a result's traffic. A zero field is not stated.
+type Load struct {
+	PromptTokens load.Length `group:"Benchmark results" placeholder:"LENGTH" help:"The benchmark's input length: N or MIN-MAX."`
+	OutputTokens load.Length `group:"Benchmark results" placeholder:"LENGTH" help:"Its output length, in the same forms."`
+	Trace        string      `group:"Benchmark results" placeholder:"FILE" help:"The trace that the benchmark sent."`
+	TraceMap     string      `group:"Benchmark results" placeholder:"KEY=VALUE,..." help:"That trace's columns, as for stepload."`
+	Requests     int         `group:"Benchmark results" placeholder:"N" help:"How many requests it sent."`
+	Concurrency  int         `group:"Benchmark results" placeholder:"C" help:"The most requests that it had in flight."`
+}
+
+// Given is what flags say of every result. It beats the file.
+type Given struct {
+	Settings deploy.Settings
+	Load     Load
+
+	NumberFormat string // of the tables
+}
+
+// complete lays the flags over what the file says, and refuses a result that still lacks something.
+func (r *Result) complete(given Given) ([]model.Warning, error) {
+	_, warnings := given.Settings.Spec(r.Settings.Apply(model.Spec{}))
+	r.Settings = given.Settings.Over(r.Settings)
+	for name, value := range given.Settings.Stated() {
+		r.Labels[deploy.Placeholder(name)] = value
+	}
+	r.setLoad(given.Load)
+	r.Load.TraceMap, r.Load.NumberFormat = given.Load.TraceMap, given.NumberFormat
+	if r.Settings.TP == 0 {
+		r.assumed = append(r.assumed, "TP 1 (--tp)")
+	}
+	r.Labels["tp"] = fmt.Sprint(cmp.Or(r.Settings.TP, 1))
+	r.deriveThroughput()
+	for i := range warnings {
+		warnings[i].Position = r.Source
+	}
+	return warnings, cmp.Or(r.missing(), r.Settings.Check(), r.Load.Check())
+}
+
+func (r *Result) setLoad(given Load) {
+	l := &r.Load
+	if given.Trace != "" {
+		l.Trace, l.Rows, l.PromptTokens, l.OutputTokens = given.Trace, nil, load.Length{}, load.Length{}
+	}
+	if !given.PromptTokens.IsZero() {
+		l.Trace, l.Rows = "", nil
+	}
+	if given.Trace != "" || !given.PromptTokens.IsZero() {
+		r.assumed = nil
+	}
+	l.PromptTokens = cmp.Or(given.PromptTokens, l.PromptTokens)
+	l.OutputTokens = cmp.Or(given.OutputTokens, l.OutputTokens)
+	l.Requests = cmp.Or(given.Requests, l.Requests)
+	l.Concurrency = cmp.Or(given.Concurrency, l.Concurrency)
+}
+
+func (r *Result) missing() error {
+	l, traced := r.Load, r.Load.Trace != ""
+	for _, need := range []struct {
+		missing    bool
+		what, flag string
+	}{
+		{r.Settings.Model == "", "model", "--model"},
+		{r.Settings.Device == "", "device", "--device"},
+		{l.PromptTokens.IsZero() && !traced, "length of the prompts (isl)", "--prompt-tokens or --trace"},
+		{l.OutputTokens.IsZero() && !traced, "length of the outputs (osl)", "--output-tokens or --trace"},
+		{l.Concurrency == 0 && l.Rate == 0 && l.Arrival == "", "concurrency or rate", "--concurrency"},
+		{l.Requests == 0 && l.Duration == 0 && !r.OneBatch, "number of requests", "--requests"},
+	} {
+		if need.missing {
+			return fmt.Errorf("the result does not say its %s; give it with %s", need.what, need.flag)
+		}
+	}
+	if r.Measured == (check.Figures{}) {
+		return errors.New("the result has no TPOT, TTFT or throughput")
+	}
+	return nil
+}
+
+func (r *Result) deriveThroughput() {
+	m := &r.Measured
+	closed := !r.OneBatch && r.Load.Concurrency > 0 && r.Load.Rate == 0
+	if closed && r.meanOutput > 0 && !m.Throughput.Known && m.TTFT.Known && m.TPOT.Known {
+		r.ByLittlesLaw = true
+		m.Throughput = model.Some(r.littlesLaw(*m))
+	}
+}
+
+// littlesLaw returns the output tokens a second of a closed loop with these latencies.
+func (r *Result) littlesLaw(f check.Figures) float64 {
+	requestMS := f.TTFT.Value + (r.meanOutput-1)*f.TPOT.Value
+	return 1e3 * float64(r.Load.Concurrency) * r.meanOutput / requestMS
+}
+
+// Experiment is equal for results that differ only in their device, and in what each device's
+// operator chose for it, such as the KV precision and the token budget.
+func (r *Result) Experiment() string {
+	s := r.Settings
+	return fmt.Sprintf("%s %q %v", r.traffic(), []string{r.Labels["model"], s.WeightBits},
+		[]any{r.Labels["tp"], max(s.DP, 1), max(s.PP, 1), s.Stated()["expert-parallel"] == "true"})
+}
+
+// traffic is equal for results that differ only in their deployment.
+func (r *Result) traffic() string {
+	l := r.Load
+	return fmt.Sprintf("%q %v", []string{r.Labels["source"], r.Labels["engine"], r.Labels["period"]},
+		[]any{l.PromptTokens, l.OutputTokens, l.Trace, len(l.Rows), l.Concurrency, l.Rate, r.OneBatch})
+}

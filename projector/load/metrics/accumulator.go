@@ -1,0 +1,152 @@
+// Package metrics makes a run's figures from its records, and judges whether they can
+// be trusted. A live run, a stored one and a simulated one all come through here.
+//
+// Percentiles are exact. Memory grows with the number of requests, not of tokens.
+package metrics
+
+import (
+	"time"
+
+	"stepcheck/model"
+	"stepcheck/projector/load/record"
+)
+
+// An Accumulator takes the records of one run, or of several that are reported as one.
+// It is not safe for concurrent use.
+type Accumulator struct {
+	opts     Options
+	parts    []*part
+	requests []Request
+	warmups  int
+	gaps     histogram
+	tokens   map[int64]float64 // output tokens in each second of the first run's clock
+
+	second       int64 // of AddEvents' latest event
+	secondTokens int   // in that second, and not yet in tokens
+}
+
+// A part is one of the runs.
+type part struct {
+	header record.Header
+	end    *record.End   // nil if it was killed, or is still going
+	offset time.Duration // of its clock from the first run's
+}
+
+// A Request is a record without its events, and on the clock of the first run.
+type Request struct {
+	record.Record
+	part int
+
+	EventCount   int
+	firstCounted bool // the server said how many tokens the first event held
+	TTFT, TPOT   model.Optional[time.Duration]
+	MaxGap       model.Optional[time.Duration]
+	Good         bool // it succeeded and met the SLO
+}
+
+// New returns an accumulator for the run with that header. Without objectives in the
+// options, the header's are used.
+func New(h record.Header, o Options) *Accumulator {
+	if o.Objective.IsZero() {
+		o.Objective = h.Objectives
+	}
+	return &Accumulator{opts: o, parts: []*part{{header: h}}, tokens: map[int64]float64{}}
+}
+
+// Merge starts another run, which Add and End then refer to. The runs' clocks are lined
+// up by their headers' Start.
+func (a *Accumulator) Merge(h record.Header) {
+	a.parts = append(a.parts, &part{header: h, offset: h.Start.Round(0).Sub(a.parts[0].header.Start.Round(0))})
+}
+
+// End notes how the run ended.
+func (a *Accumulator) End(end record.End) { a.parts[len(a.parts)-1].end = &end }
+
+// Add takes a record, in any order, and keeps no reference to it. Its times must be in
+// whole microseconds; see [record.Record.Truncate].
+func (a *Accumulator) Add(rec *record.Record) {
+	if rec.Warmup {
+		a.warmups++
+		return
+	}
+	r := Request{Record: *rec, part: len(a.parts) - 1, EventCount: len(rec.Events)}
+	offset := a.parts[r.part].offset
+	r.Events, r.Scheduled, r.Sent, r.End = nil, r.Scheduled+offset, r.Sent+offset, r.End+offset
+	if rec.Cause == "" {
+		r.TTFT, r.TPOT = rec.TTFT(), rec.TPOT()
+		r.firstCounted = len(rec.Events) > 0 && rec.Events[0].Tokens > 0
+		r.MaxGap = a.addGaps(rec.Events)
+		r.Good = r.keeps(a.opts.Objective)
+		a.addTokens(rec, offset)
+	}
+	a.requests = append(a.requests, r)
+}
+
+func (a *Accumulator) addGaps(events []record.Event) model.Optional[time.Duration] {
+	var longest time.Duration
+	for i := 1; i < len(events); i++ {
+		gap := events[i].At - events[i-1].At
+		a.gaps.add(gap, 1)
+		longest = max(longest, gap)
+	}
+	return model.Optional[time.Duration]{Value: longest, Known: len(events) > 1}
+}
+
+// addTokens counts a request's output in the seconds when it came. Events that have
+// no count share evenly what the others leave over.
+func (a *Accumulator) addTokens(rec *record.Record, offset time.Duration) {
+	if !rec.OutputTokens.Known {
+		return
+	}
+	events := rec.Events
+	if len(events) == 0 {
+		events = []record.Event{{At: rec.End}}
+	}
+	left, uncounted := rec.OutputTokens.Value, 0
+	for _, e := range events {
+		left -= e.Tokens
+		if e.Tokens == 0 {
+			uncounted++
+		}
+	}
+	share := float64(max(left, 0)) / float64(max(uncounted, 1))
+	second, sum := secondOf(events[0].At+offset), 0.0
+	for _, e := range events {
+		now := secondOf(e.At + offset)
+		if now != second {
+			a.tokens[second] += sum
+			second, sum = now, 0
+		}
+		sum += float64(e.Tokens)
+		if e.Tokens == 0 {
+			sum += share
+		}
+	}
+	a.tokens[second] += sum
+}
+
+// secondOf rounds down, also before the first run's start.
+func secondOf(t time.Duration) int64 {
+	if t < 0 {
+		t -= time.Second - 1
+	}
+	return int64(t / time.Second)
+}
+
+// Wait returns the time from when the request was due until it was sent.
+func (r *Request) Wait() time.Duration { return r.Sent - r.Scheduled }
+
+// keeps reports whether a request that succeeded is within the objectives. They count from
+// the scheduled time. A reply that came whole has its first token at its end, and cannot
+// show that it kept a limit on TPOT.
+func (r *Request) keeps(o record.Objectives) bool {
+	within := func(t, limit time.Duration) bool { return limit == 0 || t <= limit }
+	total := r.End - r.Sent
+	return within(r.Wait()+r.TTFT.Or(total), o.TTFT) && within(r.Wait()+total, o.E2EL) &&
+		within(r.TPOT.Or(0), o.TPOT) && (o.TPOT == 0 || !r.untimed())
+}
+
+// untimed reports whether the reply may hold several tokens, but does not show the time that each took.
+func (r *Request) untimed() bool {
+	return !r.TPOT.Known && (r.EventCount == 0 && r.OutputTokens.Or(2) > 1 || r.EventCount > 1 && !r.OutputTokens.Known)
+}

@@ -1,0 +1,150 @@
+package load
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+
+	"stepcheck/model"
+)
+
+// A trace is the rows of a file that a run may need, in order of time.
+type trace struct {
+	rows        []row
+	timed       bool
+	blocks      bool // rows name their prefixes
+	usable      int  // rows that will not be skipped as too long
+	empty       int  // rows left out for having no prompt or no output
+	blockTokens int  // that one of a row's blocks stands for
+	warnings    []model.Warning
+
+	opts      Options
+	scattered bool // a row that the run needs may come anywhere, so the file is read to its end
+	turns     int  // that follow a first one
+}
+
+type row struct {
+	at             float64 // seconds; from the first row, once the trace is loaded
+	prompt, output int32
+	blocks         []uint64
+	prefix         []Part // in place of blocks, which all have one size
+	later          []Turn // the further rows of its session
+}
+
+// A Row is a request of a trace that is already in memory.
+type Row struct {
+	At             float64 // seconds
+	Prompt, Output int
+	Prefix         []Part // the leading tokens that other prompts may have too
+}
+
+// fromRows returns the trace of o.Rows, which must be in order of time.
+func fromRows(o Options) (*trace, error) {
+	t := &trace{opts: o, timed: true}
+	for _, r := range o.Rows {
+		if t.add(row{at: r.At - o.Rows[0].At, prompt: int32(r.Prompt), output: int32(r.Output), prefix: r.Prefix}) != nil {
+			break // the run ends before this row
+		}
+	}
+	if t.usable == 0 {
+		return nil, errNoneFits(o.MaxModelLen)
+	}
+	return t, nil
+}
+
+// errEnough stops the reading of a long trace.
+var errEnough = errors.New("enough rows")
+
+func loadTrace(ctx context.Context, o Options) (*trace, error) {
+	if o.loaded != nil {
+		return o.loaded.part(o)
+	}
+	if len(o.Rows) > 0 {
+		return fromRows(o)
+	}
+	t := &trace{opts: o}
+	return t, t.read(ctx)
+}
+
+// warnf notes a warning once.
+func (t *trace) warnf(format string, args ...any) {
+	const most = 16
+	w := model.Warning{Kind: "trace", Message: filepath.Base(t.opts.Trace) + ": " + fmt.Sprintf(format, args...)}
+	if len(t.warnings) < most && !slices.Contains(t.warnings, w) {
+		t.warnings = append(t.warnings, w)
+	}
+}
+
+// finish puts the rows in order of time, from 0.
+func (t *trace) finish() error {
+	switch {
+	case len(t.rows) == 0:
+		return errors.New("the trace holds no request with a prompt and an output")
+	case t.usable == 0:
+		return errNoneFits(t.opts.MaxModelLen)
+	}
+	slices.SortStableFunc(t.rows, func(a, b row) int { return cmp.Compare(a.at, b.at) })
+	first := t.rows[0].at
+	for i := range t.rows {
+		t.rows[i].at -= first
+	}
+	span := t.rows[len(t.rows)-1].at / cmp.Or(t.opts.Speed, 1)
+	if span > longestRun.Seconds() && t.opts.arrival(t.timed) == traced {
+		return fmt.Errorf("its times span %.3g s, which is over %s; if they are not seconds, give --trace-map unit=ms, us or ns", span, longestRunText)
+	}
+	return nil
+}
+
+// add takes the next row, or returns errEnough if the run will end before it.
+func (t *trace) add(r row) error {
+	n := len(t.rows)
+	if n > 0 {
+		t.scattered = t.scattered || r.at < t.rows[n-1].at
+		if !t.scattered && t.ended(r.at-t.rows[0].at) {
+			return errEnough
+		}
+	}
+	o := t.opts
+	if r.prompt == 0 || r.output == 0 && o.OutputTokens.IsZero() {
+		t.empty++
+		return nil
+	}
+	t.rows, t.blocks = append(t.rows, r), t.blocks || len(r.blocks)+len(r.prefix) > 0
+	output := cmp.Or(o.OutputTokens.shortest(), int(r.output))
+	if o.Overlong != "skip" || o.MaxModelLen == 0 || int(r.prompt)+output <= o.MaxModelLen {
+		t.usable++
+	}
+	return t.checkSize()
+}
+
+// addTurn adds a later turn to the row that starts its conversation.
+func (t *trace) addTurn(first *row, turn Turn) error {
+	switch {
+	case turn.Tokens == 0 || turn.OutputTokens == 0 && t.opts.OutputTokens.IsZero():
+		t.empty++
+		return nil
+	case len(first.later) >= maxTurns:
+		return fmt.Errorf("a session has more than the limit of %d turns", maxTurns)
+	}
+	first.later = append(first.later, turn)
+	t.turns++
+	t.usable++
+	return t.checkSize()
+}
+
+func (t *trace) checkSize() error {
+	if len(t.rows)+t.turns > maxRequests {
+		return fmt.Errorf("%w; play a part with --requests or --duration", errManyRequests)
+	}
+	return nil
+}
+
+// ended reports whether the run is over by that second of the trace.
+func (t *trace) ended(second float64) bool {
+	o := t.opts
+	return o.Requests > 0 && t.usable >= o.Requests ||
+		o.Duration > 0 && o.arrival(t.timed) == traced && second/cmp.Or(o.Speed, 1) >= o.Duration.Seconds()
+}

@@ -1,0 +1,192 @@
+package perfmodel
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/model/deploy"
+	"stepcheck/projector"
+	"stepcheck/projector/external"
+	"stepcheck/projector/process"
+	"stepcheck/projector/target"
+)
+
+const (
+	defaultTimeout = time.Minute
+	defaultMaxJobs = 16 // each job may be an interpreter with large libraries loaded
+)
+
+// A program is an external.Command or an external.Worker.
+type program interface {
+	projector.Projector
+	Uses(setting string) bool
+}
+
+func (f Flags) openExternal(t target.Target, source model.Spec, warn Warn) (*Projector, error) {
+	spec := t.Spec(source)
+	f, fitted, err := f.withKnobs(spec, warn)
+	if err != nil {
+		return nil, err
+	}
+	f.Set = lo.Assign(f.Set, t.Extra)
+	kind, line := "command", f.Command
+	if f.Worker != "" {
+		kind, line = "worker", f.Worker
+	}
+	settings, err := f.settings(spec)
+	if err != nil {
+		return nil, err
+	}
+	for key, value := range t.Typed { // a target beats --set
+		if !deploy.Reserved(target.Normal(key)) {
+			settings[key] = value
+		}
+	}
+	p := &Projector{Name: kind + " (" + line + ")", Parallel: cmp.Or(f.Jobs, min(runtime.GOMAXPROCS(0), defaultMaxJobs)), warn: warn, knobs: fitted}
+	p.program, err = f.newProgram(line, settings)
+	if err != nil {
+		return nil, fmt.Errorf("--%s: %w", kind, err)
+	}
+	p.Subject = strings.Join(p.told(settings), ", ")
+	identity := fmt.Sprintf("%q %q %q %q %q", f.ModelVersion, kind, line, f.ResultPattern, p.told(settings))
+	identity += f.digest(spec.Model) + f.digest(spec.Device)
+	p.cache, err = external.NewCache(p.program, f.Cache, identity)
+	if err != nil {
+		return nil, err
+	}
+	p.Projector = p.cache
+	// The names may be any text. Known ones only add to a report.
+	deployment, _, err := deploy.Resolve(spec)
+	if err == nil {
+		p.Deployment = &deployment
+	}
+	return p, nil
+}
+
+// digest stands for a file's content, or is empty if path is no file. A config or a device file
+// is not part of the model's version, yet an edit of one changes the answers.
+func (f Flags) digest(path string) string {
+	const limit = 16 << 20 // a checkpoint's start identifies it
+	if f.Cache == "" || path == "" {
+		return ""
+	}
+	if !filepath.IsAbs(path) {
+		path = filepath.Join(f.dir, path)
+	}
+	info, err := os.Stat(path)
+	if err == nil && info.IsDir() {
+		path = filepath.Join(path, "config.json")
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return ""
+	}
+	defer file.Close()
+	data, _ := io.ReadAll(io.LimitReader(file, limit)) // a part only misses the cache
+	return fmt.Sprintf(" %x", sha256.Sum256(data))
+}
+
+// told returns the settings that reach the model, as sorted KEY=VALUE, but for parallelism that is not used.
+func (p *Projector) told(settings map[string]string) (pairs []string) {
+	for _, key := range slices.Sorted(maps.Keys(settings)) {
+		unused := (key == "dp" || key == "pp") && settings[key] == "1" || key == "speculative" && settings[key] == "0"
+		if settings[key] != "" && !unused && p.program.Uses(key) {
+			pairs = append(pairs, key+"="+settings[key])
+		}
+	}
+	return pairs
+}
+
+func (f Flags) newProgram(line string, settings map[string]string) (p program, err error) {
+	args, err := process.Split(line)
+	if err != nil {
+		return nil, err
+	}
+	options := external.Options{Settings: settings, ResultPattern: f.ResultPattern, Timeout: cmp.Or(f.Timeout, defaultTimeout), Dir: f.dir}
+	if f.Worker != "" {
+		p, err = external.NewWorker(args, options)
+	} else {
+		p, err = external.NewCommand(args, options)
+	}
+	var missing *external.MissingError
+	if errors.As(err, &missing) {
+		return nil, fmt.Errorf("%w\n%s", err, howToGive(missing.Name))
+	} else if err != nil {
+		return nil, err
+	}
+	for _, key := range slices.Sorted(maps.Keys(f.Set)) {
+		if !p.Uses(key) {
+			return nil, fmt.Errorf("the setting %s would never reach the model, since the template has no {%[1]s}", key)
+		}
+	}
+	return p, nil
+}
+
+func howToGive(name string) string {
+	_, ok := deploy.Placeholders(model.Spec{})[name]
+	if ok {
+		return "Give it with " + flagOf(name)
+	}
+	return fmt.Sprintf("Give it with --set %s=VALUE, or write {{%[1]s}} for the text itself", name)
+}
+
+func flagOf(setting string) string { return "--" + strings.ReplaceAll(setting, "_", "-") }
+
+var settingName = regexp.MustCompile(`^[A-Za-z][\w-]*(\.[\w-]+)*$`)
+
+// settings returns all that an external model may be told besides the batch.
+func (f Flags) settings(spec model.Spec) (map[string]string, error) {
+	settings := deploy.Placeholders(spec)
+	for _, key := range slices.Sorted(maps.Keys(f.Set)) {
+		_, ours := settings[key]
+		switch {
+		case ours && deploy.Reserved(target.Normal(key)):
+			return nil, fmt.Errorf("--set %s: give that with %s", key, flagOf(key))
+		case slices.Contains([]string{"context", "tokens", "decoding", "requests"}, key):
+			return nil, fmt.Errorf("--set %s: that name stands for the batch; choose another", key)
+		case !settingName.MatchString(key):
+			return nil, fmt.Errorf("--set %q: a setting's name starts with a letter, and has only letters, digits, '_', '-' and '.'", key)
+		case f.Set[key] == "":
+			return nil, fmt.Errorf("--set %s has no value; write --set %[1]s=VALUE", key)
+		}
+		settings[key] = f.Set[key]
+	}
+	return settings, nil
+}
+
+// Changes returns the keys with which a target changes source, sorted. A switch that is not stated is off.
+func Changes(t target.Target, source model.Spec) []string {
+	from, to := deploy.Placeholders(source), deploy.Placeholders(t.Spec(source))
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(t.Typed)), func(key string) bool {
+		name := deploy.Placeholder(target.Normal(key))
+		return deploy.Reserved(target.Normal(key)) && cmp.Or(from[name], "false") == cmp.Or(to[name], "false")
+	})
+}
+
+// Untold returns the placeholder of a setting that decides a batch's time, in which two
+// deployments differ, and that does not reach the model. It returns "" if there is none.
+func (p *Projector) Untold(a, b model.Spec) string {
+	stated := deploy.Settings{Flags: deploy.FromSpec(a).Flags.Over(deploy.FromSpec(b).Flags)}.Stated()
+	inA, inB := deploy.Placeholders(a), deploy.Placeholders(b)
+	for _, key := range slices.Sorted(maps.Keys(stated)) {
+		name := deploy.Placeholder(key)
+		if cmp.Or(inA[name], "false") != cmp.Or(inB[name], "false") && !p.Uses(key) {
+			return name
+		}
+	}
+	return ""
+}

@@ -1,0 +1,158 @@
+package perfmodel
+
+import (
+	"fmt"
+	"math"
+	"os"
+	"slices"
+
+	"stepcheck/model"
+	"stepcheck/model/deploy"
+	"stepcheck/projector"
+	"stepcheck/projector/external"
+	"stepcheck/projector/target"
+	"stepcheck/report/knobs"
+)
+
+// A Projector is an open projector, with what a report says about it.
+type Projector struct {
+	projector.Projector
+
+	// Name is "built-in", "ideal", "calibrated (FILE)", "command (TEMPLATE)" or "worker (COMMAND)".
+	Name     string
+	Subject  string // what is projected, in one line: the deployment, or the settings that an external model is told
+	Parallel int    // for projector.Options
+
+	// Deployment is nil for an external model whose model or device the catalogues lack.
+	Deployment  *model.Deployment
+	Cost        *model.Cost        // the built-in model; nil for an external one
+	Calibration *model.Calibration // nil unless the flags name one
+
+	program program // nil for the built-in model
+	cache   *external.Cache
+	knobs   *knobs.Calibration // of an external model, if the flags name one
+	warn    Warn
+}
+
+// Warn receives a warning, and may turn it into an error, as cli.Warnings.Add does.
+type Warn func(model.Warning) error
+
+// All passes on each warning until one becomes an error.
+func (warn Warn) All(warnings []model.Warning) error {
+	for _, w := range warnings {
+		err := warn(w)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Open returns the projector for a deployment. Flags may open any number of projectors,
+// for different deployments; no process starts before the first call. Close it after use.
+func (f Flags) Open(spec model.Spec, warn Warn) (*Projector, error) {
+	return f.OpenTarget(target.Target{}, spec, warn)
+}
+
+// OpenTarget is Open for the deployment that a target makes of source. The target's extra keys
+// scale the device for the built-in model, and are passed on to an external one.
+func (f Flags) OpenTarget(t target.Target, source model.Spec, warn Warn) (*Projector, error) {
+	err := f.Check()
+	if err != nil {
+		return nil, err
+	}
+	if f.External() {
+		return f.openExternal(t, source, warn)
+	}
+	deployment, warnings, err := t.Resolve(source)
+	if err != nil {
+		return nil, err
+	}
+	return f.openBuiltIn(deployment, warnings, warn)
+}
+
+// openBuiltIn gives the deployment's warnings, and then the calibration's.
+func (f Flags) openBuiltIn(d model.Deployment, warnings []model.Warning, warn Warn) (p *Projector, err error) {
+	p = &Projector{Subject: d.String(), Deployment: &d}
+	var transfer model.Transfer
+	switch {
+	case f.Ideal:
+		p.Name = "ideal"
+		p.Cost, err = model.NewIdealCost(d)
+	case f.holdsKnobs():
+		err = fmt.Errorf("%s holds the knobs of an external model; name that model with --command or --worker", f.Calibration)
+	case f.Calibration != "":
+		p.Name = "calibrated (" + f.Calibration + ")"
+		p.Calibration, err = readCalibration(f.Calibration)
+		if err == nil {
+			p.Cost, transfer, err = p.Calibration.Cost(d)
+		}
+	default:
+		p.Name = "built-in"
+		p.Cost, err = model.NewCost(d)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if d.Device.ID == "cpu" && d.Device.Source() != "" && (p.Calibration == nil || transfer.Distance == model.OtherFamily) {
+		warnings = append(warnings, model.Warning{
+			Kind:    "nominal device",
+			Message: "the device cpu stands for any CPU, so the level of the projections means nothing until you calibrate or give a device file",
+		})
+	}
+	if transfer.Note != "" {
+		warnings = append(warnings, model.Warning{Kind: "calibration carried over", Message: transfer.Note})
+	}
+	if p.Calibration != nil && p.Calibration.Simulated() {
+		warnings = append(warnings, model.Warning{
+			Kind: "simulated calibration", Message: f.Calibration + " was fitted on a simulated run, so it says nothing of real hardware",
+		})
+	}
+	p.Projector = p.Cost
+	return p, warn.All(warnings)
+}
+
+// FittedOn reports whether the calibration saw a run of so many steps and measured seconds.
+func (p *Projector) FittedOn(steps int, seconds float64) bool {
+	same := func(n int, s float64) bool { return n == steps && math.Abs(s-seconds) <= 1e-6*max(1, seconds) }
+	if p.knobs != nil {
+		return slices.ContainsFunc(p.knobs.Runs, func(run knobs.Run) bool { return same(run.Steps, run.Seconds) })
+	}
+	return p.Calibration != nil && slices.ContainsFunc(p.Calibration.Fits, func(fit model.DeviceFit) bool {
+		return slices.ContainsFunc(fit.Runs, func(run model.FittedRun) bool { return same(run.Steps, run.Seconds) })
+	})
+}
+
+func readCalibration(path string) (*model.Calibration, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, fmt.Errorf("cannot read the calibration: %w", err)
+	}
+	defer f.Close()
+	calibration, err := model.ReadCalibration(f)
+	if err != nil {
+		return nil, fmt.Errorf("calibration %s: %w", path, err)
+	}
+	return calibration, nil
+}
+
+// Uses reports whether a setting, such as "device" or "tp", reaches the model. It does
+// not if an external model's template has no placeholder for it.
+func (p *Projector) Uses(key string) bool {
+	return p.program == nil || p.program.Uses(key) || p.program.Uses(deploy.Placeholder(target.Normal(key)))
+}
+
+// Close ends a worker's processes, and warns if the cache could not be written.
+func (p *Projector) Close() error {
+	worker, ok := p.program.(*external.Worker)
+	if ok {
+		err := worker.Close()
+		if err != nil {
+			return err
+		}
+	}
+	if p.cache != nil && p.cache.Err() != nil {
+		return p.warn(model.Warning{Kind: "cache not written", Message: p.cache.Err().Error()})
+	}
+	return nil
+}

@@ -1,0 +1,192 @@
+package plan
+
+import (
+	"cmp"
+	"context"
+	"math"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/model/deploy"
+	"stepcheck/projector/scenario"
+)
+
+// An Answer has plans, or else a failure.
+type Answer struct {
+	Plans   []*Plan // the best first
+	Nearest *Plan   // nil unless there is a failure, and some layout can serve the requests
+	Failure string  // why there is no plan
+
+	Job           scenario.Job // with the search's defaults
+	Conversations bool         // rates count those, and not requests
+	Traffic       string       // the workload in a few words
+	Projector     string       // its name
+	Priced        bool
+	Layouts       int // that were simulated
+	Points        []Point
+	Notes         []string
+}
+
+// A Plan is a layout and what it would give. Its figures are at the wanted rate, or else at its own.
+type Plan struct {
+	Target string `json:"target"`
+	On     string `json:"on"`
+	Layout string `json:"layout"`
+	Budget int    `json:"max_num_batched_tokens"`
+	GPUs   int    `json:"gpus"`
+
+	Rate      float64         `json:"rate"` // the highest that meets the SLO
+	RateRange *[2]float64     `json:"rate_range,omitempty"`
+	Limit     string          `json:"limit"`
+	TooClose  bool            `json:"too_close_to_call"` // with the first plan
+	Warnings  []model.Warning `json:"warnings,omitempty"`
+
+	TrialRequests int `json:"trial_requests,omitempty"` // of the runs that found the rate
+
+	Load       float64 `json:"at_rate"`
+	Attainment float64 `json:"attainment_pct"`
+	scenario.Latencies
+	Goodput    float64                 `json:"goodput_per_gpu"`
+	OutputRate float64                 `json:"output_throughput"`
+	UserRate   float64                 `json:"tokens_per_second_per_user,omitempty"`
+	HourlyCost model.Optional[float64] `json:"cost_per_hour"`
+	OutputCost model.Optional[float64] `json:"cost_per_million_output_tokens"`
+	TotalCost  model.Optional[float64] `json:"cost_per_million_tokens"`
+
+	Requests int                  `json:"-"` // enough for a real run to settle
+	Settings deploy.Settings      `json:"-"` // the target's, with the model
+	Server   *scenario.OpenServer `json:"-"`
+}
+
+func (p *planner) unit() string { return lo.Ternary(p.traffic.conversations, "conv/s", "req/s") }
+
+func (p *planner) answer(ctx context.Context, best []candidate) (_ *Answer, err error) {
+	a := &Answer{Job: p.Job, Conversations: p.traffic.conversations, Traffic: p.traffic.String(), Projector: p.projector, Priced: p.priced}
+	for _, c := range best {
+		plan, err := p.describe(ctx, c)
+		if err != nil {
+			return nil, err
+		}
+		a.Plans = append(a.Plans, plan)
+	}
+	for i := 1; i < len(best); i++ {
+		a.Plans[i].TooClose = p.tooClose(a.Plans[0], a.Plans[i], p.scoreOf(best[i])/p.scoreOf(best[0]))
+	}
+	if len(best) == 0 {
+		a.Nearest, a.Failure, err = p.nearest(ctx)
+	}
+	if err == nil && p.Front {
+		err = p.varyLoads(ctx, best)
+	}
+	p.noteTargets(best)
+	a.Layouts, a.Points, a.Notes = len(p.tried), p.points, p.notes
+	return a, err
+}
+
+func (p *planner) describe(ctx context.Context, c candidate) (*Plan, error) {
+	t, err := p.target(c.offer, c.settings())
+	if err != nil {
+		return nil, err
+	}
+	var warnings []model.Warning
+	server, err := p.open(c.layout, func(w model.Warning) error {
+		if w.Kind != "not measured" { // the server's margin warnings say so
+			warnings = append(warnings, w)
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	plan := &Plan{
+		Target: t.Text, On: c.offer.name(), Layout: c.String(), Budget: c.budget, GPUs: c.gpus(),
+		TrialRequests: c.requests, Rate: c.rate, Limit: c.capacity.Limit, Warnings: lo.Union(server.MarginWarnings(), warnings), Settings: t.Settings, Server: server,
+	}
+	plan.Settings.Model = c.offer.given.Model
+	err = p.addFigures(ctx, plan, c)
+	if err != nil || !c.capacity.Rate.Known {
+		return plan, err
+	}
+	plan.Warnings = append(plan.Warnings, c.capacity.Warnings...)
+	return plan, p.addRange(ctx, plan, c)
+}
+
+func (p *planner) addFigures(ctx context.Context, plan *Plan, c candidate) error {
+	trial := c.capacity.Best
+	plan.Load = min(c.rate, cmp.Or(p.Rate, c.rate))
+	if plan.Load < c.rate {
+		t, err := p.part(c.layout, c.effort)
+		if err == nil {
+			trial, err = t.try(ctx, plan.Load)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	plan.Attainment, plan.Latencies, plan.UserRate = trial.Attainment, trial.Latencies, trial.UserRate
+	plan.Requests = p.Job.Workload.Requests
+	if p.defaultLength {
+		inFlight := plan.Load * p.traffic.turns * (p.traffic.turns*trial.E2EL.Value/1e3 + p.traffic.thinkS)
+		plan.Requests = 1000 * int(math.Ceil(10*inFlight/1000))
+	}
+	p.lengths = cmp.Or(p.lengths, trial)
+	arrivals := plan.Load / p.lengths.ArrivalRate
+	plan.Goodput, plan.OutputRate = plan.Load/float64(plan.GPUs), arrivals*p.lengths.OutputRate
+	plan.HourlyCost = model.Optional[float64]{Value: plan.Server.Price * float64(plan.GPUs), Known: plan.Server.Price > 0}
+	plan.OutputCost = plan.Server.CostPerMillion(plan.OutputRate)
+	plan.TotalCost = plan.Server.CostPerMillion(arrivals * p.lengths.TokenRate)
+	return nil
+}
+
+// addRange works on short runs.
+func (p *planner) addRange(ctx context.Context, plan *Plan, c candidate) error {
+	t, err := p.part(c.layout, rough)
+	if err != nil {
+		return err
+	}
+	plan.RateRange, err = scenario.RateRange(ctx, t.Server, t.job, c.rate, t.count)
+	return err
+}
+
+// tooClose reports whether the model's error on the ratio of two plans' speeds could put the other ahead.
+func (p *planner) tooClose(first, other *Plan, scoreRatio float64) bool {
+	if p.Rate > 0 && first.surelyCarries(p.Rate) && other.smallest() {
+		return scoreRatio >= tie // no error would change the GPUs of either
+	}
+	margin := 1 / tie
+	if first.RateRange != nil {
+		prefill := func(plan *Plan) model.Deployment { return *cmp.Or(plan.Server.Prefill, &plan.Server.Server).Deployment }
+		decodes := model.SpeedupMargin(*first.Server.Deployment, *other.Server.Deployment)
+		margin = max(margin, decodes.Time, model.SpeedupMargin(prefill(first), prefill(other)).Time)
+	}
+	spare := (other.Rate / other.Load) / (first.Rate / first.Load) // capacity beyond a wanted rate
+	return scoreRatio >= tie || scoreRatio*spare*margin >= 1
+}
+
+// surelyCarries reports whether the plan carries a rate even at the low end of its range.
+func (p *Plan) surelyCarries(rate float64) bool { return p.RateRange != nil && p.RateRange[0] >= rate }
+
+// smallest reports whether the plan has no replica that a faster server could do without.
+func (p *Plan) smallest() bool {
+	return p.Server.Replicas <= 1 && (p.Server.Prefill == nil || p.Server.Prefill.Replicas <= 1)
+}
+
+// noteTargets says what the ranking does not show.
+func (p *planner) noteTargets(best []candidate) {
+	for _, o := range p.offers {
+		switch {
+		case len(best) == 0 || lo.ContainsBy(best, func(c candidate) bool { return c.offer == o }):
+		case len(o.replicas) == 0 && isNoRoom(o.refusal):
+			p.notef("On %s no layout leaves room for a KV cache.", o.Text)
+		default:
+			p.notef("On %s no layout meets the SLO%s.", o.Text, lo.Ternary(p.Rate > 0, " at that rate", ""))
+		}
+		if o.Price.Known && !p.priced {
+			p.notef("Not every target has a price, so the plans are ranked by goodput for each GPU.")
+		}
+	}
+	if lo.ContainsBy(best, func(c candidate) bool { return c.gpus() < p.GPUs }) {
+		p.notef("A plan that leaves some of the %d GPUs idle is ranked as if it paid for them all.", p.GPUs)
+	}
+}

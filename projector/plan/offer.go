@@ -1,0 +1,171 @@
+package plan
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model/deploy"
+	"stepcheck/projector"
+	"stepcheck/projector/scenario"
+	"stepcheck/projector/target"
+)
+
+// An offer is one of the targets to plan on, and the replicas that can be made of it.
+type offer struct {
+	target.Target
+	given     deploy.Settings // what is not searched
+	colocated bool            // the user wants no prefill replicas
+
+	replicas []*replica
+	refusal  error // why a shape that was tried is none of them
+}
+
+// A shape is the parallelism of one replica.
+type shape struct {
+	tp, dp, pp     int
+	expertParallel bool
+}
+
+func (s shape) gpus() int { return s.tp * s.dp * s.pp }
+
+func (s shape) String() string {
+	text := fmt.Sprintf("TP%d", s.tp)
+	if s.dp > 1 {
+		text += fmt.Sprintf(" DP%d", s.dp)
+	}
+	if s.pp > 1 {
+		text += fmt.Sprintf(" PP%d", s.pp)
+	}
+	if s.expertParallel {
+		text += " EP"
+	}
+	return text
+}
+
+// A replica is a shape that fits in memory.
+type replica struct {
+	shape
+	bounds
+	server *scenario.OpenServer
+	table  projector.Projector // stands in for an external model
+}
+
+const (
+	largestTP      = 16
+	largestPP      = 8
+	largestReplica = 64 // GPUs
+)
+
+func newOffer(t target.Target, given deploy.Settings) *offer {
+	o := &offer{Target: t, given: t.Over(given)}
+	o.Extra = maps.Clone(t.Extra)
+	for key, value := range t.Extra {
+		if target.Normal(key) == "prefill-replicas" && value == "0" {
+			o.colocated = true
+			delete(o.Extra, key)
+		}
+	}
+	return o
+}
+
+// name is the device, and what the target says of it and of the precision.
+func (o *offer) name() string {
+	parts := []string{cmp.Or(o.given.Device, "device")}
+	stated := lo.Assign(o.Stated(), o.Extra)
+	layoutKeys := []string{"device", "tp", "dp", "pp", "expert-parallel", "replicas", "prefill-replicas", "prefill-tp", "prefill-dp", "max-num-batched-tokens"}
+	for _, key := range lo.Without(slices.Sorted(maps.Keys(stated)), layoutKeys...) {
+		parts = append(parts, key+"="+stated[key])
+	}
+	return strings.Join(parts, ",")
+}
+
+// choices returns the value that the user has fixed, or else the powers of two up to most.
+func choices(fixed, most int) (all []int) {
+	if fixed > 0 {
+		return []int{fixed}
+	}
+	for n := 1; n <= most; n *= 2 {
+		all = append(all, n)
+	}
+	return all
+}
+
+// shapes returns what the user's settings leave open, the fewest GPUs first. Without experts, DP
+// is only another word for replicas.
+func (o *offer) shapes(experts bool) (all []shape) {
+	g := o.given
+	for _, tp := range lo.Union(choices(g.TP, largestTP), choices(g.PrefillTP, largestTP)) {
+		for _, dp := range lo.Union(choices(g.DP, lo.Ternary(experts, largestReplica, 1)), choices(g.PrefillDP, 1)) {
+			for _, pp := range lo.Union(choices(g.PP, largestPP), []int{1}) {
+				all = append(all, shape{tp, dp, pp, lo.FromPtr(g.ExpertParallel)})
+				if g.ExpertParallel == nil && experts && tp*dp > 1 {
+					all = append(all, shape{tp, dp, pp, true})
+				}
+			}
+		}
+	}
+	slices.SortStableFunc(all, func(a, b shape) int { return cmp.Or(a.gpus()-b.gpus(), a.pp-b.pp) })
+	return all
+}
+
+// needsStages reports whether a shape's pipeline, if it has one, is asked for, or does what replicas
+// with half the stages cannot: hold the model and enough KV cache, or finish a prompt in time.
+func (o *offer) needsStages(s shape) bool {
+	if s.pp == 1 || o.given.PP > 0 {
+		return true
+	}
+	s.pp /= 2
+	half, fits := lo.Find(o.replicas, func(r *replica) bool { return r.shape == s })
+	if !fits {
+		return o.needsStages(s)
+	}
+	return half.decodeOnly.tight || half.whole.rate == 0 && half.decodeOnly.rate > 0
+}
+
+func allows(fixed, n int) bool { return fixed == 0 || fixed == n }
+
+// serves reports whether the user's settings allow a shape to decode.
+func (o *offer) serves(s shape) bool {
+	return allows(o.given.TP, s.tp) && allows(o.given.DP, s.dp) && allows(o.given.PP, s.pp)
+}
+
+// disaggregated reports whether the user asks for prefill replicas.
+func (o *offer) disaggregated() bool {
+	return o.given.PrefillReplicas+o.given.PrefillTP+o.given.PrefillDP > 0
+}
+
+// families returns each replica alone, and with prefill replicas.
+func (o *offer) families() (all []family) {
+	for _, r := range o.replicas {
+		if !o.serves(r.shape) {
+			continue
+		}
+		if !o.disaggregated() {
+			all = append(all, family{o, r, nil})
+		}
+		for _, prefill := range o.prefillReplicas(r) {
+			all = append(all, family{o, r, prefill})
+		}
+	}
+	return all
+}
+
+// prefillReplicas returns the few most efficient ones to go with a replica that decodes.
+func (o *offer) prefillReplicas(decode *replica) []*replica {
+	const most = 4
+	if o.colocated || !o.needsStages(decode.shape) {
+		return nil
+	}
+	all := lo.Filter(o.replicas, func(r *replica, _ int) bool {
+		alike := r.expertParallel == decode.expertParallel || r.gpus() == 1 // the setting is one for both
+		return alike && r.pp == 1 && allows(o.given.PrefillTP, r.tp) && allows(o.given.PrefillDP, r.dp)
+	})
+	efficiency := func(r *replica) float64 { return r.prefillOnly.rate / float64(r.gpus()) }
+	slices.SortStableFunc(all, func(a, b *replica) int { return cmp.Compare(efficiency(b), efficiency(a)) })
+	return all[:min(len(all), most)]
+}

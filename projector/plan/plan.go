@@ -1,0 +1,189 @@
+// Package plan finds the best deployment for an SLO and a budget.
+//
+// Each shape of replica that fits in memory gets an upper bound on its rate, from a few
+// projections. Layouts are then simulated roughly, the most promising first, while their bounds
+// say that they could be listed. Those are simulated finely, and the few that could be the best
+// in full, by the search of "stepload simulate".
+package plan
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model/deploy"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/scenario"
+	"stepcheck/projector/target"
+)
+
+// A Question has either GPUs or Rate.
+type Question struct {
+	On      []target.Target // a setting that one states is not searched
+	Given   deploy.Settings // the same, for all of them
+	Source  deploy.Settings // of a log's server, which Open keeps where a target is silent
+	Budgets []int           // the token budgets to try, if not the usual ones
+	GPUs    int             // find the most traffic for so many
+	Rate    float64         // find the cheapest that carries this
+	Job     scenario.Job    // with an SLO, and no rate
+	Front   bool            // also serve other loads, for the Pareto front
+
+	Open     func(target.Target, perfmodel.Warn) (*scenario.OpenServer, error)
+	Progress func(simulated int)
+}
+
+type planner struct {
+	Question
+	traffic       traffic
+	defaultLength bool // the user has not said how long a trial is
+	priced        bool // every target has a price
+	offers        []*offer
+	projector     string // its name
+
+	work        int // requests simulated so far
+	tried       map[layout]*scenario.OpenServer
+	throughputs map[layout]float64 // as far as they were measured
+	points      []Point
+	short       candidate      // of the layouts that cannot grow to the wanted rate, the one that comes closest
+	lengths     scenario.Trial // the first plan's, which gives the tokens of a request for all, so that chance does not set their costs apart
+	notes       []string
+}
+
+const (
+	listed   = 5    // plans, besides those that have no rival
+	mostGPUs = 4096 // in a plan
+)
+
+// Answer searches the layouts. It is no error if none meets the SLO.
+func (q Question) Answer(ctx context.Context) (_ *Answer, err error) {
+	p := &planner{Question: q, tried: map[layout]*scenario.OpenServer{}, throughputs: map[layout]float64{}}
+	defer func() { err = errors.Join(err, p.close()) }()
+	if err := p.prepare(ctx); err != nil {
+		return nil, err
+	}
+	found, err := p.search(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return p.answer(ctx, found)
+}
+
+// search returns the candidates to list, the best first.
+func (p *planner) search(ctx context.Context) ([]candidate, error) {
+	layouts, err := p.reachingRate(p.firstLayouts())
+	if err != nil {
+		return nil, err
+	}
+	pipelines, others := lo.FilterReject(layouts, func(l layout, _ int) bool { return l.optionalStages() })
+	var found []candidate
+	screened, err := p.screen(ctx, others)
+	if err == nil {
+		found, err = p.refine(ctx, screened, nil)
+	}
+	if err == nil {
+		screened, err = p.screenPipelines(ctx, pipelines, found)
+	}
+	if err == nil {
+		found, err = p.refine(ctx, screened, found)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return p.confirm(ctx, found)
+}
+
+func (p *planner) prepare(ctx context.Context) (err error) {
+	if p.GPUs > mostGPUs {
+		return fmt.Errorf("--gpus must be at most %d", mostGPUs)
+	}
+	w := p.Job.Workload
+	p.defaultLength = w.Requests == 0 && w.Duration == 0 && !w.Traced()
+	p.priced = lo.EveryBy(p.On, func(t target.Target) bool { return t.Price.Known })
+	p.Job, err = scenario.Prepare(ctx, p.Job)
+	if err != nil {
+		return err
+	}
+	p.traffic, err = describeTraffic(ctx, p.Job, lo.FromPtrOr(p.Given.EnablePrefixCaching, true))
+	if err != nil {
+		return err
+	}
+	for _, t := range p.On {
+		o := newOffer(t, p.Given)
+		p.offers = append(p.offers, o)
+		err := p.openReplicas(ctx, o)
+		if err != nil {
+			return fmt.Errorf("on %q: %w", t.Text, err)
+		}
+	}
+	return nil
+}
+
+func (p *planner) close() (err error) {
+	for _, o := range p.offers {
+		for _, r := range o.replicas {
+			err = errors.Join(err, r.server.Close())
+		}
+	}
+	return err
+}
+
+func (p *planner) notef(format string, args ...any) {
+	p.notes = lo.Union(p.notes, []string{fmt.Sprintf(format, args...)})
+}
+
+// refine measures finely the screened candidates that may be listed, tunes those that may be the
+// best, and adds them to the ones found.
+func (p *planner) refine(ctx context.Context, screened, found []candidate) (_ []candidate, err error) {
+	const contending = 0.95 // of the best score
+	for _, c := range screened {
+		if p.scoreOf(c) <= p.toBeListed(found, c.layout) {
+			continue
+		}
+		c, err = p.measure(ctx, c.layout, fine, c.rate)
+		if err == nil {
+			c, err = p.borrowBudget(ctx, c, found)
+		}
+		contends := len(found) == 0 || p.scoreOf(c) >= contending*p.scoreOf(found[0])
+		if err == nil && contends && (p.GPUs > 0 || c.rate < 1.03*p.Rate) {
+			c, err = p.tune(ctx, c, fine)
+		}
+		if err == nil {
+			c, err = p.resize(ctx, c, fine)
+		}
+		if err != nil {
+			return nil, err
+		}
+		found = p.rank(append(found, c))
+	}
+	return found, nil
+}
+
+// confirm measures in full the candidates that may be the best, and those that only just carry
+// a wanted rate. It returns the ones to list.
+func (p *planner) confirm(ctx context.Context, found []candidate) ([]candidate, error) {
+	const contending = 0.975
+	for {
+		shown := lo.Filter(found, func(c candidate, i int) bool {
+			_, beaten := rival(found[:i], c.layout)
+			return i < listed || !beaten
+		})
+		c, unsure := lo.Find(shown, func(c candidate) bool {
+			return c.effort != full && (p.scoreOf(c) >= contending*p.scoreOf(found[0]) || c.rate < 1.03*p.Rate)
+		})
+		if !unsure {
+			return shown, nil
+		}
+		i := slices.IndexFunc(found, func(other candidate) bool { return other.layout == c.layout })
+		c, err := p.measure(ctx, c.layout, full, c.rate)
+		if err == nil {
+			found[i], err = p.resize(ctx, c, full)
+		}
+		if err != nil {
+			return nil, err
+		}
+		found = p.rank(found)
+	}
+}

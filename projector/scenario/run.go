@@ -1,0 +1,148 @@
+// Package scenario serves a workload on a deployment in virtual time, and gives the figures
+// that a real run would. Every command that simulates calls [Run].
+package scenario
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"time"
+
+	"stepcheck/model"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
+	"stepcheck/projector/serving"
+)
+
+// A Job is a run, apart from the server. Equal jobs on equal servers give equal results.
+// Only the workload is required.
+type Job struct {
+	Workload load.Options
+	Setup    load.Setup // its MaxLength is the server's
+	Texts    *Texts     // nil for random prompts
+	Figures  metrics.Options
+	Label    string
+	Metadata map[string]string
+
+	// AtEngine says that the arrivals are those at an engine's queue, as a step log's are, so
+	// that the server's front end adds no time.
+	AtEngine bool
+	// NoITL leaves out the figures that need the time of every token, and those of each replica, which is faster.
+	NoITL bool
+	// Ranges adds to the figures what the server's margin makes of the mean latencies.
+	Ranges bool
+	// LeaveOut picks requests, by their index in the workload, that are served but count as a warm-up.
+	LeaveOut func(index int) bool
+
+	// Steps is told of each step, which is valid until it returns. It makes a run slower, and no different.
+	// Prefill replicas are numbered after the others.
+	Steps func(replica int, step *model.Step) error
+	// Record opens what takes the records and makes their figures, for a caller that stores them.
+	// It too makes a run slower.
+	Record func(record.Header) (Recorder, error)
+}
+
+// Texts are real prompts, tokenised once for any number of runs.
+type Texts struct {
+	Source func() load.Source // starts at the first prompt
+	Tokens map[string][]int32 // of each prompt, for the prefix cache
+}
+
+// A Recorder takes each request's record as it ends, and must not keep it. Finish adds the
+// figures that more derives from the summary.
+type Recorder interface {
+	Add(*record.Record) error
+	Finish(end record.End, more func(*metrics.Summary) []record.Figure) (*metrics.Summary, error)
+}
+
+// Run serves the job's workload. The summary has each request, and marshals to the JSON of
+// "stepload simulate". Runs may go on side by side.
+func Run(ctx context.Context, s Server, job Job) (*metrics.Summary, error) {
+	job.Setup.MaxLength = s.Limits.MaxLength
+	if job.Texts != nil {
+		job.Setup.Source = job.Texts.Source()
+	}
+	w, err := load.New(ctx, job.Workload, job.Setup)
+	if err != nil {
+		return nil, err
+	}
+	header := job.header(s, w)
+	layout := s.layout(job)
+	recorder, err := newRecorder(job, header, &layout)
+	if err != nil {
+		return nil, err
+	}
+	cluster, err := serving.NewCluster(layout)
+	if err != nil {
+		return nil, err
+	}
+	p := &player{cluster: cluster, server: s, job: &job, run: header.Run, recorder: recorder}
+	warmup := w.Warmup()
+	if warmup != nil {
+		err := p.play(ctx, &pass{Workload: warmup, warmup: true})
+		if err != nil {
+			return nil, err
+		}
+		cluster.TakeCounts()
+	}
+	measured := &pass{Workload: w}
+	err = p.play(ctx, measured)
+	if err != nil {
+		return nil, err
+	}
+	counts := cluster.TakeCounts()
+	end := record.End{Changes: w.Changes(), Warnings: w.Warnings(), Unsent: measured.unsent, Abandoned: measured.abandoned, Figures: s.engineFigures(counts)}
+	return recorder.finish(end, func(summary *metrics.Summary) []record.Figure {
+		summary.Warnings = append(summary.Warnings, warnings(counts)...)
+		if !job.Ranges {
+			return s.costs(summary)
+		}
+		summary.Warnings = append(summary.Warnings, s.MarginWarnings()...)
+		return append(s.costs(summary), s.ranges(summary)...)
+	})
+}
+
+// header takes nothing from the wall clock: virtual time starts at the Unix epoch, and
+// the run's id is a hash of what it is.
+func (job Job) header(s Server, w *load.Workload) record.Header {
+	h := record.Header{
+		Start: time.Unix(0, 0).UTC(), Version: model.Version(), Label: job.Label, Simulated: true,
+		Backend: "simulate", Model: s.ModelName(), Traffic: w.Traffic(), Metadata: job.Metadata,
+	}
+	identity, _ := json.Marshal([]any{h, s.Spec, s.Limits, s.Title(), s.Route}) // plain values
+	sum := sha256.Sum256(identity)
+	h.Run = fmt.Sprintf("%x", sum[:8])
+	return h
+}
+
+// warnings returns what the records cannot show.
+func warnings(n serving.Counts) []model.Warning {
+	if n.Extrapolated == 0 {
+		return nil
+	}
+	return []model.Warning{{Kind: "extrapolated", Message: fmt.Sprintf(
+		"%d of the %d steps lie outside the batches that the model was fitted on", n.Extrapolated, n.Steps)}}
+}
+
+func (s Server) engineFigures(n serving.Counts) []record.Figure {
+	return []record.Figure{
+		{Key: "steps", Label: "Engine steps", Value: float64(n.Steps)},
+		{Key: "preemptions", Label: "Preemptions", Value: float64(n.Preemptions)},
+		{Key: "kv_capacity_tokens", Label: "KV cache of an engine (tokens)", Value: float64(s.KVTokens)},
+		{Key: "peak_kv_pct", Label: "  most in use (%)", Value: 100 * n.PeakKVUsage},
+		{Key: "gpus", Label: "GPUs", Value: float64(s.Devices())},
+	}
+}
+
+// costs charges all the devices for the whole run, idle or not.
+func (s Server) costs(summary *metrics.Summary) []record.Figure {
+	if s.Price == 0 || summary.Completed == 0 {
+		return nil
+	}
+	return []record.Figure{
+		{Key: "cost_per_million_output_tokens", Label: "Cost per million output tokens", Value: s.CostPerMillion(summary.OutputRate().Value).Value},
+		{Key: "cost_per_million_tokens", Label: "Cost per million tokens, in and out", Value: s.CostPerMillion(summary.TokenRate().Value).Value},
+	}
+}
