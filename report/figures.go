@@ -6,10 +6,9 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
+	"stepcheck/model/stats"
 	"stepcheck/report/internal/finding"
 	"stepcheck/report/internal/gpu"
-	"stepcheck/report/internal/size"
-	"stepcheck/report/internal/stats"
 	"stepcheck/report/internal/tally"
 )
 
@@ -140,7 +139,7 @@ func sizes(t *tally.Tally) []SizeFigures {
 			if class.Steps() > 0 {
 				f := Figures(class.Figures())
 				all = append(all, SizeFigures{
-					Phase: phase.String(), Unit: size.Unit(phase), Min: class.Range.Low, Max: class.Range.High,
+					Phase: phase.String(), Unit: stats.SizeUnit(phase), Min: class.Range.Low, Max: class.Range.High,
 					Figures: f, TokensPerS: float64(class.Tokens) / f.ActualS,
 				})
 			}

@@ -8,9 +8,9 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/human"
+	"stepcheck/model/stats"
 	"stepcheck/report/internal/gpu"
 	"stepcheck/report/internal/perfetto"
-	"stepcheck/report/internal/stats"
 	"stepcheck/report/internal/tally"
 )
 

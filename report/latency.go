@@ -11,8 +11,8 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/human"
+	"stepcheck/model/stats"
 	"stepcheck/projector/load/requests"
-	"stepcheck/report/internal/stats"
 	"stepcheck/report/internal/tally"
 	"stepcheck/report/table"
 )

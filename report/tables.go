@@ -11,7 +11,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/human"
-	"stepcheck/report/internal/size"
+	"stepcheck/model/stats"
 	"stepcheck/report/table"
 )
 
@@ -88,7 +88,7 @@ func (s *Summary) sizeTable() table.Table {
 	t := table.Table{Header: row("phase", []string{"size"}, figuresHeader(), []string{"mean step", "tokens/s"}), Left: []int{1}}
 	for _, c := range s.Sizes {
 		unit := lo.Ternary(c.Max == 1, strings.TrimSuffix(c.Unit, "s"), c.Unit)
-		t.Add(row(c.Phase, []string{size.Range{Low: c.Min, High: c.Max}.String() + " " + unit}, c.cells(),
+		t.Add(row(c.Phase, []string{stats.Range{Low: c.Min, High: c.Max}.String() + " " + unit}, c.cells(),
 			[]string{human.Seconds(c.ActualS / float64(c.Steps)), human.Number(c.TokensPerS)})...)
 	}
 	return t
@@ -132,7 +132,7 @@ func (s *Summary) slowestTable() table.Table {
 	for _, r := range s.Latency.Slowest {
 		t.Add(r.ID, strings.ToUpper(r.By), human.Count(r.PromptTokens), human.Count(r.OutputTokens), seconds(r.E2ELS), seconds(r.TTFTS),
 			seconds(r.QueueingS), human.Seconds(r.PrefillS), human.Seconds(r.DecodeS), human.Seconds(r.OthersPrefillS), human.Seconds(r.PreemptionS),
-			size.Range{Low: r.FirstIteration, High: r.LastIteration}.String(), seconds(r.LongestITLS),
+			stats.Range{Low: r.FirstIteration, High: r.LastIteration}.String(), seconds(r.LongestITLS),
 			lo.Ternary(r.LongestITLIteration.Known, human.Count(r.LongestITLIteration.Value), human.Missing))
 	}
 	return t

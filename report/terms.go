@@ -9,7 +9,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/human"
-	"stepcheck/report/internal/stats"
+	"stepcheck/model/stats"
 	"stepcheck/report/table"
 )
 

@@ -19,9 +19,8 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
+	"stepcheck/model/stats"
 	"stepcheck/projector"
-	"stepcheck/report/internal/size"
-	"stepcheck/report/internal/stats"
 )
 
 // A Score is a model's accuracy on one run, as a baseline stores it.
@@ -119,7 +118,7 @@ func (s *Score) scoredPct(g Group) float64 {
 
 // A Scorer accumulates one run's results, in memory that does not grow with the run.
 type Scorer struct {
-	sizes          [model.NumPhases][size.Octaves]tally
+	sizes          [model.NumPhases][stats.Octaves]tally
 	unsampled      [model.NumPhases]int
 	terms          stats.Terms
 	termless       bool // some scored step has no terms
@@ -139,7 +138,7 @@ func NewScorer() *Scorer { return &Scorer{batches: sha256.New(), times: sha256.N
 func (s *Scorer) Add(r *projector.Result) {
 	s.digest(&r.Step)
 	totals := r.Step.Batch.Totals()
-	switch t := &s.sizes[totals.Phase()][size.Octave(size.Of(totals))]; {
+	switch t := &s.sizes[totals.Phase()][stats.Octave(stats.Size(totals))]; {
 	case r.Unsampled:
 		s.unsampled[totals.Phase()]++
 	case r.Err != nil:
@@ -208,7 +207,7 @@ func (s *Scorer) Score(run model.Run) Score {
 
 // sizeName returns "8-15 requests" or "1 token". Baselines know a size by it, so it must never change.
 func sizeName(phase model.Phase, class int) string {
-	sizes, unit := size.OctaveRange(class), size.Unit(phase)
+	sizes, unit := stats.OctaveRange(class), stats.SizeUnit(phase)
 	if sizes.High == 1 {
 		unit = strings.TrimSuffix(unit, "s")
 	}

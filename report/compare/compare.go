@@ -8,7 +8,7 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/model/sizeclass"
-	"stepcheck/report/internal/size"
+	"stepcheck/model/stats"
 )
 
 // A Comparison is run B against run A. It marshals to comparison.json.
@@ -116,13 +116,13 @@ type pair struct {
 
 func (p pair) phase(phase model.Phase) Phase {
 	result := Phase{Change: p.change(func(of model.Phase, _ int) bool { return of == phase })}
-	for class := range size.Halves {
+	for class := range stats.Halves {
 		if p.runs[0].classes[phase][class].steps+p.runs[1].classes[phase][class].steps == 0 {
 			continue
 		}
 		low, high := sizeclass.Bounds(class, 1)
 		change := p.change(func(of model.Phase, in int) bool { return of == phase && in == class })
-		result.Sizes = append(result.Sizes, Size{size.Unit(phase), low, high, change})
+		result.Sizes = append(result.Sizes, Size{stats.SizeUnit(phase), low, high, change})
 	}
 	return result
 }

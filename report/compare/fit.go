@@ -8,7 +8,7 @@ import (
 	"gonum.org/v1/gonum/mat"
 
 	"stepcheck/model"
-	"stepcheck/report/internal/size"
+	"stepcheck/model/stats"
 )
 
 const (
@@ -42,7 +42,7 @@ func (l *line) time(p *point) float64 { return floats.Dot(l[:], p.features[:]) }
 func cutStalls(points []point) {
 	f := newFit(points)
 	slow := func(p *point) bool { return p.seconds > stallFactor*f.time(p) }
-	var steps, slowSteps [model.NumPhases][size.Halves]float64
+	var steps, slowSteps [model.NumPhases][stats.Halves]float64
 	for i := range points {
 		p := &points[i]
 		steps[p.phase][p.class] += p.weight

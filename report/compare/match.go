@@ -9,7 +9,7 @@ import (
 	"gonum.org/v1/gonum/stat/distuv"
 
 	"stepcheck/model"
-	"stepcheck/report/internal/size"
+	"stepcheck/model/stats"
 )
 
 const (
@@ -38,7 +38,7 @@ func (t *tally) add(other tally) {
 func (t tally) logRatio() float64 { return math.Log(t.seconds / t.onA) }
 
 // A matching has a tally for each phase and size.
-type matching [model.NumPhases][size.Halves]tally
+type matching [model.NumPhases][stats.Halves]tally
 
 // match tallies the steps of b that have peers in a.
 func match(a, b []point) *matching {

@@ -9,8 +9,7 @@ import (
 	"math/rand/v2"
 
 	"stepcheck/model"
-	"stepcheck/report/internal/size"
-	"stepcheck/report/internal/stats"
+	"stepcheck/model/stats"
 )
 
 // keptPerClass bounds the steps that a Run keeps of each phase and size.
@@ -21,7 +20,7 @@ type Run struct {
 	Log        model.Run // set it once the log has been read
 	Deployment string    // for the report; may be empty
 
-	classes [model.NumPhases][size.Halves]class
+	classes [model.NumPhases][stats.Halves]class
 	totals  struct{ requests, context, prefillTokens, decodeTokens int }
 	seconds stats.Sum
 	random  rand.PCG // its zero seed makes the sample the same every time

@@ -5,7 +5,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/sizeclass"
-	"stepcheck/report/internal/size"
+	"stepcheck/model/stats"
 )
 
 // The features of a step, in which its time is close to linear on any deployment.
@@ -47,7 +47,7 @@ func (c cell) wider() cell {
 }
 
 func shapeOf(batch model.Batch, t model.Totals) shape {
-	s := shape{phase: t.Phase(), class: size.Half(size.Of(t)), tokens: int32(min(t.Tokens(), math.MaxInt32))}
+	s := shape{phase: t.Phase(), class: stats.Half(stats.Size(t)), tokens: int32(min(t.Tokens(), math.MaxInt32))}
 	s.features = [numFeatures]float64{
 		constant: 1, tokens: float64(t.Tokens()), context: float64(t.DecodeContext), requests: float64(t.Requests()),
 	}

@@ -9,7 +9,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/report/internal/stats"
+	"stepcheck/model/stats"
 )
 
 // Terms that are not the model's own.

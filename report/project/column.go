@@ -8,8 +8,8 @@ import (
 	"gonum.org/v1/gonum/floats"
 
 	"stepcheck/model"
+	"stepcheck/model/stats"
 	"stepcheck/projector"
-	"stepcheck/report/internal/stats"
 )
 
 // A column is one projector's answers for the block, and its sums so far.

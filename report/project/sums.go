@@ -9,8 +9,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"stepcheck/model"
+	"stepcheck/model/stats"
 	"stepcheck/projector"
-	"stepcheck/report/internal/stats"
 )
 
 // Steps wait in a block until every target projects them at once. The first block is

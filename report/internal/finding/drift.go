@@ -10,7 +10,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/human"
-	"stepcheck/report/internal/size"
+	"stepcheck/model/stats"
 	"stepcheck/report/internal/tally"
 )
 
@@ -161,9 +161,9 @@ type group struct {
 
 func groupOf(s *tally.Step) group {
 	if s.Phase == model.Decode {
-		return group{s.Phase, size.Padded(s.Tokens), size.Half(s.Context)}
+		return group{s.Phase, stats.Padded(s.Tokens), stats.Half(s.Context)}
 	}
-	return group{s.Phase, size.Octave(s.Tokens), 0}
+	return group{s.Phase, stats.Octave(s.Tokens), 0}
 }
 
 // residuals returns each step's log(actual / reference), less the median of its peers'.

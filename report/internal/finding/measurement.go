@@ -8,7 +8,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model/human"
-	"stepcheck/report/internal/stats"
+	"stepcheck/model/stats"
 	"stepcheck/report/internal/tally"
 )
 

@@ -10,8 +10,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/human"
-	"stepcheck/report/internal/size"
-	"stepcheck/report/internal/stats"
+	"stepcheck/model/stats"
 	"stepcheck/report/internal/tally"
 )
 
@@ -109,11 +108,11 @@ func ratiosOf(steps []tally.Step) *stats.Sketch {
 }
 
 // residuals returns log(actual / projected), less the level, of the sample's steps in each class.
-func (f fit) residuals(d dimension) (classes [size.Octaves][]float64) {
+func (f fit) residuals(d dimension) (classes [stats.Octaves][]float64) {
 	for i := range f.sample {
 		s := &f.sample[i]
 		if s.Kind() == d.kind {
-			class := size.Octave(d.of(s))
+			class := stats.Octave(d.of(s))
 			classes[class] = append(classes[class], math.Log(s.Ratio())-f.level)
 		}
 	}
@@ -122,7 +121,7 @@ func (f fit) residuals(d dimension) (classes [size.Octaves][]float64) {
 
 func (f fit) bands(d dimension) []band {
 	var found []band
-	var medians [size.Octaves]float64
+	var medians [stats.Octaves]float64
 	previous := 0
 	for class, values := range f.residuals(d) {
 		if len(values) < leastInClass {
@@ -159,7 +158,7 @@ func sideOf(q quartiles) int {
 }
 
 // trim drops the classes at the band's ends that are less than two thirds as far off as the band is.
-func (b *band) trim(medians *[size.Octaves]float64, level float64) {
+func (b *band) trim(medians *[stats.Octaves]float64, level float64) {
 	least := min(math.Abs(math.Log(b.Efficiency())+level)*2/3, slices.Max(medians[b.from:b.to+1]))
 	for medians[b.from] < least {
 		b.from++
@@ -171,14 +170,14 @@ func (b *band) trim(medians *[size.Octaves]float64, level float64) {
 
 func (b *band) holds(class int) bool { return class >= b.from && class <= b.to }
 
-func (b *band) has(s *tally.Step) bool { return s.Kind() == b.kind && b.holds(size.Octave(b.of(s))) }
+func (b *band) has(s *tally.Step) bool { return s.Kind() == b.kind && b.holds(stats.Octave(b.of(s))) }
 
 // sum totals a band over every step, not just the sample.
 func (f fit) sum(b *band) {
 	b.Cell = tally.Cell{}
 	for phase := range model.Phase(model.NumPhases) {
-		for bySize := range size.Octaves {
-			for byContext := range size.Octaves {
+		for bySize := range stats.Octaves {
+			for byContext := range stats.Octaves {
 				if tally.KindOf(phase) == b.kind && (b.context && b.holds(byContext) || !b.context && b.holds(bySize)) {
 					b.Merge(f.Grid[phase][bySize][byContext])
 				}
@@ -201,9 +200,9 @@ func (f fit) shape(b band) []Finding {
 		return nil
 	}
 	restMAPE := 100 * lo.MeanBy(rest, func(s tally.Step) float64 { return math.Abs(s.Error()) })
-	span, errors := size.Range{Low: math.MaxInt}, make([]float64, len(inside))
+	span, errors := stats.Range{Low: math.MaxInt}, make([]float64, len(inside))
 	for i := range inside {
-		span = size.Range{Low: min(span.Low, b.of(&inside[i])), High: max(span.High, b.of(&inside[i]))}
+		span = stats.Range{Low: min(span.Low, b.of(&inside[i])), High: max(span.High, b.of(&inside[i]))}
 		errors[i] = 100 * inside[i].Error()
 	}
 	q := quartilesOf(errors)

@@ -9,8 +9,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model/human"
-	"stepcheck/report/internal/size"
-	"stepcheck/report/internal/stats"
+	"stepcheck/model/stats"
 	"stepcheck/report/internal/tally"
 )
 
@@ -76,7 +75,7 @@ func (r Run) material(found []outlier) []outlier {
 }
 
 // outliers returns those of one class.
-func outliers(classes *[size.Halves]tally.Peers, class int) (plain, beforePrefill []outlier) {
+func outliers(classes *[stats.Halves]tally.Peers, class int) (plain, beforePrefill []outlier) {
 	if classes[class].Ratios.Weight() == 0 {
 		return nil, nil
 	}
@@ -100,7 +99,7 @@ func outliers(classes *[size.Halves]tally.Peers, class int) (plain, beforePrefil
 
 // peerRatios returns a class's ratios, with those of the nearest classes if it has few.
 // It looks no further than to four times or a quarter of the size.
-func peerRatios(classes *[size.Halves]tally.Peers, class int) *stats.Sketch {
+func peerRatios(classes *[stats.Halves]tally.Peers, class int) *stats.Sketch {
 	const reach = 4
 	var ratios stats.Sketch
 	ratios.Merge(&classes[class].Ratios)

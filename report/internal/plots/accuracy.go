@@ -7,8 +7,8 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/human"
+	"stepcheck/model/stats"
 	"stepcheck/report/chart"
-	"stepcheck/report/internal/size"
 	"stepcheck/report/internal/tally"
 	"stepcheck/report/page"
 )
@@ -99,11 +99,11 @@ func (p plotter) errorBins() (from, to, width int) {
 
 func (p plotter) heatMap() page.Plot {
 	const mostColumns, mostRows = 14, 12
-	var cells [size.Octaves][size.Octaves]tally.Cell // by context, then tokens
+	var cells [stats.Octaves][stats.Octaves]tally.Cell // by context, then tokens
 	var columns, rows []int
 	for phase := range p.Grid {
-		for column := range size.Octaves {
-			for row := range size.Octaves {
+		for column := range stats.Octaves {
+			for row := range stats.Octaves {
 				cell := p.Grid[phase][column][row]
 				if cell.Steps > 0 {
 					cells[row][column].Merge(cell)
@@ -155,7 +155,7 @@ func (c classes) place(octave int) int { return min(max(octave, c.first), c.last
 func (c classes) names() []string {
 	names := make([]string, c.count())
 	for i := range names {
-		low := size.OctaveRange(c.first + i).Low
+		low := stats.OctaveRange(c.first + i).Low
 		switch {
 		case i == 0 && c.pooled:
 			names[i] = "0"

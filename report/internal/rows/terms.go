@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"stepcheck/model"
-	"stepcheck/report/internal/stats"
+	"stepcheck/model/stats"
 )
 
 // termColumns are the columns of a model's own terms, which come last in iterations.csv: one

@@ -2,14 +2,13 @@ package tally
 
 import (
 	"stepcheck/model"
-	"stepcheck/report/internal/size"
-	"stepcheck/report/internal/stats"
+	"stepcheck/model/stats"
 )
 
 // A Class is the scored steps of one phase and size.
 type Class struct {
 	stats.Accuracy
-	Range  size.Range // the sizes that occurred
+	Range  stats.Range // the sizes that occurred
 	Tokens int
 }
 
@@ -19,11 +18,11 @@ func (c *Class) add(s *Step) {
 	c.Tokens += s.Tokens
 }
 
-func widened(r size.Range, n int, first bool) size.Range {
+func widened(r stats.Range, n int, first bool) stats.Range {
 	if first {
-		return size.Range{Low: n, High: n}
+		return stats.Range{Low: n, High: n}
 	}
-	return size.Range{Low: min(r.Low, n), High: max(r.High, n)}
+	return stats.Range{Low: min(r.Low, n), High: max(r.High, n)}
 }
 
 // A Cell sums scored steps.

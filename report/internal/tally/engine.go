@@ -2,7 +2,7 @@ package tally
 
 import (
 	"stepcheck/model"
-	"stepcheck/report/internal/stats"
+	"stepcheck/model/stats"
 )
 
 // KVFull is the share of the KV cache from which it counts as full: the rest is too little for a prompt.

@@ -2,8 +2,7 @@ package tally
 
 import (
 	"stepcheck/model"
-	"stepcheck/report/internal/size"
-	"stepcheck/report/internal/stats"
+	"stepcheck/model/stats"
 )
 
 // Peers are the scored steps of one kind with about as many tokens.
@@ -45,7 +44,7 @@ func (h *BeforePrefill) add(earlier, last, next *Step) {
 // Extrapolated is the steps that lie outside what the projector was fitted on.
 type Extrapolated struct {
 	stats.Accuracy
-	Requests, Tokens, Context size.Range
+	Requests, Tokens, Context stats.Range
 	Longest                   Top
 }
 

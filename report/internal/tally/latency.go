@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"stepcheck/model"
+	"stepcheck/model/stats"
 	"stepcheck/projector/load/requests"
-	"stepcheck/report/internal/stats"
 )
 
 // Latency is what an engine's requests saw, in seconds.

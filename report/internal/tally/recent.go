@@ -6,8 +6,8 @@ import (
 	"maps"
 	"slices"
 
+	"stepcheck/model/stats"
 	"stepcheck/projector/load/requests"
-	"stepcheck/report/internal/stats"
 )
 
 // Recent keeps each engine's latest steps and requests, so that a Tally can be made of them at any time.

@@ -2,8 +2,7 @@ package tally
 
 import (
 	"stepcheck/model"
-	"stepcheck/report/internal/size"
-	"stepcheck/report/internal/stats"
+	"stepcheck/model/stats"
 )
 
 // lookAhead is how many later steps have a say in what is usual for a step. Without them,
@@ -111,7 +110,7 @@ func (v *Speed) close() {
 
 func (v *grouping) groupOf(s *Step) *Group {
 	kind := s.Kind()
-	key := GroupKey{uint8(kind), uint8(size.Padded(s.Tokens)), uint8(size.Octave(s.Context))}
+	key := GroupKey{uint8(kind), uint8(stats.Padded(s.Tokens)), uint8(stats.Octave(s.Context))}
 	if v.latest[kind] != nil && v.latest[kind].key == key {
 		return v.latest[kind]
 	}

@@ -8,9 +8,8 @@ import (
 	"slices"
 
 	"stepcheck/model"
+	"stepcheck/model/stats"
 	"stepcheck/projector/load/requests"
-	"stepcheck/report/internal/size"
-	"stepcheck/report/internal/stats"
 )
 
 // sampleSize is the most steps that a Tally keeps at random.
@@ -24,13 +23,13 @@ type Tally struct {
 	Sample []Step // every scored step, or sampleSize of them at random; in log order
 	Worst  Top    // furthest from their projection, by ratio
 
-	Sizes  [model.NumPhases][size.Octaves]Class              // by size.Of
-	Grid   [model.NumPhases][size.Octaves][size.Octaves]Cell // by size.Of, then context
+	Sizes  [model.NumPhases][stats.Octaves]Class               // by stats.Size
+	Grid   [model.NumPhases][stats.Octaves][stats.Octaves]Cell // by stats.Size, then context
 	Errors [model.NumPhases]Histogram
 	Work   [model.NumPhases]Work
 	Terms  [model.NumPhases]stats.Terms // an external model's own
 
-	Peers         [Kinds][size.Halves]Peers // by tokens
+	Peers         [Kinds][stats.Halves]Peers // by tokens
 	BeforePrefill BeforePrefill
 	Extrapolated  Extrapolated
 	Requests      Requests
@@ -102,9 +101,9 @@ func (t *Tally) fillOnlyEngine() {
 
 func (t *Tally) score(entry *Entry) {
 	s := &entry.Step
-	class := size.Octave(s.Size())
+	class := stats.Octave(s.Size())
 	t.Sizes[s.Phase][class].add(s)
-	t.Grid[s.Phase][class][size.Octave(s.Context)].add(s)
+	t.Grid[s.Phase][class][stats.Octave(s.Context)].add(s)
 	t.Errors[s.Phase].add(s.Error())
 	t.Work[s.Phase].add(entry)
 	if entry.Own != nil {
@@ -129,7 +128,7 @@ func (t *Tally) score(entry *Entry) {
 func (t *Tally) settle(e *Engine, beforePrefill bool) {
 	s := &e.last
 	if s.Projected > 0 {
-		t.Peers[s.Kind()][size.Half(s.Tokens)].add(s, beforePrefill)
+		t.Peers[s.Kind()][stats.Half(s.Tokens)].add(s, beforePrefill)
 	}
 }
 

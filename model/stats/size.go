@@ -1,5 +1,5 @@
-// Package size says what a step's size is, and fits its class to the arrays that reports keep.
-package size
+package stats
+
 
 import (
 	"stepcheck/model"
@@ -44,17 +44,17 @@ func Half(n int) int { return min(sizeclass.Of(n, 1), Halves-1) }
 // sizes of CUDA graphs: a step of 9 tokens is padded, and so is unlike one of 8.
 func Padded(n int) int { return Half(n - 1) }
 
-// Of returns the count that says most about a step's cost: its requests if they all
+// Size returns the count that says most about a step's cost: its requests if they all
 // decode, and else its tokens.
-func Of(t model.Totals) int {
+func Size(t model.Totals) int {
 	if t.Phase() == model.Decode {
 		return t.Requests()
 	}
 	return t.Tokens()
 }
 
-// Unit names what Of counts in a phase.
-func Unit(phase model.Phase) string {
+// SizeUnit names what Size counts in a phase.
+func SizeUnit(phase model.Phase) string {
 	if phase == model.Decode {
 		return "requests"
 	}
