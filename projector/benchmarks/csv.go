@@ -7,6 +7,7 @@ import (
 	"io"
 	"math"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -66,7 +67,7 @@ func (c *row) result(source model.Position) Result {
 		Source:   source,
 		Measured: check.Figures{TPOT: c.figure("tpot_ms"), TTFT: c.figure("ttft_ms"), Throughput: c.figure("output_tok_s")},
 		OneBatch: c.choice("kind", "serving", "step") == "step", MedianTTFT: c.choice("ttft_stat", "mean", "median") == "median",
-		Labels: c.labels(), Settings: c.settings(),
+		MedianTPOT: c.choice("tpot_stat", "mean", "median") == "median", Labels: c.labels(), Settings: c.settings(),
 	}
 	r.Settings.Flags = r.Settings.RelativeTo(filepath.Dir(source.File))
 	shortest := cmp.Or(c.number("range_ratio"), 1)
@@ -77,8 +78,48 @@ func (c *row) result(source model.Position) Result {
 		PromptTokens: c.length("isl", shortest), OutputTokens: c.length("osl", shortest),
 		Concurrency: c.count("concurrency"), Requests: c.count("requests"), Rate: c.number("rate"),
 	}
-	r.meanOutput = c.number("osl") * (1 + shortest) / 2
+	r.meanOutput = cmp.Or(c.number("mean_out"), c.number("osl")*(1+shortest)/2)
+	r.OneBatch = r.OneBatch || c.text("arrival") == "step"
+	if r.Load.Rate > 0 {
+		r.Load.Burstiness = c.number("burstiness")
+	}
+	r.sample = c.sample(shortest == 1)
+	c.takeTrace(&r)
+	r.Settings.NumGPUBlocksOverride = cmp.Or(r.Settings.NumGPUBlocksOverride, c.count("logged_kv_tokens")/cmp.Or(r.Settings.BlockSize, 16))
 	return r
+}
+
+// textLengths matches the data sets of real text, and a distribution like theirs.
+var textLengths = regexp.MustCompile(`(?i)^(exp|share.?gpt|lmsys|wildchat)`)
+
+func (c *row) sample(fixed bool) sample {
+	s := sample{
+		meanPrompt: c.number("mean_in"), meanOutput: c.number("mean_out"),
+		tail: textLengths.MatchString(c.text("lengths")), exactRate: c.number("rate") > 0,
+	}
+	if s.tail {
+		middle := (1 + cmp.Or(c.number("range_ratio"), 1)) / 2
+		s.meanPrompt, s.meanOutput = cmp.Or(s.meanPrompt, c.number("isl")*middle), cmp.Or(s.meanOutput, c.number("osl")*middle)
+	} else if fixed && c.count("isl") > 0 {
+		s.cached = max(0, int(s.meanPrompt)-c.count("isl"))
+	}
+	return s
+}
+
+// takeTrace takes the requests from the file that the row names, or that it says are in a folder.
+func (c *row) takeTrace(r *Result) {
+	path := c.text("trace")
+	_, folder, see := strings.Cut(c.text("lengths"), "; see ")
+	if path == "" && see && strings.HasSuffix(folder, "/") {
+		path, r.Load.Rate, r.Load.Burstiness = folder+c.text("source")+"-"+c.text("source_id")+".jsonl", 0, 0
+	}
+	if path == "" {
+		return
+	}
+	if !filepath.IsAbs(path) {
+		path = filepath.Join(filepath.Dir(r.Source.File), path)
+	}
+	r.Load.Trace, r.Load.PromptTokens, r.Load.OutputTokens = path, load.Length{}, load.Length{}
 }
 
 func (c *row) labels() map[string]string {

@@ -34,7 +34,11 @@ func (r *Result) play(ctx context.Context, server scenario.Server, steps func(*m
 	if r.OneBatch {
 		return r.playBatch(ctx, server.Projector, steps)
 	}
-	job := scenario.Job{Workload: r.Load, NoITL: true}
+	workload, err := r.Workload(ctx)
+	if err != nil {
+		return check.Figures{}, err
+	}
+	job := scenario.Job{Workload: workload, NoITL: true}
 	if steps != nil {
 		job.Steps = func(_ int, step *model.Step) error {
 			steps(step)
@@ -51,6 +55,9 @@ func (r *Result) play(ctx context.Context, server scenario.Server, steps func(*m
 	f := check.Figures{TPOT: positive(s.TPOT.Mean()), TTFT: positive(s.TTFT.Mean()), Throughput: s.OutputRate()}
 	if r.MedianTTFT {
 		f.TTFT = positive(s.TTFT.Percentile(50))
+	}
+	if r.MedianTPOT {
+		f.TPOT = positive(s.TPOT.Percentile(50))
 	}
 	if r.ByLittlesLaw {
 		f.Throughput = model.Some(r.littlesLaw(f))

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"path/filepath"
 
 	"stepcheck/model"
 	"stepcheck/model/deploy"
@@ -25,10 +26,12 @@ type Result struct {
 
 	OneBatch   bool // the times are those of one prefill of all the requests, and of one decode
 	MedianTTFT bool // the measured TTFT is a median, not a mean
+	MedianTPOT bool
 	Simulated  bool
 	// ByLittlesLaw marks a throughput that was not published, and follows from TTFT and TPOT.
 	ByLittlesLaw bool
 
+	sample     sample
 	meanOutput float64
 	assumed    []string // what stands in for things that the file does not say
 }
@@ -80,7 +83,10 @@ func (r *Result) setLoad(given Load) {
 		l.Trace, l.Rows = "", nil
 	}
 	if given.Trace != "" || !given.PromptTokens.IsZero() {
-		r.assumed = nil
+		r.assumed, r.sample.meanPrompt, r.sample.cached = nil, 0, 0
+	}
+	if !given.OutputTokens.IsZero() {
+		r.sample.meanOutput = 0
 	}
 	l.PromptTokens = cmp.Or(given.PromptTokens, l.PromptTokens)
 	l.OutputTokens = cmp.Or(given.OutputTokens, l.OutputTokens)
@@ -98,8 +104,8 @@ func (r *Result) missing() error {
 		{r.Settings.Device == "", "device", "--device"},
 		{l.PromptTokens.IsZero() && !traced, "length of the prompts (isl)", "--prompt-tokens or --trace"},
 		{l.OutputTokens.IsZero() && !traced, "length of the outputs (osl)", "--output-tokens or --trace"},
-		{l.Concurrency == 0 && l.Rate == 0 && l.Arrival == "", "concurrency or rate", "--concurrency"},
-		{l.Requests == 0 && l.Duration == 0 && !r.OneBatch, "number of requests", "--requests"},
+		{l.Concurrency == 0 && l.Rate == 0 && l.Arrival == "" && !traced, "concurrency or rate", "--concurrency"},
+		{l.Requests == 0 && l.Duration == 0 && !r.OneBatch && !traced, "number of requests", "--requests"},
 	} {
 		if need.missing {
 			return fmt.Errorf("the result does not say its %s; give it with %s", need.what, need.flag)
@@ -126,6 +132,9 @@ func (r *Result) littlesLaw(f check.Figures) float64 {
 	return 1e3 * float64(r.Load.Concurrency) * r.meanOutput / requestMS
 }
 
+// DataSource names the group that measured the result: its source column, or else its file.
+func (r *Result) DataSource() string { return cmp.Or(r.Labels["source"], filepath.Base(r.Source.File)) }
+
 // Experiment is equal for results that differ only in their device, and in what each device's
 // operator chose for it, such as the KV precision and the token budget.
 func (r *Result) Experiment() string {
@@ -138,5 +147,5 @@ func (r *Result) Experiment() string {
 func (r *Result) traffic() string {
 	l := r.Load
 	return fmt.Sprintf("%q %v", []string{r.Labels["source"], r.Labels["engine"], r.Labels["period"]},
-		[]any{l.PromptTokens, l.OutputTokens, l.Trace, len(l.Rows), l.Concurrency, l.Rate, r.OneBatch})
+		[]any{l.PromptTokens, l.OutputTokens, l.Trace, len(l.Rows), l.Concurrency, l.Rate, l.Burstiness, r.OneBatch})
 }
