@@ -8,7 +8,7 @@ import (
 	"gonum.org/v1/gonum/floats"
 
 	"stepcheck/model/internal/cost"
-	"stepcheck/model/internal/fit"
+	"stepcheck/model/robust"
 )
 
 // A Source is a run in the fit of the defaults, with what it may be left out by.
@@ -125,26 +125,30 @@ func (f *defaultsFit) solve(uses func(Source) bool, start []float64) []float64 {
 	used := lo.Filter(f.sources, func(s observed, _ int) bool { return uses(s.Source) })
 	weights := lo.FlatMap(used, func(s observed, _ int) []float64 { return weightsOf(s.observations) })
 	floats.Scale(1/floats.Sum(weights), weights)
-	problem := fit.Problem{
-		Noise: 0.0025, Weights: weights, Start: start, Prior: make([]float64, len(f.knobs)),
-		Width: lo.Map(f.knobs, func(k knob, _ int) float64 { return k.width }),
+	problem := robust.Problem{Linear: robust.Linear{
+		Knee: knee, Weights: weights, At: make([]float64, len(f.knobs)),
+		Ridge: lo.Map(f.knobs, func(k knob, _ int) float64 { return ridge(0.0025, k.width) }),
 		Least: slices.Repeat([]float64{math.Inf(-1)}, len(f.knobs)), Most: slices.Repeat([]float64{math.Inf(1)}, len(f.knobs)),
-	}
-	problem.Residuals = func(x, out []float64) {
+	}}
+	copy(problem.At, start)
+	problem.Evaluate = func(x []float64) (out []float64) {
 		factors := f.factors(x)
-		out = out[:0]
 		for _, s := range used {
 			out = appendResiduals(out, s.observations, new(factors.Apply(s.Family, s.Sync)))
 		}
+		return out
 	}
-	problem.Slopes = func(x, residuals []float64, slopes [][]float64) {
+	problem.Differentiate = func(x, residuals []float64) [][]float64 {
+		slopes := lo.Times(len(x), func(int) []float64 { return make([]float64, len(residuals)) })
 		factors, first := f.factors(x), 0
 		for _, s := range used {
 			f.fillSlopes(s, factors.Apply(s.Family, s.Sync), residuals, slopes, first)
 			first += len(s.observations)
 		}
+		return slopes
 	}
-	return problem.Solve()
+	x, _ := problem.Minimise()
+	return x
 }
 
 // fillSlopes fills the part of the slopes that begins at a source's first residual. All knobs on a parameter
@@ -159,7 +163,7 @@ func (f *defaultsFit) fillSlopes(s observed, at cost.Parameters, residuals []flo
 		floats.Sub(change, residuals[first:last])
 		for j, k := range f.knobs {
 			if k.parameter == p && slices.Contains(groups, k.group) {
-				floats.ScaleTo(slopes[j][first:last], k.width/nudge, change)
+				floats.ScaleTo(slopes[j][first:last], 1/nudge, change)
 			}
 		}
 	}

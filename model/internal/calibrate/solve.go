@@ -8,7 +8,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model/internal/cost"
-	"stepcheck/model/internal/fit"
+	"stepcheck/model/robust"
 )
 
 // A solution is the parameters and corrections that fit some points.
@@ -16,10 +16,17 @@ type solution struct {
 	defaults, parameters cost.Parameters
 	corrections          map[any]*Correction
 
-	problem *fit.Problem
+	problem *robust.Problem
 	free    []cost.Parameter // those that some time depends on
 	x       []float64        // their logarithms
 }
+
+// knee is the residual beyond which a measurement's pull stops growing.
+const knee = 0.02
+
+// ridge makes a move of one width from the prior cost as much as a mean residual of noise. That does
+// not shrink with the measurements: what is left is the model's error, not chance.
+func ridge(noise, width float64) float64 { return noise * noise / (knee * width * width) }
 
 func solve(points []point, benchmarks []*Benchmark, defaults cost.Parameters) *solution {
 	s := &solution{defaults: defaults}
@@ -46,17 +53,16 @@ func (s *solution) fitParameters(points []point, benchmarks []*Benchmark) {
 	}
 	total := max(1.0/numKinds, lo.Sum(weightsOf(all))) // a few steps do not outweigh the defaults
 	s.free = dependsOn(all, s.defaults)
-	s.problem = &fit.Problem{
-		Noise:     0.005,
-		Weights:   lo.Map(all, func(o observation, _ int) float64 { return o.weight / total }),
-		Residuals: func(x, out []float64) { appendResiduals(out[:0], all, new(s.at(x))) },
-	}
+	s.problem = &robust.Problem{Evaluate: func(x []float64) []float64 { return appendResiduals(nil, all, new(s.at(x))) }}
+	q := s.problem
+	q.Knee, q.Weights = knee, lo.Map(all, func(o observation, _ int) float64 { return o.weight / total })
 	for _, p := range s.free {
-		info, q := p.Info(), s.problem
-		q.Prior, q.Width = append(q.Prior, math.Log(s.defaults[p])), append(q.Width, info.Width)
+		info := p.Info()
+		q.Prior, q.Ridge = append(q.Prior, math.Log(s.defaults[p])), append(q.Ridge, ridge(0.005, info.Width))
 		q.Least, q.Most = append(q.Least, math.Log(info.Least)), append(q.Most, math.Log(info.Most))
 	}
-	s.x = s.problem.Solve()
+	q.At = q.Prior
+	s.x, _ = q.Minimise()
 	s.parameters = s.at(s.x)
 }
 
@@ -106,11 +112,12 @@ func (s *solution) time(pt *point) float64 {
 // describe lists the parameters that the steps depend on, with what is known of each.
 func (s *solution) describe() []Parameter {
 	var list []Parameter
-	for j, known := range s.problem.Explain(s.x) {
+	s.problem.Linearise(s.x)
+	for j, known := range s.problem.Explain() {
 		p := s.free[j]
 		entry := Parameter{
 			Name: p.Info().Name, Value: Significant(s.parameters[p]), Default: Significant(s.defaults[p]),
-			Informed: known.Seen, AtBound: s.x[j] <= s.problem.Least[j] || s.x[j] >= s.problem.Most[j],
+			Informed: known.Seen, AtBound: s.x[j] <= s.problem.Least[j]+1e-6 || s.x[j] >= s.problem.Most[j]-1e-6,
 		}
 		for _, k := range known.Tied {
 			entry.TiedTo = append(entry.TiedTo, s.free[k].Info().Name)

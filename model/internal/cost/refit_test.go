@@ -8,7 +8,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/model/internal/fit"
+	"stepcheck/model/robust"
 )
 
 var refit = flag.Bool("refit", false, "print new fits for kernelsOf")
@@ -34,12 +34,12 @@ func fitKernels(modules []timedModule) kernelSet {
 	first := modules[0].deployment
 	a := first.Model.Attention[0]
 	k, p := kernelsOf(first, a), first.Family.Defaults(false)
-	problem := fit.Problem{Weights: slices.Repeat([]float64{1 / float64(len(modules))}, len(modules)), Noise: 0.002}
+	var problem robust.Problem
 	var free []*float64
 	add := func(least, most float64, values ...*float64) {
 		for _, value := range lo.Filter(values, func(value *float64, _ int) bool { return *value != 0 }) {
 			free = append(free, value)
-			problem.Prior, problem.Width = append(problem.Prior, min(*value, most)), append(problem.Width, math.Abs(*value))
+			problem.Prior, problem.Ridge = append(problem.Prior, min(*value, most)), append(problem.Ridge, 2e-4/math.Pow(*value, 2))
 			problem.Least, problem.Most = append(problem.Least, least), append(problem.Most, most)
 		}
 	}
@@ -57,7 +57,9 @@ func fitKernels(modules []timedModule) kernelSet {
 			*value = x[i]
 		}
 	}
-	problem.Residuals = func(x, out []float64) {
+	problem.At = problem.Prior
+	problem.Evaluate = func(x []float64) []float64 {
+		out := make([]float64, len(modules))
 		set(x)
 		operators := map[*Deployment]*Operators{}
 		for i, m := range modules {
@@ -68,7 +70,9 @@ func fitKernels(modules []timedModule) kernelSet {
 			m.operators = operators[m.deployment]
 			out[i] = math.Log(m.ratio(&p))
 		}
+		return out
 	}
-	set(problem.Solve())
+	x, _ := problem.Minimise()
+	set(x)
 	return k
 }
