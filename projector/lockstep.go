@@ -2,7 +2,6 @@ package projector
 
 import (
 	"cmp"
-	"context"
 	"math"
 	"slices"
 
@@ -11,30 +10,6 @@ import (
 
 // lookAhead is how many steps of each engine a step waits for its peers' to be read.
 const lookAhead = 32
-
-// A peerProjector knows how the engines of a deployment wait for each other, as model.Cost does.
-type peerProjector interface {
-	ProjectWithPeers(ctx context.Context, batch model.Batch, peers []model.Batch) (model.Estimate, error)
-}
-
-// WithPeers is [Price] for a step that engines take together: see [model.Cost.ProjectWithPeers].
-// A projector without that method is asked about the batch alone.
-func WithPeers(ctx context.Context, p Projector, batch model.Batch, peers []model.Batch) (estimate model.Estimate, err error) {
-	cost, builtIn := p.(*model.Cost)
-	if builtIn && len(peers) == 0 { // asked directly, which spares three copies of the estimate
-		estimate = cost.Price(batch)
-		if isTime(estimate.Seconds) {
-			return estimate, nil
-		}
-	}
-	if len(peers) > 0 {
-		together, ok := p.(peerProjector)
-		if ok {
-			return together.ProjectWithPeers(ctx, batch, peers)
-		}
-	}
-	return Price(ctx, p, batch)
-}
 
 // Lockstep returns the steps of source in their order, with their Peers filled in, for so many
 // engines that step together. Steps are matched by their Number, or else by their Start, or else by their

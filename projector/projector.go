@@ -6,8 +6,14 @@ package projector
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"math/bits"
 
 	"stepcheck/model"
+	"stepcheck/model/sample"
 )
 
 // A Projector gives a batch a time. It must be safe for concurrent use, and must not
@@ -36,3 +42,78 @@ type Result struct {
 
 // Scored reports whether the result has an estimate.
 func (r *Result) Scored() bool { return r.Err == nil && !r.Unsampled }
+
+// A peerProjector knows how the engines of a deployment wait for each other, as model.Cost does.
+type peerProjector interface {
+	ProjectWithPeers(ctx context.Context, batch model.Batch, peers []model.Batch) (model.Estimate, error)
+}
+
+// Ask asks p about a batch as [Replay] does: a time that is not finite and positive is an error.
+// Peers are the batches of engines that take the step together: see [model.Cost.ProjectWithPeers].
+// A projector without that method is asked about the batch alone.
+func Ask(ctx context.Context, p Projector, batch model.Batch, peers ...model.Batch) (estimate model.Estimate, err error) {
+	cost, builtIn := p.(*model.Cost)
+	if builtIn && len(peers) == 0 { // asked directly, which spares three copies of the estimate
+		estimate = cost.Price(batch)
+	} else if together, ok := p.(peerProjector); ok && len(peers) > 0 {
+		estimate, err = together.ProjectWithPeers(ctx, batch, peers)
+	} else {
+		estimate, err = p.Project(ctx, batch)
+	}
+	if err == nil && !(estimate.Seconds > 0 && estimate.Seconds <= math.MaxFloat64) {
+		err = fmt.Errorf("the model answered %v s; a time must be finite and positive", estimate.Seconds)
+	}
+	if err != nil {
+		return model.Estimate{}, err
+	}
+	return estimate, nil
+}
+
+// A Sample is a choice of steps from one run, for a projector too slow to project them all.
+//
+// Each phase and size of batch has its share of the sample, so the sample's figures
+// estimate the run's, and its steps are evenly spaced over the run. A rare phase gets more than
+// its share, so weight the phases by their steps in the run.
+type Sample struct{ picks []sample.Pick[struct{}] }
+
+// Stratum returns a batch's phase and power of two of tokens.
+func Stratum(batch model.Batch) sample.Stratum {
+	totals := batch.Totals()
+	return sample.Stratum{Kind: int(totals.Phase()), Size: bits.Len(uint(totals.Tokens()))}
+}
+
+// NewSample reads source to its end and chooses n of its steps, or all if it has no
+// more. Give the sample to [Replay] with a second reading of the same steps.
+func NewSample(ctx context.Context, source Source, n int, shares sample.Shares) (*Sample, error) {
+	if n < 1 {
+		return nil, fmt.Errorf("a sample needs at least one step, not %d", n)
+	}
+	steps := sample.Sample[struct{}]{Most: max(4*n, 1<<18)} // of which only the numbers are kept
+	var step model.Step
+	for ctx.Err() == nil {
+		err := source.Read(&step)
+		if errors.Is(err, io.EOF) {
+			return &Sample{steps.Thin(n, shares)}, nil
+		} else if err != nil {
+			return nil, err
+		}
+		steps.Add(Stratum(step.Batch))
+	}
+	return nil, ctx.Err()
+}
+
+// picker returns a function that says whether the run's next step is in the sample. A nil sample has them all.
+func (s *Sample) picker() func() bool {
+	if s == nil {
+		return func() bool { return true }
+	}
+	left, index := s.picks, -1
+	return func() bool {
+		index++
+		picked := len(left) > 0 && left[0].Index == index
+		if picked {
+			left = left[1:]
+		}
+		return picked
+	}
+}

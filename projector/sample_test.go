@@ -9,6 +9,7 @@ import (
 	"pgregory.net/rapid"
 
 	"stepcheck/model"
+	"stepcheck/model/sample"
 	"stepcheck/projector"
 )
 
@@ -28,12 +29,12 @@ func batches(all []model.Batch) sourceFunc {
 func sampled(t rapid.TB, all []model.Batch, n, parallel int) (scored []int) {
 	t.Helper()
 	ctx := context.Background()
-	sample, err := projector.NewSample(ctx, batches(all), n)
+	chosen, err := projector.NewSample(ctx, batches(all), n, sample.Shares{})
 	if err != nil {
 		t.Fatal(err)
 	}
 	delivered := 0
-	options := projector.Options{Sample: sample, Parallel: parallel}
+	options := projector.Options{Sample: chosen, Parallel: parallel}
 	err = projector.Replay(ctx, batches(all), projectorFunc(byContext), options, func(r *projector.Result) error {
 		delivered++
 		if r.Scored() {

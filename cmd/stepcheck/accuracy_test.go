@@ -41,7 +41,7 @@ func TestAccuracyOnBenchmarks(t *testing.T) {
 }
 
 // speedupMargins returns the percentage of the speed-ups between devices that their margin misses, and the greatest half width.
-func speedupMargins(t *testing.T, file string, scored []check.Result) (missed, halfWidth float64) {
+func speedupMargins(t *testing.T, file string, scored []benchmarks.Played) (missed, halfWidth float64) {
 	results, err := benchmarks.Read(t.Context(), []string{file}, benchmarks.Given{}, ignoreWarning)
 	if err != nil {
 		t.Fatal(err)

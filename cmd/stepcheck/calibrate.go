@@ -18,7 +18,6 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/deploy"
 	"stepcheck/projector/benchmarks"
-	"stepcheck/report/check"
 )
 
 type calibrateCmd struct {
@@ -148,7 +147,7 @@ func (c *calibrateCmd) results(ctx context.Context, warnings *cli.Warnings) ([]b
 	results, err := c.Results.read(ctx, c.Deploy, c.Input.Numbers, warnings)
 	for i, r := range results {
 		if slices.Contains(c.SkipTTFT, r.Source.File) {
-			results[i].Measured = check.Figures{TPOT: r.Measured.TPOT}
+			results[i].Measured = benchmarks.Figures{TPOT: r.Measured.TPOT}
 		}
 	}
 	return results, err

@@ -133,7 +133,7 @@ func projectWith(ctx context.Context, flags perfmodel.Flags, spec model.Spec, se
 			if ctx.Err() != nil {
 				return ctx.Err()
 			}
-			estimates[i], err = projector.Price(ctx, p, batch)
+			estimates[i], err = projector.Ask(ctx, p, batch)
 			return err
 		})
 	}

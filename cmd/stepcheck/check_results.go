@@ -98,7 +98,7 @@ func (c *checkCmd) scoreResults(ctx context.Context, results []benchmarks.Result
 	if err != nil {
 		return nil, err
 	}
-	failed := lo.Filter(played, func(r check.Result, _ int) bool { return r.Err != nil })
+	failed := lo.Filter(played, func(r benchmarks.Played, _ int) bool { return r.Err != nil })
 	if len(failed) == len(played) {
 		return nil, fmt.Errorf("%s: %w", failed[0].Source, failed[0].Err)
 	}

@@ -72,7 +72,7 @@ func fittedRuns(env *cli.Env, runs []suite.Run) (kept []suite.Run, err error) {
 
 // sampleRun takes a balanced sample of a run. Unless it is to project them, its steps get a nominal time.
 func sampleRun(ctx context.Context, env *cli.Env, run suite.Run, project bool) (_ *diagnose.Run, err error) {
-	run.Balanced = true
+	run.Shares.Balanced = true
 	replay, err := run.Open(ctx, env)
 	if err != nil {
 		return nil, err

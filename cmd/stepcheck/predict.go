@@ -45,7 +45,7 @@ func (c *predictCmd) Run(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	estimate, err := projector.Price(ctx, p, batch)
+	estimate, err := projector.Ask(ctx, p, batch)
 	err = errors.Join(err, p.Close())
 	if err != nil {
 		return err

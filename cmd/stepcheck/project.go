@@ -12,6 +12,7 @@ import (
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/cmd/stepcheck/internal/study"
 	"stepcheck/model"
+	"stepcheck/model/sample"
 	"stepcheck/projector"
 	"stepcheck/projector/target"
 	"stepcheck/report/project"
@@ -80,7 +81,7 @@ func (c *projectCmd) run(ctx context.Context, env *cli.Env, s *study.Study, log 
 		s.SetPrice(*c.Price)
 	}
 	if c.Sample > 0 {
-		s.Options.Sample, err = projector.NewSample(ctx, log, c.Sample)
+		s.Options.Sample, err = projector.NewSample(ctx, log, c.Sample, sample.Shares{})
 		if err != nil {
 			return nil, err
 		}

@@ -19,7 +19,6 @@ import (
 	"stepcheck/model/document"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/dataset"
-	"stepcheck/report/check"
 )
 
 var figureColumns = []string{"tpot_ms", "ttft_ms", "output_tok_s"}
@@ -65,7 +64,7 @@ func (f *file) readCSV(source *dataset.File) ([]Result, error) {
 func (c *row) result(source model.Position) Result {
 	r := Result{
 		Source:   source,
-		Measured: check.Figures{TPOT: c.figure("tpot_ms"), TTFT: c.figure("ttft_ms"), Throughput: c.figure("output_tok_s")},
+		Measured: Figures{TPOT: c.figure("tpot_ms"), TTFT: c.figure("ttft_ms"), Throughput: c.figure("output_tok_s")},
 		OneBatch: c.choice("kind", "serving", "step") == "step", MedianTTFT: c.choice("ttft_stat", "mean", "median") == "median",
 		MedianTPOT: c.choice("tpot_stat", "mean", "median") == "median", Labels: c.labels(), Settings: c.settings(),
 	}

@@ -8,7 +8,6 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/projector/perfmodel"
-	"stepcheck/report/check"
 )
 
 // Feed gives the results to a fitter of the built-in model. One that cannot be played is a warning.
@@ -56,6 +55,6 @@ func (r *Result) isIn(c *model.Calibration, d model.Deployment) bool {
 	})
 }
 
-func inSeconds(f check.Figures) model.Figures {
+func inSeconds(f Figures) model.Figures {
 	return model.Figures{TPOT: f.TPOT.Value / 1e3, TTFT: f.TTFT.Value / 1e3, Throughput: f.Throughput.Value}
 }

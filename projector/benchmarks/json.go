@@ -19,7 +19,6 @@ import (
 	"stepcheck/projector/load/dataset"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
-	"stepcheck/report/check"
 )
 
 // A summary is the object of "vllm bench serve --save-result". Stepload's has the same keys, and more.
@@ -100,7 +99,7 @@ func (f *file) next(objects dataset.Reader) (Result, error) {
 	}
 	r := Result{
 		Source:    model.Position{File: f.path, Line: objects.Line()},
-		Measured:  check.Figures{TPOT: positive(s.TPOT), TTFT: positive(s.TTFT), Throughput: positive(s.Throughput)},
+		Measured:  Figures{TPOT: positive(s.TPOT), TTFT: positive(s.TTFT), Throughput: positive(s.Throughput)},
 		Load:      s.arrivals(),
 		Simulated: s.Simulated,
 	}

@@ -16,7 +16,6 @@ import (
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 	"stepcheck/projector/target"
-	"stepcheck/report/check"
 )
 
 // Open returns the server that the result was measured on, with the performance model that the flags choose.
@@ -25,12 +24,12 @@ func (r *Result) Open(flags perfmodel.Flags, warn perfmodel.Warn) (*scenario.Ope
 }
 
 // Play returns the figures that the server gives for the result's load, worked out as the measured ones were.
-func (r *Result) Play(ctx context.Context, server scenario.Server) (check.Figures, error) {
+func (r *Result) Play(ctx context.Context, server scenario.Server) (Figures, error) {
 	return r.play(ctx, server, nil)
 }
 
 // play tells steps, unless it is nil, of each step.
-func (r *Result) play(ctx context.Context, server scenario.Server, steps func(*model.Step)) (check.Figures, error) {
+func (r *Result) play(ctx context.Context, server scenario.Server, steps func(*model.Step)) (Figures, error) {
 	if r.OneBatch {
 		return r.playBatch(ctx, server.Projector, steps)
 	}
@@ -47,12 +46,12 @@ func (r *Result) play(ctx context.Context, server scenario.Server, steps func(*m
 	}
 	s, err := scenario.Run(ctx, server, job)
 	if err != nil {
-		return check.Figures{}, err
+		return Figures{}, err
 	}
 	if s.Failed > 0 {
-		return check.Figures{}, fmt.Errorf("the simulated server refuses %d of the requests: %s", s.Failed, s.Failures[0].Example)
+		return Figures{}, fmt.Errorf("the simulated server refuses %d of the requests: %s", s.Failed, s.Failures[0].Example)
 	}
-	f := check.Figures{TPOT: positive(s.TPOT.Mean()), TTFT: positive(s.TTFT.Mean()), Throughput: s.OutputRate()}
+	f := Figures{TPOT: positive(s.TPOT.Mean()), TTFT: positive(s.TTFT.Mean()), Throughput: s.OutputRate()}
 	if r.MedianTTFT {
 		f.TTFT = positive(s.TTFT.Percentile(50))
 	}
@@ -66,15 +65,15 @@ func (r *Result) play(ctx context.Context, server scenario.Server, steps func(*m
 }
 
 // playBatch projects one prefill of all the requests, and one decode at their mean context.
-func (r *Result) playBatch(ctx context.Context, p projector.Projector, steps func(*model.Step)) (check.Figures, error) {
+func (r *Result) playBatch(ctx context.Context, p projector.Projector, steps func(*model.Step)) (Figures, error) {
 	prompt, promptErr := strconv.Atoi(r.Load.PromptTokens.String())
 	output, outputErr := strconv.Atoi(r.Load.OutputTokens.String())
 	if promptErr != nil || outputErr != nil {
-		return check.Figures{}, errors.New("a result of one batch needs fixed lengths")
+		return Figures{}, errors.New("a result of one batch needs fixed lengths")
 	}
 	project := func(request model.Request) (model.Optional[float64], error) {
 		batch := slices.Repeat(model.Batch{request}, r.Load.Concurrency)
-		estimate, err := projector.Price(ctx, p, batch)
+		estimate, err := projector.Ask(ctx, p, batch)
 		if steps != nil && err == nil {
 			steps(&model.Step{Batch: batch, Seconds: estimate.Seconds})
 		}
@@ -82,14 +81,14 @@ func (r *Result) playBatch(ctx context.Context, p projector.Projector, steps fun
 	}
 	tpot, decodeErr := project(model.Request{Context: prompt + output/2, Tokens: 1, Decoding: true})
 	ttft, prefillErr := project(model.Request{Tokens: prompt})
-	return check.Figures{TTFT: ttft, TPOT: tpot}, errors.Join(prefillErr, decodeErr)
+	return Figures{TTFT: ttft, TPOT: tpot}, errors.Join(prefillErr, decodeErr)
 }
 
 // PlayAll plays every result, and returns them in order, ready to be scored. One that cannot be
 // played has its Err set. Results with equal settings share a server.
-func PlayAll(ctx context.Context, results []Result, flags perfmodel.Flags, warn perfmodel.Warn) ([]check.Result, error) {
-	played := lo.Map(results, func(r Result, _ int) check.Result {
-		return check.Result{
+func PlayAll(ctx context.Context, results []Result, flags perfmodel.Flags, warn perfmodel.Warn) ([]Played, error) {
+	played := lo.Map(results, func(r Result, _ int) Played {
+		return Played{
 			Source: r.Source, Device: r.Settings.Device, Model: r.Labels["model"], Experiment: r.Experiment(),
 			Labels: r.Labels, Simulated: r.Simulated, Measured: r.Measured,
 		}
@@ -102,7 +101,7 @@ func PlayAll(ctx context.Context, results []Result, flags perfmodel.Flags, warn 
 	return played, group.Wait()
 }
 
-func playAlike(ctx context.Context, results []Result, alike []int, played []check.Result, flags perfmodel.Flags, warn perfmodel.Warn) error {
+func playAlike(ctx context.Context, results []Result, alike []int, played []Played, flags perfmodel.Flags, warn perfmodel.Warn) error {
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
@@ -122,4 +121,28 @@ func playAlike(ctx context.Context, results []Result, alike []int, played []chec
 		}
 	}
 	return errors.Join(ctx.Err(), server.Close())
+}
+
+// Figures are what a serving benchmark reports of one run.
+type Figures struct {
+	TPOT       model.Optional[float64] `json:"tpot_ms"`
+	TTFT       model.Optional[float64] `json:"ttft_ms"`
+	Throughput model.Optional[float64] `json:"output_tok_s"`
+}
+
+// A Played is one run of a serving benchmark, as measured and as projected.
+type Played struct {
+	Source    model.Position `json:"source"`
+	Device    string         `json:"device"`
+	Model     string         `json:"model"`
+	Measured  Figures        `json:"measured"`
+	Projected Figures        `json:"projected"`
+	Simulated bool           `json:"simulated,omitempty"` // the "measurement" is not one
+	InSample  bool           `json:"in_sample,omitempty"` // the model was calibrated on its file and deployment
+
+	// Experiment is equal for results that differ only in their device. Two such give a speed-up.
+	Experiment string            `json:"-"`
+	Labels     map[string]string `json:"-"` // what errors can be grouped by
+	Projector  string            `json:"-"`
+	Err        error             `json:"-"` // it could not be projected
 }

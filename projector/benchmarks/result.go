@@ -11,7 +11,6 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/deploy"
 	"stepcheck/projector/load"
-	"stepcheck/report/check"
 )
 
 // A Result is one measured run.
@@ -19,7 +18,7 @@ type Result struct {
 	Source   model.Position
 	Settings deploy.Settings
 	Load     load.Options
-	Measured check.Figures
+	Measured Figures
 
 	// Labels are all that the file says of the run, as text, to group errors by.
 	Labels map[string]string
@@ -111,7 +110,7 @@ func (r *Result) missing() error {
 			return fmt.Errorf("the result does not say its %s; give it with %s", need.what, need.flag)
 		}
 	}
-	if r.Measured == (check.Figures{}) {
+	if r.Measured == (Figures{}) {
 		return errors.New("the result has no TPOT, TTFT or throughput")
 	}
 	return nil
@@ -127,7 +126,7 @@ func (r *Result) deriveThroughput() {
 }
 
 // littlesLaw returns the output tokens a second of a closed loop with these latencies.
-func (r *Result) littlesLaw(f check.Figures) float64 {
+func (r *Result) littlesLaw(f Figures) float64 {
 	requestMS := f.TTFT.Value + (r.meanOutput-1)*f.TPOT.Value
 	return 1e3 * float64(r.Load.Concurrency) * r.meanOutput / requestMS
 }

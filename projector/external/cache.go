@@ -93,13 +93,13 @@ func (c *Cache) key(batch model.Batch) string {
 // fetch gets an answer from the folder, or from the projector.
 func (c *Cache) fetch(ctx context.Context, key string, batch model.Batch) (model.Estimate, error) {
 	if c.dir == "" {
-		return projector.Price(ctx, c.projector, batch)
+		return projector.Ask(ctx, c.projector, batch)
 	}
 	path := filepath.Join(c.dir, key[:2], key[2:]+".json")
 	if estimate, err := readAnswer(path); err == nil {
 		return estimate, nil // a missing or damaged file is asked for again
 	}
-	estimate, err := projector.Price(ctx, c.projector, batch)
+	estimate, err := projector.Ask(ctx, c.projector, batch)
 	if err != nil {
 		return estimate, err
 	}

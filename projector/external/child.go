@@ -11,8 +11,6 @@ import (
 	"os"
 	"os/exec"
 	"time"
-
-	"stepcheck/projector/process"
 )
 
 // exitGrace is how long a worker has to exit by itself once its input has ended.
@@ -41,7 +39,7 @@ func startChild(args []string, dir string) (*child, error) {
 	}
 	_ = os.Remove(stderr.Name()) // Windows refuses while it is open, so stop tries again
 	// A child outlives the call that starts it.
-	c := &child{cmd: process.Command(context.Background(), args), stderr: stderr, exited: make(chan struct{})}
+	c := &child{cmd: Process(context.Background(), args), stderr: stderr, exited: make(chan struct{})}
 	c.cmd.Dir, c.cmd.Stderr = dir, stderr
 	err = c.start()
 	if err != nil {
@@ -52,7 +50,7 @@ func startChild(args []string, dir string) (*child, error) {
 	c.replies.Buffer(nil, maxOutput)
 	go func() {
 		_ = c.cmd.Wait()
-		_ = process.Kill(c.cmd) // what it left running could hold its output open
+		_ = Kill(c.cmd) // what it left running could hold its output open
 		close(c.exited)
 	}()
 	return c, nil
@@ -164,7 +162,7 @@ func (c *child) kill() {
 	select {
 	case <-c.exited:
 	default:
-		_ = process.Kill(c.cmd)
+		_ = Kill(c.cmd)
 	}
 	_ = c.stdout.Close()
 }

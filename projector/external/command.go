@@ -8,7 +8,6 @@ import (
 	"slices"
 
 	"stepcheck/model"
-	"stepcheck/projector/process"
 )
 
 // maxOutput bounds what a model may print for one batch.
@@ -74,14 +73,14 @@ func (c *Command) run(ctx context.Context, batch model.Batch) (reading, string, 
 	defer cancel()
 	var stdout bounded
 	var stderr tail
-	cmd := process.Command(ctx, c.template.fill(batch))
+	cmd := Process(ctx, c.template.fill(batch))
 	cmd.Dir, cmd.Stdout, cmd.Stderr = c.options.Dir, &stdout, &stderr
 	err := cmd.Start()
 	if err != nil {
 		return reading{}, "", startError(err)
 	}
 	err = cmd.Wait()
-	_ = process.Kill(cmd) // whatever it left running
+	_ = Kill(cmd) // whatever it left running
 	var found reading
 	switch {
 	case len(stdout) > maxOutput:

@@ -21,7 +21,6 @@ import (
 	"stepcheck/model/deploy"
 	"stepcheck/projector"
 	"stepcheck/projector/external"
-	"stepcheck/projector/process"
 	"stepcheck/projector/target"
 )
 
@@ -112,7 +111,7 @@ func (p *Projector) told(settings map[string]string) (pairs []string) {
 }
 
 func (f Flags) newProgram(line string, settings map[string]string) (p program, err error) {
-	args, err := process.Split(line)
+	args, err := external.Split(line)
 	if err != nil {
 		return nil, err
 	}

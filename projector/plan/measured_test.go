@@ -18,18 +18,17 @@ import (
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 	"stepcheck/projector/target"
-	"stepcheck/report/check"
 	"stepcheck/testdata/need"
 )
 
 // A run is a closed loop at one TP and concurrency.
 type run struct {
 	tp int
-	check.Result
+	benchmarks.Played
 }
 
 // bestPerGPU returns the run with the most output tokens for each GPU under a limit on TPOT, and that figure.
-func bestPerGPU(runs []run, limitMs float64, figures func(run) check.Figures) (best run, perGPU float64) {
+func bestPerGPU(runs []run, limitMs float64, figures func(run) benchmarks.Figures) (best run, perGPU float64) {
 	for _, r := range runs {
 		f := figures(r)
 		if rate := f.Throughput.Value / float64(r.tp); f.TPOT.Value <= limitMs && rate > perGPU {
@@ -48,7 +47,7 @@ func TestModelPicksTheMeasuredTP(t *testing.T) {
 		setup := fmt.Sprint(r.Settings.Device, " ", r.Settings.WeightBits, " ", r.Labels["isl"], "/", r.Labels["osl"])
 		setups[setup] = append(setups[setup], run{cmp.Or(r.Settings.TP, 1), played[i]})
 	}
-	measured, projected := func(r run) check.Figures { return r.Measured }, func(r run) check.Figures { return r.Projected }
+	measured, projected := func(r run) benchmarks.Figures { return r.Measured }, func(r run) benchmarks.Figures { return r.Projected }
 	var cases, right int
 	for setup, runs := range setups {
 		for _, limitMs := range []float64{10, 15, 20, 25, 30, 40, 50, 75, 100} {

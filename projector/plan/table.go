@@ -63,7 +63,7 @@ func (t *table) at(ctx context.Context, p point) (float64, error) {
 	}
 	tokens, keys := p[0], p[1]
 	batch := slices.Repeat(model.Batch{{Context: p[3], Tokens: p[4], Decoding: true}}, p[2])
-	estimate, err := projector.Price(ctx, t.model, append(batch, prefills(tokens, 2*keys, 0)...))
+	estimate, err := projector.Ask(ctx, t.model, append(batch, prefills(tokens, 2*keys, 0)...))
 	if err == nil {
 		t.seconds[p] = estimate.Seconds
 	}

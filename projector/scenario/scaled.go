@@ -26,6 +26,6 @@ func (s scaled) Project(ctx context.Context, batch model.Batch) (model.Estimate,
 }
 
 func (s scaled) ProjectWithPeers(ctx context.Context, batch model.Batch, peers []model.Batch) (model.Estimate, error) {
-	e, err := projector.WithPeers(ctx, s.Projector, batch, peers)
+	e, err := projector.Ask(ctx, s.Projector, batch, peers...)
 	return model.Estimate{Seconds: e.Seconds * s.factor, Extrapolated: e.Extrapolated}, err
 }

@@ -14,31 +14,8 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/document"
 	"stepcheck/model/human"
+	"stepcheck/projector/benchmarks"
 )
-
-// Figures are what a serving benchmark reports of one run.
-type Figures struct {
-	TPOT       model.Optional[float64] `json:"tpot_ms"`
-	TTFT       model.Optional[float64] `json:"ttft_ms"`
-	Throughput model.Optional[float64] `json:"output_tok_s"`
-}
-
-// A Result is one run of a serving benchmark, as measured and as projected.
-type Result struct {
-	Source    model.Position `json:"source"`
-	Device    string         `json:"device"`
-	Model     string         `json:"model"`
-	Measured  Figures        `json:"measured"`
-	Projected Figures        `json:"projected"`
-	Simulated bool           `json:"simulated,omitempty"` // the "measurement" is not one
-	InSample  bool           `json:"in_sample,omitempty"` // the model was calibrated on its file and deployment
-
-	// Experiment is equal for results that differ only in their device. Two such give a speed-up.
-	Experiment string            `json:"-"`
-	Labels     map[string]string `json:"-"` // what errors can be grouped by
-	Projector  string            `json:"-"`
-	Err        error             `json:"-"` // it could not be projected
-}
 
 // ResultOptions say what results are held to.
 type ResultOptions struct {
@@ -53,10 +30,10 @@ type ResultOptions struct {
 // groups, a phase is a device or a pair of devices, a size is a model, and a step is a result.
 type ResultsReport struct {
 	*Report
-	Winners  Winners      `json:"winners"`
-	Speedups []Speedup    `json:"speedups"`
-	Errors   []LabelError `json:"errors"`
-	Results  []Result     `json:"results"`
+	Winners  Winners             `json:"winners"`
+	Speedups []Speedup           `json:"speedups"`
+	Errors   []LabelError        `json:"errors"`
+	Results  []benchmarks.Played `json:"results"`
 
 	pairs []sample
 	by    []string
@@ -76,13 +53,13 @@ const detailResults model.Detail = "results"
 // A figure is one of Figures.
 type figure struct {
 	key, name, unit string
-	of              func(Figures) model.Optional[float64]
+	of              func(benchmarks.Figures) model.Optional[float64]
 }
 
 var figures = [...]figure{
-	{"tpot", "TPOT", "ms", func(f Figures) model.Optional[float64] { return f.TPOT }},
-	{"ttft", "TTFT", "ms", func(f Figures) model.Optional[float64] { return f.TTFT }},
-	{"throughput", "throughput", "output tokens/s", func(f Figures) model.Optional[float64] { return f.Throughput }},
+	{"tpot", "TPOT", "ms", func(f benchmarks.Figures) model.Optional[float64] { return f.TPOT }},
+	{"ttft", "TTFT", "ms", func(f benchmarks.Figures) model.Optional[float64] { return f.TTFT }},
+	{"throughput", "throughput", "output tokens/s", func(f benchmarks.Figures) model.Optional[float64] { return f.Throughput }},
 }
 
 const speedupKey, speedupName = "speedup", "speed-up"
@@ -96,7 +73,7 @@ type sample struct {
 
 // JudgeResults scores TPOT, TTFT, throughput and the speed-ups in TPOT between devices, and holds
 // each to the limits and the baseline, on the whole and on each device.
-func JudgeResults(results []Result, o ResultOptions) (*ResultsReport, error) {
+func JudgeResults(results []benchmarks.Played, o ResultOptions) (*ResultsReport, error) {
 	err := o.check(results)
 	if err != nil {
 		return nil, err
@@ -119,24 +96,24 @@ func JudgeResults(results []Result, o ResultOptions) (*ResultsReport, error) {
 	r.Report = Judge(runs, o.Baseline)
 	r.Winners, r.Speedups = winners(r.pairs), speedups(r.pairs)
 	r.Errors = labelErrors(results, lo.Uniq(slices.Concat(o.By, usualLabels)))
-	n := lo.CountBy(results, func(r Result) bool { return r.Simulated })
+	n := lo.CountBy(results, func(r benchmarks.Played) bool { return r.Simulated })
 	if n > 0 {
 		r.notef("Simulated, not measured: %s. That proves nothing about a model's accuracy.", human.Plural(n, "result"))
 	}
-	n = lo.CountBy(results, func(r Result) bool { return r.InSample })
+	n = lo.CountBy(results, func(r benchmarks.Played) bool { return r.InSample })
 	if n > 0 {
 		r.notef("The model was fitted on %s, so its error there understates the error on others.", human.Plural(n, "result"))
 	}
 	return r, nil
 }
 
-func (o ResultOptions) check(results []Result) error {
+func (o ResultOptions) check(results []benchmarks.Played) error {
 	keys := append(lo.Map(figures[:], func(f figure, _ int) string { return f.key }), speedupKey)
 	unknown := lo.Without(o.Judged, keys...)
 	if len(unknown) > 0 {
 		return document.Unknown("figure", unknown[0], keys)
 	}
-	labels := lo.UniqKeys(lo.Map(results, func(r Result, _ int) map[string]string { return r.Labels })...)
+	labels := lo.UniqKeys(lo.Map(results, func(r benchmarks.Played, _ int) map[string]string { return r.Labels })...)
 	slices.Sort(labels)
 	unknown = lo.Without(o.By, labels...)
 	if len(unknown) > 0 {
@@ -145,7 +122,7 @@ func (o ResultOptions) check(results []Result) error {
 	return nil
 }
 
-func (f figure) samples(results []Result) (samples []sample) {
+func (f figure) samples(results []benchmarks.Played) (samples []sample) {
 	for _, r := range results {
 		measured := f.of(r.Measured)
 		if measured.Known {
@@ -155,9 +132,9 @@ func (f figure) samples(results []Result) (samples []sample) {
 	return samples
 }
 
-func scoreSamples(name string, samples []sample, results []Result) Score {
+func scoreSamples(name string, samples []sample, results []benchmarks.Played) Score {
 	s := Score{Name: name, Detail: detailResults, Groups: []Group{groupOf(samples, whole, "")}}
-	s.Projector = cmp.Or(lo.Map(results, func(r Result, _ int) string { return r.Projector })...)
+	s.Projector = cmp.Or(lo.Map(results, func(r benchmarks.Played, _ int) string { return r.Projector })...)
 	s.Batches = digestOf(samples, func(s sample) string { return s.device + s.experiment })
 	s.Times = digestOf(samples, func(s sample) string { return fmt.Sprintf("%s %s %.6g", s.device, s.experiment, s.measured) })
 	for device, onDevice := range sorted(lo.GroupBy(samples, func(s sample) string { return s.device })) {
@@ -209,10 +186,10 @@ func compareLabels(a, b string) int {
 var usualLabels = []string{"model", "weights_dtype", "tp", "concurrency", "isl", "engine"}
 
 // labelErrors groups the results by each of the labels that tells some of them apart.
-func labelErrors(results []Result, labels []string) []LabelError {
+func labelErrors(results []benchmarks.Played, labels []string) []LabelError {
 	rows := []LabelError{}
 	for _, label := range labels {
-		byValue := lo.GroupBy(results, func(r Result) string { return r.Labels[label] })
+		byValue := lo.GroupBy(results, func(r benchmarks.Played) string { return r.Labels[label] })
 		if len(byValue) < 2 {
 			continue
 		}

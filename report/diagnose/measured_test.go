@@ -13,6 +13,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
+	"stepcheck/model/sample"
 	"stepcheck/parse"
 	"stepcheck/projector"
 	"stepcheck/report/diagnose"
@@ -62,7 +63,7 @@ func (s site) sample(t testing.TB, log string) *diagnose.Run {
 	}
 	deployment, _ := lo.Must2(model.NewDeployment(lo.Must(model.LookupModel(s.spec.Model)), lo.Must(model.LookupDevice(s.spec.Device)), s.spec))
 	run, reader := &diagnose.Run{Deployment: &deployment}, open()
-	options := projector.Options{Sample: lo.Must(projector.NewBalancedSample(t.Context(), open(), 600))}
+	options := projector.Options{Sample: lo.Must(projector.NewSample(t.Context(), open(), 600, sample.Shares{Balanced: true}))}
 	lo.Must0(projector.Replay(t.Context(), reader, lo.Must(model.NewIdealCost(deployment)), options, run.Add))
 	run.Log = reader.Run()
 	run.Log.Spec = s.spec

@@ -12,7 +12,7 @@ import (
 const Blocks = 10
 
 // A Run is a sample of one log's steps, with a model's estimate of each. It keeps every scored
-// step, so give it the results of a replay with a [projector.NewBalancedSample].
+// step, so give it the results of a replay with a balanced sample.
 type Run struct {
 	Log        model.Run         // with the deployment as it was named
 	Projector  string            // its name

@@ -34,7 +34,7 @@ func (r *Run) Probe(ctx context.Context, p projector.Projector) {
 	r.probes = map[string]point{}
 	for _, probe := range probes {
 		batch := slices.Repeat(model.Batch{probe.Request}, probe.requests)
-		estimate, err := projector.Price(ctx, p, batch)
+		estimate, err := projector.Ask(ctx, p, batch)
 		if err == nil {
 			r.probes[probe.workload] = newPoint(r, Step{Batch: batch, Estimate: estimate})
 		}

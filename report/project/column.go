@@ -75,7 +75,7 @@ func (c *column) probe(ctx context.Context, block []entry) error {
 		t := &c.phases[e.phase]
 		t.probed += e.probe * c.answers[i].Seconds
 		for resource, p := range [...]projector.Projector{c.Doubled.FLOPs, c.Doubled.Bandwidth, c.Doubled.Link} {
-			estimate, err := projector.WithPeers(ctx, p, e.batch, e.peers)
+			estimate, err := projector.Ask(ctx, p, e.batch, e.peers...)
 			if err != nil {
 				return err
 			}

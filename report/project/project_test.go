@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"stepcheck/model"
+	"stepcheck/model/sample"
 	"stepcheck/projector"
 	"stepcheck/report/project"
 )
@@ -135,13 +136,13 @@ func TestTheSourceMayCostLeast(t *testing.T) {
 
 // The sample is one decode and one prefill, though the run has nine decodes to each prefill.
 func TestASampleDoesNotFavourARarePhase(t *testing.T) {
-	sample, err := projector.NewSample(t.Context(), &log{n: 100}, 2)
+	chosen, err := projector.NewSample(t.Context(), &log{n: 100}, 2, sample.Shares{})
 	if err != nil {
 		t.Fatal(err)
 	}
 	study := project.Study{
 		Source: project.Target{Projector: chip{0.01, 0.001}}, Targets: []project.Target{{Projector: chip{0.01, 0}}},
-		Options: projector.Options{Sample: sample},
+		Options: projector.Options{Sample: chosen},
 	}
 	p, err := study.Run(t.Context(), &log{n: 100})
 	if err != nil {

@@ -150,7 +150,7 @@ func (s *sums) project(ctx context.Context) error {
 		for lane := range lanes {
 			group.Go(func() error {
 				for i := lane * len(s.block) / lanes; i < (lane+1)*len(s.block)/lanes && ctx.Err() == nil; i++ {
-					c.answers[i].Estimate, c.answers[i].err = projector.WithPeers(ctx, c.Projector, s.block[i].batch, s.block[i].peers)
+					c.answers[i].Estimate, c.answers[i].err = projector.Ask(ctx, c.Projector, s.block[i].batch, s.block[i].peers...)
 				}
 				return ctx.Err()
 			})

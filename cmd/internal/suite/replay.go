@@ -5,8 +5,6 @@ import (
 	"errors"
 	"math"
 
-	"github.com/samber/lo"
-
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
 	"stepcheck/model"
@@ -88,7 +86,7 @@ func (r *Replay) Run(ctx context.Context, deliver func(*projector.Result) error)
 	options := projector.Options{Parallel: r.Projector.Parallel}
 	if r.run.Sample > 0 {
 		var err error
-		options.Sample, err = lo.Ternary(r.run.Balanced, projector.NewBalancedSample, projector.NewSample)(ctx, r.Log, r.run.Sample)
+		options.Sample, err = projector.NewSample(ctx, r.Log, r.run.Sample, r.run.Shares)
 		if err != nil {
 			return err
 		}

@@ -11,6 +11,7 @@ import (
 
 	"stepcheck/cmd/internal/input"
 	"stepcheck/model/deploy"
+	"stepcheck/model/sample"
 	"stepcheck/projector/perfmodel"
 )
 
@@ -40,8 +41,8 @@ type Run struct {
 	// Informational marks a run that check reports but that cannot fail it.
 	Informational bool `yaml:"informational,omitempty"`
 
-	// Balanced makes the sample one for fitting a model, as projector.NewBalancedSample does.
-	Balanced bool `yaml:"-"`
+	// Shares say how the sample is shared among the phases.
+	Shares sample.Shares `yaml:"-"`
 }
 
 // Args name a command's runs: LOG... or --suite FILE.

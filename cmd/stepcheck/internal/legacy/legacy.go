@@ -15,7 +15,6 @@ import (
 	"stepcheck/model"
 	"stepcheck/projector"
 	"stepcheck/projector/external"
-	"stepcheck/projector/process"
 )
 
 // arguments are what the script puts after the model's program, quoted as it prints them.
@@ -52,7 +51,7 @@ func New(o Options) (*Script, error) {
 	if !strings.Contains(template, "{context") && !strings.Contains(template, "{tokens") {
 		template += arguments
 	}
-	args, err := process.Split(template)
+	args, err := external.Split(template)
 	if err != nil {
 		return nil, err
 	}

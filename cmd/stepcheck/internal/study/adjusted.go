@@ -25,7 +25,7 @@ func (a adjusted) Project(ctx context.Context, batch model.Batch) (model.Estimat
 }
 
 func (a adjusted) ProjectWithPeers(ctx context.Context, batch model.Batch, peers []model.Batch) (model.Estimate, error) {
-	e, err := projector.WithPeers(ctx, a.Projector, batch, peers)
+	e, err := projector.Ask(ctx, a.Projector, batch, peers...)
 	factor := a.factors[0]
 	if a.factors != same {
 		factor = a.factors[batch.Totals().Phase()]

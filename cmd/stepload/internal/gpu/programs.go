@@ -14,7 +14,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/parse/telemetry"
-	"stepcheck/projector/process"
+	"stepcheck/projector/external"
 )
 
 // dcgmiSource asks for power as field 155, which every release of DCGM has.
@@ -93,7 +93,7 @@ func milliseconds(d time.Duration) string { return strconv.FormatInt(d.Milliseco
 // program is a source that prints a line for each sample.
 func program(parse func(line string) (telemetry.Sample, bool), args ...string) source {
 	return source{name: args[0], run: func(ctx context.Context, emit func(telemetry.Sample)) error {
-		cmd := process.Command(ctx, args)
+		cmd := external.Process(ctx, args)
 		output, err := cmd.StdoutPipe()
 		if err != nil {
 			return err
@@ -117,7 +117,7 @@ func program(parse func(line string) (telemetry.Sample, bool), args ...string) s
 				said = fmt.Sprintf(" after printing %.200q", line)
 			}
 		}
-		_ = process.Kill(cmd) // it may only have closed its output
+		_ = external.Kill(cmd) // it may only have closed its output
 		return fmt.Errorf("%w%s", cmp.Or(cmd.Wait(), errors.New("it exited")), said)
 	}}
 }

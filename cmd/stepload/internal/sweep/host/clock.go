@@ -10,7 +10,7 @@ import (
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/stepload/internal/gpu"
-	"stepcheck/projector/process"
+	"stepcheck/projector/external"
 )
 
 // LockClock locks the clock of the GPUs, or of all if none is named, with smi: nvidia-smi,
@@ -44,7 +44,7 @@ func LockClock(smi []string, gpus []int, mhz int) (restore func() error, err err
 func runSMI(args []string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
-	output, err := process.Command(ctx, args).CombinedOutput()
+	output, err := external.Process(ctx, args).CombinedOutput()
 	said := strings.Join(strings.Fields(string(output)), " ")
 	if err == nil && strings.Contains(strings.ToLower(said), "not supported") {
 		err = errors.New("refused") // nvidia-smi makes a warning of it, and exits with 0

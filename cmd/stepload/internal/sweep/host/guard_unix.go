@@ -10,13 +10,13 @@ import (
 	"strconv"
 	"time"
 
-	"stepcheck/projector/process"
+	"stepcheck/projector/external"
 )
 
 // guard has args run if this process ends, in whatever way, before it has called release.
 // A shell waits for a line on a pipe, which the kernel closes even after a SIGKILL.
 func guard(args ...string) (release func(), err error) {
-	cmd := process.Command(context.Background(), append([]string{"/bin/sh", "-c", `read -r released || exec "$@"`, "stepload-guard"}, args...))
+	cmd := external.Process(context.Background(), append([]string{"/bin/sh", "-c", `read -r released || exec "$@"`, "stepload-guard"}, args...))
 	pipe, err := cmd.StdinPipe()
 	if err == nil {
 		err = cmd.Start()

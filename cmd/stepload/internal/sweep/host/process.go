@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"stepcheck/projector/process"
+	"stepcheck/projector/external"
 )
 
 // A Process is a running server, with all that it has started.
@@ -30,7 +30,7 @@ func Start(args, env []string, log string, grace time.Duration) (*Process, error
 		return nil, err
 	}
 	defer output.Close() // the server has its own copy
-	cmd := process.Command(context.Background(), args)
+	cmd := external.Process(context.Background(), args)
 	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), env...), output, output
 	err = cmd.Start()
 	if err != nil {
@@ -58,10 +58,10 @@ func (p *Process) Life() context.Context { return p.life }
 func (p *Process) Stop() {
 	const killWait = 30 * time.Second // freeing a large model's memory takes a while
 	defer p.release()
-	if process.Terminate(p.cmd) == nil && p.goneWithin(p.grace) {
+	if external.Terminate(p.cmd) == nil && p.goneWithin(p.grace) {
 		return
 	}
-	_ = process.Kill(p.cmd) // there may be nothing left
+	_ = external.Kill(p.cmd) // there may be nothing left
 	p.goneWithin(killWait)
 }
 

@@ -15,7 +15,7 @@ import (
 	"stepcheck/cmd/stepload/internal/gpu"
 	"stepcheck/cmd/stepload/internal/recorder"
 	"stepcheck/model/deploy"
-	"stepcheck/projector/process"
+	"stepcheck/projector/external"
 )
 
 // What the sweep fills into a server's command, environment and URL at each start.
@@ -106,7 +106,7 @@ func (c *Command) UnmarshalYAML(node *yaml.Node) (err error) {
 	if node.Kind != yaml.ScalarNode {
 		return node.Decode((*[]string)(c))
 	}
-	*c, err = process.Split(node.Value)
+	*c, err = external.Split(node.Value)
 	if err != nil {
 		return fmt.Errorf("line %d: %w", node.Line, err)
 	}

@@ -1,4 +1,4 @@
-package process_test
+package external_test
 
 import (
 	"fmt"
@@ -6,11 +6,11 @@ import (
 	"strings"
 	"testing"
 
-	"stepcheck/projector/process"
+	"stepcheck/projector/external"
 )
 
 func ExampleSplit() {
-	args, err := process.Split(`python3 "my model.py" -v '0.3 0.8' $HOME`)
+	args, err := external.Split(`python3 "my model.py" -v '0.3 0.8' $HOME`)
 	fmt.Printf("%q %v\n", args, err)
 	// Output: ["python3" "my model.py" "-v" "0.3 0.8" "$HOME"] <nil>
 }
@@ -25,7 +25,7 @@ func TestSplit(t *testing.T) {
 		"a \\\n  b c\\\nd":          {"a", "b", "cd"},
 		`sh -c 'a | b' "|" 2 12`:    {"sh", "-c", "a | b", "|", "2", "12"},
 	} {
-		if got, err := process.Split(line); err != nil || !slices.Equal(got, want) {
+		if got, err := external.Split(line); err != nil || !slices.Equal(got, want) {
 			t.Errorf("Split(%q) = %q, %v; want %q", line, got, err, want)
 		}
 	}
@@ -33,7 +33,7 @@ func TestSplit(t *testing.T) {
 		" ": "empty", `a "b`: "never closed", "a | b": "needs a shell", "a 2>&1": "needs a shell",
 		"a >x": "needs a shell", "a && b": "needs a shell", "a &": "needs a shell",
 	} {
-		if _, err := process.Split(line); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := external.Split(line); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("Split(%q): error %v, want %q", line, err, want)
 		}
 	}

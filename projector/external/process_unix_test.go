@@ -1,6 +1,6 @@
 //go:build unix
 
-package process_test
+package external_test
 
 import (
 	"context"
@@ -9,19 +9,19 @@ import (
 	"os/exec"
 	"testing"
 
-	"stepcheck/projector/process"
+	"stepcheck/projector/external"
 )
 
 func TestTheWholeGroupEnds(t *testing.T) {
 	for name, end := range map[string]func(*exec.Cmd, context.CancelFunc) error{
 		"context":   func(_ *exec.Cmd, cancel context.CancelFunc) error { cancel(); return nil }, //nolint:unparam // the others can fail
-		"Terminate": func(cmd *exec.Cmd, _ context.CancelFunc) error { return process.Terminate(cmd) },
-		"Kill":      func(cmd *exec.Cmd, _ context.CancelFunc) error { return process.Kill(cmd) },
+		"Terminate": func(cmd *exec.Cmd, _ context.CancelFunc) error { return external.Terminate(cmd) },
+		"Kill":      func(cmd *exec.Cmd, _ context.CancelFunc) error { return external.Kill(cmd) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
-			cmd := process.Command(ctx, []string{"sh", "-c", "(echo; sleep 30; echo survived) & wait"})
+			cmd := external.Process(ctx, []string{"sh", "-c", "(echo; sleep 30; echo survived) & wait"})
 			output, theirs, err := os.Pipe()
 			if err != nil {
 				t.Fatal(err)
