@@ -35,7 +35,7 @@ func (r *Result) play(ctx context.Context, server scenario.Server, steps func(*m
 	}
 	workload, err := r.Workload(ctx)
 	if err != nil {
-		return check.Figures{}, err
+		return Figures{}, err
 	}
 	job := scenario.Job{Workload: workload, NoITL: true}
 	if steps != nil {
