@@ -6,14 +6,18 @@
 package parse
 
 import (
+	"cmp"
+	"errors"
+	"fmt"
 	"io"
+	"maps"
 
 	"stepcheck/model"
-	"stepcheck/parse/internal/format"
+	"stepcheck/parse/internal/stream"
 )
 
 // ErrNoSteps is wrapped by the error for a log that yields no step at all.
-var ErrNoSteps = format.ErrNoSteps
+var ErrNoSteps = errors.New("no steps")
 
 // Options say how to read a log. The zero value detects everything.
 type Options struct {
@@ -39,41 +43,251 @@ type Options struct {
 	NextPart func() (r io.Reader, name string, err error)
 }
 
-// A Format is a kind of log that can be read.
-type Format struct {
-	Name        string       `json:"name"`
-	Description string       `json:"description"`
-	Detail      model.Detail `json:"detail"`
-	Clocks      []string     `json:"clocks"` // the timers to choose from, best first
-}
-
-// Formats lists the formats that NewReader reads.
-func Formats() (list []Format) {
-	for _, f := range format.All() {
-		list = append(list, Format(f))
-	}
-	return list
-}
-
 // A Reader yields the steps of one log. It is not safe for concurrent use.
-type Reader struct{ steps *format.Reader }
+type Reader struct {
+	log     *log
+	format  format
+	decoder decoder
+	ended   bool
+	steps   int
+	elapsed elapsed
+}
 
 // NewReader reads r up to its first steps, to learn the format, the clock and the deployment.
 func NewReader(r io.Reader, options Options) (*Reader, error) {
-	steps, err := format.NewReader(r, format.Options(options))
+	l := &log{options: options, run: model.Run{Name: options.Name}, warned: map[string]bool{}}
+	reader := &Reader{log: l}
+	err := l.setInput(r)
+	if err == nil {
+		err = reader.openPart()
+	}
+	for errors.Is(err, ErrNoSteps) && options.NextPart != nil {
+		if !l.nextPart(err) {
+			return nil, cmp.Or(l.err, fmt.Errorf("%w in any of the logs", ErrNoSteps))
+		}
+		l.run.Name = l.options.Name
+		err = reader.openPart()
+	}
 	if err != nil {
 		return nil, err
 	}
-	return &Reader{steps}, nil
+	return reader, nil
+}
+
+func (l *log) setInput(r io.Reader) error {
+	decoded, err := stream.Decode(r)
+	if err != nil {
+		return l.errorAt(0, err)
+	}
+	l.scanner = stream.NewScanner(decoded)
+	return nil
+}
+
+// openPart reads the input up to its first steps, and chooses their decoder.
+func (r *Reader) openPart() error {
+	candidates, err := r.log.candidates()
+	if err == nil {
+		r.format, err = r.log.detect(candidates)
+	}
+	if err == nil {
+		r.decoder, err = r.log.open(r.format)
+	}
+	return err
 }
 
 // Read fills step with the next usable step, reusing its slices. It returns io.EOF after
 // the last one, or an error that wraps ErrNoSteps if there was none.
-func (r *Reader) Read(step *model.Step) error { return r.steps.Read(step) }
+func (r *Reader) Read(step *model.Step) error {
+	l := r.log
+	for l.head == l.tail {
+		if l.err != nil {
+			return l.err
+		}
+		l.clearQueue()
+		r.advance()
+	}
+	next := &l.queue[l.head]
+	l.head++
+	r.elapsed.add(next)
+	batch, ids := step.Batch, step.IDs
+	*step = next.Step
+	next.Batch, next.IDs = batch, ids // the two trade their slices, which spares a copy
+	step.Iteration = r.steps
+	r.steps++
+	return nil
+}
+
+func (r *Reader) advance() {
+	l := r.log
+	if r.ended {
+		l.err = io.EOF
+		if r.steps == 0 {
+			l.err = l.noUsableStep()
+		}
+		return
+	}
+	err := l.decode(r.decoder)
+	if err == nil || !l.endsInput(err) || r.joinNext() {
+		return
+	}
+	r.ended = true
+	r.finishDecoder()
+	for _, e := range l.perEngine {
+		l.judgeSpan(&e.span)
+	}
+}
+
+func (r *Reader) finishDecoder() {
+	if r.decoder.finish != nil {
+		r.decoder.finish()
+	}
+	r.decoder = decoder{}
+}
 
 // Run returns what the log says of itself, and the counts of what has been left out so far.
-func (r *Reader) Run() model.Run { return r.steps.Run() }
+func (r *Reader) Run() model.Run {
+	run := r.log.run
+	run.SkippedFor = maps.Clone(run.SkippedFor)
+	maps.DeleteFunc(run.SkippedFor, func(_ string, n int) bool { return n == 0 })
+	return run
+}
 
 // Elapsed returns the seconds from the first step to the one last read. It goes by the log's
 // timestamps, which may be whole seconds; a log without any is taken to have had no pauses.
-func (r *Reader) Elapsed() float64 { return r.steps.Elapsed() }
+func (r *Reader) Elapsed() float64 { return r.elapsed.offset + r.elapsed.seconds }
+
+type elapsed struct {
+	offset  float64 // that earlier parts took, whose timestamps this one does not go on from
+	seconds float64
+	file    string
+	first   model.Optional[float64] // the first step's timestamp
+	busy    map[int]float64         // by engine
+}
+
+func (e *elapsed) add(step *queued) {
+	if step.Source.File != e.file && (step.logged.Known != e.first.Known || step.logged.Value < e.first.Value+e.seconds && e.first.Known) {
+		*e = elapsed{offset: e.offset + e.seconds}
+	}
+	e.file = step.Source.File
+	if step.logged.Known {
+		e.first = model.Some(e.first.Or(step.logged.Value))
+		e.seconds = step.logged.Value - e.first.Value
+	} else if !e.first.Known {
+		if e.busy == nil {
+			e.busy = map[int]float64{}
+		}
+		e.seconds = e.busy[step.Engine]
+		e.busy[step.Engine] = e.seconds + step.Seconds
+	}
+}
+
+func (l *log) noUsableStep() error {
+	if l.run.Skipped == 0 && l.run.Idle == 0 {
+		return l.errorAt(0, fmt.Errorf("%w: %s", ErrNoSteps, endsEarly))
+	}
+	err := fmt.Errorf("%w can be used (%d idle, %d skipped)", ErrNoSteps, l.run.Idle, l.run.Skipped)
+	if l.run.Skipped > 0 {
+		err = fmt.Errorf("%w; the first, at line %d: %s", err, l.firstSkip.Line, l.firstSkip.Message)
+	}
+	return l.errorAt(0, err)
+}
+
+// nextPart makes the next part the input, and reports whether there is one. noSteps, if not
+// nil, says why the part before had no steps: one of several may have none.
+func (l *log) nextPart(noSteps error) bool {
+	if noSteps != nil && l.err == nil && l.options.Warn != nil {
+		l.err = l.options.Warn(model.Warning{Kind: "part without steps", Message: noSteps.Error()})
+	}
+	if l.err != nil || l.options.NextPart == nil {
+		return false
+	}
+	r, name, err := l.options.NextPart()
+	if errors.Is(err, io.EOF) {
+		return false
+	}
+	l.options.Name, l.err, l.lastLines, l.startup.clues = name, err, nil, clues{}
+	if err == nil {
+		l.err = l.setInput(r)
+	}
+	l.startPart()
+	return l.err == nil
+}
+
+// joinNext goes on to the next part that has steps, and reports whether there is one.
+func (r *Reader) joinNext() bool {
+	l, before := r.log, r.log.scanner
+	var noSteps error
+	for l.nextPart(noSteps) {
+		if r.decoder.record != nil && r.continues(before) {
+			if r.decoder.resume != nil {
+				r.decoder.resume()
+			}
+			return true
+		}
+		noSteps = r.reopen()
+		if !errors.Is(noSteps, ErrNoSteps) {
+			l.err = cmp.Or(l.err, noSteps)
+			return true
+		}
+	}
+	return false
+}
+
+// continues reports whether the new part goes on with the log of the part before, as after a
+// rotation. Its decoder then reads on, so that a step may span the two.
+func (r *Reader) continues(before *stream.Scanner) bool {
+	const enough = 3 // steps
+	l := r.log
+	l.scanner.ContinueFrom(before)
+	candidates, _ := l.candidates() // the first part had them too
+	best, seen, inside := len(candidates), 0, false
+	for record := range l.scanner.Ahead() {
+		i := claimant(candidates, record)
+		if i < 0 && seen == 0 && startsServer(record.Text) {
+			return false
+		}
+		inside = inside || r.format.message(record.Text) >= 0
+		if i >= 0 && candidates[i].starts(record.Text) || i >= 0 && candidates[i].whole {
+			best = min(best, i)
+			seen++
+		}
+		if seen > 2*enough || seen > 0 && candidates[best].sure {
+			break
+		}
+	}
+	if seen == 0 {
+		return inside && !r.format.sure
+	}
+	// The end of an xpu step looks like a scheduler's.
+	return candidates[best].Name == r.format.Name || seen == 1 && r.format.Name == "xpu" && candidates[best].Name == "scheduler"
+}
+
+func startsServer(line []byte) bool {
+	return stream.Has(line, keyArguments) || stream.Has(line, keyBanner)
+}
+
+// reopen reads the new part as a log of its own, which must be fit to join the run.
+func (r *Reader) reopen() error {
+	l := r.log
+	l.scanner.JSON = false
+	l.scanner.Prepare(nil)
+	r.finishDecoder()
+	first := l.run
+	l.startup, l.held = startup{}, 0
+	l.run.Format, l.run.Clock, l.run.Detail, l.run.Spec = "", "", "", model.Spec{}
+	l.loseTrack()
+	err := r.openPart()
+	next := l.run
+	l.run.Format, l.run.Clock, l.run.Detail, l.run.Spec = first.Format, first.Clock, first.Detail, first.Spec
+	switch name := l.options.Name; {
+	case err != nil:
+		return err
+	case next.Clock != first.Clock:
+		return fmt.Errorf("cannot join %s, timed by the %s clock, to %s, timed by the %s clock: a run has one clock", name, next.Clock, first.Name, first.Clock)
+	case next.Detail != first.Detail:
+		return fmt.Errorf("cannot join %s, whose detail is %s, to %s, whose detail is %s", name, next.Detail, first.Name, first.Detail)
+	case next.Spec.Model != "" && first.Spec.Model != "" && !sameDeployment(next.Spec, first.Spec):
+		l.warn(0, "another deployment", "the log names another deployment than %s, whose deployment is used for all steps", first.Name)
+	}
+	return nil
+}

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"stepcheck/model"
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 	"stepcheck/projector"
 	"stepcheck/report"
 )
@@ -289,7 +289,7 @@ func TestInterferenceAdvisesASmallerBudget(t *testing.T) {
 
 // readings returns a second's readings for 200 s from start, of a GPU that is throttled
 // from a given second on, and of another that is idle.
-func readings(t *testing.T, start float64, throttledFrom int) *telemetry.Reader {
+func readings(t *testing.T, start float64, throttledFrom int) *parse.TelemetryReader {
 	t.Helper()
 	file := "time_s,gpu,power_w,gpu_temp_c,sm_clock_mhz,gpu_util_pct,throttle\n"
 	for second := range 200 {
@@ -299,7 +299,7 @@ func readings(t *testing.T, start float64, throttledFrom int) *telemetry.Reader 
 		}
 		file += fmt.Sprintf("%.1f,0,%s\n%.1[1]f,1,20,30,210,0,idle\n", start+float64(second), state)
 	}
-	r, err := telemetry.NewReader(strings.NewReader(file), "gpu.csv")
+	r, err := parse.NewTelemetryReader(strings.NewReader(file), "gpu.csv")
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -15,7 +15,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 	"stepcheck/projector"
 	"stepcheck/projector/load/requests"
 	"stepcheck/report/internal/perfetto"
@@ -47,7 +47,7 @@ type Options struct {
 	Scattered bool
 
 	// Telemetry, if not nil, is read by Finish and laid over the run.
-	Telemetry *telemetry.Reader
+	Telemetry *parse.TelemetryReader
 
 	// Window, if positive, limits the figures and findings to each engine's last stretch of
 	// step time. The files with a row for each step or request still have them all.

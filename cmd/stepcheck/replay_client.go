@@ -10,7 +10,7 @@ import (
 	"unicode"
 
 	"stepcheck/cmd/internal/input"
-	"stepcheck/projector/load/dataset"
+	"stepcheck/parse/table"
 	"stepcheck/projector/load/record"
 	"stepcheck/report"
 )
@@ -23,7 +23,7 @@ func readClientTimes(ctx context.Context, path string) (clientTimes, error) {
 	if input.IsFolder(path) {
 		path = filepath.Join(path, "requests.jsonl")
 	}
-	file, err := dataset.Open(ctx, path)
+	file, err := table.Open(ctx, path)
 	if err != nil {
 		return nil, fmt.Errorf("--requests takes the folder of a stepload run: %w", err)
 	}

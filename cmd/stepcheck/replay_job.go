@@ -15,7 +15,7 @@ import (
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/cmd/stepcheck/internal/monitor"
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/report"
 )
@@ -98,7 +98,7 @@ func (j *replayJob) replay(ctx context.Context, run suite.Run, prefix string) (_
 			return nil, fmt.Errorf("cannot read the telemetry: %w", err)
 		}
 		defer file.Close()
-		options.Telemetry, err = telemetry.NewReader(file, j.Telemetry)
+		options.Telemetry, err = parse.NewTelemetryReader(file, j.Telemetry)
 		if err == nil {
 			err = perfmodel.Warn(j.env.Warnings(run.Input.Strict).Add).All(options.Telemetry.Warnings())
 		}

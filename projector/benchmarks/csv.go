@@ -17,8 +17,8 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/deploy"
 	"stepcheck/model/document"
+	"stepcheck/parse/table"
 	"stepcheck/projector/load"
-	"stepcheck/projector/load/dataset"
 )
 
 var figureColumns = []string{"tpot_ms", "ttft_ms", "output_tok_s"}
@@ -32,14 +32,14 @@ var otherNames = map[string][]string{
 
 // A row reads the cells of a table's current row by name, and keeps the first fault.
 type row struct {
-	dataset.Entry
+	table.Entry
 	columns map[string]int // of every name that has been asked for; -1 if the table lacks it
 	err     error
 }
 
 func newRow() *row { return &row{columns: map[string]int{}} }
 
-func (f *file) readCSV(source *dataset.File) ([]Result, error) {
+func (f *file) readCSV(source *table.File) ([]Result, error) {
 	rows, err := source.Table(figureColumns, f.numberFormat, f.warnf)
 	if err != nil {
 		return nil, fmt.Errorf("%w; results are a CSV with tpot_ms, ttft_ms or output_tok_s, or the JSON of vllm bench serve or stepload", err)

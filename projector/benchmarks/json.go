@@ -15,8 +15,8 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/deploy"
 	"stepcheck/model/document"
+	"stepcheck/parse/table"
 	"stepcheck/projector/load"
-	"stepcheck/projector/load/dataset"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
 )
@@ -68,7 +68,7 @@ func (n number) isInfinite() bool { return math.IsInf(float64(n), 1) }
 const maxObject = 1 << 30
 
 // readJSON reads one object, a list of them, or several as --append-result writes them.
-func (f *file) readJSON(source *dataset.File) (results []Result, err error) {
+func (f *file) readJSON(source *table.File) (results []Result, err error) {
 	objects := source.JSON(maxObject)
 	for err == nil {
 		var r Result
@@ -84,7 +84,7 @@ func (f *file) readJSON(source *dataset.File) (results []Result, err error) {
 	return results, nil
 }
 
-func (f *file) next(objects dataset.Reader) (Result, error) {
+func (f *file) next(objects table.Entries) (Result, error) {
 	err := objects.Next()
 	if err != nil {
 		return Result{}, err
@@ -106,7 +106,7 @@ func (f *file) next(objects dataset.Reader) (Result, error) {
 	return r, cmp.Or(r.takeLengths(s), r.takeMetadata(object, f.warnf))
 }
 
-func summaryOf(object dataset.Entry) (s summary, err error) {
+func summaryOf(object table.Entry) (s summary, err error) {
 	at, err := object.Find("schema")
 	if object.Has(at) {
 		err = document.CheckSchema(object.Text(at), metrics.Schema)
@@ -176,7 +176,7 @@ func (r *Result) takeLengths(s summary) error {
 }
 
 // takeMetadata reads the pairs of --metadata, which both programs write as text at the top level.
-func (r *Result) takeMetadata(object dataset.Entry, warnf func(string, ...any)) error {
+func (r *Result) takeMetadata(object table.Entry, warnf func(string, ...any)) error {
 	pairs := newRow()
 	pairs.Entry = object.Filter(func(i int) bool {
 		isSetting := slices.Contains(deploy.Keys(), strings.ReplaceAll(object.Keys[i], "_", "-"))

@@ -11,7 +11,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/document"
-	"stepcheck/projector/load/dataset"
+	"stepcheck/parse/table"
 	"stepcheck/projector/perfmodel"
 )
 
@@ -91,7 +91,7 @@ func (f *file) warnf(format string, args ...any) {
 }
 
 func (f *file) read(ctx context.Context) ([]Result, error) {
-	source, err := dataset.Open(ctx, f.path)
+	source, err := table.Open(ctx, f.path)
 	if err != nil {
 		return nil, fmt.Errorf("cannot read the results: %w", err)
 	}

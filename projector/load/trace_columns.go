@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"stepcheck/model/document"
-	"stepcheck/projector/load/dataset"
+	"stepcheck/parse/table"
 )
 
 // A role is what a trace's column, or a key of its JSON, means.
@@ -120,9 +120,9 @@ func cutUnit(name string) (base, unit string) {
 	return name, ""
 }
 
-func (m traceMap) find(e dataset.Entry) (c columns, err error) {
+func (m traceMap) find(e table.Entry) (c columns, err error) {
 	c.keys = e.Keys
-	bare := dataset.Entry{Keys: slices.Clone(e.Keys)}
+	bare := table.Entry{Keys: slices.Clone(e.Keys)}
 	for i, key := range e.Keys {
 		bare.Keys[i], _ = cutUnit(key)
 	}
@@ -144,7 +144,7 @@ func (m traceMap) find(e dataset.Entry) (c columns, err error) {
 }
 
 // unused returns the keys that look as if they had the role, and are not read.
-func (c *columns) unused(e dataset.Entry, r role) (keys []string) {
+func (c *columns) unused(e table.Entry, r role) (keys []string) {
 	like := roles[r].like
 	if c.at[r] >= 0 {
 		like = nil // only a rival name counts
@@ -160,11 +160,11 @@ func (c *columns) unused(e dataset.Entry, r role) (keys []string) {
 var notTime = regexp.MustCompile(`id$|idx|index|^(n|row|turn)?$|^unnamed|tok|len`)
 
 // possibleTimes returns, for an entry that has no time, the unread keys that hold a number or a date.
-func (c *columns) possibleTimes(e dataset.Entry) (keys []string) {
+func (c *columns) possibleTimes(e table.Entry) (keys []string) {
 	for i, key := range e.Keys {
 		_, isNumber := document.ParseNumber(strings.ReplaceAll(e.Text(i), ",", "."), '.', "")
 		_, isDate := document.ParseDate(e.Text(i))
-		if (isNumber || isDate) && c.at[timeRole] < 0 && !slices.Contains(c.at[:], i) && !notTime.MatchString(dataset.Fold(key)) {
+		if (isNumber || isDate) && c.at[timeRole] < 0 && !slices.Contains(c.at[:], i) && !notTime.MatchString(table.Fold(key)) {
 			keys = append(keys, key)
 		}
 	}

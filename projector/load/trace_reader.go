@@ -16,7 +16,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model/document"
-	"stepcheck/projector/load/dataset"
+	"stepcheck/parse/table"
 )
 
 // A traceReader turns a file's entries into the rows of a trace.
@@ -38,7 +38,7 @@ type traceReader struct {
 // read fills the trace from its file.
 func (t *trace) read(ctx context.Context) error {
 	names, _ := parseTraceMap(t.opts.TraceMap) // Check has seen it
-	file, err := dataset.Open(ctx, t.opts.Trace)
+	file, err := table.Open(ctx, t.opts.Trace)
 	if err != nil {
 		return err
 	}
@@ -51,12 +51,12 @@ func (t *trace) read(ctx context.Context) error {
 	return nil
 }
 
-func (r *traceReader) readAll(file *dataset.File) (err error) {
+func (r *traceReader) readAll(file *table.File) (err error) {
 	if len(bytes.TrimSpace(file.Head)) == 0 {
 		return errors.New("the file is empty")
 	}
 	r.isJSON = file.IsJSON()
-	entries := file.JSON(dataset.MaxEntry)
+	entries := file.JSON(table.MaxEntry)
 	if !r.isJSON {
 		entries, err = file.Table(slices.Concat(r.namesOf(promptRole), r.namesOf(outputRole)), r.opts.NumberFormat, r.warnf)
 		if err != nil {
@@ -82,7 +82,7 @@ func (r *traceReader) readAll(file *dataset.File) (err error) {
 	return nil
 }
 
-func (r *traceReader) readNext(entries dataset.Reader) error {
+func (r *traceReader) readNext(entries table.Entries) error {
 	err := entries.Next()
 	if err != nil {
 		return err
@@ -98,7 +98,7 @@ func (r *traceReader) readNext(entries dataset.Reader) error {
 	return r.readEntry(e)
 }
 
-func (r *traceReader) readEntry(e dataset.Entry) error {
+func (r *traceReader) readEntry(e table.Entry) error {
 	err := r.findColumns(e)
 	if err != nil {
 		return err
@@ -119,7 +119,7 @@ func (r *traceReader) readEntry(e dataset.Entry) error {
 	return r.readRequest(e, session, next)
 }
 
-func (r *traceReader) findColumns(e dataset.Entry) (err error) {
+func (r *traceReader) findColumns(e table.Entry) (err error) {
 	if r.entries > 0 && slices.Equal(e.Keys, r.keys) {
 		return nil
 	}
@@ -143,19 +143,19 @@ func (r *traceReader) findColumns(e dataset.Entry) (err error) {
 		bailian, _ := e.Find("parent_chat_id")
 		small := bailian >= 0 || slices.Contains(e.Keys, "input_toks") || r.at[tokenIDsRole] >= 0
 		r.blockTokens = cmp.Or(r.block, lo.Ternary(small, smallBlock, mooncakeBlock))
-		r.usualUnit = lo.Ternary(r.isJSON && bailian < 0 && dataset.Fold(e.Keys[r.at[promptRole]]) == "inputlength", "ms", "s")
+		r.usualUnit = lo.Ternary(r.isJSON && bailian < 0 && table.Fold(e.Keys[r.at[promptRole]]) == "inputlength", "ms", "s")
 	}
 	return nil
 }
 
-func (r *traceReader) lengths(e dataset.Entry) (row, error) {
+func (r *traceReader) lengths(e table.Entry) (row, error) {
 	prompt, promptErr := e.Count(r.at[promptRole], 0, maxLength)
 	output, outputErr := e.Count(r.at[outputRole], 0, maxLength)
 	return row{prompt: int32(prompt), output: int32(output)}, cmp.Or(promptErr, outputErr)
 }
 
 // readRequest takes a row that is no later turn.
-func (r *traceReader) readRequest(e dataset.Entry, session string, next row) (err error) {
+func (r *traceReader) readRequest(e table.Entry, session string, next row) (err error) {
 	timed := e.Has(r.at[timeRole])
 	if r.entries == 1 {
 		r.timed = timed
@@ -184,7 +184,7 @@ func (r *traceReader) readRequest(e dataset.Entry, session string, next row) (er
 }
 
 // seconds reads a row's time. The first says whether all are dates, and the unit of numbers.
-func (r *traceReader) seconds(e dataset.Entry) (float64, error) {
+func (r *traceReader) seconds(e table.Entry) (float64, error) {
 	column := r.at[timeRole]
 	text := e.Text(column)
 	if r.dates != "" {
@@ -227,7 +227,7 @@ func (r *traceReader) checkUnit() {
 	if r.perSecond == 0 || span == 0 || r.opts.arrival(r.timed) != traced || r.opts.Speed > 0 {
 		return
 	}
-	gap, burstGPT := span/float64(len(r.rows)-1), dataset.Fold(r.keys[r.at[promptRole]]) == "requesttokens"
+	gap, burstGPT := span/float64(len(r.rows)-1), table.Fold(r.keys[r.at[promptRole]]) == "requesttokens"
 	switch {
 	case r.usualUnit == "ms" && (r.fractional || gap <= fast):
 		r.warnf("its times are read as Mooncake's milliseconds, and span %s; for seconds, as in guidellm, give --trace-map unit=s", seconds(span))
@@ -237,7 +237,7 @@ func (r *traceReader) checkUnit() {
 }
 
 // prefixBlocks returns a hash for each block of the prompt that the row names.
-func (r *traceReader) prefixBlocks(e dataset.Entry, prompt int) (blocks []uint64, err error) {
+func (r *traceReader) prefixBlocks(e table.Entry, prompt int) (blocks []uint64, err error) {
 	column, size := r.at[hashesRole], 1
 	if !e.Has(column) {
 		column, size = r.at[tokenIDsRole], r.blockTokens

@@ -7,11 +7,11 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/document"
-	"stepcheck/projector/load/dataset"
+	"stepcheck/parse/table"
 )
 
 // readTurn takes a row that continues the session of an earlier one.
-func (r *traceReader) readTurn(e dataset.Entry, first int, next row) error {
+func (r *traceReader) readTurn(e table.Entry, first int, next row) error {
 	delay, err := delayOf(e, r.at[delayRole], cmp.Or(r.units[delayRole], "ms"))
 	if err != nil {
 		return err
@@ -23,7 +23,7 @@ func (r *traceReader) readTurn(e dataset.Entry, first int, next row) error {
 	return r.addTurn(&r.rows[first], Turn{Tokens: int(next.prompt), OutputTokens: int(next.output), Delay: delay})
 }
 
-func delayOf(e dataset.Entry, column int, unit string) (none model.Optional[time.Duration], err error) {
+func delayOf(e table.Entry, column int, unit string) (none model.Optional[time.Duration], err error) {
 	if !e.Has(column) {
 		return none, nil
 	}
@@ -37,7 +37,7 @@ func delayOf(e dataset.Entry, column int, unit string) (none model.Optional[time
 
 // readCalls takes one of LLMServingSim's sessions. Each of its calls states its whole prompt,
 // and how long a tool runs before the next.
-func (r *traceReader) readCalls(session dataset.Entry, calls []dataset.Entry) error {
+func (r *traceReader) readCalls(session table.Entry, calls []table.Entry) error {
 	first := len(r.rows)
 	err := r.readEntry(session.With(calls[0]))
 	if err != nil || len(r.rows) == first {
@@ -62,7 +62,7 @@ func (r *traceReader) readCalls(session dataset.Entry, calls []dataset.Entry) er
 	return nil
 }
 
-func (r *traceReader) callAfter(before, call dataset.Entry) (Turn, error) {
+func (r *traceReader) callAfter(before, call table.Entry) (Turn, error) {
 	err := r.findColumns(call)
 	if err != nil {
 		return Turn{}, err

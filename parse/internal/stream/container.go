@@ -4,8 +4,6 @@ import (
 	"bytes"
 	"maps"
 	"slices"
-
-	"stepcheck/parse/internal/scan"
 )
 
 // An envelope is what the layers around a message have said so far.
@@ -25,7 +23,7 @@ func (s *Scanner) unwrap(line []byte) error {
 	e := envelope{Record: Record{Line: s.lines.number, Cut: s.lines.cut}}
 	// A file that was truncated under its writer has a hole of zeros, and files that were
 	// concatenated have byte-order marks inside.
-	line, _ = scan.Cut(bytes.TrimLeft(line, "\x00"), "\xef\xbb\xbf")
+	line, _ = Cut(bytes.TrimLeft(line, "\x00"), "\xef\xbb\xbf")
 	line = bytes.TrimSuffix(line, []byte("\r"))
 	text, stream, more, ok := e.docker(line)
 	if ok {
@@ -56,11 +54,11 @@ func (s *Scanner) unwrap(line []byte) error {
 
 // docker reads a line of the json-file driver. A text without a newline goes on in the next.
 func (e *envelope) docker(line []byte) (text, stream []byte, more, ok bool) {
-	_, ok = scan.Cut(line, `{"log"`)
+	_, ok = Cut(line, `{"log"`)
 	if !ok {
 		return nil, nil, false, false
 	}
-	j := scan.NewJSON(line)
+	j := NewJSON(line)
 	for key := range j.Object() {
 		switch string(key) {
 		case "log":
@@ -90,7 +88,7 @@ func (e *envelope) cri(line []byte) (text, stream []byte, more, ok bool) {
 	switch string(rest[:len(" stdout F")]) {
 	case " stdout F", " stderr F", " stdout P", " stderr P":
 		e.Stamp = stamp
-		text, _ = scan.Cut(rest[len(" stdout F"):], " ")
+		text, _ = Cut(rest[len(" stdout F"):], " ")
 		return text, rest[1:len(" stdout")], rest[len(" stdout ")] == 'P', true
 	}
 	return nil, nil, false, false
@@ -98,7 +96,7 @@ func (e *envelope) cri(line []byte) (text, stream []byte, more, ok bool) {
 
 // label cuts the name that kubectl ("[pod/a/b] ") or compose ("name-1  | ") gives a container.
 func (e *envelope) label(line []byte) []byte {
-	_, ok := scan.Cut(line, "[pod/")
+	_, ok := Cut(line, "[pod/")
 	if ok {
 		name, rest, ok := bytes.Cut(line[1:], []byte("] "))
 		if ok && len(name) <= maxName {
@@ -107,11 +105,11 @@ func (e *envelope) label(line []byte) []byte {
 		}
 	}
 	n := 0
-	for n < min(len(line), maxName) && (scan.IsWord(line[n]) || line[n] == '-' || line[n] == '.') {
+	for n < min(len(line), maxName) && (IsWord(line[n]) || line[n] == '-' || line[n] == '.') {
 		n++
 	}
 	// A logger's "INFO     | " or "2025-08-25 | " is not a container: those are named in lower case.
-	rest, ok := scan.Cut(scan.Space(line[n:]), "| ")
+	rest, ok := Cut(Space(line[n:]), "| ")
 	if ok && n > 0 && line[0] >= 'a' && line[0] <= 'z' {
 		e.container = string(line[:n])
 		return rest
@@ -160,4 +158,97 @@ func (s *Scanner) flushPartial() bool {
 	p.Cut = true
 	s.split(p.envelope, s.stripColour(p.text))
 	return true
+}
+
+const escape = 0x1b
+
+// stripColour drops a terminal's control sequences. The result may lie in s.scratch, and
+// so may the argument: the text only ever moves to the left.
+func (s *Scanner) stripColour(line []byte) []byte {
+	out, from := s.scratch[:0], 0
+	for i := 0; ; {
+		next := bytes.IndexByte(line[i:], '[')
+		if next < 0 {
+			break
+		}
+		i += next
+		escaped := i > from && line[i-1] == escape
+		n := sequenceLength(line[i:], escaped)
+		if n > 0 {
+			out = append(out, line[from:i]...)
+			if escaped {
+				out = out[:len(out)-1]
+			}
+			from = i + n
+		}
+		i += max(n, 1)
+	}
+	if from == 0 {
+		return line
+	}
+	s.scratch = append(out, line[from:]...)
+	return s.scratch
+}
+
+// sequenceLength measures the control sequence that b starts with, from its bracket on.
+// Pasted logs lose the escape byte, so a colour such as "[0;36m" counts without it.
+func sequenceLength(b []byte, escaped bool) int {
+	n := 1
+	for n < len(b) && (IsDigit(b[n]) || b[n] == ';' || escaped && b[n] == '?') {
+		n++
+	}
+	switch {
+	case n == len(b):
+		return 0
+	case escaped && b[n] >= '@' && b[n] <= '~':
+		return n + 1
+	case b[n] == 'm' && n > 1 && (b[n-1] == '0' || n > 2) && !bytes.HasPrefix(b[n:], []byte("ms]")):
+		return n + 1
+	}
+	return 0
+}
+
+func startsList(line []byte) bool { return string(line) == "[" }
+
+// listItem takes a line of an indented JSON list, and queues each object in it as one record.
+// It reports false for a line that is no part of the list.
+func (s *Scanner) listItem(e envelope, line []byte) (done bool, err error) {
+	s.last.Origin = nil // keeps the list's lines off the fast path
+	switch string(bytes.TrimSpace(line)) {
+	case "[", "][", "":
+		s.inList = true
+		return true, nil
+	case "]":
+		s.inList = false
+		return true, nil
+	case "{":
+		return true, s.gather(e, len(line)-len(Space(line)))
+	}
+	s.inList = bytes.HasPrefix(Space(line), []byte("{"))
+	return false, nil
+}
+
+// gather reads the rest of an object whose brace has the indent.
+func (s *Scanner) gather(e envelope, indent int) error {
+	object := []byte("{")
+	e.Origin = s.origin(originKey{})
+	for {
+		line, err := s.lines.next()
+		text := bytes.TrimSpace(line)
+		outside := len(text) > 0 && len(line)-len(Space(line)) <= indent
+		if !outside || text[0] == '}' {
+			object = append(object, text...)
+		}
+		switch {
+		case len(object) > MaxLine:
+			return ErrLongLine
+		case err != nil || outside: // a read error comes back with the next line
+			s.push(e, object, object)
+			s.raw = object
+			if outside && text[0] != '}' {
+				s.lines.putBack(line)
+			}
+			return nil
+		}
+	}
 }

@@ -2,9 +2,9 @@ package stream
 
 import (
 	"bytes"
+	"io"
+	"regexp"
 	"strings"
-
-	"stepcheck/parse/internal/scan"
 )
 
 const (
@@ -64,15 +64,15 @@ func (s *Scanner) cutTags(container string, b []byte) (*Origin, []byte) {
 // renamed itself has two tags with one id.
 func siblings(a, b []byte) bool {
 	kind := func(tag []byte) []byte { return tag[:max(0, bytes.IndexAny(tag, "_ "))] }
-	first, _ := scan.CountAfter(a, "pid=")
-	second, _ := scan.CountAfter(b, "pid=")
+	first, _ := CountAfter(a, "pid=")
+	second, _ := CountAfter(b, "pid=")
 	return first != second && bytes.Equal(kind(a), kind(b))
 }
 
 // cutTag reads "(Name pid=1) ", Ray's "(Name pid=1, ip=10.0.0.1) " or torchrun's "[rank1]:".
 func cutTag(b []byte) (tag, rest []byte, ok bool) {
 	closer := ")"
-	_, ok = scan.Cut(b, "[rank")
+	_, ok = Cut(b, "[rank")
 	if ok {
 		closer = "]:"
 	} else if len(b) == 0 || b[0] != '(' {
@@ -83,10 +83,10 @@ func cutTag(b []byte) (tag, rest []byte, ok bool) {
 		return nil, b, false
 	}
 	tag = b[1:end]
-	if closer == ")" && (!scan.Has(tag, "pid=") || bytes.IndexByte(tag, '(') >= 0) {
+	if closer == ")" && (!Has(tag, "pid=") || bytes.IndexByte(tag, '(') >= 0) {
 		return nil, b, false
 	}
-	rest, _ = scan.Cut(b[end+len(closer):], " ")
+	rest, _ = Cut(b[end+len(closer):], " ")
 	return tag, rest, true
 }
 
@@ -103,14 +103,14 @@ func (s *Scanner) origin(key originKey) *Origin {
 	o.Worker = strings.Contains(name, "Worker")
 	o.Ranked = o.Name == "Worker" // vLLM leaves out the rank of an only worker
 	for _, marker := range []string{"_PP", "_TP", "rank=", "rank"} {
-		rank, ok := scan.CountAfter([]byte(name), marker)
+		rank, ok := CountAfter([]byte(name), marker)
 		if ok {
 			o.Worker, o.Ranked, o.Rank = true, true, o.Rank<<12+min(rank, 1<<12-1)
 		}
 	}
 	for _, marker := range []string{"_DP", "EngineCore_"} {
 		for _, tag := range []string{key.parent, name} {
-			dp, ok := scan.CountAfter([]byte(tag), marker)
+			dp, ok := CountAfter([]byte(tag), marker)
 			if ok {
 				o.DP = dp
 			}
@@ -118,4 +118,157 @@ func (s *Scanner) origin(key originKey) *Origin {
 	}
 	s.origins[key] = o
 	return o
+}
+
+// Collectors such as stern, srun -l, pdsh and syslog put a server's name before each line, in
+// forms too many to list. So the name is learnt: it is the first few words of every line that
+// stay the same from step to step.
+
+const maxNameWords = 6
+
+var (
+	timeWord = regexp.MustCompile(`\d:\d\d:\d\d|^\W*\d+[-/]\d\d[-/]\d|^\W*(\d+\.\d+|\d{9,})\W*$|^(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|Mon|Tue|Wed|Thu|Fri|Sat|Sun|UTC|[\d-]+|\|)$`)
+	nameWord = regexp.MustCompile(`^[\[<]?[[:alnum:]][\w.,/@:<>\[\]-]*$|^\([\w./-]+\):?$|(?i)^\{?(host|node|pod|container|instance|replica|server|worker|task|job)\w*=\S+$`)
+	rankWord = regexp.MustCompile(`^\d{1,3}$`) // a name at the start of a line, and later a part of a date
+	// Words that say what a line is about, and not who wrote it.
+	topicWord = regexp.MustCompile(`(?i)\.py|^\[rank|^\W*(std(out|err)|debug|info|warn|error|critical|prefill|decod|mixed|warm|idle|step|iter|batch|context|generat)[a-z]*\W*(:|$)`)
+)
+
+// naming says where a line has its server's name.
+type naming struct {
+	words   int                 // 0 if the lines have none
+	message func([]byte) int    // returns where the log's own text starts, or -1
+	kinds   map[string]wordKind // of recent words
+}
+
+type wordKind int
+
+const (
+	isTime wordKind = iota + 1
+	isName
+	isText
+)
+
+func (n naming) kind(word []byte) wordKind {
+	kind := n.kinds[string(word)]
+	switch {
+	case kind != 0:
+		return kind
+	case timeWord.Match(word):
+		kind = isTime
+	case nameWord.Match(word) && !topicWord.Match(word):
+		kind = isName
+	default:
+		kind = isText
+	}
+	if len(n.kinds) >= maxOrigins {
+		clear(n.kinds)
+	}
+	n.kinds[string(word)] = kind
+	return kind
+}
+
+// nameWords returns the first words of the line that could name a server.
+func (n naming) nameWords(line []byte) (words [][]byte) {
+	lead := line[:min(len(line), maxName)]
+	known := messageEnd(lead) // where a process tag or a logger's prefix starts
+	at := n.message(line)
+	if at >= 0 {
+		known = min(known, at)
+	} else if known == len(lead) {
+		return nil
+	}
+	lead = lead[:known]
+	tag, _, ok := bytes.Cut(lead, []byte(">:"))
+	if ok { // mpirun puts no space behind it
+		lead = tag
+	}
+	for i, word := range bytes.Fields(lead) {
+		kind := n.kind(word)
+		if i == 0 && kind == isTime && rankWord.Match(word) {
+			kind = isName
+		}
+		if kind == isText || len(words) == maxNameWords {
+			break
+		}
+		if kind == isName {
+			words = append(words, word)
+		}
+	}
+	return words
+}
+
+// name returns the server's name, or "".
+func (n naming) name(line []byte) string {
+	words := n.nameWords(line)
+	if len(words) >= n.words {
+		return string(bytes.Join(words[:n.words], []byte(" ")))
+	}
+	return ""
+}
+
+// FindServers learns the servers' names from the line that Peek has read and those after it.
+// message is where a line's own text starts, or -1, and starts is true of a step's first line.
+// If the lines have a prefix, it reports true, and the scanner starts over at that line.
+func (s *Scanner) FindServers(message func([]byte) int, starts func([]byte) bool) bool {
+	const enough, most = 64, 2048 // steps; many servers need more of them to recur
+	n, first := naming{message: message, kinds: map[string]wordKind{}}, s.queue[s.head]
+	if first.Origin.Container != "" || first.Joined || first.Line != s.lines.number || len(n.nameWords(s.stripColour(s.raw))) == 0 {
+		return false
+	}
+	var held []byte
+	var firsts, others [][][]byte // the words of the steps' first lines, and of their other lines
+	for line, err := s.raw, error(nil); err == nil; line, err = s.lines.next() {
+		held = append(held, line...)
+		if !s.lines.cut {
+			held = append(held, '\n')
+		}
+		line = bytes.Clone(s.stripColour(line))
+		if starts(line) {
+			firsts = append(firsts, n.nameWords(line))
+			if len(firsts)%enough == 0 && !mayYetRecur(firsts) {
+				break
+			}
+		} else if message(line) >= 0 {
+			others = append(others, n.nameWords(line))
+		}
+		if len(firsts) == most || len(held) > aheadBytes {
+			break
+		}
+	}
+	for n.words = maxNameWords; n.words > 0 && !areNames(firsts, others, n.words); {
+		n.words--
+	}
+	rest := s.lines
+	s.lines = lines{r: io.MultiReader(bytes.NewReader(held), &rest), number: first.Line - 1}
+	s.queue, s.head, s.owned, s.last, s.prefix, s.naming = nil, 0, 0, Record{}, nil, n
+	return true
+}
+
+// mayYetRecur reports whether the lines' words are still too varied to be taken for names.
+func mayYetRecur(firsts [][][]byte) bool {
+	return len(firsts[0]) > 0 && !areNames(firsts, nil, len(firsts[0]))
+}
+
+// areNames reports whether the lines' first n words recur, and are the same on all lines of a step.
+func areNames(firsts, others [][][]byte, n int) bool {
+	names := map[string]bool{}
+	for _, words := range firsts {
+		if len(words) < n {
+			return false
+		}
+		names[string(bytes.Join(words[:n], nil))] = true
+	}
+	strangers := 0
+	for _, words := range others {
+		if len(words) < n || !names[string(bytes.Join(words[:n], nil))] {
+			strangers++
+		}
+	}
+	return len(names) > 0 && len(names) <= max(1, len(firsts)/2) && 4*strangers <= len(others)
+}
+
+// ContinueFrom makes the scanner read its lines as the scanner of the part before did.
+func (s *Scanner) ContinueFrom(before *Scanner) {
+	s.JSON, s.naming, s.lines.newPreparer = before.JSON, before.naming, before.lines.newPreparer
 }

@@ -2,8 +2,7 @@ package stream
 
 import (
 	"bytes"
-
-	"stepcheck/parse/internal/scan"
+	"time"
 )
 
 const noBreakSpace = "\u00a0"
@@ -12,7 +11,7 @@ const noBreakSpace = "\u00a0"
 // another process's message, so a record can start anywhere.
 func (s *Scanner) split(e envelope, line []byte) {
 	line = bytes.TrimRight(line, "\r")
-	if scan.Has(line, noBreakSpace) { // as pasted from a web page
+	if Has(line, noBreakSpace) { // as pasted from a web page
 		line = bytes.ReplaceAll(line, []byte(noBreakSpace), []byte(" "))
 	}
 	first := len(s.queue)
@@ -33,7 +32,7 @@ func (s *Scanner) split(e envelope, line []byte) {
 		} else if (numberAt > 0 || len(message) == len(line)) && len(s.queue) == first && s.startsLine(line) && piece.Origin != nil {
 			s.prefix, s.last = append(s.prefix[:0], line[:numberAt]...), piece.Record
 		}
-		piece.Repeated = scan.Has(message[:end], "x across cluster]")
+		piece.Repeated = Has(message[:end], "x across cluster]")
 		s.push(piece, full, message[:end])
 		line = bytes.TrimLeft(rest, "\r\n")
 	}
@@ -46,7 +45,7 @@ func (s *Scanner) startsLine(line []byte) bool {
 
 func (s *Scanner) push(e envelope, full, message []byte) {
 	s.pushed++
-	if e.Origin != nil && len(scan.Space(message)) > 0 && s.pushed <= maxRecords {
+	if e.Origin != nil && len(Space(message)) > 0 && s.pushed <= maxRecords {
 		e.Full, e.Text = full, message
 		s.queue = append(s.queue, e.Record)
 	}
@@ -68,7 +67,7 @@ func (s *Scanner) cutPrefix(e *envelope, line []byte) (message []byte, numberAt 
 	if len(rest) == len(message) {
 		return message, 0
 	}
-	message = scan.Space(rest)
+	message = Space(rest)
 	site, _, ok := bytes.Cut(message[:min(len(message), maxName)], []byte("] "))
 	colon := bytes.LastIndexByte(site, ':')
 	if !ok || colon < 0 || site[0] != '[' {
@@ -83,7 +82,7 @@ func (s *Scanner) cutPrefix(e *envelope, line []byte) (message []byte, numberAt 
 
 // cutTime reads a timestamp, which may be in brackets, and keeps it unless a finer one is known.
 func (e *envelope) cutTime(b []byte) []byte {
-	inner, bracket := scan.Cut(b, "[")
+	inner, bracket := Cut(b, "[")
 	stamp, rest, ok := cutStamp(inner)
 	if !ok {
 		return b
@@ -92,7 +91,7 @@ func (e *envelope) cutTime(b []byte) []byte {
 		e.Stamp = stamp
 	}
 	if bracket {
-		rest, _ = scan.Cut(rest, "]")
+		rest, _ = Cut(rest, "]")
 	}
 	return rest
 }
@@ -102,7 +101,7 @@ var levels = []string{"INFO ", "DEBUG ", "WARNING ", "ERROR ", "CRITICAL "}
 // cutLevel cuts a logger's level, if a timestamp follows it.
 func cutLevel(b []byte) ([]byte, bool) {
 	for _, level := range levels {
-		rest, ok := scan.Cut(b, level)
+		rest, ok := Cut(b, level)
 		if ok {
 			_, _, ok = cutStamp(rest)
 			return rest, ok
@@ -138,7 +137,7 @@ func (s *Scanner) loggedJSON(e envelope, b []byte) bool {
 		return false
 	}
 	var message []byte
-	j := scan.NewJSON(b)
+	j := NewJSON(b)
 	for key := range j.Object() {
 		switch k := string(key); {
 		case k == "kubernetes" && j.Peek() == '{':
@@ -155,7 +154,7 @@ func (s *Scanner) loggedJSON(e envelope, b []byte) bool {
 			e.nameServer(key, j.String())
 		}
 	}
-	if message == nil || s.JSON && !scan.Has(message, "{") {
+	if message == nil || s.JSON && !Has(message, "{") {
 		return false
 	}
 	if j.End() == nil { // a message that is cut or glued is not used
@@ -188,3 +187,66 @@ func (s *Scanner) splitMessage(e envelope, message []byte) {
 		s.push(piece, line, text)
 	}
 }
+
+// A Stamp is when a record was logged. The zero Stamp is unknown.
+type Stamp struct {
+	Seconds float64 // since 1970; a time without a zone is taken as UTC, and one without a year as in 2000
+	Fine    bool    // it has fractions of a second
+}
+
+// Known reports whether the record had a timestamp.
+func (s Stamp) Known() bool { return s.Seconds != 0 }
+
+// ParseStamp reads a text that is one timestamp.
+func ParseStamp(b []byte) (Stamp, bool) {
+	stamp, rest, ok := cutStamp(b)
+	return stamp, ok && len(rest) == 0
+}
+
+// cutStamp reads "[YYYY-]MM-DD(T| )HH:MM:SS[(.|,)FRACTION][Z|±HH:MM]".
+func cutStamp(b []byte) (stamp Stamp, rest []byte, ok bool) {
+	year, rest := 2000, b
+	if fits(rest, "0000-") {
+		year, rest = 100*twoDigits(rest)+twoDigits(rest[2:]), rest[5:]
+	}
+	if !fits(rest, "00-00 00:00:00") && !fits(rest, "00-00T00:00:00") {
+		return Stamp{}, b, false
+	}
+	at := time.Date(year, time.Month(twoDigits(rest)), twoDigits(rest[3:]),
+		twoDigits(rest[6:]), twoDigits(rest[9:]), twoDigits(rest[12:]), 0, time.UTC)
+	stamp.Seconds, rest = float64(at.Unix()), rest[14:]
+	if fits(rest, ".0") || fits(rest, ",0") {
+		fraction, scale := 0.0, 1.0
+		for rest = rest[1:]; fits(rest, "0"); rest = rest[1:] {
+			scale /= 10
+			fraction += scale * float64(rest[0]-'0')
+		}
+		stamp.Seconds, stamp.Fine = stamp.Seconds+fraction, true
+	}
+	switch {
+	case fits(rest, "Z"):
+		rest = rest[1:]
+	case fits(rest, "+00:00"), fits(rest, "-00:00"):
+		offset := float64(3600*twoDigits(rest[1:]) + 60*twoDigits(rest[4:]))
+		if rest[0] == '+' {
+			offset = -offset
+		}
+		stamp.Seconds, rest = stamp.Seconds+offset, rest[6:]
+	}
+	return stamp, rest, true
+}
+
+// fits reports whether b starts with shape, in which 0 stands for any digit.
+func fits(b []byte, shape string) bool {
+	if len(b) < len(shape) {
+		return false
+	}
+	for i := range len(shape) {
+		if b[i] != shape[i] && (shape[i] != '0' || !IsDigit(b[i])) {
+			return false
+		}
+	}
+	return true
+}
+
+func twoDigits(b []byte) int { return int(b[0]-'0')*10 + int(b[1]-'0') }

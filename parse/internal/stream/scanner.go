@@ -9,8 +9,6 @@ import (
 	"iter"
 	"slices"
 	"strings"
-
-	"stepcheck/parse/internal/scan"
 )
 
 // The most that Ahead holds.
@@ -120,7 +118,7 @@ func (s *Scanner) messageStart(line []byte) int {
 		return -1
 	}
 	// The prefix is kept up to the logger's line number, which differs from field to field.
-	for i < len(line) && scan.IsDigit(line[i]) {
+	for i < len(line) && IsDigit(line[i]) {
 		i++
 	}
 	if i+1 >= len(line) || line[i] != ']' || line[i+1] != ' ' {
@@ -128,9 +126,6 @@ func (s *Scanner) messageStart(line []byte) int {
 	}
 	return i + len("] ")
 }
-
-// IsWholeLine reports whether r, from Next, is all of its line and had no wrapper. It may say no when it is.
-func (s *Scanner) IsWholeLine(r *Record) bool { return r == &s.last }
 
 // Unread returns some of the text that follows the last record, as it is in the file.
 func (s *Scanner) Unread() []byte {
@@ -166,7 +161,7 @@ func (s *Scanner) Behind(prefix []byte) *Record {
 		return nil
 	case bytes.Equal(prefix, s.prefix):
 		return &s.last
-	case !slices.EqualFunc(prefix, s.prefix, func(a, b byte) bool { return a == b || scan.IsDigit(a) && scan.IsDigit(b) }):
+	case !slices.EqualFunc(prefix, s.prefix, func(a, b byte) bool { return a == b || IsDigit(a) && IsDigit(b) }):
 		return nil
 	}
 	var e envelope

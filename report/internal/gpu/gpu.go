@@ -9,7 +9,7 @@ import (
 	"maps"
 	"slices"
 
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 	"stepcheck/report/internal/tally"
 )
 
@@ -29,7 +29,7 @@ type History struct {
 type Readings struct {
 	Power, Clock, Temperature Mean
 	Throttled                 Mean // the share of samples in which a GPU was forced to slow down
-	Reasons                   telemetry.Throttle
+	Reasons                   parse.Throttle
 
 	time Mean
 }
@@ -51,7 +51,7 @@ func (m *Mean) add(v float64, known bool) {
 
 func (m *Mean) merge(other Mean) { m.sum, m.n = m.sum+other.sum, m.n+other.n }
 
-func (r *Readings) add(s *telemetry.Sample) {
+func (r *Readings) add(s *parse.Sample) {
 	r.time.add(s.Time, true)
 	r.Power.add(s.Power.Value, s.Power.Known)
 	r.Clock.add(s.Clock.Value, s.Clock.Known)
@@ -77,9 +77,9 @@ type device struct {
 }
 
 // Read sums the samples that fall within wall. It returns nil if there are none.
-func Read(r *telemetry.Reader, wall tally.Wall) (*History, error) {
+func Read(r *parse.TelemetryReader, wall tally.Wall) (*History, error) {
 	devices := map[int]*device{}
-	var s telemetry.Sample
+	var s parse.Sample
 	for {
 		err := r.Read(&s)
 		if errors.Is(err, io.EOF) {

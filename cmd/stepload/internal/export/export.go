@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 	"stepcheck/projector/load/record"
 )
 
@@ -38,7 +38,7 @@ func (o Options) Check() error {
 type Exporter interface {
 	// Point names the part of a sweep that the measurements from now on belong to.
 	Point(name string)
-	Sample(telemetry.Sample)
+	Sample(parse.Sample)
 	Request(*record.Record)
 	Close()
 }

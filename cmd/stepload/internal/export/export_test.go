@@ -13,7 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"stepcheck/model"
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 	"stepcheck/projector/load/record"
 )
 
@@ -47,9 +47,9 @@ func TestConnectionStrings(t *testing.T) {
 func TestPrometheusPage(t *testing.T) {
 	e, registry := newEndpoint(`a"b`, time.Minute)
 	now := float64(time.Now().Unix())
-	e.Sample(telemetry.Sample{Time: now, Power: model.Some(300.0), Temperature: model.Some(60.0)})
-	e.Sample(telemetry.Sample{Time: now, Power: model.Some(310.0)})
-	e.Sample(telemetry.Sample{Time: now - 3600, GPU: 1, Power: model.Some(50.0)})
+	e.Sample(parse.Sample{Time: now, Power: model.Some(300.0), Temperature: model.Some(60.0)})
+	e.Sample(parse.Sample{Time: now, Power: model.Some(310.0)})
+	e.Sample(parse.Sample{Time: now - 3600, GPU: 1, Power: model.Some(50.0)})
 	e.Request(streamed(250 * time.Millisecond))
 	e.Request(&record.Record{Cause: record.Timeout, End: time.Hour})
 	reply := httptest.NewRecorder()
@@ -74,7 +74,7 @@ func TestInsightsEnvelopes(t *testing.T) {
 	}))
 	defer collector.Close()
 	x := startInsights(connection{collector.URL, "key"}, "vm", time.Hour, func(w string) { t.Error(w) })
-	x.Sample(telemetry.Sample{GPU: 2, Temperature: model.Some(60.0), MemoryTemp: model.Some(50.0)})
+	x.Sample(parse.Sample{GPU: 2, Temperature: model.Some(60.0), MemoryTemp: model.Some(50.0)})
 	x.Request(streamed(250 * time.Millisecond))
 	x.Request(streamed(500 * time.Millisecond))
 	x.Close()

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 	"stepcheck/projector/load/record"
 )
 
@@ -46,7 +46,7 @@ func (x *insights) Point(name string) {
 	x.point = name
 }
 
-func (x *insights) Sample(sample telemetry.Sample) {
+func (x *insights) Sample(sample parse.Sample) {
 	for s, v := range readings(sample) {
 		x.add(dimensions{name: s.insights, gpu: strconv.Itoa(sample.GPU)}, v)
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 	"stepcheck/projector/load/record"
 )
 
@@ -26,7 +26,7 @@ type endpoint struct {
 
 	mu      sync.Mutex
 	point   string
-	samples map[int]telemetry.Sample
+	samples map[int]parse.Sample
 }
 
 func startPrometheus(address, host string, period time.Duration) (_ *endpoint, err error) {
@@ -43,7 +43,7 @@ func newEndpoint(host string, period time.Duration) (*endpoint, *prometheus.Regi
 		tokens:    map[series]prometheus.Counter{},
 		latencies: map[series]prometheus.Histogram{},
 		shelfLife: 3*period + 2*time.Second,
-		samples:   map[int]telemetry.Sample{},
+		samples:   map[int]parse.Sample{},
 	}
 	labelled.MustRegister(e, e.requests)
 	for _, s := range []series{promptTokens, outputTokens} {
@@ -64,7 +64,7 @@ func (e *endpoint) Point(name string) {
 	e.point = name
 }
 
-func (e *endpoint) Sample(s telemetry.Sample) {
+func (e *endpoint) Sample(s parse.Sample) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.samples[s.GPU] = s

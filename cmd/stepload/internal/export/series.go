@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"stepcheck/model"
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 	"stepcheck/projector/load/record"
 )
 
@@ -43,7 +43,7 @@ func known[T any](values map[series]model.Optional[T]) iter.Seq2[series, T] {
 	}
 }
 
-func readings(s telemetry.Sample) iter.Seq2[series, float64] {
+func readings(s parse.Sample) iter.Seq2[series, float64] {
 	return known(map[series]model.Optional[float64]{
 		power: s.Power, temperature: s.Temperature, memoryTemp: s.MemoryTemp, clock: s.Clock,
 		memoryClock: s.MemoryClock, utilization: s.Utilization, memoryUtil: s.MemoryUtil,

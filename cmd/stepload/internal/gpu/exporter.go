@@ -14,12 +14,12 @@ import (
 	"time"
 
 	"stepcheck/model"
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 )
 
 // exporterSource scrapes dcgm-exporter.
 func exporterSource(address string, period time.Duration) source {
-	return source{name: "dcgm-exporter", run: func(ctx context.Context, emit func(telemetry.Sample)) error {
+	return source{name: "dcgm-exporter", run: func(ctx context.Context, emit func(parse.Sample)) error {
 		tick := time.NewTicker(period)
 		defer tick.Stop()
 		for {
@@ -39,7 +39,7 @@ func exporterSource(address string, period time.Duration) source {
 	}}
 }
 
-func scrape(ctx context.Context, address string) ([]telemetry.Sample, error) {
+func scrape(ctx context.Context, address string) ([]parse.Sample, error) {
 	const maxPage = 16 << 20
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
 	if err != nil {
@@ -64,12 +64,12 @@ var metricLine = regexp.MustCompile(`(?m)^DCGM_FI_DEV_(\w+)\{(?:.*, *)?gpu="(\d{
 
 // parseMetrics returns a sample for each GPU. A GPU that is shared among pods or MIG
 // instances has each of its readings several times over, and they are not added up.
-func parseMetrics(page io.Reader) ([]telemetry.Sample, error) {
+func parseMetrics(page io.Reader) ([]parse.Sample, error) {
 	text, err := io.ReadAll(page)
 	if err != nil {
 		return nil, err
 	}
-	found := map[int]telemetry.Sample{}
+	found := map[int]parse.Sample{}
 	for _, metric := range metricLine.FindAllStringSubmatch(string(text), -1) {
 		index, _ := strconv.Atoi(metric[2]) // a few digits
 		s := found[index]
@@ -83,12 +83,12 @@ func parseMetrics(page io.Reader) ([]telemetry.Sample, error) {
 	if len(found) == 0 {
 		return nil, errors.New("the page has no DCGM_FI_DEV_ metric of any GPU")
 	}
-	return slices.SortedFunc(maps.Values(found), func(a, b telemetry.Sample) int { return a.GPU - b.GPU }), nil
+	return slices.SortedFunc(maps.Values(found), func(a, b parse.Sample) int { return a.GPU - b.GPU }), nil
 }
 
 // setField knows each field by its old name and by that of dcgm-exporter 4.9, which
 // changed several units too.
-func setField(s *telemetry.Sample, name string, v float64) {
+func setField(s *parse.Sample, name string, v float64) {
 	switch name {
 	case "POWER_USAGE", "BOARD_POWER_WATTS":
 		s.Power = model.Some(v)
@@ -117,6 +117,6 @@ func setField(s *telemetry.Sample, name string, v float64) {
 	case "MEMORY_UTIL_RATIO":
 		s.MemoryUtil = model.Some(v * 100)
 	case "CLOCK_THROTTLE_REASONS", "CLOCKS_EVENT_REASONS":
-		s.Throttle = model.Some(telemetry.Throttle(v))
+		s.Throttle = model.Some(parse.Throttle(v))
 	}
 }

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"stepcheck/model"
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 )
 
 const (
@@ -40,7 +40,7 @@ func NewMeter(from, to time.Time, period time.Duration, gpus []int) *Meter {
 }
 
 // Add takes the next sample.
-func (m *Meter) Add(s telemetry.Sample) {
+func (m *Meter) Add(s parse.Sample) {
 	if m.gpus[s.GPU] == nil {
 		m.gpus[s.GPU] = &energy{}
 	}
@@ -77,7 +77,7 @@ type point struct{ time, value float64 }
 type portion struct{ joules, seconds float64 }
 
 // addCounter dates each value of the counter by when it was first seen.
-func (m *Meter) addCounter(e *energy, s telemetry.Sample) {
+func (m *Meter) addCounter(e *energy, s parse.Sample) {
 	last, now := e.counter, point{s.Time, s.Energy.Value}
 	switch {
 	case !s.Energy.Known:
@@ -97,7 +97,7 @@ func (m *Meter) addCounter(e *energy, s telemetry.Sample) {
 	e.counter = now
 }
 
-func (m *Meter) addPower(e *energy, s telemetry.Sample) {
+func (m *Meter) addPower(e *energy, s parse.Sample) {
 	if !s.Power.Known {
 		return
 	}

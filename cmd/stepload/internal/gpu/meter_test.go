@@ -7,13 +7,13 @@ import (
 	"time"
 
 	"stepcheck/model"
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 )
 
 // The window is from second 100.5 to 400.5. Each case makes GPU 0's sample for a second.
 func TestJoules(t *testing.T) {
 	some := model.Some[float64]
-	type sample = telemetry.Sample
+	type sample = parse.Sample
 	// Like dcgm-exporter, it reads a GPU that draws 200 W only every so many seconds.
 	exporter := func(every float64) func(float64) sample {
 		return func(at float64) sample {
@@ -65,7 +65,7 @@ func TestMeterNeedsEveryGPUAndALongEnoughRun(t *testing.T) {
 		"under 3 samples":     NewMeter(time.Unix(2, 0), time.Unix(4, 0), time.Second, nil),
 	} {
 		for at := range 10 {
-			m.Add(telemetry.Sample{Time: float64(at + 1), Power: model.Some(100.0)})
+			m.Add(parse.Sample{Time: float64(at + 1), Power: model.Some(100.0)})
 		}
 		if _, err := m.Joules(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
@@ -75,9 +75,9 @@ func TestMeterNeedsEveryGPUAndALongEnoughRun(t *testing.T) {
 
 func TestMeterKeepsToItsWindow(t *testing.T) {
 	m := NewMeter(time.Unix(2, 0), time.Unix(5, 0), time.Second, nil)
-	for i, throttle := range []telemetry.Throttle{0x4, 0x1, 0x2, 0x44, 0, 0x4} {
+	for i, throttle := range []parse.Throttle{0x4, 0x1, 0x2, 0x44, 0, 0x4} {
 		at := float64(i + 1)
-		m.Add(telemetry.Sample{Time: at, Temperature: model.Some(10 * at), Clock: model.Some(100 * at), Throttle: model.Some(throttle)})
+		m.Add(parse.Sample{Time: at, Temperature: model.Some(10 * at), Clock: model.Some(100 * at), Throttle: model.Some(throttle)})
 	}
 	if gpu, memory := m.Hottest(); gpu.Value != 50 || memory.Known || m.Clock().Value != 350 || m.Throttled().Value != 25 {
 		t.Errorf("got %v, %v, %v, %v", gpu, memory, m.Clock(), m.Throttled())

@@ -7,13 +7,13 @@ import (
 	"strings"
 	"testing"
 
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 )
 
 // rows returns samples as the telemetry file has them, less their times.
-func rows(t *testing.T, samples ...telemetry.Sample) string {
+func rows(t *testing.T, samples ...parse.Sample) string {
 	var file strings.Builder
-	w, err := telemetry.NewWriter(&file)
+	w, err := parse.NewTelemetryWriter(&file)
 	file.Reset()
 	for _, s := range samples {
 		if err == nil {
@@ -28,7 +28,7 @@ func rows(t *testing.T, samples ...telemetry.Sample) string {
 
 func TestProgramsRows(t *testing.T) {
 	for _, c := range []struct {
-		parse      func(string) (telemetry.Sample, bool)
+		parse      func(string) (parse.Sample, bool)
 		line, want string
 	}{
 		{parseDCGMI, "GPU 3     312.500   61   55   1980   2619   97   43   36   8123456", "3,312.5,8123.456,61,55,1980,2619,97,43,power-cap sw-thermal"},

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"stepcheck/model"
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 	"stepcheck/projector/external"
 )
 
@@ -23,10 +23,10 @@ func dcgmiSource(period time.Duration) source {
 }
 
 // parseDCGMI reads a row such as "GPU 0  312.5  61  55  1980  2619  97  43  0  8123456".
-func parseDCGMI(line string) (telemetry.Sample, bool) {
+func parseDCGMI(line string) (parse.Sample, bool) {
 	cells := strings.Fields(line)
 	if len(cells) < 2 || cells[0] != "GPU" {
-		return telemetry.Sample{}, false
+		return parse.Sample{}, false
 	}
 	cells = cells[1:]
 	if len(cells) != commonCells+1 {
@@ -53,10 +53,10 @@ func smiSource(period time.Duration) source {
 }
 
 // parseSMI reads a row such as "0, 312.50, 61, [N/A], 1980, 2619, 97, 43, 0x0000000000000004".
-func parseSMI(line string) (telemetry.Sample, bool) {
+func parseSMI(line string) (parse.Sample, bool) {
 	cells := strings.Split(strings.ReplaceAll(line, " ", ""), ",")
 	if len(cells) != commonCells {
-		return telemetry.Sample{}, false
+		return parse.Sample{}, false
 	}
 	return parseCells(cells)
 }
@@ -64,14 +64,14 @@ func parseSMI(line string) (telemetry.Sample, bool) {
 // commonCells is how many cells both programs are asked for in one order.
 const commonCells = 9
 
-func parseCells(cells []string) (telemetry.Sample, bool) {
+func parseCells(cells []string) (parse.Sample, bool) {
 	index, err := strconv.Atoi(cells[0])
-	s := telemetry.Sample{
+	s := parse.Sample{
 		GPU: index, Power: reading(cells[1]), Temperature: reading(cells[2]), MemoryTemp: reading(cells[3]),
 		Clock: reading(cells[4]), MemoryClock: reading(cells[5]), Utilization: reading(cells[6]), MemoryUtil: reading(cells[7]),
 	}
 	if mask, err := strconv.ParseUint(cells[8], 0, 64); err == nil {
-		s.Throttle = model.Some(telemetry.Throttle(mask))
+		s.Throttle = model.Some(parse.Throttle(mask))
 	}
 	return s, err == nil && index >= 0
 }
@@ -91,8 +91,8 @@ func reading(cell string) model.Optional[float64] {
 func milliseconds(d time.Duration) string { return strconv.FormatInt(d.Milliseconds(), 10) }
 
 // program is a source that prints a line for each sample.
-func program(parse func(line string) (telemetry.Sample, bool), args ...string) source {
-	return source{name: args[0], run: func(ctx context.Context, emit func(telemetry.Sample)) error {
+func program(parse func(line string) (parse.Sample, bool), args ...string) source {
+	return source{name: args[0], run: func(ctx context.Context, emit func(parse.Sample)) error {
 		cmd := external.Process(ctx, args)
 		output, err := cmd.StdoutPipe()
 		if err != nil {

@@ -7,13 +7,13 @@ import (
 	"sync"
 	"time"
 
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 )
 
 // A source gives samples until it fails or its context ends.
 type source struct {
 	name string
-	run  func(ctx context.Context, emit func(telemetry.Sample)) error
+	run  func(ctx context.Context, emit func(parse.Sample)) error
 }
 
 func (o Options) sources() []source {
@@ -32,7 +32,7 @@ func (o Options) sources() []source {
 type Sampler struct {
 	period  time.Duration
 	silence time.Duration // after which a source is taken to hang
-	emit    func(telemetry.Sample)
+	emit    func(parse.Sample)
 	warn    func(string)
 
 	stop context.CancelFunc
@@ -41,7 +41,7 @@ type Sampler struct {
 
 // Start returns once the source has given a sample, so that a source which cannot work
 // is an error before any load is sent. Emit is called from one goroutine at a time.
-func Start(ctx context.Context, o Options, emit func(telemetry.Sample), warn func(string)) (*Sampler, error) {
+func Start(ctx context.Context, o Options, emit func(parse.Sample), warn func(string)) (*Sampler, error) {
 	s := &Sampler{period: o.Period(), silence: 20*time.Second + 3*o.Period(), emit: emit, warn: warn}
 	err := s.start(ctx, o.sources())
 	if err != nil {
@@ -108,7 +108,7 @@ func (s *Sampler) runOnce(ctx context.Context, src source, alive func()) error {
 	defer cancel(nil)
 	watchdog := time.AfterFunc(s.silence, func() { cancel(fmt.Errorf("no sample for %s", s.silence)) })
 	defer watchdog.Stop()
-	err := src.run(ctx, func(sample telemetry.Sample) {
+	err := src.run(ctx, func(sample parse.Sample) {
 		watchdog.Reset(s.silence)
 		sample.Time = Unix(time.Now())
 		s.emit(sample)

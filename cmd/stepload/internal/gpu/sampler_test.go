@@ -9,26 +9,26 @@ import (
 	"testing/synctest"
 	"time"
 
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 )
 
 func TestSamplerRestartsASourceThatHangsOrFails(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		began, runs := time.Now(), 0
 		var seen, warnings []string
-		flaky := source{"flaky", func(ctx context.Context, emit func(telemetry.Sample)) error {
+		flaky := source{"flaky", func(ctx context.Context, emit func(parse.Sample)) error {
 			runs++
 			if runs == 2 || runs == 3 {
 				return errors.New("no host engine")
 			}
-			emit(telemetry.Sample{})
+			emit(parse.Sample{})
 			<-ctx.Done()
 			return ctx.Err()
 		}}
-		broken := source{"broken", func(context.Context, func(telemetry.Sample)) error { return errors.New("not there") }}
+		broken := source{"broken", func(context.Context, func(parse.Sample)) error { return errors.New("not there") }}
 		s := &Sampler{
 			period: time.Second, silence: 20 * time.Second,
-			emit: func(s telemetry.Sample) { seen = append(seen, fmt.Sprint(s.Time-Unix(began))) },
+			emit: func(s parse.Sample) { seen = append(seen, fmt.Sprint(s.Time-Unix(began))) },
 			warn: func(w string) { warnings = append(warnings, w) },
 		}
 		if err := s.start(t.Context(), []source{broken, flaky}); err != nil {

@@ -10,7 +10,7 @@ import (
 
 	"stepcheck/cmd/stepload/internal/export"
 	"stepcheck/cmd/stepload/internal/gpu"
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 	"stepcheck/projector/load/record"
 )
 
@@ -35,7 +35,7 @@ type Monitor struct {
 	sampler   *gpu.Sampler // nil without telemetry
 
 	mu        sync.Mutex
-	latest    map[int]telemetry.Sample // of each GPU
+	latest    map[int]parse.Sample // of each GPU
 	recording *recording
 }
 
@@ -45,7 +45,7 @@ func Start(ctx context.Context, o Options, warn func(string)) (m *Monitor, err e
 	if err != nil {
 		return nil, err
 	}
-	m = &Monitor{opts: o.GPU, latest: map[int]telemetry.Sample{}}
+	m = &Monitor{opts: o.GPU, latest: map[int]parse.Sample{}}
 	m.exporters, err = export.Start(o.Export, o.GPU.Period(), warn)
 	if err != nil || o.GPU.Source == "" {
 		return m, err
@@ -85,7 +85,7 @@ func (m *Monitor) observe(r *record.Record) {
 	}
 }
 
-func (m *Monitor) sample(s telemetry.Sample) {
+func (m *Monitor) sample(s parse.Sample) {
 	for _, e := range m.exporters {
 		e.Sample(s)
 	}

@@ -9,17 +9,17 @@ import (
 	"time"
 
 	"stepcheck/cmd/stepload/internal/results"
-	"stepcheck/parse/telemetry"
+	"stepcheck/parse"
 	"stepcheck/projector/load/metrics"
 )
 
 // A recording is the samples of one run.
 type recording struct {
 	gpus    []int // all if empty
-	samples []telemetry.Sample
+	samples []parse.Sample
 
 	file   *os.File // nil if the run writes no files
-	writer *telemetry.Writer
+	writer *parse.TelemetryWriter
 	err    error
 }
 
@@ -42,11 +42,11 @@ func newRecording(dir string, gpus []int) (*recording, error) {
 	if err != nil {
 		return nil, cannotWrite(err)
 	}
-	r.writer, r.err = telemetry.NewWriter(r.file)
+	r.writer, r.err = parse.NewTelemetryWriter(r.file)
 	return r, nil
 }
 
-func (r *recording) add(s telemetry.Sample) {
+func (r *recording) add(s parse.Sample) {
 	if len(r.gpus) > 0 && !slices.Contains(r.gpus, s.GPU) {
 		return
 	}

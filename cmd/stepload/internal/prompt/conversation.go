@@ -10,7 +10,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/projector/load/dataset"
+	"stepcheck/parse/table"
 )
 
 // A message is one of a conversation, in OpenAI's words, in ShareGPT's, or as a user's bare text.
@@ -34,7 +34,7 @@ func (m *message) UnmarshalJSON(data []byte) error {
 	if err != nil {
 		return err
 	}
-	m.raw, m.role, m.text = slices.Clone(data), dataset.Fold(cmp.Or(fields.Role, fields.From)), fields.Value
+	m.raw, m.role, m.text = slices.Clone(data), table.Fold(cmp.Or(fields.Role, fields.From)), fields.Value
 	if len(fields.Content) == 0 || json.Unmarshal(fields.Content, &m.text) == nil {
 		return lo.Ternary(m.role == "", errors.New("no role"), nil)
 	}
@@ -49,7 +49,7 @@ func (m *message) UnmarshalJSON(data []byte) error {
 	return err
 }
 
-func (f *fieldReader) conversation(fields dataset.Entry) (entry, error) {
+func (f *fieldReader) conversation(fields table.Entry) (entry, error) {
 	var all []message
 	if !fields.Has(f.text) {
 		return entry{}, nil
@@ -62,7 +62,7 @@ func (f *fieldReader) conversation(fields dataset.Entry) (entry, error) {
 		f.warn("parts that are not text, such as images, reach only a chat backend, and are not counted in a prompt's length")
 	}
 	var e entry
-	switch key := dataset.Fold(fields.Keys[f.text]); {
+	switch key := table.Fold(fields.Keys[f.text]); {
 	case lo.SomeBy(all, func(m message) bool { return m.bare != all[0].bare }):
 		return e, fmt.Errorf("%q mixes texts and messages", fields.Keys[f.text])
 	case all[0].bare:

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"stepcheck/model/document"
-	"stepcheck/projector/load/dataset"
+	"stepcheck/parse/table"
 )
 
 // maxOutput is far above any model's limit.
@@ -28,7 +28,7 @@ type exchange struct{ text, reply string }
 
 // The names that a prompt's parts go by, in JSON objects and CSV headers.
 var (
-	textKeys   = strings.Fields(dataset.Bare + " text text_input inputs question conversations conversation messages turns instruction")
+	textKeys   = strings.Fields(table.Bare + " text text_input inputs question conversations conversation messages turns instruction")
 	outputKeys = strings.Fields("output_tokens max_tokens output_len output_length max_completion_tokens max_new_tokens max_output_tokens")
 	// Beside an instruction, as in Alpaca and Dolly.
 	inputKeys = []string{"input", "context"}
@@ -42,7 +42,7 @@ var (
 
 // A fieldReader reads the prompts of a table or of JSON.
 type fieldReader struct {
-	dataset.Reader
+	table.Entries
 	turns bool // conversations are to be played turn by turn
 	warn  func(format string, args ...any)
 
@@ -77,10 +77,10 @@ func (f *fieldReader) entry() (e entry, err error) {
 }
 
 func isConversation(key string) bool {
-	return slices.Contains([]string{"conversations", "conversation", "messages", "turns"}, dataset.Fold(key))
+	return slices.Contains([]string{"conversations", "conversation", "messages", "turns"}, table.Fold(key))
 }
 
-func (f *fieldReader) findKeys(fields dataset.Entry) (err error) {
+func (f *fieldReader) findKeys(fields table.Entry) (err error) {
 	find := func(names []string) int {
 		i, twice := fields.Find(names...)
 		err = cmp.Or(err, twice)
@@ -90,7 +90,7 @@ func (f *fieldReader) findKeys(fields dataset.Entry) (err error) {
 	if f.text < 0 {
 		return cmp.Or(err, fmt.Errorf(`no prompt among the keys %.300q; name it "prompt"`, fields.Keys))
 	}
-	if dataset.Fold(fields.Keys[f.text]) == "instruction" {
+	if table.Fold(fields.Keys[f.text]) == "instruction" {
 		f.input, f.reply = find(inputKeys), find(replyKeys)
 	}
 	for _, i := range fields.Like(textKeys, likeText) {

@@ -7,8 +7,8 @@ import (
 
 	"github.com/samber/lo"
 
+	"stepcheck/parse/table"
 	"stepcheck/projector/load"
-	"stepcheck/projector/load/dataset"
 )
 
 // A reader yields the entries of a file. Finding an entry is much cheaper than reading
@@ -32,7 +32,7 @@ const (
 )
 
 // newReader tells the file's format.
-func (o Options) newReader(file *dataset.File, w load.Options, warn func(string, ...any)) (_ reader, _ format, err error) {
+func (o Options) newReader(file *table.File, w load.Options, warn func(string, ...any)) (_ reader, _ format, err error) {
 	fields := &fieldReader{turns: !w.Turns.IsZero(), warn: warn}
 	switch {
 	case o.Separator != "":
@@ -43,7 +43,7 @@ func (o Options) newReader(file *dataset.File, w load.Options, warn func(string,
 	case !file.NamedJSON() && !looksLikeJSON(file.Head):
 		return newTextReader(file, ""), textFile, nil
 	}
-	fields.Reader = file.JSON(dataset.MaxEntry)
+	fields.Reader = file.JSON(table.MaxEntry)
 	return fields, lo.Ternary(conversationKey.Match(file.Head), shareGPTFile, fieldFile), nil
 }
 

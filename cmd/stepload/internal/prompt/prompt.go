@@ -13,8 +13,8 @@ import (
 	"strings"
 
 	"stepcheck/cmd/stepload/internal/tokenizer"
+	"stepcheck/parse/table"
 	"stepcheck/projector/load"
-	"stepcheck/projector/load/dataset"
 )
 
 // Options are the flags for a tokenizer and for real prompts, and their keys in a plan.
@@ -110,7 +110,7 @@ func (o Options) Read(ctx context.Context, setup Setup) ([]load.Prompt, error) {
 }
 
 func (o Options) sample(ctx context.Context, s *sampler, setup Setup) ([]drawn, error) {
-	f, err := dataset.Open(ctx, o.Prompts)
+	f, err := table.Open(ctx, o.Prompts)
 	if err != nil {
 		return nil, err
 	}

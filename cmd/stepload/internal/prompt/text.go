@@ -10,7 +10,7 @@ import (
 	"unicode"
 
 	"stepcheck/model/document"
-	"stepcheck/projector/load/dataset"
+	"stepcheck/parse/table"
 )
 
 // A textReader reads one prompt from each line, or from between separators.
@@ -24,7 +24,7 @@ type textReader struct {
 
 func newTextReader(r io.Reader, separator string) *textReader {
 	t := &textReader{scanner: bufio.NewScanner(r), separator: []byte(separator)}
-	t.scanner.Buffer(make([]byte, 64<<10), dataset.MaxEntry)
+	t.scanner.Buffer(make([]byte, 64<<10), table.MaxEntry)
 	t.scanner.Split(t.split)
 	return t
 }
@@ -54,7 +54,7 @@ func (t *textReader) Next() error {
 		more := t.scanner.Scan()
 		switch {
 		case errors.Is(t.scanner.Err(), bufio.ErrTooLong):
-			return dataset.LongEntryError(dataset.MaxEntry)
+			return table.LongEntryError(table.MaxEntry)
 		case !more, t.scanner.Err() != nil:
 			return cmp.Or(t.scanner.Err(), io.EOF)
 		case len(t.scanner.Bytes()) > 0:

@@ -14,7 +14,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/projector/load/dataset"
+	"stepcheck/parse/table"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
 )
@@ -130,7 +130,7 @@ func (g *group) run() Run {
 }
 
 func (l *loader) readFile(ctx context.Context, path string) error {
-	f, err := dataset.Open(ctx, path)
+	f, err := table.Open(ctx, path)
 	if err != nil {
 		return err
 	}
