@@ -91,7 +91,7 @@ func reading(cell string) model.Optional[float64] {
 func milliseconds(d time.Duration) string { return strconv.FormatInt(d.Milliseconds(), 10) }
 
 // program is a source that prints a line for each sample.
-func program(parse func(line string) (parse.Sample, bool), args ...string) source {
+func program(read func(line string) (parse.Sample, bool), args ...string) source {
 	return source{name: args[0], run: func(ctx context.Context, emit func(parse.Sample)) error {
 		cmd := external.Process(ctx, args)
 		output, err := cmd.StdoutPipe()
@@ -109,7 +109,7 @@ func program(parse func(line string) (parse.Sample, bool), args ...string) sourc
 		said := "" // the last line, unless that was a sample
 		for lines := bufio.NewScanner(output); lines.Scan(); {
 			line := strings.TrimSpace(lines.Text())
-			sample, ok := parse(line)
+			sample, ok := read(line)
 			if ok {
 				emit(sample)
 				said = ""

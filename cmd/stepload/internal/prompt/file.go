@@ -38,12 +38,12 @@ func (o Options) newReader(file *table.File, w load.Options, warn func(string, .
 	case o.Separator != "":
 		return newTextReader(file, o.Separator), textFile, nil
 	case file.Extension == ".csv" || file.Extension == ".tsv":
-		fields.Reader, err = file.Table(textKeys, w.NumberFormat, warn)
+		fields.Entries, err = file.Table(textKeys, w.NumberFormat, warn)
 		return fields, fieldFile, err
 	case !file.NamedJSON() && !looksLikeJSON(file.Head):
 		return newTextReader(file, ""), textFile, nil
 	}
-	fields.Reader = file.JSON(table.MaxEntry)
+	fields.Entries = file.JSON(table.MaxEntry)
 	return fields, lo.Ternary(conversationKey.Match(file.Head), shareGPTFile, fieldFile), nil
 }
 
