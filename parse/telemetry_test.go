@@ -30,7 +30,7 @@ func readAll(text string) (samples []parse.Sample, err error) {
 }
 
 func TestFrozenSampleOpensWholeAndIsWrittenAgain(t *testing.T) {
-	frozen, err := os.ReadFile("../../testdata/compat/telemetry-v1.csv")
+	frozen, err := os.ReadFile("../testdata/compat/telemetry-v1.csv")
 	if err != nil {
 		t.Fatal(err)
 	}
