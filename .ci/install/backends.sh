@@ -16,7 +16,7 @@ done
 # Mistral 7B's SentencePiece vocabulary, from the package in which its makers publish it.
 if [ ! -s mistral-7b.json ]; then
 	python3 -m pip install --quiet --no-deps --upgrade --target mistral mistral-common==1.13.1
-	python3 "$here/../../cmd/stepload/internal/tokenizer/testdata/from_sentencepiece.py" \
+	python3 "$here/../../cmd/stepload/internal/prompt/testdata/from_sentencepiece.py" \
 		mistral/mistral_common/data/tokenizer.model.v1 >mistral-7b.json.part
 	mv mistral-7b.json.part mistral-7b.json
 	rm -r mistral

@@ -1,17 +1,130 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"math/rand/v2"
+	"net"
+	"os"
+	"strconv"
+	"time"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/stepload/internal/legacy"
+	"stepcheck/cmd/stepload/internal/backend"
+	"stepcheck/cmd/stepload/internal/drive"
+	"stepcheck/cmd/stepload/internal/prompt"
+	"stepcheck/cmd/stepload/internal/results"
+	"stepcheck/projector/load"
 )
 
+// legacyCmd are the script's flags, and three for what it has built in.
 type legacyCmd struct {
-	Options legacy.Options `embed:""`
+	Backend     string `required:"" enum:"HfTextGenerationInference,vLLM,NaiveHfPipeline,RayGen,FasterTransformer" placeholder:"NAME" help:"One of ${enum}."`
+	Port        int    `required:"" placeholder:"N" help:"The server's port."`
+	Results     string `name:"results_filename" default:"log" placeholder:"FILE" help:"The file to append the results line to (default: ${default})."`
+	Latencies   bool   `name:"log_latencies" help:"Add every request's latencies to that line."`
+	FailOnError bool   `name:"fail_on_response_failure" help:"Exit with status 1 if a request fails."`
+	Verbose     bool   `short:"v" help:"Print the lengths asked for and received."`
+	PrintLens   bool   `name:"print-generation-lens-and-exit" help:"Print the lengths, and send nothing."`
+
+	Distribution string  `group:"Arrivals" enum:"burst,uniform,poisson" default:"burst" placeholder:"KIND" help:"burst (default), uniform or poisson."`
+	QPS          float64 `group:"Arrivals" name:"qps" default:"5" placeholder:"R" help:"Requests a second, unless in a burst (default: ${default})."`
+
+	PromptsFile string `group:"Prompts" name:"prompts_filename" placeholder:"FILE" help:"Send each prompt of this file: a JSON string a line, or any form that run takes."`
+	Random      bool   `group:"Prompts" name:"gen_random_prompts" help:"Send random text instead."`
+	Count       int    `group:"Prompts" name:"random_prompt_count" placeholder:"N" help:"How many random prompts."`
+	PromptMean  int    `group:"Prompts" name:"random_prompt_lens_mean" placeholder:"N" help:"Their mean length in tokens."`
+	PromptRange int    `group:"Prompts" name:"random_prompt_lens_range" placeholder:"N" help:"The width of the range of their lengths."`
+
+	FixedOutput int    `group:"Outputs" name:"fixed_max_tokens" placeholder:"N" help:"Ask for this many tokens."`
+	Variable    bool   `group:"Outputs" name:"allow_variable_generation_length" help:"Draw the lengths instead."`
+	OutputMean  int    `group:"Outputs" name:"variable_response_lens_mean" placeholder:"N" help:"Their mean."`
+	OutputRange int    `group:"Outputs" name:"variable_response_lens_range" placeholder:"N" help:"The width of a uniform range, or the cap of an exponential."`
+	OutputShape string `group:"Outputs" name:"variable_response_lens_distribution" enum:"uniform,exponential,capped_exponential" default:"uniform" placeholder:"KIND" help:"uniform (default), exponential or capped_exponential."`
+
+	Host      string `group:"Fixed in the script" default:"localhost" placeholder:"NAME" help:"The server's host (default: ${default})."`
+	Tokenizer string `group:"Fixed in the script" default:"facebook/opt-13b" placeholder:"NAME|PATH" help:"A tokenizer.json, its folder or a Hugging Face name (default: ${default})."`
+	MaxLength int    `group:"Fixed in the script" name:"max-model-len" placeholder:"N" help:"Shorten an output to fit this length with its prompt (default: 2048 for random prompts)."`
 }
 
-func (*legacyCmd) Help() string {
+// The script's constants.
+const (
+	scriptSeed        = 0xCADE
+	scriptMaxLength   = 2048
+	scriptTimeout     = 6 * time.Hour
+	scriptTemperature = 0.2 // for vLLM alone
+)
+
+var backends = map[string]string{
+	"HfTextGenerationInference": "tgi", "vLLM": "vllm", "NaiveHfPipeline": "naive-hf",
+	"RayGen": "raygen", "FasterTransformer": "fastertransformer",
+}
+
+func (o legacyCmd) check() error {
+	switch {
+	case o.Port < 1 || o.Port > 65535:
+		return errors.New("--port must be from 1 to 65535")
+	case o.Distribution != "burst" && !(o.QPS > 0):
+		return errors.New("--qps must be above 0")
+	case o.Random == (o.PromptsFile != ""):
+		return errors.New("give either --prompts_filename or --gen_random_prompts")
+	case o.Random && (o.Count < 1 || o.PromptMean < 2):
+		return errors.New("--gen_random_prompts needs a --random_prompt_count of 1 or more, and a --random_prompt_lens_mean of 2 or more")
+	case o.Variable == (o.FixedOutput != 0) || o.FixedOutput < 0:
+		return errors.New("give either --allow_variable_generation_length or a --fixed_max_tokens of 1 or more")
+	case o.Variable && o.OutputMean < 1:
+		return errors.New("--allow_variable_generation_length needs a --variable_response_lens_mean of 1 or more")
+	case o.Variable && o.OutputShape != "uniform" && o.OutputRange < 1:
+		return errors.New("exponential lengths need their cap as --variable_response_lens_range")
+	case o.PromptRange < 0 || o.OutputRange < 0 || o.MaxLength < 0:
+		return errors.New("a range or a length cannot be negative")
+	}
+	return nil
+}
+
+// lengths returns the workload that draws the lengths of count requests.
+func (o legacyCmd) lengths(count int) (w load.Options, err error) {
+	around := func(mean, width, least int) string {
+		return fmt.Sprintf("%d-%d", max(mean-width/2, least), mean+width/2)
+	}
+	output := strconv.Itoa(o.FixedOutput)
+	if o.Variable {
+		output = map[string]string{
+			"uniform":            around(o.OutputMean, o.OutputRange, 1),
+			"exponential":        fmt.Sprintf("exp:%d,%d", o.OutputMean, o.OutputRange),
+			"capped_exponential": fmt.Sprintf("capped-exp:%d,%d", o.OutputMean, o.OutputRange),
+		}[o.OutputShape]
+	}
+	w = load.Options{Requests: count, Seed: scriptSeed}
+	w.OutputTokens, err = load.ParseLength(output)
+	if err == nil && o.Random {
+		w.PromptTokens, err = load.ParseLength(around(o.PromptMean, o.PromptRange, 2)) // a start token and a word
+	}
+	return w, err
+}
+
+// run returns the run that sends count requests as the script does: unstreamed, and free to end early.
+func (o legacyCmd) run(count int) drive.Options {
+	run := drive.Options{
+		Server: backend.Options{
+			URL: net.JoinHostPort(o.Host, strconv.Itoa(o.Port)), Backend: backends[o.Backend], Timeout: scriptTimeout, Stream: new(false)},
+		Workload: load.Options{Requests: count, Arrival: o.Distribution, Seed: scriptSeed},
+		Text:     drive.TextOptions{Tokenizer: o.Tokenizer},
+	}
+	if o.Distribution != "burst" {
+		run.Workload.Rate = o.QPS
+	}
+	if o.Backend == "vLLM" {
+		run.Server.Temperature, run.Server.IgnoreEOS = new(scriptTemperature), new(false)
+	}
+	return run
+}
+
+func (legacyCmd) Help() string {
 	return `It appends the script's line to the results file, and prints that line and the script's table. Unlike the script, it reads the replies of all five servers, and does not count an echoed prompt as output.
 
 Example:
@@ -21,6 +134,125 @@ Example:
     --random_prompt_lens_mean 512 --random_prompt_lens_range 0 --fixed_max_tokens 128`
 }
 
-func (c *legacyCmd) Run(ctx context.Context, env *cli.Env) error {
-	return legacy.Run(ctx, env, c.Options)
+// Run does the script's job.
+func (o legacyCmd) Run(ctx context.Context, env *cli.Env) error {
+	err := o.check()
+	if err != nil {
+		return err
+	}
+	prompts, err := o.prompts(ctx, env)
+	if err == nil {
+		err = o.truncate(env.Stdout, prompts)
+	}
+	if err != nil {
+		return err
+	}
+	if o.PrintLens {
+		_, err := io.WriteString(env.Stdout, lengthsAndExit(prompts))
+		return err
+	}
+	log, err := os.OpenFile(o.Results, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
+	if err != nil {
+		return fmt.Errorf("--results_filename: %w", err)
+	}
+	return cmp.Or(o.benchmark(ctx, env, prompts, log), log.Close())
+}
+
+func (o legacyCmd) benchmark(ctx context.Context, env *cli.Env, prompts promptList, log io.Writer) error {
+	fmt.Fprint(env.Stdout, o.opening(prompts))
+	show, clearProgress := drive.ShowProgress(env)
+	s, err := drive.Run(ctx, o.run(len(prompts)), drive.Setup{Source: &prompts, Warn: env.Warnf, Progress: show})
+	clearProgress()
+	err = cmp.Or(err, ctx.Err())
+	if err != nil { // the line has no way to say that a run is partial
+		return err
+	}
+	if s.Completed == 0 {
+		return results.Verdict(s, o.FailOnError)
+	}
+	for _, warning := range s.Warnings {
+		env.Warnf("%s", warning.Message)
+	}
+	for _, failure := range s.Failures {
+		env.Warnf("%d of %d requests failed: %s", failure.Count, len(s.Requests), failure.Example)
+	}
+	if !s.TokenRate().Known {
+		return fmt.Errorf("the tokenizer %s could not count every reply", o.Tokenizer)
+	}
+	line := o.resultsLine(s)
+	_, logErr := io.WriteString(log, line)
+	_, err = io.WriteString(env.Stdout, o.received(s)+line+prettyTable(s))
+	return cmp.Or(logErr, err, results.Verdict(s, o.FailOnError))
+}
+
+// A promptList is a [load.Source] that gives each of its prompts once.
+type promptList []load.Prompt
+
+func (l *promptList) Next() (load.Prompt, error) {
+	if len(*l) == 0 {
+		return load.Prompt{}, io.EOF
+	}
+	next := (*l)[0]
+	*l = (*l)[1:]
+	return next, nil
+}
+
+// prompts makes every request's prompt and lengths.
+func (o legacyCmd) prompts(ctx context.Context, env *cli.Env) (promptList, error) {
+	counter, err := prompt.LoadTokenizer(ctx, o.Tokenizer)
+	if err != nil {
+		return nil, fmt.Errorf("%w; --tokenizer names another", err)
+	}
+	var prompts promptList
+	var compose load.Composer
+	if o.Random {
+		prompts = make(promptList, o.Count)
+		compose, err = prompt.NewComposer(ctx, counter, counter.Added())
+	} else {
+		all := prompt.Options{Prompts: o.PromptsFile, MaxPrompts: math.MaxInt32}
+		prompts, err = all.Read(ctx, prompt.Setup{Counter: counter, Added: counter.Added(), Warn: env.Warnf})
+	}
+	if err != nil {
+		return nil, err
+	}
+	return prompts, o.draw(ctx, prompts, compose)
+}
+
+// draw gives each prompt its output length and, with a composer, its random text. The lengths
+// are the same on every run, but the text is not, or a second run would hit the prefix cache.
+func (o legacyCmd) draw(ctx context.Context, prompts promptList, compose load.Composer) error {
+	options, err := o.lengths(len(prompts))
+	if err != nil {
+		return err
+	}
+	lengths, err := load.New(ctx, options, load.Setup{Salt: rand.Uint64()})
+	for i := 0; err == nil && i < len(prompts); i++ {
+		var r load.Request
+		r, err = lengths.Next()
+		prompts[i].OutputTokens = r.OutputTokens
+		if err == nil && compose != nil {
+			prompts[i].Tokens = r.PromptTokens
+			prompts[i].Text, err = compose(r.Parts())
+		}
+	}
+	return err
+}
+
+// truncate shortens the outputs that do not fit, and says so in the script's words.
+func (o legacyCmd) truncate(out io.Writer, prompts promptList) error {
+	limit := o.MaxLength
+	if o.Random { // the script does not measure a file's prompts
+		limit = cmp.Or(limit, scriptMaxLength)
+	}
+	for i, p := range prompts {
+		switch {
+		case limit == 0 || p.Tokens+p.OutputTokens <= limit:
+		case p.Tokens >= limit:
+			return fmt.Errorf("a prompt of %d tokens leaves no room for output within %d; raise --max-model-len", p.Tokens, limit)
+		default:
+			fmt.Fprintf(out, "truncating long prompt+gen_len prompt_len=%d gen_len=%d\n", p.Tokens, p.OutputTokens)
+			prompts[i].OutputTokens = limit - p.Tokens
+		}
+	}
+	return nil
 }

@@ -12,7 +12,6 @@ import (
 	"testing"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/stepload/internal/backend/standin"
 )
 
 type legacyOutcome struct {
@@ -21,14 +20,14 @@ type legacyOutcome struct {
 }
 
 // runLegacy runs the command against a stand-in, with a results file that has a line already.
-func runLegacy(t *testing.T, server *standin.Server, flags string) legacyOutcome {
+func runLegacy(t *testing.T, server *standIn, flags string) legacyOutcome {
 	t.Helper()
 	log := filepath.Join(t.TempDir(), "log")
 	if err := os.WriteFile(log, []byte("earlier\n"), 0o600); err != nil {
 		t.Fatal(err)
 	}
 	host, port, _ := strings.Cut(strings.TrimPrefix(server.URL, "http://"), ":")
-	args := []string{"stepload", "legacy", "--host", host, "--port", port, "--tokenizer", standin.Tokenizer(t), "--results_filename", log}
+	args := []string{"stepload", "legacy", "--host", host, "--port", port, "--tokenizer", standInTokenizer(t), "--results_filename", log}
 	var stdout, stderr bytes.Buffer
 	status := program().Run(t.Context(), &cli.Env{Args: append(args, strings.Fields(flags)...), Stdout: &stdout, Stderr: &stderr})
 	logged, _ := os.ReadFile(log)
@@ -46,7 +45,7 @@ func TestLegacyLineAndTable(t *testing.T) {
 		"vLLM": {"vllm", 10}, "HfTextGenerationInference": {"tgi", 10}, "NaiveHfPipeline": {"naive-hf", 10},
 		"RayGen": {"raygen", 9}, "FasterTransformer": {"fastertransformer", 10},
 	} {
-		got := runLegacy(t, standin.Start(t, c.server, standin.Works), "--backend "+name+legacyRandom+"--fixed_max_tokens 10 --log_latencies")
+		got := runLegacy(t, startStandIn(t, c.server, works), "--backend "+name+legacyRandom+"--fixed_max_tokens 10 --log_latencies")
 		line := fmt.Sprintf(`backend %s dur_s \d+\.\d\d tokens_per_s (\d+\.\d\d) qps (\d+\.\d\d) successful_responses 4 prompt_token_count 80 response_token_count %d, `+
 			`median_token_latency=([\d.]+), median_e2e_latency=([\d.]+) all_e2e_latencies=\[([\d.]+), ([\d.]+), ([\d.]+), ([\d.]+)\] all_per_token_latencies=\[.*\]\n`, name, 4*c.tokens)
 		want := regexp.MustCompile(`^Starting with backend=` + name + `, num_prompts=4, allow_variable_generation_length=False\ntraffic distribution=burst, qps=inf\n` + line +
@@ -80,7 +79,7 @@ func TestLegacySendsAFileAsTheScriptDoes(t *testing.T) {
 	if err := os.WriteFile(path, []byte(`"one two"`+"\n"+`"red\n green blue"`+"\n"), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	server := standin.Start(t, "vllm", standin.Works)
+	server := startStandIn(t, "vllm", works)
 	got := runLegacy(t, server, "-v --backend vLLM --distribution uniform --qps 50 --fixed_max_tokens 3 --prompts_filename "+path)
 	var bodies []string
 	for _, r := range server.Requests() {
@@ -94,7 +93,7 @@ func TestLegacySendsAFileAsTheScriptDoes(t *testing.T) {
 }
 
 func TestLegacyLengths(t *testing.T) {
-	server := standin.Start(t, "vllm", standin.Works)
+	server := startStandIn(t, "vllm", works)
 	const exit = "--backend vLLM --print-generation-lens-and-exit --gen_random_prompts "
 	got := runLegacy(t, server, exit+"--random_prompt_count 1 --random_prompt_lens_mean 2000 --fixed_max_tokens 100")
 	if want := "truncating long prompt+gen_len prompt_len=2000 gen_len=100\nprompt_lens=[2000]\nresponse_lens=[48]\nExiting...\n"; got.stdout != want {
@@ -118,13 +117,13 @@ func TestLegacyLengths(t *testing.T) {
 }
 
 func TestLegacyFailures(t *testing.T) {
-	server := standin.Start(t, "tgi", standin.Refuses)
+	server := startStandIn(t, "tgi", refuses)
 	for _, c := range []struct {
 		flags  string
 		status int
 		want   string
 	}{
-		{legacyRandom + "--fixed_max_tokens 5", 2, standin.Trouble},
+		{legacyRandom + "--fixed_max_tokens 5", 2, troubleText},
 		{legacyRandom + "--fixed_max_tokens 5 --fail_on_response_failure", 1, "4 of 4 requests failed"},
 		{legacyRandom, 2, "either --allow_variable_generation_length"},
 		{"--fixed_max_tokens 5", 2, "either --prompts_filename"},

@@ -11,8 +11,6 @@ import (
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/stepload/internal/sweep"
-	"stepcheck/cmd/stepload/internal/sweep/outcome"
-	"stepcheck/cmd/stepload/internal/sweep/plan"
 )
 
 type sweepCmd struct {
@@ -51,7 +49,7 @@ func (c *sweepCmd) Run(ctx context.Context, env *cli.Env) error {
 		return err
 	}
 	if !c.DryRun {
-		dir, err := outdir.Claim(env, c.Out, outcome.Files()...)
+		dir, err := outdir.Claim(env, c.Out, sweep.Files()...)
 		if err != nil {
 			return err
 		}
@@ -82,26 +80,26 @@ func (c *sweepCmd) Run(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	if all.Count(outcome.Finished) > 0 {
+	if all.Count(sweep.Finished) > 0 {
 		c.pointOnward(env, all)
 	}
 	return all.Verdict()
 }
 
-func (c *sweepCmd) read() (*plan.Plan, error) {
+func (c *sweepCmd) read() (*sweep.Plan, error) {
 	f, err := os.Open(c.Plan)
 	if err != nil {
 		return nil, fmt.Errorf("cannot read the plan: %w", err)
 	}
 	defer f.Close()
-	p, err := plan.Read(f)
+	p, err := sweep.ReadPlan(f)
 	if err != nil {
 		return nil, fmt.Errorf("plan %s: %w", c.Plan, err)
 	}
 	return p, nil
 }
 
-func (c *sweepCmd) print(env *cli.Env, all *outcome.Results, text string) error {
+func (c *sweepCmd) print(env *cli.Env, all *sweep.Results, text string) error {
 	if c.JSON {
 		return env.PrintJSON(all)
 	}
@@ -109,10 +107,10 @@ func (c *sweepCmd) print(env *cli.Env, all *outcome.Results, text string) error 
 	return err
 }
 
-func (c *sweepCmd) pointOnward(env *cli.Env, all *outcome.Results) {
+func (c *sweepCmd) pointOnward(env *cli.Env, all *sweep.Results) {
 	text := "\nreport.html, the table and each point's files are in " + c.Out + "\n"
 	if all.HasSteps() {
-		text += "To score a model on its steps: " + cli.Quote([]string{"stepcheck", "replay", "--suite", filepath.Join(c.Out, outcome.SuiteFile)}) + "\n"
+		text += "To score a model on its steps: " + cli.Quote([]string{"stepcheck", "replay", "--suite", filepath.Join(c.Out, sweep.SuiteFile)}) + "\n"
 	}
 	fmt.Fprint(env.Stderr, cli.SafeLines(text))
 }

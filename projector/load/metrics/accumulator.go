@@ -5,6 +5,9 @@
 package metrics
 
 import (
+	"errors"
+	"fmt"
+	"slices"
 	"time"
 
 	"stepcheck/model"
@@ -149,4 +152,80 @@ func (r *Request) keeps(o record.Objectives) bool {
 // untimed reports whether the reply may hold several tokens, but does not show the time that each took.
 func (r *Request) untimed() bool {
 	return !r.TPOT.Known && (r.EventCount == 0 && r.OutputTokens.Or(2) > 1 || r.EventCount > 1 && !r.OutputTokens.Known)
+}
+
+// A simulator knows the events of many requests at once. It gives those apart from the
+// records, and gets the same figures but for MaxGap.
+
+// Expect makes room for so many requests.
+func (a *Accumulator) Expect(requests int) {
+	const most = 1 << 20 // a run may end long before its count
+	a.requests = slices.Grow(a.requests, min(requests, most))
+}
+
+// AddWithoutEvents is Add for a record whose events go to AddEvents. There were so many, the
+// first of one token, and the last at the record's end.
+func (a *Accumulator) AddWithoutEvents(rec *record.Record, events int, first time.Duration) {
+	if rec.Warmup || rec.Cause != "" {
+		a.Add(rec)
+		return
+	}
+	ends := record.Record{Sent: rec.Sent, OutputTokens: rec.OutputTokens, Events: []record.Event{{At: first, Tokens: 1}, {At: rec.End}}}
+	a.requests = append(a.requests, Request{Record: *rec, EventCount: events, firstCounted: true, TTFT: ends.TTFT(), TPOT: ends.TPOT()})
+	r := &a.requests[len(a.requests)-1]
+	r.Good = r.keeps(a.opts.Objective)
+}
+
+// AddEvents counts an event of so many tokens at each of the times, for each of some requests.
+// Before is the time of their event before those, or negative if there was none.
+func (a *Accumulator) AddEvents(before time.Duration, times []time.Duration, requests, tokens int) {
+	for _, at := range times {
+		if before >= 0 {
+			a.gaps.add(at.Truncate(time.Microsecond)-before.Truncate(time.Microsecond), requests)
+		}
+		second := secondOf(at)
+		if second != a.second {
+			a.flushTokens()
+			a.second = second
+		}
+		a.secondTokens += requests * tokens
+		before = at
+	}
+}
+
+func (a *Accumulator) flushTokens() {
+	if a.secondTokens > 0 {
+		a.tokens[a.second] += float64(a.secondTokens)
+		a.secondTokens = 0
+	}
+}
+
+// Options are the flags that say how records are judged, and their keys in a plan.
+type Options struct {
+	Objective   record.Objectives `yaml:"objective,omitempty" group:"Figures" aliases:"goodput" placeholder:"LIMITS" help:"The SLO: limits on TTFT, TPOT and E2EL, such as ttft=500ms,tpot=50ms,e2el=10s. Gives goodput."`
+	Attainment  float64           `yaml:"attainment,omitempty" group:"Figures" placeholder:"PCT" help:"The share of requests that must meet the SLO."`
+	Percentiles []float64         `yaml:"percentiles,omitempty" group:"Figures" placeholder:"P" help:"The percentiles to report besides the median (default: 90,95,99)."`
+}
+
+// Check reports an option that is out of range.
+func (o Options) Check() error {
+	for _, p := range o.Percentiles {
+		if !(p >= 0 && p <= 100) {
+			return fmt.Errorf("--percentiles must be from 0 to 100, not %g", p)
+		}
+	}
+	switch {
+	case !(o.Attainment >= 0 && o.Attainment <= 100):
+		return fmt.Errorf("--attainment must be from 0 to 100, not %g", o.Attainment)
+	case o.Attainment > 0 && o.Objective.IsZero():
+		return errors.New("--attainment needs --objective")
+	}
+	return nil
+}
+
+func (o Options) percentiles() []float64 {
+	if len(o.Percentiles) == 0 {
+		return []float64{90, 95, 99}
+	}
+	return o.Percentiles
 }

@@ -1,6 +1,8 @@
 package metrics
 
 import (
+	"encoding/json"
+	"maps"
 	"math"
 	"slices"
 	"strconv"
@@ -135,4 +137,162 @@ func (s *Summary) Means() []record.Figure {
 	f.add("mean_output_tokens", "Output tokens per request", orNaN(s.OutputTokens)/float64(s.Completed))
 	f.add("mean_gaps", "ITLs per request", orNaN(s.GapsPerRequest))
 	return f
+}
+
+// A Group is the requests of one turn, or of one replica.
+type Group struct {
+	Number   int // from 1
+	*Summary     // with their counts, tokens and latencies other than ITL, over the whole run's duration
+}
+
+// groups divides the requests by a number, and leaves out those for which it is 0.
+func (s *Summary) groups(number func(*Request) int) (groups []Group) {
+	members := map[int][]Request{}
+	for i := range s.Requests {
+		n := number(&s.Requests[i])
+		if n > 0 {
+			members[n] = append(members[n], s.Requests[i])
+		}
+	}
+	for _, n := range slices.Sorted(maps.Keys(members)) {
+		g := &Summary{Options: s.Options, Duration: s.Duration, Requests: members[n]}
+		g.count()
+		g.sumTokens()
+		g.CachedTokens.Known = s.CachedTokens.Known // vLLM leaves it out where it is zero
+		g.measureLatency()
+		g.Requests = nil
+		groups = append(groups, Group{n, g})
+	}
+	return groups
+}
+
+// Figures returns the group's figures, under the keys that they have for a whole run.
+func (g Group) Figures() []record.Figure {
+	var f figures
+	completed := float64(g.Completed)
+	f.addCount("completed", "completed", g.Completed)
+	f.addCount("failed", "failed", g.Failed)
+	f.add("mean_input_tokens", "input", orNaN(g.InputTokens)/completed)
+	f.add("mean_cached_tokens", "cached", orNaN(g.CachedTokens)/completed)
+	f.add("output_throughput", "out tok/s", orNaN(g.OutputRate()))
+	f.add("mean_ttft_ms", "TTFT mean", g.TTFT.Mean())
+	f.add("median_ttft_ms", "p50", g.TTFT.Percentile(50))
+	f.add("p99_ttft_ms", "p99", g.TTFT.Percentile(99))
+	f.add("median_tpot_ms", "TPOT p50", g.TPOT.Percentile(50))
+	f.add("median_e2el_ms", "E2EL p50", g.E2EL.Percentile(50))
+	f.add("attainment_pct", "in SLO %", orNaN(g.Attainment()))
+	return f
+}
+
+// Schema names the format of a summary.
+const Schema = "stepload.summary/1"
+
+// An object is a JSON object that keeps its order. The first member with a name wins.
+type object []member
+
+type member struct {
+	name  string
+	value any
+}
+
+func (o *object) add(name string, value any) {
+	if !slices.ContainsFunc(*o, func(m member) bool { return m.name == name }) {
+		*o = append(*o, member{name, value})
+	}
+}
+
+func (o *object) addFigures(figures []record.Figure) {
+	for _, f := range figures {
+		o.add(f.Key, f.Value)
+	}
+}
+
+func (o *object) addGroups(name, key string, groups []Group) {
+	var list []object
+	for _, g := range groups {
+		members := object{{key, g.Number}}
+		members.addFigures(g.Figures())
+		list = append(list, members)
+	}
+	if len(list) > 0 {
+		o.add(name, list)
+	}
+}
+
+func (o object) MarshalJSON() ([]byte, error) {
+	data := []byte{'{'}
+	for i, m := range o {
+		pair, err := json.Marshal(map[string]any{m.name: m.value})
+		if err != nil {
+			return nil, err
+		}
+		if i > 0 {
+			data = append(data, ',')
+		}
+		data = append(data, pair[1:len(pair)-1]...)
+	}
+	return append(data, '}'), nil
+}
+
+// MarshalJSON writes the flat object of "vllm bench serve --save-result", with further keys.
+// A figure that is not known is left out, or null where vllm bench has null.
+func (s *Summary) MarshalJSON() ([]byte, error) {
+	o := s.setupJSON()
+	o.addFigures(s.Totals())
+	o.add("request_goodput", nil)
+	for _, l := range s.Latencies() {
+		o.addFigures(s.Statistics(l))
+	}
+	o.addFigures(s.Means())
+	o.addFigures(s.Counts())
+	o.add("interrupted", s.Ending.Interrupted)
+	if s.Ending.ClientCPU > 0 {
+		o.add("client_cpu_pct", s.Ending.ClientCPU)
+	}
+	var evalscope object
+	evalscope.addFigures(s.Evalscope())
+	o.addGroups("by_turn", "turn", s.ByTurn)
+	o.addGroups("by_replica", "replica", s.ByReplica)
+	o.add("failures", append([]Failure{}, s.Failures...))
+	o.add("warnings", append([]model.Warning{}, s.Warnings...))
+	o.add("evalscope", evalscope)
+	o.add("traffic", s.Header.Traffic)
+	for _, name := range slices.Sorted(maps.Keys(s.Header.Metadata)) {
+		o.add(name, s.Header.Metadata[name])
+	}
+	return o.MarshalJSON()
+}
+
+func (s *Summary) setupJSON() object {
+	h, t := s.Header, s.Header.Traffic
+	o := object{
+		{"schema", Schema}, {"simulated", h.Simulated}, {"runs", s.Runs},
+		{"date", h.Start.Format("20060102-150405")},
+		{"endpoint_type", h.Backend}, {"backend", h.Backend},
+		{"label", unlessZero(h.Label, nil)}, {"model_id", h.Model}, {"tokenizer_id", unlessZero(h.Tokenizer, nil)},
+		{"num_prompts", len(s.Requests)},
+		{"request_rate", unlessZero(t.Rate, "inf")},
+		{"burstiness", unlessZero(t.Burstiness, 1)},
+		{"max_concurrency", unlessZero(t.Concurrency, nil)},
+	}
+	if t.Arrival == "uniform" {
+		o[len(o)-2].value = "inf"
+	}
+	if t.RampTo > 0 {
+		o = append(o, object{{"ramp_up_strategy", t.Ramp}, {"ramp_up_start_rps", t.Rate}, {"ramp_up_end_rps", t.RampTo}}...)
+	}
+	if len(h.Replicas) > 0 {
+		o = append(o, object{{"urls", h.Replicas}, {"route", h.Route}}...)
+	}
+	if !h.Objectives.IsZero() {
+		o.add("objectives", h.Objectives)
+	}
+	return o
+}
+
+func unlessZero[T comparable](value T, otherwise any) any {
+	if value == *new(T) {
+		return otherwise
+	}
+	return value
 }

@@ -1,7 +1,13 @@
 package backend
 
 import (
+	"errors"
 	"maps"
+	"os"
+	"strconv"
+	"strings"
+
+	"stepcheck/model"
 )
 
 // anyscaleCan is what the three servers of Anyscale's llm-continuous-batching-benchmarks
@@ -39,4 +45,57 @@ func openAnyscale(c *Config, more func(Call) Fields, read func(Call, anyscaleRep
 	}
 	return &endpoint{c, c.generateRoute("/generate"), Whole, fields, listen},
 		c.reserve("inputs", "total_benchmark_requests", "parameters.prompt_len", "parameters.reponse_len", "parameters.max_length")
+}
+
+// The naive Hugging Face server waits for all requests of the run, and then extends every one
+// to the length of the longest. Its text starts with the prompt.
+func naiveHF() Kind {
+	return Kind{Name: "naive-hf", Can: anyscaleCan | WholeBatch | Overruns, Open: openNaiveHF}
+}
+
+func openNaiveHF(c *Config) (Backend, error) {
+	given, _ := asFields(c.ExtraBody["parameters"])
+	batch, _ := strconv.Atoi(strings.TrimSpace(os.Getenv("NAIVE_HF_BS")))
+	if batch < 1 && given["batch_size"] == nil {
+		return nil, errors.New(`the naive-hf backend needs a batch size: set NAIVE_HF_BS, or give --extra-body '{"parameters": {"batch_size": 8}}'`)
+	}
+	more := func(call Call) Fields {
+		return Fields{"batch_size": batch, "max_length": call.PromptTokens + call.OutputTokens, "allow_variable_generation_length": false}
+	}
+	return openAnyscale(c, more, func(call Call, m anyscaleReply, reply *Reply) error {
+		output, echoed := cutEcho(*m.Text, call.Text)
+		if !echoed {
+			return errNoEcho()
+		}
+		return reply.Output([]byte(output), 0)
+	})
+}
+
+// The Ray server's ray_gen_len only repeats the length asked for, so it is not taken for a count.
+func rayGen() Kind {
+	return Kind{Name: "raygen", Can: anyscaleCan, Open: func(c *Config) (Backend, error) {
+		return openAnyscale(c, nil, func(_ Call, m anyscaleReply, reply *Reply) error {
+			return reply.Output([]byte(*m.Text), 0)
+		})
+	}}
+}
+
+// The FasterTransformer server counts a whole row of its batch: the prompt, the padding up
+// to the longest prompt, and the output up to the longest output. Its text is that row too.
+func fasterTransformer() Kind {
+	return Kind{Name: "fastertransformer", Can: anyscaleCan | Overruns, Open: func(c *Config) (Backend, error) {
+		return openAnyscale(c, nil, readFasterTransformer)
+	}}
+}
+
+func readFasterTransformer(call Call, m anyscaleReply, reply *Reply) error {
+	if m.Tokens >= call.PromptTokens {
+		reply.OutputTokens = model.Some(m.Tokens - call.PromptTokens)
+		return nil
+	}
+	output, echoed := cutEcho(*m.Text, call.Text)
+	if !echoed {
+		return errNoEcho()
+	}
+	return reply.Output([]byte(output), 0)
 }

@@ -6,6 +6,9 @@ package backend
 import (
 	"context"
 	"encoding/json"
+	"time"
+
+	"stepcheck/model/document"
 )
 
 // A Backend sends requests to one server. It is safe for concurrent use. If it is an
@@ -93,4 +96,47 @@ type Server struct {
 	// TurnOverhead counts those that it adds to each later turn of a chat.
 	TurnOverhead int
 	Simulated    bool // it is "stepload serve"
+}
+
+// Kinds returns the table of backends. The first is the default.
+func Kinds() []Kind {
+	return []Kind{
+		openAICompletions(),
+		openAIChat(),
+		vllmLegacy(),
+		tgi(),
+		triton(),
+		sax(),
+		jetStream(),
+		jetStreamHTTP(),
+		naiveHF(),
+		rayGen(),
+		fasterTransformer(),
+	}
+}
+
+// Find returns the backend with that name.
+func Find(name string) (Kind, error) {
+	if name == "tensorrt_llm_triton" { // as Google's Locust benchmark calls it
+		name = "triton"
+	}
+	var names []string
+	for _, kind := range Kinds() {
+		if kind.Name == name {
+			return kind, nil
+		}
+		names = append(names, kind.Name)
+	}
+	return Kind{}, document.Unknown("backend", name, names)
+}
+
+// Pause sleeps, and is false if ctx has ended by then.
+func Pause(ctx context.Context, d time.Duration) bool {
+	if d > 0 {
+		select {
+		case <-time.After(d):
+		case <-ctx.Done():
+		}
+	}
+	return ctx.Err() == nil
 }

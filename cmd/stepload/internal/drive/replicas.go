@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"stepcheck/cmd/stepload/internal/backend"
-	"stepcheck/cmd/stepload/internal/pause"
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/projector/load/record"
@@ -135,7 +134,7 @@ func serversFault(cause record.Cause) bool {
 // route, or speaks gRPC, answers in its own way.
 func (rs *replicas) awaitRecovery(r *replica) {
 	for healthy := false; !healthy; {
-		if !pause.For(rs.life, recheckEvery) {
+		if !backend.Pause(rs.life, recheckEvery) {
 			return
 		}
 		ctx, cancel := context.WithTimeout(rs.life, describeLimit)

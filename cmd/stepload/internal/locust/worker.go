@@ -6,12 +6,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
+	"runtime/metrics"
 	"time"
 
 	"github.com/vmihailenco/msgpack/v5"
 
-	"stepcheck/cmd/stepload/internal/pause"
+	"stepcheck/cmd/stepload/internal/backend"
+	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/projector/load/record"
 )
 
@@ -53,7 +56,7 @@ func (w *Worker) Run(ctx context.Context) {
 	w.faults = make(chan error, 1)
 	w.forget()
 	defer w.abandon()
-	for lost := time.Now(); ; pause.For(ctx, beat) {
+	for lost := time.Now(); ; backend.Pause(ctx, beat) {
 		l, err := dial(ctx, w.Master, w.node)
 		if err == nil {
 			err = w.greet(ctx, l)
@@ -313,4 +316,24 @@ func (w *Worker) report(l *link) error {
 		w.unsent = p
 	}
 	return err
+}
+
+// A meter gives the master's Workers tab its figures. The CPU's is a share of all the
+// worker's cores, so that Locust's warning at 90% means what it means for one core.
+type meter struct {
+	cpu     drive.CPUMeter
+	since   time.Time
+	percent float64
+}
+
+func (m *meter) read() (cpuPercent float64, memory uint64) {
+	if time.Since(m.since) > 2*beat {
+		if !m.since.IsZero() {
+			m.percent = math.Round(m.cpu.Percent()*10) / 10
+		}
+		m.cpu, m.since = drive.StartCPUMeter(), time.Now()
+	}
+	samples := []metrics.Sample{{Name: "/memory/classes/total:bytes"}, {Name: "/memory/classes/heap/released:bytes"}}
+	metrics.Read(samples)
+	return m.percent, samples[0].Value.Uint64() - samples[1].Value.Uint64()
 }

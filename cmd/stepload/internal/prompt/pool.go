@@ -12,7 +12,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"stepcheck/cmd/stepload/internal/tokenizer"
 	"stepcheck/projector/load"
 )
 
@@ -22,9 +21,9 @@ const counters = 8
 // A sampler takes some of a file's prompts, in memory that does not depend on the file's size.
 type sampler struct {
 	size    int
-	random  *rand.Rand        // nil takes the first ones, in order
-	class   *class            // nil takes any length
-	counter tokenizer.Counter // may be nil without a class
+	random  *rand.Rand // nil takes the first ones, in order
+	class   *class     // nil takes any length
+	counter Counter    // may be nil without a class
 	added   int
 
 	empty int // entries without text, of those that were looked at

@@ -7,12 +7,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"math"
 	"math/rand/v2"
 	"slices"
 	"strings"
 
-	"stepcheck/cmd/stepload/internal/tokenizer"
+	"stepcheck/model/document"
 	"stepcheck/parse/table"
 	"stepcheck/projector/load"
 )
@@ -56,10 +57,10 @@ func (o Options) Check(w load.Options) error {
 // Setup is what reading prompts needs besides the options.
 type Setup struct {
 	Workload load.Options
-	Worker   int               // of a distributed test; each draws its own sample
-	Endless  bool              // the count of requests is open, whatever Workload says
-	Counter  tokenizer.Counter // may be nil
-	Added    int               // the special tokens that count towards each prompt
+	Worker   int     // of a distributed test; each draws its own sample
+	Endless  bool    // the count of requests is open, whatever Workload says
+	Counter  Counter // may be nil
+	Added    int     // the special tokens that count towards each prompt
 	Warn     func(format string, args ...any)
 }
 
@@ -154,4 +155,89 @@ func (s Setup) demand() int {
 	}
 	// The margin is for chance arrivals, and for prompts that are skipped as too long.
 	return int(min(1.25*requests+100+float64(w.Warmup), math.MaxInt32))
+}
+
+// A class selects prompts by length, and fixes the length of their output.
+type class struct{ minPrompt, maxPrompt, output int }
+
+// classes are named input-output. The lengths are those of reporter.py.
+var classes = map[string]class{
+	"short-short": {241, 289, 96}, "short-medium": {241, 289, 256}, "short-long": {241, 289, 1024},
+	"medium-short": {1001, 1099, 96}, "medium-medium": {1001, 1099, 256}, "medium-long": {1001, 1099, 600},
+	"long-short": {8001, 8199, 5}, "long-medium": {8001, 8199, 256}, "long-long": {8001, 8199, 600},
+}
+
+// findClass takes a class's name, or its two initials.
+func findClass(name string) (*class, error) {
+	for full, c := range classes {
+		_, output, _ := strings.Cut(full, "-")
+		if strings.EqualFold(name, full) || strings.EqualFold(name, full[:1]+output[:1]) {
+			return &c, nil
+		}
+	}
+	return nil, document.Unknown("--prompt-class", name, slices.Sorted(maps.Keys(classes)))
+}
+
+const (
+	maxWords = 4096
+	minWords = 16 // with fewer, random prompts would share their first blocks by chance
+)
+
+// NewComposer returns a writer of random text that has exactly the length asked for, with the
+// special tokens that a server adds to it, of which there are added.
+//
+// Random token ids do not survive being decoded and encoded again. So the text is made of
+// words that are one token each, wherever they stand, and no prompt needs to be tokenised.
+func NewComposer(ctx context.Context, counter Counter, added int) (load.Composer, error) {
+	words, err := singleTokenWords(ctx, counter)
+	if err != nil {
+		return nil, err
+	}
+	compose := func(parts []load.Part) (string, error) {
+		draws := load.TokenIDs(parts, 0)
+		var text strings.Builder
+		for i, n := range draws[min(added, len(draws)-1):] { // the special tokens take the first places
+			if i > 0 {
+				text.WriteByte(' ')
+			}
+			text.WriteString(words[int(n)%len(words)])
+		}
+		return text.String(), nil
+	}
+	const trial = 4096
+	text, _ := compose([]load.Part{{Tokens: trial + added}})
+	tokens, err := counter.Count(ctx, text)
+	if err == nil && tokens != trial {
+		err = fmt.Errorf("the tokenizer joins words across spaces (%d words make %d tokens), so it cannot give random text an exact length; use --prompts", trial, tokens)
+	}
+	return compose, err
+}
+
+func singleTokenWords(ctx context.Context, counter Counter) (words []string, err error) {
+	for _, word := range candidates(counter) {
+		tokens, err := counter.Count(ctx, word+" "+word)
+		if err != nil {
+			return nil, err
+		}
+		if tokens == 2 {
+			words = append(words, word)
+		}
+		if len(words) == maxWords {
+			break
+		}
+	}
+	if len(words) < minWords {
+		return nil, errors.New("the tokenizer has too few whole words to write random text with; use --prompts")
+	}
+	return words, nil
+}
+
+// candidates returns the vocabulary's own words or, where a server counts, common English ones.
+func candidates(counter Counter) []string {
+	local, ok := counter.(*Tokenizer)
+	if ok {
+		return local.Words()
+	}
+	common, _ := load.Words([]load.Part{{Tokens: maxWords}})
+	return slices.Compact(slices.Sorted(strings.FieldsSeq(common)))
 }

@@ -9,7 +9,6 @@ import (
 	"pgregory.net/rapid"
 
 	"stepcheck/cmd/stepload/internal/prompt"
-	"stepcheck/cmd/stepload/internal/tokenizer"
 	"stepcheck/projector/load"
 	"stepcheck/testdata/need"
 )
@@ -17,7 +16,7 @@ import (
 func TestRandomTextHasItsExactLengthAndKeepsItsPrefix(t *testing.T) {
 	for _, name := range []string{"gpt2", "roberta-base", "SmolLM2-135M-Instruct", "mistral-7b"} {
 		t.Run(name, func(t *testing.T) {
-			vocabulary, err := tokenizer.Load(t.Context(), need.Tool(t, "tokenizers/"+name+".json"))
+			vocabulary, err := prompt.LoadTokenizer(t.Context(), need.Tool(t, "tokenizers/"+name+".json"))
 			if err != nil {
 				t.Fatal(err)
 			}
@@ -54,7 +53,7 @@ type letterCounter struct{ wordCounter }
 func (letterCounter) Count(_ context.Context, text string) (int, error) { return len(text), nil }
 
 func TestATokenizerThatCannotGiveAnExactLengthIsRefused(t *testing.T) {
-	for want, counter := range map[string]tokenizer.Counter{"across spaces": pairCounter{}, "too few": letterCounter{}} {
+	for want, counter := range map[string]prompt.Counter{"across spaces": pairCounter{}, "too few": letterCounter{}} {
 		if _, err := prompt.NewComposer(t.Context(), counter, 0); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}

@@ -5,7 +5,6 @@ import (
 	"errors"
 
 	"stepcheck/cmd/stepload/internal/prompt"
-	"stepcheck/cmd/stepload/internal/tokenizer"
 	"stepcheck/projector/load"
 	"stepcheck/projector/scenario"
 )
@@ -19,7 +18,7 @@ func ReadTexts(ctx context.Context, o prompt.Options, w load.Options, warn func(
 	if o.Tokenizer == "" || o.Tokenizer == prompt.FromServer {
 		return nil, errors.New("with no server to count them, --prompts needs --tokenizer NAME or PATH")
 	}
-	vocabulary, err := tokenizer.Load(ctx, o.Tokenizer)
+	vocabulary, err := prompt.LoadTokenizer(ctx, o.Tokenizer)
 	if err != nil {
 		return nil, err
 	}

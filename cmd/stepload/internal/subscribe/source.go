@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"stepcheck/cmd/stepload/internal/pause"
+	"stepcheck/cmd/stepload/internal/backend"
 )
 
 const retryEvery = 250 * time.Millisecond
@@ -64,7 +64,7 @@ func (s Source) keepReading(ctx context.Context, lines io.Writer, say func(strin
 			say(fmt.Sprintf("Waiting for %s: %v", s.name, err))
 			said = true
 		}
-		if !pause.For(ctx, retryEvery) {
+		if !backend.Pause(ctx, retryEvery) {
 			return nil
 		}
 	}

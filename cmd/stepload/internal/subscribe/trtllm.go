@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"stepcheck/cmd/stepload/internal/backend"
-	"stepcheck/cmd/stepload/internal/pause"
 	"stepcheck/projector/load/record"
 )
 
@@ -32,7 +31,7 @@ func trtllmSource(url string) (Source, error) {
 		polling, cancel := context.WithCancel(context.WithoutCancel(ctx))
 		defer cancel()
 		defer context.AfterFunc(ctx, func() { time.AfterFunc(lastPollLimit, cancel) })()
-		for more := true; ; more = pause.For(ctx, pollEvery) {
+		for more := true; ; more = backend.Pause(ctx, pollEvery) {
 			err := poll(polling, config, json.NewEncoder(lines))
 			if err != nil || !more {
 				return err

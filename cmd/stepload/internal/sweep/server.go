@@ -1,23 +1,26 @@
 package sweep
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net"
+	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/stepload/internal/gpu"
+	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/recorder"
-	"stepcheck/cmd/stepload/internal/sweep/host"
-	"stepcheck/cmd/stepload/internal/sweep/plan"
+	"stepcheck/cmd/stepload/internal/watch"
+	"stepcheck/projector/load/record"
 )
 
 // recheckLimit is how long a server may take to answer its health check after a load.
@@ -28,12 +31,12 @@ type server struct {
 	url     string
 	probes  []probe // of each replica
 	logs    stepLogs
-	process *host.Process // nil for a server that was running
-	output  string        // the process's, as a path to show
+	process *group // nil for a server that was running
+	output  string // the process's, as a path to show
 }
 
 // startServer starts s if it has a command, and waits for it to be healthy.
-func startServer(ctx context.Context, s *plan.Server, out folder) (*server, error) {
+func startServer(ctx context.Context, s *Server, out folder) (*server, error) {
 	srv := &server{logs: stepLogs{pattern: s.StepLog}}
 	var err error
 	if s.Started() {
@@ -65,7 +68,7 @@ func (srv *server) await(ctx context.Context, limit time.Duration) error {
 	return nil
 }
 
-func (srv *server) aim(s *plan.Server, fill *strings.Replacer) (err error) {
+func (srv *server) aim(s *Server, fill *strings.Replacer) (err error) {
 	client := s.Client
 	client.URL = fill.Replace(client.URL)
 	srv.url = client.URL
@@ -73,7 +76,7 @@ func (srv *server) aim(s *plan.Server, fill *strings.Replacer) (err error) {
 	return err
 }
 
-func (srv *server) launch(ctx context.Context, s *plan.Server, out folder) error {
+func (srv *server) launch(ctx context.Context, s *Server, out folder) error {
 	dir, err := nextStart(out.join("servers", s.Name))
 	if err != nil {
 		return err
@@ -82,13 +85,13 @@ func (srv *server) launch(ctx context.Context, s *plan.Server, out folder) error
 	if err != nil {
 		return err
 	}
-	fill := strings.NewReplacer(plan.PortMark, port, plan.StepsMark, filepath.Join(dir.path, "steps-all.jsonl"))
+	fill := strings.NewReplacer(portMark, port, stepsMark, filepath.Join(dir.path, "steps-all.jsonl"))
 	err = srv.aim(s, fill)
 	if err != nil {
 		return err
 	}
 	if srv.probes[0].dial(ctx) == nil { // or the sweep would measure that one
-		return fmt.Errorf("another server already listens on %s; stop it, or use %s in the command", srv.probes[0].address(), plan.PortMark)
+		return fmt.Errorf("another server already listens on %s; stop it, or use %s in the command", srv.probes[0].address(), portMark)
 	}
 	if s.StepLog == "" {
 		srv.logs = stepLogs{dir: dir.path, pattern: recorder.Logs}
@@ -99,7 +102,7 @@ func (srv *server) launch(ctx context.Context, s *plan.Server, out folder) error
 	}
 	args, output := lo.Map(s.Command, func(arg string, _ int) string { return fill.Replace(arg) }), dir.join("server.log")
 	srv.output = output.shown
-	srv.process, err = host.Start(args, env, output.path, s.StopTimeout)
+	srv.process, err = startProcess(args, env, output.path, s.StopTimeout)
 	return err
 }
 
@@ -129,9 +132,9 @@ func freePort(ctx context.Context) (string, error) {
 }
 
 // environment returns what is added to the server's; of two settings the later wins.
-func environment(s *plan.Server, dir string, fill *strings.Replacer) (env []string, err error) {
+func environment(s *Server, dir string, fill *strings.Replacer) (env []string, err error) {
 	if len(s.GPUs) > 0 { // in this order CUDA counts GPUs as nvidia-smi does
-		env = append(env, "CUDA_DEVICE_ORDER=PCI_BUS_ID", "CUDA_VISIBLE_DEVICES="+gpu.List(s.GPUs))
+		env = append(env, "CUDA_DEVICE_ORDER=PCI_BUS_ID", "CUDA_VISIBLE_DEVICES="+watch.ListGPUs(s.GPUs))
 	}
 	for name, value := range s.Env {
 		env = append(env, name+"="+fill.Replace(value))
@@ -189,4 +192,83 @@ func (srv *server) stop() {
 	if srv.process != nil {
 		srv.process.Stop()
 	}
+}
+
+const (
+	probeEvery   = 100 * time.Millisecond // at first
+	probeAtLeast = time.Second
+	probeTimeout = 10 * time.Second
+)
+
+// A probe asks a server whether it is well, with the headers and certificates of its load.
+type probe struct {
+	config *backend.Config
+	health string
+}
+
+// newProbes returns one for each replica.
+func newProbes(client backend.Options, health string) (probes []probe, err error) {
+	configs, err := backend.Configure(client)
+	for _, config := range configs {
+		probes = append(probes, probe{config, health})
+	}
+	return probes, err
+}
+
+func (p probe) address() string {
+	base := p.config.Base
+	return net.JoinHostPort(base.Hostname(), cmp.Or(base.Port(), base.Scheme))
+}
+
+func (p probe) dial(ctx context.Context) error {
+	conn, err := (&net.Dialer{Timeout: probeTimeout}).DialContext(ctx, "tcp", p.address())
+	if err != nil {
+		return err
+	}
+	return conn.Close()
+}
+
+func (p probe) ask(ctx context.Context) error {
+	if p.health == portOnly {
+		return p.dial(ctx)
+	}
+	url := p.health
+	if strings.HasPrefix(url, "/") {
+		url = p.config.RootRoute(url)
+	}
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	_, err := p.config.HTTP.Fetch(ctx, url, nil)
+	return err
+}
+
+// await returns once the server is healthy. If ctx ends first, the error is its cause.
+func (p probe) await(ctx context.Context, limit time.Duration) error {
+	defer p.config.HTTP.Close()
+	waiting, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	last := "no answer"
+	for gap := probeEvery; ; gap = min(gap*11/10, probeAtLeast) {
+		err := p.ask(waiting)
+		if err == nil {
+			return nil
+		}
+		cause, message := p.config.Explain(err)
+		if isFinal(cause) {
+			return fmt.Errorf("its health check gives %s; set health in the plan to the right path, or to %q", message, portOnly)
+		}
+		if waiting.Err() == nil {
+			last = message
+		}
+		if !backend.Pause(waiting, gap) {
+			return cmp.Or(context.Cause(ctx), fmt.Errorf("it was not healthy within %s (%s)", limit, last))
+		}
+	}
+}
+
+// isFinal reports whether waiting longer cannot help.
+func isFinal(cause record.Cause) bool {
+	return slices.Contains([]record.Cause{
+		record.HTTPStatus(http.StatusUnauthorized), record.HTTPStatus(http.StatusNotFound), record.HTTPStatus(http.StatusMethodNotAllowed),
+	}, cause)
 }

@@ -6,7 +6,6 @@ import (
 	"strings"
 	"testing"
 
-	"stepcheck/cmd/stepload/internal/sweep/plan"
 	"stepcheck/testdata/need"
 )
 
@@ -27,7 +26,7 @@ workloads: [{duration: 5m, prompt-tokens: 100-900, rates: [1.5]}]`
 		{"point/1", "point/2", "newer release"},
 		{"}}\n", "", "point.json: unexpected end"},
 	} {
-		p, err := plan.Read(strings.NewReader(strings.Replace(original, c.old, c.new, 1)))
+		p, err := ReadPlan(strings.NewReader(strings.Replace(original, c.old, c.new, 1)))
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -35,7 +34,7 @@ workloads: [{duration: 5m, prompt-tokens: 100-900, rates: [1.5]}]`
 		if err := os.WriteFile(dir.join(markerFile).path, []byte(strings.Replace(string(frozen), c.old, c.new, 1)), 0o666); err != nil {
 			t.Fatal(err)
 		}
-		r, err := readMarker(dir, plan.Point{Server: p.Servers[0], Workload: p.Workloads[0], Load: p.Workloads[0].Listed()[0]})
+		r, err := readMarker(dir, Point{Server: p.Servers[0], Workload: p.Workloads[0], Load: p.Workloads[0].Listed()[0]})
 		if c.err == "" && (err != nil || r.Steps != "steps.jsonl") || c.err != "" && (err == nil || !strings.Contains(err.Error(), c.err)) {
 			t.Errorf("%q: got %+v, %v; want %q", c.new, r, err, c.err)
 		}
