@@ -6,6 +6,10 @@ import (
 	"encoding/json"
 	"io"
 	"slices"
+	"strings"
+
+	"github.com/samber/lo"
+	"golang.org/x/sync/errgroup"
 
 	"stepcheck/report/chart"
 )
@@ -15,7 +19,7 @@ import (
 type Document struct {
 	Program  string // that made it; "stepcheck" if empty
 	Title    string // of the page
-	Subtitle string // of the page
+	Subtitle string // of the page, and of each saved plot: the model and the source
 	Facts    []Fact // what the answer is about, such as the log and the deployment
 
 	Simulated bool   // some of its input was not measured
@@ -135,22 +139,32 @@ func (d *Document) WriteFiles(create CreateFunc) error {
 	for _, s := range d.Sections {
 		files[s.File] = s.Table.WriteCSV
 		for _, plot := range s.Plots {
-			files[PlotFile(plot.Name)] = plot.Chart.WritePNG
+			files[PlotFile(plot.Name)] = func(w io.Writer) error { return plot.WritePNG(w, d.source()) }
 		}
 	}
 	delete(files, "")
+	var group errgroup.Group
+	group.SetLimit(2) // an image in the making is the largest thing that a report holds
 	for name, write := range files {
 		w, err := create(name)
 		if err != nil {
-			return err
+			return cmp.Or(group.Wait(), err)
 		}
-		buffered := bufio.NewWriter(w)
-		err = cmp.Or(write(buffered), buffered.Flush())
-		if err != nil {
-			return err
-		}
+		group.Go(func() error {
+			buffered := bufio.NewWriter(w)
+			return cmp.Or(write(buffered), buffered.Flush())
+		})
 	}
-	return nil
+	return group.Wait()
+}
+
+// source is what a plot needs to say of itself away from its page.
+func (d *Document) source() string {
+	words := []string{d.Subtitle, d.Title}
+	if d.Simulated {
+		words = append([]string{"SIMULATED"}, words...)
+	}
+	return strings.Join(lo.Compact(words), " · ")
 }
 
 // WriteJSON writes Data.

@@ -3,12 +3,13 @@ package report
 import (
 	"bytes"
 	_ "embed"
-	"encoding/base64"
 	"html/template"
 	"io"
 	"slices"
 	"strconv"
 	"unicode"
+
+	"github.com/samber/lo"
 
 	"stepcheck/model/human"
 	"stepcheck/report/chart"
@@ -29,6 +30,7 @@ func PartLink(index int) string { return "#part-" + strconv.Itoa(index) }
 // WriteHTML writes the document as one page that needs nothing else: no network, and no
 // files beside it.
 func (d *Document) WriteHTML(w io.Writer) error {
+	tips := d.tipsPerPlot()
 	t, err := template.New("page").Funcs(template.FuncMap{
 		"style":      func() template.CSS { return template.CSS(style) },
 		"script":     func() template.JS { return template.JS(script) },
@@ -40,7 +42,7 @@ func (d *Document) WriteHTML(w io.Writer) error {
 		"firstNotes": func(d *Document) []string { first, _ := d.notes(); return first },
 		"otherNotes": func(d *Document) []string { _, rest := d.notes(); return rest },
 		"figures":    knownFigures,
-		"picture":    picture,
+		"picture":    func(p chart.Plot) template.HTML { return template.HTML(p.SVG(tips)) },
 	}).Parse(layout)
 	if err != nil {
 		return err
@@ -52,10 +54,14 @@ func knownFigures(figures []Figure) []Figure {
 	return slices.DeleteFunc(slices.Clone(figures), func(f Figure) bool { return f.Value == "" || f.Value == human.Missing })
 }
 
-func picture(p chart.Plot) (template.HTML, error) {
-	var png bytes.Buffer
-	err := p.Chart.WritePNG(&png)
-	return template.HTML(`<img alt="" src="data:image/png;base64,` + base64.StdEncoding.EncodeToString(png.Bytes()) + `">`), err
+// tipsPerPlot shares out the tips that keep a page within a few megabytes.
+func (d *Document) tipsPerPlot() int {
+	const inAll, fewest, most = 8000, 12, 800
+	plots := 1
+	for _, part := range append([]*Document{d}, d.Parts...) {
+		plots += lo.SumBy(part.Sections, func(s Section) int { return len(s.Plots) })
+	}
+	return min(max(inAll/plots, fewest), most)
 }
 
 // A textWriter takes a template's values, each of which comes whole, and makes their text harmless.

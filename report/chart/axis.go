@@ -4,6 +4,9 @@ import (
 	"math"
 	"slices"
 	"strconv"
+	"strings"
+
+	"stepcheck/model/human"
 
 	"github.com/samber/lo"
 	"gonum.org/v1/plot"
@@ -23,6 +26,15 @@ type Axis struct {
 
 func (a Axis) shows(v float64) bool {
 	return !math.IsNaN(v) && !math.IsInf(v, 0) && (!a.Log || v > 0)
+}
+
+// tell returns a value as a tip has it.
+func (a Axis) tell(v float64) string {
+	i := round(v)
+	if i >= 0 && i < len(a.Names) {
+		return strings.TrimSpace(a.Label + " " + a.Names[i])
+	}
+	return strings.TrimSpace(a.Label + " " + human.Whole(v))
 }
 
 func (a Axis) fitX(series []Series) Axis {

@@ -1,29 +1,18 @@
-// Package chart draws the project's plots as PNG images, all in one style: a title,
+// Package chart draws the project's plots as PNG and SVG, all in one style: a title,
 // a legend above the data, readable ticks and colours that the colour-blind can tell apart.
 //
-// Axes and lines are gonum's. Dots, text and the PNG encoding take shorter paths,
-// because they would otherwise cost more than the rest of a replay.
+// Axes and lines are gonum's. Dots, text and the encodings take shorter paths: gonum's PNG
+// would cost more than the rest of a replay, and its SVG takes 80 bytes a dot.
 package chart
 
 import (
 	"image/color"
-	"io"
 	"math"
 
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/vg"
 	"gonum.org/v1/plot/vg/draw"
 )
-
-// A Plot is a picture with its caption.
-type Plot struct {
-	Name    string // of its file, less ".png"
-	Caption string // how to read it; also the text for those who cannot see it
-	Chart   Picture
-}
-
-// A Picture is a [Chart], [Stack], [HeatMap] or [Ranking].
-type Picture interface{ WritePNG(io.Writer) error }
 
 // A Chart is one set of axes and what is drawn on them.
 type Chart struct {
@@ -43,7 +32,7 @@ type Series struct {
 	Points []Point
 	Spans  []Span   // if not empty, a vertical whisker for each point
 	Labels []string // if not empty, a few words beside each point
-	Tips   []string // if not empty, what each point is, for a reader who hovers over it or taps it
+	Tips   []string // if not empty, what each point is, for a reader who hovers over it or taps it; else its coordinates
 }
 
 // A Point is a place in the data's own units.
@@ -98,23 +87,26 @@ func rgb(hex uint32) color.RGBA {
 	return color.RGBA{R: uint8(hex >> 16), G: uint8(hex >> 8), B: uint8(hex), A: 0xff}
 }
 
-// WritePNG draws the chart.
-func (c Chart) WritePNG(w io.Writer) error { return Stack{c}.WritePNG(w) }
+func (c Chart) height() vg.Length { return Stack{c}.height() }
+
+func (c Chart) draw(sheet sheet) { Stack{c}.draw(sheet) }
 
 // A Stack is charts drawn one above the other over the first one's X axis, for
 // quantities with different units. The title and the note are the first chart's.
 type Stack []Chart
 
-// WritePNG draws the stack.
-func (s Stack) WritePNG(w io.Writer) error {
+func (s Stack) height() vg.Length {
+	panels := max(len(s)-1, 0)
+	if len(s) > 0 && s[0].Tall {
+		panels++
+	}
+	return sheetHeight + panelHeight*vg.Length(panels)
+}
+
+func (s Stack) draw(sheet sheet) {
 	if len(s) == 0 {
 		s = Stack{{}}
 	}
-	panels := len(s) - 1
-	if s[0].Tall {
-		panels++
-	}
-	sheet := newSheet(sheetHeight + panelHeight*vg.Length(panels))
 	height := panelHeight // of each chart but the first
 	if len(s) == 2 {
 		height = (sheetHeight + panelHeight) * 0.42
@@ -138,19 +130,19 @@ func (s Stack) WritePNG(w io.Writer) error {
 			panel.Min.Y = area.Min.Y + height*vg.Length(len(s)-1-i) + lineHeight
 			area.Max.Y = panel.Min.Y - lineHeight/2
 		}
-		c.draw(sheet, plots[i], panel, gutter)
+		c.X = s[0].X
+		c.drawPanel(sheet, plots[i], panel, gutter)
 	}
-	return sheet.finish(w)
 }
 
 // gutterOf returns the width that p's Y axis takes.
 func gutterOf(p *plot.Plot, area draw.Canvas) vg.Length { return p.DataCanvas(area).Min.X - area.Min.X }
 
-func (c Chart) draw(sheet *sheet, p *plot.Plot, area draw.Canvas, gutter vg.Length) {
-	series := colored(c.Series)
-	area = sheet.legend(area, c.Y.Label, series)
+func (c Chart) drawPanel(sheet sheet, p *plot.Plot, area draw.Canvas, gutter vg.Length) {
+	c.Series = colored(c.Series)
+	area = sheet.legend(area, c.Y.Label, c.Series)
 	area.Min.X += gutter - gutterOf(p, area)
-	p.Add(grid{vertical: len(c.X.Names) == 0}, marks{sheet: sheet, series: series})
+	p.Add(grid{vertical: len(c.X.Names) == 0}, marks{c, sheet})
 	p.Draw(area)
 }
 

@@ -2,10 +2,10 @@ package chart_test
 
 import (
 	"bytes"
+	"encoding/xml"
 	"image"
 	"image/color"
 	"image/png"
-	"io"
 	"math"
 	"math/rand/v2"
 	"strings"
@@ -14,10 +14,10 @@ import (
 	"stepcheck/report/chart"
 )
 
-func drawn(t *testing.T, c interface{ WritePNG(io.Writer) error }) image.Image {
+func drawn(t *testing.T, c chart.Picture) image.Image {
 	t.Helper()
 	var file bytes.Buffer
-	if err := c.WritePNG(&file); err != nil {
+	if err := (chart.Plot{Chart: c}).WritePNG(&file, ""); err != nil {
 		t.Fatal(err)
 	}
 	img, err := png.Decode(&file)
@@ -67,5 +67,30 @@ func TestAwkwardValuesAreDrawn(t *testing.T) {
 		if size := drawn(t, c).Bounds().Size(); size != image.Pt(1080, 660) {
 			t.Errorf("%+v is %v", c, size)
 		}
+	}
+}
+
+func TestAThinnedScatterKeepsItsOutlierAndItsTip(t *testing.T) {
+	random, cloud := rand.New(rand.NewPCG(5, 6)), chart.Series{Kind: chart.Dots}
+	for range 20000 {
+		cloud.Points, cloud.Tips = append(cloud.Points, chart.Point{X: random.Float64(), Y: random.Float64()}), append(cloud.Tips, "usual")
+	}
+	cloud.Points, cloud.Tips = append(cloud.Points, chart.Point{X: 0.5, Y: 9}), append(cloud.Tips, "<stall>")
+	svg := chart.Plot{Chart: chart.Chart{Series: []chart.Series{cloud}}}.SVG(50)
+	if err := xml.Unmarshal([]byte(svg), new(any)); err != nil {
+		t.Fatal(err)
+	}
+	if tips := strings.Count(svg, "<title>"); tips > 50 || tips < 20 || !strings.Contains(svg, "<title>&lt;stall&gt;</title>") {
+		t.Errorf("%d tips, want 20 to 50 with the outlier's:\n%s", tips, svg)
+	}
+}
+
+func TestLongLabelsThatDifferAtTheirEndStayApart(t *testing.T) {
+	start := strings.Repeat("h100-sxm,", 8)
+	svg := chart.Plot{Chart: chart.Chart{Series: []chart.Series{
+		{Kind: chart.Dots, Points: []chart.Point{{X: 1, Y: 1}, {X: 1, Y: 1}, {X: 9, Y: 9}}, Labels: []string{start + "256", start + "512"}},
+	}}}.SVG(0)
+	if !strings.Contains(svg, ",256</text>") || !strings.Contains(svg, ",512</text>") {
+		t.Errorf("a label is missing, or cut at its end:\n%s", svg)
 	}
 }

@@ -20,7 +20,7 @@ func Example() {
 		},
 	}
 	var file bytes.Buffer
-	if err := c.WritePNG(&file); err != nil {
+	if err := (chart.Plot{Chart: c}).WritePNG(&file, ""); err != nil {
 		log.Fatal(err)
 	}
 	image, err := png.Decode(&file)

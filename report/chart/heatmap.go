@@ -3,7 +3,6 @@ package chart
 import (
 	"fmt"
 	"image/color"
-	"io"
 	"math"
 	"slices"
 
@@ -21,9 +20,10 @@ type HeatMap struct {
 	Full        float64     // the size of value that gets the deepest colour
 }
 
-// WritePNG draws the map.
-func (h HeatMap) WritePNG(w io.Writer) error {
-	return h.write(w, func(v float64) (float64, string) {
+func (HeatMap) height() vg.Length { return sheetHeight }
+
+func (h HeatMap) draw(sheet sheet) {
+	h.drawShaded(sheet, func(v float64) (float64, string) {
 		if math.Abs(v) <= 0.5 {
 			return 0, "0"
 		}
@@ -38,8 +38,10 @@ type RatioMap struct {
 	Values      [][]float64
 }
 
-// WritePNG draws the map. The factor furthest from 1 gets the deepest colour.
-func (r RatioMap) WritePNG(w io.Writer) error {
+func (RatioMap) height() vg.Length { return sheetHeight }
+
+// draw gives the factor furthest from 1 the deepest colour.
+func (r RatioMap) draw(sheet sheet) {
 	full := math.Log(1.1)
 	for _, v := range slices.Concat(r.Values...) {
 		if v > 0 {
@@ -47,24 +49,22 @@ func (r RatioMap) WritePNG(w io.Writer) error {
 		}
 	}
 	h := HeatMap{Title: r.Title, Note: r.Note, X: r.X, Y: r.Y, Values: r.Values}
-	return h.write(w, func(v float64) (float64, string) { return -math.Log(v) / full, fmt.Sprintf("%.2fx", v) })
+	h.drawShaded(sheet, func(v float64) (float64, string) { return -math.Log(v) / full, fmt.Sprintf("%.2fx", v) })
 }
 
 // A shading gives a value its colour, from -1 (blue) to 1 (red), and its text.
 type shading func(v float64) (shade float64, label string)
 
-func (h HeatMap) write(w io.Writer, shade shading) error {
-	sheet := newSheet(sheetHeight)
+func (h HeatMap) drawShaded(sheet sheet, shade shading) {
 	area := sheet.legend(sheet.frame(h.Title, h.Note), h.Y.Label, nil)
 	p := newPlot(h.X.fit(nil), h.Y.fit(nil))
 	p.Add(cells{h, sheet, shade})
 	p.Draw(area)
-	return sheet.finish(w)
 }
 
 type cells struct {
 	HeatMap
-	sheet *sheet
+	sheet sheet
 	shade shading
 }
 
@@ -77,19 +77,20 @@ func (m cells) Plot(c draw.Canvas, p *plot.Plot) {
 			}
 			from, _ := f.place(Point{float64(x) - 0.5, float64(y) - 0.5})
 			to, _ := f.place(Point{float64(x) + 0.5, float64(y) + 0.5})
-			m.cell(c, vg.Rectangle{Min: from.Add(vg.Point{X: 1, Y: 1}), Max: to}, v)
+			m.cell(c, vg.Rectangle{Min: from.Add(vg.Point{X: 1, Y: 1}), Max: to}, v, Point{float64(x), float64(y)})
 		}
 	}
 }
 
-func (m cells) cell(c draw.Canvas, r vg.Rectangle, v float64) {
+func (m cells) cell(c draw.Canvas, r vg.Rectangle, v float64, at Point) {
 	shade, label := m.shade(v)
+	tells := func() string { return m.X.tell(at.X) + ", " + m.Y.tell(at.Y) + ": " + label }
 	depth := min(math.Abs(shade), 1)
 	deep, pale, alpha := Red.rgba(), rgb(0xf1f3f5), int(256*depth)
 	if shade < 0 {
 		deep = Blue.rgba()
 	}
-	m.sheet.box(r.Min, r.Max, color.RGBA{R: blend(pale.R, deep.R, alpha), G: blend(pale.G, deep.G, alpha), B: blend(pale.B, deep.B, alpha), A: 0xff})
+	m.sheet.box(r.Min, r.Max, color.RGBA{R: blend(pale.R, deep.R, alpha), G: blend(pale.G, deep.G, alpha), B: blend(pale.B, deep.B, alpha), A: 0xff}, tells)
 	style := textStyle(smallSize, ink)
 	style.XAlign, style.YAlign = draw.XCenter, draw.YCenter
 	if depth > 0.7 {

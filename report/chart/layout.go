@@ -1,6 +1,7 @@
 package chart
 
 import (
+	"github.com/samber/lo"
 	xfont "golang.org/x/image/font"
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/font"
@@ -41,8 +42,8 @@ func textStyle(size vg.Length, color uint32) text.Style {
 	return text.Style{Font: sans(size), Color: rgb(color), Handler: plot.DefaultTextHandler, YAlign: draw.YTop}
 }
 
-// frame draws the title and the note, and returns the area between them.
-func (s *sheet) frame(title, note string) draw.Canvas {
+// frame draws the title, the note and the source, and returns the area between them.
+func (s sheet) frame(title, note string) draw.Canvas {
 	area := draw.Crop(draw.New(s), border, -border, border/2, -border)
 	if title != "" {
 		style := textStyle(titleSize, ink)
@@ -50,17 +51,17 @@ func (s *sheet) frame(title, note string) draw.Canvas {
 		area.FillText(style, vg.Point{X: area.Min.X, Y: area.Max.Y}, fitted(style, title, area.Size().X))
 		area.Max.Y -= titleSize + 8
 	}
-	if note != "" {
+	for _, line := range lo.Compact([]string{s.source, note}) {
 		style := textStyle(smallSize-1, muted)
 		area.Min.Y += lineHeight
-		area.FillText(style, vg.Point{X: area.Min.X, Y: area.Min.Y - 4}, fitted(style, note, area.Size().X))
+		area.FillText(style, vg.Point{X: area.Min.X, Y: area.Min.Y - 4}, fitted(style, line, area.Size().X))
 	}
 	return area
 }
 
 // legend draws the Y axis's label and the named series in rows at the top of area,
 // and returns what is left of it.
-func (s *sheet) legend(area draw.Canvas, label string, series []Series) draw.Canvas {
+func (s sheet) legend(area draw.Canvas, label string, series []Series) draw.Canvas {
 	const swatch, gap, mostRows = 16, 14, 5
 	style := textStyle(labelSize, ink)
 	label = fitted(style, label, area.Size().X)
@@ -91,7 +92,7 @@ func (s *sheet) legend(area draw.Canvas, label string, series []Series) draw.Can
 	return area
 }
 
-func (s *sheet) swatch(area draw.Canvas, one Series, at vg.Point, width vg.Length) {
+func (s sheet) swatch(area draw.Canvas, one Series, at vg.Point, width vg.Length) {
 	color := one.Color.rgba()
 	switch one.Kind {
 	case Line:
@@ -99,26 +100,27 @@ func (s *sheet) swatch(area draw.Canvas, one Series, at vg.Point, width vg.Lengt
 	case Guide:
 		area.StrokeLine2(guideStyle(one.Color), at.X, at.Y, at.X+width, at.Y)
 	case Dots:
-		s.dot(vg.Point{X: at.X + width - 4, Y: at.Y}, 3.5, color, 1)
+		s.dot(dot{at: vg.Point{X: at.X + width - 4, Y: at.Y}, radius: 3.5, color: color, opacity: 1})
 	case Bars:
-		s.box(vg.Point{X: at.X + width - 9, Y: at.Y - 4}, vg.Point{X: at.X + width - 1, Y: at.Y + 4}, color)
+		s.box(vg.Point{X: at.X + width - 9, Y: at.Y - 4}, vg.Point{X: at.X + width - 1, Y: at.Y + 4}, color, nil)
 	}
 }
 
 // fitted shortens s until it is no wider than width.
 func fitted(style text.Style, s string, width vg.Length) string {
-	s = shorten(s, 200)
-	for n := len([]rune(s)); n > 1 && style.Width(s) > width; n-- {
-		s = shorten(s, n-1)
+	short := shorten(s, 200)
+	for n := len([]rune(short)); n > 1 && style.Width(short) > width; n-- {
+		short = shorten(s, n-1)
 	}
-	return s
+	return short
 }
 
-// shorten cuts s to n characters, on one line.
+// shorten cuts s to n characters, on one line. It keeps the end, in which names mostly differ.
 func shorten(s string, n int) string {
 	runes := []rune(s)
 	if len(runes) > n {
-		s = string(runes[:n-1]) + "…"
+		tail := (n - 1) / 2
+		s = string(runes[:n-1-tail]) + "…" + string(runes[len(runes)-tail:])
 	}
 	return human.TerminalText(s)
 }

@@ -1,9 +1,10 @@
 package chart
 
 import (
+	"cmp"
 	"image/color"
 	"math"
-	"slices"
+	"strings"
 
 	"github.com/samber/lo"
 	"gonum.org/v1/plot"
@@ -13,6 +14,8 @@ import (
 
 // fewPoints is the most that a series can have and still be drawn with large dots.
 const fewPoints = 40
+
+const largeDot vg.Length = 2.6
 
 // grid draws a faint line at each tick.
 type grid struct{ vertical bool }
@@ -34,31 +37,43 @@ func (g grid) Plot(c draw.Canvas, p *plot.Plot) {
 
 // marks draws the series.
 type marks struct {
-	sheet  *sheet
-	series []Series
+	Chart
+	sheet sheet
 }
 
 func (m marks) Plot(c draw.Canvas, p *plot.Plot) {
 	f, slot := field{c, p, m.sheet}, 0
-	bars := lo.CountBy(m.series, func(s Series) bool { return s.Kind == Bars })
-	var taken []vg.Rectangle
-	for _, s := range m.series {
+	bars := lo.CountBy(m.Series, func(s Series) bool { return s.Kind == Bars })
+	for _, s := range m.Series {
 		shift := 0.0
 		switch s.Kind {
 		case Line:
-			f.line(s)
+			f.line(s, m.tips(s))
 		case Dots:
-			f.dots(s)
+			f.dots(s, m.tips(s))
 		case Guide:
 			f.guide(s)
 		case Bars:
-			width := 0.84 * barPitch(m.series) / float64(bars)
+			width := 0.84 * barPitch(m.Series) / float64(bars)
 			shift = (float64(slot) - float64(bars-1)/2) * width
-			f.bars(s, shift, width)
+			f.bars(s, m.tips(s), shift, width)
 			slot++
 		}
 		f.whiskers(s, shift)
-		taken = f.labels(s, taken)
+	}
+	f.labels(m.Series)
+}
+
+// tips returns what each point of s says of itself.
+func (c Chart) tips(s Series) func(int) tip {
+	return func(i int) tip {
+		return func() string {
+			if i < len(s.Tips) {
+				return s.Tips[i]
+			}
+			name := cmp.Or(lo.NthOrEmpty(s.Labels, i), s.Name)
+			return strings.Join(lo.Compact([]string{name, c.X.tell(s.Points[i].X), c.Y.tell(s.Points[i].Y)}), ", ")
+		}
 	}
 }
 
@@ -83,7 +98,7 @@ func barPitch(series []Series) float64 {
 type field struct {
 	draw.Canvas
 	plot  *plot.Plot
-	sheet *sheet
+	sheet sheet
 }
 
 // place returns where p is drawn, and whether it can be.
@@ -103,12 +118,12 @@ func norm(a *plot.Axis, v float64) (float64, bool) {
 
 func clamp(v, low, high float64) float64 { return min(max(v, low), high) }
 
-func (f field) line(s Series) {
+func (f field) line(s Series, tips func(int) tip) {
 	style := draw.LineStyle{Color: s.Color.rgba(), Width: 1.5}
 	var run []vg.Point
 	flush := func() {
 		if len(run) == 1 {
-			f.sheet.dot(run[0], 1.5, s.Color.rgba(), 1)
+			f.sheet.dot(dot{at: run[0], radius: 1.5, color: s.Color.rgba(), opacity: 1})
 		} else {
 			f.StrokeLines(style, run)
 		}
@@ -123,20 +138,22 @@ func (f field) line(s Series) {
 		}
 	}
 	flush()
-	if len(s.Points) <= fewPoints {
-		f.dots(s)
-	}
+	f.dots(s, tips)
 }
 
-func (f field) dots(s Series) {
-	radius, opacity := vg.Length(1.6), 0.5
-	if len(s.Points) <= fewPoints {
-		radius, opacity = 2.6, 0.9
+func (f field) dots(s Series, tips func(int) tip) {
+	d := dot{color: s.Color.rgba()}
+	switch {
+	case len(s.Points) <= fewPoints:
+		d.radius, d.opacity = largeDot, 0.9
+	case s.Kind == Dots:
+		d.radius, d.opacity = 1.6, 0.5
 	}
-	for _, p := range s.Points {
+	for i, p := range s.Points {
 		at, ok := f.place(p)
 		if ok {
-			f.sheet.dot(at, radius, s.Color.rgba(), opacity)
+			d.at, d.tip = at, tips(i)
+			f.sheet.dot(d)
 		}
 	}
 }
@@ -166,13 +183,13 @@ func (f field) guide(s Series) {
 	f.StrokeLines(guideStyle(s.Color), f.ClipLinesXY(path)...)
 }
 
-func (f field) bars(s Series, shift, width float64) {
+func (f field) bars(s Series, tips func(int) tip, shift, width float64) {
 	base := clamp(0, f.plot.Y.Min, f.plot.Y.Max)
-	for _, p := range s.Points {
+	for i, p := range s.Points {
 		from, okFrom := f.place(Point{p.X + shift - width/2, base})
 		to, okTo := f.place(Point{p.X + shift + width/2, p.Y})
 		if okFrom && okTo {
-			f.sheet.box(from, to, s.Color.rgba())
+			f.sheet.box(from, to, s.Color.rgba(), tips(i))
 		}
 	}
 }
@@ -195,37 +212,4 @@ func (f field) whisker(from, to Point, c color.RGBA, serif vg.Point) {
 	if okLow && okHigh && low != high {
 		f.StrokeLines(draw.LineStyle{Color: c, Width: 1}, []vg.Point{low, high}, []vg.Point{low.Sub(serif), low.Add(serif)}, []vg.Point{high.Sub(serif), high.Add(serif)})
 	}
-}
-
-// labels writes each point's label on the side that has more room, and moves it past those
-// already written. It returns the places that are then taken.
-func (f field) labels(s Series, taken []vg.Rectangle) []vg.Rectangle {
-	const gap, longest = 6, 32
-	style := textStyle(smallSize, ink)
-	for i := range min(len(s.Labels), len(s.Points)) {
-		at, ok := f.place(s.Points[i])
-		if !ok {
-			continue
-		}
-		text := shorten(s.Labels[i], longest)
-		size := vg.Point{X: style.Width(text), Y: smallSize + 1}
-		box := vg.Rectangle{Max: size}.Add(vg.Point{X: at.X + gap, Y: at.Y - size.Y/2})
-		if box.Max.X > f.Max.X {
-			box = box.Add(vg.Point{X: -size.X - 2*gap})
-		}
-		away := vg.Point{Y: size.Y}
-		if at.Y > f.Center().Y {
-			away.Y = -size.Y
-		}
-		for slices.ContainsFunc(taken, func(other vg.Rectangle) bool { return overlap(box, other) }) {
-			box = box.Add(away)
-		}
-		f.FillText(style, vg.Point{X: box.Min.X, Y: box.Max.Y + 1}, text)
-		taken = append(taken, box)
-	}
-	return taken
-}
-
-func overlap(a, b vg.Rectangle) bool {
-	return a.Min.X < b.Max.X && b.Min.X < a.Max.X && a.Min.Y < b.Max.Y && b.Min.Y < a.Max.Y
 }

@@ -1,8 +1,6 @@
 package chart
 
 import (
-	"io"
-
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/vg"
 	"gonum.org/v1/plot/vg/draw"
@@ -24,25 +22,27 @@ type Rank struct {
 	Color Color
 }
 
-// WritePNG draws the ranking, as tall as its bars need.
-func (r Ranking) WritePNG(w io.Writer) error {
-	const rowHeight, frameHeight, longestName = 20, 110, 44
+func (r Ranking) height() vg.Length {
+	const rowHeight, frameHeight = 20, 110
+	return frameHeight + rowHeight*vg.Length(len(r.Bars))
+}
+
+func (r Ranking) draw(sheet sheet) {
+	const longestName = 44
 	values, names := []float64{r.Guide}, plot.ConstantTicks{}
 	for i, bar := range r.Bars {
 		values = append(values, bar.Value, bar.Span.Low, bar.Span.High)
 		names = append(names, plot.Tick{Value: float64(-i), Label: shorten(bar.Name, longestName)})
 	}
-	sheet := newSheet(frameHeight + rowHeight*vg.Length(len(r.Bars)))
 	p := newPlot(Axis{Label: r.Label, Zero: true}.fit(values), Axis{Min: 0.4 - float64(max(1, len(r.Bars))), Max: 0.6})
 	p.Y.Tick.Marker = names
 	p.Add(ranks{r, sheet})
 	p.Draw(sheet.frame(r.Title, r.Note))
-	return sheet.finish(w)
 }
 
 type ranks struct {
 	Ranking
-	sheet *sheet
+	sheet sheet
 }
 
 func (r ranks) Plot(c draw.Canvas, p *plot.Plot) {
@@ -54,7 +54,8 @@ func (r ranks) Plot(c draw.Canvas, p *plot.Plot) {
 	}
 	for i, bar := range r.Bars {
 		y := float64(-i)
-		r.sheet.box(at(0, y-halfBar), at(bar.Value, y+halfBar), max(bar.Color, Blue).rgba())
+		tells := func() string { return bar.Name + ": " + Axis{Label: r.Label}.tell(bar.Value) }
+		r.sheet.box(at(0, y-halfBar), at(bar.Value, y+halfBar), max(bar.Color, Blue).rgba(), tells)
 		f.whisker(Point{bar.Span.Low, y}, Point{bar.Span.High, y}, rgb(ink), vg.Point{Y: 3})
 	}
 	if r.Guide != 0 {

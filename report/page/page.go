@@ -16,6 +16,7 @@ import (
 	"github.com/samber/lo"
 	"golang.org/x/sync/errgroup"
 
+	"stepcheck/report/chart"
 	"stepcheck/report/table"
 )
 
@@ -86,7 +87,7 @@ type Fact struct{ Name, Value string }
 type Plot struct {
 	Name    string // of its file, less ".png"
 	Caption string // how to read it; also the text for those who cannot see it
-	Chart   interface{ WritePNG(io.Writer) error }
+	Chart   chart.Picture
 
 	png []byte
 }
@@ -110,7 +111,7 @@ func (p *Page) draw() error {
 		}
 		group.Go(func() error {
 			var png bytes.Buffer
-			err := plot.Chart.WritePNG(&png)
+			err := chart.Plot{Chart: plot.Chart}.WritePNG(&png, "")
 			plot.png = png.Bytes()
 			return err
 		})

@@ -16,7 +16,7 @@ func BenchmarkEncode(b *testing.B) {
 		dots.Points = append(dots.Points, Point{random.ExpFloat64(), random.NormFloat64()})
 	}
 	var file bytes.Buffer
-	if err := (Chart{Title: "A scatter", Series: []Series{dots}}).WritePNG(&file); err != nil {
+	if err := (Plot{Chart: Chart{Title: "A scatter", Series: []Series{dots}}}).WritePNG(&file, ""); err != nil {
 		b.Fatal(err)
 	}
 	drawn, err := png.Decode(&file)
