@@ -95,16 +95,12 @@ type calibrationFile struct {
 	*Calibration
 }
 
-// Write writes the calibration as JSON, in the oldest schema that holds it.
+// Write writes the calibration as JSON.
 func (c *Calibration) Write(w io.Writer) error {
-	schema := "stepcheck.calibration/1"
-	if slices.ContainsFunc(c.Fits, func(fit DeviceFit) bool { return fit.Form != 0 }) {
-		schema = calibrationSchema
-	}
 	encoder := json.NewEncoder(w)
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
-	return encoder.Encode(calibrationFile{schema, c})
+	return encoder.Encode(calibrationFile{calibrationSchema, c})
 }
 
 // ReadCalibration reads what [Calibration.Write] wrote, in this release or an earlier one.
@@ -173,4 +169,44 @@ func (c *Calibration) Simulated() bool {
 	return slices.ContainsFunc(c.Fits, func(fit DeviceFit) bool {
 		return slices.ContainsFunc(fit.Runs, func(run FittedRun) bool { return run.Simulated })
 	})
+}
+
+// Held-out MAPEs, in percent.
+const (
+	poorFit = 15 // above it, a fit is not to be relied on
+	// Above this the deployment is more likely wrong than the defaults are. The fit would hide that.
+	poorDefaults = 30
+)
+
+const checkDeployment = "check the device, tp, precision, scheduling and clock"
+
+// Caveats returns the reasons not to rely on a calibration.
+func (c *Calibration) Caveats() []string {
+	var caveats []string
+	for _, fit := range c.Fits {
+		for _, p := range fit.Parameters {
+			if p.AtBound {
+				caveats = append(caveats, fmt.Sprintf("%s on %s stopped at its bound; %s", p.Name, fit.Device.ID, checkDeployment))
+			}
+		}
+		for _, run := range fit.Runs {
+			verb := "replay"
+			if run.Benchmarks > 0 {
+				run.Name, verb = run.Name+" on "+run.Deployment, "check --results"
+			}
+			switch {
+			case run.Simulated:
+				caveats = append(caveats, run.Name+" is simulated, so the fit says nothing about real hardware")
+			case len(run.HeldOut) == 0:
+				caveats = append(caveats, run.Name+" is too short to measure the fit's error on")
+			case run.HeldOut[0].AfterPct > poorFit:
+				caveats = append(caveats, fmt.Sprintf("the fit still misses %s by %.0f%%; 'stepcheck %s' may say why",
+					run.Name, run.HeldOut[0].AfterPct, verb))
+			case run.HeldOut[0].BeforePct > poorDefaults:
+				caveats = append(caveats, fmt.Sprintf("the defaults miss %s by %.0f%%, which a fit can hide but not explain; %s",
+					run.Name, run.HeldOut[0].BeforePct, checkDeployment))
+			}
+		}
+	}
+	return lo.Uniq(caveats)
 }

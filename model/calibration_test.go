@@ -249,7 +249,7 @@ func TestCalibrationOfVersion1OpensWhole(t *testing.T) {
 	check(t, err)
 	c, err := model.ReadCalibration(bytes.NewReader(data))
 	check(t, err)
-	if got := written(t, c); got != string(data) {
+	if got := written(t, c); got != strings.Replace(string(data), "calibration/1", "calibration/2", 1) {
 		t.Errorf("written back as:\n%s", got)
 	}
 	cost, transfer, err := c.Cost(deploy(t, model.Spec{Model: "qwen3-30b-a3b", Device: "h100", TP: 2, WeightBits: "fp8", ExpertParallel: model.Some(true)}))

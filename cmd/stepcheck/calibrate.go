@@ -14,7 +14,6 @@ import (
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/internal/suite"
-	"stepcheck/cmd/stepcheck/internal/describe"
 	"stepcheck/model"
 	"stepcheck/model/deploy"
 	"stepcheck/projector/benchmarks"
@@ -66,12 +65,11 @@ func (c *calibrateCmd) Run(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	err = c.save(env, describe.Caveats(calibration), calibration.Write)
+	err = c.save(env, calibration.Caveats(), calibration.Write)
 	if err != nil || c.JSON {
 		return err
 	}
-	_, err = fmt.Fprintf(env.Stdout, "%sUse it with %s\n", describe.Calibration(calibration), cli.SafeLines(cli.Quote([]string{"--calibration", c.Out})))
-	return err
+	return calibrationDocument(calibration, c.Out).WriteText(env.Stdout)
 }
 
 // writeDefaults does not wait for the fit, which takes minutes, once ctx is done.

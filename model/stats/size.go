@@ -1,10 +1,9 @@
 package stats
 
-
 import (
 	"stepcheck/model"
 	"stepcheck/model/human"
-	"stepcheck/model/sizeclass"
+	"stepcheck/model/sample"
 )
 
 // Classes are numbered from 0 and below these counts, so they can index arrays.
@@ -29,16 +28,16 @@ func (r Range) String() string {
 }
 
 // Octave returns n's class among 0, 1, 2-3, 4-7, 8-15 and so on.
-func Octave(n int) int { return min(sizeclass.Of(n, 0), Octaves-1) }
+func Octave(n int) int { return min(sample.SizeClass(n, 0), Octaves-1) }
 
 // OctaveRange returns the counts in a class of Octave.
 func OctaveRange(class int) Range {
-	low, high := sizeclass.Bounds(class, 0)
+	low, high := sample.SizeBounds(class, 0)
 	return Range{low, high}
 }
 
 // Half returns n's class among 0, 1, 2, 3, 4-5, 6-7, 8-11, 12-15, 16-23 and so on.
-func Half(n int) int { return min(sizeclass.Of(n, 1), Halves-1) }
+func Half(n int) int { return min(sample.SizeClass(n, 1), Halves-1) }
 
 // Padded returns n's class among 1, 2, 3, 4, 5-6, 7-8, 9-12, 13-16 and so on. They end at the
 // sizes of CUDA graphs: a step of 9 tokens is padded, and so is unlike one of 8.

@@ -7,7 +7,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/human"
-	"stepcheck/model/sizeclass"
+	"stepcheck/model/sample"
 	"stepcheck/model/stats"
 )
 
@@ -120,7 +120,7 @@ func (p pair) phase(phase model.Phase) Phase {
 		if p.runs[0].classes[phase][class].steps+p.runs[1].classes[phase][class].steps == 0 {
 			continue
 		}
-		low, high := sizeclass.Bounds(class, 1)
+		low, high := sample.SizeBounds(class, 1)
 		change := p.change(func(of model.Phase, in int) bool { return of == phase && in == class })
 		result.Sizes = append(result.Sizes, Size{stats.SizeUnit(phase), low, high, change})
 	}

@@ -4,7 +4,7 @@ import (
 	"math"
 
 	"stepcheck/model"
-	"stepcheck/model/sizeclass"
+	"stepcheck/model/sample"
 	"stepcheck/model/stats"
 )
 
@@ -67,7 +67,7 @@ func shapeOf(batch model.Batch, t model.Totals) shape {
 }
 
 // bin returns a class that ends on a round number, as the sizes do that engines pad a batch to.
-func bin(n, precision int) int32 { return int32(sizeclass.Of(max(n-1, 0), precision)) }
+func bin(n, precision int) int32 { return int32(sample.SizeClass(max(n-1, 0), precision)) }
 
 // separateSpikes gives a cell of its own to each token count at which either run piles up
 // steps with prefill, as it does at its token budget. Kernels differ by several percent from

@@ -44,7 +44,7 @@ type Benchmark struct {
 
 // A profile is steps drawn in proportion to the time that they add to a figure.
 type profile struct {
-	samples     []sample
+	samples     []step
 	stride, sum float64 // a step is drawn each time that the sum passes the stride
 	scale       float64
 }
@@ -67,7 +67,7 @@ func (p *profile) add(w *cost.Work, seconds, requests float64) {
 	p.stride = cmp.Or(p.stride, seconds*requests)
 	p.sum += seconds * requests
 	for ; requests > 0 && p.sum >= p.stride; p.sum -= p.stride {
-		s := sample{Work: *w, seconds: seconds}
+		s := step{Work: *w, seconds: seconds}
 		s.Attention = slices.Clone(s.Attention)
 		p.samples = append(p.samples, s)
 		if len(p.samples) == most {
@@ -79,11 +79,11 @@ func (p *profile) add(w *cost.Work, seconds, requests float64) {
 }
 
 // evenly returns at most n of the samples, spread over their sizes and contexts.
-func evenly(samples []sample, n int) []sample {
-	slices.SortStableFunc(samples, func(a, b sample) int {
+func evenly(samples []step, n int) []step {
+	slices.SortStableFunc(samples, func(a, b step) int {
 		return cmp.Or(kindOf(&a.Work)-kindOf(&b.Work), cmp.Compare(a.Tokens, b.Tokens), cmp.Compare(a.Context, b.Context))
 	})
-	kept := make([]sample, min(n, len(samples)))
+	kept := make([]step, min(n, len(samples)))
 	for i := range kept {
 		kept[i] = samples[(2*i+1)*len(samples)/(2*len(kept))]
 	}

@@ -2,7 +2,7 @@ package calibrate
 
 import (
 	"stepcheck/model/internal/cost"
-	"stepcheck/model/sizeclass"
+	"stepcheck/model/sample"
 )
 
 // Steps are binned by kind and size: the fitter samples each bin apart, and the
@@ -23,11 +23,11 @@ func sizeOf(tokens int) int {
 	var round int // the first at or above tokens
 	switch last := tokens - 1; {
 	case tokens <= 16:
-		round = sizeclass.Of(last, 0)
+		round = sample.SizeClass(last, 0)
 	case tokens <= 32:
 		round = 3 + last/8
 	default:
-		round = sizeclass.Of(last, 2) - 9
+		round = sample.SizeClass(last, 2) - 9
 	}
 	size := 2*round + 1
 	if size >= numSizes || tokens == sizeEnd(size) {

@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/stepcheck/internal/describe"
 	"stepcheck/model"
 	"stepcheck/model/deploy"
 	"stepcheck/projector"
@@ -115,7 +114,7 @@ func fit(fitter *model.Fitter, notes *[]string) (*model.Calibration, error) {
 	if err != nil || c.Simulated() { // which a report says at its top
 		return c, err
 	}
-	for _, caveat := range describe.Caveats(c) {
+	for _, caveat := range c.Caveats() {
 		*notes = append(*notes, "The calibration is unreliable: "+caveat+".")
 	}
 	return c, nil
