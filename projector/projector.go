@@ -11,6 +11,7 @@ import (
 	"io"
 	"math"
 	"math/bits"
+	"slices"
 
 	"stepcheck/model"
 	"stepcheck/model/sample"
@@ -67,6 +68,28 @@ func Ask(ctx context.Context, p Projector, batch model.Batch, peers ...model.Bat
 		return model.Estimate{}, err
 	}
 	return estimate, nil
+}
+
+// Slowest projects a step that engines take together. Some of their batches may be empty, and it may
+// reorder them. A projector that does not know how engines wait for each other is asked about each.
+func Slowest(ctx context.Context, p Projector, batches []model.Batch) (slowest model.Estimate, _ error) {
+	together, ok := p.(peerProjector)
+	if ok && len(batches) > 1 {
+		busy := slices.IndexFunc(batches, func(b model.Batch) bool { return len(b) > 0 })
+		batches[0], batches[busy] = batches[busy], batches[0]
+		return together.ProjectWithPeers(ctx, batches[0], batches[1:])
+	}
+	for _, batch := range batches {
+		if len(batch) == 0 {
+			continue
+		}
+		e, err := Ask(ctx, p, batch)
+		if err != nil {
+			return e, err
+		}
+		slowest.Seconds, slowest.Extrapolated = max(slowest.Seconds, e.Seconds), slowest.Extrapolated || e.Extrapolated
+	}
+	return slowest, nil
 }
 
 // A Sample is a choice of steps from one run, for a projector too slow to project them all.

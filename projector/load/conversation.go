@@ -40,11 +40,11 @@ func (r *Request) Follow(generated int) (next Request, ok bool) {
 
 // withReply returns the parts of the prompt and of a reply to it.
 func (r *Request) withReply(generated int) []Part {
-	return append(r.Parts(), Part{mix(r.seed, 0), generated})
+	return append(r.Parts(), Part{Seed: mix(r.seed, 0), Tokens: generated})
 }
 
 // AddedParts returns the first n of the random tokens that a later turn adds.
-func (r *Request) AddedParts(n int) []Part { return []Part{{r.seed, n}} }
+func (r *Request) AddedParts(n int) []Part { return []Part{{Seed: r.seed, Tokens: n}} }
 
 // TurnsLeft returns how many turns of the conversation come after r.
 func (r *Request) TurnsLeft() int { return len(r.later) }

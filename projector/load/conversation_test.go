@@ -2,7 +2,6 @@ package load_test
 
 import (
 	"errors"
-	"slices"
 	"testing"
 	"time"
 
@@ -46,8 +45,7 @@ func TestATurnAddsToItsHistory(t *testing.T) {
 				if added < 20 || added > 100 || r.PromptTokens+r.OutputTokens > o.MaxModelLen || r.Think < time.Second || r.Think > 2*time.Second {
 					t.Fatalf("%+v follows %+v", r, before)
 				}
-				stored := before.SharedBlocks(nil, block)
-				if len(stored) != history/block || !slices.Equal(r.SharedBlocks(nil, block)[:len(stored)], stored) {
+				if sharedBlocks(before, r, block) != history/block {
 					t.Fatalf("turn %d does not find the %d blocks of its history", r.Turn, history/block)
 				}
 			}

@@ -44,7 +44,7 @@ func (w *Workload) draw() (Request, error) {
 	if w.opts.PrefixTokens > 0 {
 		group := w.groups.IntN(max(w.opts.Prefixes, 1))
 		r.group = group + 1
-		r.prefix = []Part{{mix(^w.prefixSalt, uint64(group)), w.opts.PrefixTokens}}
+		r.prefix = []Part{{Seed: mix(^w.prefixSalt, uint64(group)), Tokens: w.opts.PrefixTokens}}
 	}
 	return r, nil
 }
@@ -75,10 +75,10 @@ func (w *Workload) fromTrace(r *Request, n int) bool {
 	r.PromptTokens, r.OutputTokens, r.later = int(row.prompt), int(row.output), row.later
 	salt := mix(^w.prefixSalt, uint64(lap))
 	for _, id := range row.blocks {
-		r.prefix = append(r.prefix, Part{mix(salt, id), w.trace.blockTokens})
+		r.prefix = append(r.prefix, Part{Seed: mix(salt, id), Tokens: w.trace.blockTokens})
 	}
 	for _, part := range row.prefix {
-		r.prefix = append(r.prefix, Part{mix(salt, part.Seed), part.Tokens})
+		r.prefix = append(r.prefix, Part{Seed: mix(salt, part.Seed), Tokens: part.Tokens})
 	}
 	return true
 }

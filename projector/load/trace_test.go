@@ -240,7 +240,7 @@ func TestMooncakeBlocksAreSharedPrefixes(t *testing.T) {
 	}
 	all := play(t, load.Options{Trace: traceFile(t, lines), Requests: 5})
 	for i, want := range []int{1100, 1024, 512, 0, 0} { // the last is the first row again, on a new lap
-		tokens, blocks := common(ids(all[0]), ids(all[i])), common(all[0].SharedBlocks(nil, 16), all[i].SharedBlocks(nil, 16))
+		tokens, blocks := common(ids(all[0]), ids(all[i])), sharedBlocks(all[0], all[i], 16)
 		if tokens != want || blocks != want/16 {
 			t.Errorf("request %d shares %d tokens and %d blocks, want %d tokens", i, tokens, blocks, want)
 		}

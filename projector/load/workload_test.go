@@ -15,6 +15,7 @@ import (
 
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/record"
+	"stepcheck/projector/serving"
 )
 
 type fataler interface {
@@ -196,7 +197,7 @@ func TestSharedBlocksAgreeWithTheTokens(t *testing.T) {
 				t.Fatalf("%d ids and %q for %d tokens", len(ids(a)), text, a.PromptTokens)
 			}
 			for _, b := range all[:i] {
-				if got, want := common(a.SharedBlocks(nil, block), b.SharedBlocks(nil, block)), common(ids(a), ids(b)); got != min(want, o.PrefixTokens)/block {
+				if got, want := sharedBlocks(a, b, block), common(ids(a), ids(b)); got != min(want, o.PrefixTokens)/block {
 					t.Fatalf("%d blocks of %d shared, but %d tokens", got, block, want)
 				}
 			}
@@ -273,4 +274,10 @@ func TestOptionsThatContradict(t *testing.T) {
 			t.Errorf("%+v: got %v, want %q", o, err, want)
 		}
 	}
+}
+
+func sharedBlocks(a, b load.Request, size int) int {
+	cache := serving.History{}
+	cache.Add(a.Shared(), size)
+	return cache.Add(b.Shared(), size) / size
 }

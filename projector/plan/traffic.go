@@ -11,6 +11,7 @@ import (
 	"stepcheck/model/human"
 	"stepcheck/projector/load"
 	"stepcheck/projector/scenario"
+	"stepcheck/projector/serving"
 )
 
 // A traffic describes a workload's requests, with a prefix cache that loses nothing.
@@ -46,11 +47,12 @@ func describeTraffic(ctx context.Context, job scenario.Job, caching bool) (traff
 	var t traffic
 	var prompts, outputs []int
 	var firstTurns float64
-	cache := map[uint64]bool{}
+	const blockSize = 16
+	cache := serving.History{}
 	for _, r := range requests {
 		cached := 0
 		if caching {
-			cached = lookUp(cache, &r)
+			cached = min(cache.Add(r.Shared(), blockSize), r.PromptTokens-1)
 		}
 		if r.Turn <= 1 {
 			firstTurns++
@@ -92,16 +94,4 @@ func sample(ctx context.Context, job scenario.Job) (requests []load.Request, _ e
 			requests = append(requests, r)
 		}
 	}
-}
-
-// lookUp returns how many of a prompt's tokens are in the cache, and adds the others.
-func lookUp(cache map[uint64]bool, r *load.Request) (tokens int) {
-	const blockSize = 16
-	for _, hash := range r.SharedBlocks(nil, blockSize) {
-		if cache[hash] {
-			tokens += blockSize
-		}
-		cache[hash] = true
-	}
-	return min(tokens, r.PromptTokens-1)
 }

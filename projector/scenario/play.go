@@ -119,7 +119,7 @@ func (p *player) send(s *pass, q *load.Request, due time.Duration) error {
 	f := p.newFlight()
 	f.asked, f.due, f.sent = *q, due.Truncate(time.Microsecond), p.cluster.Now().Truncate(time.Microsecond)
 	f.request = serving.Request{ID: record.ID(p.run, p.serial), Prompt: q.PromptTokens, Output: q.OutputTokens,
-		Hashes: p.hashes(q), Session: q.Session(), Owner: f,
+		Shared: p.shared(q), Session: q.Session(), Owner: f,
 		Untallied: s.warmup || p.job.LeaveOut != nil && p.job.LeaveOut(q.Index)}
 	p.serial++
 	refusal := p.cluster.Add(&f.request)
@@ -139,18 +139,20 @@ func (p *player) send(s *pass, q *load.Request, due time.Duration) error {
 	return p.recorder.add(&r, &f.request)
 }
 
-// hashes returns the blocks that a request may share with others.
-func (p *player) hashes(q *load.Request) []uint64 {
-	limits := p.server.Limits
-	if !limits.PrefixCaching {
-		return nil
-	}
-	hashes := q.SharedBlocks(nil, limits.BlockSize)
+// shared returns what a request may share with others. The tokens of a text take the place of the
+// part that stands for it, which is a conversation's first.
+func (p *player) shared(q *load.Request) []serving.Part {
+	parts := q.Shared()
 	if p.job.Texts == nil {
-		return hashes
+		return parts
 	}
-	ofText := serving.HashBlocks(limits, "", p.job.Texts.Tokens[q.Text]) // a conversation's first prompt
-	return append(ofText, hashes[min(len(ofText), len(hashes)):]...)
+	size := p.server.Limits.BlockSize
+	ofText := serving.TokenParts(size, "", p.job.Texts.Tokens[q.Text])
+	if len(parts) == 0 {
+		return ofText
+	}
+	rest := serving.Part{Seed: parts[0].Seed, Tokens: max(0, parts[0].Tokens-len(ofText)*size)}
+	return slices.Concat(ofText, []serving.Part{rest}, parts[1:])
 }
 
 func (f *flight) record() record.Record {

@@ -165,7 +165,7 @@ func TestDraftsAreAcceptedAtTheGivenRate(t *testing.T) {
 func TestALaterTurnFindsTheReplyOnItsOwnReplica(t *testing.T) {
 	turns := []arrival{at(0, 6, 7), at(time.Second, 20, 1)}
 	for i := range turns {
-		turns[i].Hashes, turns[i].Session = []uint64{1, 2, 3}, 9
+		turns[i].Shared, turns[i].Session = []serving.Part{{Seed: 1, Tokens: 13}}, 9
 	}
 	for route, want := range map[serving.Route]int{serving.Sticky: 12, serving.RoundRobin: 0} {
 		requests, _ := serve(t, serving.Layout{Pool: serving.Pool{Replicas: 2, Limits: roomy(), Projector: perToken}, Route: route}, turns...)
@@ -186,7 +186,7 @@ func TestLayersWithAWindowKeepOnlyIt(t *testing.T) {
 
 func TestARouterPassesOverAReplicaThatIsDown(t *testing.T) {
 	router := serving.Router{Route: serving.Sticky}
-	got := []int{router.Pick(7, []int{0, 0}), router.Pick(7, []int{5, 0}), router.Pick(7, []int{-1, 0}), router.Pick(7, []int{0, 9}), router.Pick(7, []int{-1, -1})}
+	got := []int{router.Pick(7, nil, []int{0, 0}), router.Pick(7, nil, []int{5, 0}), router.Pick(7, nil, []int{-1, 0}), router.Pick(7, nil, []int{0, 9}), router.Pick(7, nil, []int{-1, -1})}
 	if want := []int{0, 0, 1, 1, -1}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
@@ -228,7 +228,7 @@ func TestCohortsAndStretchesChangeNothing(t *testing.T) {
 		for range rapid.IntRange(1, 30).Draw(t, "requests") {
 			now += time.Duration(rapid.IntRange(0, 20).Draw(t, "gap")) * ms
 			a := at(now, rapid.IntRange(1, 30).Draw(t, "prompt"), rapid.IntRange(1, 60).Draw(t, "output"))
-			a.Hashes = []uint64{1, 2, 3, 4, 5}[:min(5, (a.Prompt+a.Output)/4)]
+			a.Shared = []serving.Part{{Seed: 1, Tokens: min(20, a.Prompt+a.Output)}}
 			a.Untallied = a.Prompt%5 == 0
 			arrivals = append(arrivals, a)
 		}
@@ -257,4 +257,28 @@ func TestInterpolationFollowsABend(t *testing.T) {
 	if calls > 100 {
 		t.Errorf("%d projections for 1,009 steps", calls)
 	}
+}
+
+// The same prompts, told as long parts and block by block, give the same steps.
+func TestRunsOfBlocksChangeNothing(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		layout := serving.Layout{Pool: drawPool(t, perToken)}
+		layout.Pool.Limits.PrefixCaching = true
+		var runs, blocks []arrival
+		for i := range rapid.IntRange(1, 40).Draw(t, "requests") {
+			a := at(time.Duration(i)*20*ms, rapid.IntRange(1, 60).Draw(t, "prompt"), rapid.IntRange(1, 30).Draw(t, "output"))
+			var tokens []int32
+			for left := rapid.IntRange(0, a.Prompt+a.Output).Draw(t, "shared"); left > 0; left -= 17 {
+				seed := rapid.Int32Range(0, 1).Draw(t, "content")
+				a.Shared = append(a.Shared, serving.Part{Seed: uint64(seed), Tokens: min(left, 17)})
+				tokens = append(tokens, slices.Repeat([]int32{seed}, min(left, 17))...)
+			}
+			runs = append(runs, a)
+			a.Shared = serving.TokenParts(4, "", tokens)
+			blocks = append(blocks, a)
+		}
+		if got, want := tallied(t, layout, runs...), tallied(t, layout, blocks...); got != want {
+			t.Fatalf("\n got %s\nwant %s", got, want)
+		}
+	})
 }

@@ -82,7 +82,7 @@ func (e *Engine) Add(r *Request) error {
 	if err != nil {
 		return err
 	}
-	e.scheduler.waiting.PushBack(r)
+	e.scheduler.add(r)
 	return nil
 }
 

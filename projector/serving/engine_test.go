@@ -62,8 +62,13 @@ func advance(t *testing.T, engine *serving.Engine) string {
 	return strings.Join(parts, " ")
 }
 
-func request(id string, prompt, output int, hashes ...uint64) *serving.Request {
-	return &serving.Request{ID: id, Prompt: prompt, Output: output, Hashes: hashes}
+// request shares a block of four tokens for each seed.
+func request(id string, prompt, output int, seeds ...uint64) *serving.Request {
+	r := &serving.Request{ID: id, Prompt: prompt, Output: output}
+	for _, seed := range seeds {
+		r.Shared = append(r.Shared, serving.Part{Seed: seed, Tokens: 4})
+	}
+	return r
 }
 
 func TestSchedules(t *testing.T) {
@@ -210,7 +215,7 @@ func (w *witness) add() {
 	hash := uint64(1)
 	for range rapid.IntRange(0, min(r.Prompt/w.limits.BlockSize, 30)).Draw(w.t, "hashes") {
 		hash = hash*2 + uint64(rapid.IntRange(0, 7).Draw(w.t, "content")/7) // a path in a binary tree
-		r.Hashes = append(r.Hashes, hash)
+		r.Shared = append(r.Shared, serving.Part{Seed: hash, Tokens: w.limits.BlockSize})
 	}
 	if r.Prompt+r.Output-1 <= (w.limits.Blocks-w.limits.StateBlocks)*w.limits.BlockSize {
 		w.accept(r)
@@ -274,15 +279,15 @@ func (w *witness) see(r *serving.Request, part model.Request, blocks map[any]boo
 	}
 	end := part.Context + part.Tokens
 	for i := 0; i*size < end; i++ {
-		hashed := w.limits.PrefixCaching && i < len(r.Hashes) && (i+1)*size <= end
+		hashed := w.limits.PrefixCaching && i < len(r.Shared) && (i+1)*size <= end
 		if skipped := i*size < part.Context && min((i+1)*size, part.Context) > r.Prompt+h.tokens-1; skipped && !h.aborted {
 			w.t.Fatalf("request %s has a context of %d before its tokens exist", r.ID, part.Context)
 		}
-		if h.reached == 0 && i*size < part.Context && (!hashed || !w.computed[r.Hashes[i]]) {
+		if h.reached == 0 && i*size < part.Context && (!hashed || !w.computed[r.Shared[i].Seed]) {
 			w.t.Fatalf("request %s found block %d, which nobody computed", r.ID, i)
 		}
 		if hashed {
-			w.computed[r.Hashes[i]], blocks[r.Hashes[i]] = true, true
+			w.computed[r.Shared[i].Seed], blocks[r.Shared[i].Seed] = true, true
 		} else {
 			blocks[fmt.Sprint(r.ID, " ", i)] = true
 		}

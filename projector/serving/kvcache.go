@@ -5,8 +5,8 @@ package serving
 // block is left. A request gives back its last block first, so a prefix outlives what
 // follows it.
 //
-// Only blocks that requests may share are tracked one by one. The rest are counted,
-// so a decode step costs no look-up.
+// Blocks are handled in runs. Only those that requests may share are named. The rest are
+// counted, so a decode step costs no look-up.
 type kvCache struct {
 	geometry
 	caching     bool
@@ -15,33 +15,31 @@ type kvCache struct {
 	queue       *extent // the ring's sentinel: next is the front
 }
 
-// An extent is one shared block, or a run of blocks that are one request's own.
+// An extent is consecutive blocks: shared ones that have the same holders, or one request's own.
 type extent struct {
 	blocks int
-	shared bool
 	treeNode
-	holders    int
 	resumable  bool    // a preempted request may come back for it
 	prev, next *extent // in the queue
 }
 
 // A holding is a request's blocks: some shared ones, and then its own.
 type holding struct {
-	room   int // tokens that they can store
-	shared []*extent
-	own    int
+	room        int // tokens that they can store
+	shared, own int
+	last        *extent // of the shared ones
 
 	left      *extent // its own full blocks, as it left them when it was preempted
 	leftAfter int     // how many shared blocks came before those
 }
 
-func (h *holding) blocks() int { return len(h.shared) + h.own }
+func (h *holding) blocks() int { return h.shared + h.own }
 
 func newKVCache(l Limits) kvCache {
 	queue := &extent{}
 	queue.prev, queue.next = queue, queue
 	g := newGeometry(l)
-	return kvCache{geometry: g, caching: l.PrefixCaching, blank: g.capacity, prefixes: newPrefixTree(), queue: queue}
+	return kvCache{geometry: g, caching: l.PrefixCaching, blank: g.capacity, prefixes: prefixTree{}, queue: queue}
 }
 
 func (c *kvCache) free() int { return c.capacity - c.used }
@@ -52,36 +50,31 @@ func (c *kvCache) usage() float64 { return float64(c.used) / float64(c.capacity)
 // tokens those hold. It does nothing unless all of the request's tokens so far would fit.
 func (c *kvCache) admit(r *Request) (cached int, fits bool) {
 	most := (r.length() - 1) / c.size // the last token is always computed, for its logits
-	shared, held := r.kv.shared[:0], 0
-	for _, hash := range r.Hashes[:min(most, len(r.Hashes))] {
-		block := c.prefixes.after(shared, hash)
-		if block == nil {
-			break
-		}
-		shared = append(shared, block)
-		held += min(block.holders, 1)
-	}
+	shared, last, held := c.prefixes.match(r.path, most)
 	if c.need(c.blocksFor(r.length()))-held > c.free() {
 		return 0, false
 	}
-	for _, block := range shared {
-		block.holders++
-		if block.holders == 1 {
-			block.unlink()
-			c.used++
+	if shared < last.end() {
+		last = c.prefixes.split(last, shared)
+	}
+	for e := last; e != nil; e = e.parent {
+		e.holders++
+		if e.next != nil {
+			e.unlink()
 		}
 	}
+	c.used += shared - held
 	own := 0
 	left := r.kv.left
-	if left != nil && r.kv.leftAfter == len(shared) {
-		own = min(left.blocks, most-len(shared))
+	if left != nil && r.kv.leftAfter == shared {
+		own = min(left.blocks, most-shared)
 		left.blocks -= own
 		if own > 0 && left.blocks == 0 {
 			left.unlink()
 		}
 		c.used += own
 	}
-	r.kv = holding{room: (len(shared) + own) * c.size, shared: shared, own: own}
+	r.kv = holding{room: (shared + own) * c.size, shared: shared, own: own, last: last}
 	c.take(c.need(r.kv.blocks()) - r.kv.blocks())
 	return r.kv.room, true
 }
@@ -110,7 +103,7 @@ func (c *kvCache) take(blocks int) {
 		front.blocks -= taken
 		if front.blocks == 0 {
 			front.unlink()
-			if front.shared {
+			if front.path != nil {
 				c.prefixes.remove(front)
 			}
 		}
@@ -120,32 +113,27 @@ func (c *kvCache) take(blocks int) {
 // publish lets others find the full blocks among a request's first tokens. As in vLLM they can
 // do so from the moment the blocks are scheduled, so even within the same step.
 func (c *kvCache) publish(r *Request, tokens int) {
-	if !c.caching {
+	end := min(tokens/c.size, r.path.blocks())
+	if end <= r.kv.shared {
 		return
 	}
-	for i := len(r.kv.shared); i < min(tokens/c.size, len(r.Hashes)); i++ {
-		if c.prefixes.after(r.kv.shared, r.Hashes[i]) != nil {
-			return // the last block of a prompt that was cached whole: this copy stays its own
-		}
-		block := c.prefixes.add(r.kv.shared, r.Hashes[i])
-		block.blocks, block.shared, block.holders = 1, true, 1
-		r.kv.shared = append(r.kv.shared, block)
-		r.kv.own--
-	}
+	r.kv.last = c.prefixes.extend(r.kv.last, r.path, end)
+	r.kv.own -= r.kv.last.end() - r.kv.shared
+	r.kv.shared = r.kv.last.end()
 }
 
 // release takes back the blocks of a request that ended or was preempted.
 func (c *kvCache) release(r *Request) {
-	if len(r.Hashes) > r.Prompt/c.size { // a later prompt may hold its output
+	if r.path.blocks() > r.Prompt/c.size { // a later prompt may hold its output
 		c.publish(r, r.settled())
 	}
 	held := r.kv
-	r.kv = holding{leftAfter: len(held.shared)}
+	r.kv = holding{leftAfter: held.shared}
 	full := 0
 	if c.caching {
-		full = r.settled()/c.size - len(held.shared)
+		full = r.settled()/c.size - held.shared
 	}
-	freed := c.need(held.blocks()) - len(held.shared)
+	freed := c.need(held.blocks()) - held.shared
 	c.used -= freed
 	c.blank += freed - full
 	switch back := c.queue.prev; {
@@ -153,17 +141,16 @@ func (c *kvCache) release(r *Request) {
 	case !r.gone:
 		r.kv.left = &extent{blocks: full, resumable: true}
 		c.enqueue(r.kv.left)
-	case back != c.queue && !back.shared && !back.resumable:
+	case back != c.queue && back.path == nil && !back.resumable:
 		back.blocks += full // nobody will ask for either
 	default:
 		c.enqueue(&extent{blocks: full})
 	}
-	for i := len(held.shared) - 1; i >= 0; i-- {
-		block := held.shared[i]
-		block.holders--
-		if block.holders == 0 {
-			c.enqueue(block)
-			c.used--
+	for e := held.last; e != nil; e = e.parent {
+		e.holders--
+		if e.holders == 0 {
+			c.enqueue(e)
+			c.used -= e.blocks
 		}
 	}
 }

@@ -1,73 +1,169 @@
 package serving
 
-// A prefixTree finds a shared block by its hash and the blocks before it. A block is removed
-// before those, as the cache's queue sees to.
-//
-// Most blocks are followed by one other, which a pointer finds several times faster than a map would.
-type prefixTree struct {
-	root  *extent
-	forks map[treeKey]*extent // the blocks that are not their parent's child
-	spare *extent             // the first of a list
+import "sort"
+
+// A Part is a stretch of a prompt. Parts with one seed hold the same tokens, as far as the shorter one goes.
+type Part struct {
+	Seed   uint64
+	Tokens int
 }
 
-type treeKey struct {
-	parent *extent
-	hash   uint64
-}
-
-// A treeNode is a block's place in the tree.
-type treeNode struct {
-	treeKey
-	child *extent
-	forks int // further blocks that follow it
-}
-
-func newPrefixTree() prefixTree { return prefixTree{root: &extent{}, forks: map[treeKey]*extent{}} }
-
-func (t *prefixTree) last(prefix []*extent) *extent {
-	if len(prefix) == 0 {
-		return t.root
+// TokenParts returns a part for each whole block of a prompt whose tokens are known. Prompts with
+// different salts share nothing.
+func TokenParts(blockSize int, salt string, tokens []int32) []Part {
+	hash := uint64(1)
+	for _, b := range []byte(salt) {
+		hash = mix(hash, ^uint64(b))
 	}
-	return prefix[len(prefix)-1]
+	parts := make([]Part, len(tokens)/blockSize)
+	for i := range parts {
+		for _, token := range tokens[i*blockSize:][:blockSize] {
+			hash = mix(hash, uint64(token))
+		}
+		parts[i] = Part{hash, blockSize}
+	}
+	return parts
 }
 
-// after returns the block with that hash which follows the prefix, or nil.
-func (t *prefixTree) after(prefix []*extent, hash uint64) *extent {
-	parent := t.last(prefix)
-	switch {
-	case parent.child != nil && parent.child.hash == hash:
-		return parent.child
-	case parent.forks == 0:
-		return nil
-	}
-	return t.forks[treeKey{parent, hash}]
+// mix is a step of a 64-bit hash. A collision would cost only a false cache hit.
+func mix(hash, value uint64) uint64 {
+	hash = (hash + value + 1) * 0x9e3779b97f4a7c15
+	return hash ^ hash>>29
 }
 
-// add returns a new block, which follows the prefix.
-func (t *prefixTree) add(prefix []*extent, hash uint64) *extent {
-	block := t.spare
-	if block == nil {
-		block = new(extent)
+// A path names a request's leading blocks, in runs: a prompt of 100,000 tokens may be one.
+type path []run
+
+// A run is the blocks that end within one part. Its id stands for that part and all before it.
+type run struct {
+	id  uint64
+	end int // in blocks, from the start of the prompt
+}
+
+func newPath(parts []Part, blockSize int) path {
+	p := make(path, 0, len(parts))
+	id, tokens := uint64(0), 0
+	for _, part := range parts {
+		id = mix(mix(id, part.Seed), uint64(tokens))
+		tokens += part.Tokens
+		end := tokens / blockSize
+		if end > p.blocks() {
+			p = append(p, run{id, end})
+		}
 	}
-	t.spare = block.next
-	parent := t.last(prefix)
-	*block = extent{treeNode: treeNode{treeKey: treeKey{parent, hash}}}
-	if parent.child == nil {
-		parent.child = block
-	} else {
-		parent.forks++
-		t.forks[block.treeKey] = block
+	return p
+}
+
+func (p path) blocks() int {
+	if len(p) == 0 {
+		return 0
+	}
+	return p[len(p)-1].end
+}
+
+// from returns the runs from the one that holds a block.
+func (p path) from(block int) path {
+	return p[sort.Search(len(p), func(i int) bool { return p[i].end > block }):]
+}
+
+// agrees returns the first block, from the given one, in which two paths differ or one has ended.
+func (p path) agrees(other path, block int) int {
+	p, other = p.from(block), other.from(block)
+	for i := 0; i < min(len(p), len(other)) && p[i].id == other[i].id; i++ {
+		block = min(p[i].end, other[i].end)
 	}
 	return block
 }
 
-// remove takes a block that is in no queue, and keeps it for reuse.
-func (t *prefixTree) remove(block *extent) {
-	if block.parent.child == block {
-		block.parent.child = nil
-	} else {
-		block.parent.forks--
-		delete(t.forks, block.treeKey)
+// A History is a prefix cache that loses nothing. It has the blocks of each run.
+type History map[uint64]int
+
+// Add returns how many of the parts' leading tokens, in whole blocks, were added before.
+func (h History) Add(parts []Part, blockSize int) (tokens int) {
+	for _, r := range newPath(parts, blockSize) {
+		tokens = max(tokens, min(h[r.id], r.end)*blockSize)
+		h[r.id] = max(h[r.id], r.end)
 	}
-	block.next, t.spare = t.spare, block
+	return tokens
+}
+
+// A prefixTree is a radix tree of the shared blocks, whose nodes are extents. It finds each by its
+// first block. An extent is removed before its parent, as the cache's queue sees to.
+type prefixTree map[blockKey]*extent
+
+type blockKey struct {
+	run   uint64
+	block int
+}
+
+func (p path) key(block int) blockKey { return blockKey{p.from(block)[0].id, block} }
+
+// A treeNode is an extent's place in the tree.
+type treeNode struct {
+	path     path // of a request that has its blocks; nil if they are not shared
+	first    int  // block
+	parent   *extent
+	children int
+	holders  int
+}
+
+func (e *extent) end() int {
+	if e == nil {
+		return 0
+	}
+	return e.first + e.blocks
+}
+
+// match returns how many of a path's first blocks, up to most, are in the tree, the extent that has
+// the last of them, and how many of them some request holds.
+func (t prefixTree) match(p path, most int) (blocks int, last *extent, held int) {
+	for blocks < min(most, p.blocks()) && blocks == last.end() {
+		next := t[p.key(blocks)]
+		if next == nil {
+			break
+		}
+		last, blocks = next, min(p.agrees(next.path, blocks), next.end(), most)
+		if last.holders > 0 {
+			held = blocks
+		}
+	}
+	return blocks, last, held
+}
+
+// split cuts an extent before a block, and returns the first part. The rest keeps its holders,
+// its children and its place in the queue.
+func (t prefixTree) split(e *extent, block int) *extent {
+	head := &extent{blocks: block - e.first, treeNode: e.treeNode}
+	head.children = 1
+	e.first, e.blocks, e.parent = block, e.blocks-head.blocks, head
+	t[e.path.key(head.first)], t[e.path.key(block)] = head, e
+	return head
+}
+
+// extend adds a path's blocks after the extent that its request holds last, up to an end, and returns
+// the new last one. It adds none if the next is there already, as with the last block of a prompt that
+// was cached whole: the request's copy then stays its own.
+func (t prefixTree) extend(last *extent, p path, end int) *extent {
+	if last != nil && last.holders == 1 && last.children == 0 {
+		last.path, last.blocks = p, end-last.first
+		return last
+	}
+	first := last.end()
+	key := p.key(first)
+	if t[key] != nil {
+		return last
+	}
+	added := &extent{blocks: end - first, treeNode: treeNode{path: p, first: first, parent: last, holders: 1}}
+	t[key] = added
+	if last != nil {
+		last.children++
+	}
+	return added
+}
+
+func (t prefixTree) remove(e *extent) {
+	delete(t, e.path.key(e.first))
+	if e.parent != nil {
+		e.parent.children--
+	}
 }

@@ -9,9 +9,8 @@ type Request struct {
 	Prompt int // tokens
 	Output int // tokens to generate
 
-	// Hashes identifies the leading full blocks of the prompt and the output, as far as another
-	// prompt may share them. Each stands for its block and all that precedes it.
-	Hashes []uint64
+	// Shared is the leading tokens of the prompt and the output, as far as another prompt may have them too.
+	Shared []Part
 
 	Session   int  // what the route Sticky keeps on one replica; 0 for none
 	Untallied bool // Layout.Tally leaves out its tokens
@@ -27,6 +26,7 @@ type Request struct {
 	prefilled bool  // by another replica
 	gone      bool  // finished or aborted
 	kv        holding
+	path      path // of Shared, under prefix caching
 
 	sampledIn       int           // counts its scheduler's steps, up to the latest that gives it tokens
 	joined          int           // the cohort's tick
@@ -71,30 +71,4 @@ func (r *Request) settled() int {
 		return max(r.Prompt, r.computed-(r.planned-r.generated))
 	}
 	return r.computed
-}
-
-// HashBlocks returns a request's Hashes, from the leading tokens of its prompt.
-// Prompts with different salts share nothing.
-func HashBlocks(l Limits, salt string, tokens []int32) []uint64 {
-	if !l.PrefixCaching {
-		return nil
-	}
-	hash := uint64(1)
-	for _, b := range []byte(salt) {
-		hash = mix(hash, ^uint64(b))
-	}
-	hashes := make([]uint64, len(tokens)/l.BlockSize)
-	for i := range hashes {
-		for _, token := range tokens[i*l.BlockSize:][:l.BlockSize] {
-			hash = mix(hash, uint64(token))
-		}
-		hashes[i] = hash
-	}
-	return hashes
-}
-
-// mix is a step of a 64-bit hash. A collision would cost only a false cache hit.
-func mix(hash, value uint64) uint64 {
-	hash = (hash + value + 1) * 0x9e3779b97f4a7c15
-	return hash ^ hash>>29
 }

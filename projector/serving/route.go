@@ -36,7 +36,7 @@ type Router struct {
 
 // Pick returns an index of inFlight, which has each replica's requests, or a negative number
 // for one that is down. It returns -1 if all are. The session is 0 for a request that has none.
-func (r *Router) Pick(session int, inFlight []int) int {
+func (r *Router) Pick(session int, _ []Part, inFlight []int) int {
 	before, ok := r.sessions[session]
 	if ok && inFlight[before] >= 0 {
 		return before

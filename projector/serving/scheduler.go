@@ -3,6 +3,7 @@ package serving
 import (
 	"container/list"
 	"math"
+	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -36,6 +37,13 @@ func newScheduler(limits Limits, seed uint64, c *cohort) *scheduler {
 }
 
 func (s *scheduler) check(r *Request) error { return s.cache.check(s.limits, r.Prompt, r.Output) }
+
+func (s *scheduler) add(r *Request) {
+	if s.limits.PrefixCaching {
+		r.path = newPath(r.Shared, s.limits.BlockSize)
+	}
+	s.waiting.PushBack(r)
+}
 
 // current is the oldest step in flight. It is empty if there is none.
 func (s *scheduler) current() *Step { return s.steps[0] }
@@ -259,4 +267,35 @@ func (s *scheduler) sums() Counts {
 	counts := s.counts
 	counts.PeakKVUsage = float64(s.peak) / float64(s.cache.capacity)
 	return counts
+}
+
+// A drafter decides how many speculative tokens are accepted. Each is, with one chance, if
+// all before it were.
+type drafter struct {
+	chance float64
+	rng    *rand.Rand
+}
+
+// newDrafter finds the chance that gives the share of accepted drafts in the limits.
+func newDrafter(l Limits, seed uint64) drafter {
+	low, high := 0.0, 1.0
+	for range 60 {
+		chance, mean := (low+high)/2, 0.0
+		for range l.Drafts {
+			mean = chance * (1 + mean)
+		}
+		if mean <= l.Acceptance*float64(l.Drafts) {
+			low = chance
+		} else {
+			high = chance
+		}
+	}
+	return drafter{low, rand.New(rand.NewPCG(seed, 1))}
+}
+
+func (d drafter) accepted(drafts int) (n int) {
+	for n < drafts && d.rng.Float64() < d.chance {
+		n++
+	}
+	return n
 }

@@ -6,8 +6,6 @@ import (
 	"math"
 	"time"
 
-	"github.com/samber/lo"
-
 	"stepcheck/model"
 	"stepcheck/projector"
 )
@@ -130,40 +128,14 @@ func (t *timer) project(ctx context.Context, further int) (nanoseconds float64, 
 	return seconds * float64(time.Second), extrapolated, err
 }
 
-// A peerProjector knows how engines in lockstep wait for each other, as model.Cost does.
-type peerProjector interface {
-	ProjectWithPeers(ctx context.Context, batch model.Batch, peers []model.Batch) (model.Estimate, error)
-}
-
 // slowest returns only the two fields that it needs: copying whole estimates took a tenth of a search.
 func (t *timer) slowest(ctx context.Context) (seconds float64, extrapolated bool, _ error) {
-	p, knowsPeers := t.projector.(peerProjector)
-	if knowsPeers && len(t.batches) > 1 {
-		_, largest := lo.MaxIndexBy(t.batches, func(a, b model.Batch) bool { return a.Totals().Tokens() > b.Totals().Tokens() })
-		t.batches[0], t.batches[largest] = t.batches[largest], t.batches[0]
-		e, err := p.ProjectWithPeers(ctx, t.batches[0], t.batches[1:])
-		return e.Seconds, e.Extrapolated, checkTime(e.Seconds, err)
-	}
-	for _, batch := range t.batches {
-		if len(batch) == 0 {
-			continue
-		}
-		own, beyond, err := t.alone(ctx, batch)
-		if err != nil {
-			return 0, false, err
-		}
-		seconds, extrapolated = max(seconds, own), extrapolated || beyond
-	}
-	return seconds, extrapolated, nil
-}
-
-func (t *timer) alone(ctx context.Context, batch model.Batch) (seconds float64, extrapolated bool, _ error) {
 	cost, builtIn := t.projector.(*model.Cost)
-	if builtIn {
-		e := cost.Price(batch)
+	if builtIn && len(t.batches) == 1 {
+		e := cost.Price(t.batches[0])
 		return e.Seconds, e.Extrapolated, checkTime(e.Seconds, nil)
 	}
-	e, err := t.projector.Project(ctx, batch)
+	e, err := projector.Slowest(ctx, t.projector, t.batches)
 	return e.Seconds, e.Extrapolated, checkTime(e.Seconds, err)
 }
 

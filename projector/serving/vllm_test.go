@@ -4,7 +4,6 @@ import (
 	"compress/gzip"
 	"encoding/json"
 	"os"
-	"slices"
 	"strconv"
 	"testing"
 
@@ -55,8 +54,8 @@ func (r *recording) compare(t *testing.T) serving.Counts {
 	for n, want := range r.Steps {
 		for ; next < len(r.Requests) && r.Requests[next].At <= n; next++ {
 			q := r.Requests[next]
-			hashes := serving.HashBlocks(r.Limits, "", slices.Repeat([]int32{int32(q.Group)}, q.Shared))
-			if err := engine.Add(request(strconv.Itoa(next), q.Prompt, q.Output, hashes...)); err != nil {
+			shared := []serving.Part{{Seed: uint64(q.Group), Tokens: q.Shared}}
+			if err := engine.Add(&serving.Request{ID: strconv.Itoa(next), Prompt: q.Prompt, Output: q.Output, Shared: shared}); err != nil {
 				t.Fatal(err)
 			}
 		}

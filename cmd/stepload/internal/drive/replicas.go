@@ -91,7 +91,7 @@ func (rs *replicas) pick(session int, rec *record.Record) *replica {
 			rs.loads[i] = -1
 		}
 	}
-	r := rs.all[rs.router.Pick(session, rs.loads)]
+	r := rs.all[rs.router.Pick(session, nil, rs.loads)]
 	r.inFlight++
 	rec.Replica = r.index + 1
 	return r

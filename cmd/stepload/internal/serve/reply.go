@@ -112,7 +112,7 @@ func (s *Server) answer(ctx context.Context, w http.ResponseWriter, b *body, tok
 	request.ID = fmt.Sprintf("%.200s-%08x", notInID.ReplaceAllString(request.ID, "_"), s.serial.Add(1))
 	request.Prompt = len(tokens)
 	if request.Output <= s.limits.Longest() { // else it is refused. The reply is cached too, for the next turn of a conversation
-		request.Hashes = serving.HashBlocks(s.limits, b.CacheSalt, appendWords(tokens, words(0, request.Output)))
+		request.Shared = serving.TokenParts(s.limits.BlockSize, b.CacheSalt, appendWords(tokens, words(0, request.Output)))
 	}
 	var err error
 	p.job, err = s.submit(request, b.Stream)
