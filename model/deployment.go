@@ -149,7 +149,8 @@ func (d Deployment) Spec() Spec {
 		spec.PP = d.PP
 	}
 	s := d.Speculation
-	spec.AllToAll, spec.SpeculativeTokens, spec.SpeculativeMethod = d.AllToAll, s.Tokens, s.Method
+	spec.AllToAll, spec.SpeculativeMethod = d.AllToAll, s.Method
+	spec.SpeculativeTokens = Optional[int]{s.Tokens, s.Tokens > 0}
 	spec.DraftModel, spec.Acceptance = s.draft.Name, s.Acceptance
 	if d.ActivationBits == 32 {
 		spec.DType = "float32"

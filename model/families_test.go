@@ -45,7 +45,7 @@ func TestEveryDecoderIsProjected(t *testing.T) {
 		check(t, err)
 		a, err := model.ReadConfig(filepath.Base(file), bytes.NewReader(data), nil)
 		check(t, err)
-		d, _, err := model.NewDeployment(a, device, model.Spec{DP: 2, PP: 2, SpeculativeTokens: 2})
+		d, _, err := model.NewDeployment(a, device, model.Spec{DP: 2, PP: 2, SpeculativeTokens: model.Some(2)})
 		check(t, err)
 		b := append(batch(8, 5000, 1), model.NewRequest(3000, 700))
 		if seconds, least := builtIn(t, nil, d)(b), ideal(t, d)(b); !(least > 0 && seconds > least) || d.KVCache(0).Held(100, 1) < 1 {

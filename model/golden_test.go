@@ -39,7 +39,7 @@ func TestGoldenProjections(t *testing.T) {
 		{Model: "deepseek-v3", Device: "b200", TP: 2, DP: 4, ExpertParallel: on},
 		{Model: "qwen3.6-35b-a3b", Device: "b300", TP: 2},
 		{Model: "glm-5.2", Device: "h200", TP: 8, PP: 2, KVBits: "fp8"},
-		{Model: "deepseek-v4-flash", Device: "b200", DP: 16, ExpertParallel: on, AllToAll: "deepep_low_latency", SpeculativeTokens: 3},
+		{Model: "deepseek-v4-flash", Device: "b200", DP: 16, ExpertParallel: on, AllToAll: "deepep_low_latency", SpeculativeTokens: model.Some(3)},
 	} {
 		d := deploy(t, spec)
 		fmt.Fprintf(&got, "%s\n", d)

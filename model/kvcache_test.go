@@ -17,7 +17,7 @@ func TestKVCacheHasTheSizeThatVLLMPrinted(t *testing.T) {
 		tokens    float64
 	}{
 		{model.Spec{Model: "gemma-4-26b-a4b"}, 83.89, 16, 3875400},
-		{model.Spec{Model: "qwen3.6-35b-a3b", SpeculativeTokens: 3}, 74.22, 1072, 3366051},
+		{model.Spec{Model: "qwen3.6-35b-a3b", SpeculativeTokens: model.Some(3)}, 74.22, 1072, 3366051},
 	} {
 		c.spec.Device = "gb10"
 		cache := deploy(t, c.spec).KVCache(0)

@@ -1,6 +1,9 @@
 package model
 
-import "encoding/json"
+import (
+	"encoding/json"
+	"fmt"
+)
 
 // Optional holds a value that may be missing, so that missing is never read as zero.
 // The zero Optional is missing, and is null in JSON.
@@ -19,6 +22,8 @@ func (o Optional[T]) Or(fallback T) T {
 	}
 	return fallback
 }
+
+func (o Optional[T]) text() string { return fmt.Sprint(o.Value) }
 
 // MarshalJSON writes the value, or null.
 func (o Optional[T]) MarshalJSON() ([]byte, error) {

@@ -149,7 +149,7 @@ func TestTheDrafterRunsOnceForEachToken(t *testing.T) {
 	} {
 		spec, b := llama("h100", 1), verifying(requests, context, drafted)
 		without := least(t, spec, b).Bytes
-		spec.SpeculativeTokens, spec.SpeculativeMethod, spec.DraftModel = drafted, c.method, c.draft
+		spec.SpeculativeTokens, spec.SpeculativeMethod, spec.DraftModel = model.Some(drafted), c.method, c.draft
 		within(t, c.method+c.draft, least(t, spec, b).Bytes-without, drafted*c.passBytes, exactly)
 	}
 }
@@ -166,7 +166,7 @@ func TestSpeculationIsChosenAsVLLMDoesOrRefusedByName(t *testing.T) {
 		{model: "llama-3.1-8b", method: "egle", err: `did you mean "eagle"`},
 	} {
 		base := deploy(t, model.Spec{Model: c.model, Device: "h200"})
-		d, _, err := model.NewDeployment(base.Model, base.Device, model.Spec{SpeculativeTokens: 2, SpeculativeMethod: c.method, DraftModel: c.draft})
+		d, _, err := model.NewDeployment(base.Model, base.Device, model.Spec{SpeculativeTokens: model.Some(2), SpeculativeMethod: c.method, DraftModel: c.draft})
 		if c.err != "" {
 			wantError(t, err, c.err)
 		} else if d.Speculation.Method != c.want {
@@ -177,7 +177,7 @@ func TestSpeculationIsChosenAsVLLMDoesOrRefusedByName(t *testing.T) {
 
 func TestADraftModelThatIsNotHereIsLeftOutWithAWarning(t *testing.T) {
 	base, b := deploy(t, llama("h200", 1)), verifying(4, 1000, 2)
-	d, warnings, err := model.NewDeployment(base.Model, base.Device, model.Spec{SpeculativeTokens: 2, DraftModel: "lama-3.2-1b"})
+	d, warnings, err := model.NewDeployment(base.Model, base.Device, model.Spec{SpeculativeTokens: model.Some(2), DraftModel: "lama-3.2-1b"})
 	check(t, err)
 	within(t, "seconds", costOf(t, nil, d).Price(b).Seconds, costOf(t, nil, base).Price(b).Seconds, 0)
 	if len(warnings) != 1 || !strings.Contains(warnings[0].Message, `did you mean "llama-3.2-1b"`) {
@@ -186,7 +186,7 @@ func TestADraftModelThatIsNotHereIsLeftOutWithAWarning(t *testing.T) {
 }
 
 func TestSparseSpeculativeStepsDoNotAllocate(t *testing.T) {
-	d := deploy(t, model.Spec{Model: "deepseek-v4-flash", Device: "b200", DP: 2, SpeculativeTokens: 2})
+	d := deploy(t, model.Spec{Model: "deepseek-v4-flash", Device: "b200", DP: 2, SpeculativeTokens: model.Some(2)})
 	cost, b := costOf(t, nil, d), verifying(8, 5000, 2)
 	peers := []model.Batch{batch(1, 0, 500)}
 	if n := testing.AllocsPerRun(10, func() { _, _ = cost.ProjectWithPeers(t.Context(), b, peers) }); n > 0 {

@@ -31,10 +31,10 @@ func (a Architecture) WithDraft(draft Architecture) Architecture {
 }
 
 func newSpeculation(model Architecture, spec Spec) Speculation {
-	if spec.SpeculativeTokens == 0 {
+	if spec.SpeculativeTokens.Value == 0 {
 		return Speculation{}
 	}
-	s := Speculation{Tokens: spec.SpeculativeTokens, Acceptance: spec.Acceptance, Method: draftMethod(model, spec)}
+	s := Speculation{Tokens: spec.SpeculativeTokens.Value, Acceptance: spec.Acceptance, Method: draftMethod(model, spec)}
 	switch {
 	case s.Method == "mtp" || s.Method == "ngram":
 	case model.draft != nil:

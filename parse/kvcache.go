@@ -60,7 +60,7 @@ func (l *log) resolve() {
 		l.deployment = l.options.Deployment(l.run.Spec)
 		l.correctKVType()
 	}
-	l.drafts = cmp.Or(l.deployment.Speculation.Tokens, l.run.Spec.SpeculativeTokens)
+	l.drafts = cmp.Or(l.deployment.Speculation.Tokens, l.run.Spec.SpeculativeTokens.Value)
 	blocks := l.sizePool()
 	l.run.Spec.NumGPUBlocks = cmp.Or(l.run.Spec.NumGPUBlocks, int(min(blocks, maxTokens)))
 }

@@ -133,7 +133,7 @@ func (s *startup) readKVType(line []byte) {
 func (s *startup) readSpeculation(config string) {
 	spec := &s.spec
 	if config == "" {
-		spec.SpeculativeTokens, spec.SpeculativeMethod, spec.DraftModel = 0, "", ""
+		spec.SpeculativeTokens, spec.SpeculativeMethod, spec.DraftModel = model.Optional[int]{}, "", ""
 	}
 	for _, item := range splitPython([]byte(config[strings.IndexAny(config, "({")+1:])) {
 		at := bytes.IndexAny(item, "=:")
@@ -148,7 +148,7 @@ func (s *startup) readSpeculation(config string) {
 			spec.DraftModel = modelName(value)
 		case "num_spec_tokens", "num_speculative_tokens":
 			n, _, _ := stream.Count([]byte(value))
-			spec.SpeculativeTokens = min(n, maxRequests)
+			spec.SpeculativeTokens = model.Some(min(n, maxRequests))
 		}
 	}
 	if spec.DraftModel == spec.Model || spec.DraftModel == spec.SpeculativeMethod { // MTP's head, or n-grams

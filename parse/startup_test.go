@@ -24,7 +24,7 @@ func TestStartupLines(t *testing.T) {
 	want := model.Spec{
 		Model: "org/big-8b", TP: 4, PP: 1, DP: 1, DType: "bfloat16", WeightBits: "fp8", KVBits: "fp8_e4m3",
 		ExpertParallel: model.Some(true), Scheduling: "sync", Eager: model.Some(false), TokenBudget: 2048, MaxRequests: 32,
-		SpeculativeTokens: 2, SpeculativeMethod: "mtp", DraftModel: "org/draft", ServerVersion: "0.25.1",
+		SpeculativeTokens: model.Some(2), SpeculativeMethod: "mtp", DraftModel: "org/draft", ServerVersion: "0.25.1",
 	}
 	failedStart := "non-default args: {'async_scheduling': True}\n" + strings.Replace(banner, "size=4", "size=2", 1)
 	got := mustRead(t, failedStart+startupLines+steps+startupLines+later, parse.Options{})
@@ -51,7 +51,7 @@ func TestRealStartupLines(t *testing.T) {
 	got := mustRead(t, string(shared(t, "startup-logs/vllm-qwen36-nvfp4.log"))+joinLines(vllmLines(traffic(1, 3))), parse.Options{})
 	want := model.Spec{
 		Model: "RedHatAI/Qwen3.6-35B-A3B-NVFP4", TP: 1, PP: 1, DP: 1, DType: "bfloat16", WeightBits: "compressed-tensors",
-		Scheduling: "async", Eager: model.Some(false), MaxRequests: 32, SpeculativeTokens: 3, SpeculativeMethod: "mtp",
+		Scheduling: "async", Eager: model.Some(false), MaxRequests: 32, SpeculativeTokens: model.Some(3), SpeculativeMethod: "mtp",
 		GraphTokens: 256, MemoryShare: 0.85, ServerVersion: "0.25.1", MaxModelLen: 262144, BlockSize: 1072, EnablePrefixCaching: model.Some(false),
 	}
 	if !reflect.DeepEqual(got.run.Spec, want) {

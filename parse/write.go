@@ -82,7 +82,7 @@ func (w *Writer) needsMarks(step *model.Step) bool {
 		inferred.Batch = append(inferred.Batch, model.NewRequest(r.Context, r.Tokens))
 		plain = plain && r == model.NewRequest(r.Context, r.Tokens)
 	}
-	t.classify(inferred, w.spec.SpeculativeTokens, w.spec.PP, false)
+	t.classify(inferred, w.spec.SpeculativeTokens.Value, w.spec.PP, false)
 	copy(t.batch, step.Batch)
 	return !plain || !slices.Equal(inferred.Batch, step.Batch)
 }

@@ -15,7 +15,6 @@ import (
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/benchmarks"
 )
 
@@ -28,10 +27,10 @@ type calibrateCmd struct {
 	SkipTTFT []string `name:"skip-ttft" group:"Benchmark results" sep:"none" placeholder:"FILE" help:"Fit only the TPOT of this file of --results, as when it is not known how its requests began. Repeatable."`
 	Defaults bool     `help:"Refit the built-in model's own defaults, and write their file (see docs/accuracy.md)."`
 
-	Deploy  deploy.Flags `embed:""`
-	Results resultFlags  `embed:""`
-	Knobs   knobFlags    `embed:""`
-	Input   input.Flags  `embed:""`
+	Deploy  model.Spec  `settings:"Deployment"`
+	Results resultFlags `embed:""`
+	Knobs   knobFlags   `embed:""`
+	Input   input.Flags `embed:""`
 }
 
 func (calibrateCmd) Help() string {
@@ -184,7 +183,7 @@ func resolveRun(run suite.Run, log *input.Log) (model.Deployment, error) {
 	if err != nil {
 		return model.Deployment{}, err
 	}
-	d, warnings, err := deploy.Resolve(spec)
+	d, warnings, err := model.Resolve(spec)
 	if err != nil {
 		return d, err
 	}

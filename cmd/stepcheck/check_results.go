@@ -13,7 +13,6 @@ import (
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/benchmarks"
 	"stepcheck/report/check"
 )
@@ -22,16 +21,15 @@ import (
 type resultFlags struct {
 	Results   benchmarks.Files `group:"Benchmark results" placeholder:"FILE" help:"Results of serving benchmarks: a CSV, or the JSON of vllm bench serve or stepload. Takes several files."`
 	Load      benchmarks.Load  `embed:""`
-	Scheduler deploy.Scheduler `embed:""`
-	Lengths   deploy.Lengths   `embed:""`
+	Scheduler model.Spec       `settings:"Scheduler"`
 }
 
 // read returns no results, and no error, if no flag asks for them.
-func (f resultFlags) read(ctx context.Context, deployment deploy.Flags, numberFormat string, warnings *cli.Warnings) ([]benchmarks.Result, error) {
+func (f resultFlags) read(ctx context.Context, deployment model.Spec, numberFormat string, warnings *cli.Warnings) ([]benchmarks.Result, error) {
 	if len(f.Results) == 0 && !reflect.ValueOf(f).IsZero() {
 		return nil, errors.New("the flags of a benchmark's load and scheduler are for --results; a log has its own batches")
 	}
-	settings := deploy.Settings{Flags: deployment, Scheduler: f.Scheduler, Lengths: f.Lengths}
+	settings := f.Scheduler.Over(deployment)
 	return benchmarks.Read(ctx, f.Results, benchmarks.Given{Settings: settings, Load: f.Load, NumberFormat: numberFormat}, warnings.Add)
 }
 

@@ -11,7 +11,6 @@ import (
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/target"
 	"stepcheck/report/compare"
 )
@@ -21,10 +20,10 @@ type compareCmd struct {
 	LogB        string         `arg:"" name:"log-b" help:"The run that may have changed."`
 	MaxSlowdown *suite.Percent `placeholder:"PCT" help:"Exit with status 1 if B is slower than this on comparable steps: overall, in a phase, or clearly in a size."`
 
-	Output outputFlags  `embed:"" set:"folder=stepcheck-comparison"`
-	Deploy deploy.Flags `embed:""`
-	B      sideFlags    `embed:"" prefix:"b-" group:"Where B differs from A"`
-	Input  input.Flags  `embed:""`
+	Output outputFlags `embed:"" set:"folder=stepcheck-comparison"`
+	Deploy model.Spec  `settings:"Deployment"`
+	B      sideFlags   `embed:"" prefix:"b-" group:"Where B differs from A"`
+	Input  input.Flags `embed:""`
 }
 
 // sideFlags are the flags that B may have for itself.
@@ -134,12 +133,16 @@ func (c *compareCmd) compare(ctx context.Context, env *cli.Env) (*compare.Compar
 	return comparison, nil
 }
 
-func (f sideFlags) over(in input.Flags, base deploy.Flags) (input.Flags, deploy.Flags) {
+func (f sideFlags) over(in input.Flags, base model.Spec) (input.Flags, model.Spec) {
 	in.Where, in.Clock, in.Map = cmp.Or(f.Where, in.Where), cmp.Or(f.Clock, in.Clock), cmp.Or(f.Map, in.Map)
-	return in, deploy.Flags{
+	return in, model.Spec{
 		Model: f.Model, Device: f.Device, TP: f.TP, WeightBits: f.WeightBits, KVBits: f.KVBits,
-		ExpertParallel: f.ExpertParallel, Scheduling: f.Scheduling, Eager: f.Eager,
-	}.Over(f.With.Flags.Over(base))
+		ExpertParallel: stated(f.ExpertParallel), Scheduling: f.Scheduling, Eager: stated(f.Eager),
+	}.Over(f.With.Over(base))
+}
+
+func stated(on *bool) model.Optional[bool] {
+	return model.Optional[bool]{Value: on != nil && *on, Known: on != nil}
 }
 
 // A side is one run of a comparison, with its log open.
@@ -149,19 +152,19 @@ type side struct {
 	cost *model.Cost // nil if the deployment is not known
 }
 
-func openSide(ctx context.Context, env *cli.Env, path string, in input.Flags, flags deploy.Flags) (*side, error) {
+func openSide(ctx context.Context, env *cli.Env, path string, in input.Flags, flags model.Spec) (*side, error) {
 	log, err := in.For(flags).Open(ctx, env, path)
 	if err != nil {
 		return nil, err
 	}
-	spec, warnings := flags.Spec(log.Run().Spec)
+	spec, warnings := flags.OverLog(log.Run().Spec)
 	s := &side{log: log}
-	d, _, unknown := deploy.Resolve(spec)
+	d, _, unknown := model.Resolve(spec)
 	switch {
 	case unknown == nil:
 		s.Deployment = d.String()
 		s.cost, err = model.NewCost(d)
-	case flags != deploy.Flags{}:
+	case len(flags.Stated()) > 0:
 		warnings = append(warnings, model.Warning{Kind: "deployment unknown", Message: fmt.Sprintf("comparing without a deployment: %v", unknown)})
 	}
 	err = cmp.Or(err, suite.Warner(log).All(warnings))

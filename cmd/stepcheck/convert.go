@@ -11,7 +11,6 @@ import (
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/parse"
 )
 
@@ -20,8 +19,8 @@ type convertCmd struct {
 	As   string   `enum:"jsonl,text" default:"jsonl" placeholder:"FORM" help:"The format to write: jsonl, the native step log (default), or text, the scheduler's."`
 	Out  string   `short:"o" placeholder:"FILE" help:"Write to this file, whole or not at all (default: standard output)."`
 
-	Input  input.Flags  `embed:""`
-	Deploy deploy.Flags `embed:""`
+	Input  input.Flags `embed:""`
+	Deploy model.Spec  `settings:"Deployment"`
 }
 
 func (*convertCmd) Help() string {
@@ -66,7 +65,7 @@ func (c *convertCmd) convert(log *input.Log, w io.Writer) error {
 		return err
 	}
 	run := log.Run()
-	run.Spec = deploy.Settings{Flags: c.Deploy}.Apply(run.Spec)
+	run.Spec = c.Deploy.Over(run.Spec)
 	out, err := parse.NewWriter(w, run, c.As)
 	for err == nil {
 		err = out.Write(&step)

@@ -7,7 +7,6 @@ import (
 	"github.com/alecthomas/kong"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/model/deploy"
 )
 
 type grammar struct {
@@ -35,7 +34,7 @@ func program() cli.Program {
 		Name:        "stepcheck",
 		Description: "Replay an inference server's log, step by step, against a performance model.",
 		Grammar:     &grammar{Completion: cli.CompletionCmd{Program: "stepcheck"}},
-		Names:       deploy.Names(),
+		Names:       cli.CatalogueNames(),
 	}
 }
 

@@ -17,7 +17,6 @@ import (
 	"stepcheck/cmd/stepcheck/internal/planreport"
 	"stepcheck/cmd/stepcheck/internal/study"
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/model/human"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
@@ -36,12 +35,10 @@ type planCmd struct {
 	Objective  record.Objectives `group:"Question" required:"" placeholder:"LIMITS" help:"The SLO: limits on TTFT, TPOT and E2EL, such as ttft=1s,tpot=25ms."`
 	Attainment float64           `group:"Question" placeholder:"PCT" help:"The share of requests that must meet the SLO (default: 90)."`
 
-	Output     outputFlags      `embed:"" set:"folder=stepcheck-plan"`
-	Workload   load.Options     `embed:""`
-	Deployment deploy.Flags     `embed:""`
-	Scheduler  deploy.Scheduler `embed:""`
-	Budgets    []int            `group:"Scheduler" name:"max-num-batched-tokens" placeholder:"N" help:"The token budgets to try (default: 256 to 16384)."`
-	Cluster    deploy.Cluster   `embed:""`
+	Output   outputFlags  `embed:"" set:"folder=stepcheck-plan"`
+	Workload load.Options `embed:""`
+	Spec     model.Spec   `settings:"Deployment Scheduler Cluster -max-num-batched-tokens -max-model-len"`
+	Budgets  []int        `group:"Scheduler" name:"max-num-batched-tokens" placeholder:"N" help:"The token budgets to try (default: 256 to 16384)."`
 
 	Format    string          `group:"Input" placeholder:"NAME" help:"The log's format (default: detected; see 'stepcheck list formats')."`
 	Clock     string          `group:"Input" placeholder:"NAME" help:"Which of the log's timers is the actual time (default: the best that it has)."`
@@ -78,7 +75,7 @@ func (c *planCmd) Run(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	deploy.WarnOfSplitBudget(c.Budgets, env.Warnf)
+	env.WarnOfSplitBudget(c.Budgets)
 	defer debug.SetGCPercent(debug.SetGCPercent(400)) // a trial leaves much garbage, and little is live
 	var report *planreport.Report
 	err = c.Output.deliver(env, func() (_ result, err error) {
@@ -112,8 +109,8 @@ func (c *planCmd) figures() metrics.Options {
 	return metrics.Options{Objective: c.Objective, Attainment: c.Attainment}
 }
 
-func (c *planCmd) settings() deploy.Settings {
-	return deploy.Settings{Flags: c.Deployment, Scheduler: c.Scheduler, Cluster: c.Cluster, Lengths: deploy.Lengths{MaxModelLen: c.Workload.MaxModelLen}}
+func (c *planCmd) settings() model.Spec {
+	return model.Spec{MaxModelLen: c.Workload.MaxModelLen}.Over(c.Spec)
 }
 
 func (c *planCmd) search(ctx context.Context, env *cli.Env) (*planreport.Report, error) {
@@ -142,7 +139,7 @@ func (c *planCmd) search(ctx context.Context, env *cli.Env) (*planreport.Report,
 func (c *planCmd) useFlags(_ context.Context, _ *cli.Env, q *plan.Question) (planreport.Origin, error) {
 	q.Given = c.settings()
 	q.Open = func(t target.Target, warn perfmodel.Warn) (*scenario.OpenServer, error) {
-		return scenario.Open(c.PerfModel, t, model.Spec{Model: c.Deployment.Model}, deploy.Settings{}, warn)
+		return scenario.Open(c.PerfModel, t, model.Spec{Model: c.Spec.Model}, model.Spec{}, warn)
 	}
 	return planreport.Origin{}, nil
 }
@@ -159,9 +156,9 @@ func (c *planCmd) useLog(ctx context.Context, env *cli.Env, q *plan.Question) (p
 		return planreport.Origin{}, err
 	}
 	q.Source, q.Given, q.Open = source.Settings, plan.Kept(source.Settings), source.Open
-	source.Settings.Cluster = deploy.Cluster{} // no target could take prefill replicas away
+	source.Settings = source.Settings.Only(model.DeploymentGroup, model.SchedulerGroup) // plans choose their own replicas
 	notes = slices.Concat(notes, unselected("", log))
-	if lo.FromPtr(q.Given.Eager) {
+	if q.Given.Eager.Value {
 		notes = append(notes, "The log's server ran without CUDA graphs, and so do the plans, unless --on says eager=false.")
 	}
 	if q.Given.Scheduling == "sync" {

@@ -7,7 +7,6 @@ import (
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/stepcheck/internal/prediction"
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector"
 	"stepcheck/projector/perfmodel"
 )
@@ -18,7 +17,7 @@ type predictCmd struct {
 	Decoding string `placeholder:"LIST" help:"1 for each request that decodes, else 0 (default: those on a context with one token, and any drafted ones)."`
 	JSON     bool   `name:"json" help:"Print JSON."`
 
-	Deploy    deploy.Flags    `embed:""`
+	Deploy    model.Spec      `settings:"Deployment"`
 	PerfModel perfmodel.Flags `embed:""`
 }
 
@@ -33,8 +32,8 @@ Examples:
 }
 
 func (c *predictCmd) Run(ctx context.Context, env *cli.Env) error {
-	spec, warnings := c.Deploy.Spec(model.Spec{})
-	batch, err := prediction.ParseBatch(c.Context, c.Tokens, c.Decoding, spec.SpeculativeTokens)
+	spec, warnings := c.Deploy.OverLog(model.Spec{})
+	batch, err := prediction.ParseBatch(c.Context, c.Tokens, c.Decoding, spec.SpeculativeTokens.Value)
 	if err != nil {
 		return err
 	}

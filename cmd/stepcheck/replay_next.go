@@ -48,6 +48,8 @@ func flagWords(flags suite.Flags) (words []string) {
 	var values map[string]any
 	text, _ := yaml.Marshal(flags) // plain values, which cannot fail
 	_ = yaml.Unmarshal(text, &values)
+	text, _ = yaml.Marshal(flags.Deploy)
+	_ = yaml.Unmarshal(text, &values)
 	for _, name := range slices.Sorted(maps.Keys(values)) {
 		switch value := values[name].(type) {
 		case bool:

@@ -9,7 +9,6 @@ import (
 	"stepcheck/cmd/stepcheck/internal/command"
 	"stepcheck/cmd/stepcheck/internal/describe"
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 	"stepcheck/projector/target"
@@ -20,7 +19,7 @@ type showCmd struct {
 	JSON         bool   `name:"json" xor:"output" help:"Print JSON."`
 	ForwardCases bool   `xor:"output" help:"Print the 'vllm bench forward' command whose cases calibrate this deployment."`
 
-	Deploy deploy.Flags `embed:""`
+	Deploy model.Spec `settings:"Deployment"`
 }
 
 func (showCmd) Help() string {
@@ -47,11 +46,11 @@ func (c *showCmd) Run(ctx context.Context, env *cli.Env) error {
 		defer log.Close()
 		logged = log.Run().Spec
 	}
-	spec, warnings := c.Deploy.Spec(logged)
+	spec, warnings := c.Deploy.OverLog(logged)
 	if c.ForwardCases {
 		return printForward(env, spec, warnings)
 	}
-	d, more, err := deploy.Resolve(spec)
+	d, more, err := model.Resolve(spec)
 	if err != nil {
 		return err
 	}
@@ -72,15 +71,14 @@ func printForward(env *cli.Env, spec model.Spec, warnings []model.Warning) error
 	if err != nil {
 		return err
 	}
-	if spec.SpeculativeTokens > 0 {
+	if spec.SpeculativeTokens.Value > 0 {
 		spec.Acceptance = 1 // which a simulator needs, and one step does not
 	}
-	settings := deploy.FromSpec(spec)
-	server, err := scenario.Open(perfmodel.Flags{}, target.Target{}, spec, settings, warn)
+	server, err := scenario.Open(perfmodel.Flags{}, target.Target{}, spec, spec, warn)
 	if err != nil {
 		return err
 	}
 	defer server.Close()
-	_, err = fmt.Fprintln(env.Stdout, cli.Quote(command.Forward(settings, server.Server)))
+	_, err = fmt.Fprintln(env.Stdout, cli.Quote(command.Forward(spec, server.Server)))
 	return err
 }

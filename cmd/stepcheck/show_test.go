@@ -13,7 +13,6 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 )
 
 // forwardBatches reads the cases of a "vllm bench forward" command, each a list of [N*]Q[@K][c].
@@ -41,7 +40,7 @@ func TestForwardCasesCalibrateADeployment(t *testing.T) {
 	if !strings.HasPrefix(command, "vllm bench forward --model llama-3.1-8b ") {
 		t.Fatal(command)
 	}
-	d, _, err := deploy.Resolve(model.Spec{Model: "llama-3.1-8b", Device: "h100-sxm"})
+	d, _, err := model.Resolve(model.Spec{Model: "llama-3.1-8b", Device: "h100-sxm"})
 	mustWork(t, err)
 	d.Device.BandwidthGBs *= 0.8
 	d.Device.BF16TFLOPS *= 0.7

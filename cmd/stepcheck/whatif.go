@@ -12,7 +12,7 @@ import (
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/stepcheck/internal/study"
 	"stepcheck/cmd/stepcheck/internal/whatif"
-	"stepcheck/model/deploy"
+	"stepcheck/model"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
 	"stepcheck/projector/perfmodel"
@@ -27,7 +27,7 @@ type whatifCmd struct {
 
 	Figures   metrics.Options `embed:""`
 	Output    outputFlags     `embed:"" set:"folder=stepcheck-whatif"`
-	Settings  deploy.Settings `embed:""`
+	Settings  model.Spec      `settings:"Deployment Scheduler Cluster"`
 	Input     input.Flags     `embed:""`
 	PerfModel perfmodel.Flags `embed:""`
 }
@@ -70,7 +70,7 @@ func (c *whatifCmd) Run(ctx context.Context, env *cli.Env) error {
 }
 
 func (c *whatifCmd) answer(ctx context.Context, env *cli.Env) (*whatif.Answer, error) {
-	log, err := c.Input.For(c.Settings.Flags).Open(ctx, env, c.Logs...)
+	log, err := c.Input.For(c.Settings).Open(ctx, env, c.Logs...)
 	if err != nil {
 		return nil, err
 	}

@@ -10,7 +10,6 @@ import (
 	"testing"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/parse"
 	"stepcheck/projector/load"
 	"stepcheck/projector/perfmodel"
@@ -65,7 +64,7 @@ func TestWhatifForetellsMeasuredBudgets(t *testing.T) {
 // that ignored the peers would take those for outliers, and serve the run 40% too fast.
 func TestWhatifRepeatsASimulatedRunOfEnginesInLockstep(t *testing.T) {
 	spec := model.Spec{Model: "qwen3-30b-a3b", Device: "h200", DP: 4}
-	server, err := scenario.Open(perfmodel.Flags{}, target.Target{}, spec, deploy.FromSpec(spec), func(model.Warning) error { return nil })
+	server, err := scenario.Open(perfmodel.Flags{}, target.Target{}, spec, spec, func(model.Warning) error { return nil })
 	mustWork(t, err)
 	defer server.Close()
 	var log bytes.Buffer

@@ -7,7 +7,6 @@ import (
 	"github.com/alecthomas/kong"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/model/deploy"
 )
 
 type grammar struct {
@@ -32,7 +31,7 @@ func program() cli.Program {
 		Name:        "stepload",
 		Description: "Put load on an inference server, and come back with numbers that can be trusted.",
 		Grammar:     &grammar{Completion: cli.CompletionCmd{Program: "stepload"}},
-		Names:       deploy.Names(),
+		Names:       cli.CatalogueNames(),
 	}
 }
 

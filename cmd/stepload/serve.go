@@ -14,7 +14,6 @@ import (
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/stepload/internal/serve"
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 	"stepcheck/projector/serving"
@@ -28,10 +27,8 @@ type serveCmd struct {
 	StepLog         string `placeholder:"FILE" help:"Write each step to this file as it ends."`
 	StepLogFormat   string `enum:"jsonl,text" default:"jsonl" placeholder:"jsonl|text" help:"Write the native step log (default), or the scheduler's text."`
 
-	Deployment deploy.Flags     `embed:""`
-	Scheduler  deploy.Scheduler `embed:""`
-	Lengths    deploy.Lengths   `embed:""`
-	PerfModel  perfmodel.Flags  `embed:""`
+	Spec      model.Spec      `settings:"Deployment Scheduler"`
+	PerfModel perfmodel.Flags `embed:""`
 }
 
 func (*serveCmd) Help() string {
@@ -46,11 +43,10 @@ Example:
 }
 
 func (c *serveCmd) Run(ctx context.Context, env *cli.Env) (err error) {
-	if c.Deployment.DP > 1 {
+	if c.Spec.DP > 1 {
 		return errors.New("serve runs one engine, so it takes no --dp; 'stepload simulate' does")
 	}
-	settings := deploy.Settings{Flags: c.Deployment, Scheduler: c.Scheduler, Lengths: c.Lengths}
-	m, err := scenario.Open(c.PerfModel, target.Target{}, model.Spec{}, settings, env.Warnings(false).Add)
+	m, err := scenario.Open(c.PerfModel, target.Target{}, model.Spec{}, c.Spec, env.Warnings(false).Add)
 	if err != nil {
 		return err
 	}

@@ -19,7 +19,6 @@ import (
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/simulation"
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/perfmodel"
@@ -32,11 +31,9 @@ type simulateCmd struct {
 	Price  float64         `group:"Targets" placeholder:"P" help:"The hourly price of one --device; without --device, of any target that has no price. Gives the cost per million tokens."`
 	Search *bool           `group:"Targets" negatable:"" help:"Find the highest rate that meets --objective (default: with --to or several budgets, and no rate)."`
 
-	Deployment          deploy.Flags     `embed:""`
-	PerfModel           perfmodel.Flags  `embed:""`
-	Scheduler           deploy.Scheduler `embed:""`
-	Cluster             deploy.Cluster   `embed:""`
-	MaxNumBatchedTokens []int            `group:"Scheduler" placeholder:"N" help:"The token budget: most tokens in a step. Several are tried in turn (default: vLLM's for the device)."`
+	Spec      model.Spec      `settings:"Deployment Scheduler Cluster -max-num-batched-tokens -max-model-len"`
+	PerfModel perfmodel.Flags `embed:""`
+	Budgets   []int           `name:"max-num-batched-tokens" group:"Scheduler" placeholder:"N" help:"The token budget: most tokens in a step. Several are tried in turn (default: vLLM's for the device)."`
 
 	Workload load.Options      `embed:""`
 	Text     prompt.Options    `embed:""`
@@ -65,7 +62,7 @@ func (c *simulateCmd) Run(ctx context.Context, env *cli.Env) error {
 	if c.NoFiles {
 		c.Out = ""
 	}
-	deploy.WarnOfSplitBudget(c.MaxNumBatchedTokens, env.Warnf)
+	env.WarnOfSplitBudget(c.Budgets)
 	variants := c.variants()
 	job, err := c.job(ctx, env, c.searches(len(variants)))
 	switch {
@@ -106,13 +103,13 @@ func (c *simulateCmd) job(ctx context.Context, env *cli.Env, searches bool) (sce
 
 // variants returns each target with each token budget.
 func (c *simulateCmd) variants() (all []target.Target) {
-	targets, budgets := make([]target.Target, max(len(c.To), 1)), make([]int, max(len(c.MaxNumBatchedTokens), 1))
+	targets, budgets := make([]target.Target, max(len(c.To), 1)), make([]int, max(len(c.Budgets), 1))
 	copy(targets, c.To)
-	copy(budgets, c.MaxNumBatchedTokens)
+	copy(budgets, c.Budgets)
 	for _, t := range targets {
 		for _, budget := range budgets {
 			v := t
-			v.Lengths = deploy.Overlay(t.Lengths, deploy.Lengths{MaxNumBatchedTokens: budget, MaxModelLen: c.Workload.MaxModelLen})
+			v.Spec = t.Over(model.Spec{TokenBudget: budget, MaxModelLen: c.Workload.MaxModelLen})
 			all = append(all, v)
 		}
 	}
@@ -130,19 +127,19 @@ func (c *simulateCmd) searches(variants int) bool {
 
 // with opens a variant's server for one use, with its price, and gives the job its name.
 func (c *simulateCmd) with(env *cli.Env, job scenario.Job, v target.Target, use func(scenario.Server, scenario.Job) error) error {
-	m, err := scenario.Open(c.PerfModel, v, model.Spec{}, deploy.Settings{Flags: c.Deployment, Scheduler: c.Scheduler, Cluster: c.Cluster}, env.Warnings(false).Add)
+	m, err := scenario.Open(c.PerfModel, v, model.Spec{}, c.Spec, env.Warnings(false).Add)
 	if err != nil {
 		return err
 	}
-	priced := c.Deployment.Device
-	if priced == "" || deploy.NameOneDevice(priced, m.Spec.Device) {
+	priced := c.Spec.Device
+	if priced == "" || model.NameOneDevice(priced, m.Spec.Device) {
 		m.Price = v.Price.Or(c.Price)
 	}
 	if v.Load > 0 {
 		err = job.Workload.Scale(v.Load)
 	}
 	if err == nil && len(c.To) > 1 {
-		first := c.To[0].Spec(deploy.Settings{Flags: c.Deployment}.Apply(model.Spec{}))
+		first := c.To[0].Over(c.Spec)
 		err = m.WarnIfUntold(first, c.To[0].Text+" and "+v.Text, env.Warnings(false).Add)
 	}
 	job.Label = cmp.Or(strings.TrimSpace(job.Label+" "+v.Text), m.Title())
@@ -219,8 +216,8 @@ func (c *simulateCmd) compare(ctx context.Context, env *cli.Env, job scenario.Jo
 	var verdict error
 	for i, v := range variants {
 		err := c.with(env, job, v, func(m scenario.Server, job scenario.Job) error {
-			if len(c.MaxNumBatchedTokens) > 1 {
-				job.Label += fmt.Sprintf(", budget %d", v.MaxNumBatchedTokens)
+			if len(c.Budgets) > 1 {
+				job.Label += fmt.Sprintf(", budget %d", v.TokenBudget)
 			}
 			folder := filepath.Join(c.Out, fmt.Sprintf("%d-%.80s", i+1, notInFolderName.ReplaceAllString(job.Label, "-")))
 			summary, err := simulation.Run(ctx, env, m, job, lo.Ternary(c.Out == "", "", folder), c.StepLogFormat)

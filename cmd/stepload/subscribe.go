@@ -13,7 +13,6 @@ import (
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/stepload/internal/subscribe"
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/model/human"
 )
 
@@ -23,7 +22,7 @@ type subscribeCmd struct {
 	Duration  time.Duration `placeholder:"D" help:"Stop after this long (default: at Ctrl-C)."`
 	Format    string        `enum:",sglang-fpm,fpm" default:"" placeholder:"sglang-fpm|fpm" help:"Whether a socket is SGLang's or Dynamo's, whose contexts differ by one token (default: by its first message)."`
 
-	Deployment deploy.Flags `embed:""`
+	Deployment model.Spec `settings:"Deployment"`
 }
 
 func (*subscribeCmd) Help() string {
@@ -38,7 +37,7 @@ Examples:
 }
 
 func (c *subscribeCmd) Run(ctx context.Context, env *cli.Env) error {
-	settings := deploy.Settings{Flags: c.Deployment}
+	settings := c.Deployment
 	sources, err := subscribe.Sources(c.Addresses, c.Format)
 	if c.Duration < 0 {
 		err = errors.New("--duration cannot be negative")
@@ -54,7 +53,7 @@ func (c *subscribeCmd) Run(ctx context.Context, env *cli.Env) error {
 	}
 	warnings := env.Warnings(false)
 	defer warnings.Flush()
-	log := &subscribe.Log{Out: env.Stdout, Spec: settings.Apply(model.Spec{}), Warn: warnings.Add, Say: func(text string) {
+	log := &subscribe.Log{Out: env.Stdout, Spec: settings, Warn: warnings.Add, Say: func(text string) {
 		fmt.Fprintln(env.Stderr, cli.SafeLines(text))
 	}}
 	if c.Out == "-" {

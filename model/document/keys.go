@@ -27,7 +27,7 @@ func (m keyMatcher) match(n *yaml.Node, t reflect.Type, depth int) error {
 	if depth > maxDepth {
 		return fmt.Errorf("line %d: nested over the limit of %d levels", n.Line, maxDepth)
 	}
-	if m[visit{n, t}] || decodesItself(t) {
+	if m[visit{n, t}] || decodesItself(t) && !t.Implements(reflect.TypeFor[keyLister]()) {
 		return nil
 	}
 	m[visit{n, t}] = true
@@ -109,9 +109,19 @@ func decodesItself(t reflect.Type) bool {
 	return t == reflect.TypeFor[yaml.Node]() || reflect.PointerTo(t).Implements(reflect.TypeFor[yaml.Unmarshaler]())
 }
 
+// A keyLister is a struct that decodes itself, and says which keys it has.
+type keyLister interface{ YAMLKeys() []string }
+
 // fields returns the keys of a struct type, with those of inline structs.
 func fields(t reflect.Type) map[string]reflect.Type {
 	found := map[string]reflect.Type{}
+	lister, ok := reflect.Zero(t).Interface().(keyLister)
+	if ok {
+		for _, key := range lister.YAMLKeys() {
+			found[key] = reflect.TypeFor[yaml.Node]()
+		}
+		return found
+	}
 	for f := range t.Fields() {
 		name, options, _ := strings.Cut(f.Tag.Get("yaml"), ",")
 		switch {

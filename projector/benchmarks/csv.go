@@ -15,7 +15,6 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/model/document"
 	"stepcheck/parse/table"
 	"stepcheck/projector/load"
@@ -68,7 +67,7 @@ func (c *row) result(source model.Position) Result {
 		OneBatch: c.choice("kind", "serving", "step") == "step", MedianTTFT: c.choice("ttft_stat", "mean", "median") == "median",
 		MedianTPOT: c.choice("tpot_stat", "mean", "median") == "median", Labels: c.labels(), Settings: c.settings(),
 	}
-	r.Settings.Flags = r.Settings.RelativeTo(filepath.Dir(source.File))
+	r.Settings = r.Settings.RelativeTo(filepath.Dir(source.File))
 	shortest := cmp.Or(c.number("range_ratio"), 1)
 	if shortest > 1 {
 		c.fail("range_ratio", errors.New("it is the shortest length's share of the longest, so at most 1"))
@@ -84,7 +83,7 @@ func (c *row) result(source model.Position) Result {
 	}
 	r.sample = c.sample(shortest == 1)
 	c.takeTrace(&r)
-	r.Settings.NumGPUBlocksOverride = cmp.Or(r.Settings.NumGPUBlocksOverride, c.count("logged_kv_tokens")/cmp.Or(r.Settings.BlockSize, 16))
+	r.Settings.BlocksOverride = cmp.Or(r.Settings.BlocksOverride, c.count("logged_kv_tokens")/cmp.Or(r.Settings.BlockSize, 16))
 	return r
 }
 
@@ -134,8 +133,8 @@ func labelName(column string) string {
 	return strings.NewReplacer(" ", "_", "-", "_").Replace(strings.ToLower(strings.TrimSpace(column)))
 }
 
-func (c *row) settings() (s deploy.Settings) {
-	for _, key := range deploy.Keys() {
+func (c *row) settings() (s model.Spec) {
+	for _, key := range model.SettingNames() {
 		names := lo.Filter(lo.ValueOr(otherNames, key, []string{key}), func(name string, _ int) bool { return c.text(name) != "" })
 		if len(names) == 0 {
 			continue
@@ -143,17 +142,18 @@ func (c *row) settings() (s deploy.Settings) {
 		c.fail(names[0], s.Set(key, c.setting(key, names[0])))
 	}
 	if max(c.count("ep"), c.count("decode_ep")) > 1 {
-		s.ExpertParallel = new(true)
+		s.ExpertParallel = model.Some(true)
 	}
 	return s
 }
 
 // setting returns a cell as the setting's flag would have it.
 func (c *row) setting(key, name string) string {
-	switch {
-	case deploy.IsCount(key):
+	setting, _ := model.LookupSetting(key)
+	switch setting.Kind {
+	case model.Count:
 		return strconv.Itoa(c.count(name))
-	case deploy.IsNumber(key):
+	case model.Share:
 		return strconv.FormatFloat(c.number(name), 'f', -1, 64)
 	}
 	return c.text(name)

@@ -13,7 +13,6 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/model/document"
 	"stepcheck/parse/table"
 	"stepcheck/projector/load"
@@ -179,7 +178,7 @@ func (r *Result) takeLengths(s summary) error {
 func (r *Result) takeMetadata(object table.Entry, warnf func(string, ...any)) error {
 	pairs := newRow()
 	pairs.Entry = object.Filter(func(i int) bool {
-		isSetting := slices.Contains(deploy.Keys(), strings.ReplaceAll(object.Keys[i], "_", "-"))
+		isSetting := slices.Contains(model.SettingNames(), strings.ReplaceAll(object.Keys[i], "_", "-"))
 		return object.IsText(i) || isSetting && !object.IsList(i) && !object.IsObject(i)
 	})
 	r.Settings, r.Labels = pairs.settings(), pairs.labels()

@@ -9,14 +9,13 @@ import (
 	"path/filepath"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/load"
 )
 
 // A Result is one measured run.
 type Result struct {
 	Source   model.Position
-	Settings deploy.Settings
+	Settings model.Spec
 	Load     load.Options
 	Measured Figures
 
@@ -47,7 +46,7 @@ type Load struct {
 
 // Given is what flags say of every result. It beats the file.
 type Given struct {
-	Settings deploy.Settings
+	Settings model.Spec
 	Load     Load
 
 	NumberFormat string // of the tables
@@ -55,10 +54,10 @@ type Given struct {
 
 // complete lays the flags over what the file says, and refuses a result that still lacks something.
 func (r *Result) complete(given Given) ([]model.Warning, error) {
-	_, warnings := given.Settings.Spec(r.Settings.Apply(model.Spec{}))
+	_, warnings := given.Settings.OverLog(r.Settings)
 	r.Settings = given.Settings.Over(r.Settings)
 	for name, value := range given.Settings.Stated() {
-		r.Labels[deploy.Placeholder(name)] = value
+		r.Labels[model.Placeholder(name)] = value
 	}
 	r.setLoad(given.Load)
 	r.Load.TraceMap, r.Load.NumberFormat = given.Load.TraceMap, given.NumberFormat

@@ -7,7 +7,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/model/deploy"
+	"stepcheck/model"
 )
 
 // likeColumns has what other programs call some of the columns.
@@ -43,7 +43,7 @@ func (c *row) warnOfUnused(warnf func(string, ...any)) {
 		}
 		for _, i := range c.Like([]string{name}, likeColumns[name]) {
 			if !slices.Contains(used, i) {
-				warnf("%.40q is not used; if it is %s, give it that name", c.Keys[i], deploy.Placeholder(name))
+				warnf("%.40q is not used; if it is %s, give it that name", c.Keys[i], model.Placeholder(name))
 				used = append(used, i)
 			}
 		}

@@ -18,7 +18,6 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector"
 	"stepcheck/projector/external"
 	"stepcheck/projector/target"
@@ -36,7 +35,7 @@ type program interface {
 }
 
 func (f Flags) openExternal(t target.Target, source model.Spec, warn Warn) (*Projector, error) {
-	spec := t.Spec(source)
+	spec := t.Over(source)
 	f, fitted, err := f.withKnobs(spec, warn)
 	if err != nil {
 		return nil, err
@@ -51,7 +50,7 @@ func (f Flags) openExternal(t target.Target, source model.Spec, warn Warn) (*Pro
 		return nil, err
 	}
 	for key, value := range t.Typed { // a target beats --set
-		if !deploy.Reserved(target.Normal(key)) {
+		if !decidesTime(key) {
 			settings[key] = value
 		}
 	}
@@ -69,7 +68,7 @@ func (f Flags) openExternal(t target.Target, source model.Spec, warn Warn) (*Pro
 	}
 	p.Projector = p.cache
 	// The names may be any text. Known ones only add to a report.
-	deployment, _, err := deploy.Resolve(spec)
+	deployment, _, err := model.Resolve(spec)
 	if err == nil {
 		p.Deployment = &deployment
 	}
@@ -136,7 +135,7 @@ func (f Flags) newProgram(line string, settings map[string]string) (p program, e
 }
 
 func howToGive(name string) string {
-	_, ok := deploy.Placeholders(model.Spec{})[name]
+	_, ok := model.Spec{}.Placeholders()[name]
 	if ok {
 		return "Give it with " + flagOf(name)
 	}
@@ -147,13 +146,19 @@ func flagOf(setting string) string { return "--" + strings.ReplaceAll(setting, "
 
 var settingName = regexp.MustCompile(`^[A-Za-z][\w-]*(\.[\w-]+)*$`)
 
+// decidesTime reports whether a key is a setting that every command has a flag for.
+func decidesTime(key string) bool {
+	setting, _ := model.LookupSetting(target.Normal(key))
+	return setting.Group == model.DeploymentGroup
+}
+
 // settings returns all that an external model may be told besides the batch.
 func (f Flags) settings(spec model.Spec) (map[string]string, error) {
-	settings := deploy.Placeholders(spec)
+	settings := spec.Placeholders()
 	for _, key := range slices.Sorted(maps.Keys(f.Set)) {
 		_, ours := settings[key]
 		switch {
-		case ours && deploy.Reserved(target.Normal(key)):
+		case ours && decidesTime(key):
 			return nil, fmt.Errorf("--set %s: give that with %s", key, flagOf(key))
 		case slices.Contains([]string{"context", "tokens", "decoding", "requests"}, key):
 			return nil, fmt.Errorf("--set %s: that name stands for the batch; choose another", key)
@@ -169,20 +174,20 @@ func (f Flags) settings(spec model.Spec) (map[string]string, error) {
 
 // Changes returns the keys with which a target changes source, sorted. A switch that is not stated is off.
 func Changes(t target.Target, source model.Spec) []string {
-	from, to := deploy.Placeholders(source), deploy.Placeholders(t.Spec(source))
+	from, to := source.Placeholders(), t.Over(source).Placeholders()
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(t.Typed)), func(key string) bool {
-		name := deploy.Placeholder(target.Normal(key))
-		return deploy.Reserved(target.Normal(key)) && cmp.Or(from[name], "false") == cmp.Or(to[name], "false")
+		name := model.Placeholder(target.Normal(key))
+		return decidesTime(key) && cmp.Or(from[name], "false") == cmp.Or(to[name], "false")
 	})
 }
 
 // Untold returns the placeholder of a setting that decides a batch's time, in which two
 // deployments differ, and that does not reach the model. It returns "" if there is none.
 func (p *Projector) Untold(a, b model.Spec) string {
-	stated := deploy.Settings{Flags: deploy.FromSpec(a).Flags.Over(deploy.FromSpec(b).Flags)}.Stated()
-	inA, inB := deploy.Placeholders(a), deploy.Placeholders(b)
+	stated := a.Over(b).Only(model.DeploymentGroup).Stated()
+	inA, inB := a.Placeholders(), b.Placeholders()
 	for _, key := range slices.Sorted(maps.Keys(stated)) {
-		name := deploy.Placeholder(key)
+		name := model.Placeholder(key)
 		if cmp.Or(inA[name], "false") != cmp.Or(inB[name], "false") && !p.Uses(key) {
 			return name
 		}

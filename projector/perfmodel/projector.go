@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector"
 	"stepcheck/projector/external"
 	"stepcheck/projector/target"
@@ -139,7 +138,7 @@ func readCalibration(path string) (*model.Calibration, error) {
 // Uses reports whether a setting, such as "device" or "tp", reaches the model. It does
 // not if an external model's template has no placeholder for it.
 func (p *Projector) Uses(key string) bool {
-	return p.program == nil || p.program.Uses(key) || p.program.Uses(deploy.Placeholder(target.Normal(key)))
+	return p.program == nil || p.program.Uses(key) || p.program.Uses(model.Placeholder(target.Normal(key)))
 }
 
 // Close ends a worker's processes, and warns if the cache could not be written.

@@ -8,7 +8,6 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/scenario"
 )
 
@@ -55,7 +54,7 @@ type Plan struct {
 	TotalCost  model.Optional[float64] `json:"cost_per_million_tokens"`
 
 	Requests int                  `json:"-"` // enough for a real run to settle
-	Settings deploy.Settings      `json:"-"` // the target's, with the model
+	Settings model.Spec           `json:"-"` // the target's, with the model
 	Server   *scenario.OpenServer `json:"-"`
 }
 
@@ -101,7 +100,7 @@ func (p *planner) describe(ctx context.Context, c candidate) (*Plan, error) {
 	}
 	plan := &Plan{
 		Target: t.Text, On: c.offer.name(), Layout: c.String(), Budget: c.budget, GPUs: c.gpus(),
-		TrialRequests: c.requests, Rate: c.rate, Limit: c.capacity.Limit, Warnings: lo.Union(server.MarginWarnings(), warnings), Settings: t.Settings, Server: server,
+		TrialRequests: c.requests, Rate: c.rate, Limit: c.capacity.Limit, Warnings: lo.Union(server.MarginWarnings(), warnings), Settings: t.Spec, Server: server,
 	}
 	plan.Settings.Model = c.offer.given.Model
 	err = p.addFigures(ctx, plan, c)

@@ -10,7 +10,6 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
@@ -55,7 +54,7 @@ func (p problem) String() string {
 }
 
 func (p problem) open(t target.Target, warn perfmodel.Warn) (*scenario.OpenServer, error) {
-	return scenario.Open(perfmodel.Flags{}, t, model.Spec{Model: p.model}, deploy.Settings{}, warn)
+	return scenario.Open(perfmodel.Flags{}, t, model.Spec{Model: p.model}, model.Spec{}, warn)
 }
 
 func ignore(model.Warning) error { return nil }

@@ -7,7 +7,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/model/deploy"
+	"stepcheck/model"
 )
 
 // A family is the layouts that differ only in their numbers of replicas and their token budget.
@@ -84,7 +84,7 @@ func (f family) splits(gpus int) []layout {
 	// A large cluster with prefill replicas is made of equal parts, so that a trial need not be of all of it.
 	const largestPart = 32 // replicas
 	parts := 1
-	if f.prefill != nil && f.offer.given.Replicas+f.offer.given.PrefillReplicas == 0 {
+	if f.prefill != nil && f.offer.given.Replicas+f.offer.given.PrefillReplicas.Value == 0 {
 		size := max(largestPart*min(f.serving.gpus(), f.prefill.gpus()), 2*(f.serving.gpus()+f.prefill.gpus()))
 		parts = max(1, (gpus+size-1)/size)
 	}
@@ -101,12 +101,12 @@ func (f family) splitsOfPart(gpus int) (all []layout) {
 	}
 	for n := 1; f.prefill != nil && n*f.prefill.gpus() < gpus; n++ {
 		replicas := fill(given.Replicas, gpus-n*f.prefill.gpus(), f.serving)
-		if n == fill(given.PrefillReplicas, gpus-replicas*f.serving.gpus(), f.prefill) {
+		if n == fill(given.PrefillReplicas.Value, gpus-replicas*f.serving.gpus(), f.prefill) {
 			all = append(all, layout{family: f, replicas: replicas, prefillReplicas: n})
 		}
 	}
 	return slices.DeleteFunc(all, func(l layout) bool {
-		return l.replicas < max(given.Replicas, 1) || l.prefillReplicas < given.PrefillReplicas
+		return l.replicas < max(given.Replicas, 1) || l.prefillReplicas < given.PrefillReplicas.Value
 	})
 }
 
@@ -132,16 +132,16 @@ func (l layout) larger(gpus int) (layout, bool) {
 }
 
 // settings returns what the search has chosen. A zero field is at vLLM's default.
-func (l layout) settings() (chosen deploy.Settings) {
+func (l layout) settings() (chosen model.Spec) {
 	unlessOne := func(n int) int { return lo.Ternary(n > 1, n, 0) }
 	s := l.serving.shape
 	chosen.TP, chosen.DP, chosen.PP = s.tp, unlessOne(s.dp), unlessOne(s.pp)
-	chosen.Replicas, chosen.MaxNumBatchedTokens = unlessOne(l.replicas), l.budget
+	chosen.Replicas, chosen.TokenBudget = unlessOne(l.replicas), l.budget
 	if s.expertParallel {
-		chosen.ExpertParallel = new(true)
+		chosen.ExpertParallel = model.Some(true)
 	}
 	if l.prefill != nil {
-		chosen.PrefillReplicas, chosen.PrefillTP, chosen.PrefillDP = l.prefillReplicas, l.prefill.tp, unlessOne(l.prefill.dp)
+		chosen.PrefillReplicas, chosen.PrefillTP, chosen.PrefillDP = model.Some(l.prefillReplicas), l.prefill.tp, unlessOne(l.prefill.dp)
 	}
 	return chosen
 }

@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"context"
 
+	"stepcheck/model"
 	"stepcheck/projector/scenario"
-	"stepcheck/projector/serving"
 )
 
 // An effort is how well a layout is measured.
@@ -83,7 +83,7 @@ func (p *planner) steadyRequests(l layout, e effort) int {
 // parts returns into how many equal and independent parts to cut a layout.
 func (p *planner) parts(l layout, e effort, requests int) int {
 	route := l.offer.given.Route
-	inTurn := route == "" || route == serving.RoundRobin && !p.traffic.conversations || route == serving.Sticky && p.traffic.conversations
+	inTurn := route == "" || route == model.RoundRobin && !p.traffic.conversations || route == model.Sticky && p.traffic.conversations
 	if !inTurn || p.Job.Workload.Concurrency > 0 {
 		return 1
 	}

@@ -19,7 +19,7 @@ func (p *planner) singleLayouts() (all []layout) {
 		for _, f := range o.families() {
 			l := layout{family: f, replicas: cmp.Or(o.given.Replicas, 1), budget: p.budgets(o)[0]}
 			if f.prefill != nil {
-				l.prefillReplicas = cmp.Or(o.given.PrefillReplicas, 1)
+				l.prefillReplicas = cmp.Or(o.given.PrefillReplicas.Value, 1)
 			}
 			if (f.prefill == nil || o.disaggregated()) && l.gpus() <= cmp.Or(p.GPUs, mostGPUs) {
 				all = append(all, l)

@@ -9,7 +9,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/model/deploy"
+	"stepcheck/model"
 	"stepcheck/projector"
 	"stepcheck/projector/scenario"
 	"stepcheck/projector/target"
@@ -18,8 +18,8 @@ import (
 // An offer is one of the targets to plan on, and the replicas that can be made of it.
 type offer struct {
 	target.Target
-	given     deploy.Settings // what is not searched
-	colocated bool            // the user wants no prefill replicas
+	given     model.Spec // what is not searched
+	colocated bool       // the user wants no prefill replicas
 
 	replicas []*replica
 	refusal  error // why a shape that was tried is none of them
@@ -61,16 +61,8 @@ const (
 	largestReplica = 64 // GPUs
 )
 
-func newOffer(t target.Target, given deploy.Settings) *offer {
-	o := &offer{Target: t, given: t.Over(given)}
-	o.Extra = maps.Clone(t.Extra)
-	for key, value := range t.Extra {
-		if target.Normal(key) == "prefill-replicas" && value == "0" {
-			o.colocated = true
-			delete(o.Extra, key)
-		}
-	}
-	return o
+func newOffer(t target.Target, given model.Spec) *offer {
+	return &offer{Target: t, given: t.Over(given)}
 }
 
 // name is the device, and what the target says of it and of the precision.
@@ -102,8 +94,8 @@ func (o *offer) shapes(experts bool) (all []shape) {
 	for _, tp := range lo.Union(choices(g.TP, largestTP), choices(g.PrefillTP, largestTP)) {
 		for _, dp := range lo.Union(choices(g.DP, lo.Ternary(experts, largestReplica, 1)), choices(g.PrefillDP, 1)) {
 			for _, pp := range lo.Union(choices(g.PP, largestPP), []int{1}) {
-				all = append(all, shape{tp, dp, pp, lo.FromPtr(g.ExpertParallel)})
-				if g.ExpertParallel == nil && experts && tp*dp > 1 {
+				all = append(all, shape{tp, dp, pp, g.ExpertParallel.Value})
+				if !g.ExpertParallel.Known && experts && tp*dp > 1 {
 					all = append(all, shape{tp, dp, pp, true})
 				}
 			}
@@ -136,7 +128,7 @@ func (o *offer) serves(s shape) bool {
 
 // disaggregated reports whether the user asks for prefill replicas.
 func (o *offer) disaggregated() bool {
-	return o.given.PrefillReplicas+o.given.PrefillTP+o.given.PrefillDP > 0
+	return o.given.PrefillReplicas.Value+o.given.PrefillTP+o.given.PrefillDP > 0
 }
 
 // families returns each replica alone, and with prefill replicas.
@@ -158,7 +150,7 @@ func (o *offer) families() (all []family) {
 // prefillReplicas returns the few most efficient ones to go with a replica that decodes.
 func (o *offer) prefillReplicas(decode *replica) []*replica {
 	const most = 4
-	if o.colocated || !o.needsStages(decode.shape) {
+	if o.given.PrefillReplicas == model.Some(0) || !o.needsStages(decode.shape) {
 		return nil
 	}
 	all := lo.Filter(o.replicas, func(r *replica, _ int) bool {

@@ -14,7 +14,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/model/deploy"
+	"stepcheck/model"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 	"stepcheck/projector/target"
@@ -23,8 +23,8 @@ import (
 // A Question has either GPUs or Rate.
 type Question struct {
 	On      []target.Target // a setting that one states is not searched
-	Given   deploy.Settings // the same, for all of them
-	Source  deploy.Settings // of a log's server, which Open keeps where a target is silent
+	Given   model.Spec      // the same, for all of them
+	Source  model.Spec      // of a log's server, which Open keeps where a target is silent
 	Budgets []int           // the token budgets to try, if not the usual ones
 	GPUs    int             // find the most traffic for so many
 	Rate    float64         // find the cheapest that carries this
@@ -106,7 +106,7 @@ func (p *planner) prepare(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	p.traffic, err = describeTraffic(ctx, p.Job, lo.FromPtrOr(p.Given.EnablePrefixCaching, true))
+	p.traffic, err = describeTraffic(ctx, p.Job, p.Given.EnablePrefixCaching.Or(true))
 	if err != nil {
 		return err
 	}

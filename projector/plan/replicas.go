@@ -9,7 +9,6 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 )
@@ -74,7 +73,7 @@ func (o *offer) untold(s shape, m *perfmodel.Projector) string {
 		return "dp"
 	case s.pp != cmp.Or(g.PP, 1) && !m.Uses("pp"):
 		return "pp"
-	case s.expertParallel != lo.FromPtr(g.ExpertParallel) && !m.Uses("expert_parallel"):
+	case s.expertParallel != g.ExpertParallel.Value && !m.Uses("expert_parallel"):
 		return "expert_parallel"
 	}
 	return ""
@@ -83,13 +82,13 @@ func (o *offer) untold(s shape, m *perfmodel.Projector) string {
 // untoldDifference returns a setting in which an offer differs from the first, and that would not reach an external model.
 func (p *planner) untoldDifference(o *offer, m *perfmodel.Projector) string {
 	own, first := o.given.Stated(), p.offers[0].given.Stated()
-	key, _ := lo.Find(deploy.Keys(), func(key string) bool { return deploy.Reserved(key) && own[key] != first[key] && !m.Uses(key) })
-	return deploy.Placeholder(key)
+	key, _ := lo.Find(model.SettingNames(model.DeploymentGroup), func(key string) bool { return own[key] != first[key] && !m.Uses(key) })
+	return model.Placeholder(key)
 }
 
 // hasExperts opens the target as it is given, so that a mistake in it is an error.
 func (p *planner) hasExperts(o *offer) (bool, error) {
-	plain := deploy.Settings{}
+	plain := model.Spec{}
 	plain.TP = cmp.Or(o.given.TP, 1)
 	t, err := p.target(o, plain)
 	if err != nil {

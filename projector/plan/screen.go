@@ -133,7 +133,7 @@ func (p *planner) fewestGPUs(f family) int {
 	}
 	gpus := need(f.offer.given.Replicas, f.serving, f.servingBound())
 	if f.prefill != nil {
-		gpus += need(f.offer.given.PrefillReplicas, f.prefill, f.prefill.prefillOnly)
+		gpus += need(f.offer.given.PrefillReplicas.Value, f.prefill, f.prefill.prefillOnly)
 	}
 	return min(gpus, mostGPUs)
 }

@@ -10,10 +10,8 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
-	"stepcheck/projector/serving"
 	"stepcheck/projector/target"
 )
 
@@ -37,20 +35,21 @@ func (p *planner) open(l layout, warn perfmodel.Warn) (*scenario.OpenServer, err
 }
 
 // target names a layout as --to takes it. It states all that the layout needs but the model.
-func (p *planner) target(o *offer, chosen deploy.Settings) (target.Target, error) {
-	given := o.given
-	given.Model, given.Cluster = o.Model, deploy.Cluster{}
-	if chosen.Replicas+chosen.PrefillReplicas > 1 {
-		given.Route = cmp.Or(o.given.Route, lo.Ternary(p.traffic.conversations, serving.Sticky, ""))
+func (p *planner) target(o *offer, chosen model.Spec) (target.Target, error) {
+	given := o.given.Only(model.DeploymentGroup, model.SchedulerGroup)
+	given.Model = o.Model
+	if chosen.Replicas+chosen.PrefillReplicas.Value > 1 {
+		given.Route = cmp.Or(o.given.Route, lo.Ternary(p.traffic.conversations, model.Sticky, ""))
 	}
 	stated := p.overSource(chosen.Over(given)).Stated()
 	var parts []string
-	for _, key := range lo.Union([]string{"device"}, deploy.Keys()) {
+	for _, key := range lo.Union([]string{"device"}, model.SettingNames()) {
+		setting, _ := model.LookupSetting(key)
 		switch value := stated[key]; {
 		case value == "":
 		case key == "device" && !strings.Contains(value, "="):
 			parts = append(parts, value)
-		case value == "true" && deploy.IsSwitch(key):
+		case value == "true" && setting.Kind == model.Switch:
 			parts = append(parts, key)
 		default:
 			parts = append(parts, key+"="+value)
@@ -66,26 +65,26 @@ func (p *planner) target(o *offer, chosen deploy.Settings) (target.Target, error
 }
 
 // overSource states vLLM's defaults where a target would otherwise keep the layout of the log's server.
-func (p *planner) overSource(s deploy.Settings) deploy.Settings {
-	var defaults deploy.Settings
+func (p *planner) overSource(s model.Spec) model.Spec {
+	var defaults model.Spec
 	source := p.Source
 	defaults.DP = lo.Ternary(source.DP > 1, 1, 0)
 	defaults.PP = lo.Ternary(source.PP > 1, 1, 0)
 	defaults.Replicas = lo.Ternary(source.Replicas > 1, 1, 0)
-	if lo.FromPtr(source.ExpertParallel) {
-		defaults.ExpertParallel = new(false)
+	if source.ExpertParallel.Value {
+		defaults.ExpertParallel = model.Some(false)
 	}
-	if source.MaxNumSeqs > 0 {
-		defaults.MaxNumSeqs = scenario.WithBudgets(s.Apply(model.Spec{})).MaxRequests
+	if source.MaxRequests > 0 {
+		defaults.MaxRequests = scenario.WithBudgets(s).MaxRequests
 	}
 	return s.Over(defaults)
 }
 
 // Kept returns the settings of a log's server that every plan keeps.
-func Kept(source deploy.Settings) deploy.Settings {
-	kept := source
-	kept.TP, kept.DP, kept.PP, kept.ExpertParallel = 0, 0, 0, nil
-	kept.MaxNumBatchedTokens, kept.MaxNumSeqs, kept.NumGPUBlocksOverride = 0, 0, 0
-	kept.Cluster = deploy.Cluster{Route: source.Route}
+func Kept(source model.Spec) model.Spec {
+	kept := source.Only(model.DeploymentGroup, model.SchedulerGroup)
+	kept.TP, kept.DP, kept.PP, kept.ExpertParallel = 0, 0, 0, model.Optional[bool]{}
+	kept.TokenBudget, kept.MaxRequests, kept.BlocksOverride = 0, 0, 0
+	kept.Route = source.Route
 	return kept
 }

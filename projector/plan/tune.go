@@ -15,14 +15,14 @@ import (
 // budgets returns the token budgets to try, vLLM's default first.
 func (p *planner) budgets(o *offer) []int {
 	switch {
-	case o.given.MaxNumBatchedTokens > 0:
-		return []int{o.given.MaxNumBatchedTokens}
+	case o.given.TokenBudget > 0:
+		return []int{o.given.TokenBudget}
 	case len(p.Budgets) > 0:
 		return p.Budgets
 	}
 	usual := scenario.WithBudgets(model.Spec{Device: o.given.Device}).TokenBudget
 	all := lo.Union([]int{usual}, []int{16384, 8192, 4096, 2048, 1024, 512, 256})
-	return lo.Filter(all, func(tokens, i int) bool { return i == 0 || tokens >= o.given.MaxNumSeqs }) // as vLLM demands
+	return lo.Filter(all, func(tokens, i int) bool { return i == 0 || tokens >= o.given.MaxRequests }) // as vLLM demands
 }
 
 // tune tries other token budgets, and then moves GPUs between prefill and decode.

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/load"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
@@ -17,7 +16,7 @@ import (
 // shows as a ratio of 10 between ten times the requests and one.
 func BenchmarkSimulate(b *testing.B) {
 	spec := model.Spec{Model: "qwen3-32b", Device: "b300", TP: 4, TokenBudget: 8192, MaxRequests: 32}
-	m, err := scenario.Open(perfmodel.Flags{}, target.Target{}, spec, deploy.Settings{}, func(model.Warning) error { return nil })
+	m, err := scenario.Open(perfmodel.Flags{}, target.Target{}, spec, model.Spec{}, func(model.Warning) error { return nil })
 	if err != nil {
 		b.Fatal(err)
 	}

@@ -9,7 +9,6 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/target"
 )
@@ -23,25 +22,22 @@ type OpenServer struct {
 
 // Open is NewServer for what a target makes of the given settings, over what a log says of its
 // source. It opens the projectors that the flags choose, and any prefill replicas.
-func Open(flags perfmodel.Flags, t target.Target, source model.Spec, given deploy.Settings, warn perfmodel.Warn) (*OpenServer, error) {
+func Open(flags perfmodel.Flags, t target.Target, source model.Spec, given model.Spec, warn perfmodel.Warn) (*OpenServer, error) {
 	given = t.Over(given)
 	err := given.Check()
 	if err != nil {
 		return nil, err
 	}
-	if given.PrefillReplicas == 0 && given.PrefillTP+given.PrefillDP > 0 {
+	if given.PrefillReplicas.Value == 0 && given.PrefillTP+given.PrefillDP > 0 {
 		return nil, errors.New("prefill-tp and prefill-dp describe prefill replicas, so give prefill-replicas too")
 	}
 	s, err := openPool(flags, t, source, given, warn)
-	if err != nil || given.PrefillReplicas == 0 {
+	if err != nil || given.PrefillReplicas.Value == 0 {
 		return s, err
 	}
-	t.Settings = deploy.Settings{
-		Flags:   deploy.Flags{TP: given.PrefillTP, DP: cmp.Or(given.PrefillDP, 1), PP: 1},
-		Cluster: deploy.Cluster{Replicas: given.PrefillReplicas},
-	}.Over(given)
+	t.Spec = model.Spec{TP: given.PrefillTP, DP: cmp.Or(given.PrefillDP, 1), PP: 1, Replicas: given.PrefillReplicas.Value}.Over(given)
 	t.Typed = lo.OmitBy(t.Typed, func(key, _ string) bool { return slices.Contains([]string{"tp", "dp", "pp"}, target.Normal(key)) })
-	prefill, err := openPool(flags, t, source, t.Settings, warn)
+	prefill, err := openPool(flags, t, source, t.Spec, warn)
 	if err == nil {
 		s.Prefill, s.prefillModel = &prefill.Server, prefill.Model
 		s.Margin = withPrefill(s.Margin, prefill.Margin)
@@ -59,10 +55,10 @@ func Open(flags perfmodel.Flags, t target.Target, source model.Spec, given deplo
 	return s, nil
 }
 
-func openPool(flags perfmodel.Flags, t target.Target, source model.Spec, given deploy.Settings, warn perfmodel.Warn) (*OpenServer, error) {
-	spec := WithBudgets(given.Apply(source))
+func openPool(flags perfmodel.Flags, t target.Target, source model.Spec, given model.Spec, warn perfmodel.Warn) (*OpenServer, error) {
+	spec := WithBudgets(given.Over(source))
 	p, err := flags.OpenTarget(t, spec, func(w model.Warning) error {
-		if w.Kind == "does not fit" && given.NumGPUBlocksOverride == 0 {
+		if w.Kind == "does not fit" && given.BlocksOverride == 0 {
 			return nil // NewServer has more to say
 		}
 		return warn(w)
@@ -71,7 +67,7 @@ func openPool(flags perfmodel.Flags, t target.Target, source model.Spec, given d
 		return nil, err
 	}
 	s, err := NewServer(spec, p.Deployment, p.Projector, given)
-	if err == nil && p.Deployment == nil && given.NumGPUBlocksOverride == 0 {
+	if err == nil && p.Deployment == nil && given.BlocksOverride == 0 {
 		err = warn(model.Warning{Kind: "KV capacity unknown", Message: fmt.Sprintf(
 			"the KV cache is taken to hold %d tokens, since the model or the device is not known; set it with --num-gpu-blocks-override", s.KVTokens)})
 	}

@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector"
 	"stepcheck/projector/serving"
 )
@@ -32,7 +31,7 @@ type Server struct {
 	Margin model.Margin
 
 	Replicas int
-	Route    serving.Route
+	Route    model.Route
 	Prefill  *Server // the replicas that compute the prompts, if they are apart
 }
 
@@ -52,7 +51,7 @@ const (
 // device's memory. A projector depends on them, so open it with the result.
 func WithBudgets(spec model.Spec) model.Spec {
 	tokens, requests := 2048, 256
-	switch device, err := deploy.FindDevice(spec.Device); {
+	switch device, err := model.FindDevice(spec.Device); {
 	case err != nil:
 	case device.MemoryGB >= 160:
 		tokens, requests = 16384, 1024
@@ -66,17 +65,17 @@ func WithBudgets(spec model.Spec) model.Spec {
 
 // NewServer gives a deployment the scheduler settings and the KV blocks that vLLM would, where
 // the spec and the settings leave them open. The error is a *NoRoomError if the model does not fit.
-func NewServer(spec model.Spec, d *model.Deployment, p projector.Projector, given deploy.Settings) (Server, error) {
+func NewServer(spec model.Spec, d *model.Deployment, p projector.Projector, given model.Spec) (Server, error) {
 	err := given.Check()
 	if err != nil {
 		return Server{}, err
 	}
-	spec = WithBudgets(given.Apply(spec))
+	spec = WithBudgets(given.Over(spec))
 	s := Server{Spec: spec, Projector: p, Replicas: cmp.Or(given.Replicas, 1), Route: given.Route, Limits: serving.Limits{
 		TokenBudget: spec.TokenBudget, MaxRequests: spec.MaxRequests, MaxLength: spec.MaxModelLen,
 		BlockSize:     cmp.Or(spec.BlockSize, defaultBlockSize),
 		PrefixCaching: spec.EnablePrefixCaching.Or(true), Async: !strings.EqualFold(spec.Scheduling, "sync"),
-		Stages: spec.PP, Drafts: spec.SpeculativeTokens, Acceptance: spec.Acceptance,
+		Stages: spec.PP, Drafts: spec.SpeculativeTokens.Value, Acceptance: spec.Acceptance,
 	}}
 	_, s.Interpolate = p.(*model.Cost)
 	if p, ok := p.(interface{ FrontEndSeconds(int) float64 }); ok {
@@ -87,14 +86,14 @@ func NewServer(spec model.Spec, d *model.Deployment, p projector.Projector, give
 		return Server{}, err
 	}
 	if d == nil {
-		s.Limits.Blocks = cmp.Or(given.NumGPUBlocksOverride, unknownBlocks)
+		s.Limits.Blocks = cmp.Or(given.BlocksOverride, unknownBlocks)
 		s.KVBlocks, s.KVTokens = s.Limits.Blocks, s.Limits.Blocks*s.Limits.BlockSize
 		return s, nil
 	}
 	s.Deployment = new(*d)
-	s.Deployment.MemoryShare = cmp.Or(given.GPUMemoryUtilization, d.MemoryShare)
+	s.Deployment.MemoryShare = cmp.Or(given.MemoryShare, d.MemoryShare)
 	s.Limits.MaxLength = cmp.Or(spec.MaxModelLen, d.Model.MaxLength())
-	err = s.sizeCache(given.NumGPUBlocksOverride)
+	err = s.sizeCache(given.BlocksOverride)
 	return s, err
 }
 

@@ -6,7 +6,6 @@ import (
 	"os"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/parse"
 )
 
@@ -14,11 +13,13 @@ import (
 // says that it is simulated. Flush it at the end.
 func (s Server) NewLog(w io.Writer, form string) (*parse.Writer, error) {
 	spec := s.Spec
+	spec.BlocksOverride, spec.Replicas, spec.Route = 0, 0, ""
+	spec.PrefillReplicas, spec.PrefillTP, spec.PrefillDP = model.Optional[int]{}, 0, 0
 	spec.Scheduling, spec.TP = cmp.Or(spec.Scheduling, "async"), cmp.Or(spec.TP, 1)
 	spec.NumGPUBlocks, spec.BlockSize = s.KVBlocks, s.Limits.BlockSize
 	here, err := os.Getwd()
 	if err == nil && s.Deployment != nil { // the log may be read from elsewhere
-		paths := deploy.Flags{Model: spec.Model, Device: spec.Device}.RelativeTo(here)
+		paths := model.Spec{Model: spec.Model, Device: spec.Device}.RelativeTo(here)
 		spec.Model, spec.Device = paths.Model, paths.Device
 	}
 	return parse.NewWriter(w, model.Run{Simulated: true, Detail: model.DetailRequests, Spec: spec}, form)

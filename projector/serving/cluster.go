@@ -23,7 +23,7 @@ type Pool struct {
 type Layout struct {
 	Pool    Pool
 	Prefill *Pool // replicas that compute the prompts, and leave the decoding to Pool
-	Route   Route
+	Route   model.Route
 
 	// FrontEnd is the time until a prompt of so many tokens reaches an engine's queue.
 	FrontEnd func(tokens int) time.Duration
@@ -84,7 +84,7 @@ func NewCluster(layout Layout) (c *Cluster, err error) {
 		c.prefill, err = c.newPool(*layout.Prefill, len(c.serving.replicas))
 	}
 	if err == nil && layout.Route != "" {
-		err = new(Route).UnmarshalText([]byte(layout.Route))
+		err = new(model.Route).UnmarshalText([]byte(layout.Route))
 	}
 	if err != nil {
 		return nil, err
@@ -297,7 +297,7 @@ func (c *Cluster) newPool(p Pool, first int) (*pool, error) {
 
 func (c *Cluster) newReplica(p Pool, number int) *replica {
 	n := max(p.Engines, 1)
-	r := &replica{linkFree: make([]time.Duration, n), loads: make([]int, n), balancer: Router{Route: LeastLoaded}}
+	r := &replica{linkFree: make([]time.Duration, n), loads: make([]int, n), balancer: Router{Route: model.LeastLoaded}}
 	for i := range n {
 		var decoders *cohort
 		if c.layout.Log == nil && c.layout.Output == nil {

@@ -112,7 +112,7 @@ func TestClusters(t *testing.T) {
 			serving.Layout{Pool: two}, longThenShort, []string{"0 [50]", "1 [2]", "0 [53]"},
 		},
 		"least-loaded avoids it": {
-			serving.Layout{Pool: two, Route: serving.LeastLoaded}, longThenShort, []string{"0 [50]", "1 [2]", "1 [13]"},
+			serving.Layout{Pool: two, Route: model.LeastLoaded}, longThenShort, []string{"0 [50]", "1 [2]", "1 [13]"},
 		},
 		"independent engines have their own pace": {
 			serving.Layout{Pool: serving.Pool{Engines: 2, Limits: roomy(), Projector: perToken}},
@@ -167,7 +167,7 @@ func TestALaterTurnFindsTheReplyOnItsOwnReplica(t *testing.T) {
 	for i := range turns {
 		turns[i].Shared, turns[i].Session = []serving.Part{{Seed: 1, Tokens: 13}}, 9
 	}
-	for route, want := range map[serving.Route]int{serving.Sticky: 12, serving.RoundRobin: 0} {
+	for route, want := range map[model.Route]int{model.Sticky: 12, model.RoundRobin: 0} {
 		requests, _ := serve(t, serving.Layout{Pool: serving.Pool{Replicas: 2, Limits: roomy(), Projector: perToken}, Route: route}, turns...)
 		if got := requests[1].Cached(); got != want {
 			t.Errorf("%s: %d cached tokens, want %d", route, got, want)
@@ -185,7 +185,7 @@ func TestLayersWithAWindowKeepOnlyIt(t *testing.T) {
 }
 
 func TestARouterPassesOverAReplicaThatIsDown(t *testing.T) {
-	router := serving.Router{Route: serving.Sticky}
+	router := serving.Router{Route: model.Sticky}
 	got := []int{router.Pick(7, nil, []int{0, 0}), router.Pick(7, nil, []int{5, 0}), router.Pick(7, nil, []int{-1, 0}), router.Pick(7, nil, []int{0, 9}), router.Pick(7, nil, []int{-1, -1})}
 	if want := []int{0, 0, 1, 1, -1}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
@@ -218,7 +218,7 @@ func TestCohortsAndStretchesChangeNothing(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		slope := float64(rapid.IntRange(0, 1).Draw(t, "slope")) / 8 // without one, many times are equal
 		linear := formula(func(t model.Totals) float64 { return 1 + slope*float64(t.Context()) })
-		fast := serving.Layout{Pool: drawPool(t, linear), Interpolate: true, Route: serving.LeastLoaded}
+		fast := serving.Layout{Pool: drawPool(t, linear), Interpolate: true, Route: model.LeastLoaded}
 		fast.Pool.Lockstep = fast.Pool.Lockstep && slope == 0 // the slowest of two lines is no line
 		if rapid.Bool().Draw(t, "disaggregated") {
 			fast.Prefill = new(drawPool(t, linear))

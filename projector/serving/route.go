@@ -1,34 +1,10 @@
 package serving
 
-import (
-	"slices"
-
-	"stepcheck/model/document"
-)
-
-// A Route is a way to spread requests over replicas. The zero Route is RoundRobin.
-type Route string
-
-// The routes.
-const (
-	RoundRobin  Route = "round-robin"  // each replica in turn
-	LeastLoaded Route = "least-loaded" // the one with the fewest requests in flight; equals take turns
-	Sticky      Route = "sticky"       // the one that had the session before, and else the next in turn
-)
-
-// UnmarshalText refuses a name that is no route.
-func (r *Route) UnmarshalText(text []byte) error {
-	names := []string{string(RoundRobin), string(LeastLoaded), string(Sticky)}
-	if !slices.Contains(names, string(text)) {
-		return document.Unknown("route", string(text), names)
-	}
-	*r = Route(text)
-	return nil
-}
+import "stepcheck/model"
 
 // A Router chooses a replica for each request. It is not safe for concurrent use.
 type Router struct {
-	Route Route
+	Route model.Route
 
 	next     int
 	sessions map[int]int
@@ -47,12 +23,12 @@ func (r *Router) Pick(session int, _ []Part, inFlight []int) int {
 		if inFlight[i] >= 0 && (picked < 0 || inFlight[i] < inFlight[picked]) {
 			picked = i
 		}
-		if picked >= 0 && r.Route != LeastLoaded {
+		if picked >= 0 && r.Route != model.LeastLoaded {
 			break
 		}
 	}
 	r.next = picked + 1
-	if r.Route == Sticky && session != 0 && picked >= 0 {
+	if r.Route == model.Sticky && session != 0 && picked >= 0 {
 		if r.sessions == nil {
 			r.sessions = map[int]int{}
 		}

@@ -9,22 +9,18 @@ import (
 	"strings"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/model/document"
 )
 
-// Spec returns the source deployment with the target's settings.
-func (t Target) Spec(source model.Spec) model.Spec { return t.Apply(source) }
-
 // OnlyDeployment reports whether the target leaves alone all that decides which batches there are.
 func (t Target) OnlyDeployment() bool {
-	return t.Settings == deploy.Settings{Flags: t.Flags} && t.Load == 0
+	return len(t.Only(model.SchedulerGroup, model.ClusterGroup).Stated()) == 0 && t.Load == 0
 }
 
-// Resolve is deploy.Resolve for the target, on the device that its factors make.
+// Resolve is model.Resolve for the target, on the device that its factors make.
 func (t Target) Resolve(source model.Spec) (model.Deployment, []model.Warning, error) {
-	spec := t.Spec(source)
-	architecture, device, err := deploy.Find(spec)
+	spec := t.Over(source)
+	architecture, device, err := spec.Lookup()
 	if err == nil {
 		device, err = t.Edit(device)
 	}
@@ -46,7 +42,7 @@ func (t Target) Edit(device model.Device) (model.Device, error) {
 	}
 	for _, key := range slices.Sorted(maps.Keys(t.Extra)) {
 		if figures[Normal(key)] == nil {
-			return device, t.refuse(key, slices.Sorted(maps.Keys(figures)))
+			return device, document.Unknown("key", key, slices.Concat(slices.Sorted(maps.Keys(figures)), model.SettingNames(), []string{"load", "price"}))
 		}
 		by, err := factor(t.Extra[key])
 		if err != nil {
@@ -57,17 +53,6 @@ func (t Target) Edit(device model.Device) (model.Device, error) {
 		}
 	}
 	return device, nil
-}
-
-// refuse says what is wrong with an Extra key that is none of the factors.
-func (t Target) refuse(key string, factors []string) error {
-	if slices.Contains(deploy.Keys(), Normal(key)) {
-		return fmt.Errorf("%s=%s: %w", key, t.Extra[key], t.Set(Normal(key), t.Extra[key]))
-	}
-	if Normal(key) == "load" {
-		return fmt.Errorf("%s=%s: expected a factor on the traffic, such as 1.5x", key, t.Extra[key])
-	}
-	return document.Unknown("key", key, slices.Concat(factors, deploy.Keys(), []string{"load", "price"}))
 }
 
 // factor insists on the "x", so that bandwidth=4800 is not taken for 4,800 times.

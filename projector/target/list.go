@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"strings"
 
-	"stepcheck/model/deploy"
+	"stepcheck/model"
 )
 
 // maxTargets bounds one list, far above what a heat map can show.
@@ -61,7 +61,7 @@ func parts(text string) (all []Axis) {
 		switch {
 		case hasKey:
 			all = append(all, Axis{key, []string{value}})
-		case last >= 0 && all[last].Key != "" && !deploy.IsSwitch(Normal(strings.TrimSpace(part))):
+		case last >= 0 && all[last].Key != "" && kindOf(strings.TrimSpace(part)) != model.Switch:
 			all[last].Values = append(all[last].Values, part)
 		default:
 			all = append(all, Axis{"", []string{part}})
@@ -106,6 +106,7 @@ var thousands = regexp.MustCompile(`(tokens|len|override)=\d{1,2},\d{3}$|=\d+,0\
 
 func (a Axis) expand() (values []string, err error) {
 	name := Normal(strings.TrimSpace(a.Key))
+	isNumber := kindOf(name) == model.Count || kindOf(name) == model.Share
 	if thousands.MatchString(name + "=" + strings.Join(a.Values, ",")) {
 		return nil, errors.New("a comma parts two values, so write 2048 without one; for two values, give the larger first")
 	}
@@ -115,9 +116,9 @@ func (a Axis) expand() (values []string, err error) {
 		switch {
 		case isRange && strings.HasSuffix(low, "x") && strings.HasSuffix(high, "x"):
 			steps, err = evenSteps(strings.TrimSuffix(low, "x"), strings.TrimSuffix(high, "x"), "x")
-		case isRange && deploy.IsNumber(name) && strings.Contains(low+high, "."):
+		case isRange && isNumber && strings.Contains(low+high, "."):
 			steps, err = evenSteps(low, high, "")
-		case isRange && deploy.IsNumber(name):
+		case isRange && isNumber:
 			steps, err = wholeSteps(low, high, strings.HasSuffix(name, "replicas"))
 		}
 		if err != nil {

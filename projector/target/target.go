@@ -12,13 +12,12 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 )
 
 // A Target is one value of --to. A zero field keeps what the source has.
 type Target struct {
 	Text string // as typed; it labels the target in reports
-	deploy.Settings
+	model.Spec
 	Price model.Optional[float64] // of one device for an hour
 	Load  float64                 // the factor on the traffic's rate; 0 if it is not stated
 
@@ -57,7 +56,7 @@ func settings(text string) (all []string) {
 	for part := range strings.SplitSeq(text, ",") {
 		key, _ := split(part, false)
 		last, _ := split(lo.LastOrEmpty(all), false)
-		if Normal(last) == "speculative" && slices.Contains(deploy.SpeculationKeys(), key) {
+		if Normal(last) == "speculative" && slices.Contains(model.SpeculationKeys(), key) {
 			all[len(all)-1] += "," + part
 		} else {
 			all = append(all, part)
@@ -72,12 +71,17 @@ func split(part string, first bool) (key, value string) {
 	switch {
 	case hasValue:
 		return key, strings.TrimSpace(value)
-	case deploy.IsSwitch(Normal(key)):
+	case kindOf(key) == model.Switch:
 		return key, "true"
 	case first:
 		return "device", key
 	}
 	return key, ""
+}
+
+func kindOf(key string) model.Kind {
+	setting, _ := model.LookupSetting(Normal(key))
+	return setting.Kind
 }
 
 // Normal returns a key as the table of settings spells it.
@@ -90,28 +94,27 @@ func (t *Target) set(key, value string) error {
 		return errors.New("write DEVICE[,key=value]..., as in h200,tp=2, and a --to for each target")
 	case name == "price":
 		return t.setPrice(value)
-	case name == "load" && t.setLoad(value) == nil:
+	case name == "load":
 		t.Typed[key] = value
-		return nil
-	case !slices.Contains(deploy.Keys(), name):
+		return t.setLoad(value)
+	case !slices.Contains(model.SettingNames(), name):
 		t.Extra[key] = value
 		return nil
 	}
 	err := t.Set(name, value)
-	switch {
-	case err == nil:
-		t.Typed[key] = value
-	case deploy.Reserved(name):
-		return fmt.Errorf("%s=%s: %w", key, value, err)
-	default:
-		t.Extra[key] = value // an external model may know pp=auto; Edit refuses it for the built-in one
+	if err != nil {
+		return fmt.Errorf("%s: %w", key, err)
 	}
+	t.Typed[key] = value
 	return nil
 }
 
 func (t *Target) setLoad(value string) (err error) {
 	t.Load, err = factor(value)
-	return err
+	if err != nil {
+		return fmt.Errorf("load=%s: expected a factor on the traffic, such as 1.5x", value)
+	}
+	return nil
 }
 
 func (t *Target) setPrice(value string) error {

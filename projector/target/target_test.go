@@ -20,7 +20,7 @@ func TestATargetChangesOnlyWhatItNames(t *testing.T) {
 		"b200,expert-parallel":           {Model: "m", Device: "b200", TP: 2, KVBits: "fp8", ExpertParallel: model.Some(true)},
 	} {
 		parsed, err := target.Parse(text)
-		if got := parsed.Spec(source); err != nil || !reflect.DeepEqual(got, want) {
+		if got := parsed.Over(source); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: got %+v, %v; want %+v", text, got, err, want)
 		}
 	}

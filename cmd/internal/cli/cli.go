@@ -73,14 +73,14 @@ func (p Program) Main() int {
 // Run runs the subcommand that env.Args names, and returns the exit status.
 func (p Program) Run(ctx context.Context, env *Env) int {
 	answered := false // by --help or --version
-	parser := kong.Must(p.Grammar,
+	parser := kong.Must(p.Grammar, append(settingFlags(),
 		kong.Name(p.Name), kong.Description(p.Description),
 		kong.Writers(env.Stdout, env.Stderr),
 		kong.Exit(func(int) { answered = true }),
 		kong.Help(printHelp), kong.ConfigureHelp(kong.HelpOptions{Compact: true, NoExpandSubcommands: true, WrapUpperBound: 100}),
 		kong.Vars{"version": p.Name + " " + model.Version()},
 		kong.KindMapper(reflect.Int, decimal), kong.KindMapper(reflect.Int64, decimal), kong.KindMapper(reflect.Uint16, decimal),
-		kong.BindTo(ctx, (*context.Context)(nil)), kong.Bind(env))
+		kong.BindTo(ctx, (*context.Context)(nil)), kong.Bind(env))...)
 	args := env.Args[1:]
 	if len(args) == 0 {
 		args = []string{"--help"}

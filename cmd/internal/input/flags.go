@@ -8,7 +8,6 @@ import (
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/parse"
 )
 
@@ -24,26 +23,26 @@ type Flags struct {
 	Strict  bool   `group:"Input" yaml:"strict,omitempty" help:"Make every warning an error."`
 
 	// Given is what the user has said of the deployment. It is no flag of this group.
-	Given deploy.Flags `kong:"-" yaml:"-"`
+	Given model.Spec `kong:"-" yaml:"-"`
 }
 
 // For returns f for a log of the deployment.
-func (f Flags) For(given deploy.Flags) Flags {
+func (f Flags) For(given model.Spec) Flags {
 	f.Given = given
 	return f
 }
 
 // deployment resolves as much as a reader needs. Whoever projects the steps reports what fails here.
 func (f Flags) deployment(logged model.Spec) model.Deployment {
-	spec, _ := f.Given.Spec(logged)
+	spec := f.Given.Over(logged)
 	spec.Device = cmp.Or(spec.Device, "h200") // the layout of the KV cache is the same on any
-	d, _, err := deploy.Resolve(spec)
+	d, _, err := model.Resolve(spec)
 	if err != nil { // nor does it depend on the weights, whose width the log may not tell
 		spec.WeightBits = "16"
-		d, _, err = deploy.Resolve(spec)
+		d, _, err = model.Resolve(spec)
 	}
 	if err != nil {
-		return model.Deployment{Speculation: model.Speculation{Tokens: spec.SpeculativeTokens}}
+		return model.Deployment{Speculation: model.Speculation{Tokens: spec.SpeculativeTokens.Value}}
 	}
 	return d
 }

@@ -108,6 +108,16 @@ func (r *Run) complete(d defaults, dir string, flags Flags) error {
 	return errors.Join(r.check(), r.Limits.Check())
 }
 
+// MarshalYAML puts the deployment after the log. The library leaves out an inline field that decodes itself.
+func (r Run) MarshalYAML() (any, error) {
+	type plain Run
+	var run, deployment yaml.Node
+	err := errors.Join(run.Encode(plain(r)), deployment.Encode(r.Deploy))
+	log := slices.IndexFunc(run.Content, func(n *yaml.Node) bool { return n.Value == "log" })
+	run.Content = slices.Insert(run.Content, log+2, deployment.Content...)
+	return run, err
+}
+
 // Write writes a suite. The runs' paths must be relative to where it will be saved.
 func Write(w io.Writer, runs []Run) error {
 	suite := file{Schema: schema}

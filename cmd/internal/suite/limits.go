@@ -8,8 +8,6 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
-
-	"stepcheck/model/deploy"
 )
 
 // Limits are what check holds a run to, on the command line or in a suite. A nil field is not stated.
@@ -23,7 +21,7 @@ type Limits struct {
 }
 
 // Over returns l, with what it leaves out taken from base: flags.Over(suite).
-func (l Limits) Over(base Limits) Limits { return deploy.Overlay(l, base) }
+func (l Limits) Over(base Limits) Limits { return overlay(l, base) }
 
 // Check refuses limits that make no sense.
 func (l Limits) Check() error {

@@ -65,7 +65,7 @@ func (r Run) attach(env *cli.Env, log *input.Log) (replay *Replay, err error) {
 
 // Spec lays the run's flags over what its log says, and warns of contradictions.
 func (r Run) Spec(log *input.Log) (model.Spec, error) {
-	spec, warnings := r.Deploy.Spec(log.Run().Spec)
+	spec, warnings := r.Deploy.OverLog(log.Run().Spec)
 	return spec, Warner(log).All(warnings)
 }
 

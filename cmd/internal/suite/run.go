@@ -7,17 +7,18 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"reflect"
 	"slices"
 
 	"stepcheck/cmd/internal/input"
-	"stepcheck/model/deploy"
+	"stepcheck/model"
 	"stepcheck/model/sample"
 	"stepcheck/projector/perfmodel"
 )
 
 // Flags say how to read and project a run, on the command line or in a suite.
 type Flags struct {
-	Deploy    deploy.Flags    `embed:"" yaml:",inline"`
+	Deploy    model.Spec      `settings:"Deployment" yaml:",inline"`
 	Input     input.Flags     `embed:"" yaml:",inline"`
 	PerfModel perfmodel.Flags `embed:"" yaml:",inline"`
 	Sample    int             `group:"External model" placeholder:"N" yaml:"sample,omitempty" help:"Score only N steps, spread over phases, sizes and time."`
@@ -26,9 +27,19 @@ type Flags struct {
 // over returns f, with what it leaves out taken from base.
 func (f Flags) over(base Flags) Flags {
 	return Flags{
-		Deploy: f.Deploy.Over(base.Deploy), Input: deploy.Overlay(f.Input, base.Input),
+		Deploy: f.Deploy.Over(base.Deploy), Input: overlay(f.Input, base.Input),
 		PerfModel: f.PerfModel.Over(base.PerfModel), Sample: cmp.Or(f.Sample, base.Sample),
 	}
+}
+
+// overlay returns the struct top, with its zero fields taken from base.
+func overlay[T any](top, base T) T {
+	for field, value := range reflect.ValueOf(&top).Elem().Fields() {
+		if value.IsZero() {
+			value.Set(reflect.ValueOf(base).FieldByIndex(field.Index))
+		}
+	}
+	return top
 }
 
 // A Run is one log of one deployment.

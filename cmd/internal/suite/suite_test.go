@@ -11,7 +11,7 @@ import (
 
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/suite"
-	"stepcheck/model/deploy"
+	"stepcheck/model"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/testdata/need"
 )
@@ -34,13 +34,13 @@ func TestVersion1OpensWhole(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	l4, defaultLimits := deploy.Flags{Device: "l4"}, suite.Limits{MaxMAPE: pct(10)}
+	l4, defaultLimits := model.Spec{Device: "l4"}, suite.Limits{MaxMAPE: pct(10)}
 	want := []suite.Run{{
 		Name: "built-in", Log: suite.Paths{in("part1.log"), in("part2.log")}, Informational: true,
 		Flags: suite.Flags{
-			Deploy: deploy.Flags{
+			Deploy: model.Spec{
 				Model: in("config.json"), Device: "l4", TP: 2, WeightBits: "8", KVBits: "fp8",
-				ExpertParallel: new(true), Scheduling: "sync", Eager: new(false),
+				ExpertParallel: model.Some(true), Scheduling: "sync", Eager: model.Some(false),
 			},
 			Input:     input.Flags{Format: "scheduler", Clock: "wall", Where: "phase=decode", Warmup: 5, Strict: true},
 			PerfModel: perfmodel.Flags{Calibration: in("calibration.json")},
@@ -52,7 +52,7 @@ func TestVersion1OpensWhole(t *testing.T) {
 	}, {
 		Name: "own.txt", Log: suite.Paths{in("own.txt")}, Limits: defaultLimits,
 		Flags: suite.Flags{
-			Deploy: deploy.Flags{Model: "./config.json", Device: "l4"}, Sample: 200,
+			Deploy: model.Spec{Model: "./config.json", Device: "l4"}, Sample: 200,
 			Input: input.Flags{Pattern: `(?<context>\d+) (?<tokens>\d+) (?<time_ms>\S+)`, Warmup: 2},
 			PerfModel: perfmodel.Flags{
 				Command: "./model {context} {tokens} {hbm}", Set: map[string]string{"hbm": "4000"}, ResultPattern: `time (\S+)`,
@@ -73,7 +73,7 @@ func TestVersion1OpensWhole(t *testing.T) {
 
 func TestAFlagsProjectorReplacesTheSuites(t *testing.T) {
 	const text = "runs: [{log: a, tp: 2, command: theirs, set: {a: 1, b: 1}}]"
-	runs, err := load(t, text, suite.Flags{PerfModel: perfmodel.Flags{Ideal: true}, Deploy: deploy.Flags{TP: 4}})
+	runs, err := load(t, text, suite.Flags{PerfModel: perfmodel.Flags{Ideal: true}, Deploy: model.Spec{TP: 4}})
 	if err != nil || !reflect.DeepEqual(runs[0].PerfModel, perfmodel.Flags{Ideal: true}) || runs[0].Deploy.TP != 4 {
 		t.Errorf("%+v, error %v", runs, err)
 	}
@@ -105,7 +105,7 @@ func TestBadSuites(t *testing.T) {
 
 func TestAWrittenSuiteLoads(t *testing.T) {
 	run := suite.Run{Name: "no", Log: suite.Paths{"true"}, Limits: suite.Limits{MaxBias: pct(0)}}
-	run.Deploy = deploy.Flags{WeightBits: "8", Eager: new(false)}
+	run.Deploy = model.Spec{WeightBits: "8", Eager: model.Some(false)}
 	var file bytes.Buffer
 	if err := suite.Write(&file, []suite.Run{run}); err != nil {
 		t.Fatal(err)

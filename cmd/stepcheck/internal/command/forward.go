@@ -6,12 +6,12 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/model/deploy"
+	"stepcheck/model"
 	"stepcheck/projector/scenario"
 )
 
 // Forward returns the "vllm bench forward" command whose results calibrate a server of the built-in model.
-func Forward(s deploy.Settings, server scenario.Server) Line {
+func Forward(s model.Spec, server scenario.Server) Line {
 	c := Line{"vllm"}
 	devices := server.Deployment.Devices()
 	if devices > 1 {

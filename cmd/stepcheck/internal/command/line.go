@@ -7,6 +7,8 @@ import (
 	"reflect"
 	"strings"
 
+	"stepcheck/model"
+
 	"github.com/samber/lo"
 )
 
@@ -28,9 +30,9 @@ func (c *Line) Add(flag string, value any) {
 }
 
 // addSwitch appends --flag or --no-flag, if either is stated.
-func (c *Line) addSwitch(flag string, on *bool) {
-	if on != nil {
-		c.Add(lo.Ternary(*on, "", "no-")+flag, true)
+func (c *Line) addSwitch(flag string, on model.Optional[bool]) {
+	if on.Known {
+		c.Add(lo.Ternary(on.Value, "", "no-")+flag, true)
 	}
 }
 

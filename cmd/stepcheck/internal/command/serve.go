@@ -8,12 +8,11 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/scenario"
 )
 
 // Serve returns the command of one of a server's replicas.
-func Serve(s deploy.Settings, server scenario.Server) Line {
+func Serve(s model.Spec, server scenario.Server) Line {
 	return append(Line{"vllm", "serve", Checkpoint(s.Model)}, engineFlags(s, server)...)
 }
 
@@ -22,12 +21,12 @@ func (c Line) WithKVRole(role string) Line {
 	return append(c, "--kv-transfer-config", asJSON(map[string]any{"kv_connector": "NixlConnector", "kv_role": role}))
 }
 
-func engineFlags(s deploy.Settings, server scenario.Server) (c Line) {
+func engineFlags(s model.Spec, server scenario.Server) (c Line) {
 	spec := server.Spec
 	c.Add("tensor-parallel-size", cmp.Or(spec.TP, 1))
 	c.Add("data-parallel-size", lo.Ternary(spec.DP > 1, spec.DP, 0))
 	c.Add("pipeline-parallel-size", lo.Ternary(spec.PP > 1, spec.PP, 0))
-	c.Add("enable-expert-parallel", lo.FromPtr(s.ExpertParallel))
+	c.Add("enable-expert-parallel", s.ExpertParallel.Value)
 	c.Add("all2all-backend", s.AllToAll)
 	c.Add("max-num-batched-tokens", server.Limits.TokenBudget)
 	c.Add("max-num-seqs", server.Limits.MaxRequests)
@@ -36,11 +35,11 @@ func engineFlags(s deploy.Settings, server scenario.Server) (c Line) {
 	c.Add("kv-cache-dtype", kvCacheDType(s.KVBits))
 	c.Add("dtype", dtype(s.DType))
 	c.Add("block-size", s.BlockSize)
-	c.Add("gpu-memory-utilization", s.GPUMemoryUtilization)
-	c.Add("num-gpu-blocks-override", s.NumGPUBlocksOverride)
+	c.Add("gpu-memory-utilization", s.MemoryShare)
+	c.Add("num-gpu-blocks-override", s.BlocksOverride)
 	c.addSwitch("enable-prefix-caching", s.EnablePrefixCaching)
 	c.Add("no-async-scheduling", !server.Limits.Async)
-	c.Add("enforce-eager", lo.FromPtr(s.Eager))
+	c.Add("enforce-eager", s.Eager.Value)
 	c.Add("max-cudagraph-capture-size", s.GraphTokens)
 	c.Add("speculative-config", speculativeConfig(server))
 	return c
@@ -60,7 +59,7 @@ func Checkpoint(name string) string {
 
 // maxModelLen is the stated limit, or a lower one if the KV cache cannot hold a request of that
 // length, since vLLM would then refuse to start.
-func maxModelLen(s deploy.Settings, server scenario.Server) int {
+func maxModelLen(s model.Spec, server scenario.Server) int {
 	const margin = 0.9 // the real cache may be a little smaller
 	l := server.Limits
 	limit := l.MaxLength
@@ -73,12 +72,12 @@ func maxModelLen(s deploy.Settings, server scenario.Server) int {
 }
 
 // quantization names FP8 if the checkpoint lacks it, since vLLM can then quantise as it loads.
-func quantization(s deploy.Settings, d *model.Deployment) string {
+func quantization(s model.Spec, d *model.Deployment) string {
 	return lo.Ternary(OtherWeights(s, d) == "fp8", "fp8", "")
 }
 
 // OtherWeights returns the format of the weights, unless it is the checkpoint's own.
-func OtherWeights(s deploy.Settings, d *model.Deployment) string {
+func OtherWeights(s model.Spec, d *model.Deployment) string {
 	if d == nil {
 		return lo.Ternary(s.WeightBits == "16", "", s.WeightBits)
 	}
@@ -104,14 +103,14 @@ func dtype(name string) string {
 
 func speculativeConfig(server scenario.Server) string {
 	spec := server.Spec
-	if spec.SpeculativeTokens == 0 {
+	if spec.SpeculativeTokens.Value == 0 {
 		return ""
 	}
 	method := spec.SpeculativeMethod
 	if server.Deployment != nil {
 		method = cmp.Or(method, server.Deployment.Speculation.Method)
 	}
-	config := map[string]any{"num_speculative_tokens": spec.SpeculativeTokens, "method": method, "model": spec.DraftModel}
+	config := map[string]any{"num_speculative_tokens": spec.SpeculativeTokens.Value, "method": method, "model": spec.DraftModel}
 	if strings.HasPrefix(method, "eagle") {
 		config["model"] = cmp.Or(spec.DraftModel, "DRAFT")
 	}

@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/target"
 	"stepcheck/report/project"
@@ -29,9 +28,9 @@ func (s *Study) external(spec model.Spec, flags perfmodel.Flags, targets []targe
 		changed := perfmodel.Changes(t, spec)
 		i := slices.IndexFunc(changed, func(setting string) bool { return !p.Uses(setting) })
 		if i >= 0 {
-			return inTarget(t, fmt.Errorf("the model would never learn of the change, since its template has no {%s}", deploy.Placeholder(target.Normal(changed[i]))))
+			return inTarget(t, fmt.Errorf("the model would never learn of the change, since its template has no {%s}", model.Placeholder(target.Normal(changed[i]))))
 		}
-		side := project.Target{Spec: t.Spec(spec), Projector: p}
+		side := project.Target{Spec: t.Over(spec), Projector: p}
 		if len(t.Extra) == 0 { // a key of the model's own could change the memory
 			side.Deployment = p.Deployment
 		}

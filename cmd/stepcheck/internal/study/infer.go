@@ -8,7 +8,6 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/model/human"
 	"stepcheck/projector/load/requests"
 	"stepcheck/projector/scenario"
@@ -19,10 +18,10 @@ func (s *Source) notef(format string, args ...any) {
 }
 
 // inferSettings fills in, from the log's steps, the limits that nothing states, and says so.
-func (s *Source) inferSettings(given deploy.Settings) {
+func (s *Source) inferSettings(given model.Spec) {
 	s.inferBudget()
 	s.inferSequenceLimit()
-	if given.NumGPUBlocksOverride == 0 && given.GPUMemoryUtilization == 0 {
+	if given.BlocksOverride == 0 && given.MemoryShare == 0 {
 		s.inferCache()
 	}
 	s.inferSpeculation()
@@ -48,40 +47,40 @@ func (s *Source) inferEngines() {
 func (s *Source) inferBudget() {
 	tokens, isBudget := s.Traffic.Scheduler.LargestStep()
 	switch {
-	case s.Settings.MaxNumBatchedTokens != 0:
+	case s.Settings.TokenBudget != 0:
 	case isBudget:
-		s.Settings.MaxNumBatchedTokens = tokens
+		s.Settings.TokenBudget = tokens
 		s.notef("The token budget is taken to be %s, where the steps stop; --max-num-batched-tokens states it.", human.Count(tokens))
 	default:
-		s.Settings.MaxNumBatchedTokens = max(tokens, scenario.WithBudgets(s.spec).TokenBudget)
-		s.notef("No step shows the token budget, so it is taken to be %s; --max-num-batched-tokens states it.", human.Count(s.Settings.MaxNumBatchedTokens))
+		s.Settings.TokenBudget = max(tokens, scenario.WithBudgets(s.spec).TokenBudget)
+		s.notef("No step shows the token budget, so it is taken to be %s; --max-num-batched-tokens states it.", human.Count(s.Settings.TokenBudget))
 	}
 }
 
 func (s *Source) inferSequenceLimit() {
 	most, isLimit := s.Traffic.Scheduler.LargestBatch()
 	switch {
-	case s.Settings.MaxNumSeqs != 0:
+	case s.Settings.MaxRequests != 0:
 	case isLimit:
-		s.Settings.MaxNumSeqs = most
+		s.Settings.MaxRequests = most
 		s.notef("The sequence limit is taken to be %d, at which requests had to wait; --max-num-seqs states it.", most)
-	case most > scenario.WithBudgets(s.Settings.Apply(s.spec)).MaxRequests:
-		s.Settings.MaxNumSeqs = most
+	case most > scenario.WithBudgets(s.Settings.Over(s.spec)).MaxRequests:
+		s.Settings.MaxRequests = most
 	}
 }
 
 // inferSpeculation takes the drafts' acceptance from the steps, and their length too if nothing states it.
 func (s *Source) inferSpeculation() {
-	drafts, speculation := s.Traffic.Scheduler.Drafts, &s.Settings.Speculative
+	drafts, speculation := s.Traffic.Scheduler.Drafts, &s.Settings
 	if drafts.Accepted == 0 || speculation.Acceptance != 0 {
 		return
 	}
-	if !speculation.Tokens.Known {
-		speculation.Tokens = model.Some((drafts.Proposed + drafts.Count - 1) / drafts.Count)
-		speculation.Method = "ngram" // which adds no time, since a drafter's is already in the steps
+	if !speculation.SpeculativeTokens.Known {
+		speculation.SpeculativeTokens = model.Some((drafts.Proposed + drafts.Count - 1) / drafts.Count)
+		speculation.SpeculativeMethod = "ngram" // which adds no time, since a drafter's is already in the steps
 	}
-	speculation.Acceptance = min(float64(drafts.Accepted)/float64(drafts.Count*max(speculation.Tokens.Value, 1)), 1)
-	s.notef("Of %d speculative tokens a step, %s are accepted, as the steps show.", speculation.Tokens.Value, human.Percent(100*speculation.Acceptance))
+	speculation.Acceptance = min(float64(drafts.Accepted)/float64(drafts.Count*max(speculation.SpeculativeTokens.Value, 1)), 1)
+	s.notef("Of %d speculative tokens a step, %s are accepted, as the steps show.", speculation.SpeculativeTokens.Value, human.Percent(100*speculation.Acceptance))
 }
 
 // inferCache takes the size that the log states. Failing that, a cache that ran full is as large as its peak.
@@ -89,12 +88,12 @@ func (s *Source) inferCache() {
 	scheduler := &s.Traffic.Scheduler
 	_, sequenceLimited := scheduler.LargestBatch()
 	ranFull := s.Traffic.Preemptions > 0 || scheduler.Held() && !sequenceLimited
-	s.Settings.NumGPUBlocksOverride = s.spec.NumGPUBlocks
+	s.Settings.BlocksOverride = s.spec.NumGPUBlocks
 	if !ranFull || s.spec.NumGPUBlocks != 0 {
 		return
 	}
-	s.Settings.NumGPUBlocksOverride = scheduler.PeakBlocks(cmp.Or(s.Settings.BlockSize, 16))
-	s.notef("The KV cache ran full, so it is taken to hold its peak of %s blocks; --num-gpu-blocks-override states its size.", human.Count(s.Settings.NumGPUBlocksOverride))
+	s.Settings.BlocksOverride = scheduler.PeakBlocks(cmp.Or(s.Settings.BlockSize, 16))
+	s.notef("The KV cache ran full, so it is taken to hold its peak of %s blocks; --num-gpu-blocks-override states its size.", human.Count(s.Settings.BlocksOverride))
 }
 
 func (s *Source) noteTraffic() {

@@ -51,6 +51,6 @@ func (s *Study) noteTargets(reasons []string) {
 		return d.Speculation.Tokens != source.Speculation.Tokens
 	})
 	note("The source ran without CUDA graphs, and so do these targets, unless they say eager=false", func(i int, d *model.Deployment) bool {
-		return d.Eager && s.targets[i].Eager == nil && d.Device.Family != source.Device.Family
+		return d.Eager && !s.targets[i].Eager.Known && d.Device.Family != source.Device.Family
 	})
 }

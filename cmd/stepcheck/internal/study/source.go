@@ -8,7 +8,6 @@ import (
 
 	"stepcheck/cmd/internal/input"
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/projector"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
@@ -22,11 +21,11 @@ import (
 type Source struct {
 	Traffic   *requests.Traffic
 	Workload  load.Options
-	Settings  deploy.Settings // the flags, over what the log states, over what its steps show
-	Projector string          // its name, for a report
-	Simulated bool            // the log or the calibration comes from an emulator
-	Notes     []string        // what a report should say of the method
-	Caveats   []string        // those of the notes that are about the calibration
+	Settings  model.Spec // the flags, over what the log states, over what its steps show
+	Projector string     // its name, for a report
+	Simulated bool       // the log or the calibration comes from an emulator
+	Notes     []string   // what a report should say of the method
+	Caveats   []string   // those of the notes that are about the calibration
 
 	spec        model.Spec
 	flags       perfmodel.Flags
@@ -37,7 +36,7 @@ type Source struct {
 
 // ReadSource reads a log once. Unless the flags choose a model, it calibrates the built-in one on
 // the log. If measured is not nil, it gets the log's whole requests.
-func ReadSource(log *input.Log, given deploy.Settings, flags perfmodel.Flags, measured *metrics.Accumulator) (*Source, error) {
+func ReadSource(log *input.Log, given model.Spec, flags perfmodel.Flags, measured *metrics.Accumulator) (*Source, error) {
 	if log.Scattered() {
 		return nil, errors.New("requests cannot be rebuilt from steps that --where picks out from between others; select by step, time or engine")
 	}
@@ -57,18 +56,18 @@ func ReadSource(log *input.Log, given deploy.Settings, flags perfmodel.Flags, me
 }
 
 // ReadSteps is ReadSource for a caller that brings its own traffic. The log needs no request ids.
-func ReadSteps(log *input.Log, given deploy.Settings, flags perfmodel.Flags) (*Source, error) {
+func ReadSteps(log *input.Log, given model.Spec, flags perfmodel.Flags) (*Source, error) {
 	return calibrateOn(log, given, flags, func(_ *Source, see func(*model.Step)) error { return log.Each(see) })
 }
 
 // calibrateOn returns a source with its model. read must show each of the log's steps to see.
-func calibrateOn(log *input.Log, given deploy.Settings, flags perfmodel.Flags, read func(s *Source, see func(*model.Step)) error) (*Source, error) {
-	spec, warnings := given.Spec(log.Run().Spec)
+func calibrateOn(log *input.Log, given model.Spec, flags perfmodel.Flags, read func(s *Source, see func(*model.Step)) error) (*Source, error) {
+	spec, warnings := given.OverLog(log.Run().Spec)
 	err := cmp.Or(given.Check(), perfmodel.Warn(log.Warn).All(warnings))
 	if err != nil {
 		return nil, err
 	}
-	s := &Source{spec: spec, flags: flags, Settings: given.Over(deploy.FromSpec(spec)), Traffic: new(requests.Traffic)}
+	s := &Source{spec: spec, flags: flags, Settings: spec, Traffic: new(requests.Traffic)}
 	fitter, err := s.openModel(log)
 	if err != nil {
 		return nil, err
@@ -138,7 +137,7 @@ func (o observed) Read(step *model.Step) error {
 func (s *Source) Open(t target.Target, warn perfmodel.Warn) (*scenario.OpenServer, error) {
 	settings := s.Settings
 	if s.resizesCache(t) {
-		settings.NumGPUBlocksOverride = 0
+		settings.BlocksOverride = 0
 	}
 	server, err := scenario.Open(s.flags, t, s.spec, settings, warn)
 	if err != nil {
@@ -175,10 +174,10 @@ func (s *Source) TransferError(t target.Target, d *model.Deployment) (float64, s
 
 // resizesCache reports whether the source's number of KV blocks says nothing of the target's.
 func (s *Source) resizesCache(t target.Target) bool {
-	return s.changesDeployment(t) || t.GPUMemoryUtilization != 0 || t.BlockSize != 0
+	return s.changesDeployment(t) || t.MemoryShare != 0 || t.BlockSize != 0
 }
 
 func (s *Source) changesDeployment(t target.Target) bool {
-	changed := deploy.Settings{Flags: t.Flags.Over(s.Settings.Flags)}
-	return len(t.Extra) > 0 || fmt.Sprint(changed.Stated()) != fmt.Sprint(deploy.Settings{Flags: s.Settings.Flags}.Stated())
+	changed := t.Over(s.Settings).Only(model.DeploymentGroup)
+	return len(t.Extra) > 0 || fmt.Sprint(changed.Stated()) != fmt.Sprint(s.Settings.Only(model.DeploymentGroup).Stated())
 }

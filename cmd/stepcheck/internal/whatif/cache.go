@@ -19,7 +19,7 @@ func (q Question) noteCache(a *Answer) error {
 		return nil
 	}
 	unsized := *q.Source
-	unsized.Settings.NumGPUBlocksOverride = 0
+	unsized.Settings.BlocksOverride = 0
 	usual, err := unsized.Open(target.Target{}, ignoreWarning)
 	if err != nil {
 		return nil //nolint:nilerr // there is no usual size to compare with

@@ -13,7 +13,6 @@ import (
 
 	"stepcheck/cmd/stepcheck/internal/study"
 	"stepcheck/model"
-	"stepcheck/model/deploy"
 	"stepcheck/model/human"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
@@ -94,7 +93,7 @@ func (q Question) checkTold(targets []target.Target) (err error) {
 	}
 	defer func() { err = errors.Join(err, source.Close()) }()
 	for _, t := range targets {
-		name := source.Model.Untold(source.Spec, t.Spec(source.Spec))
+		name := source.Model.Untold(source.Spec, t.Over(source.Spec))
 		if name != "" {
 			return fmt.Errorf("target %q: the model would never learn of the change, since its template has no {%s}", t.Text, name)
 		}
@@ -120,7 +119,7 @@ func (q Question) serve(ctx context.Context, t target.Target, so *Answer) (o *Ou
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, server.Close()) }()
-	if len(t.Extra) == 0 && (t.Device == "" || deploy.NameOneDevice(t.Device, q.Source.Settings.Device)) {
+	if len(t.Extra) == 0 && (t.Device == "" || model.NameOneDevice(t.Device, q.Source.Settings.Device)) {
 		server.Price = cmp.Or(server.Price, q.Price)
 	}
 	summary, err := q.run(ctx, server.Server, t)
@@ -129,7 +128,7 @@ func (q Question) serve(ctx context.Context, t target.Target, so *Answer) (o *Ou
 	}
 	o = newOutcome(t.Text, summary)
 	o.Deployment, o.GPUs = server.Model.Subject, server.Devices()
-	o.kvTokens, o.sizedAnew = server.KVTokens, t.NumGPUBlocksOverride == 0
+	o.kvTokens, o.sizedAnew = server.KVTokens, t.BlocksOverride == 0
 	o.Fits = model.Optional[bool]{Value: true, Known: server.Deployment != nil}
 	if summary.Failed > 0 {
 		o.Fits, o.Error = model.Some(false), fmt.Sprintf("%d requests are refused: %s", summary.Failed, summary.Failures[0].Example)

@@ -73,7 +73,7 @@ func (rs *replicas) describe(h *record.Header) {
 	for _, r := range rs.all {
 		h.Replicas = append(h.Replicas, r.config.Address())
 	}
-	h.URL, h.Route = h.Replicas[0], string(cmp.Or(rs.router.Route, serving.RoundRobin))
+	h.URL, h.Route = h.Replicas[0], string(cmp.Or(rs.router.Route, model.RoundRobin))
 }
 
 // pick chooses the replica for a request. If all are down, it chooses among them all, so

@@ -159,7 +159,7 @@ func TestArrivalsPreemptionsAndSpeculation(t *testing.T) {
 	if want := []model.Arrival{{ID: "a", At: 1e9 - 0.25}, {ID: `b"`, At: 1e9 - 0.125}}; !slices.Equal(steps[0].Arrivals, want) {
 		t.Errorf("arrivals: got %v, want %v", steps[0].Arrivals, want)
 	}
-	if s := run.Spec; s.SpeculativeTokens != 3 || s.SpeculativeMethod != "eagle3" || s.DraftModel != "org/head" {
+	if s := run.Spec; s.SpeculativeTokens.Value != 3 || s.SpeculativeMethod != "eagle3" || s.DraftModel != "org/head" {
 		t.Errorf("header: %+v", s)
 	}
 }

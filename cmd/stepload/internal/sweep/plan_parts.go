@@ -16,7 +16,7 @@ import (
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/recorder"
 	"stepcheck/cmd/stepload/internal/watch"
-	"stepcheck/model/deploy"
+	"stepcheck/model"
 	"stepcheck/projector/external"
 	"stepcheck/projector/scenario"
 )
@@ -39,9 +39,9 @@ type Server struct {
 	StartTimeout time.Duration `yaml:"start-timeout"`
 	StopTimeout  time.Duration `yaml:"stop-timeout"`
 
-	Recorder   *bool        `yaml:"recorder"`   // not nil after ReadPlan
-	StepLog    string       `yaml:"step-log"`   // a pattern of the files that the server logs its steps to
-	Deployment deploy.Flags `yaml:"deployment"` // for the suite
+	Recorder   *bool      `yaml:"recorder"`   // not nil after ReadPlan
+	StepLog    string     `yaml:"step-log"`   // a pattern of the files that the server logs its steps to
+	Deployment model.Spec `yaml:"deployment"` // for the suite
 }
 
 // portOnly is the Health of a server that is ready once its port is open.

@@ -1,4 +1,4 @@
-package deploy
+package model
 
 import (
 	"bytes"
@@ -9,26 +9,27 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
-	"stepcheck/model"
+	"stepcheck/model/document"
 )
 
 // Resolve looks up the model and the device that spec names. Spec.Config, if set, is the
 // model: clear it when you change Spec.Model. The warnings name what is modelled only
 // roughly, and weights that do not fit (of the kind "does not fit").
-func Resolve(spec model.Spec) (model.Deployment, []model.Warning, error) {
-	architecture, device, err := Find(spec)
+func Resolve(spec Spec) (Deployment, []Warning, error) {
+	architecture, device, err := spec.Lookup()
 	if err != nil {
-		return model.Deployment{}, nil, err
+		return Deployment{}, nil, err
 	}
-	return model.NewDeployment(architecture, device, spec)
+	return NewDeployment(architecture, device, spec)
 }
 
-// Find is the first half of Resolve, for a caller that edits the device.
-func Find(spec model.Spec) (architecture model.Architecture, device model.Device, err error) {
-	switch noModel, noDevice := spec.Model == "" && len(spec.Config) == 0, spec.Device == ""; {
+// Lookup is the first half of Resolve, for a caller that edits the device.
+func (s Spec) Lookup() (architecture Architecture, device Device, err error) {
+	switch noModel, noDevice := s.Model == "" && len(s.Config) == 0, s.Device == ""; {
 	case noModel && noDevice:
 		err = errors.New("name the model and the device, as in -m llama-3.1-8b -d h100-sxm; 'stepcheck list models' and 'list devices' have the names")
 	case noModel:
@@ -36,20 +37,20 @@ func Find(spec model.Spec) (architecture model.Architecture, device model.Device
 	case noDevice:
 		err = errors.New("name the device with --device; 'stepcheck list devices' has the names")
 	default:
-		architecture, err = findModel(spec)
+		architecture, err = findModel(s)
 		if err == nil {
-			architecture, err = withDraft(architecture, spec)
+			architecture, err = withDraft(architecture, s)
 		}
 		if err == nil {
-			device, err = FindDevice(spec.Device)
+			device, err = FindDevice(s.Device)
 		}
 	}
 	return architecture, device, err
 }
 
 // FindDevice takes a catalogue name, the name that a driver prints, or the path of a YAML file.
-func FindDevice(name string) (model.Device, error) {
-	device, err := model.LookupDevice(name)
+func FindDevice(name string) (Device, error) {
+	device, err := LookupDevice(name)
 	switch {
 	case err == nil:
 		return device, nil
@@ -58,7 +59,7 @@ func FindDevice(name string) (model.Device, error) {
 	}
 	data, err := readFile(name)
 	if err == nil {
-		device, err = model.ReadDevice(data)
+		device, err = ReadDevice(data)
 	}
 	if err != nil {
 		return device, fmt.Errorf("device file %s: %w", name, err)
@@ -69,10 +70,10 @@ func FindDevice(name string) (model.Device, error) {
 }
 
 // findModel prefers a checkpoint's own config, wherever it is, to the catalogue.
-func findModel(spec model.Spec) (model.Architecture, error) {
+func findModel(spec Spec) (Architecture, error) {
 	name := spec.Model
 	if len(spec.Config) > 0 {
-		architecture, err := model.ReadConfig(cmp.Or(name, "the log's model"), bytes.NewReader(spec.Config), nil)
+		architecture, err := ReadConfig(cmp.Or(name, "the log's model"), bytes.NewReader(spec.Config), nil)
 		if err != nil {
 			err = fmt.Errorf("the model in the log's header: %w", err)
 		}
@@ -87,7 +88,7 @@ func findModel(spec model.Spec) (model.Architecture, error) {
 	if path != "" {
 		return readConfig(id, path)
 	}
-	architecture, err := model.LookupModel(id)
+	architecture, err := LookupModel(id)
 	switch {
 	case err == nil:
 		return architecture, nil
@@ -110,7 +111,7 @@ func configPath(name string) string {
 	return ""
 }
 
-func readConfig(name, path string) (architecture model.Architecture, err error) {
+func readConfig(name, path string) (architecture Architecture, err error) {
 	var sidecar io.Reader
 	beside := strings.TrimSuffix(path, ".json") + ".hf_quant_config.json"
 	if filepath.Base(path) == "config.json" {
@@ -124,7 +125,7 @@ func readConfig(name, path string) (architecture model.Architecture, err error) 
 	}
 	config, err := readFile(path)
 	if err == nil {
-		architecture, err = model.ReadConfig(name, config, sidecar)
+		architecture, err = ReadConfig(name, config, sidecar)
 	}
 	if err != nil {
 		return architecture, fmt.Errorf("model %s: %w", path, err)
@@ -149,19 +150,18 @@ func modelName(path string) string {
 
 // readFile loads a small file, and refuses a large one: that is a checkpoint named by mistake.
 func readFile(path string) (io.Reader, error) {
-	const limit = 16 << 20
 	var data []byte
 	f, err := os.Open(path)
 	if err == nil {
 		defer f.Close()
-		data, err = io.ReadAll(io.LimitReader(f, limit+1))
+		data, err = io.ReadAll(io.LimitReader(f, maxConfigBytes+1))
 	}
 	var onPath *fs.PathError
 	if errors.As(err, &onPath) {
 		return nil, onPath.Err
 	}
-	if len(data) > limit {
-		return nil, fmt.Errorf("the file is over %d MiB; is it the right one?", limit>>20)
+	if len(data) > maxConfigBytes {
+		return nil, fmt.Errorf("the file is over %d MiB; is it the right one?", maxConfigBytes>>20)
 	}
 	return bytes.NewReader(data), err
 }
@@ -176,4 +176,59 @@ func exists(path string) bool {
 func looksLikePath(name string) bool {
 	return filepath.IsAbs(name) || strings.HasPrefix(name, ".") ||
 		slices.Contains([]string{".json", ".yaml", ".yml"}, strings.ToLower(filepath.Ext(name)))
+}
+
+// withDraft adds the draft's own config to a model. A draft that is not on this machine is left to
+// NewDeployment, which knows the usual shape of an EAGLE head.
+func withDraft(architecture Architecture, spec Spec) (Architecture, error) {
+	name := spec.DraftModel
+	method := spec.SpeculativeMethod
+	unused := strings.HasPrefix(method, "ngram") || method == "suffix" || strings.HasSuffix(method, "mtp")
+	if spec.SpeculativeTokens.Value == 0 || name == "" || name == spec.Model || unused || configPath(name) == "" && cachedConfig(repositoryID(name)) == "" {
+		return architecture, nil
+	}
+	draft, err := findModel(Spec{Model: name})
+	if err != nil {
+		return architecture, fmt.Errorf("the draft: %w", err)
+	}
+	return architecture.WithDraft(draft), nil
+}
+
+var (
+	cacheFolder = regexp.MustCompile(`models--([^/\\]+?)--([^/\\]+)`)
+	repository  = regexp.MustCompile(`^\w[\w.-]*/\w[\w.-]*$`)
+)
+
+// repositoryID turns a path in some machine's Hugging Face cache into "org/name",
+// and returns any other name less its trailing slash.
+func repositoryID(name string) string {
+	part := cacheFolder.FindStringSubmatch(name)
+	if part != nil {
+		return part[1] + "/" + part[2]
+	}
+	return strings.TrimSuffix(name, "/")
+}
+
+// cachedConfig returns the path of a repository's config in the local Hugging Face cache, or "".
+func cachedConfig(id string) string {
+	if !repository.MatchString(id) {
+		return ""
+	}
+	folder := document.HubFolder(id)
+	var revisions []string
+	main := document.HubCommit(folder, "main")
+	if main != "" {
+		revisions = append(revisions, main)
+	}
+	snapshots, _ := os.ReadDir(filepath.Join(folder, "snapshots")) // none if it is not cached
+	for _, snapshot := range snapshots {
+		revisions = append(revisions, snapshot.Name())
+	}
+	for _, revision := range revisions {
+		path := filepath.Join(folder, "snapshots", revision, "config.json")
+		if exists(path) {
+			return path
+		}
+	}
+	return ""
 }
