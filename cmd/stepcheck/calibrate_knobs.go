@@ -20,9 +20,10 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/projector"
+	"stepcheck/projector/external"
 	"stepcheck/projector/perfmodel"
+	"stepcheck/report"
 	"stepcheck/report/diagnose"
-	"stepcheck/report/knobs"
 )
 
 const (
@@ -44,9 +45,9 @@ type knobFlags struct {
 
 func (f knobFlags) given() bool { return !reflect.ValueOf(f).IsZero() }
 
-func (f knobFlags) knobs() ([]knobs.Knob, error) {
-	all, err := lo.MapErr(f.Fit, func(text string, _ int) (knobs.Knob, error) { return knobs.Parse(text) })
-	names := lo.Map(all, func(k knobs.Knob, _ int) string { return k.Name })
+func (f knobFlags) knobs() ([]external.Knob, error) {
+	all, err := lo.MapErr(f.Fit, func(text string, _ int) (external.Knob, error) { return external.ParseKnob(text) })
+	names := lo.Map(all, func(k external.Knob, _ int) string { return k.Name })
 	switch twice := lo.FindDuplicates(append(lo.Keys(f.Set), names...)); {
 	case err != nil:
 		return nil, fmt.Errorf("--fit %w", err)
@@ -74,12 +75,12 @@ func (c *calibrateCmd) fitKnobs(ctx context.Context, env *cli.Env) error {
 		return err
 	}
 	calls := cmp.Or(f.Calls, defaultCalls)
-	least := knobs.LeastCalls(len(wanted), len(runs))
+	least := diagnose.LeastCalls(len(wanted), len(runs))
 	if calls < least {
 		return fmt.Errorf("--calls %d is too few for these knobs and runs; give at least %d", calls, least)
 	}
 	samples, err := lo.MapErr(runs, func(run suite.Run, _ int) (*diagnose.Run, error) {
-		run.Sample = knobs.SampleSize(calls) / len(runs)
+		run.Sample = diagnose.SampleSize(calls) / len(runs)
 		return sampleRun(ctx, env, run, false)
 	})
 	if err != nil {
@@ -88,26 +89,28 @@ func (c *calibrateCmd) fitKnobs(ctx context.Context, env *cli.Env) error {
 	if cli.IsTerminal(env.Stderr) {
 		fmt.Fprintf(env.Stderr, "Fitting, with up to %s.\n", human.Plural(calls, "call"))
 	}
-	calibration, err := knobs.Fit(wanted, samples, func(i int, settings map[string]string, batches []model.Batch) ([]model.Estimate, error) {
+	calibration, err := diagnose.FitKnobs(wanted, samples, func(i int, settings map[string]string, batches []model.Batch) ([]model.Estimate, error) {
 		return projectWith(ctx, runs[i].PerfModel, samples[i].Log.Spec, settings, batches)
 	}, calls)
 	if err != nil {
 		return err
 	}
-	calibration.Template = cmp.Or(runs[0].PerfModel.Worker, runs[0].PerfModel.Command)
-	return c.deliverKnobs(env, calibration, lo.Ternary(runs[0].PerfModel.Worker != "", "--worker", "--command"))
+	if runs[0].PerfModel.Worker != "" {
+		return c.deliverKnobs(env, calibration, "--worker", runs[0].PerfModel.Worker)
+	}
+	return c.deliverKnobs(env, calibration, "--command", runs[0].PerfModel.Command)
 }
 
 // knobRuns returns the runs to fit, with each knob in the middle of its range.
-func (c *calibrateCmd) knobRuns(env *cli.Env, wanted []knobs.Knob) ([]suite.Run, error) {
+func (c *calibrateCmd) knobRuns(env *cli.Env, wanted []external.Knob) ([]suite.Run, error) {
 	f := c.Knobs
-	external := perfmodel.Flags{
-		Command: f.Command, Worker: f.Worker, Set: lo.Assign(f.Set, knobs.Settings(wanted)), ResultPattern: f.ResultPattern, Timeout: f.Timeout, Jobs: f.Jobs,
+	own := perfmodel.Flags{
+		Command: f.Command, Worker: f.Worker, Set: lo.Assign(f.Set, external.Settings(wanted)), ResultPattern: f.ResultPattern, Timeout: f.Timeout, Jobs: f.Jobs,
 	}
-	if !external.External() && c.Suite == "" {
+	if !own.External() && c.Suite == "" {
 		return nil, errors.New("--fit is for your own model; name it with --worker or --command")
 	}
-	runs, err := c.Runs(suite.Flags{Deploy: c.Deploy, Input: c.Input, PerfModel: external})
+	runs, err := c.Runs(suite.Flags{Deploy: c.Deploy, Input: c.Input, PerfModel: own})
 	if err != nil {
 		return nil, err
 	}
@@ -153,23 +156,23 @@ func setFlags(settings map[string]string) (args []string) {
 }
 
 // deliverKnobs saves the calibration, and prints it with its values ready to paste.
-func (c *calibrateCmd) deliverKnobs(env *cli.Env, calibration *knobs.Calibration, modelFlag string) error {
-	err := c.save(env, calibration.Caveats, calibration.Write)
+func (c *calibrateCmd) deliverKnobs(env *cli.Env, calibration *external.Knobs, modelFlag, template string) error {
+	calibration.Template = template
+	d := diagnose.KnobsDocument(calibration)
+	err := c.save(env, calibration.Caveats, d.WriteJSON)
 	if err != nil || c.JSON {
 		return err
 	}
-	err = calibration.WriteText(env.Stdout)
-	if err != nil {
-		return err
-	}
-	filled, unplaced := calibration.Template, knobs.Settings(calibration.Knobs)
+	unplaced := external.Settings(calibration.Knobs)
 	for name, value := range unplaced {
-		if strings.Contains(filled, "{"+name+"}") {
-			filled = strings.ReplaceAll(filled, "{"+name+"}", value)
+		if strings.Contains(template, "{"+name+"}") {
+			template = strings.ReplaceAll(template, "{"+name+"}", value)
 			delete(unplaced, name)
 		}
 	}
-	_, err = fmt.Fprintf(env.Stdout, "\nAdd %s to any command that names the model, or paste the values:\n  %s\n",
-		cli.SafeLines(cli.Quote([]string{"--calibration", c.Out})), cli.SafeLines(cli.Quote(append([]string{modelFlag, filled}, setFlags(unplaced)...))))
-	return err
+	d.Next = []report.Action{{
+		Text:    "Add " + cli.Quote([]string{"--calibration", c.Out}) + " to any command that names the model, or paste the values:",
+		Command: cli.Quote(append([]string{modelFlag, template}, setFlags(unplaced)...)),
+	}}
+	return d.WriteText(env.Stdout)
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -76,12 +77,8 @@ func (c *checkCmd) Run(ctx context.Context, env *cli.Env) error {
 			return err
 		}
 	}
-	report := check.Judge(scored, baseline)
-	err = errors.Join(printResult(env, report, c.JSON, ""), c.writeFiles(report))
-	if err != nil {
-		return err
-	}
-	return c.conclude(env, report)
+	checked := check.Judge(scored, baseline)
+	return errors.Join(printDocument(env, checked.Document(), c.JSON), c.conclude(env, checked))
 }
 
 // tryOutputs lets a new baseline, and nothing else, replace the old one.
@@ -143,49 +140,47 @@ func scoreRun(ctx context.Context, env *cli.Env, run suite.Run) (check.Score, er
 	score := scorer.Score(replay.Log.Run())
 	score.Projector, score.Deployment = replay.Projector.Name, replay.Projector.Subject
 	score.Unselected = replay.Log.Unselected()
-	score.InSample = replay.Projector.FittedOn(score.Groups[0].Steps, score.Groups[0].ActualS)
+	score.InSample = replay.Projector.FittedOn(score.Groups[0].Count, score.Groups[0].ActualS)
 	return score, nil
 }
 
-func (c *checkCmd) writeFiles(report *check.Report) error {
+// conclude writes the files that were asked for, and the baseline if nothing failed. It turns the
+// outcome into an exit status.
+func (c *checkCmd) conclude(env *cli.Env, checked *check.Report) error {
 	file := func(path string, write func(io.Writer) error) error {
 		if path == "" {
 			return nil
 		}
 		return outdir.WriteFile(path, write)
 	}
-	return errors.Join(file(c.JUnit, report.WriteJUnit), file(c.Markdown, report.WriteMarkdown))
-}
-
-// conclude saves the baseline if nothing failed, and turns the outcome into an exit status.
-func (c *checkCmd) conclude(env *cli.Env, report *check.Report) error {
-	if report.Outcome == check.Failed || report.Outcome == check.Errored {
-		if c.SaveBaseline != "" {
-			env.Warnf("%s was not saved, since the check did not pass", c.SaveBaseline)
-		}
-		return checkFailure(report)
-	}
+	err := cmp.Or(file(c.JUnit, checked.WriteJUnit), file(c.Markdown, checked.Document().WriteMarkdown), checkFailure(checked))
 	if c.SaveBaseline == "" {
-		return nil
-	}
-	err := outdir.WriteFile(c.SaveBaseline, report.Baseline().Write)
-	if err != nil {
 		return err
 	}
-	fmt.Fprintf(env.Stderr, "Saved the baseline as %s\n", cli.SafeLines(c.SaveBaseline))
-	return nil
+	if err != nil {
+		env.Warnf("%s was not saved, since the check did not pass", c.SaveBaseline)
+		return err
+	}
+	err = file(c.SaveBaseline, checked.Baseline().Write)
+	if err == nil {
+		fmt.Fprintf(env.Stderr, "Saved the baseline as %s\n", cli.SafeLines(c.SaveBaseline))
+	}
+	return err
 }
 
 // checkFailure names the runs that decided the outcome and, if it is an error, the first cause.
-func checkFailure(report *check.Report) error {
+func checkFailure(checked *check.Report) error {
 	var names []string
-	for _, run := range report.Runs {
+	for _, run := range checked.Runs {
 		if run.Outcome == check.Errored {
 			return fmt.Errorf("cannot check %s: %s", run.Name, run.Failures[0])
 		}
 		if run.Outcome == check.Failed {
 			names = append(names, run.Name)
 		}
+	}
+	if names == nil {
+		return nil
 	}
 	return cli.Failedf("the check failed on %s", strings.Join(names, ", "))
 }

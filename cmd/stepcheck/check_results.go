@@ -14,6 +14,7 @@ import (
 	"stepcheck/cmd/internal/input"
 	"stepcheck/model"
 	"stepcheck/projector/benchmarks"
+	"stepcheck/report"
 	"stepcheck/report/check"
 )
 
@@ -62,19 +63,18 @@ func (c *checkCmd) checkResults(ctx context.Context, env *cli.Env) error {
 	}
 	options := check.ResultOptions{Limits: checkLimits(c.Limits), Baseline: baseline, Judged: c.Scoring.Figures, By: c.Scoring.By}
 	output := outputFlags{Out: cmp.Or(c.Scoring.Out, "stepcheck-check"), NoFiles: c.Scoring.NoFiles, JSON: c.JSON}
-	var report *check.ResultsReport
-	err = output.deliver(env, func() (_ result, err error) {
-		report, err = c.scoreResults(ctx, results, options, warnings)
-		return report, err
+	var checked *check.ResultsReport
+	err = output.publish(env, func() (*report.Document, error) {
+		checked, err = c.scoreResults(ctx, results, options, warnings)
+		if err != nil {
+			return nil, err
+		}
+		return checked.Document(), nil
 	})
 	if err != nil {
 		return err
 	}
-	err = c.writeFiles(report.Report)
-	if err != nil {
-		return err
-	}
-	return c.conclude(env, report.Report)
+	return c.conclude(env, checked.Report)
 }
 
 func (c *checkCmd) refuseLogFlags() error {
@@ -106,10 +106,10 @@ func (c *checkCmd) scoreResults(ctx context.Context, results []benchmarks.Result
 			return nil, err
 		}
 	}
-	report, err := check.JudgeResults(played, o)
+	checked, err := check.JudgeResults(played, o)
 	if err != nil {
 		return nil, err
 	}
-	report.Notes = append(report.Notes, benchmarks.Assumptions(results)...)
-	return report, nil
+	checked.Notes = append(checked.Notes, benchmarks.Assumptions(results)...)
+	return checked, nil
 }

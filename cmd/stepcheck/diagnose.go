@@ -12,6 +12,7 @@ import (
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
+	"stepcheck/report"
 	"stepcheck/report/diagnose"
 )
 
@@ -43,7 +44,7 @@ func (c *diagnoseCmd) Run(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	return c.Output.deliver(env, func() (result, error) {
+	return c.Output.publish(env, func() (*report.Document, error) {
 		sampled, err := lo.MapErr(runs, func(run suite.Run, _ int) (*diagnose.Run, error) {
 			run.Sample = cmp.Or(run.Sample, max(diagnosisSteps/len(runs), leastRunSteps))
 			return sampleRun(ctx, env, run, true)
@@ -51,7 +52,11 @@ func (c *diagnoseCmd) Run(ctx context.Context, env *cli.Env) error {
 		if err != nil {
 			return nil, err
 		}
-		return diagnose.New(sampled)
+		d, err := diagnose.New(sampled)
+		if err != nil {
+			return nil, err
+		}
+		return d.Document(), nil
 	})
 }
 

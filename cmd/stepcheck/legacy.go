@@ -1,14 +1,20 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
+	"strings"
+	"sync"
 	"time"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/stepcheck/internal/legacy"
+	"stepcheck/model"
+	"stepcheck/projector"
+	"stepcheck/projector/external"
 )
 
 type legacyCmd struct {
@@ -35,14 +41,15 @@ Examples:
 	stepcheck legacy server.log llama3-70b 4 8 --command "python3 model/main.py" --jobs 8`
 }
 
+// legacyArguments are what iterationParser.pl puts after the model's program, quoted as it prints them.
+const legacyArguments = ` 1 -m {model} -d {device} -g {tp} -w {weight_bits} -v "{values}" -c "{context}" -t "{tokens}"`
+
+// Run prints the whole table even if a projection fails, with that step in neither sum, and then returns an error.
 func (c *legacyCmd) Run(ctx context.Context, env *cli.Env) error {
 	if c.Jobs < 1 || c.Jobs > 1024 || c.Timeout <= 0 {
 		return errors.New("--jobs must be from 1 to 1024, and --timeout must be positive")
 	}
-	script, err := legacy.New(legacy.Options{
-		Log: c.Log, Model: c.Model, GPUs: c.GPUs, Bits: c.Bits, Device: c.Device, Values: c.Values,
-		Command: c.Command, Timeout: c.Timeout, Jobs: c.Jobs,
-	})
+	t, err := c.newTable(env)
 	if err != nil {
 		return fmt.Errorf("the model's command, which --command sets: %w", err)
 	}
@@ -50,5 +57,94 @@ func (c *legacyCmd) Run(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(script.Run(ctx, env, log), log.Close())
+	fmt.Fprintf(env.Stdout, "inputFile: %s\nmodel: %s\nIteration,Efficiency,Projected,Actual,Context,Tokens,Command\n", c.Log, c.Model)
+	err = projector.Replay(ctx, log, t, projector.Options{Parallel: c.Jobs}, t.row)
+	if err == nil {
+		err = t.total()
+	}
+	return errors.Join(err, log.Close())
 }
+
+// A legacyTable calls a model and prints its answers as the script does.
+type legacyTable struct {
+	env     *cli.Env
+	command *external.Command
+	shown   string // the template with its settings filled in
+
+	// answers holds, until its row is printed, what the model said of each batch.
+	// A batch is known by its first request's address, which no other has meanwhile.
+	answers sync.Map
+
+	steps, failed     int
+	projected, actual float64 // summed naively, as the script does, so that the last digits agree
+}
+
+func (c *legacyCmd) newTable(env *cli.Env) (*legacyTable, error) {
+	template := c.Command
+	if !strings.Contains(template, "{context") && !strings.Contains(template, "{tokens") {
+		template += legacyArguments
+	}
+	args, err := external.Split(template)
+	if err != nil {
+		return nil, err
+	}
+	settings := map[string]string{"model": c.Model, "device": c.Device, "tp": c.GPUs, "weight_bits": c.Bits, "values": c.Values}
+	command, err := external.NewCommand(args, external.Options{Settings: settings, Timeout: c.Timeout})
+	if err != nil {
+		return nil, err
+	}
+	var pairs []string
+	for name, value := range settings {
+		pairs = append(pairs, "{"+name+"}", value)
+	}
+	return &legacyTable{env: env, command: command, shown: strings.NewReplacer(pairs...).Replace(template)}, nil
+}
+
+// Project calls the model, and keeps its words for the row.
+func (t *legacyTable) Project(ctx context.Context, batch model.Batch) (model.Estimate, error) {
+	answer, err := t.command.Run(ctx, batch)
+	t.answers.Store(&batch[0], answer)
+	return model.Estimate{Seconds: answer.Seconds}, err
+}
+
+func (t *legacyTable) row(r *projector.Result) error {
+	stored, _ := t.answers.LoadAndDelete(&r.Step.Batch[0])
+	answer, _ := stored.(external.Answer)
+	var cached, scheduled []string
+	for _, request := range r.Step.Batch {
+		cached, scheduled = append(cached, strconv.Itoa(request.Context)), append(scheduled, strconv.Itoa(request.Tokens))
+	}
+	contexts, tokens := strings.Join(cached, " "), strings.Join(scheduled, " ")
+	command := strings.NewReplacer("{context}", contexts, "{tokens}", tokens).Replace(t.shown)
+
+	efficiency, projected := "", "Not found"
+	if r.Err == nil {
+		efficiency, projected = perlNumber(answer.Seconds/r.Step.Seconds), cmp.Or(answer.Text, perlNumber(answer.Seconds))
+		t.steps++
+		t.projected += answer.Seconds
+		t.actual += r.Step.Seconds
+	}
+	fmt.Fprint(t.env.Stderr, cli.SafeLines(fmt.Sprintf("Calling %s\n%s  Projected iteration time: %s\n", command, answer.Stderr, projected)))
+	if r.Err != nil {
+		t.failed++
+		t.env.Warnf("%s: %v", r.Step.Source, r.Err)
+	}
+	// Not CSV: the script quotes nothing.
+	_, err := fmt.Fprintf(t.env.Stdout, "%d,%s,%s,%s,%s,%s,%s\n",
+		r.Step.Iteration, efficiency, projected, perlNumber(r.Step.Seconds), contexts, tokens, command)
+	return err
+}
+
+func (t *legacyTable) total() (err error) {
+	if t.steps > 0 {
+		_, err = fmt.Fprintf(t.env.Stdout, "==========================\nTotal,Efficiency,Projected,Actual\n%d,%s,%s,%s\n",
+			t.steps, perlNumber(t.projected/t.actual), perlNumber(t.projected), perlNumber(t.actual))
+	}
+	if err == nil && t.failed > 0 {
+		err = fmt.Errorf("the projection failed for %d of %d steps, which the total leaves out", t.failed, t.failed+t.steps)
+	}
+	return err
+}
+
+// perlNumber writes v as Perl does.
+func perlNumber(v float64) string { return strconv.FormatFloat(v, 'g', 15, 64) }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"fmt"
 	"io"
 	"path/filepath"
@@ -10,6 +11,7 @@ import (
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/outdir"
+	"stepcheck/report"
 	"stepcheck/report/page"
 )
 
@@ -73,4 +75,30 @@ func unselected(of string, log *input.Log) []string {
 		return nil
 	}
 	return []string{fmt.Sprintf("Steps%s left out by --warmup or --where: %d.", of, log.Unselected())}
+}
+
+// publish is deliver for a verb that returns a document.
+func (f outputFlags) publish(env *cli.Env, work func() (*report.Document, error)) error {
+	return f.deliver(env, func() (result, error) {
+		d, err := work()
+		return documented{d}, err
+	})
+}
+
+// printDocument prints a document that has no files.
+func printDocument(env *cli.Env, d *report.Document, asJSON bool) error {
+	return printResult(env, documented{d}, asJSON, "")
+}
+
+type documented struct{ *report.Document }
+
+func (d documented) MarshalJSON() ([]byte, error) {
+	var text bytes.Buffer
+	err := d.WriteJSON(&text)
+	return text.Bytes(), err
+}
+
+func (d documented) WriteFiles(create func(name string) (io.Writer, error), command string) error {
+	d.Command = command
+	return d.Document.WriteFiles(create)
 }

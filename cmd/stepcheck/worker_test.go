@@ -62,7 +62,7 @@ func (p *pace) check(b *testing.B, args ...string) {
 	if err := json.Unmarshal(stdout.Bytes(), &report); status != 0 || err != nil {
 		b.Fatalf("exit status %d, error %v\n%s", status, err, &stderr)
 	}
-	p.steps += report.Runs[0].Groups[0].Steps
+	p.steps += report.Runs[0].Groups[0].Count
 }
 
 func (p *pace) perSecond() float64 { return float64(p.steps) / p.took.Seconds() }

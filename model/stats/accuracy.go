@@ -2,6 +2,7 @@ package stats
 
 import (
 	"math"
+	"strconv"
 
 	"stepcheck/model"
 )
@@ -107,4 +108,10 @@ func Overall(phases *[model.NumPhases]Accuracy, unsampled [model.NumPhases]int) 
 		f.Efficiency, f.MAPEPct, f.BiasPct, f.P95APEPct = projected/actual, 100*absolute/steps, 100*signed/steps, 100*sizes.Quantile(0.95)
 	}
 	return f
+}
+
+// Round returns v with so many significant digits.
+func Round(v float64, digits int) float64 {
+	short, _ := strconv.ParseFloat(strconv.FormatFloat(v, 'g', digits, 64), 64)
+	return short
 }

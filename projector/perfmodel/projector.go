@@ -10,7 +10,6 @@ import (
 	"stepcheck/projector"
 	"stepcheck/projector/external"
 	"stepcheck/projector/target"
-	"stepcheck/report/knobs"
 )
 
 // A Projector is an open projector, with what a report says about it.
@@ -29,7 +28,7 @@ type Projector struct {
 
 	program program // nil for the built-in model
 	cache   *external.Cache
-	knobs   *knobs.Calibration // of an external model, if the flags name one
+	knobs   *external.Knobs // of an external model, if the flags name one
 	warn    Warn
 }
 
@@ -115,7 +114,7 @@ func (f Flags) openBuiltIn(d model.Deployment, warnings []model.Warning, warn Wa
 func (p *Projector) FittedOn(steps int, seconds float64) bool {
 	same := func(n int, s float64) bool { return n == steps && math.Abs(s-seconds) <= 1e-6*max(1, seconds) }
 	if p.knobs != nil {
-		return slices.ContainsFunc(p.knobs.Runs, func(run knobs.Run) bool { return same(run.Steps, run.Seconds) })
+		return slices.ContainsFunc(p.knobs.Runs, func(run external.FittedRun) bool { return same(run.Steps, run.Seconds) })
 	}
 	return p.Calibration != nil && slices.ContainsFunc(p.Calibration.Fits, func(fit model.DeviceFit) bool {
 		return slices.ContainsFunc(fit.Runs, func(run model.FittedRun) bool { return same(run.Steps, run.Seconds) })

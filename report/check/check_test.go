@@ -224,13 +224,13 @@ func TestUsersTextStaysText(t *testing.T) {
 	const name = "a|b <img src=x> *c* @team\x1b[2J\n# d"
 	report := check.Judge([]check.Run{{Score: named(name, score(decodes(1, 2))), Limits: check.Limits{MaxMAPE: model.Some(1.0)}}}, nil)
 	var text, markdown, junit strings.Builder
-	if err := errors.Join(report.WriteText(&text), report.WriteMarkdown(&markdown), report.WriteJUnit(&junit)); err != nil {
+	if err := errors.Join(report.Document().WriteText(&text), report.Document().WriteMarkdown(&markdown), report.WriteJUnit(&junit)); err != nil {
 		t.Fatal(err)
 	}
 	if strings.Contains(text.String(), "\x1b") {
 		t.Errorf("the text can steer a terminal: %q", text.String())
 	}
-	if want := `| a\|b \<img src=x> \*c\* @&#8203;team` + "\ufffd" + `\[2J \# d | all |`; !strings.Contains(markdown.String(), want) {
+	if want := `| a\|b \<img src=x> \*c\* @&#8203;team` + "\ufffd" + `\[2J \# d | 1 |`; !strings.Contains(markdown.String(), want) {
 		t.Errorf("the Markdown lacks %s:\n%s", want, markdown.String())
 	}
 	var parsed struct {

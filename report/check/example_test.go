@@ -24,18 +24,18 @@ func Example() {
 
 	score := scorer.Score(model.Run{Name: "server.log", Detail: model.DetailRequests})
 	report := check.Judge([]check.Run{{Score: score, Limits: check.Limits{MaxMAPE: model.Some(10.0)}}}, nil)
-	if err := report.WriteText(os.Stdout); err != nil {
+	if err := report.Document().WriteText(os.Stdout); err != nil {
 		log.Fatal(err)
 	}
 	// Output:
-	// run         phase   steps  scored  efficiency   MAPE    bias    p95  result  detail    left out
-	// server.log  all     1,000  100.0%       0.842   3.0%   -3.0%  30.0%  FAILED  requests
-	//             decode    900  100.0%       1.000   0.0%    0.0%   0.0%  passed
-	//             mixed     100  100.0%       0.700  30.0%  -30.0%  30.0%  FAILED
+	// Failed: 1 of 1 run.
 	//
 	// Failures
 	//   server.log
 	//     mixed: MAPE 30.0% is over the limit of 10%
 	//
-	// Failed: 1 of 1 run.
+	// run and phase  steps  scored  efficiency   MAPE    bias    p95  result
+	// server.log     1,000  100.0%       0.842   3.0%   -3.0%  30.0%  FAILED
+	//   decode         900  100.0%       1.000   0.0%    0.0%   0.0%  passed
+	//   mixed          100  100.0%       0.700  30.0%  -30.0%  30.0%  FAILED
 }

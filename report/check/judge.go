@@ -2,10 +2,12 @@ package check
 
 import (
 	"fmt"
-	"slices"
+	"math"
+	"strconv"
 
 	"github.com/samber/lo"
 
+	"stepcheck/model"
 	"stepcheck/model/human"
 )
 
@@ -52,15 +54,16 @@ type Verdict struct {
 	MovedTerms []Finding `json:"moved_terms,omitempty"` // which of the model's terms changed
 
 	limits Limits
+	then   *Score // the baseline's; nil if there is none
 }
 
-// A Finding is something that a check found in a group of steps.
+// A Finding is something that a check found in a group.
 type Finding struct {
 	// Kind is "error", "limit", "worse", "log_changed", "sample_changed",
 	// "not_in_baseline", "moved" or "terms".
 	Kind    string `json:"kind"`
-	Phase   string `json:"phase"`
-	Size    string `json:"size,omitempty"`
+	Name    string `json:"phase"` // as in Group
+	Part    string `json:"size,omitempty"`
 	Message string `json:"message"`
 
 	tooFew bool // the group has too few steps to be judged
@@ -78,44 +81,39 @@ const (
 )
 
 func (g Group) finding(kind, format string, args ...any) Finding {
-	return Finding{Kind: kind, Phase: g.Phase, Size: g.Size, Message: fmt.Sprintf(format, args...)}
+	return Finding{Kind: kind, Name: g.Name, Part: g.Part, Message: fmt.Sprintf(format, args...)}
 }
 
-// String returns the message behind the phase and size.
+// String returns the message behind its group.
 func (f Finding) String() string {
 	if f.Kind != kindLimit && f.Kind != kindWorse && f.Kind != kindMoved {
 		return f.Message
 	}
-	return Group{Phase: f.Phase, Size: f.Size}.label() + ": " + f.Message
+	return Group{Name: f.Name, Part: f.Part}.label() + ": " + f.Message
 }
 
 // Judge holds each run against its limits, and against baseline unless that is nil.
 func Judge(runs []Run, baseline *Baseline) *Report {
-	report := &Report{Schema: reportSchema, Notes: []string{}}
+	r := &Report{Schema: reportSchema}
 	paired, left := make([]*Score, len(runs)), []*Score(nil)
 	if baseline != nil {
 		paired, left = baseline.pair(runs)
 	}
 	for i, run := range runs {
-		report.Runs = append(report.Runs, judge(run, baseline != nil, paired[i]))
-		report.noteRun(&run.Score, paired[i])
+		r.Runs = append(r.Runs, judge(run, baseline != nil, paired[i]))
 	}
-	for _, score := range left {
-		report.notef("The baseline also has %s, which was not checked.", score.Name)
-	}
-	report.noteUnjudged()
-	report.Outcome = report.outcome()
-	return report
+	r.Outcome, r.Notes = r.outcome(), r.notes(left)
+	return r
 }
 
 func judge(run Run, hasBaseline bool, then *Score) Verdict {
-	v := Verdict{Score: run.Score, Failures: []Finding{}, Moved: []Finding{}, limits: run.Limits}
+	v := Verdict{Score: run.Score, Failures: []Finding{}, Moved: []Finding{}, limits: run.Limits, then: then}
 	cause := run.fault()
 	if cause != "" {
 		v.Outcome, v.Failures = Errored, append(v.Failures, v.whole().finding(kindError, "%s", cause))
 		return v
 	}
-	for _, g := range v.phases() {
+	for _, g := range v.mainGroups() {
 		v.Failures = append(v.Failures, run.Limits.exceeded(&v.Score, g)...)
 	}
 	why, is := incomparable(&v.Score, then)
@@ -144,20 +142,12 @@ func (r *Run) fault() string {
 	switch all := r.Score.whole(); {
 	case r.Err != nil:
 		return r.Err.Error()
-	case all.Steps == 0:
-		return "no " + r.Score.unit() + " was scored"
+	case all.Count == 0:
+		return "no " + r.Score.words().unit + " was scored"
 	case all.Failed > 0 && !r.Limits.MinScored.Known:
-		return "the projection of " + human.Plural(all.Failed, r.Score.unit()) + " failed, and no min-scored limit allows for that"
+		return "the projection of " + human.Plural(all.Failed, r.Score.words().unit) + " failed, and no min-scored limit allows for that"
 	}
 	return ""
-}
-
-// phases returns the groups of the whole and of each phase.
-func (s *Score) phases() []Group {
-	if len(s.Groups) == 0 {
-		return []Group{s.whole()}
-	}
-	return slices.DeleteFunc(slices.Clone(s.Groups), func(g Group) bool { return g.Size != "" })
 }
 
 func (r *Report) outcome() Outcome {
@@ -176,64 +166,102 @@ func (r *Report) count(outcome Outcome) int {
 	return lo.CountBy(r.Runs, func(v Verdict) bool { return v.Outcome == outcome })
 }
 
-// noteRun adds what a reader should know about a score. then may be nil.
-func (r *Report) noteRun(now, then *Score) {
-	if now.Simulated {
-		r.notef("%s is simulated, not measured: it proves nothing about a model's accuracy.", now.Name)
-	}
-	if now.InSample {
-		r.notef("The model was fitted on %s, so its error there understates the error on other runs.", now.Name)
-	}
-	all := now.whole()
-	if now.Unsampled > 0 {
-		r.notef("%s is scored on a sample: %s of its %s.", now.Name,
-			human.Count(all.Steps+all.Failed), human.Plural(all.Steps+all.Failed+now.Unsampled, "step"))
-	}
-	if then == nil || now.Projector == "" {
-		return
-	}
-	if now.Projector != then.Projector {
-		r.notef("The projector is %s, and was %s in the baseline.", now.Projector, then.Projector)
-	}
-	if now.Deployment != then.Deployment {
-		r.notef("The deployment of %s is %q, and was %q in the baseline.", now.Name, now.Deployment, then.Deployment)
-	}
-}
-
-// noteUnjudged counts the moves that only the JSON lists.
-func (r *Report) noteUnjudged() {
-	sizes := 0
+// notes returns what a reader should know about the scores, given the baseline's that have no run.
+func (r *Report) notes(left []*Score) []string {
+	notes, unjudged := []string{}, 0
 	for _, v := range r.Runs {
-		sizes += lo.CountBy(v.Moved, func(f Finding) bool { return f.tooFew })
-	}
-	if sizes > 0 {
-		r.notef("Predictions also moved in %s with too few steps to judge; --json lists them.", human.Plural(sizes, "batch size"))
-	}
-}
-
-func (r *Report) notef(format string, args ...any) {
-	note := fmt.Sprintf(format, args...)
-	if !slices.Contains(r.Notes, note) {
-		r.Notes = append(r.Notes, note)
-	}
-}
-
-func (r *Report) ofResults() bool { return len(r.Runs) > 0 && r.Runs[0].Detail == detailResults }
-
-// summary returns the outcome in one sentence.
-func (r *Report) summary() string {
-	runs := human.Plural(len(r.Runs), lo.Ternary(r.ofResults(), "figure", "run"))
-	switch r.Outcome {
-	case Errored:
-		return fmt.Sprintf("Error: %d of %s could not be checked.", r.count(Errored), runs)
-	case Failed:
-		return fmt.Sprintf("Failed: %d of %s.", r.count(Failed), runs)
-	case Passed:
-		judged := r.count(Passed)
-		if judged < len(r.Runs) {
-			return fmt.Sprintf("Passed: %d of %s; the rest were not judged.", judged, runs)
+		notes = append(notes, v.caveats(v.Name)...)
+		unjudged += lo.CountBy(v.Moved, func(f Finding) bool { return f.tooFew })
+		if v.then == nil || v.Projector == "" {
+			continue
 		}
-		return "Passed: " + runs + "."
+		if v.Projector != v.then.Projector {
+			notes = append(notes, fmt.Sprintf("The projector is %s, and was %s in the baseline.", v.Projector, v.then.Projector))
+		}
+		if v.Deployment != v.then.Deployment {
+			notes = append(notes, fmt.Sprintf("The deployment of %s is %q, and was %q in the baseline.", v.Name, v.Deployment, v.then.Deployment))
+		}
 	}
-	return "Scored " + runs + ". None had a limit or a baseline, so none could fail."
+	for _, score := range left {
+		notes = append(notes, "The baseline also has "+score.Name+", which was not checked.")
+	}
+	if unjudged > 0 {
+		notes = append(notes, "Predictions also moved in "+human.Plural(unjudged, "batch size")+" with too few steps to judge; --json lists them.")
+	}
+	return lo.Uniq(notes)
+}
+
+// caveats are what limits the score's own figures. They call it by the given name.
+func (s *Score) caveats(name string) (caveats []string) {
+	if s.Simulated {
+		caveats = append(caveats, name+" is simulated, not measured: it proves nothing about a model's accuracy.")
+	}
+	if s.InSample {
+		caveats = append(caveats, name+" was in the model's fit, so its error understates that on other runs.")
+	}
+	return caveats
+}
+
+// Defaults for what [Limits] leave out.
+const (
+	defaultMinSteps  = 20
+	defaultTolerance = 1.0
+)
+
+// Limits are what a run must meet, as a whole and in each group. All are in percent,
+// and one that is missing is not checked.
+type Limits struct {
+	MaxMAPE model.Optional[float64]
+	MaxBias model.Optional[float64] // in either direction
+	MaxP95  model.Optional[float64]
+
+	// MinScored is the least share of steps that are neither skipped nor failed. Without
+	// it, a failed projection is an error.
+	MinScored model.Optional[float64]
+
+	// MinSteps is the fewest steps with which a group or a part of one is judged; 20 if missing.
+	// The whole run is always judged.
+	MinSteps model.Optional[int]
+
+	// Tolerance is the percentage points by which a figure may be worse than in the
+	// baseline; 1 if missing.
+	Tolerance model.Optional[float64]
+}
+
+func (l Limits) any() bool {
+	return l.MaxMAPE.Known || l.MaxBias.Known || l.MaxP95.Known || l.MinScored.Known
+}
+
+// enough reports whether a figure made from so many of a group's steps is judged.
+func (l Limits) enough(g Group, steps int) bool {
+	return steps > 0 && (g.isWhole() || steps >= l.MinSteps.Or(defaultMinSteps))
+}
+
+// exceeded returns a finding for each limit that the whole or a group does not meet.
+func (l Limits) exceeded(s *Score, g Group) (found []Finding) {
+	over := func(figure string, value float64, limit model.Optional[float64]) {
+		if limit.Known && !(math.Abs(value) <= limit.Value) && l.enough(g, g.Count) {
+			found = append(found, g.finding(kindLimit, "%s %s is over the limit of %v%%", figure, beside(value, limit.Value), limit.Value))
+		}
+	}
+	over("MAPE", g.MAPEPct, l.MaxMAPE)
+	over("bias", g.BiasPct, l.MaxBias)
+	over("p95 error", g.P95APEPct, l.MaxP95)
+	share := s.scoredPct(g)
+	if l.MinScored.Known && share < l.MinScored.Value && l.enough(g, g.Count+g.Failed) {
+		found = append(found, g.finding(kindLimit, "%s of %ss were scored, under the limit of %v%%", beside(share, l.MinScored.Value), s.words().unit, l.MinScored.Value))
+	}
+	return found
+}
+
+// beside writes a percentage with the decimals that it takes to tell it from a limit.
+func beside(pct, limit float64) string {
+	decimals := 1
+	for decimals < 6 && math.Abs(math.Abs(pct)-limit) < math.Pow10(-decimals) {
+		decimals++
+	}
+	if math.Abs(pct) >= 1e6 {
+		return fmt.Sprintf("%.3g%%", pct)
+	}
+	return strconv.FormatFloat(pct, 'f', decimals, 64) + "%"
 }

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"io"
 	"strings"
+
+	"stepcheck/model/human"
 )
 
 type junitReport struct {
@@ -41,20 +43,20 @@ type junitCause struct {
 }
 
 // WriteJUnit writes the report as JUnit XML: a suite for each run, with a case for the
-// whole and for each phase. What was not judged is marked as skipped.
+// whole and for each group. What was not judged is marked as skipped.
 func (r *Report) WriteJUnit(w io.Writer) error {
-	report := junitReport{junitCounts: junitCounts{Name: "stepcheck"}}
+	all := junitReport{junitCounts: junitCounts{Name: "stepcheck"}}
 	for _, v := range r.Runs {
 		suite := junitSuite{junitCounts: junitCounts{Name: v.Name}}
-		for _, g := range v.phases() {
+		for _, g := range v.mainGroups() {
 			c := v.junitCase(g)
 			suite.Cases = append(suite.Cases, c)
 			suite.count(c)
-			report.count(c)
+			all.count(c)
 		}
-		report.Suites = append(report.Suites, suite)
+		all.Suites = append(all.Suites, suite)
 	}
-	data, err := xml.MarshalIndent(report, "", "  ")
+	data, err := xml.MarshalIndent(all, "", "  ")
 	if err != nil {
 		return err
 	}
@@ -63,18 +65,19 @@ func (r *Report) WriteJUnit(w io.Writer) error {
 }
 
 func (v *Verdict) junitCase(g Group) junitCase {
-	f := v.figures(g)
-	c := junitCase{Class: v.Name, Name: g.Phase, Output: fmt.Sprintf(
-		"steps %s, scored %s, efficiency %s, MAPE %s, bias %s, p95 error %s, detail %s", f[0], f[1], f[2], f[3], f[4], f[5], v.Detail)}
+	r := row{v, g}
+	c := junitCase{Class: v.Name, Name: g.Name, Output: fmt.Sprintf("steps %s, scored %s, efficiency %s, MAPE %s, bias %s, p95 error %s, detail %s",
+		human.Count(g.Count), human.Percent(r.scored()), human.Ratio(r.efficiency()),
+		human.Percent(r.mape()), human.Signed(r.bias()), human.Percent(r.p95()), v.Detail)}
 	if v.Simulated {
 		c.Output += ", simulated"
 	}
-	leftOut := v.leftOut(g)
+	leftOut := r.leftOut()
 	if leftOut != "" {
 		c.Output += "; left out: " + leftOut
 	}
 	var lines []string
-	for _, failure := range v.failuresIn(g) {
+	for _, failure := range r.failures() {
 		lines = append(lines, failure.String())
 	}
 	switch {
@@ -84,7 +87,7 @@ func (v *Verdict) junitCase(g Group) junitCase {
 		c.Failure = &junitCause{lines[0], strings.Join(lines, "\n")}
 	case v.Outcome != Passed && v.Outcome != Failed:
 		c.Skipped = &junitCause{string(v.Outcome), strings.Join(lines, "\n")}
-	case !v.limits.enough(g, g.Steps):
+	case !v.limits.enough(g, g.Count):
 		c.Skipped = &junitCause{Message: tooFew}
 	case !v.compared():
 		c.Skipped = &junitCause{Message: "not comparable with the baseline"}

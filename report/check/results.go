@@ -10,6 +10,7 @@ import (
 	"strconv"
 
 	"github.com/samber/lo"
+	"gonum.org/v1/gonum/stat"
 
 	"stepcheck/model"
 	"stepcheck/model/document"
@@ -26,8 +27,8 @@ type ResultOptions struct {
 	By     []string // labels to group the errors by, besides the device
 }
 
-// A ResultsReport is a Report whose runs are the figures of benchmark results. In a figure's
-// groups, a phase is a device or a pair of devices, a size is a model, and a step is a result.
+// A ResultsReport is a Report whose runs are the figures of benchmark results, grouped by device, or
+// by pair of devices, and then by model.
 type ResultsReport struct {
 	*Report
 	Winners  Winners             `json:"winners"`
@@ -35,7 +36,7 @@ type ResultsReport struct {
 	Errors   []LabelError        `json:"errors"`
 	Results  []benchmarks.Played `json:"results"`
 
-	pairs []sample
+	pairs []point
 	by    []string
 }
 
@@ -50,22 +51,22 @@ type LabelError struct {
 // detailResults marks the score of a figure of benchmark results.
 const detailResults model.Detail = "results"
 
-// A figure is one of Figures.
+// A figure is one of benchmarks.Figures.
 type figure struct {
-	key, name, unit string
-	of              func(benchmarks.Figures) model.Optional[float64]
+	key, column, name, unit string
+	of                      func(benchmarks.Figures) model.Optional[float64]
 }
 
 var figures = [...]figure{
-	{"tpot", "TPOT", "ms", func(f benchmarks.Figures) model.Optional[float64] { return f.TPOT }},
-	{"ttft", "TTFT", "ms", func(f benchmarks.Figures) model.Optional[float64] { return f.TTFT }},
-	{"throughput", "throughput", "output tokens/s", func(f benchmarks.Figures) model.Optional[float64] { return f.Throughput }},
+	{"tpot", "tpot_ms", "TPOT", "ms", func(f benchmarks.Figures) model.Optional[float64] { return f.TPOT }},
+	{"ttft", "ttft_ms", "TTFT", "ms", func(f benchmarks.Figures) model.Optional[float64] { return f.TTFT }},
+	{"throughput", "output_tok_s", "throughput", "output tokens/s", func(f benchmarks.Figures) model.Optional[float64] { return f.Throughput }},
 }
 
 const speedupKey, speedupName = "speedup", "speed-up"
 
-// A sample is one measured number and its projection, which is 0 if that failed.
-type sample struct {
+// A point is one measured number and its projection, which is 0 if that failed.
+type point struct {
 	device, model       string
 	experiment          string
 	measured, projected float64
@@ -78,16 +79,16 @@ func JudgeResults(results []benchmarks.Played, o ResultOptions) (*ResultsReport,
 	if err != nil {
 		return nil, err
 	}
-	r := &ResultsReport{Results: results, pairs: pairs(figures[0].samples(results)), by: o.By}
+	r := &ResultsReport{Results: results, pairs: pairs(figures[0].points(results)), by: o.By}
 	var runs []Run
-	add := func(key, name string, samples []sample) {
-		if len(samples) > 0 {
+	add := func(key, name string, points []point) {
+		if len(points) > 0 {
 			judged := len(o.Judged) == 0 || slices.Contains(o.Judged, key)
-			runs = append(runs, Run{Score: scoreSamples(name, samples, results), Limits: o.Limits, Informational: !judged})
+			runs = append(runs, Run{Score: scorePoints(name, points, results), Limits: o.Limits, Informational: !judged})
 		}
 	}
 	for _, f := range figures {
-		add(f.key, f.name, f.samples(results))
+		add(f.key, f.name, f.points(results))
 	}
 	add(speedupKey, speedupName, r.pairs)
 	if !slices.ContainsFunc(runs, func(run Run) bool { return !run.Informational }) {
@@ -98,11 +99,11 @@ func JudgeResults(results []benchmarks.Played, o ResultOptions) (*ResultsReport,
 	r.Errors = labelErrors(results, lo.Uniq(slices.Concat(o.By, usualLabels)))
 	n := lo.CountBy(results, func(r benchmarks.Played) bool { return r.Simulated })
 	if n > 0 {
-		r.notef("Simulated, not measured: %s. That proves nothing about a model's accuracy.", human.Plural(n, "result"))
+		r.Notes = append(r.Notes, "Simulated, not measured: "+human.Plural(n, "result")+". That proves nothing about a model's accuracy.")
 	}
 	n = lo.CountBy(results, func(r benchmarks.Played) bool { return r.InSample })
 	if n > 0 {
-		r.notef("The model was fitted on %s, so its error there understates the error on others.", human.Plural(n, "result"))
+		r.Notes = append(r.Notes, "The model was fitted on "+human.Plural(n, "result")+", so its error there understates the error on others.")
 	}
 	return r, nil
 }
@@ -122,45 +123,45 @@ func (o ResultOptions) check(results []benchmarks.Played) error {
 	return nil
 }
 
-func (f figure) samples(results []benchmarks.Played) (samples []sample) {
+func (f figure) points(results []benchmarks.Played) (points []point) {
 	for _, r := range results {
 		measured := f.of(r.Measured)
 		if measured.Known {
-			samples = append(samples, sample{r.Device, r.Model, r.Experiment, measured.Value, f.of(r.Projected).Or(0)})
+			points = append(points, point{r.Device, r.Model, r.Experiment, measured.Value, f.of(r.Projected).Or(0)})
 		}
 	}
-	return samples
+	return points
 }
 
-func scoreSamples(name string, samples []sample, results []benchmarks.Played) Score {
-	s := Score{Name: name, Detail: detailResults, Groups: []Group{groupOf(samples, whole, "")}}
+func scorePoints(name string, points []point, results []benchmarks.Played) Score {
+	s := Score{Name: name, Detail: detailResults, Groups: []Group{groupOf(points, whole, "")}}
 	s.Projector = cmp.Or(lo.Map(results, func(r benchmarks.Played, _ int) string { return r.Projector })...)
-	s.Batches = digestOf(samples, func(s sample) string { return s.device + s.experiment })
-	s.Times = digestOf(samples, func(s sample) string { return fmt.Sprintf("%s %s %.6g", s.device, s.experiment, s.measured) })
-	for device, onDevice := range sorted(lo.GroupBy(samples, func(s sample) string { return s.device })) {
+	s.Batches = digestOf(points, func(p point) string { return p.device + p.experiment })
+	s.Times = digestOf(points, func(p point) string { return fmt.Sprintf("%s %s %.6g", p.device, p.experiment, p.measured) })
+	for device, onDevice := range sorted(lo.GroupBy(points, func(p point) string { return p.device })) {
 		s.Groups = append(s.Groups, groupOf(onDevice, device, ""))
-		for name, ofModel := range sorted(lo.GroupBy(onDevice, func(s sample) string { return s.model })) {
+		for name, ofModel := range sorted(lo.GroupBy(onDevice, func(p point) string { return p.model })) {
 			s.Groups = append(s.Groups, groupOf(ofModel, device, name))
 		}
 	}
 	return s
 }
 
-func groupOf(samples []sample, phase, size string) Group {
+func groupOf(points []point, name, part string) Group {
 	var t tally
-	for _, s := range samples {
-		if s.projected > 0 {
-			t.Add(s.projected, s.measured)
+	for _, p := range points {
+		if p.projected > 0 {
+			t.Add(p.projected, p.measured)
 		} else {
 			t.failed++
 		}
 	}
-	return t.group(phase, size)
+	return t.group(name, part)
 }
 
-// digestOf does not depend on the order of the samples. Stored baselines depend on its bytes.
-func digestOf(samples []sample, text func(sample) string) string {
-	lines := lo.Map(samples, func(s sample, _ int) string { return text(s) })
+// digestOf does not depend on the order of the points. Stored baselines depend on its bytes.
+func digestOf(points []point, text func(point) string) string {
+	lines := lo.Map(points, func(p point, _ int) string { return text(p) })
 	slices.Sort(lines)
 	sum := sha256.Sum256(fmt.Appendf(nil, "%q", lines))
 	return hex.EncodeToString(sum[:8])
@@ -189,20 +190,95 @@ var usualLabels = []string{"model", "weights_dtype", "tp", "concurrency", "isl",
 func labelErrors(results []benchmarks.Played, labels []string) []LabelError {
 	rows := []LabelError{}
 	for _, label := range labels {
-		byValue := lo.GroupBy(results, func(r benchmarks.Played) string { return r.Labels[label] })
-		if len(byValue) < 2 {
+		byValue := errorsBy(results, label, func(r benchmarks.Played) string { return r.Labels[label] })
+		if len(byValue) > 1 {
+			rows = append(rows, byValue...)
+		}
+	}
+	return rows
+}
+
+func errorsBy(results []benchmarks.Played, label string, valueOf func(benchmarks.Played) string) (rows []LabelError) {
+	for value, alike := range sorted(lo.GroupBy(results, valueOf)) {
+		row := LabelError{Label: label, Value: value, Results: len(alike), Figures: map[string]Group{}}
+		for _, f := range figures {
+			g := groupOf(f.points(alike), whole, "")
+			if g.Count > 0 {
+				row.Figures[f.key] = g
+			}
+		}
+		rows = append(rows, row)
+	}
+	return rows
+}
+
+// clearLead is how much faster one device of a pair must be measured to count as its winner.
+// The same setting, measured again weeks later, differs by about as much.
+const clearLead = 1.05
+
+// Winners counts the pairs of results that differ only in their device, by TPOT.
+type Winners struct {
+	Pairs int `json:"pairs"`
+	Clear int `json:"clear"` // one device is measured over 5% faster
+	Wrong int `json:"wrong"` // of the clear ones, those in which the model picks the other
+}
+
+// A Speedup is the geometric mean of the speed-ups in TPOT from one device to another.
+type Speedup struct {
+	Devices   string  `json:"devices"` // as in "h200 -> b200"
+	Measured  float64 `json:"measured"`
+	Projected float64 `json:"projected"`
+	Winners
+
+	errors Group
+}
+
+// pairs returns the speed-up between each two devices that ran the same experiment.
+func pairs(tpot []point) (found []point) {
+	for experiment, alike := range sorted(lo.GroupBy(projectedOnly(tpot), func(p point) string { return p.experiment })) {
+		var seen []point
+		for device, repeats := range sorted(lo.GroupBy(alike, func(p point) string { return p.device })) {
+			from := meanOf(repeats)
+			for _, to := range seen {
+				found = append(found, point{device + " -> " + to.device, from.model, experiment, from.measured / to.measured, from.projected / to.projected})
+			}
+			seen = append(seen, from)
+		}
+	}
+	return found
+}
+
+// meanOf returns the first point with the geometric means of all.
+func meanOf(points []point) point {
+	mean := points[0]
+	mean.measured = stat.GeometricMean(lo.Map(points, func(p point, _ int) float64 { return p.measured }), nil)
+	mean.projected = stat.GeometricMean(lo.Map(points, func(p point, _ int) float64 { return p.projected }), nil)
+	return mean
+}
+
+func projectedOnly(points []point) []point {
+	return lo.Filter(points, func(p point, _ int) bool { return p.projected > 0 })
+}
+
+func winners(pairs []point) (w Winners) {
+	for _, p := range pairs {
+		w.Pairs++
+		if max(p.measured, 1/p.measured) <= clearLead {
 			continue
 		}
-		for value, alike := range sorted(byValue) {
-			row := LabelError{Label: label, Value: value, Results: len(alike), Figures: map[string]Group{}}
-			for _, f := range figures {
-				g := groupOf(f.samples(alike), whole, "")
-				if g.Steps > 0 {
-					row.Figures[f.key] = g
-				}
-			}
-			rows = append(rows, row)
+		w.Clear++
+		if (p.measured > 1) != (p.projected > 1) {
+			w.Wrong++
 		}
+	}
+	return w
+}
+
+func speedups(pairs []point) []Speedup {
+	rows := []Speedup{}
+	for devices, alike := range sorted(lo.GroupBy(pairs, func(p point) string { return p.device })) {
+		mean := meanOf(alike)
+		rows = append(rows, Speedup{devices, mean.measured, mean.projected, winners(alike), groupOf(alike, devices, "")})
 	}
 	return rows
 }

@@ -1,7 +1,7 @@
 // Package check decides whether a model is accurate enough, and whether it has got worse.
 //
 // A [Scorer] turns a run's results into a [Score]. [Judge] holds scores against their
-// [Limits] and a [Baseline], and its [Report] is written as text, Markdown or JUnit XML.
+// [Limits] and a [Baseline], and its [Report] is a report.Document or JUnit XML.
 //
 // Errors of opposite sign cancel, so each phase is judged as well as the whole, and
 // against a baseline each size of batch too.
@@ -13,6 +13,7 @@ import (
 	"encoding/hex"
 	"hash"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -54,16 +55,17 @@ type Score struct {
 	// Terms has the projected seconds of each term, if every scored step has terms.
 	Terms map[string]float64 `json:"terms,omitempty" yaml:"terms"`
 
-	// Groups has the whole run first, and then each phase followed by its sizes.
+	// Groups has the whole run first, and then each group followed by its parts.
 	Groups []Group `json:"groups,omitempty" yaml:"groups"`
 }
 
-// A Group is the accuracy on the whole of a run, on a phase, or on one size of batch in a
-// phase. With no steps scored, the times and errors are zero and mean nothing.
+// A Group is the accuracy on the whole of a run, on a named group of it, or on a part of that group:
+// a phase and a size of batch for a log, and a device and a model for benchmark results. Its keys are a
+// log's in both cases. With nothing scored, the times and errors are zero and mean nothing.
 type Group struct {
-	Phase  string `json:"phase" yaml:"phase"`         // "all" for the whole
-	Size   string `json:"size,omitempty" yaml:"size"` // as in "8-15 requests"; empty for all sizes
-	Steps  int    `json:"steps" yaml:"steps"`         // scored
+	Name   string `json:"phase" yaml:"phase"`         // "all" for the whole
+	Part   string `json:"size,omitempty" yaml:"size"` // as in "8-15 requests"; empty for the whole group
+	Count  int    `json:"steps" yaml:"steps"`         // scored
 	Failed int    `json:"failed,omitempty" yaml:"failed"`
 
 	ProjectedS float64 `json:"projected_s" yaml:"projected_s"`
@@ -75,45 +77,55 @@ type Group struct {
 
 const whole = "all"
 
-func (g Group) isWhole() bool { return g.Phase == whole }
+func (g Group) isWhole() bool { return g.Name == whole }
 
 // label returns "all", "mixed" or "mixed, 512-1,023 tokens".
 func (g Group) label() string {
-	if g.Size == "" {
-		return g.Phase
+	if g.Part == "" {
+		return g.Name
 	}
-	return g.Phase + ", " + g.Size
+	return g.Name + ", " + g.Part
 }
 
-// unit names what the score's groups count.
-func (s *Score) unit() string {
+// words are what people call a score, its groups, what they count, and the ratio of their sums.
+type words struct{ run, group, unit, ratio string }
+
+func (s *Score) words() words {
 	if s.Detail == detailResults {
-		return "result"
+		return words{"figure", "device", "result", "ratio of sums"}
 	}
-	return "step"
+	return words{"run", "phase", "step", "efficiency"}
 }
 
-// whole returns the group of all steps, which is empty if the run has none.
-func (s *Score) whole() Group { return s.find(Group{Phase: whole}) }
+// whole returns the group of everything, which is empty if the run has none.
+func (s *Score) whole() Group { return s.find(Group{Name: whole}) }
 
-// find returns the group with the phase and size of like, which is empty if the run has none.
+// find returns the group with the name and part of like, which is empty if the run has none.
 func (s *Score) find(like Group) Group {
-	empty := Group{Phase: like.Phase, Size: like.Size}
-	return lo.FindOrElse(s.Groups, empty, func(g Group) bool { return g.Phase == like.Phase && g.Size == like.Size })
+	empty := Group{Name: like.Name, Part: like.Part}
+	return lo.FindOrElse(s.Groups, empty, func(g Group) bool { return g.Name == like.Name && g.Part == like.Part })
+}
+
+// mainGroups returns the whole and each group, without their parts.
+func (s *Score) mainGroups() []Group {
+	if len(s.Groups) == 0 {
+		return []Group{s.whole()}
+	}
+	return slices.DeleteFunc(slices.Clone(s.Groups), func(g Group) bool { return g.Part != "" })
 }
 
 // scoredPct is the share of a group's steps that were scored, of those that sampling did
 // not pass over. A skipped step has no phase, so it counts against the whole alone.
 func (s *Score) scoredPct(g Group) float64 {
-	if g.Steps == 0 {
+	if g.Count == 0 {
 		return 0
 	}
-	asked, usable, logged := float64(g.Steps+g.Failed), 1.0, 1.0
+	asked, usable, logged := float64(g.Count+g.Failed), 1.0, 1.0
 	if g.isWhole() {
 		usable = asked + float64(s.Unsampled)
 		logged = usable + float64(s.Skipped)
 	}
-	return 100 * float64(g.Steps) * usable / (asked * logged)
+	return 100 * float64(g.Count) * usable / (asked * logged)
 }
 
 // A Scorer accumulates one run's results, in memory that does not grow with the run.
@@ -221,12 +233,12 @@ func (t *tally) merge(other *tally) {
 	t.failed += other.failed
 }
 
-func (t *tally) group(phase, size string) Group { return newGroup(phase, size, t.Figures(), t.failed) }
+func (t *tally) group(name, part string) Group { return newGroup(name, part, t.Figures(), t.failed) }
 
 // newGroup rounds the figures, so that a baseline does not change with a float's last bits.
-func newGroup(phase, size string, f stats.Figures, failed int) Group {
+func newGroup(name, part string, f stats.Figures, failed int) Group {
 	return Group{
-		Phase: phase, Size: size, Steps: f.Steps, Failed: failed,
+		Name: name, Part: part, Count: f.Steps, Failed: failed,
 		ProjectedS: round(f.ProjectedS, 'g', 7), ActualS: round(f.ActualS, 'g', 7),
 		MAPEPct: round(f.MAPEPct, 'f', 3), BiasPct: round(f.BiasPct, 'f', 3), P95APEPct: round(f.P95APEPct, 'f', 3),
 	}

@@ -7,7 +7,7 @@ import (
 	"github.com/samber/lo"
 	"gonum.org/v1/gonum/floats"
 
-	"stepcheck/report/internal/robust"
+	"stepcheck/model/robust"
 )
 
 // A fit is a correction with how well it does.
@@ -21,16 +21,18 @@ type fit struct {
 // A problem is the fitting of some changes, and of the tolerances after them. Every sampled
 // step weighs the same, so a rare phase counts for more than it does in the logs.
 type problem struct {
-	robust.Linear // near At
-	changes       []*change
-	start         []float64   // each step's projected time over its actual one
-	columns       [][]float64 // as shares of each step's actual time
+	robust.Problem
+	changes []*change
+	start   []float64   // each step's projected time over its actual one
+	columns [][]float64 // as shares of each step's actual time
 }
 
 func (e *evidence) problem(changes []*change, penalty penalty) *problem {
 	p := &problem{changes: changes, start: e.start}
+	p.Settled, p.Differentiate = 2e-3, p.slopes
+	p.Evaluate = func(x []float64) []float64 { return logarithms(p.ratios(x)) }
 	add := func(column []float64, least, ridge float64) {
-		p.columns = append(p.columns, column)
+		p.columns, p.At = append(p.columns, column), append(p.At, 0)
 		p.Least, p.Most, p.Ridge = append(p.Least, least), append(p.Most, math.Inf(1)), append(p.Ridge, ridge)
 	}
 	for _, c := range changes {
@@ -60,20 +62,11 @@ func (p *problem) ratios(x []float64) []float64 {
 	return ratios
 }
 
-func (p *problem) loss(x []float64) float64 {
-	return robust.Loss(logarithms(p.ratios(x))) + p.Penalty(x)
-}
-
-// linearise makes p.Linear the problem near x.
-func (p *problem) linearise(x []float64) {
+func (p *problem) slopes(x, _ []float64) [][]float64 {
 	ratios := p.ratios(x)
-	for j, column := range p.columns {
-		if j == len(p.Slopes) {
-			p.Slopes = append(p.Slopes, make([]float64, len(ratios)))
-		}
-		floats.DivTo(p.Slopes[j], column, ratios)
-	}
-	p.At, p.Residuals = x, logarithms(ratios)
+	return lo.Map(p.columns, func(column []float64, _ int) []float64 {
+		return floats.DivTo(make([]float64, len(ratios)), column, ratios)
+	})
 }
 
 // correction returns the changes with their values in x.
@@ -85,15 +78,8 @@ func (p *problem) correction(x []float64) correction {
 func (e *evidence) fit(changes []*change) *fit { return e.fitWith(changes, strict) }
 
 func (e *evidence) fitWith(changes []*change, penalty penalty) *fit {
-	const maxRounds, settled = 25, 2e-3
 	p := e.problem(changes, penalty)
-	x := make([]float64, len(p.columns))
-	loss, before := p.loss(x), math.Inf(1)
-	for round := 0; round < maxRounds && before-loss > settled*loss; round++ {
-		p.linearise(x)
-		before = loss
-		x, loss = robust.Descend(x, p.Solve(2), loss, 6, p.loss)
-	}
+	x, loss := p.Minimise()
 	return &fit{p.correction(x), x, loss, penalty}
 }
 
@@ -123,7 +109,7 @@ type trial struct {
 
 func (e *evidence) try(f *fit) *trial {
 	t, p := &trial{fit: f}, e.problem(f.changes, f.penalty)
-	p.linearise(f.all)
+	p.Linearise(f.all)
 	for block := range Blocks {
 		x := p.Subset(func(i int) bool { return e.points[i].Block != block }).Solve(4)
 		var unseen []float64
@@ -150,4 +136,48 @@ func (t *trial) beats(other *trial) bool {
 	helped := floats.Count(func(gain float64) bool { return gain > 0 }, gains)
 	hurt := floats.Count(func(gain float64) bool { return gain < -0.002 }, gains)
 	return score(t.heldOut, t.cost()) < score(other.heldOut, other.cost()) && helped >= 2*hurt
+}
+
+// A tolerance is a way in which even a sound model is a little off: in a term, or on the steps of
+// a size or a deployment. Every fit may use it, at a penalty, so that such errors neither make a
+// suspect nor bend a suspect's factor.
+type tolerance struct {
+	shares []float64 // of each step's actual time
+	usual  float64   // the size of its value
+}
+
+const (
+	usualStepError = 0.03 // of the steps of a size, or that one term causes
+	usualTermError = 0.15 // of a term that is too small to cause that much
+)
+
+// A penalty is what an error of the usual size adds to the loss.
+type penalty float64
+
+// The search is strict, or the tolerances would together hide a fault. The changes that it has
+// chosen are then fitted leniently.
+const (
+	strict  penalty = 0.003
+	lenient penalty = 0.0005
+)
+
+func (t tolerance) ridge(p penalty) float64 { return 2 * float64(p) / (t.usual * t.usual) }
+
+func (e *evidence) newTolerances() (all []tolerance) {
+	for _, term := range e.terms {
+		shares := e.column(func(p *point) float64 { return p.terms[term] / p.Seconds })
+		size := floats.Norm(shares, 2) / math.Sqrt(float64(len(shares)))
+		all = append(all, tolerance{shares, min(usualTermError, usualStepError/size)})
+	}
+	sizes := e.knots(tokensAxis.of)
+	for k := range sizes {
+		shares := e.column(func(p *point) float64 { return sizes.weight(k, tokensAxis.of(p)) })
+		all = append(all, tolerance{shares, usualStepError})
+	}
+	deployments := e.deployments()
+	for _, runs := range lo.Ternary(len(deployments) > 1, deployments, nil) {
+		shares := e.column(func(p *point) float64 { return lo.Ternary(slices.Contains(runs, p.run), 1.0, 0) })
+		all = append(all, tolerance{shares, usualStepError})
+	}
+	return all
 }

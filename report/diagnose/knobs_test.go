@@ -1,4 +1,4 @@
-package knobs_test
+package diagnose_test
 
 import (
 	"bytes"
@@ -15,16 +15,16 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/projector"
+	"stepcheck/projector/external"
 	"stepcheck/report/diagnose"
-	"stepcheck/report/knobs"
 )
 
 const calls = 20_000
 
 var truth = map[string]float64{"link": 0.3, "memory": 0.8, "compute": 0.7, "kv": 0.85}
 
-// roofline is an 8B model on tp devices of 155 TFLOPS and 768 GB/s, with links of 31.5 GB/s.
-func roofline(tp float64, k map[string]float64, batch model.Batch) model.Estimate {
+// knobbed is an 8B model on tp devices of 155 TFLOPS and 768 GB/s, with links of 31.5 GB/s.
+func knobbed(tp float64, k map[string]float64, batch model.Batch) model.Estimate {
 	t := batch.Totals()
 	tokens := float64(t.Tokens())
 	terms := []model.Term{
@@ -36,9 +36,9 @@ func roofline(tp float64, k map[string]float64, batch model.Batch) model.Estimat
 	return model.Estimate{Seconds: lo.SumBy(terms, func(t model.Term) float64 { return t.Seconds })}.WithTerms(terms...)
 }
 
-// made returns a run of the roofline's times at the true knobs, with 2% of noise. Its steps have
+// madeWithKnobs returns a run of the roofline's times at the true knobs, with 2% of noise. Its steps have
 // 1 to 40 decodes, and one in four has a chunk of a prompt.
-func made(tp float64, seed uint64) *diagnose.Run {
+func madeWithKnobs(tp float64, seed uint64) *diagnose.Run {
 	run := &diagnose.Run{Log: model.Run{Name: "made", Detail: model.DetailRequests, Spec: model.Spec{TP: int(tp)}}}
 	random := rand.New(rand.NewPCG(seed, 0))
 	for range 5000 {
@@ -46,29 +46,29 @@ func made(tp float64, seed uint64) *diagnose.Run {
 		if random.IntN(4) == 0 {
 			batch = append(batch, model.NewRequest(0, 16+random.IntN(1000)))
 		}
-		estimate := roofline(tp, truth, batch)
+		estimate := knobbed(tp, truth, batch)
 		seconds := estimate.Seconds * (1 + 0.02*random.NormFloat64())
 		lo.Must0(run.Add(&projector.Result{Step: model.Step{Batch: batch, Seconds: seconds}, Estimate: estimate}))
 	}
 	return run
 }
 
-func ranges(texts ...string) []knobs.Knob {
-	return lo.Map(texts, func(text string, _ int) knobs.Knob { return lo.Must(knobs.Parse(text)) })
+func ranges(texts ...string) []external.Knob {
+	return lo.Map(texts, func(text string, _ int) external.Knob { return lo.Must(external.ParseKnob(text)) })
 }
 
 var four = ranges("link=0.05..1", "memory=0.05..1", "compute=0.05..1", "kv=0.05..1")
 
 // fit fits the roofline, whose knobs are the true ones unless they are fitted, after edit has changed them.
-func fit(t *testing.T, tp float64, seed uint64, wanted []knobs.Knob, edit func(map[string]float64)) *knobs.Calibration {
+func fit(t *testing.T, tp float64, seed uint64, wanted []external.Knob, edit func(map[string]float64)) *external.Knobs {
 	t.Helper()
-	run := made(tp, seed)
+	run := madeWithKnobs(tp, seed)
 	asked := 0
-	c, err := knobs.Fit(wanted, []*diagnose.Run{run}, func(_ int, settings map[string]string, batches []model.Batch) ([]model.Estimate, error) {
+	c, err := diagnose.FitKnobs(wanted, []*diagnose.Run{run}, func(_ int, settings map[string]string, batches []model.Batch) ([]model.Estimate, error) {
 		asked += len(batches)
 		k := lo.Assign(truth, lo.MapValues(settings, func(text, _ string) float64 { return lo.Must(strconv.ParseFloat(text, 64)) }))
 		edit(k)
-		return lo.Map(batches, func(b model.Batch, _ int) model.Estimate { return roofline(tp, k, b) }), nil
+		return lo.Map(batches, func(b model.Batch, _ int) model.Estimate { return knobbed(tp, k, b) }), nil
 	}, calls)
 	if err != nil {
 		t.Fatal(err)
@@ -106,7 +106,7 @@ func TestTheLinkIsUninformedOnOneDevice(t *testing.T) {
 
 func TestKnobsThatMultiplyAreTied(t *testing.T) {
 	c := fit(t, 1, 1, ranges("memory=0.3..1", "kv=0.3..1", "clock=0.5..1.5"), func(k map[string]float64) { k["kv"] *= k["clock"] })
-	got := lo.Map(c.Knobs, func(k knobs.Knob, _ int) string { return strings.Join(k.TiedTo, ",") })
+	got := lo.Map(c.Knobs, func(k external.Knob, _ int) string { return strings.Join(k.TiedTo, ",") })
 	if !slices.Equal(got, []string{"", "clock", "kv"}) {
 		t.Errorf("got the ties %q", got)
 	}
@@ -122,7 +122,7 @@ func TestAFitThatHidesAFaultSaysSo(t *testing.T) {
 
 func TestAFailingModelEndsTheFit(t *testing.T) {
 	broken, asked := errors.New("broken"), 0
-	_, err := knobs.Fit(four, []*diagnose.Run{made(1, 1)}, func(int, map[string]string, []model.Batch) ([]model.Estimate, error) {
+	_, err := diagnose.FitKnobs(four, []*diagnose.Run{madeWithKnobs(1, 1)}, func(int, map[string]string, []model.Batch) ([]model.Estimate, error) {
 		asked++
 		return nil, broken
 	}, calls)
@@ -133,20 +133,20 @@ func TestAFailingModelEndsTheFit(t *testing.T) {
 
 func TestAStoredCalibrationOpensWhole(t *testing.T) {
 	stored := lo.Must(os.ReadFile("../../testdata/compat/knobs-v1.json"))
-	c, err := knobs.Read(bytes.NewReader(stored))
+	c, err := external.ReadKnobs(bytes.NewReader(stored))
 	if err != nil {
 		t.Fatal(err)
 	}
 	var again bytes.Buffer
-	lo.Must0(c.Write(&again))
-	if knobs.Settings(c.Knobs)["memory"] != "0.8804" || !bytes.Equal(again.Bytes(), stored) {
+	lo.Must0(diagnose.KnobsDocument(c).WriteJSON(&again))
+	if external.Settings(c.Knobs)["memory"] != "0.8804" || !bytes.Equal(again.Bytes(), stored) {
 		t.Errorf("got %s", &again)
 	}
 }
 
 func TestBadRangesAreRefused(t *testing.T) {
 	for _, text := range []string{"kv", "kv=1", "kv=0.1-1", "kv=1..0.1", "kv=0...1", "kv=0..inf", "kv=nan..1", "=0..1"} {
-		if k, err := knobs.Parse(text); err == nil {
+		if k, err := external.ParseKnob(text); err == nil {
 			t.Errorf("%q gave %+v", text, k)
 		}
 	}

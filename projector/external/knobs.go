@@ -1,6 +1,4 @@
-// Package knobs fits the settings of any model, such as its efficiencies, to measured steps.
-// It sees only the model's answers, and asks for as few as it can.
-package knobs
+package external
 
 import (
 	"cmp"
@@ -12,17 +10,18 @@ import (
 	"strings"
 
 	"stepcheck/model/document"
-	"stepcheck/report/page"
+	"stepcheck/model/stats"
 )
 
-const schema = "stepcheck.knobs/1"
+// KnobsSchema is that of a file of [Knobs].
+const KnobsSchema = "stepcheck.knobs/1"
 
-// A Calibration is the fitted knobs of a model.
-type Calibration struct {
-	Schema   string `json:"schema" yaml:"schema"`
-	Template string `json:"template" yaml:"template"` // for people: it is never run from here
-	Knobs    []Knob `json:"knobs" yaml:"knobs"`
-	Runs     []Run  `json:"runs" yaml:"runs"`
+// Knobs are the fitted settings of a model, such as its efficiencies.
+type Knobs struct {
+	Schema   string      `json:"schema" yaml:"schema"`
+	Template string      `json:"template" yaml:"template"` // for people: it is never run from here
+	Knobs    []Knob      `json:"knobs" yaml:"knobs"`
+	Runs     []FittedRun `json:"runs" yaml:"runs"`
 
 	// HeldOutMAPEPct is that of each half of the runs' blocks under a fit to the other half.
 	HeldOutMAPEPct float64  `json:"held_out_mape_pct" yaml:"held_out_mape_pct"`
@@ -43,8 +42,8 @@ type Knob struct {
 	AtBound  bool     `json:"at_bound,omitempty" yaml:"at_bound,omitempty"` // the steps ask for a value beyond the range
 }
 
-// A Run records a run that the fit saw.
-type Run struct {
+// A FittedRun records a run that the fit saw.
+type FittedRun struct {
 	Name           string  `json:"name" yaml:"name"`
 	Model          string  `json:"model,omitempty" yaml:"model"`
 	Device         string  `json:"device,omitempty" yaml:"device"`
@@ -56,8 +55,8 @@ type Run struct {
 	HeldOutMAPEPct float64 `json:"held_out_mape_pct" yaml:"held_out_mape_pct"`
 }
 
-// Parse reads "NAME=LOW..HIGH". The knob's value is the middle of the range.
-func Parse(text string) (Knob, error) {
+// ParseKnob reads "NAME=LOW..HIGH". The knob's value is the middle of the range.
+func ParseKnob(text string) (Knob, error) {
 	name, span, _ := strings.Cut(text, "=")
 	name = strings.Trim(name, " {}")
 	from, to, _ := strings.Cut(span, "..")
@@ -70,28 +69,23 @@ func Parse(text string) (Knob, error) {
 		return Knob{}, fmt.Errorf("%q: the range must be finite, and run from low to high", text)
 	}
 	k := Knob{Name: name, Low: low, High: high}
-	k.Value = k.at(0.5)
+	k.Value = k.At(0.5)
 	return k, nil
 }
 
-// at returns the value at a place in the range, from 0 to 1. A positive range is on a log scale,
+// At returns the value at a place in the range, from 0 to 1. A positive range is on a log scale,
 // since most knobs are factors.
-func (k Knob) at(place float64) float64 {
+func (k Knob) At(place float64) float64 {
 	if k.Low > 0 {
-		return k.within(k.Low * math.Pow(k.High/k.Low, place))
+		return k.Within(k.Low * math.Pow(k.High/k.Low, place))
 	}
-	return k.within(k.Low + place*(k.High-k.Low))
+	return k.Within(k.Low + place*(k.High-k.Low))
 }
 
-// within returns the nearest value of five digits in the range. A low bound of 0 is never quite
+// Within returns the nearest value of five digits in the range. A low bound of 0 is never quite
 // reached, since the model may divide by the value.
-func (k Knob) within(value float64) float64 {
-	return min(max(rounded(value, 5), cmp.Or(k.Low, k.High/1e4)), k.High)
-}
-
-func rounded(value float64, digits int) float64 {
-	short, _ := strconv.ParseFloat(strconv.FormatFloat(value, 'g', digits, 64), 64)
-	return short
+func (k Knob) Within(value float64) float64 {
+	return min(max(stats.Round(value, 5), cmp.Or(k.Low, k.High/1e4)), k.High)
 }
 
 // Settings returns each knob's value as the model is told it.
@@ -103,19 +97,14 @@ func Settings(knobs []Knob) map[string]string {
 	return settings
 }
 
-// Write writes the calibration as JSON.
-func (c *Calibration) Write(w io.Writer) error {
-	return page.JSON(c)(w)
-}
-
-// Read reads what [Calibration.Write] wrote.
-func Read(r io.Reader) (*Calibration, error) {
-	c := &Calibration{}
-	err := document.Decode(r, schema, c)
+// ReadKnobs reads the JSON of [Knobs].
+func ReadKnobs(r io.Reader) (*Knobs, error) {
+	c := &Knobs{}
+	err := document.Decode(r, KnobsSchema, c)
 	if err != nil {
 		return nil, err
 	}
-	err = document.CheckSchema(c.Schema, schema)
+	err = document.CheckSchema(c.Schema, KnobsSchema)
 	if err != nil {
 		return nil, err
 	}

@@ -1,0 +1,188 @@
+package check
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model/human"
+	"stepcheck/report"
+)
+
+// Document returns the report for people: what decided it, a row for the whole of each run and for each
+// of its groups, and then what did not decide it.
+func (r *Report) Document() *report.Document {
+	var rows []row
+	notes := r.Notes
+	for i := range r.Runs {
+		v := &r.Runs[i]
+		notes = lo.Without(notes, v.caveats(v.Name)...) // they hang on its row
+		for _, g := range v.mainGroups() {
+			rows = append(rows, row{v, g})
+		}
+	}
+	w := r.words()
+	table := report.NewTable(rows,
+		report.Text("", w.run+" and "+w.group, func(r row) string { return cmp.Or(r.ifWhole(r.run.Name), r.Name) }).
+			Nest(func(r row) bool { return !r.isWhole() }).Caveat(row.caveat),
+		report.Number("", w.unit+"s", human.Whole, func(r row) int { return r.Count }),
+		report.Number("", "scored", human.Percent, row.scored),
+		report.Number("", w.ratio, human.Ratio, row.efficiency),
+		report.Number("", "MAPE", human.Percent, row.mape),
+		report.Number("", "bias", human.Signed, row.bias),
+		report.Number("", "p95", human.Percent, row.p95),
+		report.Text("", "result", row.result),
+		report.Text("", "detail", func(r row) string { return r.ifWhole(string(r.run.Detail)) }).Only(report.OnPage),
+	)
+	decisive, others := r.findings()
+	return &report.Document{
+		Title: "Model accuracy", Verdict: r.summary(), Notes: notes, Data: r, DataFile: "check.json",
+		Tone:     map[Outcome]report.Tone{Passed: report.Good, Failed: report.Bad, Errored: report.Bad}[r.Outcome],
+		Sections: slices.Concat(decisive, []report.Section{{Table: table}}, others),
+	}
+}
+
+func (r *Report) words() words { return new(lo.FirstOrEmpty(r.Runs)).words() }
+
+// summary returns the outcome in one sentence.
+func (r *Report) summary() string {
+	runs, decided := human.Plural(len(r.Runs), r.words().run), r.count(r.Outcome)
+	switch {
+	case r.Outcome == Errored:
+		return fmt.Sprintf("Error: %d of %s could not be checked.", decided, runs)
+	case r.Outcome == Failed:
+		return fmt.Sprintf("Failed: %d of %s.", decided, runs)
+	case r.Outcome == Unchecked:
+		return "Scored " + runs + ". None had a limit or a baseline, so none could fail."
+	case decided < len(r.Runs):
+		return fmt.Sprintf("Passed: %d of %s; the rest were not judged.", decided, runs)
+	}
+	return "Passed: " + runs + "."
+}
+
+// findings returns a section for each sort of them, with an item for each run.
+func (r *Report) findings() (decisive, others []report.Section) {
+	section := func(title string, of func(Verdict) []Finding) report.Section {
+		s := report.Section{Title: title}
+		for _, v := range r.Runs {
+			item := report.Item{Label: v.Name}
+			for _, f := range of(v) {
+				if !f.tooFew {
+					item.Details = slices.AppendSeq(item.Details, strings.SplitSeq(f.String(), "\n"))
+				}
+			}
+			if item.Details != nil {
+				s.Items = append(s.Items, item)
+			}
+		}
+		return s
+	}
+	failures := func(title string, outcome Outcome) report.Section {
+		return section(title, func(v Verdict) []Finding {
+			if v.Outcome != outcome {
+				return nil
+			}
+			return v.Failures
+		})
+	}
+	terms := section("Terms that moved", func(v Verdict) []Finding { return v.MovedTerms })
+	moved := section("Predictions that moved without failing", func(v Verdict) []Finding { return v.Moved })
+	return []report.Section{failures("Errors", Errored), failures("Failures", Failed), terms},
+		[]report.Section{failures("Informational runs, which cannot fail", Informational), moved}
+}
+
+// A row is a group of a run. Its figures are NaN if nothing in it was scored.
+type row struct {
+	run *Verdict
+	Group
+}
+
+func (g Group) ifScored(figure float64) float64 {
+	if g.Count == 0 {
+		return math.NaN()
+	}
+	return figure
+}
+
+func (g Group) mape() float64 { return g.ifScored(g.MAPEPct) }
+func (g Group) bias() float64 { return g.ifScored(g.BiasPct) }
+func (g Group) p95() float64  { return g.ifScored(g.P95APEPct) }
+
+func (r row) ifWhole(text string) string {
+	if !r.isWhole() {
+		return ""
+	}
+	return text
+}
+
+func (r row) scored() float64 {
+	share := r.run.scoredPct(r.Group)
+	if share < 100 {
+		share = min(share, 99.9) // never rounded up to all
+	}
+	return r.ifScored(share)
+}
+
+func (r row) efficiency() float64 {
+	if r.isWhole() && r.run.SampleEfficiency > 0 {
+		return r.run.SampleEfficiency
+	}
+	return r.ifScored(r.ProjectedS / r.ActualS)
+}
+
+const tooFew = "too few steps"
+
+// result is the outcome of the run on its own row, and on a group's row that group's part in it.
+func (r row) result() string {
+	switch v := r.run; {
+	case v.Outcome == Failed && (r.isWhole() || len(r.failures()) > 0):
+		return "FAILED"
+	case v.Outcome == Errored && r.isWhole():
+		return "ERROR"
+	case r.isWhole():
+		return string(v.Outcome)
+	case !v.limits.enough(r.Group, r.Count):
+		return tooFew
+	case v.Outcome == Passed || v.Outcome == Failed && v.compared():
+		return string(Passed)
+	}
+	return ""
+}
+
+// compared reports whether the run's groups were held to all that they should have been.
+func (v *Verdict) compared() bool {
+	return !slices.ContainsFunc(v.Failures, func(f Finding) bool { return f.Kind != kindLimit && f.Kind != kindWorse })
+}
+
+func (r row) failures() []Finding {
+	return lo.Filter(r.run.Failures, func(f Finding, _ int) bool { return f.Name == r.Name })
+}
+
+func (r row) caveat() string {
+	text := r.ifWhole(strings.Join(r.run.caveats("This run"), " "))
+	if r.leftOut() != "" {
+		text += " Left out: " + r.leftOut() + "."
+	}
+	return strings.TrimSpace(text)
+}
+
+func (r row) leftOut() string {
+	var parts []string
+	add := func(n int, why string) {
+		if n > 0 {
+			parts = append(parts, human.Count(n)+" "+why)
+		}
+	}
+	add(r.Failed, "failed")
+	if r.isWhole() {
+		add(r.run.Skipped, "skipped")
+		add(r.run.Idle, "idle")
+		add(r.run.Unselected, "unselected")
+		add(r.run.Unsampled, "unsampled")
+	}
+	return strings.Join(parts, ", ")
+}

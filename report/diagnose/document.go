@@ -1,0 +1,178 @@
+package diagnose
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/report"
+	"stepcheck/report/chart"
+)
+
+// Bounds on what a page shows.
+const (
+	maxPlots = 8
+	maxDots  = 3000
+)
+
+// Document returns the diagnosis for people.
+func (d *Diagnosis) Document() *report.Document {
+	doc := &report.Document{
+		Title: "Diagnosis", Subtitle: d.subject(), Simulated: d.Simulated, Verdict: d.verdict(), Notes: d.Notes, Data: d, DataFile: "diagnosis.json",
+		Facts:   []report.Fact{{Name: "diagnosed", Value: d.subject()}},
+		Figures: []report.Figure{{Label: "MAPE", Value: human.Percent(d.MAPEPct), Hint: "of the model as it is"}},
+	}
+	var suspects report.Section
+	for _, s := range d.Suspects {
+		text := s.steps()
+		if len(d.Suspects) > 1 {
+			text = fmt.Sprintf("%s; corrected alone, MAPE %s. %s", s.Message, d.move(s.CorrectedMAPEPct), text)
+		}
+		suspects.Items = append(suspects.Items, report.Item{Label: s.Kind, Text: strings.TrimSpace(text + " " + s.Advice)})
+	}
+	switch {
+	case len(d.Suspects) > 0:
+		doc.Tone = report.Bad
+		doc.Figures = append(doc.Figures, report.Figure{Label: "Corrected", Value: human.Percent(d.CorrectedMAPEPct), Hint: "on held-out steps"})
+	case d.MAPEPct <= unexplained:
+		doc.Tone = report.Good
+	}
+	doc.Sections = []report.Section{suspects, {Plots: d.plots()}, d.termSection(), d.runSection()}
+	return doc
+}
+
+func (d *Diagnosis) subject() string {
+	sampled := lo.SumBy(d.Runs, func(r RunFigures) int { return r.Sampled })
+	steps := lo.SumBy(d.Runs, func(r RunFigures) int { return r.Steps })
+	runs := d.Runs[0].Name
+	if len(d.Runs) > 1 {
+		runs = human.Plural(len(d.Runs), "run")
+	}
+	return fmt.Sprintf("%s: %s of %s; projector: %s", runs, human.Count(sampled), human.Plural(steps, "step"), d.Projector)
+}
+
+func (d *Diagnosis) move(to float64) string {
+	return fmt.Sprintf("%s from %s to %s", lo.Ternary(to < d.MAPEPct, "falls", "goes"), human.Percent(d.MAPEPct), human.Percent(to))
+}
+
+func (d *Diagnosis) verdict() string {
+	switch len(d.Suspects) {
+	case 0:
+		return fmt.Sprintf("No suspect: MAPE is %s, and no correction clearly lowers it.", human.Percent(d.MAPEPct))
+	case 1:
+		return fmt.Sprintf("%s; corrected, MAPE %s.", d.Suspects[0].Message, d.move(d.CorrectedMAPEPct))
+	}
+	terms := lo.Uniq(lo.Map(d.Suspects, func(s Suspect, _ int) string { return s.Term }))
+	return fmt.Sprintf("With %s corrected in full, MAPE %s.", list(terms), d.move(d.CorrectedMAPEPct))
+}
+
+// steps says which steps the suspect makes wrong, and by how much.
+func (s *Suspect) steps() string {
+	var errors []string
+	for phase := range model.Phase(model.NumPhases) {
+		pct, occurs := s.ErrorPct[phase.String()]
+		if occurs && math.Abs(pct) >= 0.5 {
+			errors = append(errors, fmt.Sprintf("%s in %s steps", human.Signed(pct), phase))
+		}
+	}
+	if errors == nil {
+		return "Its errors cancel within each phase."
+	}
+	return "It causes an error of " + list(errors) + "."
+}
+
+func (d *Diagnosis) termSection() report.Section {
+	columns := []report.Column[Term]{
+		report.Text("", "term", func(t Term) string { return t.Term }),
+		report.Number("", "share of time", human.Percent, func(t Term) float64 { return t.SharePct }),
+		report.Number("", "corrected", human.Percent, func(t Term) float64 { return t.CorrectedSharePct }),
+		report.Text("", "smallest fault that would show", func(t Term) string {
+			switch {
+			case t.ResolutionPct.Known:
+				return fmt.Sprintf("%g%%", t.ResolutionPct.Value)
+			case d.suspects(t.Term):
+				return ""
+			}
+			return "not checked by these logs"
+		}),
+	}
+	if len(d.Suspects) == 0 {
+		columns = slices.Delete(columns, 2, 3)
+	}
+	return report.Section{Table: report.NewTable(d.Terms, columns...)}
+}
+
+func (d *Diagnosis) runSection() report.Section {
+	s := report.Section{Title: "Runs", Table: report.NewTable(d.Runs,
+		report.Text("", "run", func(r RunFigures) string { return r.Name }),
+		report.Number("", "steps", human.Whole, func(r RunFigures) int { return r.Steps }),
+		report.Number("", "sampled", human.Whole, func(r RunFigures) int { return r.Sampled }),
+		report.Number("", "MAPE", human.Percent, func(r RunFigures) model.Optional[float64] { return r.MAPEPct }),
+		report.Number("", "corrected", human.Percent, func(r RunFigures) model.Optional[float64] { return r.CorrectedMAPEPct }),
+		report.Text("", "detail", func(r RunFigures) string { return string(r.Detail) }))}
+	if len(d.Runs) == 1 {
+		s.Reach = report.OnPage
+	}
+	return s
+}
+
+// plots has the error against each term's share, the suspects first; for a model with no terms,
+// against the batch.
+func (d *Diagnosis) plots() (plots []chart.Plot) {
+	terms := slices.Clone(d.Terms)
+	rank := func(t Term) int {
+		return slices.IndexFunc(append(slices.Clone(d.Suspects), Suspect{Term: t.Term}), func(s Suspect) bool { return s.Term == t.Term })
+	}
+	slices.SortStableFunc(terms, func(a, b Term) int { return cmp.Or(rank(a)-rank(b), cmp.Compare(b.SharePct, a.SharePct)) })
+	terms = slices.DeleteFunc(terms, func(t Term) bool { return t.CorrectedSharePct == 0 })
+	for i, t := range terms[:min(len(terms), maxPlots)] {
+		x := chart.Axis{Label: t.Term + "'s share of the corrected step (%)"}
+		plots = append(plots, chart.Plot{
+			Name: fmt.Sprintf("term-%d", i+1), Caption: d.caption(t.Term),
+			Chart: d.errors("Error against "+t.Term, x, func(p *point) float64 { return 100 * d.correction.term(t.Term, p) / d.correction.project(p) }),
+		})
+	}
+	for _, a := range lo.Ternary(len(terms) == 0, axes[:3], nil) {
+		plots = append(plots, chart.Plot{
+			Name: a.name, Caption: "A slope shows what the error grows with.",
+			Chart: d.errors("Error against "+a.name, chart.Axis{Label: a.name + " in the step", Log: true}, a.of),
+		})
+	}
+	return plots
+}
+
+func (d *Diagnosis) caption(term string) string {
+	switch {
+	case d.suspects(term):
+		return "A wrong term's error grows with its share. Corrected, the steps should lie level, around zero."
+	case len(d.Suspects) > 0:
+		return "Not a suspect. A slope that the correction removes only mirrors a suspect's share."
+	}
+	return "The steps of a sound term lie level, around zero."
+}
+
+func (d *Diagnosis) errors(title string, x chart.Axis, place func(*point) float64) chart.Chart {
+	points := d.evidence.points
+	dots := func(name string, color chart.Color, c correction) chart.Series {
+		s := chart.Series{Name: name, Kind: chart.Dots, Color: color}
+		for i := 0; i < len(points); i += 1 + len(points)/maxDots {
+			p := &points[i]
+			s.Points = append(s.Points, chart.Point{X: place(p), Y: 100 * (c.project(p)/p.Seconds - 1)})
+		}
+		return s
+	}
+	c := chart.Chart{Title: title, X: x, Y: chart.Axis{Label: "error (%)", Zero: true}, Series: []chart.Series{chart.Level("", 0), dots("as it is", chart.Orange, correction{})}}
+	if len(d.Suspects) > 0 {
+		c.Series = append(c.Series, dots("corrected", chart.Blue, d.correction))
+	}
+	if d.Simulated {
+		c.Note = "Simulated"
+	}
+	return c
+}
