@@ -39,7 +39,12 @@ func column(name string) func(model.Request) int {
 	case "tokens":
 		return func(r model.Request) int { return r.Tokens }
 	case "decoding":
-		return func(r model.Request) int { return lo.Ternary(r.Decoding, 1, 0) }
+		return func(r model.Request) int {
+			if r.Decoding {
+				return 1
+			}
+			return 0
+		}
 	}
 	return nil
 }
