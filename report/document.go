@@ -132,6 +132,9 @@ const PageFile = "report.html"
 // PlotFile returns the name of a plot in a report's folder.
 func PlotFile(name string) string { return "plots/" + name + ".png" }
 
+// A CreateFunc starts the file with a slash-separated name. Closing it is the caller's job.
+type CreateFunc func(name string) (io.Writer, error)
+
 // WriteFiles writes the page, the JSON, the tables' CSV files and the plots, each to what
 // create returns for its name.
 func (d *Document) WriteFiles(create CreateFunc) error {

@@ -65,7 +65,10 @@ func (c *compareCmd) Run(ctx context.Context, env *cli.Env) error {
 	var comparison *compare.Comparison
 	err := c.Output.deliver(env, func() (_ result, err error) {
 		comparison, err = c.compare(ctx, env)
-		return comparison, err
+		if err != nil {
+return nil, err
+}
+return shown{comparison.Document()}, nil
 	})
 	if err != nil || c.MaxSlowdown == nil {
 		return err

@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/samber/lo"
@@ -15,14 +14,13 @@ import (
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/suite"
-	"stepcheck/cmd/stepcheck/internal/monitor"
 	"stepcheck/parse"
-	"stepcheck/report"
+	"stepcheck/report/replay"
 )
 
 // follow replays a growing log, or every log in a folder, until ctx ends.
-func (j *replayJob) follow(ctx context.Context, run suite.Run) ([]report.OverviewRun, error) {
-	j.monitor = &monitor.Monitor{}
+func (j *replayJob) follow(ctx context.Context, run suite.Run) ([]replay.Run, error) {
+	j.monitor = &monitor{}
 	if j.Prometheus != "" {
 		server, err := j.monitor.Serve(j.Prometheus)
 		if err != nil {
@@ -37,7 +35,7 @@ func (j *replayJob) follow(ctx context.Context, run suite.Run) ([]report.Overvie
 		return j.followFolder(ctx, run)
 	}
 	summary, err := j.replay(ctx, run, "")
-	return []report.OverviewRun{{Summary: summary}}, err
+	return []replay.Run{{Summary: summary}}, err
 }
 
 const (
@@ -50,13 +48,13 @@ type followedLog struct {
 	stop    context.CancelFunc
 	missed  int           // scans in a row that did not find it
 	done    chan struct{} // closed once the rest is set
-	summary *report.Summary
+	summary *replay.Summary
 	err     error
 }
 
 // followFolder follows each log from when it appears until its last file is deleted. One that
 // cannot be replayed is a warning, so long as another can.
-func (j *replayJob) followFolder(ctx context.Context, run suite.Run) ([]report.OverviewRun, error) {
+func (j *replayJob) followFolder(ctx context.Context, run suite.Run) ([]replay.Run, error) {
 	logs := map[string]*followedLog{}
 	var scanErr error
 	for last := false; !last; {
@@ -98,7 +96,7 @@ func (j *replayJob) startFollowing(ctx context.Context, run suite.Run, path stri
 	run.Log = suite.Paths{path}
 	go func() {
 		defer close(l.done)
-		l.summary, l.err = j.replay(ctx, run, run.Name+"/")
+		l.summary, l.err = j.replay(ctx, run, run.Name)
 		if l.err != nil && !harmless(l.err) {
 			j.env.Warnf("%s is not followed: %v", run.Name, l.err)
 		}
@@ -128,45 +126,14 @@ func harmless(err error) bool {
 }
 
 // endFollowing returns the summaries, in the order of their names.
-func endFollowing(logs map[string]*followedLog) (runs []report.OverviewRun) {
+func endFollowing(logs map[string]*followedLog) (runs []replay.Run) {
 	for _, name := range slices.Sorted(maps.Keys(logs)) {
 		l := logs[name]
 		l.stop()
 		<-l.done
 		if l.err == nil {
-			runs = append(runs, report.OverviewRun{Name: name, Summary: l.summary})
+			runs = append(runs, replay.Run{Name: name, Summary: l.summary})
 		}
 	}
 	return runs
-}
-
-// showStatus shows the running figures as they change, until its result is called.
-func showStatus(env *cli.Env, m *monitor.Monitor) (stop func()) {
-	// A terminal has one line redrawn; anything else gets a new line, and less and less often.
-	const soon, seldom = 250 * time.Millisecond, time.Minute
-	erase, end, slowest := "", "\n", seldom
-	if cli.IsTerminal(env.Stderr) {
-		erase, end, slowest = "\r\x1b[K", "", soon
-	}
-	var shower sync.WaitGroup
-	ended := make(chan struct{})
-	shower.Go(func() {
-		for wait, shown := soon, ""; ; {
-			select {
-			case <-ended:
-				fmt.Fprint(env.Stderr, erase)
-				return
-			case <-time.After(wait):
-			}
-			line := m.Status()
-			if line != shown {
-				fmt.Fprint(env.Stderr, erase, line, end)
-				shown, wait = line, min(2*wait, slowest)
-			}
-		}
-	})
-	return func() {
-		close(ended)
-		shower.Wait()
-	}
 }

@@ -1,6 +1,8 @@
 package stats
 
 import (
+	"strings"
+
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/model/sample"
@@ -25,6 +27,14 @@ func (r Range) String() string {
 		return human.Count(r.Low)
 	}
 	return human.Count(r.Low) + "-" + human.Count(r.High)
+}
+
+// Of returns "8-15 requests" or "1 request", for a unit in the plural.
+func (r Range) Of(unit string) string {
+	if r.High == 1 {
+		unit = strings.TrimSuffix(unit, "s")
+	}
+	return r.String() + " " + unit
 }
 
 // Octave returns n's class among 0, 1, 2-3, 4-7, 8-15 and so on.

@@ -7,11 +7,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/samber/lo"
-
 	"stepcheck/model"
 	"stepcheck/model/human"
-	"stepcheck/report/page"
+	"stepcheck/model/stats"
+	"stepcheck/report"
 )
 
 const (
@@ -50,18 +49,10 @@ func (c *Comparison) rows() []row {
 		}
 		rows = append(rows, row{phase: phase.String(), Change: p.Change})
 		for _, s := range p.Sizes {
-			rows = append(rows, row{phase.String(), s.label(), s.Change})
+			rows = append(rows, row{phase.String(), strings.ReplaceAll(stats.Range{Low: s.Min, High: s.Max}.Of(s.Unit), ",", ""), s.Change})
 		}
 	}
 	return rows
-}
-
-// label returns "8-11 requests".
-func (s Size) label() string {
-	if s.Min == s.Max {
-		return human.Plural(s.Min, strings.TrimSuffix(s.Unit, "s"))
-	}
-	return fmt.Sprintf("%d-%d %s", s.Min, s.Max, s.Unit)
 }
 
 // clear reports whether the change is both sure and large enough to matter.
@@ -90,39 +81,39 @@ func (c *Comparison) changedSizes() []row {
 	return rows
 }
 
-func (c *Comparison) verdict() (string, page.Tone) {
+func (c *Comparison) verdict() (string, report.Tone) {
 	text, tone := c.speedVerdict()
 	sizes := c.changedSizes()
 	if len(sizes) > 0 {
 		text += fmt.Sprintf(" By size, most time is gained or lost in %s: %s.", sizes[0].name(), sizes[0].slowdown())
-		if tone == page.Good && sizes[0].SpeedS > 0 {
-			tone = page.Warn
+		if tone == report.Good && sizes[0].SpeedS > 0 {
+			tone = report.Warn
 		}
 	}
 	if c.ExpectedPct.Known {
 		text += fmt.Sprintf(" The built-in model expects %s from the change of deployment.", human.Signed(c.ExpectedPct.Value))
 	}
 	if c.Compared > 0 && c.ComparedShare < fewCompared {
-		return fmt.Sprintf("%sOnly %s of B's steps have a comparable step in A. %s", c.workloadVerdict(), human.Percent(100*c.ComparedShare), text), page.Warn
+		return fmt.Sprintf("%sOnly %s of B's steps have a comparable step in A. %s", c.workloadVerdict(), human.Percent(100*c.ComparedShare), text), report.Warn
 	}
 	return c.workloadVerdict() + text, tone
 }
 
-func (c *Comparison) speedVerdict() (string, page.Tone) {
+func (c *Comparison) speedVerdict() (string, report.Tone) {
 	pct := c.SlowdownPct.Value
 	switch {
 	case !c.SlowdownPct.Known:
-		return "Not comparable: no step of B is similar to a step of A.", page.Warn
+		return "Not comparable: no step of B is similar to a step of A.", report.Warn
 	case !c.LowPct.Known:
-		return fmt.Sprintf("On comparable steps B's time differs by %s, but they are too few for an interval.", c.slowdown()), page.Warn
+		return fmt.Sprintf("On comparable steps B's time differs by %s, but they are too few for an interval.", c.slowdown()), report.Warn
 	case math.Abs(pct) <= materialPct:
-		return fmt.Sprintf("On comparable steps B is within %d%% of A overall: %s (%s).", materialPct, c.slowdown(), c.interval()), page.Good
+		return fmt.Sprintf("On comparable steps B is within %d%% of A overall: %s (%s).", materialPct, c.slowdown(), c.interval()), report.Good
 	case !c.clear():
-		return fmt.Sprintf("On comparable steps B shows no clear change of speed overall: %s (%s).", c.slowdown(), c.interval()), page.Good
+		return fmt.Sprintf("On comparable steps B shows no clear change of speed overall: %s (%s).", c.slowdown(), c.interval()), report.Good
 	case pct > 0:
-		return fmt.Sprintf("On comparable steps B takes %s longer than A (%s).", human.Percent(pct), c.interval()), page.Bad
+		return fmt.Sprintf("On comparable steps B takes %s longer than A (%s).", human.Percent(pct), c.interval()), report.Bad
 	}
-	return fmt.Sprintf("On comparable steps B takes %s less time than A (%s).", human.Percent(-pct), c.interval()), page.Good
+	return fmt.Sprintf("On comparable steps B takes %s less time than A (%s).", human.Percent(-pct), c.interval()), report.Good
 }
 
 func (c *Comparison) workloadVerdict() string {
@@ -150,7 +141,10 @@ func signedSeconds(s float64) string {
 	if math.Abs(s) < 1e-6 {
 		return "0 s"
 	}
-	return lo.Ternary(s > 0, "+", "") + human.Seconds(s)
+	if s > 0 {
+		return "+" + human.Seconds(s)
+	}
+	return human.Seconds(s)
 }
 
 // caveats takes B's time in stalls, which no compared step counts.

@@ -1,0 +1,224 @@
+package main
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/samber/lo"
+
+	"stepcheck/cmd/internal/cli"
+	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/model/stats"
+	"stepcheck/projector"
+	"stepcheck/report/replay"
+)
+
+// A monitor shows the figures of logs that are still growing, on a terminal and to Prometheus.
+// It is safe for concurrent use.
+type monitor struct {
+	mu   sync.Mutex
+	logs []*watchedLog
+}
+
+// A watchedLog is one growing log's report.
+type watchedLog struct {
+	name string
+
+	mu      sync.Mutex
+	builder *replay.Builder
+	engines map[int]*engineTotals
+}
+
+// engineTotals count an engine's steps from the start of its log.
+type engineTotals struct {
+	scored stats.Accuracy
+	failed int
+}
+
+// Watch adds a log. Until Forget, its builder may be used only through the result.
+func (m *monitor) Watch(name string, builder *replay.Builder) *watchedLog {
+	l := &watchedLog{name: name, builder: builder, engines: map[int]*engineTotals{}}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.logs = append(m.logs, l)
+	return l
+}
+
+// Forget removes a log.
+func (m *monitor) Forget(l *watchedLog) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.logs = slices.DeleteFunc(m.logs, func(other *watchedLog) bool { return other == l })
+}
+
+// Add is [replay.Builder.Add].
+func (l *watchedLog) Add(r *projector.Result) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	t := l.engines[r.Step.Engine]
+	if t == nil {
+		t = &engineTotals{}
+		l.engines[r.Step.Engine] = t
+	}
+	if r.Scored() {
+		t.scored.Add(r.Estimate.Seconds, r.Step.Seconds)
+	} else {
+		t.failed++
+	}
+	return l.builder.Add(r)
+}
+
+// Status returns the figures so far on one line.
+func (m *monitor) Status() string {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	var all stats.Accuracy
+	for _, l := range m.logs {
+		l.mu.Lock()
+		for _, t := range l.engines {
+			all.Merge(&t.scored)
+		}
+		l.mu.Unlock()
+	}
+	f := all.Figures()
+	switch {
+	case f.Steps == 0:
+		return "waiting for steps"
+	case len(m.logs) > 1:
+		return human.Plural(len(m.logs), "log") + ", " + human.Plural(f.Steps, "step")
+	}
+	return fmt.Sprintf("%s, %s: efficiency %s, MAPE %s, bias %s", human.Plural(f.Steps, "step"),
+		human.Seconds(f.ActualS), human.Ratio(f.Efficiency), human.Percent(f.MAPEPct), human.Signed(f.BiasPct))
+}
+
+// Serve gives the logs' figures to Prometheus at [HOST:]PORT. Their reports must have a window.
+func (m *monitor) Serve(address string) (*http.Server, error) {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(m)
+	return cli.ServeMetrics(address, registry)
+}
+
+// Describe sends nothing: which series there are depends on the logs.
+func (*monitor) Describe(chan<- *prometheus.Desc) {}
+
+// Collect works the windows' figures out when they are asked for.
+func (m *monitor) Collect(out chan<- prometheus.Metric) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	var runs []replay.Run
+	onlyEngine := map[string]int{}
+	for _, l := range m.logs {
+		l.mu.Lock()
+		for engine, t := range l.engines {
+			metricSeries{out, l.name, strconv.Itoa(engine)}.counters(t)
+			onlyEngine[l.name] = engine
+		}
+		summary := l.builder.Window()
+		if summary != nil {
+			runs = append(runs, replay.Run{Name: l.name, Summary: summary})
+		}
+		l.mu.Unlock()
+	}
+	for _, run := range replay.NewOverview(runs).Runs {
+		engines, whole := run.Engines, ""
+		if len(engines) == 0 {
+			engines = []replay.EngineFigures{{Engine: onlyEngine[run.Name], Figures: &run.Figures, Serving: run.Serving}}
+			whole = strconv.Itoa(onlyEngine[run.Name])
+		}
+		for _, e := range engines {
+			metricSeries{out, run.Name, strconv.Itoa(e.Engine)}.gauges(e)
+		}
+		byEngine := lo.GroupBy(run.Findings, func(f replay.Finding) string {
+			if f.Engine.Known {
+				return strconv.Itoa(f.Engine.Value)
+			}
+			return whole
+		})
+		for engine, findings := range byEngine {
+			metricSeries{out, run.Name, engine}.findings(findings)
+		}
+	}
+}
+
+// A metricSeries sends the metrics of one engine.
+type metricSeries struct {
+	out         chan<- prometheus.Metric
+	log, engine string
+}
+
+func (s metricSeries) send(name, help string, value float64, more prometheus.Labels) {
+	kind := prometheus.GaugeValue
+	if strings.HasSuffix(name, "_total") {
+		kind = prometheus.CounterValue
+	}
+	labels := lo.Assign(more, prometheus.Labels{"log": strings.ToValidUTF8(s.log, "?"), "engine": s.engine})
+	s.out <- prometheus.MustNewConstMetric(prometheus.NewDesc("stepcheck_"+name, help, nil, labels), kind, value)
+}
+
+func (s metricSeries) counters(t *engineTotals) {
+	f := t.scored.Figures()
+	s.send("steps_total", "Steps read.", float64(f.Steps+t.failed), nil)
+	s.send("failed_projections_total", "Steps whose projection failed.", float64(t.failed), nil)
+	s.send("actual_seconds_total", "Measured time of the scored steps.", f.ActualS, nil)
+	s.send("projected_seconds_total", "Projected time of the scored steps.", f.ProjectedS, nil)
+}
+
+func (s metricSeries) gauges(e replay.EngineFigures) {
+	if e.Figures != nil {
+		s.send("efficiency", "Projected over actual time of the steps in the window.", e.Efficiency, nil)
+		s.send("mape_ratio", "Mean size of a step's error in the window.", e.MAPEPct/100, nil)
+	}
+	latency := func(name string, ms model.Optional[replay.Distribution]) {
+		if ms.Known {
+			s.send(strings.ToLower(name)+"_p50_seconds", "Median "+name+" in the window.", ms.Value.P50/1e3, nil)
+			s.send(strings.ToLower(name)+"_p99_seconds", "99th percentile of "+name+" in the window.", ms.Value.P99/1e3, nil)
+		}
+	}
+	latency("ITL", e.Serving.TokenGapMS)
+	latency("TTFT", e.Serving.TTFTMS)
+}
+
+func (s metricSeries) findings(all []replay.Finding) {
+	for kind, findings := range lo.GroupBy(all, func(f replay.Finding) string { return f.Kind }) {
+		seconds := lo.SumBy(findings, func(f replay.Finding) float64 { return f.Seconds })
+		s.send("finding_seconds", "Time in the window that a kind of finding accounts for.", seconds, prometheus.Labels{"kind": kind})
+	}
+}
+
+// showStatus shows the running figures as they change, until its result is called.
+func showStatus(env *cli.Env, m *monitor) (stop func()) {
+	// A terminal has one line redrawn; anything else gets a new line, and less and less often.
+	const soon, seldom = 250 * time.Millisecond, time.Minute
+	erase, end, slowest := "", "\n", seldom
+	if cli.IsTerminal(env.Stderr) {
+		erase, end, slowest = "\r\x1b[K", "", soon
+	}
+	var shower sync.WaitGroup
+	ended := make(chan struct{})
+	shower.Go(func() {
+		for wait, shown := soon, ""; ; {
+			select {
+			case <-ended:
+				fmt.Fprint(env.Stderr, erase)
+				return
+			case <-time.After(wait):
+			}
+			line := m.Status()
+			if line != shown {
+				fmt.Fprint(env.Stderr, erase, line, end)
+				shown, wait = line, min(2*wait, slowest)
+			}
+		}
+	})
+	return func() {
+		close(ended)
+		shower.Wait()
+	}
+}

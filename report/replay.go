@@ -1,0 +1,240 @@
+package report
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/requests"
+	"stepcheck/report/replay"
+)
+
+// What a program needs to summarise a replay. Package replay documents them.
+type (
+	Options = replay.Options
+	Builder = replay.Builder
+	Summary = replay.Summary
+)
+
+// New starts the summary of a replay.
+func New(options Options) (*Builder, error) { return replay.New(options) }
+
+// OfReplay says what a replay found.
+func OfReplay(s *Summary) *Document {
+	d := &Document{
+		Title: filepath.Base(s.Log), Subtitle: scoredAgainst(s), Simulated: s.Simulated,
+		Facts:   []Fact{{"log", s.Log}, {"deployment", s.Described}, {"projector", s.Projector}, {"steps", stepCounts(s)}},
+		Notes:   slices.Clone(s.Notes),
+		Next:    actions(s.Findings),
+		Figures: headlines(s),
+		Data:    s, DataFile: summaryFile,
+	}
+	d.Verdict, d.Tone = replayVerdict(s)
+	if s.Diagnose != "" {
+		d.Next = lo.Union([]Action{action(s.Diagnose)}, d.Next)
+	}
+	for _, failure := range s.Failures {
+		d.Notes = append(d.Notes, failure.String())
+	}
+	slowest, worst := slowestSection(s), worstSection(s)
+	if s.Latency.Arrivals[string(replay.FromClient)] > 0 {
+		slowest.Reach, worst.Reach = Everywhere, OnPage
+	}
+	d.Sections = []Section{
+		{Plots: s.Plots.Course},
+		findingsSection(s.Findings, s.Log),
+		latencySection(s), {Facts: servingFacts(s)}, slowest,
+		phaseSection(s), engineSection(s), worst,
+		{Plots: s.Plots.Errors},
+		sizeSection(s), workSection(s), termSection(s), summarySection(s),
+	}
+	return d
+}
+
+const summaryFile = "summary.json"
+
+func scoredAgainst(s *Summary) string {
+	return strings.Join(lo.Compact([]string{s.Described, s.Projector}), "; projector: ")
+}
+
+// stepCounts says how the log was read, and what was left out of the figures.
+func stepCounts(s *Summary) string {
+	return fmt.Sprintf("%s scored, %s idle, %s skipped, %s failed; format %s, clock %s, detail %s",
+		human.Count(s.Steps), human.Count(s.Idle), human.Count(s.Skipped), human.Count(s.Failed), s.Format, s.Clock, s.Detail)
+}
+
+// replayVerdict names the finding that matters most, and says how the projection fared.
+func replayVerdict(s *Summary) (string, Tone) {
+	text := fmt.Sprintf("The steps took %s against a projection of %s, and a step's projection is off by %s on average.",
+		human.Seconds(s.ActualS), human.Seconds(s.ProjectedS), human.Percent(s.MAPEPct))
+	main := lo.FirstOrEmpty(byUrgency(s.Findings))
+	switch {
+	case main.Kind == "impossible":
+		return main.Message, Bad
+	case s.Failed > 0:
+		return text + " Some projections failed.", Bad
+	case main.Kind != "":
+		return main.Message + " " + text, Warn
+	case s.MAPEPct < replay.GoodMAPE:
+		return "No finding calls for action. " + text, Good
+	}
+	return text, ""
+}
+
+// byUrgency puts the findings that make the others doubtful or explain them first, then
+// those about the server, and last those about the projector.
+func byUrgency(findings []replay.Finding) []replay.Finding {
+	rank := map[string]int{"impossible": -2, "kv_full": -1, "timer": 1, "shape": 2, "extrapolation": 2}
+	return slices.SortedStableFunc(slices.Values(findings), func(a, b replay.Finding) int { return rank[a.Kind] - rank[b.Kind] })
+}
+
+// actions returns the advice of the findings that matter most.
+func actions(findings []replay.Finding) []Action {
+	const most = 2
+	sameAdvice := map[string]string{"lockstep": "interference"} // both ask for a smaller budget
+	kinds := lo.UniqBy(byUrgency(findings), func(f replay.Finding) string { return cmp.Or(sameAdvice[f.Kind], f.Kind) })
+	return lo.Map(lo.Slice(kinds, 0, most), func(f replay.Finding, _ int) Action { return action(f.Advice) })
+}
+
+func action(advice string) Action {
+	text, command, _ := strings.Cut(advice, "\n")
+	return Action{text, command}
+}
+
+// place returns a position without the file's name, if that is the log's.
+func place(p model.Position, log string) string {
+	if p.File == log {
+		p.File = ""
+	}
+	return p.String()
+}
+
+func findingsSection(findings []replay.Finding, log string) Section {
+	s := Section{Title: "Findings, by the time they account for", Most: 5, Empty: "No findings."}
+	for _, f := range findings {
+		places := lo.Map(f.Lines, func(p model.Position, _ int) string { return place(p, log) })
+		s.Items = append(s.Items, Item{
+			Label: f.Kind, Aside: human.Seconds(f.Seconds), Text: f.Message, Details: f.Evidence, Places: lo.Compact(places), Action: action(f.Advice),
+		})
+	}
+	return s
+}
+
+func headlines(s *Summary) []Figure {
+	v := s.Serving
+	return []Figure{
+		{"p99 ITL", human.Millis(p99(v.TokenGapMS)), "p50 " + human.Millis(p50(v.TokenGapMS))},
+		{"p99 TTFT", human.Millis(p99(v.TTFTMS)), "p50 " + human.Millis(p50(v.TTFTMS))},
+		{"Decode tokens/s", human.Number(v.DecodeTokensPerS), "prefill " + human.Number(v.PrefillTokensPerS)},
+		{"Requests a step", human.Number(v.BatchSize.Mean), "most " + human.Whole(v.BatchSize.Max)},
+		{"Efficiency", human.Ratio(s.Efficiency), "projected / actual"},
+		{"MAPE", human.Percent(s.MAPEPct), fmt.Sprintf("bias %s, %s", human.Signed(s.BiasPct), human.Plural(s.Steps, "step"))},
+	}
+}
+
+// servingFacts returns the serving figures and the time's breakdown as phrases.
+func servingFacts(s *Summary) (facts []Fact) {
+	add := func(known bool, name, format string, args ...any) {
+		if known {
+			facts = append(facts, Fact{name, fmt.Sprintf(format, args...)})
+		}
+	}
+	v, w, drafts := s.Serving, s.Work[replay.AllPhases], s.Serving.Speculation.Value
+	add(true, "throughput", "%s prefill and %s decode tokens a second", human.Number(v.PrefillTokensPerS), human.Number(v.DecodeTokensPerS))
+	add(true, "batch", "%s", countPhrase(v.BatchSize, "requests a step"))
+	add(v.Speculation.Known, "speculation", "%s of draft tokens accepted: %s tokens a decode, %s accepted tokens a second",
+		human.Percent(drafts.AcceptancePct), human.Number(drafts.TokensPerDraft), human.Number(drafts.AcceptedTokensPerS))
+	add(v.TokenBudget.Known, "budget", "%s of steps hold the full %s tokens%s", human.Percent(v.AtBudgetPct.Value), human.Count(v.TokenBudget.Value),
+		ifKnown(v.CapacityPerS, ", and run at %s tokens a second"))
+	add(v.Queue.Known, "queue", "%s", countPhrase(v.Queue.Value, "requests waiting"))
+	add(w.Operators.Known, "operators", "%s", shares(operatorTerms(w.Operators.Value), w.Operators.Value.Total()))
+	add(s.Terms != nil, "terms", "%s", shares(ownTerms(s), s.ProjectedS))
+	add(w.TFLOPS.Known, "achieved", "%s TFLOP/s%s and %s GB/s%s a device", human.Number(w.TFLOPS.Value), ifKnown(w.ComputePct, " (%s%% of peak)"),
+		human.Number(w.BandwidthGBs.Value), ifKnown(w.BandwidthPct, " (%s%% of peak)"))
+	return facts
+}
+
+func ifKnown(v model.Optional[float64], format string) string {
+	if !v.Known {
+		return ""
+	}
+	return fmt.Sprintf(format, human.Number(v.Value))
+}
+
+func countPhrase(d replay.Distribution, unit string) string {
+	return fmt.Sprintf("%s %s on average; p50 %s, p99 %s, most %s", human.Number(d.Mean), unit, human.Whole(d.P50), human.Whole(d.P99), human.Whole(d.Max))
+}
+
+// A term is a named part of some time.
+type term struct {
+	name    string
+	seconds float64
+}
+
+func operatorTerms(o replay.Operators) []term {
+	return []term{{"linear", o.Linear}, {"attention", o.Attention}, {"head", o.Head}, {"communication", o.Communication}, {"overhead", o.Overhead}}
+}
+
+func ownTerms(s *Summary) (terms []term) {
+	all := s.Terms[replay.AllPhases]
+	for _, name := range slices.Sorted(maps.Keys(all)) {
+		terms = append(terms, term{name, all[name]})
+	}
+	return terms
+}
+
+// shares returns "gemm 71.2%, kv_read 28.8%".
+func shares(terms []term, total float64) string {
+	return strings.Join(lo.Map(terms, func(t term, _ int) string { return t.name + " " + human.Percent(100*t.seconds/total) }), ", ")
+}
+
+// latencyNote says what made the slowest hundredth of the ITLs and of the TTFTs, and what the latencies include.
+func latencyNote(s *Summary) (note string) {
+	const leastPct = 5
+	words := map[string]string{
+		"decode": "slow decode steps", "others_prefill": "other requests' prefills", "preemption": "preemptions",
+		"queueing": "queueing", "prefill": "their own prefill",
+	}
+	if s.Has("lockstep") {
+		words["decode"] = "decode steps, which wait for other engines"
+	}
+	tail := func(name string, pct map[string]float64) string {
+		large := slices.DeleteFunc(slices.Sorted(maps.Keys(pct)), func(part string) bool { return pct[part] < leastPct })
+		if len(large) == 0 {
+			return ""
+		}
+		slices.SortStableFunc(large, func(a, b string) int { return cmp.Compare(pct[b], pct[a]) })
+		phrases := lo.Map(large, func(part string, _ int) string { return fmt.Sprintf("%s (%.0f%%)", words[part], pct[part]) })
+		return fmt.Sprintf("The slowest 1%% of %s come from %s. ", name, strings.Join(phrases, ", "))
+	}
+	return tail("ITLs", s.Latency.ITLTailPct) + tail("TTFTs", s.Latency.TTFTTailPct) + latencyBasis(s.Latency)
+}
+
+func latencyBasis(l replay.Latency) string {
+	if l.Requests == 0 {
+		return "TTFT and E2EL need a log with request ids."
+	}
+	text := human.Plural(l.Requests, "request")
+	if l.CutAtStart+l.CutAtEnd > 0 {
+		text += fmt.Sprintf(" (%s began before the log, %s outlasted it)", human.Count(l.CutAtStart), human.Count(l.CutAtEnd))
+	}
+	words := map[requests.Evidence]string{
+		replay.FromClient: "queueing is the client's time less the steps'", requests.Recorded: "arrivals are the server's",
+		requests.Queue: "arrivals are inferred from the queue's length", requests.FirstStep: "the log shows no queueing, so TTFT and E2EL leave it out",
+	}
+	for _, from := range slices.Sorted(maps.Keys(l.Arrivals)) {
+		text += "; "
+		if len(l.Arrivals) > 1 {
+			text += "for " + human.Count(l.Arrivals[from]) + ", "
+		}
+		text += words[requests.Evidence(from)]
+	}
+	return text + "."
+}

@@ -1,0 +1,258 @@
+package replay
+
+import (
+	"slices"
+	"sort"
+
+	"stepcheck/model"
+	"stepcheck/model/stats"
+)
+
+// kvFullShare is the share of the KV cache from which it counts as full: the rest is too little for a prompt.
+const kvFullShare = 0.97
+
+// An engine is one stream of steps. All but Phases, Speed and Waits count unscored steps too.
+type engine struct {
+	Number   int
+	Phases   [model.NumPhases]stats.Accuracy
+	Timeline timeline
+	Latency  latencies
+	Speed    speed
+	Waits    waits
+
+	Seconds                     stats.Sum
+	PrefillTokens, DecodeTokens int
+	Decodes                     int          // requests, summed over the steps
+	Requests                    stats.Sketch // a step
+	Queue                       stats.Sketch // a step, where known
+	Preemptions                 int          // that the log states
+
+	Drafts, DraftTokens, AcceptedTokens int // of the speculative decodes whose outcome is known
+
+	earlier, last step // the two latest steps
+}
+
+func (e *engine) add(s *entry, maxRequests int) {
+	totals := &s.Service.Totals
+	e.Seconds.Add(s.Actual)
+	e.PrefillTokens += totals.PrefillTokens
+	e.DecodeTokens += totals.DecodeTokens
+	e.Decodes += totals.Decodes
+	e.Preemptions += s.Preemptions
+	e.Drafts += s.Service.Drafts
+	e.DraftTokens += s.Service.DraftTokens
+	e.AcceptedTokens += s.Service.AcceptedTokens
+	e.Requests.Add(float64(s.Requests), 1)
+	if s.Queue.Known {
+		e.Queue.Add(float64(s.Queue.Value), 1)
+	}
+	e.Latency.addStep(s)
+	e.Timeline.period(&s.step).add(s, maxRequests)
+	if s.Projected > 0 {
+		e.Speed.add(s)
+		e.Waits.add(s)
+	}
+	e.earlier, e.last = e.last, s.step
+}
+
+func (w *period) add(s *entry, maxRequests int) {
+	w.Steps++
+	w.Seconds += s.Actual
+	w.Requests += s.Requests
+	w.Last, w.End = s.Source, s.Service.End
+	w.Peak.merge(peak{Tokens: s.Tokens, Steps: 1, Seconds: s.Actual, prefillTokens: s.Service.Totals.PrefillTokens})
+	w.addPressure(s, maxRequests)
+	for _, itl := range s.Service.ITLs {
+		w.ITLs += itl.Count
+		w.ITLSeconds += itl.Seconds * float64(itl.Count)
+		w.LongestITL = max(w.LongestITL, itl.Seconds)
+	}
+	if s.Logged.Known {
+		w.Wall.Merge(wallSpan{Known: true, From: s.Logged.Value, To: s.Logged.Value + s.Actual})
+	}
+	if s.Projected > 0 {
+		w.Scored.add(&s.step)
+	}
+}
+
+// addPressure counts the signs that the engine had more work than it could take.
+func (w *period) addPressure(s *entry, maxRequests int) {
+	if s.Queue.Known {
+		w.QueueSteps++
+		w.Queue += s.Queue.Value
+	}
+	atLimit := maxRequests > 0 && s.Requests >= maxRequests
+	if atLimit {
+		w.AtLimit += s.Actual
+	}
+	if atLimit || s.Queue.Or(0) > 0 {
+		w.Queued += s.Actual
+	}
+	if s.KVUsage.Or(0) >= kvFullShare {
+		w.KVFull += s.Actual
+	}
+}
+
+const (
+	mostPeriods = 512
+	firstWidth  = 1.0 / 1024 // seconds
+)
+
+// A timeline cuts an engine's step time into periods of equal width, which merge in pairs
+// as the run grows. Idle time does not widen them, since most logs do not tell it.
+type timeline struct {
+	Periods []period // in order; none is empty
+	width   float64
+	end     float64 // of the last period
+}
+
+// A period sums the steps that start in a stretch of time.
+type period struct {
+	At          float64 // the engine's step time before it
+	Start, End  float64 // on the run's clock
+	First, Last model.Position
+	Wall        wallSpan
+	Steps       int
+	Seconds     float64
+	Requests    int     // summed over the steps
+	QueueSteps  int     // steps whose queue is known
+	Queue       int     // summed over those
+	Queued      float64 // seconds with requests waiting, or with as many running as may
+	AtLimit     float64 // seconds with as many running as may
+	KVFull      float64 // seconds with the KV cache nearly full
+	ITLs        int
+	ITLSeconds  float64 // their sum
+	LongestITL  float64
+	Peak        peak
+	Scored      cell
+}
+
+// period returns the period that s belongs in.
+func (t *timeline) period(s *step) *period {
+	if s.At < t.end {
+		return &t.Periods[len(t.Periods)-1]
+	}
+	t.Periods = append(t.Periods, period{At: s.At, Start: s.Start, First: s.Source})
+	t.width = max(t.width, firstWidth)
+	for s.At >= t.width*mostPeriods {
+		t.width *= 2
+		t.Periods = regroup(t.Periods, t.width)
+	}
+	t.end = float64(int(s.At/t.width)+1) * t.width
+	return &t.Periods[len(t.Periods)-1]
+}
+
+// regroup merges, in place, the periods that start in the same multiple of width.
+func regroup(periods []period, width float64) []period {
+	merged := periods[:1]
+	for _, w := range periods[1:] {
+		last := &merged[len(merged)-1]
+		if int(last.At/width) == int(w.At/width) {
+			last.Merge(w)
+		} else {
+			merged = append(merged, w)
+		}
+	}
+	return merged
+}
+
+// Coarse returns the timeline in at most n periods.
+func (t *timeline) Coarse(n int) []period {
+	width := t.width
+	for t.end > width*float64(n) {
+		width += t.width
+	}
+	return regroup(slices.Clone(t.Periods), width)
+}
+
+// Whole returns the timeline as one period.
+func (t *timeline) Whole() period { return merged(t.Periods) }
+
+// merged returns consecutive periods as one.
+func merged(periods []period) period {
+	var whole period
+	for _, w := range periods {
+		whole.Merge(w)
+	}
+	return whole
+}
+
+// Merge adds a later period.
+func (w *period) Merge(later period) {
+	if w.Steps == 0 {
+		w.At, w.Start, w.First = later.At, later.Start, later.First
+	}
+	w.Last, w.End = later.Last, later.End
+	w.Wall.Merge(later.Wall)
+	w.Steps += later.Steps
+	w.Seconds += later.Seconds
+	w.Requests += later.Requests
+	w.QueueSteps += later.QueueSteps
+	w.Queue += later.Queue
+	w.Queued += later.Queued
+	w.AtLimit += later.AtLimit
+	w.KVFull += later.KVFull
+	w.ITLs += later.ITLs
+	w.ITLSeconds += later.ITLSeconds
+	w.LongestITL = max(w.LongestITL, later.LongestITL)
+	w.Peak.merge(later.Peak)
+	w.Scored.Merge(later.Scored)
+}
+
+// Clock returns the time on the run's clock at which the engine had run for that long.
+func (t *timeline) Clock(at float64) float64 {
+	w := t.Periods[max(sort.Search(len(t.Periods), func(i int) bool { return t.Periods[i].At > at })-1, 0)]
+	return w.Start + (w.End-w.Start)*min((at-w.At)/w.Seconds, 1)
+}
+
+// MeanRequests returns the mean batch size.
+func (w period) MeanRequests() float64 { return float64(w.Requests) / float64(w.Steps) }
+
+// MeanQueue returns the mean number of waiting requests, or NaN if it is unknown.
+func (w period) MeanQueue() float64 { return float64(w.Queue) / float64(w.QueueSteps) }
+
+// Full returns the period's steps that hold exactly the budget.
+func (w period) Full(budget int) peak {
+	if w.Peak.Tokens != budget {
+		return peak{}
+	}
+	return w.Peak
+}
+
+// A peak is the steps that hold the most tokens. Keeping it for every period lets the
+// token budget be found after the fact.
+type peak struct {
+	Tokens  int // in each
+	Steps   int
+	Seconds float64
+
+	prefillTokens int  // in the first
+	varied        bool // others have another split into prefill and decode
+}
+
+func (p *peak) merge(other peak) {
+	switch {
+	case other.Tokens > p.Tokens:
+		*p = other
+	case other.Tokens == p.Tokens:
+		p.Steps += other.Steps
+		p.Seconds += other.Seconds
+		p.varied = p.varied || other.varied || other.prefillTokens != p.prefillTokens
+	}
+}
+
+// A wallSpan is a stretch of time on the log's clock.
+type wallSpan struct {
+	Known    bool
+	From, To float64
+}
+
+// Merge widens w to hold other.
+func (w *wallSpan) Merge(other wallSpan) {
+	switch {
+	case !w.Known:
+		*w = other
+	case other.Known:
+		w.From, w.To = min(w.From, other.From), max(w.To, other.To)
+	}
+}

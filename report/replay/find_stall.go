@@ -1,0 +1,221 @@
+package replay
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/model/stats"
+)
+
+const (
+	stallRatio   = 2     // a stall takes at least this many times as long as its peers,
+	stallSpread  = 3     // lies this many of their interquartile ranges above them,
+	stallExcess  = 0.002 // and loses at least this many seconds
+	noticedPause = 0.1   // seconds
+	leastPeers   = 8
+	warmupSteps  = 32 // a stall among a run's first steps is a warm-up
+)
+
+// An outlier is a step far over its peers.
+type outlier struct {
+	*step
+	expected float64 // seconds, by its peers
+}
+
+func (o outlier) excess() float64 { return o.Actual - o.expected }
+
+// stalls returns the single steps that are far over their peers, and their findings.
+func stalls(r inquiry, shifted bool, slow spells) ([]outlier, []Finding) {
+	// With a shifted timer, it is no stall if a step takes over time from the prefill after
+	// it, or if a prefill keeps the time that its peers lose.
+	explained := 0.0
+	if shifted {
+		explained = 3 * r.BeforePrefill.Excess.Quantile(0.75)
+	}
+	byTimer := func(o outlier) bool { return o.excess() < explained }
+	var early, late []outlier
+	partial := false
+	for kind := range r.Peers {
+		for class := range r.Peers[kind] {
+			plain, beforePrefill := outliers(&r.Peers[kind], class)
+			beforePrefill = slices.DeleteFunc(beforePrefill, byTimer)
+			if stepKind(kind) == withPrefill {
+				plain = slices.DeleteFunc(plain, byTimer)
+			}
+			partial = partial || len(plain) == topSize || len(beforePrefill) == topSize
+			for _, o := range append(plain, beforePrefill...) {
+				o.expected *= slow.factorAt(o.step)
+				switch {
+				case o.Actual < stallRatio*o.expected:
+				case o.Iteration < warmupSteps:
+					early = append(early, o)
+				default:
+					late = append(late, o)
+				}
+			}
+		}
+	}
+	early, late = r.material(early), r.material(late)
+	return slices.Concat(early, late), append(warmup(early), stallFinding(late, partial, r.unlogged())...)
+}
+
+// material returns the outliers, or none if they neither add up to much nor made a pause that a user notices.
+func (r inquiry) material(found []outlier) []outlier {
+	noticed := slices.ContainsFunc(found, func(o outlier) bool { return o.excess() >= noticedPause })
+	if !noticed && r.small(lo.SumBy(found, outlier.excess)) {
+		return nil
+	}
+	return found
+}
+
+// outliers returns those of one class.
+func outliers(classes *[stats.Halves]peers, class int) (plain, beforePrefill []outlier) {
+	if classes[class].Ratios.Weight() == 0 {
+		return nil, nil
+	}
+	ratios := peerRatios(classes, class)
+	if ratios.Weight() < leastPeers {
+		return nil, nil
+	}
+	q := quartiles{ratios.Quantile(0.25), ratios.Quantile(0.5), ratios.Quantile(0.75)}
+	limit := max(stallRatio*q.median, q.high*math.Pow(q.high/q.low, stallSpread))
+	over := func(slowest *top) (found []outlier) {
+		for _, s := range slowest.Steps(topSize) {
+			o := outlier{s.step, s.Projected * q.median}
+			if s.Ratio() >= limit && o.excess() >= stallExcess {
+				found = append(found, o)
+			}
+		}
+		return found
+	}
+	return over(&classes[class].Slowest), over(&classes[class].SlowestBeforePrefill)
+}
+
+// peerRatios returns a class's ratios, with those of the nearest classes if it has few.
+// It looks no further than to four times or a quarter of the size.
+func peerRatios(classes *[stats.Halves]peers, class int) *stats.Sketch {
+	const reach = 4
+	var ratios stats.Sketch
+	ratios.Merge(&classes[class].Ratios)
+	for d := 1; d <= reach && ratios.Weight() < leastPeers; d++ {
+		for _, other := range []int{class - d, class + d} {
+			if other >= 0 && other < len(classes) {
+				ratios.Merge(&classes[other].Ratios)
+			}
+		}
+	}
+	return &ratios
+}
+
+// summarise sorts the outliers, longest first, and makes a finding of them that lacks only its words.
+func summarise(kind string, found []outlier) Finding {
+	slices.SortStableFunc(found, func(a, b outlier) int { return cmp.Compare(b.excess(), a.excess()) })
+	f := Finding{Kind: kind}
+	for i, o := range found {
+		f.Seconds += o.excess()
+		if i < shownSteps {
+			f.Lines = append(f.Lines, o.Source)
+			f.Evidence = append(f.Evidence, fmt.Sprintf("%s took %s where similar steps take %s.", describeStep(o.step), human.Seconds(o.Actual), human.Seconds(o.expected)))
+		}
+	}
+	return f
+}
+
+func warmup(found []outlier) []Finding {
+	if len(found) == 0 {
+		return nil
+	}
+	f := summarise("warmup", found)
+	last := slices.MaxFunc(found, func(a, b outlier) int { return a.Iteration - b.Iteration })
+	f.Message = fmt.Sprintf("%s at the start took %s more than similar steps did later.", human.Plural(len(found), "step"), human.Seconds(f.Seconds))
+	f.Advice = fmt.Sprintf("First steps pay for compiling and for filling caches. Leave them out with --warmup %d.", last.Iteration+1)
+	return []Finding{f}
+}
+
+// stallFinding reports outliers after the start; partial says that there may be more than were kept.
+func stallFinding(found []outlier, partial bool, unlogged int) []Finding {
+	if len(found) == 0 {
+		return nil
+	}
+	f := summarise("stall", found)
+	count := human.Plural(len(found), "step")
+	if partial {
+		count = "At least " + count
+	}
+	f.Message = fmt.Sprintf("%s took over twice as long as similar steps; the worst took %s in place of %s.",
+		count, human.Seconds(found[0].Actual), human.Seconds(found[0].expected))
+	f.Advice = "Read the server's log around these lines for compilation, graph capture, preemption or garbage " +
+		"collection, and check what else ran on the host."
+	if unlogged > 0 {
+		f.Message += fmt.Sprintf(" They may be waits for the prefills of the %s that the log lacks.", human.Plural(unlogged, "engine"))
+		f.Advice = "Log every engine, and the waits can be told from real stalls. " + f.Advice
+	}
+	return []Finding{f}
+}
+
+// spells are each engine's slowdowns, those that lost most first.
+type spells map[int][]spell
+
+func findSpells(r inquiry) spells {
+	const leastSlow, leastLost = 0.75, 0.25
+	leastExcess := 0.15
+	if r.unlogged() > 0 { // an engine's batch is padded to that of the largest that it steps with
+		leastExcess = 0.22
+	}
+	found := spells{}
+	for _, e := range r.Engines {
+		long := lo.Filter(e.Speed.Found, func(s spell, _ int) bool {
+			lasts := s.Steps >= 100 || s.Steps >= 30 && s.Usual >= 5
+			return lasts && float64(s.SlowSteps) >= leastSlow*float64(s.Steps) && s.Excess() >= leastExcess && s.Lost() >= leastLost
+		})
+		slices.SortFunc(long, func(a, b spell) int { return cmp.Compare(b.Lost(), a.Lost()) })
+		found[e.Number] = long
+	}
+	return found
+}
+
+// factorAt returns how many times their usual time steps took around s, which is 1 outside a spell.
+func (all spells) factorAt(s *step) float64 {
+	for _, spell := range all[s.Engine] {
+		if s.At >= spell.From && s.At < spell.To {
+			return spell.Factor()
+		}
+	}
+	return 1
+}
+
+// slowdown reports an engine's spells of slow steps.
+func slowdown(r inquiry, e *engine, found []spell) []Finding {
+	if len(found) == 0 {
+		return nil
+	}
+	worst := found[0]
+	when := fmt.Sprintf("for %s, from %s into the run", human.Seconds(worst.End-worst.Start), human.Seconds(worst.Start))
+	if e.Seconds.Value()-worst.To < (worst.To-worst.From)/20 {
+		when = fmt.Sprintf("for the last %s", human.Seconds(worst.End-worst.Start))
+	}
+	f := Finding{
+		Kind: "slowdown", Seconds: lo.SumBy(found, spell.Lost),
+		Message: fmt.Sprintf("Steps were %s slower than usual for their size %s.", percent(worst.Factor()-1), when),
+		Lines:   []model.Position{worst.First, worst.Last},
+		Advice: "The batches do not explain it. Check what else used the GPUs or the host then, and whether the GPUs " +
+			"throttled: record their telemetry and pass it with --telemetry.",
+	}
+	if len(found) > 1 {
+		f.Message += fmt.Sprintf(" It is the worst of %d such spells.", len(found))
+	}
+	for _, s := range lo.Slice(found, 0, shownSteps) {
+		f.Evidence = append(f.Evidence, fmt.Sprintf("From %s to %s, %s took %s where similar steps take %s.",
+			human.Seconds(s.Start), human.Seconds(s.End), human.Plural(s.Steps, "step"), human.Seconds(s.Usual+s.Lost()), human.Seconds(s.Usual)))
+	}
+	if r.Telemetry != nil {
+		cite(&f, readingsOf(r.Telemetry, e, 0, worst.From), readingsOf(r.Telemetry, e, worst.From, worst.To))
+	}
+	return []Finding{f}
+}

@@ -1,0 +1,193 @@
+package replay
+
+import (
+	"fmt"
+	"iter"
+	"math"
+	"slices"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/model/stats"
+)
+
+// An Overview sets several runs side by side. Make one with [NewOverview].
+type Overview struct {
+	Schema string `json:"schema"`
+	Runs   []Run  `json:"runs"`
+}
+
+// A Run is a summary under a short name, which is also that of the folder with its own report.
+type Run struct {
+	Name string `json:"name"`
+	*Summary
+}
+
+// NewOverview returns the overview of runs, in that order. Runs of one deployment are taken for
+// a fleet: one that is slower than the others gains a "slow_engine" finding.
+func NewOverview(runs []Run) *Overview {
+	for _, fleet := range lo.GroupBy(runs, fleetOf) {
+		if len(fleet) > 1 {
+			findSlowRuns(fleet)
+		}
+	}
+	return &Overview{Schema: "stepcheck.overview/1", Runs: runs}
+}
+
+// fleetOf returns what runs share if their similar steps should take the same time. The scheduler's
+// limits only decide which steps there are, and two starts of one server may get caches of different sizes.
+func fleetOf(r Run) string {
+	d := r.Deployment
+	d.TokenBudget, d.MaxRequests, d.MaxModelLen, d.NumGPUBlocks, d.MemoryShare = 0, 0, 0, 0, 0
+	return fmt.Sprint(d, r.Described, r.Projector, r.Clock, r.Detail)
+}
+
+func findSlowRuns(runs []Run) {
+	var fleet []member
+	var owners []*Summary
+	for _, r := range runs {
+		for _, m := range r.fleet {
+			fleet, owners = append(fleet, m), append(owners, r.Summary)
+		}
+	}
+	for i, f := range slowMembers(fleet) {
+		s := owners[i]
+		s.Findings = slices.DeleteFunc(s.Findings, func(old Finding) bool {
+			return old.Engine == f.Engine && (old.Kind == f.Kind || old.Kind == "shape") // the model is not what is off
+		})
+		s.Findings = append(s.Findings, f)
+		slices.SortStableFunc(s.Findings, mostSeconds)
+	}
+}
+
+// A member is one engine of a fleet.
+type member struct {
+	engine model.Optional[int] // missing if it is its run's only one
+	first  model.Position
+	groups map[groupKey]groupSums // those with enough steps to judge
+}
+
+func (t *tally) members() (fleet []member) {
+	const leastInGroup = 5
+	for _, e := range t.Engines {
+		m := member{first: e.Timeline.Periods[0].First, groups: map[groupKey]groupSums{}}
+		if len(t.Engines) > 1 {
+			m.engine = model.Some(e.Number)
+		}
+		for key, g := range e.Speed.Groups {
+			if g.Steps >= leastInGroup {
+				m.groups[key] = g.groupSums
+			}
+		}
+		fleet = append(fleet, m)
+	}
+	return fleet
+}
+
+func slowEngines(r inquiry) (findings []Finding) {
+	for _, f := range slowMembers(r.members()) {
+		findings = append(findings, f)
+	}
+	return findings
+}
+
+// slowMembers yields a finding for each engine that is slower than the rest of its fleet on
+// similar steps, with its index. The engines must share a deployment and a projector.
+func slowMembers(fleet []member) iter.Seq2[int, Finding] {
+	const leastSlower, spreads = 0.05, 3
+	ratios := map[groupKey][]float64{}
+	for _, m := range fleet {
+		for key, g := range m.groups {
+			ratios[key] = append(ratios[key], g.Ratio())
+		}
+	}
+	paces := lo.Map(fleet, func(m member, _ int) pace { return paceOf(m, ratios) })
+	known := lo.FilterMap(paces, func(p pace, _ int) (float64, bool) { return math.Abs(p.slower), p.judged() })
+	return func(yield func(int, Finding) bool) {
+		for i, p := range paces {
+			// In a small fleet, a slow engine moves the median that the others are judged by.
+			if !p.judged() || p.slower < leastSlower || len(known) > 4 && p.slower < spreads*quartilesOf(known).median {
+				continue
+			}
+			if !yield(i, p.finding(fleet[i], len(known)-1)) {
+				return
+			}
+		}
+	}
+}
+
+// A pace is how an engine's steps compare with similar ones of other engines.
+type pace struct {
+	steps             int
+	seconds           float64
+	slower, low, high float64 // the median and the quartiles of its groups, by their time
+}
+
+func (p pace) judged() bool { return p.steps >= 100 }
+
+// paceOf takes every engine's ratios for each group.
+func paceOf(m member, ratios map[groupKey][]float64) (p pace) {
+	var factors stats.Sketch
+	for key, g := range m.groups {
+		if len(ratios[key]) < 2 {
+			continue
+		}
+		ratio := g.Ratio()
+		own := slices.Index(ratios[key], ratio)
+		others := slices.Delete(slices.Clone(ratios[key]), own, own+1)
+		factors.Add(ratio/quartilesOf(others).median, g.Seconds)
+		p.steps += g.Steps
+		p.seconds += g.Seconds
+	}
+	p.low, p.slower, p.high = factors.Quantile(0.25)-1, factors.Quantile(0.5)-1, factors.Quantile(0.75)-1
+	return p
+}
+
+func (p pace) finding(m member, others int) Finding {
+	name, rest := "This run", "other"
+	if m.engine.Known {
+		name = fmt.Sprint("Engine ", m.engine.Value)
+	}
+	if others > 1 {
+		rest = fmt.Sprintf("median of the %d others", others)
+	}
+	return Finding{
+		Kind: "slow_engine", Engine: m.engine, Seconds: p.seconds * p.slower / (1 + p.slower),
+		Message: fmt.Sprintf("%s is %s slower on similar steps than the %s.", name, percent(p.slower), rest),
+		Evidence: []string{fmt.Sprintf("%s could be compared. For the middle half of their time, they are %s to %s slower.",
+			human.Plural(p.steps, "step"), human.Percent(100*p.low), human.Percent(100*p.high))},
+		Lines: []model.Position{m.first},
+		Advice: "Compare its GPUs' clocks, power limit and temperature, its links and its CPU affinity with the others'. " +
+			"Until it is mended, send it less of the load.",
+	}
+}
+
+// lockstep finds engines that wait for each other's larger batches.
+func lockstep(r inquiry) []Finding {
+	seconds := lo.SumBy(r.Engines, func(e *engine) float64 { return e.Waits.Seconds })
+	const leastShare, shownWaits = 0.05, 5 // engines are never loaded exactly alike
+	if seconds < leastShare*r.Seconds() {
+		return nil
+	}
+	most := lo.MaxBy(r.Engines, func(a, b *engine) bool { return a.Waits.Seconds > b.Waits.Seconds })
+	least := lo.MinBy(r.Engines, func(a, b *engine) bool { return a.Waits.Seconds < b.Waits.Seconds })
+	f := Finding{
+		Kind: "lockstep", Seconds: seconds,
+		Message: fmt.Sprintf("The engines step together, and wait for the one with the largest batch for %s of their time. Engine %d waits longest: %s.",
+			percent(seconds/r.Seconds()), most.Number, human.Seconds(most.Waits.Seconds)),
+		Advice: r.try("A smaller token budget shortens the prefills that the other engines wait for, and even routing makes the batches alike.",
+			"max-num-batched-tokens=512,1024"),
+	}
+	if 2*least.Waits.Seconds < most.Waits.Seconds && len(r.Engines) == 2 {
+		f.Engine = model.Some(most.Number)
+		f.Message = fmt.Sprintf("Engine %d waits for engine %d for %s of its time: engines that share experts step together, at the pace of the larger batch.",
+			most.Number, least.Number, percent(most.Waits.Seconds/most.Seconds.Value()))
+	}
+	for _, s := range most.Waits.Longest.Steps(shownWaits) {
+		f.Lines = append(f.Lines, s.Source)
+		f.Evidence = append(f.Evidence, fmt.Sprintf("%s took %s, of which %s was waiting.", describeStep(s.step), human.Seconds(s.Actual), human.Seconds(s.Score)))
+	}
+	return []Finding{f}
+}

@@ -1,0 +1,273 @@
+package replay
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/model/sample"
+	"stepcheck/report/chart"
+)
+
+// mostDots is how many steps a scatter shows, beside the outliers.
+const mostDots = 4000
+
+type plotter struct {
+	*tally
+	summary *Summary
+	steps   []step // those that scatters show
+}
+
+func plotsOf(t *tally, s *Summary, d *model.Deployment) Plots {
+	p := plotter{t, s, thin(t)}
+	errors := []chart.Plot{
+		p.projectedVsActual(), p.efficiency(), p.errorDistribution(),
+		p.errorBy("tokens", "tokens in the step", func(s *step) int { return s.Tokens }),
+		p.errorBy("context", "context: tokens cached before the step, over all its requests", func(s *step) int { return s.Context }),
+		p.heatMap(),
+	}
+	if slices.ContainsFunc(p.steps, func(s step) bool { return s.FLOPs > 0 && s.Bytes > 0 }) {
+		errors = append(errors, p.roofline(peaksOf(d)))
+	}
+	if t.Telemetry != nil {
+		errors = append(errors, p.telemetry())
+	}
+	return Plots{Course: append(p.latency(), p.load()), Errors: errors}
+}
+
+// note returns a plot's small print.
+func (p plotter) note(text string) string {
+	if p.summary.Simulated {
+		return "SIMULATED, not measured. " + text
+	}
+	return text
+}
+
+// thin returns evenly spaced steps of the sample, and the outliers.
+func thin(t *tally) []step {
+	if t.Scored <= mostDots {
+		return t.Sample
+	}
+	steps := lo.Map(t.Worst.Steps(topSize), func(s rankedStep, _ int) step { return *s.step })
+	for i := range mostDots {
+		steps = append(steps, t.Sample[i*len(t.Sample)/mostDots])
+	}
+	slices.SortFunc(steps, func(a, b step) int { return cmp.Compare(a.Iteration, b.Iteration) })
+	return slices.Compact(steps)
+}
+
+// dotsNote returns the small print of a scatter.
+func (p plotter) dotsNote() string {
+	if len(p.steps) == p.Scored {
+		return p.note("Every scored step.")
+	}
+	return p.note(fmt.Sprintf("%s of %s steps, with the outliers.", human.Count(len(p.steps)), human.Count(p.Scored)))
+}
+
+func phaseColor(phase model.Phase) chart.Color {
+	return [model.NumPhases]chart.Color{chart.Blue, chart.Orange, chart.Green}[phase]
+}
+
+// dots returns a scatter of the steps, a series for each phase.
+func (p plotter) dots(place func(*step) chart.Point) []chart.Series {
+	var series []chart.Series
+	for phase := range model.Phase(model.NumPhases) {
+		s := chart.Series{Name: phase.String(), Kind: chart.Dots, Color: phaseColor(phase)}
+		for i := range p.steps {
+			if p.steps[i].Phase == phase {
+				s.Points = append(s.Points, place(&p.steps[i]))
+			}
+		}
+		if len(s.Points) > 0 {
+			series = append(series, s)
+		}
+	}
+	return series
+}
+
+// zoomed returns an axis that holds mark and the bulk of the steps' values, so that a few
+// outliers do not flatten the rest, and a note if that puts any at the edge.
+func (p plotter) zoomed(label string, mark float64, value func(*step) float64) (chart.Axis, string) {
+	values := make([]float64, min(len(p.Sample), mostDots))
+	for i := range values {
+		values[i] = value(&p.Sample[i*len(p.Sample)/len(values)])
+	}
+	slices.Sort(values)
+	at := func(q float64) float64 { return values[int(math.Round(q*float64(len(values)-1)))] }
+	reach := 4 * (at(0.95) - at(0.05))
+	low, high := min(max(at(0.005), at(0.05)-reach), mark), max(min(at(0.995), at(0.95)+reach), mark)
+	pad := max((high-low)/4, math.Abs(mark)/100, 0.01)
+	axis := chart.Axis{Label: label, Min: low - pad, Max: high + pad}
+	if slices.ContainsFunc(p.steps, func(s step) bool { return value(&s) < axis.Min || value(&s) > axis.Max }) {
+		return axis, p.dotsNote() + " Those off the scale are drawn at its edge."
+	}
+	return axis, p.dotsNote()
+}
+
+const (
+	linePoints  = 100
+	mostColours = 5  // engines that are named; the others are grey
+	mostLines   = 32 // engines that are drawn
+)
+
+func (p plotter) timeAxis() chart.Axis {
+	if p.summary.Latency.WallClock {
+		return chart.Axis{Label: "wall time since the first step (s)"}
+	}
+	return chart.Axis{Label: "step time so far (s), idle time left out"}
+}
+
+// line returns an engine's periods as a line. It runs on past those that have no value, and
+// breaks where the engine was idle for long.
+func line(e *engine, name string, color chart.Color, value func(period) float64) chart.Series {
+	const idleShare = 0.05
+	s, whole := chart.Series{Name: name, Color: color}, e.Timeline.Whole()
+	end := whole.Start
+	for _, w := range e.Timeline.Coarse(linePoints) {
+		if w.Start-end > idleShare*(whole.End-whole.Start) {
+			s.Points = append(s.Points, chart.Point{X: end, Y: math.NaN()})
+		}
+		end = w.End
+		v := value(w)
+		if !math.IsNaN(v) {
+			s.Points = append(s.Points, chart.Point{X: w.Start + w.Seconds/2, Y: v})
+		}
+	}
+	return s
+}
+
+// NamedEngines returns the engines that findings are about, the worst first.
+func (s *Summary) NamedEngines() []int {
+	return lo.Uniq(lo.FilterMap(s.Findings, func(f Finding, _ int) (int, bool) { return f.Engine.Value, f.Engine.Known }))
+}
+
+// ranked returns the engines that matter most first: those with findings, and then the least efficient.
+func (p plotter) ranked() []*engine {
+	rank := lo.SliceToMap(p.Engines, func(e *engine) (int, float64) { return e.Number, e.Timeline.Whole().Scored.Efficiency() })
+	named := p.summary.NamedEngines()
+	for i, number := range named {
+		rank[number] = float64(i - len(named))
+	}
+	return slices.SortedStableFunc(slices.Values(p.Engines), func(a, b *engine) int { return cmp.Compare(rank[a.Number], rank[b.Number]) })
+}
+
+// lines returns a line for each engine; name is that of the only one.
+func (p plotter) lines(name string, color chart.Color, value func(period) float64) []chart.Series {
+	if len(p.Engines) == 1 {
+		return []chart.Series{line(p.Engines[0], name, color, value)}
+	}
+	var grey, named []chart.Series
+	colours := mostColours
+	found := len(p.summary.NamedEngines())
+	if found > 0 && len(p.Engines) > mostColours {
+		colours = min(found, mostColours)
+	}
+	for i, e := range lo.Slice(p.ranked(), 0, mostLines) {
+		if i < colours {
+			named = append(named, line(e, fmt.Sprintf("engine %d", e.Number), chart.Blue+chart.Color(i), value))
+		} else {
+			grey = append(grey, line(e, "", chart.Grey, value))
+		}
+	}
+	if len(grey) > 0 {
+		grey[0].Name = "others"
+	}
+	slices.Reverse(named) // the last lies on top
+	return append(grey, named...)
+}
+
+func (p plotter) linesNote() string {
+	if len(p.Engines) > mostLines {
+		return p.note(fmt.Sprintf("%d of %d engines: those with findings, and the least efficient.", mostLines, len(p.Engines)))
+	}
+	return p.note("Every step, in periods of time.")
+}
+
+// latency returns the plot of ITL and TTFT over the run, or none if the log shows neither.
+func (p plotter) latency() []chart.Plot {
+	var stack chart.Stack
+	if mergedLatency(p.Engines).AllITL().Weight() > 0 {
+		longest := func(w period) float64 { return cmp.Or(1e3*w.LongestITL, math.NaN()) }
+		c := chart.Chart{Y: chart.Axis{Label: "longest ITL (ms)", Zero: true}, Series: p.lines("longest", chart.Orange, longest)}
+		if len(p.Engines) == 1 {
+			mean := func(w period) float64 { return 1e3 * w.ITLSeconds / float64(w.ITLs) }
+			c.Y.Label, c.Series = "ITL (ms)", append(c.Series, line(p.Engines[0], "mean", chart.Blue, mean))
+		}
+		stack = append(stack, c)
+	}
+	q := &p.Requests
+	if q.sampled.Steps() > 0 {
+		dots := lo.Map(q.sampled.All(), func(t sample.Pick[firstToken], _ int) chart.Point {
+			return chart.Point{X: t.Step.Arrival, Y: 1e3 * t.Step.TTFT}
+		})
+		for _, slowest := range q.ByTTFT {
+			dots = append(dots, chart.Point{X: slowest.Arrival, Y: 1e3 * slowest.Seconds})
+		}
+		stack = append(stack, chart.Chart{
+			Y: chart.Axis{Label: "TTFT (ms), by arrival", Zero: true}, Series: []chart.Series{{Kind: chart.Dots, Color: chart.Green, Points: dots}},
+		})
+	}
+	if len(stack) == 0 {
+		return nil
+	}
+	stack[0].Title, stack[0].Note, stack[0].X = "Latency over the run", p.linesNote(), p.timeAxis()
+	caption := "ITL is the time between a request's tokens, and TTFT the time to its first. Each dot is a request."
+	return []chart.Plot{{Name: "latency", Chart: stack, Caption: caption}}
+}
+
+func (p plotter) efficiencyChart() chart.Chart {
+	efficiency := func(s *step) float64 { return 1 / s.Ratio() }
+	c := chart.Chart{Title: "Efficiency over the run", X: p.timeAxis(), Y: chart.Axis{Label: "projected / actual"}, Note: p.linesNote()}
+	if len(p.Engines) == 1 { // else the colours are the engines'
+		c.Y, c.Note = p.zoomed(c.Y.Label, 1, efficiency)
+		c.Y.Min = max(c.Y.Min, 0)
+		c.Series = p.dots(func(s *step) chart.Point { return chart.Point{X: s.Start, Y: efficiency(s)} })
+	}
+	c.Series = append(c.Series, chart.Level("", 1))
+	c.Series = append(c.Series, p.lines("all steps", chart.Black, func(w period) float64 { return w.Scored.Efficiency() })...)
+	return c
+}
+
+func (p plotter) efficiency() chart.Plot {
+	return chart.Plot{Name: "efficiency", Chart: p.efficiencyChart(), Caption: "Below 1, steps took longer than projected. A line is the ratio of the sums in each period of time."}
+}
+
+// load returns the plot of the batch and the queue over the run.
+func (p plotter) load() chart.Plot {
+	c := chart.Chart{
+		Title: "Load over the run", Note: p.linesNote(), X: p.timeAxis(), Y: chart.Axis{Label: "requests a step", Zero: true},
+		Series: p.lines("", chart.Blue, period.MeanRequests),
+	}
+	stack := chart.Stack{c}
+	if slices.ContainsFunc(p.Engines, func(e *engine) bool { return e.Queue.Quantile(1) > 0 }) {
+		stack = append(stack, chart.Chart{Y: chart.Axis{Label: "requests waiting", Zero: true}, Series: p.lines("", chart.Red, period.MeanQueue)})
+	}
+	return chart.Plot{Name: "load", Chart: stack, Caption: "The mean batch size, and the queue if the log shows one. A level that climbs and stays is a server that does not keep up."}
+}
+
+// telemetry lays the GPUs' readings under the efficiency, on the first engine's periods.
+func (p plotter) telemetry() chart.Plot {
+	stack := chart.Stack{p.efficiencyChart()}
+	stack[0].Title = "Efficiency and GPU telemetry"
+	for _, panel := range []struct {
+		label string
+		color chart.Color
+		value func(gpuReadings) float64
+	}{
+		{"power (W a GPU)", chart.Purple, func(r gpuReadings) float64 { return r.Power.Value() }},
+		{"clock (MHz)", chart.Blue, func(r gpuReadings) float64 { return r.Clock.Value() }},
+		{"temperature (°C)", chart.Red, func(r gpuReadings) float64 { return r.Temperature.Value() }},
+		{"throttled (% of readings)", chart.Black, func(r gpuReadings) float64 { return 100 * r.Throttled.Value() }},
+	} {
+		s := line(p.Engines[0], "", panel.color, func(w period) float64 { return panel.value(p.Telemetry.During(w.Wall)) })
+		if len(s.Points) > 0 {
+			stack = append(stack, chart.Chart{Y: chart.Axis{Label: panel.label}, Series: []chart.Series{s}})
+		}
+	}
+	return chart.Plot{Name: "telemetry", Chart: stack, Caption: fmt.Sprintf("Means over the GPUs that were at work: %v.", p.Telemetry.GPUs)}
+}

@@ -1,0 +1,301 @@
+// Package replay works out what a replay says: its figures, findings and plots, and the files
+// with a row for each step or request. Package report puts them into words.
+//
+// A [Builder] takes the results one at a time, in memory that does not grow with the log.
+// Sums are exact, and quantiles are within 0.4% of their value.
+package replay
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"time"
+
+	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/parse"
+	"stepcheck/projector"
+	"stepcheck/projector/load/requests"
+)
+
+const (
+	keptFailures = 3
+
+	// A step's seconds lie between these. Beyond them, sums and ratios could overflow.
+	shortestStep, longestStep = 1e-12, 1e9
+)
+
+// Options describe a replay, and say where its files go.
+type Options struct {
+	// Run is the log as it was opened. Its Spec is the deployment as it was named.
+	Run model.Run
+
+	// Deployment, if known, gives the hardware's limits for the roofline and the
+	// "impossible" finding, whichever projector is used.
+	Deployment *model.Deployment
+
+	Projector string // its name
+
+	// Scattered says that steps are picked out from between others, as by their phase. What
+	// needs each step's neighbours is then left out: requests.csv, and the "saturated" finding.
+	Scattered bool
+
+	// Telemetry, if not nil, is read by Finish and laid over the run.
+	Telemetry *parse.TelemetryReader
+
+	// Window, if positive, limits the figures and findings to each engine's last stretch of
+	// step time. The files with a row for each step or request still have them all.
+	Window time.Duration
+
+	// Client, if not nil, returns what the client measured of the request that the log calls id.
+	// Its times then decide when the request arrived.
+	Client func(id string) (ClientTimes, bool)
+
+	// WhatIf is the command that opens this log in whatif. Advice adds targets to it.
+	WhatIf string
+
+	// Diagnose is the command that opens this log in diagnose, if the projector is the user's
+	// own model. Advice on the model's errors then points to it.
+	Diagnose string
+
+	// Perfetto, if not nil, receives the steps and requests as a trace for ui.perfetto.dev.
+	Perfetto io.Writer
+
+	// Create starts iterations.csv or requests.csv; closing them is the caller's job. If it is
+	// nil, neither is written, and the summary has no plots.
+	Create func(name string) (io.Writer, error)
+}
+
+// A Builder makes the report of one run. It is not safe for concurrent use.
+type Builder struct {
+	options Options
+	tracker requests.Tracker
+
+	// One of these takes the steps.
+	tally  *tally
+	recent *recent
+
+	iterations *iterationRows
+	requests   *requestRows // from the first request
+	trace      *perfettoTrace
+
+	// Of the step in hand.
+	entry entry
+	alone model.Step
+
+	scored, failed, joined int
+	failures               []model.Warning
+}
+
+// New starts a report.
+func New(options Options) (b *Builder, err error) {
+	b = &Builder{options: options}
+	b.tracker.Done = b.addRequest
+	if options.Deployment != nil {
+		b.entry.ideal, err = model.NewIdealCost(*options.Deployment)
+		if err != nil {
+			return nil, err
+		}
+		b.options.Run.Spec = options.Deployment.Spec()
+	}
+	b.options.Run.Spec.Config = nil
+	if options.Window > 0 {
+		b.recent = &recent{Seconds: options.Window.Seconds(), engines: map[int]*recentEngine{}}
+	} else {
+		b.tally = newTally(b.options.Run.Spec.MaxRequests)
+	}
+	if options.Perfetto != nil {
+		b.trace = newPerfettoTrace(options.Perfetto, options.Run.Name, options.Run.Simulated)
+	}
+	if options.Create != nil {
+		w, err := options.Create("iterations.csv")
+		if err != nil {
+			return nil, err
+		}
+		b.iterations = newIterationRows(w, options.Run.Detail, options.Run.Simulated)
+	}
+	return b, nil
+}
+
+// Add counts the next result. It fits [projector.Replay] as its deliver function.
+func (b *Builder) Add(r *projector.Result) error {
+	err := check(r)
+	if err != nil {
+		return fmt.Errorf("the step at %s %w", r.Step.Source, err)
+	}
+	projected := 0.0
+	if r.Scored() {
+		projected = r.Estimate.Seconds
+		b.scored++
+	} else if !r.Unsampled {
+		b.addFailure(r)
+	}
+	service, err := b.tracker.Add(b.followed(&r.Step), projected)
+	if err != nil {
+		return err
+	}
+	b.entry.Set(r, service)
+	if b.recent != nil {
+		b.recent.Add(&b.entry)
+	} else {
+		b.tally.Add(&b.entry)
+	}
+	if b.trace != nil {
+		b.trace.AddStep(&b.entry)
+	}
+	if b.iterations == nil || r.Unsampled {
+		return nil
+	}
+	return b.iterations.Add(r, b.entry.Phase)
+}
+
+func (b *Builder) addFailure(r *projector.Result) {
+	b.failed++
+	if b.failed <= keptFailures {
+		b.failures = append(b.failures, model.Warning{Position: r.Step.Source, Kind: "failed projection", Message: r.Err.Error()})
+	}
+}
+
+// followed returns the step as the tracker may see it: without ids, if its neighbours are left out.
+func (b *Builder) followed(step *model.Step) *model.Step {
+	if !b.options.Scattered {
+		return step
+	}
+	b.alone = *step
+	b.alone.IDs = nil
+	return &b.alone
+}
+
+// addRequest takes a request that has ended.
+func (b *Builder) addRequest(r *requests.Request) error {
+	b.joinClient(r)
+	if b.recent != nil {
+		b.recent.AddRequest(r)
+	} else {
+		b.tally.AddRequest(r)
+	}
+	if b.trace != nil {
+		b.trace.AddRequest(r)
+	}
+	if b.options.Create == nil {
+		return nil
+	}
+	if b.requests == nil {
+		w, err := b.options.Create("requests.csv")
+		if err != nil {
+			return err
+		}
+		b.requests = newRequestRows(w, b.options.Run.Simulated)
+	}
+	return b.requests.Add(r)
+}
+
+func check(r *projector.Result) error {
+	plausible := func(seconds float64) bool { return seconds > shortestStep && seconds < longestStep }
+	step := &r.Step
+	switch {
+	case len(step.Batch) == 0:
+		return errors.New("has no request")
+	case len(step.IDs) > 0 && len(step.IDs) != len(step.Batch):
+		return fmt.Errorf("has %d ids for %d requests", len(step.IDs), len(step.Batch))
+	case !plausible(step.Seconds):
+		return fmt.Errorf("took %g s, which no step does; check the time's unit", step.Seconds)
+	case r.Scored() && !plausible(r.Estimate.Seconds):
+		return fmt.Errorf("is projected at %g s, which no step takes; check the model and its unit", r.Estimate.Seconds)
+	}
+	return nil
+}
+
+// Window returns the summary of the last [Options.Window], while the log goes on. It is nil if
+// there is no window, or no scored step in it. It leaves out the counts that only Finish is given.
+func (b *Builder) Window() *Summary {
+	if b.recent == nil {
+		return nil
+	}
+	t := b.closedTally()
+	if t.Scored == 0 {
+		return nil
+	}
+	return b.summary(t, b.options.Run, 0)
+}
+
+func (b *Builder) closedTally() *tally {
+	t := b.tally
+	if b.recent != nil {
+		t = b.recent.Tally(b.options.Run.Spec.MaxRequests, b.tracker.Held())
+	}
+	t.Close()
+	return t
+}
+
+// Finish ends the report and writes the last rows of its files. run is the log after reading,
+// which gives the idle and skipped steps; unselected counts those that the user left out.
+// It is an error if no step was scored.
+func (b *Builder) Finish(run model.Run, unselected int) (*Summary, error) {
+	err := b.tracker.Close()
+	if err != nil {
+		return nil, err
+	}
+	t := b.closedTally()
+	switch {
+	case b.scored == 0 && b.failed > 0:
+		return nil, fmt.Errorf("every projection failed; the first, for the step at %s", b.failures[0])
+	case t.Scored == 0:
+		return nil, errors.New("no step was scored")
+	case b.options.Client != nil && b.joined == 0:
+		return nil, errors.New("no request in the log has the id of one of the client's records; " +
+			"give the records of the same run, and a log with request ids, as the recorder writes")
+	}
+	note, err := t.readTelemetry(b.options.Telemetry)
+	if err != nil {
+		return nil, err
+	}
+	s := b.summary(t, run, unselected)
+	s.note(note != "", "%s", note)
+	if b.trace != nil {
+		s.note(b.trace.Full, "The Perfetto trace ends after %s. Choose a later stretch with --where.", human.Plural(mostTracedSteps, "step"))
+		err = b.trace.Close()
+	}
+	if b.requests != nil {
+		err = errors.Join(err, b.requests.Flush())
+	}
+	if b.iterations != nil {
+		err = errors.Join(err, b.iterations.Flush())
+		s.Plots = plotsOf(t, s, b.options.Deployment)
+	}
+	return s, err
+}
+
+// ClientTimes are what a client measured of a request that succeeded.
+type ClientTimes struct {
+	TTFT         model.Optional[time.Duration] // missing if the reply was not streamed
+	E2EL         time.Duration
+	OutputTokens model.Optional[int]
+}
+
+// joinClient makes a request's wait all of the client's time that its steps do not account for.
+// Only durations are compared, so the two clocks need not agree.
+func (b *Builder) joinClient(r *requests.Request) {
+	if b.options.Client == nil {
+		return
+	}
+	times, found := b.options.Client(r.ID)
+	if !found {
+		return
+	}
+	b.joined++
+	r.CutAtEnd = r.CutAtEnd && r.Output < times.OutputTokens.Or(math.MaxInt)
+	switch {
+	case times.TTFT.Known:
+		r.Arrival = min(r.FirstToken-times.TTFT.Value.Seconds(), r.Start)
+	case !r.CutAtEnd:
+		r.Arrival = min(r.End-times.E2EL.Seconds(), r.Start)
+	default:
+		return
+	}
+	r.ArrivalFrom = FromClient
+}
+
+// FromClient is the evidence for an arrival that the client's records give.
+const FromClient requests.Evidence = "client"

@@ -1,0 +1,310 @@
+package replay
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/model/sample"
+	"stepcheck/model/stats"
+	"stepcheck/projector/load/requests"
+)
+
+// sampleSize is the most steps that a Tally keeps at random.
+const sampleSize = 16384
+
+// A tally is a run so far. Read its fields after Close.
+type tally struct {
+	Scored  int
+	Engines []*engine // by number
+
+	Sample []step // every scored step, or up to sampleSize of them at random; in log order
+	Worst  top    // furthest from their projection, by ratio
+
+	Sizes [model.NumPhases][stats.Octaves]sizeClass           // by stats.Size
+	Grid  [model.NumPhases][stats.Octaves][stats.Octaves]cell // by stats.Size, then context
+	Work  [model.NumPhases]workSums
+	Terms [model.NumPhases]stats.Terms // an external model's own
+
+	Peers         [numKinds][stats.Halves]peers // by tokens
+	BeforePrefill timerCheck
+	Extrapolated  extrapolated
+	Requests      requestTally
+
+	Unsampled [model.NumPhases]int
+	Telemetry *gpuHistory // may be nil
+
+	maxRequests int
+	engines     map[int]*engine
+	current     *engine
+	sampled     sample.Sample[step]
+}
+
+// newTally returns an empty tally for a server that runs at most maxRequests at a time (0 if unknown).
+func newTally(maxRequests int) *tally {
+	t := &tally{maxRequests: maxRequests, engines: map[int]*engine{}}
+	t.sampled.Most, t.Requests.sampled.Most = sampleSize, sampledRequests
+	return t
+}
+
+// Add counts a step, and sets its At.
+func (t *tally) Add(s *entry) {
+	e := t.engine(s.Engine)
+	s.At = e.Seconds.Value()
+	t.settle(e, s.Phase != model.Decode)
+	t.BeforePrefill.add(&e.earlier, &e.last, &s.step)
+	e.add(s, t.maxRequests)
+	switch {
+	case s.Projected > 0:
+		t.score(s)
+		if len(t.engines) > 1 {
+			e.Phases[s.Phase].Add(s.Projected, s.Actual)
+		}
+	case s.Unsampled:
+		t.Unsampled[s.Phase]++
+	}
+}
+
+// AddRequest counts a request of an engine that has had a step.
+func (t *tally) AddRequest(r *requests.Request) {
+	t.engine(r.Engine).Latency.addRequest(r)
+	t.Requests.add(r)
+}
+
+func (t *tally) engine(number int) *engine {
+	if t.current == nil || t.current.Number != number {
+		if t.engines[number] == nil {
+			t.fillOnlyEngine()
+			t.engines[number] = &engine{Number: number}
+		}
+		t.current = t.engines[number]
+	}
+	return t.current
+}
+
+// fillOnlyEngine gives an engine that has been alone its Phases, which Sizes have held until now.
+func (t *tally) fillOnlyEngine() {
+	if len(t.engines) != 1 {
+		return
+	}
+	for phase := range t.Sizes {
+		for class := range t.Sizes[phase] {
+			t.current.Phases[phase].Merge(&t.Sizes[phase][class].Accuracy)
+		}
+	}
+}
+
+func (t *tally) score(entry *entry) {
+	s := &entry.step
+	class := stats.Octave(s.Size())
+	t.Sizes[s.Phase][class].add(s)
+	t.Grid[s.Phase][class][stats.Octave(s.Context)].add(s)
+	t.Work[s.Phase].add(entry)
+	if entry.Own != nil {
+		t.Terms[s.Phase].Add(entry.Own)
+	}
+	t.Worst.add(s, max(s.Ratio(), 1/s.Ratio()))
+	if entry.Extrapolated {
+		t.Extrapolated.add(s)
+	}
+	kept := t.sampled.Add(sample.Stratum{})
+	if kept != nil {
+		entry.priceAtPeak()
+		*kept = *s
+	}
+	t.Scored++
+}
+
+// settle files an engine's last step with its peers, once it is known what follows it.
+func (t *tally) settle(e *engine, beforePrefill bool) {
+	s := &e.last
+	if s.Projected > 0 {
+		t.Peers[s.Kind()][stats.Half(s.Tokens)].add(s, beforePrefill)
+	}
+}
+
+// Close ends the run.
+func (t *tally) Close() {
+	t.fillOnlyEngine()
+	for _, number := range slices.Sorted(maps.Keys(t.engines)) {
+		t.Engines = append(t.Engines, t.engines[number])
+		t.settle(t.engines[number], false)
+		t.engines[number].Speed.close()
+	}
+	t.Sample = lo.Map(t.sampled.All(), func(p sample.Pick[step], _ int) step { return p.Step })
+}
+
+// Accuracy returns that of all the scored steps.
+func (t *tally) Accuracy() *stats.Accuracy {
+	var all stats.Accuracy
+	for phase := range t.Sizes {
+		for class := range t.Sizes[phase] {
+			all.Merge(&t.Sizes[phase][class].Accuracy)
+		}
+	}
+	return &all
+}
+
+// Budget returns the most tokens that a step may hold, or 0 if the run does not show it.
+// If the deployment does not state one, it is the largest step's tokens, provided that
+// steps reached that count in different ways: equal prompts alone would not.
+func (t *tally) Budget(stated int) int {
+	var peak peak
+	for _, e := range t.Engines {
+		peak.merge(e.Timeline.Whole().Peak)
+	}
+	switch {
+	case stated >= peak.Tokens:
+		return stated
+	case peak.Steps >= 3 && peak.varied:
+		return peak.Tokens
+	}
+	return 0
+}
+
+// Seconds returns the step time of all engines.
+func (t *tally) Seconds() (seconds float64) {
+	for _, e := range t.Engines {
+		seconds += e.Seconds.Value()
+	}
+	return seconds
+}
+
+// Preemptions returns how many the log states, or its requests show if that is more.
+func (t *tally) Preemptions() (stated int) {
+	for _, e := range t.Engines {
+		stated += e.Preemptions
+	}
+	return max(stated, t.Requests.Preemptions)
+}
+
+// A sizeClass is the scored steps of one phase and size.
+type sizeClass struct {
+	stats.Accuracy
+	Range  stats.Range // the sizes that occurred
+	Tokens int
+}
+
+func (c *sizeClass) add(s *step) {
+	c.Range = widened(c.Range, s.Size(), c.Steps() == 0)
+	c.Add(s.Projected, s.Actual)
+	c.Tokens += s.Tokens
+}
+
+func widened(r stats.Range, n int, first bool) stats.Range {
+	if first {
+		return stats.Range{Low: n, High: n}
+	}
+	return stats.Range{Low: min(r.Low, n), High: max(r.High, n)}
+}
+
+// A cell sums scored steps.
+type cell struct {
+	Steps             int
+	Projected, Actual float64
+}
+
+func (c *cell) add(s *step) { c.Merge(cell{1, s.Projected, s.Actual}) }
+
+// Merge adds other.
+func (c *cell) Merge(other cell) {
+	c.Steps += other.Steps
+	c.Projected += other.Projected
+	c.Actual += other.Actual
+}
+
+// Efficiency returns projected / actual, which is NaN for an empty cell.
+func (c cell) Efficiency() float64 { return c.Projected / c.Actual }
+
+// workSums sums what the projector says that steps are made of.
+type workSums struct {
+	Operators    Operators
+	FLOPs, Bytes float64
+	Seconds      float64 // the actual time of the steps that FLOPs and Bytes count
+}
+
+func (w *workSums) add(s *entry) {
+	w.Operators.add(&s.Breakdown)
+	if s.FLOPs > 0 && s.Bytes > 0 {
+		w.FLOPs += s.FLOPs
+		w.Bytes += s.Bytes
+		w.Seconds += s.Actual
+	}
+}
+
+// Merge adds other.
+func (w *workSums) Merge(other *workSums) {
+	w.Operators.merge(other.Operators)
+	w.FLOPs += other.FLOPs
+	w.Bytes += other.Bytes
+	w.Seconds += other.Seconds
+}
+
+// peers are the scored steps of one kind with about as many tokens.
+type peers struct {
+	Ratios stats.Sketch
+
+	// The slowest, by ratio. Those just before a prefill are apart, because a faulty
+	// timer can make so many of them slow that they would crowd out the rest.
+	Slowest, SlowestBeforePrefill top
+}
+
+func (p *peers) add(s *step, beforePrefill bool) {
+	p.Ratios.Add(s.Ratio(), 1)
+	if beforePrefill {
+		p.SlowestBeforePrefill.add(s, s.Ratio())
+	} else {
+		p.Slowest.add(s, s.Ratio())
+	}
+}
+
+// timerCheck compares each decode step that comes just before a prefill with the decode
+// step before it, which had nearly the same batch. No projection is involved.
+type timerCheck struct {
+	Ratios stats.Sketch // of their times
+	Excess stats.Sketch // seconds, or 0 if it was faster
+	Worst  top
+}
+
+func (h *timerCheck) add(earlier, last, next *step) {
+	twoDecodes := earlier.Phase == model.Decode && last.Phase == model.Decode && last.Requests > 0
+	if next.Phase == model.Decode || !twoDecodes || earlier.Requests < last.Requests {
+		return
+	}
+	h.Ratios.Add(last.Actual/earlier.Actual, 1)
+	h.Excess.Add(max(last.Actual-earlier.Actual, 0), 1)
+	h.Worst.add(last, last.Actual/earlier.Actual)
+}
+
+// extrapolated is the steps that lie outside what the projector was fitted on.
+type extrapolated struct {
+	stats.Accuracy
+	Requests, Tokens, Context stats.Range
+	Longest                   top
+}
+
+func (e *extrapolated) add(s *step) {
+	first := e.Steps() == 0
+	e.Requests = widened(e.Requests, s.Requests, first)
+	e.Tokens = widened(e.Tokens, s.Tokens, first)
+	e.Context = widened(e.Context, s.Context, first)
+	e.Add(s.Projected, s.Actual)
+	e.Longest.add(s, s.Actual)
+}
+
+// waits is the steps in which an engine waits for another that it runs in lockstep with.
+type waits struct {
+	Seconds float64
+	Longest top
+}
+
+func (w *waits) add(s *entry) {
+	if s.Wait <= 0 {
+		return
+	}
+	seconds := s.Actual * s.Wait / s.Projected
+	w.Seconds += seconds
+	w.Longest.add(&s.step, seconds)
+}

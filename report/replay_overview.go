@@ -1,0 +1,148 @@
+package report
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model/human"
+	"stepcheck/report/chart"
+	"stepcheck/report/replay"
+)
+
+// OfOverview sets runs side by side. The page holds each run's own too, so that it can be sent on alone.
+func OfOverview(o *replay.Overview) *Document {
+	runs := overview(o.Runs)
+	findings := runs.findings()
+	d := &Document{
+		Title: human.Plural(len(runs), "run") + " side by side", Subtitle: runs.subtitle(),
+		Facts: []Fact{{"runs", runs.subtitle()}}, Verdict: runs.verdict(findings), Notes: runs.notes(), Next: actions(findings),
+		Simulated: slices.ContainsFunc(runs, func(r replay.Run) bool { return r.Simulated }),
+		Data:      o, DataFile: summaryFile,
+	}
+	name := Text("", "run", func(r replay.Run) string { return r.Name }).Caveat(simulatedCaveat).
+		Link(func(r replay.Run) string { return PartLink(slices.Index(runs, r)) })
+	kinds := Text("", "findings", func(r replay.Run) string {
+		return strings.Join(lo.Uniq(lo.Map(r.Findings, func(f replay.Finding, _ int) string { return f.Kind })), " ")
+	})
+	d.Sections = []Section{
+		{Title: "Serving", Note: runs.servingKey(), Table: tableOf(runs, name, servingColumns(func(r replay.Run) *replay.Serving { return &r.Serving }))},
+		{Title: "Accuracy", Table: tableOf(runs, name, figureColumns(func(r replay.Run) *replay.Figures { return &r.Figures }), []Column[replay.Run]{kinds})},
+		findingsSection(findings, ""),
+		{Plots: runs.plots(d.Simulated)},
+		summarySection(lo.Map(runs, func(r replay.Run, _ int) *Summary { return r.Summary })...),
+	}
+	for _, r := range runs {
+		part := OfReplay(r.Summary)
+		part.Title = r.Name
+		d.Parts = append(d.Parts, part)
+	}
+	return d
+}
+
+type overview []replay.Run
+
+func simulatedCaveat(r replay.Run) string {
+	if r.Simulated {
+		return "Simulated, not measured."
+	}
+	return ""
+}
+
+func (o overview) subtitle() string {
+	shared := func(otherwise string, says func(replay.Run, int) string) string {
+		all := lo.Uniq(lo.Map(o, says))
+		if len(all) == 1 && all[0] != "" {
+			return all[0]
+		}
+		return otherwise
+	}
+	return shared("Several deployments", func(r replay.Run, _ int) string { return scoredAgainst(r.Summary) }) + "; " +
+		shared("several clocks or levels of detail", func(r replay.Run, _ int) string { return fmt.Sprintf("clock %s, detail %s", r.Clock, r.Detail) })
+}
+
+// notes returns the runs' notes, each once, with the runs that it is about.
+func (o overview) notes() []string {
+	notes := lo.Uniq(lo.FlatMap(o, func(r replay.Run, _ int) []string { return r.Notes }))
+	return lo.Map(notes, func(note string, _ int) string {
+		about := lo.FilterMap(o, func(r replay.Run, _ int) (string, bool) { return r.Name, slices.Contains(r.Notes, note) })
+		if len(about) == len(o) {
+			return note + " (every run)"
+		}
+		return note + " (" + strings.Join(about, ", ") + ")"
+	})
+}
+
+func (o overview) servingKey() string {
+	key := "Batch is the mean of requests a step, rates are tokens a second of step time, and capacity is that of the steps at the budget."
+	if slices.ContainsFunc(o, func(r replay.Run) bool { return r.Serving.TTFTMS.Known && !r.Serving.QueueingMS.Known }) {
+		key += " TTFT leaves out queueing where the log does not show it."
+	}
+	return key
+}
+
+// findings returns those of all runs, most seconds first, each under its run's name.
+func (o overview) findings() (all []replay.Finding) {
+	for _, r := range o {
+		for _, f := range r.Findings {
+			f.Message, f.Advice = r.Name+": "+f.Message, r.Name+": "+f.Advice
+			all = append(all, f)
+		}
+	}
+	slices.SortStableFunc(all, func(a, b replay.Finding) int { return cmp.Compare(b.Seconds, a.Seconds) })
+	return all
+}
+
+func tailITL(r replay.Run) float64 { return p99(r.Serving.TokenGapMS) }
+
+func capacity(r replay.Run) float64 { return r.Serving.CapacityPerS.Or(math.NaN()) }
+
+// extremes returns the runs with the lowest and the highest figure, if they differ.
+func (o overview) extremes(figure func(replay.Run) float64) (low, high replay.Run, differ bool) {
+	runs := lo.Reject(o, func(r replay.Run, _ int) bool { return math.IsNaN(figure(r)) })
+	slices.SortStableFunc(runs, func(a, b replay.Run) int { return cmp.Compare(figure(a), figure(b)) })
+	low, high = lo.FirstOrEmpty(runs), lo.LastOrEmpty(runs)
+	return low, high, len(runs) > 1 && figure(low) < figure(high)
+}
+
+// verdict names the slow engines, and the runs that did best.
+func (o overview) verdict(findings []replay.Finding) string {
+	sentences := lo.FilterMap(findings, func(f replay.Finding, _ int) (string, bool) { return f.Message, f.Kind == "slow_engine" })
+	best, worst, differ := o.extremes(tailITL)
+	if differ {
+		sentences = append(sentences, fmt.Sprintf("Lowest p99 ITL: %s, with %s against %s for %s.",
+			best.Name, human.Millis(tailITL(best)), human.Millis(tailITL(worst)), worst.Name))
+	}
+	worst, best, differ = o.extremes(capacity)
+	if differ {
+		sentences = append(sentences, fmt.Sprintf("Highest capacity: %s, with %s tokens a second against %s for %s.",
+			best.Name, human.Number(capacity(best)), human.Number(capacity(worst)), worst.Name))
+	}
+	return cmp.Or(strings.Join(sentences, " "), "No run leads in p99 ITL or in capacity.")
+}
+
+func (o overview) plots(simulated bool) (plots []chart.Plot) {
+	rank := func(plot chart.Plot, c chart.Ranking, figure func(replay.Run) float64) {
+		for _, r := range o {
+			if figure(r) > 0 {
+				c.Bars = append(c.Bars, chart.Rank{Name: r.Name, Value: figure(r)})
+			}
+		}
+		if simulated {
+			c.Note = "Includes SIMULATED runs, which were not measured."
+		}
+		if len(c.Bars) > 0 {
+			plot.Chart = c
+			plots = append(plots, plot)
+		}
+	}
+	rank(chart.Plot{Name: "token-gaps", Caption: "A decoding request waits a whole step for each token, so large prefills lengthen the tail."},
+		chart.Ranking{Title: "Inter-token latency (ITL)", Label: "p99 ITL (ms)"}, tailITL)
+	rank(chart.Plot{Name: "capacity", Caption: "What a run would deliver if every step were at its token budget. Runs with few such steps are left out."},
+		chart.Ranking{Title: "Capacity", Label: "tokens a second in steps at the budget"}, capacity)
+	return plots
+}
