@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"math"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -43,17 +44,17 @@ func OfReplay(s *Summary) *Document {
 	for _, failure := range s.Failures {
 		d.Notes = append(d.Notes, failure.String())
 	}
-	slowest, worst := slowestSection(s), worstSection(s)
+	slowest := slowestSection(s)
 	if s.Latency.Arrivals[string(replay.FromClient)] > 0 {
-		slowest.Reach, worst.Reach = Everywhere, OnPage
+		slowest.Reach = Everywhere
 	}
 	d.Sections = []Section{
 		{Plots: s.Plots.Course},
 		findingsSection(s.Findings, s.Log),
 		latencySection(s), {Facts: servingFacts(s)}, slowest,
-		phaseSection(s), engineSection(s), worst,
+		phaseSection(s), engineSection(s),
 		{Plots: s.Plots.Errors},
-		sizeSection(s), workSection(s), termSection(s), summarySection(s),
+		sizeSection(s), workSection(s), termSection(s), worstSection(s), summarySection(s),
 	}
 	return d
 }
@@ -165,7 +166,7 @@ func ifKnown(v model.Optional[float64], format string) string {
 	if !v.Known {
 		return ""
 	}
-	return fmt.Sprintf(format, human.Number(v.Value))
+	return fmt.Sprintf(format, human.Whole(math.Round(v.Value)))
 }
 
 func countPhrase(d replay.Distribution, unit string) string {

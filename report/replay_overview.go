@@ -31,7 +31,7 @@ func OfOverview(o *replay.Overview) *Document {
 	})
 	d.Sections = []Section{
 		{Title: "Serving", Note: runs.servingKey(), Table: tableOf(runs, name, servingColumns(func(r replay.Run) *replay.Serving { return &r.Serving }))},
-		{Title: "Accuracy", Table: tableOf(runs, name, figureColumns(func(r replay.Run) *replay.Figures { return &r.Figures }), []Column[replay.Run]{kinds})},
+		{Title: "Accuracy", Table: tableOf(runs, name, figureColumns(OnPage, func(r replay.Run) *replay.Figures { return &r.Figures }), []Column[replay.Run]{kinds})},
 		findingsSection(findings, ""),
 		{Plots: runs.plots(d.Simulated)},
 		summarySection(lo.Map(runs, func(r replay.Run, _ int) *Summary { return r.Summary })...),

@@ -25,16 +25,19 @@ func p50(d distribution) float64  { return d.Or(replay.Distribution{P50: math.Na
 func p90(d distribution) float64  { return d.Or(replay.Distribution{P90: math.NaN()}).P90 }
 func p99(d distribution) float64  { return d.Or(replay.Distribution{P99: math.NaN()}).P99 }
 
-func figureColumns[R any](of func(R) *replay.Figures) []Column[R] {
+// figureColumns gives the lesser columns that reach, for a table that has many others.
+func figureColumns[R any](lesser Reach, of func(R) *replay.Figures) []Column[R] {
 	type row = replay.Figures
 	return Within(of,
 		Number("steps", "steps", human.Whole, func(f row) int { return f.Steps }),
+		Number("", "actual", human.Seconds, func(f row) float64 { return f.ActualS }),
+		Number("", "projected", human.Seconds, func(f row) float64 { return f.ProjectedS }).Only(lesser),
 		Number("efficiency", "efficiency", human.Ratio, func(f row) float64 { return f.Efficiency }),
-		Number("projected_s", "projected", human.Seconds, func(f row) float64 { return f.ProjectedS }),
-		Number("actual_s", "actual", human.Seconds, func(f row) float64 { return f.ActualS }),
+		Number("projected_s", "", nil, func(f row) float64 { return f.ProjectedS }),
+		Number("actual_s", "", nil, func(f row) float64 { return f.ActualS }),
 		Number("mape_pct", "MAPE", human.Percent, func(f row) float64 { return f.MAPEPct }),
 		Number("bias_pct", "bias", human.Signed, func(f row) float64 { return f.BiasPct }),
-		Number("p95_ape_pct", "p95 error", human.Percent, func(f row) float64 { return f.P95APEPct }),
+		Number("p95_ape_pct", "p95 error", human.Percent, func(f row) float64 { return f.P95APEPct }).Only(lesser),
 	)
 }
 
@@ -68,7 +71,7 @@ func phaseNames[T any](byPhase map[string]T) []string {
 func itself(name string) string { return name }
 
 func phaseSection(s *Summary) Section {
-	figures := figureColumns(func(phase string) *replay.Figures { return new(lo.ValueOr(s.Phases, phase, s.Figures)) })
+	figures := figureColumns(Everywhere, func(phase string) *replay.Figures { return new(lo.ValueOr(s.Phases, phase, s.Figures)) })
 	return Section{Title: "Accuracy", Table: tableOf(phaseNames(s.Phases), Text("", "phase", itself), figures)}
 }
 
@@ -78,14 +81,14 @@ func engineSection(s *Summary) Section {
 	named, others := lo.FilterReject(s.Engines, func(e row, _ int) bool { return slices.Contains(s.NamedEngines(), e.Engine) })
 	return Section{Title: "By engine", Most: 8, Table: tableOf(append(named, others...),
 		Number("", "engine", human.Whole, func(e row) int { return e.Engine }),
-		figureColumns(func(e row) *replay.Figures { return e.Figures }), servingColumns(func(e row) *replay.Serving { return &e.Serving }))}
+		figureColumns(OnPage, func(e row) *replay.Figures { return e.Figures }), servingColumns(func(e row) *replay.Serving { return &e.Serving }))}
 }
 
 func sizeSection(s *Summary) Section {
 	type row = replay.SizeFigures
 	return Section{Title: "By phase and size", Reach: OnPage, Table: tableOf(s.Sizes,
 		Text("", "phase and size", func(c row) string { return c.Phase + ", " + stats.Range{Low: c.Min, High: c.Max}.Of(c.Unit) }),
-		figureColumns(func(c row) *replay.Figures { return &c.Figures }), []Column[row]{
+		figureColumns(OnPage, func(c row) *replay.Figures { return &c.Figures }), []Column[row]{
 			Number("", "mean step", human.Seconds, func(c row) float64 { return c.ActualS / float64(c.Steps) }),
 			Number("", "tokens/s", human.Number, func(c row) float64 { return c.TokensPerS }),
 		})}
@@ -142,8 +145,8 @@ func latencySection(s *Summary) Section {
 
 func worstSection(s *Summary) Section {
 	type row = replay.WorstStep
-	return Section{Most: 3, Table: NewTable(s.Worst,
-		Number("", "worst step", human.Whole, func(w row) int { return w.Iteration }),
+	return Section{Title: "Worst steps", Reach: OnPage, Table: NewTable(s.Worst,
+		Number("", "step", human.Whole, func(w row) int { return w.Iteration }),
 		Text("", "phase", func(w row) string { return w.Phase }),
 		Number("", "requests", human.Whole, func(w row) int { return w.Requests }),
 		Number("", "tokens", human.Whole, func(w row) int { return w.Tokens }),
@@ -209,7 +212,7 @@ func summarySection(runs ...*Summary) Section {
 	serving := func(r row) *replay.Serving { return r.serving }
 	return Section{File: "summary.csv", Reach: InFile, Table: tableOf(lo.FlatMap(runs, func(s *Summary, _ int) []row { return summaryRows(s) }),
 		Text("phase", "", func(r row) string { return r.phase }),
-		figureColumns(func(r row) *replay.Figures { return &r.figures }),
+		figureColumns(OnPage, func(r row) *replay.Figures { return &r.figures }),
 		Within(func(r row) *Summary { return r.whole },
 			Number("idle", "", nil, func(s Summary) int { return s.Idle }),
 			Number("skipped", "", nil, func(s Summary) int { return s.Skipped }),
