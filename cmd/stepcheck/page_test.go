@@ -19,7 +19,7 @@ import (
 const inspect = `(() => {
 	const faults = [], root = document.documentElement;
 	if (root.scrollWidth > root.clientWidth) faults.push("the page scrolls sideways");
-	if (!document.images.length) faults.push("there is no plot");
+	if (!document.querySelector("figure svg, figure img")) faults.push("there is no plot");
 	for (const image of document.images) if (!image.naturalWidth || !image.alt) faults.push("a broken plot: " + image.alt);
 	for (const e of document.querySelectorAll("[src], link[href]")) if (!(e.src ?? e.href).startsWith("data:")) faults.push("it loads " + (e.src ?? e.href));
 	if (!(document.querySelector(".verdict")?.getBoundingClientRect().bottom < innerHeight)) faults.push("the verdict is not on the first screen");
@@ -31,7 +31,7 @@ const inspect = `(() => {
 
 // sortByActual clicks that column of the table of sizes, and returns its times in seconds.
 const sortByActual = `(() => {
-	const section = [...document.querySelectorAll("section")].find(s => s.querySelector("h2").textContent === "By phase and size");
+	const section = [...document.querySelectorAll("section")].find(s => s.querySelector("h2")?.textContent === "By phase and size");
 	const header = [...section.querySelectorAll("th")].find(th => th.textContent === "actual");
 	header.firstChild.click();
 	return [...section.querySelector("tbody").rows].map(row => row.cells[header.cellIndex].textContent)
