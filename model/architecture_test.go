@@ -3,6 +3,7 @@ package model_test
 import (
 	"bytes"
 	"io"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -55,7 +56,7 @@ func TestCatalogueIsProjectedAsTheRealConfigsAre(t *testing.T) {
 			check(t, err)
 			estimates[i] = costOf(t, nil, d).Price(b)
 		}
-		if estimates[0] != estimates[1] {
+		if !reflect.DeepEqual(estimates[0], estimates[1]) {
 			t.Errorf("%s: %+v", name, estimates)
 		}
 	}

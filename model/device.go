@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/samber/lo"
 
@@ -53,8 +54,7 @@ type deviceEntry struct {
 	source  string
 }
 
-func deviceEntries() []deviceEntry {
-	var entries []deviceEntry
+var deviceEntries = sync.OnceValue(func() (entries []deviceEntry) {
 	for _, line := range strings.Split(strings.TrimSpace(deviceTable), "\n")[1:] {
 		cell := strings.Split(strings.TrimSpace(line), ",")
 		number := func(i int) float64 {
@@ -69,7 +69,7 @@ func deviceEntries() []deviceEntry {
 		}, strings.Split(cell[14], ";"), cell[15]})
 	}
 	return entries
-}
+})
 
 // Devices lists the catalogue.
 func Devices() []Device {
@@ -89,7 +89,7 @@ func LookupDevice(name string) (Device, error) {
 	want := key(name)
 	var ids []string
 	for _, e := range entries {
-		if want != "" && slices.ContainsFunc(append(e.aliases, e.ID, e.Name), func(n string) bool { return key(n) == want }) {
+		if want != "" && slices.ContainsFunc(append([]string{e.ID, e.Name}, e.aliases...), func(n string) bool { return key(n) == want }) {
 			return e.Device, nil
 		}
 		ids = append(ids, e.ID)

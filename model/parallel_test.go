@@ -3,6 +3,7 @@ package model_test
 import (
 	"errors"
 	"io"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -46,7 +47,7 @@ func TestEnginesInLockstepTakeTheSlowestOnesTime(t *testing.T) {
 		return e
 	}
 	decodes, prefill := batch(8, 2000, 1), batch(1, 0, 4096)
-	if alike := together(decodes, decodes); alike != cost.Price(decodes) {
+	if alike := together(decodes, decodes); !reflect.DeepEqual(alike, cost.Price(decodes)) {
 		t.Errorf("a peer with the same batch gives %+v", alike)
 	}
 	waits, works := together(decodes, prefill), together(prefill, decodes)
@@ -59,7 +60,7 @@ func TestEnginesInLockstepTakeTheSlowestOnesTime(t *testing.T) {
 
 	dense := costOf(t, nil, deploy(t, model.Spec{Model: "llama-3.1-8b", Device: "h200", DP: 2}))
 	e, err := dense.ProjectWithPeers(t.Context(), decodes, []model.Batch{prefill})
-	if err != nil || e != likely(t, llama("h200", 1), decodes) {
+	if err != nil || !reflect.DeepEqual(e, likely(t, llama("h200", 1), decodes)) {
 		t.Errorf("the engines of a dense model are not independent: %+v, %v", e, err)
 	}
 }

@@ -5,8 +5,6 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/samber/lo"
-
 	"stepcheck/model/document"
 	"stepcheck/model/internal/arch"
 )
@@ -117,5 +115,9 @@ func (s Speculation) String() string {
 	if s.Tokens == 0 {
 		return "no speculation"
 	}
-	return fmt.Sprintf("%d speculative %s by %s", s.Tokens, lo.Ternary(s.Tokens == 1, "token", "tokens"), cmp.Or(s.draft.Name, s.Method))
+	noun := "tokens"
+	if s.Tokens == 1 {
+		noun = "token"
+	}
+	return fmt.Sprintf("%d speculative %s by %s", s.Tokens, noun, cmp.Or(s.draft.Name, s.Method))
 }

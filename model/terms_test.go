@@ -13,7 +13,8 @@ func TestTerms(t *testing.T) {
 	five := []model.Term{
 		{Name: "linear", Seconds: 1}, {Name: "attention"}, {Name: "head"}, {Name: "communication"}, {Name: "overhead", Seconds: 2},
 	}
-	for estimate, want := range map[model.Estimate][]model.Term{{Seconds: 1}: nil, builtIn: five, builtIn.WithTerms(own...): own} {
+	for i, estimate := range []model.Estimate{{Seconds: 1}, builtIn, builtIn.WithTerms(own...)} {
+		want := [][]model.Term{nil, five, own}[i]
 		got := make([]model.Term, 0, len(five))
 		allocations := testing.AllocsPerRun(1, func() {
 			got = got[:0]
@@ -24,9 +25,5 @@ func TestTerms(t *testing.T) {
 		if !slices.Equal(got, want) || allocations > 0 {
 			t.Errorf("got %v with %v allocations, want %v with none", got, allocations, want)
 		}
-	}
-	first, second := builtIn.WithTerms(own...), builtIn.WithTerms(own...)
-	if first != second {
-		t.Error("estimates with the same terms are not equal")
 	}
 }

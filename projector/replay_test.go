@@ -171,7 +171,7 @@ func TestUnusableTimesAreFailures(t *testing.T) {
 		err := projector.Replay(t.Context(), numbered(len(answers), single), p, options, func(r *projector.Result) error {
 			if r.Scored() {
 				scored = append(scored, r.Step.Iteration)
-			} else if r.Estimate != (model.Estimate{}) {
+			} else if r.Estimate.Seconds != 0 {
 				t.Errorf("a failed step has the estimate %v", r.Estimate)
 			}
 			return nil
@@ -268,7 +268,7 @@ func TestBuiltInModelAnswersAlikeOnEitherSide(t *testing.T) {
 			err := projector.Replay(t.Context(), source, cost, projector.Options{}, func(r *projector.Result) error {
 				time.Sleep(receiverWaits)
 				delivered++
-				if want := cost.Price(model.Batch{model.NewRequest(delivered, 1)}); r.Estimate != want {
+				if want := cost.Price(model.Batch{model.NewRequest(delivered, 1)}); r.Estimate.Seconds != want.Seconds {
 					t.Fatalf("step %d: got %+v, want %+v", delivered, r.Estimate, want)
 				}
 				return nil

@@ -171,8 +171,8 @@ func (c *calibrateCmd) deliverKnobs(env *cli.Env, calibration *external.Knobs, m
 		}
 	}
 	d.Next = []report.Action{{
-		Text:    "Add " + cli.Quote([]string{"--calibration", c.Out}) + " to any command that names the model, or paste the values:",
-		Command: cli.Quote(append([]string{modelFlag, template}, setFlags(unplaced)...)),
+		Text:    "Add " + human.Quote([]string{"--calibration", c.Out}) + " to any command that names the model, or paste the values:",
+		Command: human.Quote(append([]string{modelFlag, template}, setFlags(unplaced)...)),
 	}}
 	return d.WriteText(env.Stdout)
 }

@@ -6,7 +6,6 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/cli"
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/report"
@@ -23,7 +22,7 @@ type heldOutRow struct {
 func calibrationDocument(c *model.Calibration, file string) *report.Document {
 	d := &report.Document{
 		Title: "Calibration", Simulated: c.Simulated(), Verdict: calibrationVerdict(c),
-		Next: []report.Action{{Text: "Add it to any command", Command: cli.Quote([]string{"--calibration", file})}},
+		Next: []report.Action{{Text: "Add it to any command", Command: human.Quote([]string{"--calibration", file})}},
 	}
 	for _, fit := range c.Fits {
 		d.Sections = append(d.Sections, parameterSection(fit), heldOutSection(fit), extentSection(fit))

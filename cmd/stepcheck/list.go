@@ -2,7 +2,8 @@ package main
 
 import (
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/stepcheck/internal/describe"
+	"stepcheck/report"
+	"stepcheck/report/describe"
 )
 
 type listCmd struct {
@@ -19,11 +20,6 @@ Example:
 }
 
 func (c *listCmd) Run(env *cli.Env) error {
-	listing := map[string]func() describe.Listing{
-		"models": describe.Models, "devices": describe.Devices, "formats": describe.Formats,
-	}[c.What]()
-	if c.JSON {
-		return env.PrintJSON(map[string]any{"schema": "stepcheck.list/1", c.What: listing.Values})
-	}
-	return listing.Table.WriteText(env.Stdout)
+	list := map[string]func() *report.Document{"models": describe.Models, "devices": describe.Devices, "formats": describe.Formats}[c.What]
+	return printDocument(env, list(), c.JSON)
 }

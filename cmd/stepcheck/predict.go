@@ -5,10 +5,10 @@ import (
 	"errors"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/stepcheck/internal/prediction"
 	"stepcheck/model"
 	"stepcheck/projector"
 	"stepcheck/projector/perfmodel"
+	"stepcheck/report/describe"
 )
 
 type predictCmd struct {
@@ -33,14 +33,14 @@ Examples:
 
 func (c *predictCmd) Run(ctx context.Context, env *cli.Env) error {
 	spec, warnings := c.Deploy.OverLog(model.Spec{})
-	batch, err := prediction.ParseBatch(c.Context, c.Tokens, c.Decoding, spec.SpeculativeTokens.Value)
+	batch, err := describe.ParseBatch(c.Context, c.Tokens, c.Decoding, spec.SpeculativeTokens.Value)
 	if err != nil {
 		return err
 	}
-	for _, w := range warnings {
-		env.Warnf("%s", w)
-	}
-	p, err := c.PerfModel.Open(spec, env.Warnings(false).Add)
+	p, err := c.PerfModel.Open(spec, func(w model.Warning) error {
+		warnings = append(warnings, w)
+		return nil
+	})
 	if err != nil {
 		return err
 	}
@@ -50,14 +50,10 @@ func (c *predictCmd) Run(ctx context.Context, env *cli.Env) error {
 		return err
 	}
 	if p.Cost != nil && p.Deployment.Fits(nil) && !p.Deployment.Fits(batch) {
-		env.Warnf("the batch's KV cache does not fit beside the weights, so no server would run this step")
+		warnings = append(warnings, model.Warning{Message: "the batch's KV cache does not fit beside the weights, so no server would run this step"})
 	}
-	result := prediction.New(p.Name, p.Subject, batch, estimate)
-	if p.Cost != nil {
-		result.Explain(*p.Deployment, batch, p.Name == "built-in")
+	for _, w := range warnings {
+		env.Warnf("%s", w)
 	}
-	if c.JSON {
-		return env.PrintJSON(result)
-	}
-	return result.WriteText(env.Stdout)
+	return printDocument(env, describe.Predict(p, batch, estimate, warnings), c.JSON)
 }

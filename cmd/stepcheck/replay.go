@@ -19,6 +19,7 @@ import (
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/internal/suite"
+	"stepcheck/model/human"
 	"stepcheck/report/replay"
 )
 
@@ -145,16 +146,16 @@ func nextCommand(verb string, run suite.Run, followed bool) string {
 	if slices.Contains(run.Log, "-") {
 		return ""
 	}
-	logs := cli.Quote(run.Log)
+	logs := human.Quote(run.Log)
 	prefix := input.PartsPrefix(run.Log)
 	switch {
 	case prefix != "" && (followed || len(run.Log) > 1):
-		logs = cli.Quote([]string{prefix}) + ".*jsonl --join" // the parts that there are by then
+		logs = human.Quote([]string{prefix}) + ".*jsonl --join" // the parts that there are by then
 	case len(run.Log) > 1:
 		logs += " --join"
 	}
 	run.Sample = 0 // the verb decides how many steps it needs
-	return strings.TrimSpace("stepcheck " + verb + " " + logs + " " + cli.Quote(flagWords(run.Flags)))
+	return strings.TrimSpace("stepcheck " + verb + " " + logs + " " + human.Quote(flagWords(run.Flags)))
 }
 
 // flagWords returns the flags as they are typed. Their keys in a suite are their names.

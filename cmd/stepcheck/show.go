@@ -6,12 +6,11 @@ import (
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/stepcheck/internal/command"
-	"stepcheck/cmd/stepcheck/internal/describe"
 	"stepcheck/model"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 	"stepcheck/projector/target"
+	"stepcheck/report/describe"
 )
 
 type showCmd struct {
@@ -58,11 +57,7 @@ func (c *showCmd) Run(ctx context.Context, env *cli.Env) error {
 	for _, w := range warnings {
 		env.Warnf("%s", w)
 	}
-	shown := describe.NewDeployment(d, spec.BlockSize, warnings)
-	if c.JSON {
-		return env.PrintJSON(shown)
-	}
-	return shown.WriteText(env.Stdout)
+	return printDocument(env, describe.Show(d, spec.BlockSize, warnings), c.JSON)
 }
 
 func printForward(env *cli.Env, spec model.Spec, warnings []model.Warning) error {
@@ -79,6 +74,6 @@ func printForward(env *cli.Env, spec model.Spec, warnings []model.Warning) error
 		return err
 	}
 	defer server.Close()
-	_, err = fmt.Fprintln(env.Stdout, cli.Quote(command.Forward(spec, server.Server)))
+	_, err = fmt.Fprintln(env.Stdout, describe.Forward(spec, server.Server))
 	return err
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"stepcheck/cmd/internal/cli"
+	"stepcheck/model/human"
 	"stepcheck/report/check"
 	"stepcheck/testdata/need"
 )
@@ -34,7 +35,7 @@ func BenchmarkWorker(b *testing.B) {
 	if err := os.WriteFile(script, []byte(numpyModel), 0o666); err != nil {
 		b.Fatal(err)
 	}
-	template := cli.Quote([]string{"python3", script}) + " -c {context} -t {tokens}"
+	template := human.Quote([]string{"python3", script}) + " -c {context} -t {tokens}"
 	var command, worker pace
 	for b.Loop() {
 		command.check(b, log, "--command", template, "--where", "step=..199")

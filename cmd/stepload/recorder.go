@@ -7,6 +7,7 @@ import (
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/stepload/internal/recorder"
+	"stepcheck/model/human"
 )
 
 type recorderCmd struct {
@@ -40,7 +41,7 @@ func (c recorderCmd) Run(_ context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	folder := cli.Quote([]string{dir})
+	folder := human.Quote([]string{dir})
 	_, err = fmt.Fprint(env.Stdout, cli.SafeLines(fmt.Sprintf(
 		"Wrote %s. Start vLLM with it:\n\n  PYTHONPATH=%s vllm serve MODEL %s\n\nPut load on the server, and then:\n\n  stepcheck replay --join %s\n",
 		path, folder, flags, filepath.Join(folder, recorder.Logs))))

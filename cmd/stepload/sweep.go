@@ -11,6 +11,7 @@ import (
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/stepload/internal/sweep"
+	"stepcheck/model/human"
 )
 
 type sweepCmd struct {
@@ -110,7 +111,7 @@ func (c *sweepCmd) print(env *cli.Env, all *sweep.Results, text string) error {
 func (c *sweepCmd) pointOnward(env *cli.Env, all *sweep.Results) {
 	text := "\nreport.html, the table and each point's files are in " + c.Out + "\n"
 	if all.HasSteps() {
-		text += "To score a model on its steps: " + cli.Quote([]string{"stepcheck", "replay", "--suite", filepath.Join(c.Out, sweep.SuiteFile)}) + "\n"
+		text += "To score a model on its steps: " + human.Quote([]string{"stepcheck", "replay", "--suite", filepath.Join(c.Out, sweep.SuiteFile)}) + "\n"
 	}
 	fmt.Fprint(env.Stderr, cli.SafeLines(text))
 }

@@ -3,6 +3,7 @@ package external
 import (
 	"encoding/json"
 	"maps"
+	"reflect"
 	"testing"
 
 	"stepcheck/model"
@@ -37,7 +38,7 @@ func TestRepliedTermsSurviveTheCache(t *testing.T) {
 		}
 		got, err := reply.estimate()
 		stored, _ := toJSON(got).estimate()
-		if err != nil || got != want || stored != want {
+		if err != nil || !reflect.DeepEqual(got, want) || !reflect.DeepEqual(stored, want) {
 			t.Errorf("%s: got %+v, stored %+v, error %v", breakdown, got, stored, err)
 		}
 	}

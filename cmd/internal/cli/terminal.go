@@ -4,9 +4,10 @@ import (
 	"encoding/json"
 	"io"
 	"os"
-	"regexp"
 	"strings"
 	"unicode"
+
+	"stepcheck/model/human"
 
 	"golang.org/x/term"
 )
@@ -37,18 +38,4 @@ func (e *Env) PrintJSON(v any) error {
 }
 
 // CommandLine returns the command as one would type it into a POSIX shell.
-func (e *Env) CommandLine() string { return Quote(e.Args) }
-
-var plainWord = regexp.MustCompile(`^[\w@%+=:,./-]+$`)
-
-// Quote joins args as one would type them into a POSIX shell.
-func Quote(args []string) string {
-	words := make([]string, len(args))
-	for i, arg := range args {
-		words[i] = arg
-		if !plainWord.MatchString(arg) {
-			words[i] = "'" + strings.ReplaceAll(arg, "'", `'\''`) + "'"
-		}
-	}
-	return strings.Join(words, " ")
-}
+func (e *Env) CommandLine() string { return human.Quote(e.Args) }

@@ -6,8 +6,8 @@ import (
 	"cmp"
 	"strconv"
 
-	"stepcheck/cmd/internal/cli"
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/parse"
 )
 
@@ -60,5 +60,5 @@ func (f Flags) selectors() string {
 	if f.Where != "" {
 		words = append(words, "--where", f.Where)
 	}
-	return cli.Quote(words)
+	return human.Quote(words)
 }

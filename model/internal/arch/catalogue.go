@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 )
 
 // A row of the table stands for a config: its last column holds further keys as key=value, with ";" in a list.
@@ -18,21 +19,20 @@ var table string
 type Entry struct {
 	Name    string
 	Aliases []string // other models of the same shape
-	cells   []string
+	Model   func() *Model
 }
 
-// Catalogue lists the built-in models.
-func Catalogue() []Entry {
-	var entries []Entry
+// Catalogue lists the built-in models. Each is built when it is first asked for.
+var Catalogue = sync.OnceValue(func() (entries []Entry) {
 	for _, line := range strings.Split(strings.TrimSpace(table), "\n")[1:] {
 		cells := strings.Split(strings.TrimSpace(line), ",")
-		entries = append(entries, Entry{cells[0], strings.Fields(cells[1]), cells[2:]})
+		entries = append(entries, Entry{cells[0], strings.Fields(cells[1]), sync.OnceValue(func() *Model { return build(cells[0], cells[2:]) })})
 	}
 	return entries
-}
+})
 
-// Model builds the entry's model. It panics on a bad row, which a test rules out.
-func (e Entry) Model() *Model {
+// build panics on a bad row, which a test rules out.
+func build(name string, cells []string) *Model {
 	c := config{map[string]any{}, new(error)}
 	set := func(key, text string) {
 		var value any
@@ -45,9 +45,9 @@ func (e Entry) Model() *Model {
 		"model_type", "num_hidden_layers", "hidden_size", "num_attention_heads",
 		"num_key_value_heads", "head_dim", "intermediate_size", "vocab_size", "max_position_embeddings",
 	} {
-		set(key, e.cells[i])
+		set(key, cells[i])
 	}
-	for pair := range strings.FieldsSeq(e.cells[len(e.cells)-1]) {
+	for pair := range strings.FieldsSeq(cells[len(cells)-1]) {
 		key, text, _ := strings.Cut(pair, "=")
 		set(key, strings.ReplaceAll(text, ";", ","))
 	}
@@ -62,7 +62,7 @@ func (e Entry) Model() *Model {
 	}
 	m, err := read(c)
 	if err != nil {
-		panic(fmt.Sprintf("catalogue model %s: %v", e.Name, err))
+		panic(fmt.Sprintf("catalogue model %s: %v", name, err))
 	}
 	return m
 }
@@ -79,18 +79,18 @@ var (
 func Find(id string) (name string, m *Model, ok bool) {
 	key, format := searchKey(id)
 	for _, e := range Catalogue() {
-		if !slices.ContainsFunc(append(e.Aliases, e.Name), func(name string) bool {
+		if !slices.ContainsFunc(append([]string{e.Name}, e.Aliases...), func(name string) bool {
 			k, _ := searchKey(name)
 			return k == key
 		}) {
 			continue
 		}
-		m := e.Model()
+		m := new(*e.Model())
 		f, err := ParseFormat(format)
 		if err == nil && !m.Quantization.IsCalled(format) {
 			m.Quantization = m.Quantize(f)
 			if f == nvfp4 {
-				m.Caveats = append(m.Caveats, "by its name every layer is taken as NVFP4, but such checkpoints keep some wider; give its config.json")
+				m.Caveats = append(slices.Clip(m.Caveats), "by its name every layer is taken as NVFP4, but such checkpoints keep some wider; give its config.json")
 			}
 		}
 		return e.Name, m, true

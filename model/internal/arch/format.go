@@ -138,7 +138,12 @@ func (q *Quantization) NarrowShare(role Role) float64 {
 }
 
 func (q *Quantization) shareWhere(role Role, counts func(Format) bool) float64 {
-	share := lo.SumBy(q.parts[role], func(p part) float64 { return lo.Ternary(counts(p.format), p.share, 0) })
+	share := 0.0
+	for _, p := range q.parts[role] {
+		if counts(p.format) {
+			share += p.share
+		}
+	}
 	return math.Round(share*1e12) / 1e12 // so that the layers' shares add up to exactly 1
 }
 

@@ -2,8 +2,6 @@ package arch
 
 import (
 	"cmp"
-
-	"github.com/samber/lo"
 )
 
 // A Role is the part of the model that a matrix belongs to. Checkpoints quantise by role.
@@ -102,7 +100,10 @@ func (a Attention) shapes(hidden, tp int) []shape {
 	case a.Latent():
 		down := shape{hidden, a.QueryRank + a.KVRank + a.RopeDim + a.Index.Dim}
 		up := shape{a.KVRank, heads * (a.KeyDim - a.RopeDim + a.ValueDim)}
-		gate := shape{hidden, lo.Ternary(a.Gated, output.in, 0)}
+		var gate shape
+		if a.Gated {
+			gate = shape{hidden, output.in}
+		}
 		return []shape{down, {cmp.Or(a.QueryRank, hidden), query}, up, index, gate, output}
 	case a.Gated:
 		query *= 2

@@ -7,11 +7,11 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/stepcheck/internal/command"
+	"stepcheck/model/human"
 	"stepcheck/projector/load"
 	"stepcheck/projector/plan"
 	"stepcheck/projector/scenario"
+	"stepcheck/report/describe"
 )
 
 // Commands start a plan's servers, and test them. Each is quoted for a POSIX shell.
@@ -22,13 +22,13 @@ type Commands struct {
 }
 
 func newCommands(p *plan.Plan, job scenario.Job) Commands {
-	c := Commands{Confirm: cli.Quote(confirm(p, job))}
-	serve := command.Serve(p.Settings, p.Server.Server)
+	c := Commands{Confirm: human.Quote(confirm(p, job))}
+	serve := describe.Serve(p.Settings, p.Server.Server)
 	if p.Server.Prefill != nil {
 		serve = serve.WithKVRole("kv_consumer")
-		c.Prefill = cli.Quote(command.Serve(p.Settings, *p.Server.Prefill).WithKVRole("kv_producer"))
+		c.Prefill = human.Quote(describe.Serve(p.Settings, *p.Server.Prefill).WithKVRole("kv_producer"))
 	}
-	c.Serve = cli.Quote(serve)
+	c.Serve = human.Quote(serve)
 	return c
 }
 
@@ -41,8 +41,8 @@ func direct(p *plan.Plan) bool { return p.Server.Prefill == nil && p.Server.Repl
 const firstPort = 8000
 
 // confirm returns the command that plays the plan's workload on the real servers.
-func confirm(p *plan.Plan, job scenario.Job) command.Line {
-	c := command.Line{"stepload", "run"}
+func confirm(p *plan.Plan, job scenario.Job) describe.Line {
+	c := describe.Line{"stepload", "run"}
 	urls := lo.Ternary(direct(p), p.Server.Replicas, 1)
 	for i := range urls {
 		c.Add("url", "http://localhost:"+strconv.Itoa(firstPort+i))
@@ -60,7 +60,7 @@ func confirm(p *plan.Plan, job scenario.Job) command.Line {
 }
 
 // addWorkload appends the flags that give the options. A key in a sweep's plan is the name of its flag.
-func addWorkload(c *command.Line, w load.Options) {
+func addWorkload(c *describe.Line, w load.Options) {
 	w.Speed, _ = strconv.ParseFloat(strconv.FormatFloat(w.Speed, 'g', 4, 64), 64)
 	for field, value := range reflect.ValueOf(w).Fields() {
 		flag, _, _ := strings.Cut(field.Tag.Get("yaml"), ",")

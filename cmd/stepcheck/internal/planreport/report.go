@@ -8,12 +8,12 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/stepcheck/internal/command"
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/projector/load/record"
 	"stepcheck/projector/plan"
 	"stepcheck/projector/scenario"
+	"stepcheck/report/describe"
 	"stepcheck/report/page"
 )
 
@@ -151,10 +151,10 @@ func (r *Report) commandNotes() (notes []string) {
 	p := r.rows()[0]
 	d := p.Server.Deployment
 	_, err := model.LookupModel(p.Settings.Model)
-	if err == nil && !strings.Contains(p.Settings.Model, "/") || strings.HasSuffix(command.Checkpoint(p.Settings.Model), ".json") {
+	if err == nil && !strings.Contains(p.Settings.Model, "/") || strings.HasSuffix(describe.Checkpoint(p.Settings.Model), ".json") {
 		notes = append(notes, fmt.Sprintf("In the command, replace %s by its checkpoint's Hugging Face id or folder.", p.Settings.Model))
 	}
-	weights := command.OtherWeights(p.Settings, d)
+	weights := describe.OtherWeights(p.Settings, d)
 	if weights != "" && weights != "fp8" {
 		notes = append(notes, fmt.Sprintf("The command needs a checkpoint whose weights are %s.", weights))
 	}

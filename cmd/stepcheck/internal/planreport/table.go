@@ -107,7 +107,7 @@ func (r *Report) WriteText(w io.Writer) error {
 	if len(r.rows()) > 0 {
 		fmt.Fprintf(&b, "\n%s\n", r.table())
 		wrap("", r.key())
-		fmt.Fprintf(&b, "\nAs a target of 'stepload simulate' and 'stepcheck whatif':\n  --to %s\n", cli.SafeLines(cli.Quote([]string{r.rows()[0].Target})))
+		fmt.Fprintf(&b, "\nAs a target of 'stepload simulate' and 'stepcheck whatif':\n  --to %s\n", cli.SafeLines(human.Quote([]string{r.rows()[0].Target})))
 	}
 	for _, action := range r.actions() {
 		fmt.Fprintf(&b, "%s:\n  %s\n", action.Text, cli.SafeLines(action.Command))

@@ -10,8 +10,8 @@ import (
 	"strings"
 	"time"
 
-	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/stepload/internal/watch"
+	"stepcheck/model/human"
 	"stepcheck/projector/external"
 )
 
@@ -133,7 +133,7 @@ func runSMI(args []string) error {
 		err = fmt.Errorf("%w (%.300s)", err, said)
 	}
 	if err != nil {
-		return fmt.Errorf("%s: %w", cli.Quote(args), err)
+		return fmt.Errorf("%s: %w", human.Quote(args), err)
 	}
 	return nil
 }

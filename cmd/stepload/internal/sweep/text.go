@@ -12,6 +12,7 @@ import (
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/watch"
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/report/table"
 )
 
@@ -113,7 +114,7 @@ func (all *Results) Preview(p *Plan) string {
 		for _, name := range slices.Sorted(maps.Keys(s.Env)) {
 			text.WriteString(name + "=... ") // the value may be a secret
 		}
-		text.WriteString(cli.Quote(s.Command) + "\n")
+		text.WriteString(human.Quote(s.Command) + "\n")
 	}
 	t := table.Table{Header: []string{"point", "length", ""}, Left: []int{1, 2}}
 	for _, row := range all.Rows {
@@ -124,7 +125,7 @@ func (all *Results) Preview(p *Plan) string {
 		text.WriteString("Each search adds more, at rates that depend on what it measures.\n")
 	}
 	if slices.ContainsFunc(p.Clocks, func(c Clock) bool { return c != Unlocked }) {
-		fmt.Fprintf(&text, "GPU clocks are locked and restored with %s.\n", cli.Quote(p.ClockCommand))
+		fmt.Fprintf(&text, "GPU clocks are locked and restored with %s.\n", human.Quote(p.ClockCommand))
 	}
 	return cli.SafeLines(text.String())
 }

@@ -1,15 +1,52 @@
-package command
+package describe
 
 import (
 	"cmp"
+	"encoding/json"
+	"fmt"
+	"reflect"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/samber/lo"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/projector/scenario"
 )
+
+// A Line is a program's arguments.
+type Line []string
+
+// String quotes the line for a shell.
+func (c Line) String() string { return human.Quote(c) }
+
+// Add appends a flag with its value, unless that is empty or zero.
+func (c *Line) Add(flag string, value any) {
+	text := fmt.Sprint(value)
+	switch {
+	case reflect.ValueOf(value).IsZero():
+	case value == true:
+		*c = append(*c, "--"+flag)
+	case strings.HasPrefix(text, "-"): // it would pass for a flag
+		*c = append(*c, "--"+flag+"="+text)
+	default:
+		*c = append(*c, "--"+flag, text)
+	}
+}
+
+// addSwitch appends --flag or --no-flag, if either is stated.
+func (c *Line) addSwitch(flag string, on model.Optional[bool]) {
+	if on.Known {
+		c.Add(lo.Ternary(on.Value, "", "no-")+flag, true)
+	}
+}
+
+func asJSON(object map[string]any) string {
+	text, _ := json.Marshal(object) // plain values
+	return string(text)
+}
 
 // Serve returns the command of one of a server's replicas.
 func Serve(s model.Spec, server scenario.Server) Line {
@@ -115,4 +152,57 @@ func speculativeConfig(server scenario.Server) string {
 		config["model"] = cmp.Or(spec.DraftModel, "DRAFT")
 	}
 	return asJSON(lo.OmitByValues(config, []any{""}))
+}
+
+// Forward returns the "vllm bench forward" command whose results calibrate a server of the built-in model.
+func Forward(s model.Spec, server scenario.Server) Line {
+	c := Line{"vllm"}
+	devices := server.Deployment.Devices()
+	if devices > 1 {
+		c = Line{"torchrun", "--nproc-per-node", strconv.Itoa(devices), "-m", "vllm.entrypoints.cli.main"}
+	}
+	c = append(c, "bench", "forward")
+	c.Add("model", Checkpoint(s.Model))
+	c = append(c, engineFlags(s, server)...)
+	c.Add("output-json", "forward.json")
+	for i, batch := range forwardCases(server) {
+		c.Add("case", fmt.Sprintf("case%d=%s", i+1, batch))
+	}
+	return c
+}
+
+const (
+	shortContext = 256
+	longContext  = 32768
+	// vLLM draws each context from up to 1.5 times its value, and the real cache may be a little smaller.
+	contextRoom = 2
+)
+
+// forwardCases returns batches that each put most of their time into one operator, so that a fit
+// can tell the operators apart, and then some that mix them. All are within the server's limits.
+func forwardCases(server scenario.Server) (cases []string) {
+	l := server.Limits
+	longest := min(longContext, l.Longest()/contextRoom)
+	cached := l.Blocks * l.BlockSize / contextRoom
+	decodes := func(requests, context int) string {
+		context = min(context, longest, cached/requests)
+		if l.Drafts > 0 {
+			return fmt.Sprintf("%d*%d@%d:%d", requests, l.Drafts+1, context, l.Drafts)
+		}
+		return fmt.Sprintf("%d*1@%d", requests, context)
+	}
+	most := min(l.MaxRequests, l.TokenBudget/(l.Drafts+1), cached/(shortContext+l.StateBlocks*l.BlockSize))
+	for requests := 1; requests <= most; requests *= 4 {
+		cases = append(cases, decodes(requests, shortContext), decodes(requests, longContext)) // weights, and KV reads
+	}
+	prompt := min(l.TokenBudget, longest/2)
+	for tokens := prompt; tokens >= 64; tokens /= 4 {
+		chunk := fmt.Sprintf("%d@%dc", tokens, longest)
+		cases = append(cases, strconv.Itoa(tokens), chunk) // GEMMs, and prefill attention
+		running := min(most/4, 32)
+		if running > 0 && tokens+running*(l.Drafts+1) <= l.TokenBudget {
+			cases = append(cases, fmt.Sprintf("%d,%s", tokens, decodes(running, longContext/8)))
+		}
+	}
+	return lo.Uniq(cases)
 }

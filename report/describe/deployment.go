@@ -1,10 +1,10 @@
-// Package describe puts deployments, catalogues and calibrations into words and JSON.
+// Package describe says what a deployment is: its sizes, the time of one batch on it, and the
+// commands that start it. It lists the catalogues too.
 package describe
 
 import (
 	"cmp"
 	"fmt"
-	"io"
 	"strconv"
 	"strings"
 
@@ -12,11 +12,11 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/human"
-	"stepcheck/report/table"
+	"stepcheck/report"
 )
 
-// A Deployment is what show prints.
-type Deployment struct {
+// A deployment is the JSON of show.
+type deployment struct {
 	Schema           string   `json:"schema"`
 	Model            string   `json:"model"`
 	Parameters       int64    `json:"parameters"`
@@ -64,17 +64,17 @@ type concurrency struct {
 	Requests    int   `json:"requests"`
 }
 
-// NewDeployment sizes d, with a cache in blocks of that many tokens, or of the default for 0.
-func NewDeployment(d model.Deployment, blockSize int, warnings []model.Warning) Deployment {
+// Show sizes d, with a cache in blocks of that many tokens, or of the default for 0.
+func Show(d model.Deployment, blockSize int, warnings []model.Warning) *report.Document {
 	memory, whole := d.Memory(), d
 	whole.TP, whole.DP, whole.PP = 1, 1, 1
-	s := Deployment{
+	s := deployment{
 		Schema: "stepcheck.deployment/1", Model: d.Model.Name, Layers: d.Model.Layers(),
 		Device: d.Device, DefaultsSource: d.Device.DefaultsSource(), TP: d.TP, DP: d.DP, ExpertParallel: d.ExpertParallel,
 		WeightBits: d.WeightBits, KVBits: d.KVBits, Scheduling: d.Scheduling, Eager: d.Eager,
 		WeightBytesPerGPU: memory.WeightBytes, KVBytesPerToken: whole.Memory().KVBytesPerToken,
 		KVBytesPerTokenPerGPU: memory.KVBytesPerToken, StateBytesPerGPU: memory.StateBytes,
-		CacheBytesPerGPU: memory.CacheBytes, KVCapacity: memory.KVCapacity, Fits: d.Fits(nil), Warnings: []string{},
+		CacheBytesPerGPU: memory.CacheBytes, KVCapacity: memory.KVCapacity, Fits: d.Fits(nil), Warnings: texts(warnings),
 	}
 	s.DeviceSource, s.PP, s.Devices, s.KVFormat = d.Device.Source(), d.PP, d.Devices(), d.KVFormat
 	s.SpeculativeTokens, s.SpeculativeMethod, s.Acceptance = d.Speculation.Tokens, d.Speculation.Method, d.Speculation.Acceptance
@@ -83,13 +83,10 @@ func NewDeployment(d model.Deployment, blockSize int, warnings []model.Warning) 
 	}
 	s.sizeRequests(d, blockSize)
 	s.Parameters, s.ActiveParameters = d.Model.Parameters()
-	for _, w := range warnings {
-		s.Warnings = append(s.Warnings, w.String())
-	}
-	return s
+	return &report.Document{Facts: s.facts(), Data: s}
 }
 
-func (s *Deployment) sizeRequests(d model.Deployment, blockSize int) {
+func (s *deployment) sizeRequests(d model.Deployment, blockSize int) {
 	cache, longest := d.KVCache(blockSize), cmp.Or(d.MaxLength, d.Model.MaxLength(), 131072)
 	s.BlockSize, s.Blocks = cache.BlockSize, cache.Blocks
 	for _, tokens := range lo.Uniq([]int{min(1024, longest), min(8192, longest), min(32768, longest), longest}) {
@@ -98,39 +95,45 @@ func (s *Deployment) sizeRequests(d model.Deployment, blockSize int) {
 	}
 }
 
-// WriteText writes the deployment for a terminal.
-func (s Deployment) WriteText(w io.Writer) error {
-	t := table.Table{Left: []int{1}}
+// facts is a list in the making. A fact without a name continues the one before it.
+type facts []report.Fact
+
+func (f *facts) add(name, value string) { *f = append(*f, report.Fact{Name: name, Value: value}) }
+
+func (s deployment) facts() (t facts) {
 	size := count(s.Parameters) + " parameters"
 	if s.ActiveParameters != s.Parameters {
 		size += ", " + count(s.ActiveParameters) + " active"
 	}
-	t.Add("model", s.Model+": "+size)
+	t.add("model", s.Model+": "+size)
 	for _, layers := range s.Layers {
-		t.Add("", layers)
+		t.add("", layers)
 	}
 	d := s.Device
-	t.Add("device", d.ID+": "+d.Name)
-	t.Add("", rates(d))
-	t.Add("", fmt.Sprintf("%g GB at %g GB/s; link: %s", d.MemoryGB, d.BandwidthGBs, cmp.Or(link(d), "none")))
+	t.add("device", d.ID+": "+d.Name)
+	t.add("", rates(d))
+	t.add("", fmt.Sprintf("%g GB at %g GB/s; link: %s", d.MemoryGB, d.BandwidthGBs, cmp.Or(link(d), "none")))
 	if d.NodeSize > 0 {
-		t.Add("", fmt.Sprintf("%d to a node; network: %g GB/s one way for each", d.NodeSize, d.NetworkGBs))
+		t.add("", fmt.Sprintf("%d to a node; network: %g GB/s one way for each", d.NodeSize, d.NetworkGBs))
 	}
 	if s.DeviceSource != "" {
-		t.Add("", "figures from "+s.DeviceSource)
+		t.add("", "figures from "+s.DeviceSource)
 	}
-	t.Add("defaults", fmt.Sprintf("of the family %s, from %s", d.Family, s.DefaultsSource))
-	t.Add("parallelism", s.parallelism())
-	t.Add("precision", fmt.Sprintf("weights %s, KV %s", bits(s.WeightBits), bits(cmp.Or(s.KVFormat, strconv.Itoa(s.KVBits)))))
+	t.add("defaults", fmt.Sprintf("of the family %s, from %s", d.Family, s.DefaultsSource))
+	t.add("parallelism", s.parallelism())
+	t.add("precision", fmt.Sprintf("weights %s, KV %s", bits(s.WeightBits), bits(cmp.Or(s.KVFormat, strconv.Itoa(s.KVBits)))))
 	if s.SpeculativeTokens > 0 {
-		t.Add("speculation", s.speculation())
+		t.add("speculation", s.speculation())
 	}
-	t.Add("scheduling", s.Scheduling+lo.Ternary(s.Eager, ", eager", ""))
+	t.add("scheduling", s.Scheduling)
+	if s.Eager {
+		t.add("", "eager: no CUDA graphs")
+	}
 	s.addMemory(&t)
-	return t.WriteText(w)
+	return t
 }
 
-func (s Deployment) parallelism() string {
+func (s deployment) parallelism() string {
 	text := fmt.Sprintf("tp %d", s.TP)
 	if s.DP > 1 {
 		text += fmt.Sprintf(", %d engines", s.DP)
@@ -150,7 +153,7 @@ func (s Deployment) parallelism() string {
 	return text
 }
 
-func (s Deployment) speculation() string {
+func (s deployment) speculation() string {
 	text := fmt.Sprintf("%s a step by %s", human.Plural(s.SpeculativeTokens, "token"), s.SpeculativeMethod)
 	if s.Acceptance > 0 {
 		text += fmt.Sprintf("; with %.0f%% accepted, a decode yields %.2f", 100*s.Acceptance, 1+s.Acceptance*float64(s.SpeculativeTokens))
@@ -158,19 +161,19 @@ func (s Deployment) speculation() string {
 	return text
 }
 
-func (s Deployment) addMemory(t *table.Table) {
-	t.Add("weights", human.Bytes(s.WeightBytesPerGPU)+" per GPU")
-	t.Add("KV a token", fmt.Sprintf("%s bytes per GPU, %s for the whole model", count(s.KVBytesPerTokenPerGPU), count(s.KVBytesPerToken)))
+func (s deployment) addMemory(t *facts) {
+	t.add("weights", human.Bytes(s.WeightBytesPerGPU)+" per GPU")
+	t.add("KV a token", fmt.Sprintf("%s bytes per GPU, %s for the whole model", count(s.KVBytesPerTokenPerGPU), count(s.KVBytesPerToken)))
 	if s.StateBytesPerGPU > 0 {
-		t.Add("state a request", human.Bytes(s.StateBytesPerGPU)+" per GPU, from the same memory as the KV")
+		t.add("state a request", human.Bytes(s.StateBytesPerGPU)+" per GPU, from the same memory as the KV")
 	}
 	if !s.Fits {
-		t.Add("KV capacity", "none: the model does not fit")
+		t.add("KV capacity", "none: the model does not fit")
 		return
 	}
-	t.Add("KV capacity", fmt.Sprintf("about %s tokens%s, in %s per GPU", count(s.KVCapacity), lo.Ternary(s.DP > 1, " an engine", ""), human.Bytes(s.CacheBytesPerGPU)))
+	t.add("KV capacity", fmt.Sprintf("about %s tokens an engine, in %s per GPU", count(s.KVCapacity), human.Bytes(s.CacheBytesPerGPU)))
 	for _, c := range s.Concurrency {
-		t.Add("", fmt.Sprintf("%s of %s tokens, at %s each", human.Plural(c.Requests, "request"), count(c.Tokens), human.Bytes(c.BytesPerGPU)))
+		t.add("", fmt.Sprintf("%s of %s tokens, at %s each", human.Plural(c.Requests, "request"), count(c.Tokens), human.Bytes(c.BytesPerGPU)))
 	}
 }
 
@@ -196,6 +199,10 @@ func bits(format string) string {
 		return format + "-bit"
 	}
 	return format
+}
+
+func texts(warnings []model.Warning) []string {
+	return lo.Map(warnings, func(w model.Warning, _ int) string { return w.String() })
 }
 
 func count[T int | int64](n T) string { return human.Count(int(n)) }

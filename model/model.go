@@ -1,9 +1,32 @@
+// Package model holds the vocabulary of stepcheck and its built-in performance model.
+//
+// A [Step] is a [Batch] and its measured time. A [Deployment] joins an [Architecture] and
+// a [Device]; a [Cost] projects batches on it, and is a projector. A [Fitter] turns measured
+// steps into a [Calibration], which gives a Cost for the same deployment or for another.
+//
+// Projections improve from release to release; what a calibration file holds stays readable.
 package model
 
 import (
 	"encoding/json"
 	"fmt"
+	"runtime/debug"
 )
+
+// programVersion is set by the linker in release builds.
+var programVersion string
+
+// Version returns this program's release, or what the Go toolchain recorded of the build.
+func Version() string {
+	if programVersion != "" {
+		return programVersion
+	}
+	info, ok := debug.ReadBuildInfo()
+	if ok && info.Main.Version != "" {
+		return info.Main.Version
+	}
+	return "(devel)"
+}
 
 // Optional holds a value that may be missing, so that missing is never read as zero.
 // The zero Optional is missing, and is null in JSON.
