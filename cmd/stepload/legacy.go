@@ -160,9 +160,7 @@ func (o legacyCmd) Run(ctx context.Context, env *cli.Env) error {
 
 func (o legacyCmd) benchmark(ctx context.Context, env *cli.Env, prompts promptList, log io.Writer) error {
 	fmt.Fprint(env.Stdout, o.opening(prompts))
-	show, clearProgress := drive.ShowProgress(env)
-	s, err := drive.Run(ctx, o.run(len(prompts)), drive.Setup{Source: &prompts, Warn: env.Warnf, Progress: show})
-	clearProgress()
+	s, err := drive.Run(ctx, o.run(len(prompts)), drive.Setup{Source: &prompts, Warn: env.Warnf, Status: env.Status})
 	err = cmp.Or(err, ctx.Err())
 	if err != nil { // the line has no way to say that a run is partial
 		return err

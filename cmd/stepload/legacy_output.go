@@ -33,7 +33,7 @@ func (o legacyCmd) opening(prompts promptList) string {
 		qps = math.Inf(1)
 	}
 	return text + fmt.Sprintf("Starting with backend=%s, num_prompts=%d, allow_variable_generation_length=%s\ntraffic distribution=%s, qps=%s\n",
-		o.Backend, len(prompts), lo.Ternary(o.Variable, "True", "False"), o.Distribution, pyFloat(qps))
+		o.Backend, len(prompts), lo.Capitalize(strconv.FormatBool(o.Variable)), o.Distribution, pyFloat(qps))
 }
 
 // succeeded returns the good requests in the order in which they ended.

@@ -8,8 +8,6 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/samber/lo"
-
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/internal/suite"
@@ -21,7 +19,7 @@ import (
 type reportCmd struct {
 	Paths []string `arg:"" name:"dir" help:"A run's folder, its requests.jsonl, or a folder of runs."`
 
-	Merge   bool            `group:"Figures" aliases:"join" help:"Report the runs as one, with exact percentiles over all their requests."`
+	Merge   bool            `group:"Figures" help:"Report the runs as one, with exact percentiles over all their requests."`
 	Figures metrics.Options `embed:""`
 
 	MaxSlowdown *suite.Percent `group:"Figures" placeholder:"PCT" help:"Exit with status 1 if a figure is distinguishably worse than the first path's, by more than this. Both need repeats."`
@@ -75,11 +73,17 @@ func (c *reportCmd) Run(ctx context.Context, env *cli.Env) error {
 func (c *reportCmd) claim(env cli.Env, runs []results.Run) (*outdir.Dir, error) {
 	records := filepath.Join(c.Out, results.RecordsFile)
 	if len(c.Paths) == 1 && (document.SameFile(c.Paths[0], c.Out) || document.SameFile(c.Paths[0], records)) {
-		env.Command = lo.Ternary(runs[0].Summary.Header.Virtual(), "stepload simulate", "stepload run")
+		env.Command = "stepload run"
+		if runs[0].Summary.Header.Virtual() {
+			env.Command = "stepload simulate"
+		}
 	} else if _, err := os.Stat(records); err == nil {
 		return nil, fmt.Errorf("%s holds the records and figures of one run; name another --out", c.Out)
 	}
-	return outdir.Claim(&env, c.Out, lo.Ternary(len(runs) > 1, results.ComparisonFiles(), results.SummaryFiles())...)
+	if len(runs) > 1 {
+		return outdir.Claim(&env, c.Out, results.ComparisonFiles()...)
+	}
+	return outdir.Claim(&env, c.Out, results.SummaryFiles()...)
 }
 
 func (c *reportCmd) compare(env *cli.Env, runs []results.Run) error {

@@ -9,8 +9,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/samber/lo"
-
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/internal/suite"
@@ -18,7 +16,6 @@ import (
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/watch"
-	"stepcheck/projector/load/metrics"
 )
 
 type runCmd struct {
@@ -55,21 +52,25 @@ func (c *runCmd) Run(ctx context.Context, env *cli.Env) error {
 		c.Out = ""
 	}
 	if c.Out != "" {
-		dir, err := outdir.Claim(env, c.Out, append(results.RunFiles(), lo.Ternary(c.Repeats.given(), results.ComparisonFiles(), nil)...)...)
+		files := results.RunFiles()
+		if c.Repeats.given() {
+			files = append(files, results.ComparisonFiles()...)
+		}
+		dir, err := outdir.Claim(env, c.Out, files...)
 		if err != nil {
 			return err
 		}
 		defer dir.Discard()
 	}
-	watch, err := watch.Start(ctx, c.Monitor, func(message string) { env.Warnf("%s", message) })
+	monitor, err := watch.Start(ctx, c.Monitor, func(message string) { env.Warnf("%s", message) })
 	if err != nil {
 		return err
 	}
-	defer watch.Close()
+	defer monitor.Close()
 	if c.Repeats.given() {
-		return c.repeat(ctx, env, watch)
+		return c.repeat(ctx, env, monitor)
 	}
-	summary, err := runOnce(ctx, env, watch, c.Options, c.Out)
+	summary, err := drive.Run(ctx, c.Options, drive.Setup{Warn: env.Warnf, Status: env.Status, Monitor: monitor, Out: c.Out})
 	if summary == nil {
 		return err
 	}
@@ -81,15 +82,13 @@ func (c *runCmd) Run(ctx context.Context, env *cli.Env) error {
 	return results.Verdict(summary, c.FailOnError)
 }
 
-func runOnce(ctx context.Context, env *cli.Env, watch *watch.Monitor, o drive.Options, out string) (*metrics.Summary, error) {
-	show, clearProgress := drive.ShowProgress(env)
-	defer clearProgress()
-	return watch.Run(ctx, o, drive.Setup{Warn: env.Warnf, Progress: show, Out: out}, nil)
-}
-
 func (c *runCmd) sayWhere(env *cli.Env, succeeded bool) {
+	what := "The records"
+	if succeeded {
+		what += " and report.html"
+	}
 	if c.Out != "" && !c.JSON {
-		fmt.Fprintf(env.Stderr, "%s are in %s\n", lo.Ternary(succeeded, "The records and report.html", "The records"), cli.SafeLines(c.Out))
+		fmt.Fprintf(env.Stderr, "%s are in %s\n", what, cli.SafeLines(c.Out))
 	}
 }
 
@@ -131,7 +130,7 @@ func (c *runCmd) sides() []*side {
 }
 
 // repeat runs the sides in the order ABBA, so that a drift in time favours neither, and compares them.
-func (c *runCmd) repeat(ctx context.Context, env *cli.Env, watch *watch.Monitor) error {
+func (c *runCmd) repeat(ctx context.Context, env *cli.Env, monitor *watch.Monitor) error {
 	all := c.sides()
 	for _, each := range all {
 		_, err := backend.Configure(each.options.Server)
@@ -150,7 +149,7 @@ func (c *runCmd) repeat(ctx context.Context, env *cli.Env, watch *watch.Monitor)
 	order := slices.Clone(all)
 	for n := 1; n <= c.Repeats.Repeat; n++ {
 		for _, each := range order {
-			err := c.repeatOnce(ctx, env, watch, each, n)
+			err := c.repeatOnce(ctx, env, monitor, each, n)
 			if err != nil {
 				return err
 			}
@@ -170,7 +169,7 @@ func (c *runCmd) repeat(ctx context.Context, env *cli.Env, watch *watch.Monitor)
 }
 
 // repeatOnce leaves out a run that was interrupted, which would be unlike the others.
-func (c *runCmd) repeatOnce(ctx context.Context, env *cli.Env, watch *watch.Monitor, each *side, n int) error {
+func (c *runCmd) repeatOnce(ctx context.Context, env *cli.Env, monitor *watch.Monitor, each *side, n int) error {
 	if ctx.Err() != nil {
 		return nil
 	}
@@ -179,7 +178,7 @@ func (c *runCmd) repeatOnce(ctx context.Context, env *cli.Env, watch *watch.Moni
 		out = path
 	}
 	fmt.Fprintln(env.Stderr, cli.SafeLines(fmt.Sprintf("Running %s of %d", path, c.Repeats.Repeat)))
-	summary, err := runOnce(ctx, env, watch, each.options, out)
+	summary, err := drive.Run(ctx, each.options, drive.Setup{Warn: env.Warnf, Status: env.Status, Monitor: monitor, Out: out})
 	switch {
 	case ctx.Err() != nil:
 		return nil

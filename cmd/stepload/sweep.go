@@ -4,12 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/outdir"
+	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/sweep"
 	"stepcheck/model/human"
 )
@@ -71,13 +71,13 @@ func (c *sweepCmd) Run(ctx context.Context, env *cli.Env) error {
 		if err != nil {
 			return err
 		}
-		return c.print(env, all, all.Preview(p))
+		return results.Show(env, all.Preview(p), c.JSON)
 	}
 	all, err := s.Run(ctx, env)
 	if all == nil {
 		return err
 	}
-	err = errors.Join(err, c.print(env, all, all.String()))
+	err = errors.Join(err, results.Show(env, all.Document(), c.JSON))
 	if err != nil {
 		return err
 	}
@@ -98,14 +98,6 @@ func (c *sweepCmd) read() (*sweep.Plan, error) {
 		return nil, fmt.Errorf("plan %s: %w", c.Plan, err)
 	}
 	return p, nil
-}
-
-func (c *sweepCmd) print(env *cli.Env, all *sweep.Results, text string) error {
-	if c.JSON {
-		return env.PrintJSON(all)
-	}
-	_, err := io.WriteString(env.Stdout, text)
-	return err
 }
 
 func (c *sweepCmd) pointOnward(env *cli.Env, all *sweep.Results) {

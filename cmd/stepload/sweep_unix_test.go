@@ -127,8 +127,8 @@ workloads: [{name: w, requests: 1, output-tokens: 2}]
 		want = append(want, server+"/w/once failed", server+"/w/once-9mhz failed")
 	}
 	r.expectPoints(append(want, "a/w/once finished", "a/w/once-9mhz failed")...)
-	r.match(stdout, `server deaf did not start: it was not healthy within 1s`, `exit status 7.*\n    out of memory`,
-		`no-such-program.*not found`, `404.*set health`, `cannot lock the clock.*not supported`)
+	r.match(stdout, `server deaf did not start: it was not healthy within 1s`, `(?s)exit status 7.*\n    out of memory`,
+		`no-such-program.*not found`, `404.*set\s+health`, `cannot lock the clock.*not supported`)
 	r.match(stderr, `9 of 10 points failed`)
 	if strings.Count(stderr, "Starting server deaf") != 1 || strings.Contains(r.read("out/suite.yaml"), "deaf") {
 		t.Errorf("a bad server should be tried once, and be in no suite:\n%s", stderr)
@@ -241,7 +241,7 @@ workloads:
 `)
 	for _, starts := range []int{1, 0} { // the second time, it answers from the stored points
 		stdout, stderr := r.sweep().ends(1)
-		r.match(stdout, `^a, easy: even 100 requests a second, the end of the search, meet`, `^a, hard: even 25 requests a second miss`)
+		r.match(stdout, `^  a, easy  even 100 requests a second, the end of the search, meet`, `^  a, hard  even 25 requests a second miss`)
 		all := r.expectPoints("a/easy/rate-50 finished", "a/easy/rate-100 finished", "a/hard/rate-25 finished", "a/hard/rate-50 finished")
 		if got := fmt.Sprint(all.Searches); got != "[{true 100 0} {true 0 25}]" || strings.Count(stderr, "Starting") != starts {
 			t.Errorf("searches %s\n%s", got, stderr)
@@ -263,6 +263,6 @@ func TestSweepRepeatsTakeTurns(t *testing.T) {
 	stdout, stderr := r.sweep().ends(0)
 	r.expectPoints("a/w/once finished", "b/w/once finished", "b/w/once-repeat-2 finished", "a/w/once-repeat-2 finished")
 	r.match(stderr, `Resuming, with 2 of`)
-	r.match(stdout, `^a/w/once +2 `, `^b/w/once is .* a/w/once in `)
+	r.match(stdout, `^a/w/once +2 `, `^ +b/w/once is .* a/w/once in `)
 	r.match(r.read("out/report.html"), `href="points/b/w/once/report.html"`)
 }

@@ -202,7 +202,7 @@ func (a *Accumulator) flushTokens() {
 
 // Options are the flags that say how records are judged, and their keys in a plan.
 type Options struct {
-	Objective   record.Objectives `yaml:"objective,omitempty" group:"Figures" aliases:"goodput" placeholder:"LIMITS" help:"The SLO: limits on TTFT, TPOT and E2EL, such as ttft=500ms,tpot=50ms,e2el=10s. Gives goodput."`
+	Objective   record.Objectives `yaml:"objective,omitempty" group:"Figures" placeholder:"LIMITS" help:"The SLO: limits on TTFT, TPOT and E2EL, such as ttft=500ms,tpot=50ms,e2el=10s. Gives goodput."`
 	Attainment  float64           `yaml:"attainment,omitempty" group:"Figures" placeholder:"PCT" help:"The share of requests that must meet the SLO."`
 	Percentiles []float64         `yaml:"percentiles,omitempty" group:"Figures" placeholder:"P" help:"The percentiles to report besides the median (default: 90,95,99)."`
 }

@@ -3,6 +3,7 @@ package record
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -19,6 +20,7 @@ import (
 type Writer struct {
 	out  io.Writer
 	line []byte // kept for its memory
+	err  error  // the first, after which a torn line must stay the last
 }
 
 type headerLine struct {
@@ -32,7 +34,12 @@ func NewWriter(w io.Writer, h Header) (*Writer, error) {
 }
 
 // End writes the last line.
-func (w *Writer) End(end End) error { return json.NewEncoder(w.out).Encode(map[string]End{"end": end}) }
+func (w *Writer) End(end End) error {
+	if w.err != nil {
+		return w.err
+	}
+	return json.NewEncoder(w.out).Encode(map[string]End{"end": end})
+}
 
 // Write appends a record.
 func (w *Writer) Write(r *Record) error {
@@ -40,8 +47,8 @@ func (w *Writer) Write(r *Record) error {
 		ID: r.ID, Warmup: r.Warmup, Scheduled: new(r.Scheduled.Microseconds()), Held: r.Held.Microseconds(),
 		Sent: new(r.Sent.Microseconds()), End: new(r.End.Microseconds()), Record: *r,
 	})
-	if err != nil {
-		return err
+	if err != nil || w.err != nil {
+		return cmp.Or(w.err, err)
 	}
 	w.line = append(w.line[:0], bytes.TrimSuffix(head, []byte("}"))...)
 	if len(r.Events) > 0 {
@@ -51,8 +58,8 @@ func (w *Writer) Write(r *Record) error {
 		w.addList("event_tokens", r.Events, func(e Event) int64 { return int64(e.Tokens) })
 	}
 	w.line = append(w.line, "}\n"...)
-	_, err = w.out.Write(w.line)
-	return err
+	_, w.err = w.out.Write(w.line)
+	return w.err
 }
 
 // addList is on the path of every token, where encoding/json's reflection is slow.
@@ -79,17 +86,16 @@ type Reader struct {
 	// Torn is set then if the last line was cut short, as by a kill, and left out.
 	Torn bool
 
-	lines    *bufio.Scanner
-	line     int
-	searched int  // bytes of the next line that hold no newline
-	open     bool // the last line had no newline
+	lines *bufio.Reader
+	line  int
+	room  io.LimitedReader // under lines, so that one cannot go on for ever
+	open  bool             // the last line had no newline
 }
 
 // NewReader reads the header.
 func NewReader(r io.Reader) (*Reader, error) {
-	reader := &Reader{lines: bufio.NewScanner(document.Text(r))}
-	reader.lines.Buffer(nil, maxLine)
-	reader.lines.Split(reader.split)
+	reader := &Reader{room: io.LimitedReader{R: document.Text(r)}}
+	reader.lines = bufio.NewReaderSize(&reader.room, 64<<10)
 	data, err := reader.next()
 	if errors.Is(err, io.EOF) {
 		return nil, errors.New("the file is empty")
@@ -111,33 +117,21 @@ func NewReader(r io.Reader) (*Reader, error) {
 	return reader, nil
 }
 
-// split is bufio.ScanLines, without searching a long line again after each read.
-func (r *Reader) split(data []byte, atEOF bool) (int, []byte, error) {
-	if !atEOF && bytes.IndexByte(data[r.searched:], '\n') < 0 {
-		r.searched = len(data)
-		return 0, nil, nil
-	}
-	n, line, err := bufio.ScanLines(data, atEOF)
-	r.searched, r.open = 0, n > 0 && data[n-1] != '\n'
-	return n, line, err
-}
-
 // next returns the next line that is not blank.
 func (r *Reader) next() ([]byte, error) {
-	for r.lines.Scan() {
-		r.line++
-		data := bytes.Trim(r.lines.Bytes(), " \t\r\x00")
-		if len(data) > 0 {
+	for {
+		r.line, r.room.N = r.line+1, maxLine
+		data, err := r.lines.ReadBytes('\n')
+		r.open, data = errors.Is(err, io.EOF), bytes.Trim(data, " \t\r\n\x00")
+		switch {
+		case r.room.N == 0:
+			return nil, fmt.Errorf("line %d is over the limit of %d MiB", r.line, maxLine>>20)
+		case len(data) > 0 && r.open:
 			return data, nil
+		case len(data) > 0 || err != nil:
+			return data, err
 		}
 	}
-	err := r.lines.Err()
-	if errors.Is(err, bufio.ErrTooLong) {
-		return nil, fmt.Errorf("line %d is over the limit of %d MiB", r.line+1, maxLine>>20)
-	} else if err != nil {
-		return nil, err
-	}
-	return nil, io.EOF
 }
 
 // Read returns the next record, or io.EOF.

@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/tidwall/gjson"
+
 	"stepcheck/model"
 )
 
@@ -14,15 +16,9 @@ import (
 // can do: naive-hf, raygen and fastertransformer. They share the shape of a request and a reply.
 const anyscaleCan = Unary | IgnoreEOS | ExtraBody | NeedsLength
 
-// An anyscaleReply is the reply of any of them.
-type anyscaleReply struct {
-	Text   *string `json:"generated_text"`
-	Tokens int     `json:"num_output_tokens"`
-	Error  any
-}
-
-// openAnyscale makes a backend from a server's own parameters, if any, and the way to read its reply.
-func openAnyscale(c *Config, more func(Call) Fields, read func(Call, anyscaleReply, *Reply) error) (Backend, error) {
+// openAnyscale makes a backend from a server's own parameters, if any, and the way to read
+// the text and the count of its reply.
+func openAnyscale(c *Config, more func(Call) Fields, read func(call Call, text string, tokens int, reply *Reply) error) (Backend, error) {
 	if !c.FullReply {
 		return nil, c.cannot("--no-ignore-eos", "the server always generates the length asked for")
 	}
@@ -34,17 +30,25 @@ func openAnyscale(c *Config, more func(Call) Fields, read func(Call, anyscaleRep
 		return Fields{"total_benchmark_requests": c.Requests, "inputs": call.Text, "parameters": parameters}
 	}
 	listen := func(call Call, reply *Reply) listener {
-		return listener{message: func(data []byte) error {
-			var m anyscaleReply
-			err := decode(data, &m, func() bool { return m.Text != nil && m.Error == nil })
-			if err != nil {
-				return err
+		return listener{message: onJSON(func(m gjson.Result) error {
+			text := m.Get("generated_text")
+			if text.Type != gjson.String {
+				return malformed(m.Raw)
 			}
-			return read(call, m, reply)
-		}}
+			return read(call, text.Str, countOf(m.Get("num_output_tokens")).Value, reply)
+		})}
 	}
-	return &endpoint{c, c.generateRoute("/generate"), Whole, fields, listen},
+	return &endpoint{c, c.generateRoute("/generate"), whole, fields, listen},
 		c.reserve("inputs", "total_benchmark_requests", "parameters.prompt_len", "parameters.reponse_len", "parameters.max_length")
+}
+
+// readEchoed takes a reply whose text starts with the prompt.
+func readEchoed(call Call, text string, _ int, reply *Reply) error {
+	output, echoed := cutEcho(text, call.Text)
+	if !echoed {
+		return errNoEcho()
+	}
+	return reply.Output(output, 0)
 }
 
 // The naive Hugging Face server waits for all requests of the run, and then extends every one
@@ -62,21 +66,13 @@ func openNaiveHF(c *Config) (Backend, error) {
 	more := func(call Call) Fields {
 		return Fields{"batch_size": batch, "max_length": call.PromptTokens + call.OutputTokens, "allow_variable_generation_length": false}
 	}
-	return openAnyscale(c, more, func(call Call, m anyscaleReply, reply *Reply) error {
-		output, echoed := cutEcho(*m.Text, call.Text)
-		if !echoed {
-			return errNoEcho()
-		}
-		return reply.Output([]byte(output), 0)
-	})
+	return openAnyscale(c, more, readEchoed)
 }
 
 // The Ray server's ray_gen_len only repeats the length asked for, so it is not taken for a count.
 func rayGen() Kind {
 	return Kind{Name: "raygen", Can: anyscaleCan, Open: func(c *Config) (Backend, error) {
-		return openAnyscale(c, nil, func(_ Call, m anyscaleReply, reply *Reply) error {
-			return reply.Output([]byte(*m.Text), 0)
-		})
+		return openAnyscale(c, nil, func(_ Call, text string, _ int, reply *Reply) error { return reply.Output(text, 0) })
 	}}
 }
 
@@ -88,14 +84,10 @@ func fasterTransformer() Kind {
 	}}
 }
 
-func readFasterTransformer(call Call, m anyscaleReply, reply *Reply) error {
-	if m.Tokens >= call.PromptTokens {
-		reply.OutputTokens = model.Some(m.Tokens - call.PromptTokens)
-		return nil
+func readFasterTransformer(call Call, text string, tokens int, reply *Reply) error {
+	if tokens < call.PromptTokens {
+		return readEchoed(call, text, tokens, reply)
 	}
-	output, echoed := cutEcho(*m.Text, call.Text)
-	if !echoed {
-		return errNoEcho()
-	}
-	return reply.Output([]byte(output), 0)
+	reply.OutputTokens = model.Some(tokens - call.PromptTokens)
+	return nil
 }

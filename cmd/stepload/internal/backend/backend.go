@@ -115,8 +115,8 @@ func Kinds() []Kind {
 	}
 }
 
-// Find returns the backend with that name.
-func Find(name string) (Kind, error) {
+// find returns the backend with that name.
+func find(name string) (Kind, error) {
 	if name == "tensorrt_llm_triton" { // as Google's Locust benchmark calls it
 		name = "triton"
 	}

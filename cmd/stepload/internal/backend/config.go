@@ -11,6 +11,7 @@ import (
 	"net/url"
 	"os"
 	"strings"
+	"sync/atomic"
 
 	"golang.org/x/net/http/httpguts"
 
@@ -29,13 +30,18 @@ type Config struct {
 	Base    *url.URL    // without user name or password
 	Headers http.Header // the user's, and the API key's
 	TLS     *tls.Config // for an https URL
-	HTTP    *HTTP
 
-	secrets []string
+	transport transport
+	// noReuse is set on meeting llama.cpp, which says that it keeps a connection alive and
+	// then closes it after a stream. A request sent into that moment would fail.
+	noReuse atomic.Bool
+
+	secrets     []string
+	metricsPage string // if it is not at /metrics
 }
 
 // Configure checks the options and reads the files and variables that they name. It returns
-// a Config for each replica, and contacts nothing. Close each one's HTTP after using it.
+// a Config for each replica, and contacts nothing. Close each after using it.
 func Configure(o Options) (configs []*Config, err error) {
 	err = o.Check()
 	if err != nil {
@@ -57,14 +63,18 @@ func configure(o Options) (*Config, error) {
 	c.Timeout = cmp.Or(o.Timeout, defaultTimeout)
 	c.Streaming = c.Kind.Can.Has(Stream) && !o.searches() && (o.Stream == nil || *o.Stream)
 	c.FullReply = c.Kind.Can.Has(IgnoreEOS) && (o.IgnoreEOS == nil || *o.IgnoreEOS)
+	return c, c.connect()
+}
+
+func (c *Config) connect() error {
 	for _, step := range []func() error{c.readKey, c.parseURL, c.parseHeaders, c.loadTLS} {
 		err := step()
 		if err != nil {
-			return nil, err
+			return err
 		}
 	}
-	c.HTTP = newHTTP(c)
-	return c, nil
+	c.transport = newTransport(c)
+	return nil
 }
 
 func (c *Config) readKey() error {
@@ -194,4 +204,15 @@ func (c *Config) Redact(message string) string {
 		}
 	}
 	return message
+}
+
+// Exporter returns the Config of a server of metrics, which is sent no API key. A path in the
+// URL is that of its page.
+func Exporter(url string) (*Config, error) {
+	c := &Config{Options: Options{URL: url, Timeout: defaultTimeout}, Headers: http.Header{}}
+	err := c.connect()
+	if err == nil && c.Base.Path != "" {
+		c.metricsPage = c.Base.String()
+	}
+	return c, err
 }

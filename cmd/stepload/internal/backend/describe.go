@@ -10,6 +10,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tidwall/gjson"
+
 	"github.com/samber/lo"
 
 	"stepcheck/model/document"
@@ -39,7 +41,7 @@ func (m listedModel) limit() int {
 
 func describeOpenAI(ctx context.Context, c *Config) (Server, error) {
 	var list struct{ Data []listedModel }
-	err := c.HTTP.Ask(ctx, openAIRoute(c, "/models"), nil, &list)
+	err := c.Ask(ctx, openAIRoute(c, "/models"), nil, &list)
 	if err != nil {
 		return Server{}, err
 	}
@@ -75,24 +77,35 @@ func describeOpenAIChat(ctx context.Context, c *Config) (Server, error) {
 	return server, nil
 }
 
+// countChat returns 0 if the server cannot say.
 func countChat(ctx context.Context, c *Config, model string, messages ...json.RawMessage) int {
 	chat := Fields{"model": model, "messages": messages}
 	maps.Copy(chat, lo.PickByKeys(c.ExtraBody, []string{"chat_template_kwargs"}))
-	count := countTokens(ctx, c, chat)
+	count, _ := c.countTokens(ctx, c.RootRoute("/tokenize"), chat)
 	var rendered struct{ Prompt string } // llama.cpp takes two steps
-	if count == 0 && c.HTTP.Ask(ctx, c.RootRoute("/apply-template"), chat, &rendered) == nil {
-		return countTokens(ctx, c, Fields{"content": rendered.Prompt, "add_special": true})
+	if count == 0 && c.Ask(ctx, c.RootRoute("/apply-template"), chat, &rendered) == nil {
+		count, _ = c.countTokens(ctx, c.RootRoute("/tokenize"), Fields{"content": rendered.Prompt, "add_special": true})
 	}
 	return count
 }
 
-// countTokens returns 0 if the server cannot say.
-func countTokens(ctx context.Context, c *Config, question Fields) int {
-	var answer struct{ Tokens []any }
-	if c.HTTP.Ask(ctx, c.RootRoute("/tokenize"), question, &answer) != nil {
-		return 0
+// countTokens asks a server's /tokenize, in any of the shapes that servers answer in.
+func (c *Config) countTokens(ctx context.Context, url string, question Fields) (int, error) {
+	asking, cancel := context.WithTimeout(ctx, min(c.Timeout, tokenizeLimit))
+	defer cancel()
+	var answer json.RawMessage
+	err := c.Ask(asking, url, question, &answer)
+	tokens := max(gjson.GetBytes(answer, "tokens.#").Int(), gjson.GetBytes(answer, "#").Int())
+	switch {
+	case ctx.Err() != nil:
+		return 0, ctx.Err()
+	case asking.Err() != nil:
+		return 0, errors.New("the server's /tokenize gives no answer in time")
+	case tokens > 0:
+		return int(tokens), nil
 	}
-	return len(answer.Tokens)
+	_, why := c.Explain(cmp.Or(err, malformed(string(answer))))
+	return 0, fmt.Errorf("the server's /tokenize: %s", why)
 }
 
 // tokenizeLimit is how long a server may take to count one text.
@@ -125,7 +138,7 @@ func (c *Config) Counter(ctx context.Context) (*ServerCounter, error) {
 	for _, s.question = range questions {
 		var tokens int
 		const oneToken = "a"
-		tokens, err = s.ask(ctx, oneToken)
+		tokens, err = c.countTokens(ctx, s.url, s.question(oneToken))
 		if err == nil {
 			s.added = tokens - 1
 			return s, nil
@@ -142,26 +155,6 @@ func (s *ServerCounter) Count(ctx context.Context, text string) (int, error) {
 	if text == "" {
 		return 0, nil
 	}
-	tokens, err := s.ask(ctx, text)
+	tokens, err := s.config.countTokens(ctx, s.url, s.question(text))
 	return max(tokens-s.added, 0), err
-}
-
-func (s *ServerCounter) ask(ctx context.Context, text string) (int, error) {
-	asking, cancel := context.WithTimeout(ctx, min(s.config.Timeout, tokenizeLimit))
-	defer cancel()
-	var answer json.RawMessage
-	err := s.config.HTTP.Ask(asking, s.url, s.question(text), &answer)
-	var list struct{ Tokens []json.RawMessage }
-	switch {
-	case ctx.Err() != nil:
-		return 0, ctx.Err()
-	case asking.Err() != nil:
-		return 0, errors.New("the server's /tokenize gives no answer in time")
-	case err == nil && (json.Unmarshal(answer, &list) == nil || json.Unmarshal(answer, &list.Tokens) == nil) && len(list.Tokens) > 0:
-		return len(list.Tokens), nil
-	case err == nil:
-		err = Malformed(answer)
-	}
-	_, why := s.config.Explain(err)
-	return 0, fmt.Errorf("the server's /tokenize: %s", why)
 }

@@ -3,9 +3,12 @@ package backend
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"strings"
+	"time"
 	"unicode"
 	"unicode/utf8"
 
@@ -19,36 +22,60 @@ import (
 type endpoint struct {
 	config  *Config
 	url     string
-	framing Framing
+	framing framing
 	fields  func(call Call) Fields
 	// listen starts the reading of one reply.
 	listen func(call Call, reply *Reply) listener
 }
 
-// A listener reads the messages of one reply. Only message is required.
+// A listener reads the messages of one reply. Only message is required, and its data is valid
+// only during the call.
 type listener struct {
 	headers func(http.Header)
 	message func(data []byte) error
-	// unfinished reports whether a body that has ended well lacks the protocol's last message.
-	unfinished func() bool
+	end     func() error // judges a reply whose body has ended well, or whose last message has come
 }
 
 func (e *endpoint) Prepare(call Call) (Prepared, error) {
-	body, err := e.config.Body(e.fields(call))
+	body, err := json.Marshal(merged(e.fields(call), e.config.ExtraBody))
+	call.TokenIDs, call.Messages = nil, nil // no reply needs them
 	return Prepared{call, body}, err
 }
 
 func (e *endpoint) Send(ctx context.Context, request Prepared, reply *Reply) error {
-	l, heard := e.listen(request.Call, reply), false
-	post := Post{URL: e.url, ID: request.ID, Body: request.Body, Framing: e.framing, Headers: l.headers}
-	err := e.config.HTTP.Post(ctx, post, reply, func(data []byte) error {
-		heard = true
-		return l.message(data)
-	})
-	if err == nil && (!heard || l.unfinished != nil && l.unfinished()) {
-		return Failf(record.Cut, "the stream ended before its last message")
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	l := e.listen(request.Call, reply)
+	response, err := e.config.send(ctx, e.url, request.ID, request.Body)
+	if err != nil {
+		return err
 	}
-	return err
+	defer response.Body.Close()
+	reply.Arrived()
+	if l.headers != nil {
+		l.headers(response.Header)
+	}
+	f := framer{framing: e.framing, reply: reply, handle: l.message}
+	err = f.read(response.Body)
+	if errors.Is(err, errDone) {
+		defer time.AfterFunc(drainLimit, cancel).Stop()
+		_, _ = io.CopyN(io.Discard, response.Body, maxErrorBody) // at worst, the connection is not used again
+		err = nil
+	}
+	switch {
+	case err != nil:
+		return err
+	case l.end != nil:
+		return l.end()
+	}
+	return cutUnless(f.messages > 0)
+}
+
+func cutUnless(finished bool) error {
+	if finished {
+		return nil
+	}
+	return Failf(record.Cut, "the stream ended before its last message")
 }
 
 // generateRoute returns the URL of a route of a server whose address may be given with
@@ -61,12 +88,12 @@ func trimGenerate(path string) string {
 	return strings.TrimSuffix(strings.TrimSuffix(path, "/generate_stream"), "/generate")
 }
 
-// streamedAs returns the framing of a stream, or Whole if replies are not streamed.
-func (c *Config) streamedAs(framing Framing) Framing {
+// streamedAs returns the framing of a stream, or whole if replies are not streamed.
+func (c *Config) streamedAs(framing framing) framing {
 	if c.Streaming {
 		return framing
 	}
-	return Whole
+	return whole
 }
 
 // cannot returns the error for an option that a backend cannot honour, or not in this company.
@@ -93,31 +120,43 @@ func (c *Config) reserve(paths ...string) error {
 // greedy reports whether --temperature 0 was given, which some servers want said in another way.
 func (c *Config) greedy() bool { return c.Temperature != nil && *c.Temperature == 0 }
 
-// decode reads a message into a struct. The message must be no error, and complete must then hold.
-func decode(data []byte, into any, complete func() bool) error {
-	if json.Unmarshal(data, into) == nil && complete() {
-		return nil
+// onJSON returns a listener's message, which hands read each one that [parseJSON] accepts.
+func onJSON(read func(m gjson.Result) error) func([]byte) error {
+	return func(data []byte) error {
+		m, err := parseJSON(data)
+		if err != nil {
+			return err
+		}
+		return read(m)
 	}
-	return unexpected(data)
 }
 
-// unexpected returns the failure for a message that holds no output: the server's error, if it is one.
-func unexpected(data []byte) error {
-	message, ok := errorMember(data)
-	if ok {
-		return Failf(record.ServerError, "%s", message)
-	}
-	return Malformed(data)
-}
-
-// parseObject reads a message that is on the path of every token, where [decode] is too slow.
-func parseObject(data []byte) (gjson.Result, error) {
-	message := gjson.ParseBytes(data)
+// parseJSON reads a message. One that reports an error is the server's failure.
+func parseJSON(data []byte) (gjson.Result, error) {
+	m := gjson.ParseBytes(data)
 	valid := len(data) <= smallBuffer && gjson.ValidBytes(data) // which is quick, but has no limit on depth
-	if !message.IsObject() || !valid && !json.Valid([]byte(pythonNumbers.Replace(message.Raw))) {
-		return message, Malformed(data)
+	switch {
+	case !valid && !json.Valid([]byte(pythonNumbers.Replace(m.Raw))):
+		return m, malformed(string(data))
+	case m.Get("error").Type != gjson.Null || m.Get("object").Str == "error":
+		return m, Failf(record.ServerError, "%s", errorText(m.Raw))
 	}
-	return message, nil
+	return m, nil
+}
+
+// errorText finds the message in the body of an error, in any of the servers' shapes.
+func errorText(body string) string {
+	if !json.Valid([]byte(body)) {
+		return excerpt(strings.TrimSpace(body))
+	}
+	value := gjson.Parse(body)
+	for _, name := range []string{"error", "message", "detail"} {
+		inner := value.Get(name)
+		if inner.Type != gjson.Null {
+			return errorText(excerpt(inner.Raw))
+		}
+	}
+	return excerpt(value.String())
 }
 
 // pythonNumbers makes JSON of the log-probabilities that Python writes.
@@ -143,7 +182,7 @@ func (c *cumulativeStream) add(text string) error {
 		return nil
 	}
 	text, c.seen = text[c.seen:], len(text)
-	return c.reply.Output([]byte(text), 0)
+	return c.reply.Output(text, 0)
 }
 
 // cutEcho removes a prompt that a server has put through its tokenizer and in front of the
@@ -183,4 +222,13 @@ func errGaveUp(finish string) error {
 
 func errNoEcho() error {
 	return Failf(record.Malformed, "the reply does not start with the prompt, as this server's replies do")
+}
+
+// sampling sets the options that were given, under the names that most servers use.
+func (c *Config) sampling(f Fields) Fields {
+	set(f, "temperature", c.Temperature)
+	set(f, "top_p", c.TopP)
+	set(f, "top_k", c.TopK)
+	set(f, "seed", c.SamplingSeed)
+	return f
 }

@@ -9,19 +9,19 @@ import (
 	"stepcheck/projector/load/record"
 )
 
-// A Framing is how a body divides into messages.
-type Framing int
+// A framing is how a body divides into messages.
+type framing int
 
 // The framings.
 const (
-	Whole   Framing = iota // the body is one message
-	SSE                    // server-sent events; a message is an event's data
-	Lines                  // each ends with a newline or a NUL byte
-	Objects                // JSON objects, with or without space between them
+	whole   framing = iota // the body is one message
+	sse                    // server-sent events; a message is an event's data
+	lines                  // each ends with a newline or a NUL byte
+	objects                // JSON objects, with or without space between them
 )
 
-// ErrDone is what a handler returns on a stream's last message, if the protocol has one.
-var ErrDone = errors.New("the reply is complete")
+// errDone is what a handler returns on a stream's last message, if the protocol has one.
+var errDone = errors.New("the reply is complete")
 
 // A buffer starts small, since there may be tens of thousands, and grows only
 // for a long message or a reader that has fallen behind.
@@ -32,7 +32,7 @@ const (
 
 // A framer cuts a body into messages, and notes the time as soon as a read returns.
 type framer struct {
-	framing Framing
+	framing framing
 	reply   *Reply
 	handle  func(message []byte) error
 
@@ -105,13 +105,13 @@ func (f *framer) split() error {
 func (f *framer) pieceEnd(data []byte) int {
 	end := -1
 	switch f.framing {
-	case SSE:
+	case sse:
 		end = bytes.IndexByte(data, '\n')
-	case Lines:
+	case lines:
 		end = bytes.IndexAny(data, "\n\x00")
-	case Objects:
+	case objects:
 		end = f.object.end(data)
-	case Whole:
+	case whole:
 	}
 	if end < 0 {
 		return -1
@@ -120,7 +120,7 @@ func (f *framer) pieceEnd(data []byte) int {
 }
 
 func (f *framer) use(piece []byte) error {
-	if f.framing == SSE {
+	if f.framing == sse {
 		return f.useLine(bytes.TrimSuffix(bytes.TrimSuffix(piece, []byte("\n")), []byte("\r")))
 	}
 	piece = bytes.Trim(piece, " \t\r\n\x00")
@@ -150,7 +150,7 @@ func (f *framer) useLine(line []byte) error {
 		f.failed = string(bytes.TrimSpace(value)) == "error"
 		return nil
 	case "error": // llama.cpp's way, before it took up OpenAI's
-		return Failf(record.ServerError, "%s", errorText(value))
+		return Failf(record.ServerError, "%s", errorText(string(value)))
 	}
 	return notEvents(line)
 }
@@ -158,7 +158,7 @@ func (f *framer) useLine(line []byte) error {
 func (f *framer) endEvent() error {
 	data := f.event
 	if f.failed {
-		return Failf(record.ServerError, "%s", cmp.Or(errorText(data), "an error event"))
+		return Failf(record.ServerError, "%s", cmp.Or(errorText(string(data)), "an error event"))
 	}
 	f.event = f.event[:0]
 	if len(data) == 0 {
@@ -180,17 +180,17 @@ func (f *framer) deliver(message []byte) error {
 // separator, so it counts as cut only if the handler cannot read it.
 func (f *framer) finish() error {
 	rest := f.buf[f.start:]
-	if f.framing == Whole {
+	if f.framing == whole {
 		return f.deliver(rest)
 	}
-	if f.framing == SSE && f.messages == 0 && len(rest) > 0 && !bytes.HasPrefix(rest, []byte("data:")) {
+	if f.framing == sse && f.messages == 0 && len(rest) > 0 && !bytes.HasPrefix(rest, []byte("data:")) {
 		return f.use(rest)
 	}
 	err := f.use(rest)
 	if err == nil {
 		err = f.endEvent()
 	}
-	if err != nil && !errors.Is(err, ErrDone) && causeOf(err) == record.Malformed {
+	if err != nil && !errors.Is(err, errDone) && causeOf(err) == record.Malformed {
 		return Failf(record.Cut, "the stream ended in the middle of a message")
 	}
 	return err
@@ -198,14 +198,14 @@ func (f *framer) finish() error {
 
 // notEvents explains a line that does not belong in an event stream.
 func notEvents(line []byte) error {
-	message, ok := errorMember(line)
-	if ok {
-		return Failf(record.ServerError, "%s", message)
+	_, err := parseJSON(line)
+	switch {
+	case err != nil && causeOf(err) == record.ServerError:
+		return err
+	case line[0] == '{':
+		return Failf(record.Malformed, "expected a stream of events, found plain JSON (if the server cannot stream, use --no-stream): %s", excerpt(string(line)))
 	}
-	if line[0] == '{' {
-		return Failf(record.Malformed, "expected a stream of events, found plain JSON (if the server cannot stream, use --no-stream): %s", excerpt(line))
-	}
-	return Failf(record.Malformed, "expected a stream of events, found: %s", excerpt(line))
+	return Failf(record.Malformed, "expected a stream of events, found: %s", excerpt(string(line)))
 }
 
 // An objectScanner finds where JSON objects end, across reads.

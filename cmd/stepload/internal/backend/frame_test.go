@@ -28,12 +28,12 @@ func (p *pieces) Read(b []byte) (int, error) {
 
 func TestMessagesDoNotDependOnHowTheBodyArrives(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		framing := rapid.SampledFrom([]Framing{SSE, Lines, Objects}).Draw(t, "framing")
-		wrappers := map[Framing][][2]string{
-			SSE:     {{"data: ", "\n\n"}, {"data:", "\r\n\r\n"}, {": ping\n\nevent: message\nid: 1\ndata: ", "\n\n"}},
-			Lines:   {{"", "\n"}, {"", "\x00"}, {"\n", "\r\n"}},
-			Objects: {{"", ""}, {"\n ", ""}},
-		}[framing]
+		kind := rapid.SampledFrom([]framing{sse, lines, objects}).Draw(t, "kind")
+		wrappers := map[framing][][2]string{
+			sse:     {{"data: ", "\n\n"}, {"data:", "\r\n\r\n"}, {": ping\n\nevent: message\nid: 1\ndata: ", "\n\n"}},
+			lines:   {{"", "\n"}, {"", "\x00"}, {"\n", "\r\n"}},
+			objects: {{"", ""}, {"\n ", ""}},
+		}[kind]
 		var want, got []string
 		body := &pieces{sizes: rapid.SliceOfN(rapid.IntRange(1, 5000), 1, 5).Draw(t, "sizes")}
 		for _, text := range rapid.SliceOfN(rapid.StringOf(rapid.RuneFrom([]rune("a{}[]\"\\\n\x00é"))), 0, 8).Draw(t, "texts") {
@@ -41,7 +41,7 @@ func TestMessagesDoNotDependOnHowTheBodyArrives(t *testing.T) {
 			around := rapid.SampledFrom(wrappers).Draw(t, "wrapper")
 			want, body.rest = append(want, string(message)), body.rest+around[0]+string(message)+around[1]
 		}
-		f := framer{framing: framing, reply: new(Config).NewReply(&Call{}, time.Now(), false), handle: func(m []byte) error {
+		f := framer{framing: kind, reply: new(Config).NewReply(&Call{}, time.Now(), false), handle: func(m []byte) error {
 			got = append(got, string(m))
 			return nil
 		}}

@@ -8,6 +8,8 @@ import (
 	"net"
 	"strings"
 
+	"github.com/tidwall/gjson"
+
 	"github.com/samber/lo"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -29,27 +31,26 @@ func openSAX(c *Config) (Backend, error) {
 	if c.Model == "" {
 		return nil, errors.New("the sax backend needs --model, such as /sax/test/llama7b")
 	}
-	return &endpoint{c, c.generateRoute("/generate"), Whole, c.saxFields, listenToSAX},
+	return &endpoint{c, c.generateRoute("/generate"), whole, c.saxFields, listenToSAX},
 		c.reserve("query", "extra_inputs.per_example_max_decode_steps")
 }
 
 func (c *Config) saxFields(call Call) Fields {
 	inputs := Fields{"per_example_max_decode_steps": call.OutputTokens}
-	Set(inputs, "temperature", c.Temperature)
-	Set(inputs, "per_example_top_p", c.TopP)
-	Set(inputs, "per_example_top_k", c.TopK)
+	set(inputs, "temperature", c.Temperature)
+	set(inputs, "per_example_top_p", c.TopP)
+	set(inputs, "per_example_top_k", c.TopK)
 	return Fields{"model": c.Model, "query": call.Text, "extra_inputs": inputs}
 }
 
 func listenToSAX(_ Call, reply *Reply) listener {
-	return listener{message: func(data []byte) error {
-		var samples [][1]string // the score is left out
-		err := decode(data, &samples, func() bool { return len(samples) > 0 })
-		if err != nil {
-			return err
+	return listener{message: onJSON(func(m gjson.Result) error {
+		text := m.Get("0.0")
+		if text.Type != gjson.String {
+			return malformed(m.Raw)
 		}
-		return reply.Output([]byte(samples[0][0]), 0)
-	}}
+		return reply.Output(text.Str, 0)
+	})}
 }
 
 // To generate the gRPC client again, put protoc-gen-go, protoc-gen-go-grpc and a python3 with
@@ -124,7 +125,7 @@ func readJetStream(ctx context.Context, stream grpc.ServerStreamingClient[Decode
 		samples := message.GetStreamContent().GetSamples()
 		began = began || len(samples) > 0
 		if len(samples) > 0 && (len(samples[0].GetTokenIds()) > 0 || samples[0].GetText() != "") {
-			err := reply.Output([]byte(samples[0].GetText()), len(samples[0].GetTokenIds()))
+			err := reply.Output(samples[0].GetText(), len(samples[0].GetTokenIds()))
 			if err != nil {
 				return err
 			}
@@ -168,23 +169,23 @@ func openJetStreamHTTP(c *Config) (Backend, error) {
 	fields := func(call Call) Fields {
 		return Fields{"prompt": call.Text, "max_tokens": call.OutputTokens, "stream": c.Streaming}
 	}
-	return &endpoint{c, c.generateRoute("/generate"), c.streamedAs(Objects), fields, listenToJetStreamHTTP},
+	return &endpoint{c, c.generateRoute("/generate"), c.streamedAs(objects), fields, listenToJetStreamHTTP},
 		c.reserve("prompt", "max_tokens", "stream")
 }
 
 func listenToJetStreamHTTP(_ Call, reply *Reply) listener {
-	return listener{message: func(data []byte) error {
-		var m struct{ Text, Response *string }
-		switch err := decode(data, &m, func() bool { return m.Text != nil || m.Response != nil }); {
-		case err != nil:
-			return err
-		case m.Text == nil && reply.streamed: // its time would pass for that of a first token
-			return Failf(record.Malformed, "this version of the server does not stream; use --no-stream")
-		case m.Text == nil:
-			return reply.Output([]byte(*m.Response), 0)
-		case *m.Text == "":
+	return listener{message: onJSON(func(m gjson.Result) error {
+		switch text, whole := m.Get("text"), m.Get("response"); {
+		case text.Str != "":
+			return reply.Output(text.Str, 0)
+		case text.Type == gjson.String:
 			return nil
+		case whole.Type != gjson.String:
+			return malformed(m.Raw)
+		case reply.streamed: // its time would pass for that of a first token
+			return Failf(record.Malformed, "this version of the server does not stream; use --no-stream")
+		default:
+			return reply.Output(whole.Str, 0)
 		}
-		return reply.Output([]byte(*m.Text), 0)
-	}}
+	})}
 }

@@ -1,7 +1,6 @@
 package backend
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -16,13 +15,11 @@ const (
 )
 
 func openAICompletions() Kind {
-	return Kind{Name: "openai", Can: openAICan | TokenIDs, KeyVariable: "OPENAI_API_KEY",
-		Describe: describeOpenAI, Open: func(c *Config) (Backend, error) { return openOpenAI(c, false) }}
+	return Kind{Name: "openai", Can: openAICan | TokenIDs, KeyVariable: "OPENAI_API_KEY", Describe: describeOpenAI, Open: openOpenAI}
 }
 
 func openAIChat() Kind {
-	return Kind{Name: "openai-chat", Can: openAICan | Chat, KeyVariable: "OPENAI_API_KEY",
-		Describe: describeOpenAIChat, Open: func(c *Config) (Backend, error) { return openOpenAI(c, true) }}
+	return Kind{Name: "openai-chat", Can: openAICan | Chat, KeyVariable: "OPENAI_API_KEY", Describe: describeOpenAIChat, Open: openOpenAI}
 }
 
 func isChatURL(url string) bool {
@@ -50,14 +47,9 @@ func (c *Config) RootRoute(route string) string {
 	return c.urlAt(strings.TrimSuffix(openAIPath(c), "/v1") + route)
 }
 
-// openAI is the completions or chat API, as vLLM, SGLang and llama.cpp serve it.
-type openAI struct {
-	config *Config
-	chat   bool
-	url    string
-}
-
-func openOpenAI(c *Config, chat bool) (Backend, error) {
+// openOpenAI opens the completions or chat API, as vLLM, SGLang and llama.cpp serve it.
+func openOpenAI(c *Config) (Backend, error) {
+	chat := c.Kind.Can.Has(Chat)
 	if !chat && isChatURL(c.Base.Path) {
 		return nil, errors.New("--url is a chat endpoint; use --backend openai-chat")
 	}
@@ -68,36 +60,17 @@ func openOpenAI(c *Config, chat bool) (Backend, error) {
 			return nil, fmt.Errorf("--extra-body cannot set %q, on which the measurement depends", name)
 		}
 	}
-	b := &openAI{c, chat, openAIRoute(c, completionsRoute)}
+	route := completionsRoute
 	if chat {
-		b.url = openAIRoute(c, chatRoute)
+		route = chatRoute
 	}
-	return b, nil
+	return &endpoint{c, openAIRoute(c, route), c.streamedAs(sse), c.openAIFields, listenToOpenAI}, nil
 }
 
-func (b *openAI) Prepare(call Call) (Prepared, error) {
-	body, err := b.config.Body(b.fields(call))
-	return Prepared{Call{ID: call.ID}, body}, err
-}
-
-func (b *openAI) Send(ctx context.Context, request Prepared, reply *Reply) error {
-	post := Post{URL: b.url, ID: request.ID, Body: request.Body, Framing: b.config.streamedAs(SSE)}
-	stream := openAIStream{reply: reply}
-	if post.Framing == Whole {
-		return b.config.HTTP.Post(ctx, post, reply, stream.whole)
-	}
-	err := b.config.HTTP.Post(ctx, post, reply, stream.event)
-	if err != nil {
-		return err
-	}
-	return stream.end()
-}
-
-func (b *openAI) fields(call Call) Fields {
-	c := b.config
+func (c *Config) openAIFields(call Call) Fields {
 	// Without a temperature, each model would use its own.
 	f := c.withModel(Fields{"max_tokens": call.OutputTokens, "stream": c.Streaming, "temperature": 0})
-	if b.chat {
+	if c.Kind.Can.Has(Chat) {
 		f["messages"], f["max_completion_tokens"] = call.Chat(), call.OutputTokens
 	} else if call.TokenIDs != nil {
 		f["prompt"] = call.TokenIDs
@@ -113,11 +86,7 @@ func (b *openAI) fields(call Call) Fields {
 	if call.CacheSalt != "" {
 		f["cache_salt"] = call.CacheSalt
 	}
-	Set(f, "temperature", c.Temperature)
-	Set(f, "top_p", c.TopP)
-	Set(f, "top_k", c.TopK)
-	Set(f, "seed", c.SamplingSeed)
-	return f
+	return c.sampling(f)
 }
 
 // withModel adds the model's name, if it is known. A server with one model often needs none.

@@ -21,10 +21,18 @@ type openAIStream struct {
 	done    bool
 }
 
+func listenToOpenAI(_ Call, reply *Reply) listener {
+	s := &openAIStream{reply: reply}
+	if reply.streamed {
+		return listener{message: s.event, end: s.end}
+	}
+	return listener{message: s.whole}
+}
+
 func (s *openAIStream) event(data []byte) error {
 	if string(data) == "[DONE]" {
 		s.done = true
-		return ErrDone
+		return errDone
 	}
 	m := &s.parser.openAIMessage
 	err := s.parser.parse(data)
@@ -78,7 +86,7 @@ func (s *openAIStream) whole(data []byte) error {
 		return err
 	}
 	if !m.choice {
-		return Malformed(data)
+		return malformed(string(data))
 	}
 	s.note(m)
 	return s.reply.Output(s.text(m), 0)
@@ -100,17 +108,17 @@ func (s *openAIStream) note(m *openAIMessage) {
 }
 
 // text decodes the message's output, but only if the reply keeps it.
-func (s *openAIStream) text(m *openAIMessage) []byte {
+func (s *openAIStream) text(m *openAIMessage) string {
 	if !s.reply.keepText {
-		return nil
+		return ""
 	}
 	unquote := func(text []byte) string { return gjson.Parse(`"` + string(text) + `"`).Str }
 	if len(m.reasoning) == 0 {
-		return []byte(unquote(m.content))
+		return unquote(m.content)
 	}
 	reasoning := unquote(m.reasoning)
 	s.reply.answerFrom = len(s.reply.text) + len(reasoning)
-	return []byte(reasoning + unquote(m.content))
+	return reasoning + unquote(m.content)
 }
 
 // An openAIMessage is what matters in an event of a stream, or in a whole reply.
@@ -159,16 +167,16 @@ func (p *openAIParser) parse(data []byte) error {
 		return nil
 	}
 	*p = openAIParser{pattern: p.pattern[:0], slots: p.slots[:0]}
-	message, err := parseObject(data)
+	message, err := parseJSON(data)
 	if err != nil {
 		return err
 	}
 	p.walk(data, message)
 	switch {
 	case p.failed:
-		return Failf(record.ServerError, "%s", errorText(data))
+		return Failf(record.ServerError, "%s", errorText(string(data)))
 	case p.wrong:
-		return Malformed(data)
+		return malformed(string(data))
 	case p.finish == "abort" || p.finish == "error":
 		return errGaveUp(p.finish)
 	case p.finish == "" && len(data) <= smallBuffer:
@@ -198,10 +206,8 @@ func (p *openAIParser) walk(data []byte, object gjson.Result) {
 			p.addSlot(data, value, outputCount)
 		case "total_tokens":
 			p.addSlot(data, value, totalCount)
-		case "error":
+		case "error": // of a choice; parseJSON has looked at the message's
 			p.failed = p.failed || value.Type != gjson.Null
-		case "object":
-			p.failed = p.failed || value.Str == "error"
 		case "role":
 			p.role = value.Str != ""
 		case "tool_calls":

@@ -69,7 +69,7 @@ func (o Options) kind() (Kind, error) {
 	if o.Backend == "" && slices.ContainsFunc(o.Servers(), isChatURL) {
 		return openAIChat(), nil
 	}
-	return Find(cmp.Or(o.Backend, Kinds()[0].Name))
+	return find(cmp.Or(o.Backend, Kinds()[0].Name))
 }
 
 func (o Options) checkValues() error {
@@ -144,19 +144,14 @@ func (f *Fields) UnmarshalYAML(node *yaml.Node) error {
 	return node.Decode((*map[string]any)(f))
 }
 
-// Set sets a field to an option's value, if the option was given.
-func Set[T any](f Fields, name string, option *T) {
+// set sets a field to an option's value, if the option was given.
+func set[T any](f Fields, name string, option *T) {
 	if option != nil {
 		f[name] = *option
 	}
 }
 
-// Body returns fields as JSON, with those of --extra-body laid over them. Objects are
-// merged member by member, and null removes a member.
-func (c *Config) Body(fields Fields) ([]byte, error) {
-	return json.Marshal(map[string]any(merged(fields, c.ExtraBody)))
-}
-
+// merged lays extra over base. Objects are merged member by member, and null removes a member.
 func merged(base, extra Fields) Fields {
 	result := make(Fields, len(base)+len(extra))
 	maps.Copy(result, base)

@@ -52,14 +52,13 @@ func (c *Config) NewReply(call *Call, start time.Time, keepText bool) *Reply {
 	}
 }
 
-// Arrived notes that data came just now. Call it before any parsing. [HTTP.Post] does
-// so itself.
+// Arrived notes that data came just now. Call it before any parsing.
 func (r *Reply) Arrived() { r.arrived = time.Since(r.start) }
 
 // Output adds output that came with the data last noted: new text, without the prompt, and
 // its count of tokens, or 0 if the server does not say. In a stream each call is one
 // event, and the first marks the first token. The error says that the reply is endless.
-func (r *Reply) Output(text []byte, tokens int) error {
+func (r *Reply) Output(text string, tokens int) error {
 	if len(r.events) >= r.maxMessages || len(r.text) > r.maxMessage {
 		return errEndless()
 	}
@@ -108,8 +107,8 @@ func Failf(cause record.Cause, format string, args ...any) error {
 	return &Failure{cause, fmt.Sprintf(format, args...)}
 }
 
-// Malformed returns the failure for a message that is not in the backend's format.
-func Malformed(message []byte) error {
+// malformed returns the failure for a message that is not in the backend's format.
+func malformed(message string) error {
 	return Failf(record.Malformed, "unexpected reply: %s", excerpt(message))
 }
 
@@ -173,7 +172,7 @@ const (
 
 // excerpt returns the start of a reply. It is longer than any message that is kept,
 // so that a secret is hidden whole before the message is cut.
-func excerpt(data []byte) string { return string(data[:min(len(data), 16<<10)]) }
+func excerpt(text string) string { return text[:min(len(text), 16<<10)] }
 
 func clip(text string, limit int) string {
 	if len(text) > limit {

@@ -1,11 +1,11 @@
 package backend
 
 import (
+	"cmp"
 	"context"
 	"net/http"
-	"strconv"
 
-	"stepcheck/model"
+	"github.com/tidwall/gjson"
 )
 
 // Text Generation Inference streams one token an event, and has no end marker: the last
@@ -20,7 +20,7 @@ func describeTGI(ctx context.Context, c *Config) (Server, error) {
 		Model     string `json:"model_id"`
 		MaxLength int    `json:"max_total_tokens"`
 	}
-	err := c.HTTP.Ask(ctx, c.generateRoute("/info"), nil, &info)
+	err := c.Ask(ctx, c.generateRoute("/info"), nil, &info)
 	return Server{Model: info.Model, MaxLength: info.MaxLength}, err
 }
 
@@ -31,9 +31,9 @@ func openTGI(c *Config) (Backend, error) {
 	case c.SamplingSeed != nil && *c.SamplingSeed < 0:
 		return nil, c.cannot("--sampling-seed", "it cannot be negative")
 	}
-	e := &endpoint{c, c.generateRoute("/generate"), Whole, c.tgiFields, listenToTGI}
+	e := &endpoint{c, c.generateRoute("/generate"), whole, c.tgiFields, listenToTGI}
 	if c.Streaming {
-		e.url, e.framing = c.generateRoute("/generate_stream"), SSE
+		e.url, e.framing = c.generateRoute("/generate_stream"), sse
 	}
 	return e, c.reserve("inputs", "parameters.max_new_tokens", "parameters.return_full_text")
 }
@@ -48,7 +48,7 @@ func (c *Config) tgiFields(call Call) Fields {
 		p["do_sample"] = !c.greedy()
 	}
 	if !c.greedy() { // any of these would turn sampling on
-		Set(p, "temperature", c.Temperature)
+		set(p, "temperature", c.Temperature)
 		if c.TopP != nil && *c.TopP < 1 {
 			p["top_p"] = *c.TopP
 		}
@@ -56,48 +56,29 @@ func (c *Config) tgiFields(call Call) Fields {
 			p["top_k"] = *c.TopK
 		}
 	}
-	Set(p, "seed", c.SamplingSeed)
+	set(p, "seed", c.SamplingSeed)
 	return Fields{"inputs": call.Text, "parameters": p}
-}
-
-// A tgiMessage is an event, or a whole reply.
-type tgiMessage struct {
-	Token   *struct{ Text string }
-	Text    *string `json:"generated_text"`
-	Details struct {
-		Finish string              `json:"finish_reason"`
-		Output model.Optional[int] `json:"generated_tokens"`
-		Prompt model.Optional[int] `json:"input_length"`
-	}
 }
 
 func listenToTGI(_ Call, reply *Reply) listener {
 	finished := false
 	return listener{
-		headers: func(h http.Header) {
-			n, err := strconv.Atoi(h.Get("X-Prompt-Tokens"))
-			if err == nil && n > 0 {
-				reply.PromptTokens = model.Some(n)
-			}
-		},
-		message: func(data []byte) error {
-			var m tgiMessage
-			err := decode(data, &m, func() bool { return m.Token != nil || m.Text != nil })
-			if err != nil {
-				return err
-			}
-			finished = m.Text != nil
+		headers: func(h http.Header) { reply.PromptTokens = countOf(gjson.Parse(h.Get("X-Prompt-Tokens"))) },
+		message: onJSON(func(m gjson.Result) error {
+			token, text := m.Get("token"), m.Get("generated_text")
+			finished = text.Type == gjson.String
 			if finished {
-				reply.Finish, reply.OutputTokens = m.Details.Finish, m.Details.Output
+				reply.Finish, reply.OutputTokens = m.Get("details.finish_reason").Str, countOf(m.Get("details.generated_tokens"))
+				reply.PromptTokens = cmp.Or(countOf(m.Get("details.input_length")), reply.PromptTokens)
 			}
-			if m.Details.Prompt.Known {
-				reply.PromptTokens = m.Details.Prompt
+			switch {
+			case token.IsObject():
+				return reply.Output(token.Get("text").Str, 1)
+			case finished:
+				return reply.Output(text.Str, 0)
 			}
-			if m.Token != nil {
-				return reply.Output([]byte(m.Token.Text), 1)
-			}
-			return reply.Output([]byte(*m.Text), 0)
-		},
-		unfinished: func() bool { return !finished },
+			return malformed(m.Raw)
+		}),
+		end: func() error { return cutUnless(finished) },
 	}
 }

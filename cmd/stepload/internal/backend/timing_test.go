@@ -30,8 +30,8 @@ func TestTimesAreTheServersDelays(t *testing.T) {
 		}
 		direct := newDirectTransport("", "")
 		direct.dial = func(ctx context.Context, _, _ string) (net.Conn, error) { return listener.DialContext(ctx) }
-		config.HTTP.transport = direct
-		defer config.HTTP.Close()
+		config.transport = direct
+		defer config.Close()
 
 		call := Call{Text: "hello", OutputTokens: 3}
 		chat, _ := config.Kind.Open(config)

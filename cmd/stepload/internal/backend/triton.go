@@ -52,7 +52,7 @@ func (m *tritonModel) describe(ctx context.Context, c *Config) (Server, error) {
 		m.err = fmt.Errorf("--url names the model %q, and --model names %q", name, c.Model)
 		return Server{}, nil
 	}
-	err := c.HTTP.Ask(ctx, c.urlAt(m.path+"/config"), nil, m)
+	err := c.Ask(ctx, c.urlAt(m.path+"/config"), nil, m)
 	if err != nil {
 		_, why := c.Explain(err)
 		m.err = fmt.Errorf("cannot read the configuration of Triton's model %q at %s: %s; check --url and --model", name, c.Address(), why)
@@ -87,9 +87,9 @@ func (m *tritonModel) open(c *Config) (Backend, error) {
 	c.Streaming = c.Streaming && m.Policy.Decoupled
 	c.FullReply = c.FullReply && (isOn(c.IgnoreEOS) || minTokens != "" || m.input("ignore_eos") != "")
 	fixed, err := m.fixedFields(c, minTokens != "")
-	e := &endpoint{c, c.urlAt(m.path + "/generate"), Whole, nil, m.replies(c).listen}
+	e := &endpoint{c, c.urlAt(m.path + "/generate"), whole, nil, m.replies(c).listen}
 	if c.Streaming {
-		e.url, e.framing = c.urlAt(m.path+"/generate_stream"), SSE
+		e.url, e.framing = c.urlAt(m.path+"/generate_stream"), sse
 	}
 	e.fields = func(call Call) Fields {
 		f := merged(fixed, Fields{"text_input": call.Text, maxTokens: call.OutputTokens})
@@ -170,14 +170,14 @@ func tensor(message gjson.Result, name string) gjson.Result {
 }
 
 func (t tritonReplies) listen(call Call, reply *Reply) listener {
-	stream := cumulativeStream{reply: reply}
+	stream, heard := cumulativeStream{reply: reply}, false
 	return listener{
-		message: func(data []byte) error {
-			m, err := parseObject(data)
+		message: onJSON(func(m gjson.Result) error {
 			text, tokens := tensor(m, "text_output"), countOf(tensor(m, "num_output_tokens"))
-			if err != nil || text.Type != gjson.String {
-				return unexpected(data)
+			if text.Type != gjson.String {
+				return malformed(m.Raw)
 			}
+			heard = true
 			finish := tensor(m, "finish_reason").Str
 			if finish == "cancelled" || finish == "timeout" {
 				return errGaveUp(finish)
@@ -194,12 +194,12 @@ func (t tritonReplies) listen(call Call, reply *Reply) listener {
 				return stream.add(text.Str)
 			case t.mayEcho:
 				output, _ := cutEcho(text.Str, call.Text)
-				return reply.Output([]byte(output), 0)
+				return reply.Output(output, 0)
 			case tokens.Value == 0 && (tokens.Known || text.Str == ""):
 				return nil
 			}
-			return reply.Output([]byte(text.Str), tokens.Value)
-		},
-		unfinished: func() bool { return t.finishes && reply.Finish == "" },
+			return reply.Output(text.Str, tokens.Value)
+		}),
+		end: func() error { return cutUnless(heard && (!t.finishes || reply.Finish != "")) },
 	}
 }

@@ -23,7 +23,7 @@ func openVLLM(c *Config) (Backend, error) {
 	case !c.BeamSearch && c.BestOf > 1 && c.greedy():
 		return nil, c.cannot("--best-of", "at temperature 0 all sequences are the same")
 	}
-	return &endpoint{c, c.generateRoute("/generate"), c.streamedAs(Lines), c.vllmFields, listenToVLLM},
+	return &endpoint{c, c.generateRoute("/generate"), c.streamedAs(lines), c.vllmFields, listenToVLLM},
 		c.reserve("prompt", "stream", "max_tokens", "n", "output_kind")
 }
 
@@ -39,20 +39,15 @@ func (c *Config) vllmFields(call Call) Fields {
 	if c.BeamSearch {
 		f["use_beam_search"], f["temperature"] = true, 0
 	}
-	Set(f, "temperature", c.Temperature)
-	Set(f, "top_p", c.TopP)
-	Set(f, "top_k", c.TopK)
-	Set(f, "seed", c.SamplingSeed)
-	return f
+	return c.sampling(f)
 }
 
 func listenToVLLM(call Call, reply *Reply) listener {
 	stream := cumulativeStream{reply: reply}
-	return listener{message: func(data []byte) error {
-		m, err := parseObject(data)
+	return listener{message: onJSON(func(m gjson.Result) error {
 		text := m.Get("text.0")
-		if err != nil || text.Type != gjson.String {
-			return unexpected(data)
+		if text.Type != gjson.String {
+			return malformed(m.Raw)
 		}
 		reply.OutputTokens = countOf(m.Get("num_output_tokens_cf")) // from a server that was patched to count
 		output, echoed := strings.CutPrefix(text.Str, call.Text)
@@ -60,5 +55,5 @@ func listenToVLLM(call Call, reply *Reply) listener {
 			return errNoEcho()
 		}
 		return stream.add(output)
-	}}
+	})}
 }

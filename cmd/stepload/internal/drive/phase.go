@@ -12,7 +12,6 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
-	"stepcheck/cmd/internal/cli"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/record"
 )
@@ -192,6 +191,9 @@ func (p *phase) collect(abort func()) (err error) {
 	progress := Progress{Warmup: p.warmup, Duration: p.workload.Duration(), Requests: p.workload.Requests()}
 	tick := time.NewTicker(progressEvery)
 	defer tick.Stop()
+	if p.setup.Status != nil {
+		defer p.setup.Status("")
+	}
 	for {
 		select {
 		case j, ok := <-p.ended:
@@ -203,9 +205,9 @@ func (p *phase) collect(abort func()) (err error) {
 				abort()
 			}
 		case <-tick.C:
-			if p.setup.Progress != nil {
+			if p.setup.Status != nil {
 				progress.Elapsed, progress.InFlight = p.client.now()-p.origin, int(p.inFlight.Load())
-				p.setup.Progress(progress)
+				p.setup.Status(progress.String())
 			}
 		}
 	}
@@ -221,6 +223,7 @@ func (p *phase) store(j *job, progress *Progress) error {
 		progress.Failed++
 		p.end.Abandoned += j.request.TurnsLeft()
 	}
+	p.setup.Monitor.Observe(j.record)
 	if p.setup.Observe != nil {
 		p.setup.Observe(j.record)
 	}
@@ -309,25 +312,6 @@ func (f *feed) drain() error {
 		return nil
 	}
 	return f.err
-}
-
-// logEvery is how often progress is printed where a line cannot be redrawn.
-const logEvery = 30 * time.Second
-
-// ShowProgress returns a [Setup.Progress] that writes to standard error, and the function
-// that clears its line when the run is over.
-func ShowProgress(env *cli.Env) (show func(Progress), done func()) {
-	if cli.IsTerminal(env.Stderr) {
-		const clearLine = "\r\x1b[K"
-		return func(p Progress) { fmt.Fprint(env.Stderr, clearLine, p) }, func() { fmt.Fprint(env.Stderr, clearLine) }
-	}
-	last := time.Now()
-	return func(p Progress) {
-		if time.Since(last) >= logEvery {
-			last = time.Now()
-			fmt.Fprintln(env.Stderr, p)
-		}
-	}, func() {}
 }
 
 // String fits in 80 columns.

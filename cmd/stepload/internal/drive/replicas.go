@@ -138,7 +138,7 @@ func (rs *replicas) awaitRecovery(r *replica) {
 			return
 		}
 		ctx, cancel := context.WithTimeout(rs.life, describeLimit)
-		_, err := r.config.HTTP.Fetch(ctx, r.config.RootRoute("/health"), nil)
+		_, err := r.config.Fetch(ctx, r.config.RootRoute("/health"), nil)
 		var cause record.Cause
 		if err != nil {
 			cause, _ = r.config.Explain(err)
@@ -180,6 +180,6 @@ func (rs *replicas) close() {
 		if ok {
 			_ = closer.Close() // the measurements are in
 		}
-		r.config.HTTP.Close()
+		r.config.Close()
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/prompt"
 	"stepcheck/cmd/stepload/internal/results"
+	"stepcheck/cmd/stepload/internal/watch"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
@@ -58,10 +59,9 @@ type Setup struct {
 	// Observe sees each record, warm-up too, once it is stored. Calls come from one goroutine,
 	// and delay no send. It must not change the record.
 	Observe func(*record.Record)
-	// Progress is called a few times a second, from one goroutine.
-	Progress func(Progress)
-	// Figures adds figures of the caller's, such as energy, once the last request has ended.
-	Figures func(*metrics.Summary) []record.Figure
+	Status  func(line string) // is told the progress a few times a second, and "" at the end
+	Monitor *watch.Monitor
+	GPUs    []int // in place of those in the monitor's options
 }
 
 func (s Setup) warn(format string, args ...any) {
@@ -91,6 +91,13 @@ func Run(ctx context.Context, o Options, setup Setup) (*metrics.Summary, error) 
 	if o.ServerMetrics {
 		r.watcher = newWatcher(client.replicas.configs(), client.header.Start, setup.warn)
 	}
+	if setup.Monitor.Samples() {
+		file, err := recorder.Telemetry()
+		if err != nil {
+			return nil, err
+		}
+		setup.Monitor.Record(file, setup.GPUs)
+	}
 	end, runErr := r.run(ctx)
 	end.Warnings = append(client.workload.Warnings(), client.replicas.outages()...)
 	if r.watcher != nil {
@@ -101,8 +108,9 @@ func Run(ctx context.Context, o Options, setup Setup) (*metrics.Summary, error) 
 		if r.watcher != nil {
 			figures = r.watcher.Report(s)
 		}
-		if setup.Figures != nil {
-			figures = append(figures, setup.Figures(s)...)
+		if setup.Monitor.Samples() {
+			more, err := setup.Monitor.Finish(ctx, s)
+			figures, runErr = append(figures, more...), cmp.Or(runErr, err)
 		}
 		return figures
 	})

@@ -38,7 +38,7 @@ func (b slowBackend) Send(ctx context.Context, _ backend.Prepared, reply *backen
 	if b.failure != nil {
 		return b.failure
 	}
-	return reply.Output(nil, 1)
+	return reply.Output("", 1)
 }
 
 // playVirtually returns "scheduled/sent" in milliseconds for each measured request.

@@ -3,7 +3,6 @@ package drive
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"math"
 	"net/http"
@@ -21,8 +20,7 @@ import (
 )
 
 const (
-	period      = time.Second
-	scrapeLimit = 5 * time.Second
+	period = time.Second
 	// A server may count a request a moment after it has sent the reply.
 	settlePause = 100 * time.Millisecond
 	settleTries = 10
@@ -38,8 +36,9 @@ type watcher struct {
 
 // A server is one replica's readings.
 type server struct {
-	config *backend.Config
-	origin time.Time
+	config  *backend.Config
+	origin  time.Time
+	replica int // as in the records: 0 if it is the only one
 
 	samples []sample
 	whole   bool  // the first and the last sample enclose the run
@@ -54,8 +53,11 @@ type sample struct {
 // newWatcher returns a watcher whose times count from origin.
 func newWatcher(configs []*backend.Config, origin time.Time, warn func(string, ...any)) *watcher {
 	w := &watcher{warn: warn, stop: func() {}}
-	for _, config := range configs {
-		w.servers = append(w.servers, &server{config: config, origin: origin})
+	for i, config := range configs {
+		w.servers = append(w.servers, &server{config: config, origin: origin, replica: i + 1})
+	}
+	if len(configs) == 1 {
+		w.servers[0].replica = 0
 	}
 	return w
 }
@@ -89,17 +91,10 @@ func (w *watcher) each(do func(*server)) {
 }
 
 func (s *server) watch(ctx context.Context) {
-	tick := time.NewTicker(period)
-	defer tick.Stop()
-	for {
-		select {
-		case <-tick.C:
-			latest, ok := s.scrape(ctx)
-			if ok {
-				s.samples = append(s.samples, latest)
-			}
-		case <-ctx.Done():
-			return
+	for backend.Pause(ctx, period) {
+		latest, ok := s.scrape(ctx)
+		if ok {
+			s.samples = append(s.samples, latest)
 		}
 	}
 }
@@ -123,15 +118,10 @@ func (s *server) settle(ctx context.Context) bool {
 }
 
 func (s *server) scrape(ctx context.Context) (latest sample, ok bool) {
-	asking, cancel := context.WithTimeout(ctx, scrapeLimit)
-	defer cancel()
-	page, err := s.config.HTTP.Fetch(asking, s.config.RootRoute("/metrics"), nil)
+	page, err := s.config.Scrape(ctx)
 	latest.at = time.Since(s.origin)
-	switch {
-	case err == nil:
+	if err == nil {
 		latest.reading, err = parse(page)
-	case asking.Err() != nil:
-		err = errors.New("no answer in time")
 	}
 	if s.err == nil && ctx.Err() == nil {
 		s.err = err
@@ -147,14 +137,13 @@ const mostStored = 2000
 func (w *watcher) Report(s *metrics.Summary) []record.Figure {
 	var all []record.ServerSample
 	var counts []reading // of each server whose counts are those of the whole run
-	for i, srv := range w.servers {
-		replica := lo.Ternary(len(w.servers) > 1, i+1, 0)
-		samples := srv.relative(replica)
+	for _, srv := range w.servers {
+		samples := srv.relative()
 		all = append(all, samples...)
 		for stretch := range slices.Chunk(samples, len(samples)/mostStored+1) {
 			s.Ending.Server = append(s.Ending.Server, stretch[len(stretch)-1])
 		}
-		total, warnings := srv.totals(s, replica)
+		total, warnings := srv.totals(s)
 		counts = append(counts, total...)
 		s.Warnings = append(s.Warnings, warnings...)
 	}
@@ -165,10 +154,10 @@ func (w *watcher) Report(s *metrics.Summary) []record.Figure {
 }
 
 // relative returns the samples with their counts from the first one.
-func (srv *server) relative(replica int) (samples []record.ServerSample) {
+func (srv *server) relative() (samples []record.ServerSample) {
 	for _, s := range srv.samples {
 		r, ok := s.since(srv.samples[0].reading)
-		stored := record.ServerSample{At: s.at.Seconds(), Replica: replica, KVUsage: r[kvUsage], Running: r[running], Waiting: r[waiting]}
+		stored := record.ServerSample{At: s.at.Seconds(), Replica: srv.replica, KVUsage: r[kvUsage], Running: r[running], Waiting: r[waiting]}
 		if ok {
 			stored.Preemptions, stored.PrefixHits = r[preemptions], ratio(r[prefixHits], r[prefixQueries])
 			stored.Acceptance = ratio(r[acceptedTokens], r[draftTokens])
@@ -183,7 +172,7 @@ func (srv *server) relative(replica int) (samples []record.ServerSample) {
 
 // totals returns what the server counted during the run, if that is known, and compares it
 // with what the client sent there.
-func (srv *server) totals(s *metrics.Summary, replica int) (total []reading, warnings []model.Warning) {
+func (srv *server) totals(s *metrics.Summary) (total []reading, warnings []model.Warning) {
 	if srv.err != nil {
 		warnings = append(warnings, srv.failure())
 	}
@@ -195,17 +184,13 @@ func (srv *server) totals(s *metrics.Summary, replica int) (total []reading, war
 		return nil, append(warnings, model.Warning{Kind: "server_restarted", Message: fmt.Sprintf(
 			"the counters of %s fell during the run, so it started again, or several servers answer at that address", srv.config.Address())})
 	}
-	prompts, outputs := clientTokens(s, replica)
+	prompts, outputs := clientTokens(s, srv.replica)
 	if prompts.excludes(counted[promptTokens]) || outputs.excludes(counted[outputTokens]) {
 		warnings = append(warnings, model.Warning{Kind: "server_tokens", Message: fmt.Sprintf(
 			"%s counted %s prompt and %s output tokens, and the client %s and %s; someone else may be using the server, or its /metrics may cover other replicas than those that answered",
-			srv.config.Address(), count(counted[promptTokens]), count(counted[outputTokens]), human.Count(prompts.least), human.Count(outputs.least))})
+			srv.config.Address(), human.Whole(counted[promptTokens].Or(math.NaN())), human.Whole(counted[outputTokens].Or(math.NaN())), human.Count(prompts.least), human.Count(outputs.least))})
 	}
 	return []reading{counted}, warnings
-}
-
-func count(n model.Optional[float64]) string {
-	return lo.Ternary(n.Known, human.Count(int(n.Value)), human.Missing)
 }
 
 func (srv *server) failure() model.Warning {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"sync"
 	"time"
@@ -191,7 +190,7 @@ func (s Settings) open(ctx context.Context, t Test) (*share, error) {
 	header := client.Header()
 	header.Traffic.Arrival = "locust"
 	l := &share{client: client}
-	err = l.startRecords(filepath.Join(s.Out, t.Name, "worker-"+header.Run), header)
+	l.records, err = results.CreateRecords(filepath.Join(s.Out, t.Name, "worker-"+header.Run, results.RecordsFile), header)
 	if err != nil {
 		client.Close()
 		return nil, err
@@ -204,25 +203,9 @@ type share struct {
 	client *drive.Client
 
 	mu      sync.Mutex
-	file    *os.File
-	records *record.Writer
+	records *results.Records
 	cut     bool  // a request was interrupted
 	broken  error // the records cannot be written, so no more is sent
-}
-
-func (l *share) startRecords(dir string, header record.Header) error {
-	err := os.MkdirAll(dir, 0o777)
-	if err == nil {
-		l.file, err = os.Create(filepath.Join(dir, results.RecordsFile))
-	}
-	if err != nil {
-		return cannotKeep(err)
-	}
-	l.records, err = record.NewWriter(l.file, header)
-	if err != nil {
-		return cannotKeep(errors.Join(err, l.file.Close(), os.RemoveAll(dir)))
-	}
-	return nil
 }
 
 // send makes a user's next request, and is safe for concurrent use. A request that the server
@@ -245,7 +228,7 @@ func (l *share) keep(r *record.Record) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if r != nil && l.broken == nil {
-		l.broken = cannotKeep(l.records.Write(r))
+		l.broken = l.records.Add(r)
 		l.cut = l.cut || r.Cause == record.Interrupted
 	}
 	return l.broken
@@ -253,17 +236,7 @@ func (l *share) keep(r *record.Record) error {
 
 func (l *share) close() error {
 	defer l.client.Close()
-	if l.broken != nil { // the last line may be torn, and must stay the last
-		return errors.Join(l.broken, l.file.Close())
-	}
 	end := l.client.End()
 	end.Interrupted = l.cut
-	return cannotKeep(errors.Join(l.records.End(end), l.file.Close()))
-}
-
-func cannotKeep(err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("cannot write the records: %w", err)
+	return l.records.End(end)
 }

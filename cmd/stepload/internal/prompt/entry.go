@@ -132,7 +132,10 @@ func (m *message) UnmarshalJSON(data []byte) error {
 	}
 	m.raw, m.role, m.text = slices.Clone(data), table.Fold(cmp.Or(fields.Role, fields.From)), fields.Value
 	if len(fields.Content) == 0 || json.Unmarshal(fields.Content, &m.text) == nil {
-		return lo.Ternary(m.role == "", errors.New("no role"), nil)
+		if m.role == "" {
+			return errors.New("no role")
+		}
+		return nil
 	}
 	var parts []struct{ Type, Text string }
 	err = json.Unmarshal(fields.Content, &parts)
@@ -169,7 +172,9 @@ func (f *fieldReader) conversation(fields table.Entry) (entry, error) {
 	default:
 		e = fromChat(all, f.turns)
 	}
-	e.later = lo.Ternary(f.turns, e.later, nil)
+	if !f.turns {
+		e.later = nil
+	}
 	return e, nil
 }
 

@@ -11,8 +11,6 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/samber/lo"
-
 	"stepcheck/model/document"
 	"stepcheck/parse/table"
 	"stepcheck/projector/load"
@@ -51,7 +49,10 @@ func (o Options) newReader(file *table.File, w load.Options, warn func(string, .
 		return newTextReader(file, ""), textFile, nil
 	}
 	fields.Entries = file.JSON(table.MaxEntry)
-	return fields, lo.Ternary(conversationKey.Match(file.Head), shareGPTFile, fieldFile), nil
+	if conversationKey.Match(file.Head) {
+		return fields, shareGPTFile, nil
+	}
+	return fields, fieldFile, nil
 }
 
 var (

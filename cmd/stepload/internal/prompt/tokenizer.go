@@ -128,51 +128,36 @@ type addedToken struct {
 	Normalized bool   `json:"normalized"`  // is looked for after normalising
 }
 
-// A trie finds the longest added token at a position.
-type trie struct {
-	token    *addedToken
-	children map[byte]*trie
-	starts   *[256]bool // at the root: the first bytes, which spares most positions a look-up
+// addedTokens finds the longest added token at a position.
+type addedTokens struct {
+	byText  map[string]*addedToken
+	lengths [256][]int // of those that start with each byte, longest first
 }
 
-func newTrie() *trie { return &trie{starts: new([256]bool)} }
+func newAddedTokens() *addedTokens { return &addedTokens{byText: map[string]*addedToken{}} }
 
-func (t *trie) add(text string, token *addedToken) {
+func (t *addedTokens) add(text string, token *addedToken) {
 	if text == "" {
 		return
 	}
-	t.starts[text[0]] = true
-	for i := range len(text) {
-		if t.children == nil {
-			t.children = map[byte]*trie{}
-		}
-		if t.children[text[i]] == nil {
-			t.children[text[i]] = &trie{}
-		}
-		t = t.children[text[i]]
-	}
-	t.token = token
+	t.byText[text] = token
+	lengths := append(t.lengths[text[0]], len(text))
+	slices.SortFunc(lengths, func(a, b int) int { return b - a })
+	t.lengths[text[0]] = slices.Compact(lengths)
 }
 
 // longest returns the longest token that text starts with, and its length.
-func (t *trie) longest(text string) (token *addedToken, length int) {
-	if !t.starts[text[0]] {
-		return nil, 0
-	}
-	for i := range len(text) {
-		t = t.children[text[i]]
-		if t == nil {
-			break
-		}
-		if t.token != nil {
-			token, length = t.token, i+1
+func (t *addedTokens) longest(text string) (token *addedToken, length int) {
+	for _, n := range t.lengths[text[0]] {
+		if n <= len(text) && t.byText[text[:n]] != nil {
+			return t.byText[text[:n]], n
 		}
 	}
-	return token, length
+	return nil, 0
 }
 
 // cut is the stage that cuts the added tokens out of a piece.
-func (t *trie) cut(out []piece, p piece) ([]piece, error) {
+func (t *addedTokens) cut(out []piece, p piece) ([]piece, error) {
 	done := 0
 	for at := 0; at < len(p.text); {
 		token, length := t.longest(p.text[at:])

@@ -182,7 +182,7 @@ func (s *spec) stages() ([]stage, error) {
 	if s.Model.ByteLevel {
 		split = append(split, rewrite(spellBytes))
 	}
-	raw, normalized := newTrie(), newTrie()
+	raw, normalized := newAddedTokens(), newAddedTokens()
 	for _, token := range s.AddedTokens {
 		if !token.Normalized {
 			raw.add(token.Content, &token)

@@ -2,9 +2,11 @@ package results
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
-	"io"
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/samber/lo"
 
@@ -13,8 +15,7 @@ import (
 	"stepcheck/model/human"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
-	"stepcheck/report/page"
-	"stepcheck/report/table"
+	"stepcheck/report"
 )
 
 // A Run is a summary and the path that it was read from.
@@ -26,159 +27,177 @@ type Run struct {
 
 func (r Run) title() string { return cmp.Or(r.Summary.Header.Label, r.Path) }
 
-// An aligned figure has a value for each run.
-type aligned struct {
-	key, label string
-	values     []model.Optional[float64]
-}
-
-func figuresOf(runs []Run, figures func(*metrics.Summary) []record.Figure) [][]record.Figure {
-	return lo.Map(runs, func(r Run, _ int) []record.Figure { return figures(r.Summary) })
-}
-
-// align lines up the runs' figures by key, keeping their order.
-func align(runs [][]record.Figure) []aligned {
-	var all []aligned
-	for i, figures := range runs {
-		at := -1
-		for _, f := range figures {
-			found := slices.IndexFunc(all, func(a aligned) bool { return a.key == f.Key })
-			if found >= 0 {
-				at = found
-			} else {
-				at++
-				all = slices.Insert(all, at, aligned{f.Key, f.Label, make([]model.Optional[float64], len(runs))})
-			}
-			all[at].values[i] = model.Some(f.Value)
-		}
-	}
-	return all
-}
-
 // A comparison is the JSON of several runs.
 type comparison struct {
 	Schema string             `json:"schema"`
 	Paths  []string           `json:"paths"`
 	Runs   []*metrics.Summary `json:"runs"`
 	Sides  []side             `json:"sides"`
-
-	runs []Run
 }
 
-func comparisonOf(runs []Run) comparison {
-	c := comparison{Schema: "stepload.comparison/1", Sides: sidesOf(runs), runs: runs}
-	for _, run := range runs {
-		c.Paths, c.Runs = append(c.Paths, run.Path), append(c.Runs, run.Summary)
-	}
-	return c
+// A side is the repeats of one run.
+type side struct {
+	Path        string       `json:"path"`
+	Runs        []int        `json:"runs"`                  // indices of the comparison's
+	Differences []Difference `json:"differences,omitempty"` // from the first side
+	Conclusion  string       `json:"conclusion,omitempty"`
+
+	title   string
+	repeats []Run
+	sample  Sample
+	caveat  string // ends the Conclusion, where there are no Differences
 }
 
 // PrintComparison is [Print] for runs side by side.
-func PrintComparison(env *cli.Env, runs []Run, asJSON bool) (err error) {
-	c := comparisonOf(runs)
-	if asJSON {
-		err = env.PrintJSON(c)
-	} else {
-		_, err = io.WriteString(env.Stdout, c.String())
-	}
-	for _, warning := range c.warnings() {
-		env.Warnf("%s", warning)
-	}
-	return err
+func PrintComparison(env *cli.Env, runs []Run, asJSON bool) error {
+	return Show(env, Comparison(runs), asJSON)
 }
 
-// WriteComparison writes report.html, comparison.json, comparison.csv and the plots.
+// WriteComparison is [WriteFolder] for runs side by side.
 func WriteComparison(dir string, runs []Run) error {
-	c := comparisonOf(runs)
-	return Write(dir, comparisonPage(c), page.Files{
-		"comparison.json": page.JSON(c),
-		"comparison.csv":  func(w io.Writer) error { return writeSummaryCSV(w, runs) },
-	}, "plots/comparison-*.png")
+	return Write(dir, Comparison(runs), "plots/comparison-*.png")
 }
 
-// warnings gives each kind once for a side, by the first repeat that has it.
-func (c comparison) warnings() (all []string) {
-	for _, s := range c.Sides {
-		seen := map[string]bool{}
-		for _, run := range s.repeats {
-			for _, w := range lo.Reject(run.Summary.Warnings, func(w model.Warning, _ int) bool { return seen[w.Kind] }) {
-				all = append(all, run.Path+": "+w.Message)
-				seen[w.Kind] = true
-			}
+// Comparison sets runs side by side, each against the first.
+func Comparison(runs []Run) *report.Document {
+	c := comparison{Schema: "stepload.comparison/1", Sides: sidesOf(runs)}
+	for _, run := range runs {
+		c.Paths, c.Runs = append(c.Paths, run.Path), append(c.Runs, run.Summary)
+	}
+	d := &report.Document{
+		Program: Program, Title: "Load tests compared", Verdict: c.verdict(), Tone: c.tone(), Notes: c.warnings(),
+		Simulated: slices.ContainsFunc(c.Runs, func(s *metrics.Summary) bool { return s.Header.Simulated }),
+		Sections: []report.Section{
+			{Table: report.NewTable(c.Sides,
+				report.Text("", "run", func(s side) string { return s.Path }),
+				report.Text("", "what was run", side.about))},
+			c.figures(), {Plots: comparisonPlots(c.Sides)}, summaryFile("comparison.csv", runs),
+		},
+		Data: c, DataFile: "comparison.json",
+	}
+	if len(c.Sides) == 1 {
+		d.Title, d.Verdict = "Repeated load test", fmt.Sprintf("%s was run %d times.", c.Sides[0].title, len(c.Runs))
+	}
+	return d
+}
+
+// sidesOf groups the repeats, and compares each later side with the first.
+func sidesOf(runs []Run) []side {
+	var sides []side
+	for _, indices := range repeatsOf(runs) {
+		first := runs[indices[0]]
+		s := side{Path: first.Path, Runs: indices}
+		if len(indices) > 1 {
+			s.Path = first.Side
 		}
-		failed := lo.SumBy(s.repeats, func(r Run) int { return r.Summary.Failed })
-		if failed > 0 && len(c.Sides) > 1 {
-			all = append(all, fmt.Sprintf("%s: %s failed, and a failed request is in no latency", s.Path, human.Plural(failed, "request")))
+		s.title = cmp.Or(first.Summary.Header.Label, s.Path)
+		for _, i := range indices {
+			s.repeats, s.sample = append(s.repeats, runs[i]), append(s.sample, Tested(runs[i].Summary))
 		}
-		if len(s.Differences) > 0 && workloadOf(s.repeats[0]) != workloadOf(c.runs[0]) {
-			all = append(all, fmt.Sprintf("%s and %s ran different workloads, which may be all that their differences show", c.Sides[0].Path, s.Path))
+		if len(sides) > 0 {
+			s.compare(sides[0])
+		}
+		sides = append(sides, s)
+	}
+	return sides
+}
+
+func (s side) header() record.Header { return s.repeats[0].Summary.Header }
+
+func (s side) failed() int { return lo.SumBy(s.repeats, func(r Run) int { return r.Summary.Failed }) }
+
+func (s side) about() string {
+	if s.header().Simulated {
+		return Describe(s.repeats[0].Summary) + "; simulated"
+	}
+	return Describe(s.repeats[0].Summary)
+}
+
+func (s *side) compare(base side) {
+	s.Differences = Differences(base.sample, s.sample)
+	if len(s.Differences) > 0 {
+		s.Conclusion = Conclusion(s.title, base.title, s.Differences)
+		return
+	}
+	advice := "Repeat both, as with --repeat 5."
+	if s.header().Virtual() {
+		advice = "A simulation's noise is that of its --seed, so try others."
+	}
+	s.caveat = "With one run a side, stepload cannot know whether a change is more than noise. " + advice
+	var changes []string
+	for _, f := range s.sample[0] {
+		from := lo.Mean(base.sample.values(f.Key))
+		if from > 0 && slices.Contains([]string{"output_throughput", "median_ttft_ms", "median_tpot_ms"}, f.Key) {
+			changes = append(changes, inProse(f.Label)+" "+human.Signed(100*(lo.Mean(s.sample.values(f.Key))/from-1)))
 		}
 	}
-	return all
-}
-
-// workloadOf returns what a run's repeats have in common.
-func workloadOf(run Run) record.Traffic {
-	t := run.Summary.Header.Traffic
-	t.Seed, t.MaxLength = 0, 0
-	return t
-}
-
-func (c comparison) String() string {
-	figures, note := c.table()
-	text := c.legend().String() + "\n" + figures.String() + "\n"
-	for _, line := range lo.Compact(append([]string{note}, conclusions(c.Sides)...)) {
-		text += human.TerminalText(line) + "\n"
+	s.Conclusion = s.caveat
+	if len(changes) > 0 {
+		s.Conclusion = fmt.Sprintf("%s against %s: %s. %s", s.title, base.title, strings.Join(changes, ", "), s.caveat)
 	}
-	return text
 }
 
-func (c comparison) legend() table.Table {
-	legend := table.Table{Left: []int{1}}
-	for _, s := range c.Sides {
-		about := Describe(s.repeats[0].Summary)
-		if s.repeats[0].Summary.Header.Simulated {
-			about += "; simulated"
+// verdict gives each later side's conclusion, with what they have in common once and last.
+func (c comparison) verdict() string {
+	var sentences, caveats []string
+	for _, s := range c.Sides[1:] {
+		sentences = append(sentences, strings.TrimSpace(strings.TrimSuffix(s.Conclusion, s.caveat)))
+		caveats = append(caveats, s.caveat)
+	}
+	return strings.Join(lo.Compact(append(sentences, lo.Uniq(caveats)...)), " ")
+}
+
+func (c comparison) tone() report.Tone {
+	switch worseCount, betterCount, _ := Tally(lo.FlatMap(c.Sides, func(s side, _ int) []Difference { return s.Differences })); {
+	case worseCount > 0 && betterCount > 0:
+		return report.Warn
+	case worseCount > 0:
+		return report.Bad
+	case betterCount > 0:
+		return report.Good
+	}
+	return ""
+}
+
+// figures gives each side's figures, and each later side's changes from the first. Of repeats
+// it gives the means of those that are tested.
+func (c comparison) figures() (section report.Section) {
+	samples := lo.Map(c.Sides, func(s side, _ int) Sample { return Sample{comparedFigures(s.repeats[0].Summary)} })
+	if len(c.Runs) > len(c.Sides) {
+		section.Note = "Each figure is the mean of its repeats."
+		for i, s := range c.Sides {
+			counts := []record.Figure{{Key: "runs", Label: "Runs", Value: float64(len(s.Runs))}, {Key: "failed", Label: "Failed requests, in all", Value: float64(s.failed())}}
+			samples[i] = append(slices.Clone(s.sample), counts)
 		}
-		legend.Add(s.Path, about)
 	}
-	return legend
-}
-
-func (c comparison) table() (_ table.Table, note string) {
-	if repeated(c.Sides) {
-		return repeatsTable(c.Sides), repeatsNote
-	}
-	return runsTable(c.runs), ""
-}
-
-// runsTable gives each later run's figures with their change from the first run's.
-func runsTable(runs []Run) table.Table {
-	t := table.Table{Header: []string{""}}
-	for i, run := range runs {
-		t.Header = append(t.Header, run.title())
+	columns := []report.Column[record.Figure]{labelColumn()}
+	for i, s := range c.Sides {
+		columns = append(columns,
+			report.Number("", s.title, human.Whole, func(f record.Figure) float64 { return samples[i].mean(f.Key) }),
+			report.Number("", "± (95%)", human.Percent, func(f record.Figure) float64 { return samples[i].margin(f.Key) }).Only(report.OnPage))
 		if i > 0 {
-			t.Header = append(t.Header, "change")
+			columns = append(columns, s.changeColumns(samples[0], samples[i])...)
 		}
 	}
-	for _, figure := range align(figuresOf(runs, comparedFigures)) {
-		row, first := []string{figure.label}, figure.values[0]
-		for i, v := range figure.values {
-			row = append(row, cmp.Or(cell(v, Number), "-"))
-			if i > 0 {
-				row = append(row, change(first, v))
-			}
-		}
-		t.Add(row...)
-	}
-	return withoutZeros(t)
+	rows := lo.Filter(union(slices.Concat(samples...)...), func(f record.Figure, _ int) bool {
+		return lo.SomeBy(samples, func(s Sample) bool { return s.mean(f.Key) > 0 })
+	})
+	section.Table = report.NewTable(rows, columns...)
+	return section
 }
 
-func change(from, to model.Optional[float64]) string {
-	if !to.Known || from.Value == 0 || from == to {
-		return ""
+func (s side) changeColumns(base, own Sample) []report.Column[record.Figure] {
+	if len(s.Differences) == 0 {
+		return []report.Column[record.Figure]{report.Number("", "change", human.Signed, func(f record.Figure) model.Optional[float64] {
+			from, to := base.mean(f.Key), own.mean(f.Key)
+			return knownIf(from > 0 && from != to, 100*(to/from-1))
+		})}
 	}
-	return fmt.Sprintf("%+.1f%%", 100*(to.Value/from.Value-1))
+	byKey := lo.SliceToMap(s.Differences, func(d Difference) (string, *Difference) { return d.Key, &d })
+	return report.Within(func(f record.Figure) *Difference { return byKey[f.Key] },
+		report.Number("", "change", human.Signed, func(d Difference) float64 { return d.Change }),
+		report.Text("", "95% interval", Difference.interval),
+		report.Text("", "verdict", func(d Difference) string { return d.Verdict }))
 }
 
 // comparedFigures keeps, of each latency, the median and the highest percentile.
@@ -192,4 +211,65 @@ func comparedFigures(s *metrics.Summary) []record.Figure {
 		}
 	}
 	return figures
+}
+
+// warnings gives each kind once for a side, by the first repeat that has it.
+func (c comparison) warnings() (all []string) {
+	for _, s := range c.Sides {
+		seen := map[string]bool{}
+		for _, run := range s.repeats {
+			for _, w := range lo.Reject(run.Summary.Warnings, func(w model.Warning, _ int) bool { return seen[w.Kind] }) {
+				all = append(all, run.Path+": "+w.Message)
+				seen[w.Kind] = true
+			}
+		}
+		if s.failed() > 0 && len(c.Sides) > 1 {
+			all = append(all, fmt.Sprintf("%s: %s failed, and a failed request is in no latency", s.Path, human.Plural(s.failed(), "request")))
+		}
+		if len(s.Differences) > 0 && workloadOf(s.repeats[0]) != workloadOf(c.Sides[0].repeats[0]) {
+			all = append(all, fmt.Sprintf("%s and %s ran different workloads, which may be all that their differences show", c.Sides[0].Path, s.Path))
+		}
+	}
+	return all
+}
+
+// workloadOf returns what a run's repeats have in common.
+func workloadOf(run Run) record.Traffic {
+	t := run.Summary.Header.Traffic
+	t.Seed, t.MaxLength = 0, 0
+	return t
+}
+
+// repeatsOf returns the indices of each side's runs. A run that is named twice is on two
+// sides, since it is no repeat of itself.
+func repeatsOf(runs []Run) [][]int {
+	named := map[string]int{}
+	return lo.PartitionBy(lo.Range(len(runs)), func(i int) string {
+		named[runs[i].Path]++
+		return fmt.Sprint(named[runs[i].Path], " ", cmp.Or(runs[i].Side, strconv.Itoa(i)))
+	})
+}
+
+// CheckSlowdown fails if a figure of a later side is distinguishably worse than the first
+// side's, and by more than limit percent. It is an error if the runs cannot tell.
+func CheckSlowdown(env *cli.Env, runs []Run, limit float64) error {
+	sides := sidesOf(runs)
+	if len(sides) < 2 {
+		return errors.New("--max-slowdown needs two things to compare, the baseline first")
+	}
+	var failures []error
+	for _, s := range sides[1:] {
+		if len(s.Differences) == 0 {
+			return fmt.Errorf("--max-slowdown cannot know whether %s is slower with one run a side; repeat both, as with --repeat 5", s.title)
+		}
+		slower := lo.Filter(s.Differences, func(d Difference, _ int) bool { return d.slowdown() > limit })
+		slices.SortStableFunc(slower, func(a, b Difference) int { return cmp.Compare(b.slowdown(), a.slowdown()) })
+		d, found := lo.Find(slower, func(d Difference) bool { return d.Verdict == worse })
+		if found {
+			failures = append(failures, cli.Failedf("%s is more than %g%% worse than %s: %s", s.title, limit, sides[0].title, d))
+		} else if len(slower) > 0 {
+			env.Warnf("%s passes, but the runs are too noisy to rule out a slowdown: %s; more repeats would tell", s.title, slower[0])
+		}
+	}
+	return errors.Join(failures...)
 }

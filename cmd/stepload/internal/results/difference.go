@@ -58,15 +58,19 @@ type Difference struct {
 // Differences compares each figure that two runs or more of both sides have. The intervals hold
 // together with 95% confidence: each is Welch's, widened by Bonferroni's rule.
 func Differences(base, other Sample) []Difference {
-	figures := lo.Filter(lo.UniqBy(slices.Concat(base...), func(f record.Figure) string { return f.Key }), func(f record.Figure, _ int) bool {
+	figures := lo.Filter(union(base...), func(f record.Figure, _ int) bool {
 		from := base.values(f.Key)
 		return len(from) > 1 && lo.Sum(from) > 0 && len(other.values(f.Key)) > 1
 	})
 	return lo.Map(figures, func(f record.Figure, _ int) Difference {
 		d := Difference{Key: f.Key, Label: f.Label, Verdict: same}
 		d.Change, d.Low, d.High = relativeChange(base.values(f.Key), other.values(f.Key), alpha/float64(len(figures)))
-		if d.Low > 0 || d.High < 0 {
-			d.Verdict = lo.Ternary(d.slowdown() > 0, worse, better)
+		switch {
+		case d.Low <= 0 && d.High >= 0:
+		case d.slowdown() > 0:
+			d.Verdict = worse
+		default:
+			d.Verdict = better
 		}
 		return d
 	})
@@ -84,10 +88,13 @@ func (d Difference) slowdown() float64 {
 func (d Difference) vague() bool { return 100+d.High > 10*(100+d.Change) && d.Change > -100 }
 
 func (d Difference) interval() string {
-	if d.vague() {
-		return lo.Ternary(d.Verdict == same, "too noisy to bound", "at least "+human.Signed(d.Low))
+	switch {
+	case !d.vague():
+		return fmt.Sprintf("%s to %s", human.Signed(d.Low), human.Signed(d.High))
+	case d.Verdict == same:
+		return "too noisy to bound"
 	}
-	return fmt.Sprintf("%s to %s", human.Signed(d.Low), human.Signed(d.High))
+	return "at least " + human.Signed(d.Low)
 }
 
 // String returns "median TPOT, +9.7% (+4.4% to +15.2%)".
@@ -99,7 +106,10 @@ func (d Difference) String() string {
 func inProse(label string) string {
 	name, _, _ := strings.Cut(label, " (")
 	latency, statistic, ok := strings.Cut(name, ", ")
-	return lo.Ternary(ok, statistic+" "+latency, strings.ToLower(name))
+	if ok {
+		return statistic + " " + latency
+	}
+	return strings.ToLower(name)
 }
 
 // relativeChange is in percent. Noise scales with a figure, so logarithms are compared, unless a value is zero.
@@ -134,16 +144,18 @@ func tQuantile(freedom, alpha float64) float64 {
 	return distuv.StudentsT{Sigma: 1, Nu: freedom}.Quantile(1 - alpha/2)
 }
 
-// meanText returns "12.3 ±2.1%": the mean of the repeats, and its own 95% interval.
-func meanText(values []float64) string {
-	if len(values) == 0 {
-		return human.Missing
+// mean is NaN if no repeat has the figure.
+func (s Sample) mean(key string) float64 { return stat.Mean(s.values(key), nil) }
+
+// margin returns half the width of the mean's own 95% interval, in percent, or NaN.
+func (s Sample) margin(key string) float64 {
+	values := s.values(key)
+	if len(values) < 2 {
+		return math.NaN()
 	}
-	mean, n := stat.Mean(values, nil), float64(len(values))
-	if n == 1 || mean == 0 {
-		return human.Number(mean)
-	}
-	return human.Number(mean) + " ±" + human.Percent(100*tQuantile(n-1, alpha)*stat.StdDev(values, nil)/math.Sqrt(n)/mean)
+	mean, deviation := stat.MeanStdDev(values, nil)
+	n := float64(len(values))
+	return 100 * tQuantile(n-1, alpha) * stat.StdErr(deviation, n) / mean
 }
 
 // Conclusion says in a sentence how other differs from base. There must be differences.
@@ -155,11 +167,14 @@ func Conclusion(other, base string, differences []Difference) string {
 			parts = append(parts, fmt.Sprintf("%s than %s in %d of %d figures, most in %s", verdict, base, len(found), len(differences), largest(found)))
 		}
 	}
-	if len(parts) == 0 {
-		return fmt.Sprintf("%s is not distinguishable from %s in any of %d figures. The largest change is in %s.%s", other, base, len(differences),
-			largest(differences), lo.Ternary(lo.SomeBy(differences, Difference.vague), " More repeats would tell more.", ""))
+	if len(parts) > 0 {
+		return other + " is " + strings.Join(parts, ", and ") + "."
 	}
-	return other + " is " + strings.Join(parts, ", and ") + "."
+	text := fmt.Sprintf("%s is not distinguishable from %s in any of %d figures. The largest change is in %s.", other, base, len(differences), largest(differences))
+	if lo.SomeBy(differences, Difference.vague) {
+		text += " More repeats would tell more."
+	}
+	return text
 }
 
 func largest(differences []Difference) Difference {
@@ -170,6 +185,9 @@ func largest(differences []Difference) Difference {
 // or else the largest of all.
 func Tally(differences []Difference) (worseCount, betterCount int, most Difference) {
 	distinct := lo.Reject(differences, func(d Difference, _ int) bool { return d.Verdict == same })
+	if len(distinct) == 0 {
+		return 0, 0, largest(differences)
+	}
 	worseCount = lo.CountBy(distinct, func(d Difference) bool { return d.Verdict == worse })
-	return worseCount, len(distinct) - worseCount, largest(lo.Ternary(len(distinct) > 0, distinct, differences))
+	return worseCount, len(distinct) - worseCount, largest(distinct)
 }

@@ -1,142 +1,238 @@
+// Package results keeps a run's records in its folder, reads them back, and presents
+// their figures: as a table, CSV, JSON and plots. It needs no server, so simulated and
+// distributed runs use it too.
 package results
 
 import (
-	"encoding/csv"
+	"cmp"
+	"errors"
+	"fmt"
 	"io"
-	"strconv"
-	"time"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
 
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/model"
-	"stepcheck/model/human"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
-	"stepcheck/report/page"
+	"stepcheck/report"
 )
+
+// The measurements in a run's folder, and the subfolder that those of earlier runs move to.
+const (
+	RecordsFile   = "requests.jsonl"
+	telemetryFile = "telemetry.csv"
+	earlierFolder = "earlier"
+	serverFile    = "server-metrics.csv"
+)
+
+// A Recorder takes the records of a run as they come. It is not safe for concurrent use.
+type Recorder struct {
+	figures *metrics.Accumulator
+	dir     string
+	records *Records // nil without a folder
+	// suffix sets the run's files apart from an earlier run's, until the run has succeeded.
+	suffix    string
+	telemetry *os.File
+}
+
+// NewRecorder starts the records in dir, or only the figures if dir is empty. Defer Close.
+func NewRecorder(dir string, h record.Header, o metrics.Options) (r *Recorder, err error) {
+	if !o.Objective.IsZero() {
+		h.Objectives = o.Objective
+	}
+	r = &Recorder{figures: metrics.New(h, o), dir: dir}
+	if dir == "" {
+		return r, nil
+	}
+	_, err = os.Lstat(filepath.Join(dir, RecordsFile))
+	if err == nil {
+		r.suffix = "-" + h.Run
+	}
+	r.records, err = CreateRecords(r.pending(RecordsFile), h)
+	return r, err
+}
+
+func (r *Recorder) pending(name string) string {
+	extension := filepath.Ext(name)
+	return filepath.Join(r.dir, strings.TrimSuffix(name, extension)+r.suffix+extension)
+}
+
+// Telemetry starts the file for the GPUs' samples.
+func (r *Recorder) Telemetry() (_ io.Writer, err error) {
+	if r.records == nil {
+		return io.Discard, nil
+	}
+	r.telemetry, err = os.Create(r.pending(telemetryFile))
+	return r.telemetry, err
+}
+
+// Add appends a record, and keeps no reference to it. It cuts the record's times to
+// whole microseconds.
+func (r *Recorder) Add(rec *record.Record) error {
+	rec.Truncate()
+	r.figures.Add(rec)
+	if r.records == nil {
+		return nil
+	}
+	return r.records.Add(rec)
+}
+
+// Finish ends the records, and writes the other files of the folder. If more is not nil, the
+// figures that it derives from the summary are stored with the run, and so are the warnings
+// and the server's samples that it adds. The summary is good even if there is an error.
+//
+// A run in which no request succeeded does not replace an earlier one.
+func (r *Recorder) Finish(end record.End, more func(*metrics.Summary) []record.Figure) (*metrics.Summary, error) {
+	r.figures.End(end)
+	s := r.figures.Summary()
+	if more != nil {
+		judged := len(s.Warnings)
+		s.Ending.Figures = append(s.Ending.Figures, more(s)...)
+		s.Ending.Warnings = append(s.Ending.Warnings, s.Warnings[judged:]...)
+		end = s.Ending
+	}
+	if r.records == nil {
+		return s, nil
+	}
+	err := r.records.End(end)
+	r.Close()
+	switch {
+	case err != nil || r.suffix == "":
+	case s.Completed == 0:
+		s.Warnings = append(s.Warnings, model.Warning{Kind: "kept", Message: fmt.Sprintf(
+			"%s keeps its earlier results; this run's records are in %s", r.dir, r.pending(RecordsFile))})
+		return s, nil
+	default:
+		err = cannotWrite(r.replaceEarlier(s.Header))
+	}
+	if err != nil {
+		return s, err
+	}
+	return s, WriteFolder(r.dir, s)
+}
+
+// replaceEarlier gives the run's files their own names.
+func (r *Recorder) replaceEarlier(h record.Header) (err error) {
+	if !h.Virtual() { // a simulation can be made again
+		err = SetAside(r.dir, RecordsFile, telemetryFile)
+	}
+	if err == nil && r.telemetry != nil {
+		err = os.Rename(r.pending(telemetryFile), filepath.Join(r.dir, telemetryFile))
+	}
+	if err != nil {
+		return err
+	}
+	return os.Rename(r.pending(RecordsFile), filepath.Join(r.dir, RecordsFile))
+}
+
+// Close releases the files. What was added stays in them.
+func (r *Recorder) Close() {
+	_ = r.telemetry.Close() // it was written unbuffered, and may be nil
+	if r.records != nil {
+		_ = r.records.file.Close()
+	}
+}
+
+// Records is a file of request records, which grows as requests end.
+type Records struct {
+	file   *os.File
+	writer *record.Writer
+}
+
+// CreateRecords starts a file that must not exist, and makes its folder.
+func CreateRecords(path string, h record.Header) (r *Records, err error) {
+	r = &Records{}
+	err = os.MkdirAll(filepath.Dir(path), 0o777)
+	if err == nil {
+		r.file, err = os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+	}
+	if err != nil {
+		return nil, cannotWrite(err)
+	}
+	r.writer, err = record.NewWriter(r.file, h)
+	if err != nil {
+		return nil, cannotWrite(errors.Join(err, r.file.Close(), os.Remove(path)))
+	}
+	return r, nil
+}
+
+// Add appends a record. After a failure nothing more is written, since the last line may be torn.
+func (r *Records) Add(rec *record.Record) error { return cannotWrite(r.writer.Write(rec)) }
+
+// End writes the last line, and closes the file.
+func (r *Records) End(end record.End) error {
+	return cannotWrite(errors.Join(r.writer.End(end), r.file.Close()))
+}
+
+func cannotWrite(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("cannot write the records: %w", err)
+}
+
+// SetAside moves the files and folders that match the globs to a subfolder for earlier runs,
+// which is named after the time at which the first of them was last written.
+func SetAside(dir string, patterns ...string) error {
+	kept := ""
+	for _, pattern := range patterns {
+		names, _ := fs.Glob(os.DirFS(dir), pattern) // the patterns are the program's own
+		for _, name := range names {
+			info, err := os.Lstat(filepath.Join(dir, name))
+			if err != nil {
+				return err
+			}
+			kept = cmp.Or(kept, filepath.Join(dir, earlierFolder, info.ModTime().Format("2006-01-02T150405.000")))
+			to := filepath.Join(kept, name)
+			err = cmp.Or(os.MkdirAll(filepath.Dir(to), 0o777), os.Rename(filepath.Join(dir, name), to))
+			if err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
 
 // SummaryFiles lists what WriteFolder may write or remove.
 func SummaryFiles() []string {
 	return []string{
-		page.File, "summary.json", "summary.csv", "requests.csv", serverFile,
+		report.PageFile, "summary.json", "summary.csv", "requests.csv", serverFile,
 		"plots/ttft.png", "plots/tpot.png", "plots/e2el.png", "plots/requests.png", "plots/throughput.png",
 	}
 }
 
 // RunFiles lists what a run's folder may hold.
-func RunFiles() []string { return append(SummaryFiles(), RecordsFile, TelemetryFile) }
+func RunFiles() []string { return append(SummaryFiles(), RecordsFile, telemetryFile) }
 
-// ComparisonFiles lists what WriteComparison may write or remove, as globs.
+// ComparisonFiles lists what a [Comparison] may write or remove, as globs.
 func ComparisonFiles() []string {
-	return []string{page.File, "comparison.json", "comparison.csv", "plots/comparison-*.png"}
+	return []string{report.PageFile, "comparison.json", "comparison.csv", "plots/comparison-*.png"}
 }
 
-// WriteFolder writes all that is made from a run's records: report.html, summary.json,
-// the CSV files and the plots.
+// WriteFolder writes all that is made from a run's records.
 func WriteFolder(dir string, s *metrics.Summary) error {
-	files := page.Files{
-		"summary.json": page.JSON(s),
-		"summary.csv":  func(w io.Writer) error { return writeSummaryCSV(w, []Run{{Summary: s}}) },
-		"requests.csv": func(w io.Writer) error { return writeRequestsCSV(w, s) },
-	}
-	if len(s.Ending.Server) > 0 {
-		files[serverFile] = func(w io.Writer) error { return writeServerCSV(w, s) }
-	}
-	return Write(dir, RunPage(s), files, SummaryFiles()...)
+	return write(dir, Document(s), SummaryFiles(), func(out *outdir.Dir) error {
+		return out.Write("requests.csv", func(w io.Writer) error { return writeRequestsCSV(w, s) })
+	})
 }
 
-const serverFile = "server-metrics.csv"
+// Write replaces a document's files together, and removes the stale ones that it has not written.
+func Write(dir string, d *report.Document, stale ...string) error {
+	return write(dir, d, stale, func(*outdir.Dir) error { return nil })
+}
 
-// Write replaces a page and its files together, and removes the stale ones that it has not written.
-func Write(dir string, p *page.Page, files page.Files, stale ...string) error {
+func write(dir string, d *report.Document, stale []string, more func(*outdir.Dir) error) error {
 	out, err := outdir.Create(dir)
 	if err != nil {
 		return err
 	}
 	defer out.Discard()
-	err = p.WriteFiles(out.File, files)
+	err = cmp.Or(d.WriteFiles(out.File), more(out))
 	if err != nil {
 		return err
 	}
 	return out.Commit(stale...)
-}
-
-// flatFigures returns every figure of a summary that has a key of its own.
-func flatFigures(s *metrics.Summary) []record.Figure {
-	figures := append(s.Totals(), s.Means()...)
-	for _, l := range s.Latencies() {
-		figures = append(figures, s.Statistics(l)...)
-	}
-	for _, f := range s.Failures {
-		figures = append(figures, record.Figure{Key: "failed_" + string(f.Cause), Value: float64(f.Count)})
-	}
-	return append(figures, s.Counts()...)
-}
-
-// writeSummaryCSV writes a row for each run, with the keys of the JSON as columns.
-func writeSummaryCSV(w io.Writer, runs []Run) error {
-	columns := align(figuresOf(runs, flatFigures))
-	out := csv.NewWriter(w)
-	header := []string{"run", "label", "backend", "model_id", "simulated"}
-	for _, c := range columns {
-		header = append(header, human.CSVText(c.key))
-	}
-	_ = out.Write(header) // an error stays, for the end
-	for i, run := range runs {
-		h := run.Summary.Header
-		row := []string{human.CSVText(h.Run), human.CSVText(run.title()), human.CSVText(h.Backend), human.CSVText(h.Model), strconv.FormatBool(h.Simulated)}
-		for _, c := range columns {
-			row = append(row, cell(c.values[i], func(v float64) string { return strconv.FormatFloat(v, 'f', -1, 64) }))
-		}
-		_ = out.Write(row)
-	}
-	out.Flush()
-	return out.Error()
-}
-
-func writeRequestsCSV(w io.Writer, s *metrics.Summary) error {
-	second := func(t time.Duration) string { return strconv.FormatFloat((t - s.From).Seconds(), 'f', 6, 64) }
-	ms := func(t time.Duration) string { return strconv.FormatFloat(metrics.Milliseconds(t), 'f', 3, 64) }
-	out := csv.NewWriter(w)
-	_ = out.Write([]string{ // an error stays, for the end
-		"id", "scheduled_s", "sent_s", "end_s", "ttft_ms", "tpot_ms", "max_itl_ms", "e2el_ms",
-		"asked_prompt_tokens", "asked_output_tokens", "prompt_tokens", "output_tokens", "cached_tokens",
-		"events", "good", "finish", "cause", "error", "simulated", "conversation", "turn", "replica"})
-	for i := range s.Requests {
-		r := &s.Requests[i]
-		_ = out.Write([]string{
-			human.CSVText(r.ID), second(r.Scheduled), second(r.Sent), second(r.End),
-			cell(r.TTFT, ms), cell(r.TPOT, ms), cell(r.MaxGap, ms), cell(knownIf(r.Cause == "", r.End-r.Sent), ms),
-			ordinal(r.AskedPrompt), strconv.Itoa(r.AskedOutput),
-			cell(r.PromptTokens, strconv.Itoa), cell(r.OutputTokens, strconv.Itoa), cell(r.CachedTokens, strconv.Itoa),
-			strconv.Itoa(r.EventCount), cell(knownIf(!s.Options.Objective.IsZero(), r.Good), strconv.FormatBool),
-			human.CSVText(r.Finish), human.CSVText(string(r.Cause)), human.CSVText(r.Error), strconv.FormatBool(s.Header.Simulated),
-			ordinal(r.Conversation), ordinal(r.Turn), ordinal(r.Replica)})
-	}
-	out.Flush()
-	return out.Error()
-}
-
-func writeServerCSV(w io.Writer, s *metrics.Summary) error {
-	rows := [][]string{{"time_s", "replica", "kv_usage", "running", "waiting", "preemptions", "prefix_hit_rate", "acceptance_rate"}}
-	for _, m := range s.Ending.Server {
-		rows = append(rows, []string{
-			strconv.FormatFloat(m.At-s.From.Seconds(), 'f', 3, 64), ordinal(m.Replica), human.Cell(m.KVUsage), human.Cell(m.Running),
-			human.Cell(m.Waiting), human.Cell(m.Preemptions), human.Cell(m.PrefixHits), human.Cell(m.Acceptance)})
-	}
-	return csv.NewWriter(w).WriteAll(rows)
-}
-
-// ordinal leaves a number empty if it is 0, which stands for none.
-func ordinal(n int) string { return cell(knownIf(n > 0, n), strconv.Itoa) }
-
-func knownIf[T any](known bool, value T) model.Optional[T] {
-	return model.Optional[T]{Value: value, Known: known}
-}
-
-// cell leaves a missing value empty.
-func cell[T any](o model.Optional[T], format func(T) string) string {
-	if !o.Known {
-		return ""
-	}
-	return format(o.Value)
 }

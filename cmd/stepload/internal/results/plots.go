@@ -3,45 +3,48 @@ package results
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/samber/lo"
 
 	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
+	"stepcheck/report"
 	"stepcheck/report/chart"
-	"stepcheck/report/page"
 )
 
 var mainLatencies = []string{"ttft", "tpot", "itl", "e2el"}
 
-// plots returns those of a run's plots that have something to show.
-func plots(s *metrics.Summary) (all []page.Plot) {
-	if s.Completed == 0 {
-		return nil
-	}
-	add := func(name, caption string, stack chart.Stack) {
-		if len(stack) == 0 {
-			return
+// runPlots returns those that have something to show, marked if the run was simulated.
+func runPlots(s *metrics.Summary, plots ...chart.Plot) []chart.Plot {
+	return lo.Filter(plots, func(p chart.Plot, _ int) bool {
+		stack, _ := p.Chart.(chart.Stack)
+		if len(stack) > 0 && s.Header.Simulated {
+			stack[0].Note = strings.TrimSpace(report.SimulatedNote + " " + stack[0].Note)
 		}
-		if s.Header.Simulated {
-			stack[0].Note = SimulatedNote + " " + stack[0].Note
-		}
-		all = append(all, page.Plot{Name: name, Caption: caption, Chart: stack})
-	}
-	o := s.Options.Objective
-	add("requests", "Each request, at the time when it was due. A queue that grows is a slope in TTFT.", append(latencyStack(s), serverStack(s, delayPanels)...))
-	add("throughput", "What the server delivered, and how many requests it had.", append(throughputStack(s), serverStack(s, workPanels)...))
-	add("ttft", "TTFT by percentile. The two lines part where requests waited in the client.",
-		percentiles("Time to first token (TTFT)", o.TTFT, fromScheduleAndSending(&s.TTFTScheduled, &s.TTFT)...))
-	add("tpot", "ITL is each gap between tokens, so it shows stalls. TPOT is a request's mean gap.",
-		percentiles("Inter-token latency (ITL) and time per output token (TPOT)", o.TPOT, curve("ITL", &s.ITL), curve("TPOT", &s.TPOT)))
-	add("e2el", "E2EL by percentile.",
-		percentiles("End-to-end latency (E2EL)", o.E2EL, fromScheduleAndSending(&s.E2ELScheduled, &s.E2EL)...))
-	return all
+		return len(stack) > 0
+	})
 }
 
-func fromScheduleAndSending(scheduled, sent *metrics.Distribution) []chart.Series {
-	return []chart.Series{curve("from the scheduled time", scheduled), curve("from sending", sent)}
+func timePlots(s *metrics.Summary) []chart.Plot {
+	return runPlots(s,
+		chart.Plot{Name: "requests", Caption: "Each request, at the time when it was due. A queue that grows is a slope in TTFT.",
+			Chart: append(latencyStack(s), serverStack(s, true)...)},
+		chart.Plot{Name: "throughput", Caption: "What the server delivered, and how many requests it had.",
+			Chart: append(throughputStack(s), serverStack(s, false)...)})
+}
+
+func percentilePlots(s *metrics.Summary) []chart.Plot {
+	const scheduled, sent = "from the scheduled time", "from sending"
+	o := s.Options.Objective
+	return runPlots(s,
+		chart.Plot{Name: "ttft", Caption: "TTFT by percentile. The two lines part where requests waited in the client.",
+			Chart: percentiles("Time to first token (TTFT)", o.TTFT, curve(scheduled, &s.TTFTScheduled), curve(sent, &s.TTFT))},
+		chart.Plot{Name: "tpot", Caption: "ITL is each gap between tokens, so it shows stalls. TPOT is a request's mean gap.",
+			Chart: percentiles("Inter-token latency (ITL) and time per output token (TPOT)", o.TPOT, curve("ITL", &s.ITL), curve("TPOT", &s.TPOT))},
+		chart.Plot{Name: "e2el", Caption: "E2EL by percentile.",
+			Chart: percentiles("End-to-end latency (E2EL)", o.E2EL, curve(scheduled, &s.E2ELScheduled), curve(sent, &s.E2EL))})
 }
 
 // percentileAxis spreads out the tail: each step to the right is a named percentile.
@@ -73,10 +76,10 @@ func percentiles(title string, objective time.Duration, curves ...chart.Series) 
 }
 
 // comparisonPlots shows the differences, and then each latency with a line for each run.
-func comparisonPlots(sides []side) (all []page.Plot) {
+func comparisonPlots(sides []side) (all []chart.Plot) {
 	for i, s := range sides {
 		if len(s.Differences) > 0 {
-			all = append(all, page.Plot{Name: fmt.Sprintf("comparison-change-%d", i), Chart: changeRanking(s, sides[0]),
+			all = append(all, chart.Plot{Name: fmt.Sprintf("comparison-change-%d", i), Chart: changeRanking(s, sides[0]),
 				Caption: "A change whose interval includes zero is not distinguishable from noise."})
 		}
 	}
@@ -84,7 +87,10 @@ func comparisonPlots(sides []side) (all []page.Plot) {
 		var title string
 		var curves []chart.Series
 		for i, s := range sides {
-			name := s.title + lo.Ternary(s.repeats[0].Summary.Header.Simulated, " (simulated)", "")
+			name := s.title
+			if s.header().Simulated {
+				name += " (simulated)"
+			}
 			for _, run := range s.repeats {
 				l, found := lo.Find(run.Summary.Latencies(), func(l metrics.Latency) bool { return l.Key == key })
 				if found {
@@ -96,7 +102,7 @@ func comparisonPlots(sides []side) (all []page.Plot) {
 		}
 		stack := percentiles(title, 0, curves...)
 		if stack != nil {
-			all = append(all, page.Plot{Name: "comparison-" + key, Caption: title + " by percentile, with a line for each run.", Chart: stack})
+			all = append(all, chart.Plot{Name: "comparison-" + key, Caption: title + " by percentile, with a line for each run.", Chart: stack})
 		}
 	}
 	return all
@@ -113,4 +119,51 @@ func changeRanking(s, base side) chart.Ranking {
 		r.Bars = append(r.Bars, bar)
 	}
 	return r
+}
+
+// WithSLO draws a limit, unless it is 0, on a chart of times in ms. The axis reaches the limit
+// if that leaves the data a fifth of its height.
+func WithSLO(c chart.Chart, limit time.Duration) chart.Chart {
+	if limit == 0 {
+		return c
+	}
+	highest := 0.0
+	for _, s := range c.Series {
+		highest = max(highest, lo.Max(lo.Map(s.Points, func(p chart.Point, _ int) float64 { return p.Y })))
+	}
+	name, level := "SLO, "+limit.String(), metrics.Milliseconds(limit)
+	switch {
+	case level <= highest:
+	case level <= 5*highest && !c.Y.Log:
+		c.Y.Max = 1.05 * level
+	default:
+		name += " (off the chart)"
+	}
+	c.Series = append(c.Series, chart.Level(name, level))
+	return c
+}
+
+// A Search is the rates that were tried for one deployment.
+type Search struct {
+	Name   string
+	Trials []chart.Point // the attainment in percent at each rate, by rate
+	Winner float64       // the highest rate that met the SLO, or 0
+}
+
+// SearchPlot shows the attainment at each rate, the share that the SLO asks for, and the winning rates.
+func SearchPlot(name string, searches []Search, slo record.Objectives, attainment float64, unit, note string) chart.Plot {
+	c := chart.Chart{
+		Title: "Requests within " + slo.String(), Note: note,
+		X: chart.Axis{Label: unit + " a second", Zero: true}, Y: chart.Axis{Label: "SLO attainment (%)", Zero: true},
+		Series: []chart.Series{chart.Level(fmt.Sprintf("SLO, %g%%", attainment), attainment)},
+	}
+	for i, s := range searches {
+		line := chart.Series{Name: s.Name, Color: chart.Blue + chart.Color(i), Points: s.Trials}
+		if s.Winner > 0 {
+			line.Name += fmt.Sprintf(": %g", s.Winner)
+			c.Series = append(c.Series, chart.Series{Kind: chart.Guide, Color: line.Color, Points: []chart.Point{{X: s.Winner}, {X: s.Winner, Y: 100}}})
+		}
+		c.Series = append(c.Series, line)
+	}
+	return chart.Plot{Name: name, Chart: c, Caption: "Each dot is a rate that was tried. An upright line marks the highest that meets the SLO and can be kept up."}
 }

@@ -9,9 +9,7 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/model"
 	"stepcheck/projector/load/metrics"
-	"stepcheck/projector/load/record"
 	"stepcheck/report/chart"
 )
 
@@ -41,7 +39,10 @@ func latencyStack(s *metrics.Summary) chart.Stack {
 		}
 	}
 	var stack chart.Stack
-	x := chart.Axis{Label: "time (s)", Max: lo.Ternary(len(s.Ending.Server) > 0, (s.To - s.From).Seconds(), 0)}
+	x := chart.Axis{Label: "time (s)"}
+	if len(s.Ending.Server) > 0 {
+		x.Max = (s.To - s.From).Seconds()
+	}
 	add := func(label string, points []chart.Point, limit time.Duration) {
 		if len(points) > 0 {
 			dots := chart.Series{Kind: chart.Dots, Points: thin(points)}
@@ -63,40 +64,20 @@ func latencyStack(s *metrics.Summary) chart.Stack {
 	return stack
 }
 
-type sample = record.ServerSample
-
-// A serverPanel is one of the servers' own metrics.
-type serverPanel struct {
-	label string
-	scale float64
-	value func(sample) model.Optional[float64]
-}
-
-// What delays a request goes under the latencies, and the rest under the throughput.
-var (
-	delayPanels = []serverPanel{
-		{"KV usage (%)", 100, func(m sample) model.Optional[float64] { return m.KVUsage }},
-		{"waiting", 1, func(m sample) model.Optional[float64] { return m.Waiting }},
-		{"preemptions", 1, func(m sample) model.Optional[float64] { return m.Preemptions }},
-	}
-	workPanels = []serverPanel{
-		{"running", 1, func(m sample) model.Optional[float64] { return m.Running }},
-		{"prefix hits (%)", 100, func(m sample) model.Optional[float64] { return m.PrefixHits }},
-		{"draft tokens accepted (%)", 100, func(m sample) model.Optional[float64] { return m.Acceptance }},
-	}
-)
-
 // serverStack leaves out each panel that was zero throughout.
-func serverStack(s *metrics.Summary, panels []serverPanel) (stack chart.Stack) {
-	for _, panel := range panels {
-		if !lo.SomeBy(s.Ending.Server, func(m sample) bool { return panel.value(m).Value > 0 }) {
+func serverStack(s *metrics.Summary, delays bool) (stack chart.Stack) {
+	for _, panel := range allServerSeries {
+		if panel.delays != delays || !lo.SomeBy(s.Ending.Server, func(m sample) bool { return panel.value(m).Value > 0 }) {
 			continue
 		}
 		c := chart.Chart{Y: chart.Axis{Label: panel.label, Zero: true}}
 		for i, samples := range lo.PartitionBy(s.Ending.Server, func(m sample) int { return m.Replica }) {
 			line := chart.Series{Color: chart.Orange + chart.Color(i)}
 			if len(stack) == 0 { // one legend serves all
-				line.Name = lo.Ternary(samples[0].Replica == 0, "the server's metrics", fmt.Sprintf("replica %d", samples[0].Replica))
+				line.Name = "the server's metrics"
+				if samples[0].Replica > 0 {
+					line.Name = fmt.Sprintf("replica %d", samples[0].Replica)
+				}
 			}
 			for _, m := range samples {
 				line.Points = append(line.Points, chart.Point{X: m.At - s.From.Seconds(), Y: panel.scale * panel.value(m).Or(math.NaN())})

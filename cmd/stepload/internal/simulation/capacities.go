@@ -18,7 +18,7 @@ import (
 	"stepcheck/model/human"
 	"stepcheck/projector/load/record"
 	"stepcheck/projector/scenario"
-	"stepcheck/report/page"
+	"stepcheck/report"
 	"stepcheck/report/table"
 )
 
@@ -71,7 +71,7 @@ func (all *Capacities) question() string {
 
 // String returns the text for a terminal.
 func (all *Capacities) String() string {
-	text := fmt.Sprintf("%s\n%s\n\n%s", all.question(), results.SimulatedNote, all.table())
+	text := fmt.Sprintf("%s\n%s\n\n%s", all.question(), report.SimulatedNote, all.table())
 	for _, note := range all.notes() {
 		text += "\n" + human.TerminalText(note) + "\n"
 	}
@@ -130,12 +130,12 @@ func (all *Capacities) Warn(warnf func(string, ...any)) {
 
 // CapacityFiles lists what Write may write or remove.
 func CapacityFiles() []string {
-	return []string{page.File, "capacity.json", "capacity.csv", page.PlotFile("capacity"), page.PlotFile("capacity-cost")}
+	return []string{report.PageFile, "capacity.json", "capacity.csv", report.PlotFile("capacity"), report.PlotFile("capacity-cost")}
 }
 
 // Write commits report.html, its plots, capacity.json and capacity.csv.
 func (all *Capacities) Write(dir *outdir.Dir) error {
-	err := all.page().WriteFiles(dir.File, page.Files{"capacity.json": page.JSON(all), "capacity.csv": all.writeCSV})
+	err := cmp.Or(all.page().WriteFiles(dir.File), dir.Write("capacity.csv", all.writeCSV))
 	if err != nil {
 		return err
 	}

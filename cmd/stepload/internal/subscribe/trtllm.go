@@ -27,7 +27,7 @@ func trtllmSource(url string) (Source, error) {
 	}
 	config := configs[0]
 	return Source{name: config.Address(), format: "trtllm-stats", read: func(ctx context.Context, lines io.Writer) error {
-		defer config.HTTP.Close()
+		defer config.Close()
 		polling, cancel := context.WithCancel(context.WithoutCancel(ctx))
 		defer cancel()
 		defer context.AfterFunc(ctx, func() { time.AfterFunc(lastPollLimit, cancel) })()
@@ -42,7 +42,7 @@ func trtllmSource(url string) (Source, error) {
 
 func poll(ctx context.Context, config *backend.Config, lines *json.Encoder) error {
 	var records []json.RawMessage
-	err := config.HTTP.Ask(ctx, config.RootRoute("/metrics"), nil, &records)
+	err := config.Ask(ctx, config.RootRoute("/metrics"), nil, &records)
 	if err != nil {
 		cause, why := config.Explain(err)
 		switch {

@@ -12,6 +12,7 @@ import (
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/watch"
+	"stepcheck/model/human"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
 )
@@ -178,15 +179,13 @@ func (m *machine) load(ctx context.Context, p Point, dir folder) (summary *metri
 	defer cancel()
 	options := p.Options()
 	options.Server.URL = m.server.url
-	show, clearProgress := drive.ShowProgress(m.env)
-	defer clearProgress()
 	m.monitor.Point(p.Name())
 	defer m.monitor.Point("")
 
 	before = m.server.logs.mark()
 	warmups := 0
-	summary, err = m.monitor.Run(ctx, options, drive.Setup{
-		Out: dir.path, Warn: m.env.Warnf, Progress: show,
+	summary, err = drive.Run(ctx, options, drive.Setup{
+		Out: dir.path, Warn: m.env.Warnf, Status: m.env.Status, Monitor: m.monitor, GPUs: p.Server.GPUs,
 		Observe: func(r *record.Record) { // the measured requests wait for the last of these calls
 			if !r.Warmup {
 				return
@@ -196,7 +195,7 @@ func (m *machine) load(ctx context.Context, p Point, dir folder) (summary *metri
 				before = m.server.logs.settledMark()
 			}
 		},
-	}, p.Server.GPUs)
+	})
 	m.lastLoadEnd = time.Now()
 	return summary, before, err
 }
@@ -215,7 +214,7 @@ func unusable(s *metrics.Summary) error {
 }
 
 func (m *machine) describe(p Point, s *metrics.Summary, steps string) {
-	m.sayf("  %d completed, %d failed, %s requests a second", s.Completed, s.Failed, results.Number(s.RequestRate().Or(0)))
+	m.sayf("  %d completed, %d failed, %s requests a second", s.Completed, s.Failed, human.Whole(s.RequestRate().Or(0)))
 	for _, w := range s.Warnings {
 		m.env.Warnf("%s: %s", p.Name(), w.Message)
 	}

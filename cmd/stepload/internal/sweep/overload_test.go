@@ -54,7 +54,7 @@ func TestASearchDoesNotMeetItsObjectiveByOverload(t *testing.T) {
 		return newRow(point, figures.Summary())
 	}
 	all := &Results{Rows: []Row{row(0.5, 100), row(2, 100)}}
-	if low, high := all.Rows[0], all.Rows[1]; !low.Meets || high.Meets || high.figure("attainment_pct").Value != 100 {
+	if low, high := all.Rows[0], all.Rows[1]; !low.Meets || high.Meets || high.figure("attainment_pct") != 100 {
 		t.Errorf("all requests are good at both rates, but only the lower can be kept up: %+v", all.Rows)
 	}
 	if got := row(100, 4).warnings; !slices.ContainsFunc(got, func(w model.Warning) bool { return w.Kind == "unsteady" }) {
@@ -62,7 +62,7 @@ func TestASearchDoesNotMeetItsObjectiveByOverload(t *testing.T) {
 	}
 	all.Searches = []searched{{Point: point, Bracket: scenario.Bracket{Met: 0.5, Missed: 2}, Finished: true}}
 	data, _ := json.Marshal(all)
-	if text := all.String(); strings.Count(text, "overloaded") != 2 || strings.Count(string(data), `"kind":"overloaded"`) != 1 {
+	if text := text(t, all); strings.Count(text, "overloaded") != 2 || strings.Count(string(data), `"kind":"overloaded"`) != 1 {
 		t.Errorf("want the higher rate marked, and the mark explained:\n%s\n%s", text, data)
 	}
 }
@@ -74,7 +74,16 @@ func TestRepeatedSearchesGiveTheLowestRate(t *testing.T) {
 		{Point: point, Bracket: scenario.Bracket{Met: 4, Missed: 5}, Finished: true},
 		{Point: point, Bracket: scenario.Bracket{Met: 1}},
 	}}
-	if got := all.String(); !strings.Contains(got, "a, w: 4 requests a second meet") || !strings.Contains(got, "which found 5, 4\n") {
+	if got := text(t, all); !strings.Contains(got, "a, w 4 requests a second meet") || !strings.Contains(got, "which found 5, 4") {
 		t.Error(got)
 	}
+}
+
+func text(t *testing.T, all *Results) string {
+	t.Helper()
+	var out strings.Builder
+	if err := all.Document().WriteText(&out); err != nil {
+		t.Fatal(err)
+	}
+	return strings.Join(strings.Fields(out.String()), " ")
 }

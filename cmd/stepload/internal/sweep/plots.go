@@ -1,14 +1,15 @@
 package sweep
 
 import (
+	"math"
 	"time"
 
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/watch"
+	"stepcheck/report"
 	"stepcheck/report/chart"
-	"stepcheck/report/page"
 )
 
 // A plot is panels of figures, one above the other, against throughput.
@@ -30,18 +31,21 @@ func (all *Results) byWorkload() [][]Row {
 }
 
 func simulatedNote(rows []Row) string {
-	return lo.Ternary(lo.SomeBy(rows, func(r Row) bool { return r.Simulated }), results.SimulatedNote, "")
+	if lo.SomeBy(rows, func(r Row) bool { return r.Simulated }) {
+		return report.SimulatedNote
+	}
+	return ""
 }
 
 // plots returns those that have anything to show.
-func (all *Results) plots() (plots []page.Plot) {
+func (all *Results) plots() (plots []chart.Plot) {
 	for _, rows := range all.byWorkload() {
 		workload := rows[0].Point.Workload
 		slo := workload.Run.Figures.Objective
 		limits := map[string]time.Duration{"ttft": slo.TTFT, "tpot": slo.TPOT, "e2el": slo.E2EL}
 		for _, p := range allPlots {
-			if lo.SomeBy(rows, func(r Row) bool { return r.figure(p.panels[0].key).Known }) {
-				plots = append(plots, page.Plot{
+			if lo.SomeBy(rows, func(r Row) bool { return r.has(p.panels[0].key) }) {
+				plots = append(plots, chart.Plot{
 					Name: "sweep-" + workload.Name + "-" + p.file, Caption: p.title + " at each load. Lower right is better.", Chart: p.stack(rows, limits[p.file])})
 			}
 		}
@@ -62,7 +66,7 @@ func (p plot) stack(rows []Row, limit time.Duration) chart.Stack {
 }
 
 // searchPlots returns a plot for each workload that was searched.
-func (all *Results) searchPlots() (plots []page.Plot) {
+func (all *Results) searchPlots() (plots []chart.Plot) {
 	for _, rows := range all.byWorkload() {
 		workload := rows[0].Point.Workload
 		if workload.Loads.Search == nil {
@@ -74,7 +78,7 @@ func (all *Results) searchPlots() (plots []page.Plot) {
 				continue
 			}
 			trials := lo.FilterMap(rows, func(r Row, _ int) (chart.Point, bool) {
-				return chart.Point{X: r.Point.Load.Rate, Y: r.figure("attainment_pct").Value}, r.Point.Load.Rate > 0 && seriesOf(r.Point) == seriesOf(a.point)
+				return chart.Point{X: r.Point.Load.Rate, Y: r.figure("attainment_pct")}, r.Point.Load.Rate > 0 && seriesOf(r.Point) == seriesOf(a.point)
 			})
 			lines = append(lines, results.Search{Name: deployment(a.point), Trials: trials, Winner: a.rate()})
 		}
@@ -90,7 +94,7 @@ func (all *Results) searchPlots() (plots []page.Plot) {
 // rates is kept apart from one of concurrencies.
 func draw(rows []Row, panel column) chart.Chart {
 	throughput := column{"output_throughput", "output tokens a second"}
-	if !lo.EveryBy(rows, func(r Row) bool { return r.figure(throughput.key).Known }) {
+	if !lo.EveryBy(rows, func(r Row) bool { return r.has(throughput.key) }) {
 		throughput = column{"request_throughput", "requests a second"}
 	}
 	closed := func(r Row) bool { return r.Point.Load.Concurrency > 0 }
@@ -106,8 +110,8 @@ func draw(rows []Row, panel column) chart.Chart {
 		s := chart.Series{Name: line(group[0])}
 		for _, r := range group {
 			x, y := r.figure(throughput.key), r.figure(panel.key)
-			if x.Known && y.Known {
-				s.Points, values = append(s.Points, chart.Point{X: x.Value, Y: y.Value}), append(values, y.Value)
+			if !math.IsNaN(x + y) {
+				s.Points, values = append(s.Points, chart.Point{X: x, Y: y}), append(values, y)
 			}
 		}
 		c.Series = append(c.Series, s)

@@ -2,20 +2,26 @@ package sweep
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"io"
+	"math"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
+	"stepcheck/cmd/internal/outdir"
+	"stepcheck/cmd/internal/suite"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/model"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
 	"stepcheck/projector/scenario"
-	"stepcheck/report/page"
+	"stepcheck/report"
 )
 
 // Results hold a row for each point that is known so far. A search's points become
@@ -72,10 +78,10 @@ func newRow(p Point, s *metrics.Summary) Row {
 	return row
 }
 
-func (r Row) figure(key string) model.Optional[float64] {
-	f, ok := lo.Find(r.figures, func(f record.Figure) bool { return f.Key == key })
-	return model.Optional[float64]{Value: f.Value, Known: ok}
-}
+// figure is NaN if the point does not have it.
+func (r Row) figure(key string) float64 { return results.Value(r.figures, key) }
+
+func (r Row) has(key string) bool { return !math.IsNaN(r.figure(key)) }
 
 // Count returns how many points have the status.
 func (all *Results) Count(status Status) int {
@@ -85,10 +91,6 @@ func (all *Results) Count(status Status) int {
 // HasSteps reports whether any point has a step log, and so whether there is a suite.
 func (all *Results) HasSteps() bool {
 	return slices.ContainsFunc(all.Rows, func(r Row) bool { return r.Steps != "" })
-}
-
-func (all *Results) simulated() bool {
-	return slices.ContainsFunc(all.Rows, func(r Row) bool { return r.Simulated })
 }
 
 // Verdict returns the error that the command ends with.
@@ -111,18 +113,18 @@ func (all *Results) Verdict() error {
 // SuiteFile is the suite's name in the sweep's folder.
 const SuiteFile = "suite.yaml"
 
-// Files lists what Write may write or remove, as globs.
+// Files lists what a sweep may write or remove, as globs.
 func Files() []string {
-	return []string{page.File, "sweep.json", "sweep.csv", SuiteFile, "plots/sweep-*.png"}
+	return []string{report.PageFile, "sweep.json", "sweep.csv", SuiteFile, "plots/sweep-*.png"}
 }
 
-// Write writes the page, the table, the plots and the suite into the sweep's folder.
-func (all *Results) Write(dir string) error {
-	files := page.Files{"sweep.csv": all.writeCSV, "sweep.json": page.JSON(all)}
-	if all.HasSteps() {
-		files[SuiteFile] = func(w io.Writer) error { return all.writeSuite(w, dir) }
+// write puts the page, the table, the plots and the suite into the sweep's folder.
+func (all *Results) write(dir string) error {
+	err := results.Write(dir, all.Document(), "plots/sweep-*.png")
+	if err != nil || !all.HasSteps() {
+		return err
 	}
-	return results.Write(dir, all.page(), files, "plots/sweep-*.png")
+	return outdir.WriteFile(filepath.Join(dir, SuiteFile), func(w io.Writer) error { return all.writeSuite(w, dir) })
 }
 
 // deployment names a point's server, and its clock if that is locked.
@@ -237,7 +239,7 @@ func (a answer) name() string { return deployment(a.point) + ", " + a.point.Work
 
 func (a answer) String() string {
 	figures := a.point.Workload.Run.Figures
-	text := fmt.Sprintf("%s: %s (%g%% of requests within %s)", a.name(), a.lowest().finding(unit(a.point.Workload)), figures.Attainment, figures.Objective)
+	text := fmt.Sprintf("%s (%g%% of requests within %s)", a.lowest().finding(unit(a.point.Workload)), figures.Attainment, figures.Objective)
 	rates := lo.Map(a.finished(), func(s searched, _ int) string { return fmt.Sprint(s.Bracket.Met) })
 	if len(lo.Uniq(rates)) > 1 {
 		text += "; that is the lowest of the repeats, which found " + strings.Join(rates, ", ")
@@ -258,4 +260,89 @@ func (s searched) finding(unit string) string {
 		return fmt.Sprintf("even %g %s a second, the end of the search, meet the SLO", b.Met, unit)
 	}
 	return fmt.Sprintf("%g %s a second meet the SLO, and %g do not", b.Met, unit, b.Missed)
+}
+
+// A series is the points that differ only in their load.
+type series struct {
+	Server   string `json:"server"`
+	Clock    int    `json:"clock_mhz,omitempty"`
+	Workload string `json:"workload"`
+}
+
+func seriesOf(p Point) series { return series{p.Server.Name, int(p.Clock), p.Workload.Name} }
+
+type jsonPoint struct {
+	Name string `json:"name"`
+	series
+	Repeat      int                `json:"repeat"`
+	Rate        float64            `json:"rate,omitempty"`
+	Concurrency int                `json:"concurrency,omitempty"`
+	Status      Status             `json:"status"`
+	Error       string             `json:"error,omitempty"`
+	Simulated   bool               `json:"simulated"`
+	Steps       string             `json:"steps,omitempty"`
+	Warnings    []model.Warning    `json:"warnings,omitempty"`
+	Figures     map[string]float64 `json:"figures"`
+}
+
+type jsonSearch struct {
+	series
+	Repeat   int     `json:"repeat"`
+	Finished bool    `json:"finished"`
+	Met      float64 `json:"highest_rate_met,omitempty"`
+	Missed   float64 `json:"lowest_rate_missed,omitempty"`
+}
+
+// MarshalJSON writes sweep.json.
+func (all *Results) MarshalJSON() ([]byte, error) {
+	file := struct {
+		Schema      string       `json:"schema"`
+		Points      []jsonPoint  `json:"points"`
+		Searches    []jsonSearch `json:"searches"`
+		Comparisons []comparison `json:"comparisons,omitempty"`
+	}{Schema: "stepload.sweep/1", Searches: []jsonSearch{}, Comparisons: all.comparisons()}
+	for _, r := range all.Rows {
+		load := r.Point.Options().Workload
+		point := jsonPoint{r.Point.Name(), seriesOf(r.Point), r.Point.Repeat, load.Rate, load.Concurrency, r.Status, r.Failure, r.Simulated, r.Steps, r.warnings, map[string]float64{}}
+		for _, f := range r.figures {
+			point.Figures[f.Key] = f.Value
+		}
+		file.Points = append(file.Points, point)
+	}
+	for _, s := range all.Searches {
+		file.Searches = append(file.Searches, jsonSearch{seriesOf(s.Point), s.Point.Repeat, s.Finished, s.Bracket.Met, s.Bracket.Missed})
+	}
+	return json.Marshal(file)
+}
+
+// writeSuite lists the step logs, for a file in dir.
+func (all *Results) writeSuite(w io.Writer, dir string) error {
+	var runs []suite.Run
+	for _, r := range all.Rows {
+		if r.Steps == "" {
+			continue
+		}
+		run := suite.Run{Name: r.Point.Name(), Log: suite.Paths{r.Steps}}
+		run.Deploy = r.Point.Server.Deployment
+		run.Deploy.Model, run.Deploy.Device = seenFrom(dir, run.Deploy.Model), seenFrom(dir, run.Deploy.Device)
+		runs = append(runs, run)
+	}
+	return suite.Write(w, runs)
+}
+
+// seenFrom returns name as a path from dir if it is a file's, and else unchanged.
+func seenFrom(dir, name string) string {
+	_, err := os.Stat(name)
+	if err != nil || filepath.IsAbs(name) {
+		return name
+	}
+	path, err := filepath.Abs(name)
+	if err != nil {
+		return name
+	}
+	relative, err := filepath.Rel(dir, path)
+	if err == nil {
+		return filepath.ToSlash(relative)
+	}
+	return path
 }

@@ -238,13 +238,13 @@ func (p probe) ask(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	_, err := p.config.HTTP.Fetch(ctx, url, nil)
+	_, err := p.config.Fetch(ctx, url, nil)
 	return err
 }
 
 // await returns once the server is healthy. If ctx ends first, the error is its cause.
 func (p probe) await(ctx context.Context, limit time.Duration) error {
-	defer p.config.HTTP.Close()
+	defer p.config.Close()
 	waiting, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	last := "no answer"

@@ -73,7 +73,7 @@ func (s *Sweep) Run(ctx context.Context, env *cli.Env) (*Results, error) {
 			return nil, err
 		}
 	}
-	return all, errors.Join(err, all.Write(s.out.path))
+	return all, errors.Join(err, all.write(s.out.path))
 }
 
 func (s *Sweep) measure(ctx context.Context, env *cli.Env) (all *Results, err error) {

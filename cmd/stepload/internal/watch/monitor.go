@@ -7,15 +7,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
-	"os"
-	"path/filepath"
 	"slices"
 	"sync"
 	"time"
 
-	"stepcheck/cmd/stepload/internal/drive"
-	"stepcheck/cmd/stepload/internal/results"
+	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/model"
 	"stepcheck/parse"
 	"stepcheck/projector/load/metrics"
@@ -83,9 +81,9 @@ func (m *Monitor) Point(name string) {
 	}
 }
 
-// observe exports a request that has ended. It never waits for a collector.
-func (m *Monitor) observe(r *record.Record) {
-	if r.Warmup || r.Cause == record.Interrupted {
+// Observe exports a request that has ended. It never waits for a collector.
+func (m *Monitor) Observe(r *record.Record) {
+	if m == nil || r.Warmup || r.Cause == record.Interrupted {
 		return
 	}
 	for _, e := range m.exporters {
@@ -112,56 +110,43 @@ const (
 	MeanPower      = "mean_power_w"
 )
 
-// Run is [drive.Run] under the monitor, which takes setup.Figures for itself. Gpus, if
-// not empty, replaces the list in the monitor's options.
-func (m *Monitor) Run(ctx context.Context, o drive.Options, setup drive.Setup, gpus []int) (*metrics.Summary, error) {
-	observe := setup.Observe
-	if observe != nil {
-		setup.Observe = func(r *record.Record) { m.observe(r); observe(r) }
-	} else {
-		setup.Observe = m.observe
-	}
-	if m.sampler == nil {
-		return drive.Run(ctx, o, setup)
-	}
+// Samples reports whether the monitor has telemetry. A nil monitor has none.
+func (m *Monitor) Samples() bool { return m != nil && m.sampler != nil }
+
+// Record writes the samples of some GPUs to w, or of those that the options name, until Finish.
+// It begins with the latest ones, so that the run has samples on both sides.
+func (m *Monitor) Record(w io.Writer, gpus []int) {
 	if len(gpus) == 0 {
 		gpus = m.opts.GPUs
 	}
-	r, err := newRecording(setup.Out, gpus)
-	if err != nil {
-		return nil, err
-	}
-	m.record(r)
-	setup.Figures = func(s *metrics.Summary) []record.Figure {
-		_, end := s.Window()
-		m.awaitSamplesAfter(ctx, end)
-		m.record(nil)
-		return m.figures(r, s)
-	}
-	summary, err := drive.Run(ctx, o, setup)
-	m.record(nil)
-	return summary, cmp.Or(err, r.finish(summary))
-}
-
-// record directs the samples to r, or nowhere. It begins with the latest ones, so that
-// the run has samples on both sides.
-func (m *Monitor) record(r *recording) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.recording = r
-	if r != nil {
-		for _, index := range slices.Sorted(maps.Keys(m.latest)) {
-			r.add(m.latest[index])
-		}
+	m.recording = &recording{gpus: gpus}
+	m.recording.writer, m.recording.err = parse.NewTelemetryWriter(w)
+	for _, index := range slices.Sorted(maps.Keys(m.latest)) {
+		m.recording.add(m.latest[index])
 	}
+}
+
+// Finish ends the recording, and returns the figures of the run's stretch of it.
+func (m *Monitor) Finish(ctx context.Context, s *metrics.Summary) ([]record.Figure, error) {
+	_, end := s.Window()
+	m.awaitSamplesAfter(ctx, end)
+	m.mu.Lock()
+	r := m.recording
+	m.recording = nil
+	m.mu.Unlock()
+	if r.err != nil {
+		r.err = fmt.Errorf("cannot write the telemetry: %w", r.err)
+	}
+	return m.figures(r, s), r.err
 }
 
 // awaitSamplesAfter gives up after two periods, since the sampler may be dead.
 func (m *Monitor) awaitSamplesAfter(ctx context.Context, t time.Time) {
 	ctx, cancel := context.WithTimeout(ctx, 2*m.opts.Period())
 	defer cancel()
-	for ctx.Err() == nil && !m.sampledSince(t) {
-		time.Sleep(5 * time.Millisecond)
+	for !m.sampledSince(t) && backend.Pause(ctx, 5*time.Millisecond) {
 	}
 }
 
@@ -218,33 +203,8 @@ func (m *Monitor) figures(r *recording, s *metrics.Summary) (figures []record.Fi
 type recording struct {
 	gpus    []int // all if empty
 	samples []parse.Sample
-
-	file   *os.File // nil if the run writes no files
-	writer *parse.TelemetryWriter
-	err    error
-}
-
-// newRecording writes beside an earlier run's file until it is known that the new
-// records replace that run's.
-func newRecording(dir string, gpus []int) (*recording, error) {
-	r := &recording{gpus: gpus}
-	if dir == "" {
-		return r, nil
-	}
-	name := results.TelemetryFile
-	_, err := os.Stat(filepath.Join(dir, results.RecordsFile))
-	if err == nil {
-		name = fmt.Sprintf("telemetry-%d.csv", time.Now().UnixMilli())
-	}
-	err = os.MkdirAll(dir, 0o777)
-	if err == nil {
-		r.file, err = os.Create(filepath.Join(dir, name))
-	}
-	if err != nil {
-		return nil, cannotWrite(err)
-	}
-	r.writer, r.err = parse.NewTelemetryWriter(r.file)
-	return r, nil
+	writer  *parse.TelemetryWriter
+	err     error
 }
 
 func (r *recording) add(s parse.Sample) {
@@ -252,28 +212,7 @@ func (r *recording) add(s parse.Sample) {
 		return
 	}
 	r.samples = append(r.samples, s)
-	if r.file != nil && r.err == nil {
+	if r.err == nil {
 		r.err = r.writer.Write(s)
 	}
 }
-
-// finish closes the file. The summary is nil if the run never began.
-func (r *recording) finish(summary *metrics.Summary) error {
-	if r.file == nil {
-		return nil
-	}
-	err := cmp.Or(r.err, r.file.Close())
-	dir := filepath.Dir(r.file.Name())
-	switch {
-	case summary == nil:
-		err = os.Remove(r.file.Name())
-	case summary.Completed > 0:
-		err = cmp.Or(err, os.Rename(r.file.Name(), filepath.Join(dir, results.TelemetryFile)))
-	}
-	if err != nil {
-		return cannotWrite(err)
-	}
-	return nil
-}
-
-func cannotWrite(err error) error { return fmt.Errorf("cannot write the telemetry: %w", err) }

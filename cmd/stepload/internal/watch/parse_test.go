@@ -1,11 +1,14 @@
 package watch
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"strings"
 	"testing"
+	"time"
 
 	"stepcheck/parse"
 )
@@ -82,4 +85,18 @@ func TestExporterInBothNamings(t *testing.T) {
 			t.Error("a page with no metrics passed")
 		}
 	}
+}
+
+// scrape returns the samples of the exporter's first page.
+func scrape(ctx context.Context, address string) (samples []parse.Sample, err error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	err = exporterSource(address, time.Hour).run(ctx, func(s parse.Sample) {
+		samples = append(samples, s)
+		cancel()
+	})
+	if errors.Is(err, context.Canceled) {
+		err = nil
+	}
+	return samples, err
 }

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/model/document"
 	"stepcheck/parse"
 )
@@ -147,12 +148,10 @@ func (s *sampler) keepRunning(ctx context.Context, src source, first chan<- erro
 			s.warn(fmt.Sprintf("telemetry: %s stopped (%v); it is restarted whenever it does, and the readings in between are missing", src.name, err))
 			warned = true
 		}
-		select {
-		case <-ctx.Done():
+		if !backend.Pause(ctx, pause) {
 			return
-		case <-time.After(pause):
-			pause = min(2*pause, longestPause)
 		}
+		pause = min(2*pause, longestPause)
 	}
 }
 

@@ -6,10 +6,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"math"
-	"net/http"
 	"os/exec"
 	"regexp"
 	"slices"
@@ -17,6 +15,7 @@ import (
 	"strings"
 	"time"
 
+	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/model"
 	"stepcheck/parse"
 	"stepcheck/projector/external"
@@ -130,43 +129,27 @@ func program(read func(line string) (parse.Sample, bool), args ...string) source
 // exporterSource scrapes dcgm-exporter.
 func exporterSource(address string, period time.Duration) source {
 	return source{name: "dcgm-exporter", run: func(ctx context.Context, emit func(parse.Sample)) error {
-		tick := time.NewTicker(period)
-		defer tick.Stop()
-		for {
-			samples, err := scrape(ctx, address)
+		exporter, err := backend.Exporter(address)
+		if err != nil {
+			return err
+		}
+		defer exporter.Close()
+		for due := time.Now(); backend.Pause(ctx, time.Until(due)); due = due.Add(time.Since(due).Truncate(period) + period) {
+			page, err := exporter.Scrape(ctx)
 			if err != nil {
-				return err
+				_, why := exporter.Explain(err)
+				return errors.New(why)
+			}
+			samples := parseMetrics(string(page))
+			if len(samples) == 0 {
+				return errors.New("the page has no DCGM_FI_DEV_ metric of any GPU")
 			}
 			for _, s := range samples {
 				emit(s)
 			}
-			select {
-			case <-ctx.Done():
-				return ctx.Err()
-			case <-tick.C:
-			}
 		}
+		return ctx.Err()
 	}}
-}
-
-func scrape(ctx context.Context, address string) ([]parse.Sample, error) {
-	const maxPage = 16 << 20
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
-	if err != nil {
-		return nil, errors.Unwrap(err) // without the URL, which may hold a password
-	}
-	if strings.Trim(request.URL.Path, "/") == "" {
-		request.URL.Path = "/metrics"
-	}
-	response, err := http.DefaultClient.Do(request)
-	if err != nil {
-		return nil, errors.Unwrap(err)
-	}
-	defer response.Body.Close()
-	if response.StatusCode != http.StatusOK {
-		return nil, fmt.Errorf("it answers %s", response.Status)
-	}
-	return parseMetrics(io.LimitReader(response.Body, maxPage))
 }
 
 // metricLine matches a field's name, its GPU and its value.
@@ -174,13 +157,9 @@ var metricLine = regexp.MustCompile(`(?m)^DCGM_FI_DEV_(\w+)\{(?:.*, *)?gpu="(\d{
 
 // parseMetrics returns a sample for each GPU. A GPU that is shared among pods or MIG
 // instances has each of its readings several times over, and they are not added up.
-func parseMetrics(page io.Reader) ([]parse.Sample, error) {
-	text, err := io.ReadAll(page)
-	if err != nil {
-		return nil, err
-	}
+func parseMetrics(page string) []parse.Sample {
 	found := map[int]parse.Sample{}
-	for _, metric := range metricLine.FindAllStringSubmatch(string(text), -1) {
+	for _, metric := range metricLine.FindAllStringSubmatch(page, -1) {
 		index, _ := strconv.Atoi(metric[2]) // a few digits
 		s := found[index]
 		s.GPU = index
@@ -190,10 +169,7 @@ func parseMetrics(page io.Reader) ([]parse.Sample, error) {
 		}
 		found[index] = s
 	}
-	if len(found) == 0 {
-		return nil, errors.New("the page has no DCGM_FI_DEV_ metric of any GPU")
-	}
-	return slices.SortedFunc(maps.Values(found), func(a, b parse.Sample) int { return a.GPU - b.GPU }), nil
+	return slices.SortedFunc(maps.Values(found), func(a, b parse.Sample) int { return a.GPU - b.GPU })
 }
 
 // setField knows each field by its old name and by that of dcgm-exporter 4.9, which
