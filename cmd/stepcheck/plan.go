@@ -14,7 +14,6 @@ import (
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/stepcheck/internal/planreport"
 	"stepcheck/cmd/stepcheck/internal/study"
 	"stepcheck/model"
 	"stepcheck/model/human"
@@ -26,6 +25,8 @@ import (
 	"stepcheck/projector/plan"
 	"stepcheck/projector/scenario"
 	"stepcheck/projector/target"
+	"stepcheck/report"
+	"stepcheck/report/plans"
 )
 
 type planCmd struct {
@@ -77,13 +78,16 @@ func (c *planCmd) Run(ctx context.Context, env *cli.Env) error {
 	}
 	env.WarnOfSplitBudget(c.Budgets)
 	defer debug.SetGCPercent(debug.SetGCPercent(400)) // a trial leaves much garbage, and little is live
-	var report *planreport.Report
-	err = c.Output.deliver(env, func() (_ result, err error) {
-		report, err = c.search(ctx, env)
-		return report, err
+	var answer *plan.Answer
+	err = c.Output.publish(env, func() (_ *report.Document, err error) {
+		answer, err = c.search(ctx, env)
+		if err != nil {
+			return nil, err
+		}
+		return plans.Document(answer), nil
 	})
-	if err == nil && len(report.Plans) == 0 {
-		return cli.Failedf("no plan meets the SLO: %s", report.Failure)
+	if err == nil && len(answer.Plans) == 0 {
+		return cli.Failedf("no plan meets the SLO: %s", answer.Failure)
 	}
 	return err
 }
@@ -113,7 +117,7 @@ func (c *planCmd) settings() model.Spec {
 	return model.Spec{MaxModelLen: c.Workload.MaxModelLen}.Over(c.Spec)
 }
 
-func (c *planCmd) search(ctx context.Context, env *cli.Env) (*planreport.Report, error) {
+func (c *planCmd) search(ctx context.Context, env *cli.Env) (*plan.Answer, error) {
 	defer env.Status("")
 	q := plan.Question{
 		On: target.All(c.On), Budgets: c.Budgets, GPUs: c.GPUs, Rate: c.Workload.Rate, Front: !c.Output.NoFiles,
@@ -124,36 +128,26 @@ func (c *planCmd) search(ctx context.Context, env *cli.Env) (*planreport.Report,
 	if len(q.On) == 0 {
 		q.On = []target.Target{{}}
 	}
-	origin, err := lo.Ternary(c.Log == "", c.useFlags, c.useLog)(ctx, env, &q)
-	if err != nil {
-		return nil, err
+	if c.Log != "" {
+		return c.searchFromLog(ctx, env, q)
 	}
-	answer, err := q.Answer(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return planreport.New(q, answer, origin), nil
-}
-
-// useFlags lets a question open its servers as "stepload simulate" does.
-func (c *planCmd) useFlags(_ context.Context, _ *cli.Env, q *plan.Question) (planreport.Origin, error) {
 	q.Given = c.settings()
 	q.Open = func(t target.Target, warn perfmodel.Warn) (*scenario.OpenServer, error) {
 		return scenario.Open(c.PerfModel, t, model.Spec{Model: c.Spec.Model}, model.Spec{}, warn)
 	}
-	return planreport.Origin{}, nil
+	return q.Answer(ctx)
 }
 
-// useLog lets a question open its servers as whatif does.
-func (c *planCmd) useLog(ctx context.Context, env *cli.Env, q *plan.Question) (planreport.Origin, error) {
+// searchFromLog lets a question open its servers as whatif does.
+func (c *planCmd) searchFromLog(ctx context.Context, env *cli.Env, q plan.Question) (*plan.Answer, error) {
 	log, err := input.Flags{Format: c.Format, Clock: c.Clock, Where: c.Where, Numbers: c.Workload.NumberFormat}.Open(ctx, env, c.Log)
 	if err != nil {
-		return planreport.Origin{}, err
+		return nil, err
 	}
 	defer log.Close()
 	source, notes, err := c.readSource(log, &q.Job)
 	if err != nil {
-		return planreport.Origin{}, err
+		return nil, err
 	}
 	q.Source, q.Given, q.Open = source.Settings, plan.Kept(source.Settings), source.Open
 	source.Settings = source.Settings.Only(model.DeploymentGroup, model.SchedulerGroup) // plans choose their own replicas
@@ -167,7 +161,12 @@ func (c *planCmd) useLog(ctx context.Context, env *cli.Env, q *plan.Question) (p
 	if !c.PerfModel.Chosen() {
 		notes = append(notes, "'stepload simulate' does not calibrate on the log, so it will find another rate for the same target.")
 	}
-	return planreport.Origin{Projector: source.Projector, Log: log.Run().Name, Simulated: source.Simulated, Notes: notes}, nil
+	a, err := q.Answer(ctx)
+	if err != nil {
+		return nil, err
+	}
+	a.Projector, a.Log, a.Simulated, a.Notes = source.Projector, log.Run().Name, source.Simulated, append(a.Notes, notes...)
+	return a, nil
 }
 
 // readSource also gives the job the log's requests, unless flags describe others.

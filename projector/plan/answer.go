@@ -3,29 +3,46 @@ package plan
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"math"
 
 	"github.com/samber/lo"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/record"
 	"stepcheck/projector/scenario"
 )
 
 // An Answer has plans, or else a failure.
 type Answer struct {
-	Plans   []*Plan // the best first
-	Nearest *Plan   // nil unless there is a failure, and some layout can serve the requests
-	Failure string  // why there is no plan
+	Model      string            `json:"model"`
+	Projector  string            `json:"projector"`
+	Log        string            `json:"log,omitempty"`
+	Simulated  bool              `json:"simulated"` // the log or the calibration was
+	Objectives record.Objectives `json:"objectives"`
+	Attainment float64           `json:"attainment_pct"`
+	GPUs       int               `json:"gpus,omitempty"` // as asked
+	Rate       float64           `json:"rate,omitempty"`
+	RateUnit   string            `json:"rate_unit"`
+	RankedBy   string            `json:"ranked_by"`
+	Layouts    int               `json:"layouts_simulated"`
 
-	Job           scenario.Job // with the search's defaults
-	Conversations bool         // rates count those, and not requests
-	Traffic       string       // the workload in a few words
-	Projector     string       // its name
-	Priced        bool
-	Layouts       int // that were simulated
-	Points        []Point
-	Notes         []string
+	Plans   []*Plan  `json:"-"`                 // the best first
+	Nearest *Plan    `json:"-"`                 // nil unless there is a failure, and some layout can serve the requests
+	Failure string   `json:"failure,omitempty"` // why there is no plan
+	Front   []Point  `json:"pareto_front,omitempty"`
+	Notes   []string `json:"notes"`
+
+	Job     scenario.Job `json:"-"` // with the search's defaults
+	Traffic string       `json:"-"` // the workload in a few words
+	Points  []Point      `json:"-"`
 }
+
+const byCost = "cost_per_million_tokens"
+
+// Priced reports whether the plans are ranked by their cost.
+func (a *Answer) Priced() bool { return a.RankedBy == byCost }
 
 // A Plan is a layout and what it would give. Its figures are at the wanted rate, or else at its own.
 type Plan struct {
@@ -58,10 +75,21 @@ type Plan struct {
 	Server   *scenario.OpenServer `json:"-"`
 }
 
-func (p *planner) unit() string { return lo.Ternary(p.traffic.conversations, "conv/s", "req/s") }
+func (p *planner) unit() string {
+	if p.traffic.conversations {
+		return "conv/s"
+	}
+	return "req/s"
+}
 
 func (p *planner) answer(ctx context.Context, best []candidate) (_ *Answer, err error) {
-	a := &Answer{Job: p.Job, Conversations: p.traffic.conversations, Traffic: p.traffic.String(), Projector: p.projector, Priced: p.priced}
+	a := &Answer{
+		Model: p.Given.Model, Projector: p.projector, Objectives: p.Job.Figures.Objective, Attainment: p.Job.Figures.Attainment,
+		GPUs: p.GPUs, Rate: p.Rate, RateUnit: p.unit(), RankedBy: "goodput_per_gpu", Job: p.Job, Traffic: p.traffic.String(),
+	}
+	if p.priced {
+		a.RankedBy = byCost
+	}
 	for _, c := range best {
 		plan, err := p.describe(ctx, c)
 		if err != nil {
@@ -80,6 +108,9 @@ func (p *planner) answer(ctx context.Context, best []candidate) (_ *Answer, err 
 	}
 	p.noteTargets(best)
 	a.Layouts, a.Points, a.Notes = len(p.tried), p.points, p.notes
+	for _, points := range lo.PartitionBy(p.points, func(p Point) string { return p.On }) {
+		a.Front = append(a.Front, front(points)...)
+	}
 	return a, err
 }
 
@@ -188,4 +219,94 @@ func (p *planner) noteTargets(best []candidate) {
 	if lo.ContainsBy(best, func(c candidate) bool { return c.gpus() < p.GPUs }) {
 		p.notef("A plan that leaves some of the %d GPUs idle is ranked as if it paid for them all.", p.GPUs)
 	}
+}
+
+// singleLayouts returns the smallest layout of each family without prefill replicas, or of the others
+// where the user asks for them.
+func (p *planner) singleLayouts() (all []layout) {
+	for _, o := range p.offers {
+		for _, f := range o.families() {
+			l := layout{family: f, replicas: cmp.Or(o.given.Replicas, 1), budget: p.budgets(o)[0]}
+			if f.prefill != nil {
+				l.prefillReplicas = cmp.Or(o.given.PrefillReplicas.Value, 1)
+			}
+			if (f.prefill == nil || o.disaggregated()) && l.gpus() <= cmp.Or(p.GPUs, mostGPUs) {
+				all = append(all, l)
+			}
+		}
+	}
+	return all
+}
+
+// nearest returns the plan that comes closest where none will do, and what is wrong with it.
+// There is none if no layout can serve the requests at all.
+func (p *planner) nearest(ctx context.Context) (_ *Plan, failure string, err error) {
+	if p.short.rate > 0 {
+		c, err := p.measure(ctx, p.short.layout, full, p.short.rate)
+		if err != nil {
+			return nil, "", err
+		}
+		if c.rate > 0 {
+			plan, err := p.describe(ctx, c)
+			return plan, fmt.Sprintf("the nearest carries %g of the %g %s, limited by %s", c.rate, p.Rate, p.unit(), c.capacity.Limit), err
+		}
+	}
+	failure = p.whyNoLayout()
+	best := candidate{capacity: scenario.Capacity{Best: scenario.Trial{Excess: math.Inf(1)}}}
+	for _, l := range p.singleLayouts() {
+		c, err := p.serveLightly(ctx, l)
+		switch {
+		case err != nil:
+			return nil, "", err
+		case c.capacity.Note != "":
+			failure = "on " + l.String() + ", " + c.capacity.Note
+		case c.capacity.Best.Excess < tie*best.capacity.Best.Excess:
+			best = c
+		}
+	}
+	if best.offer == nil {
+		return nil, failure, nil
+	}
+	plan, err := p.describe(ctx, best)
+	return plan, p.whatFails(best.capacity.Best), err
+}
+
+// serveLightly returns a candidate with the trial at the lowest rate that a search would try.
+func (p *planner) serveLightly(ctx context.Context, l layout) (c candidate, err error) {
+	t, err := p.part(l, rough)
+	if err != nil {
+		return c, err
+	}
+	c.layout = l
+	throughput, refusal, err := scenario.Throughput(ctx, t.Server, t.job)
+	c.capacity.Note = refusal
+	if err != nil || refusal != "" {
+		return c, err
+	}
+	c.rate = scenario.RoundDown(throughput * float64(t.count) / 100)
+	c.capacity.Best, err = t.try(ctx, c.rate)
+	c.capacity.Limit = c.capacity.Best.Limit
+	p.record(l, t)
+	return c, err
+}
+
+func (p *planner) whatFails(t scenario.Trial) string {
+	if t.Excess <= 1 {
+		return fmt.Sprintf("even under a light load, only %.1f%% of the nearest one's requests keep all its limits; %s is the tightest", t.Attainment, t.Limit)
+	}
+	ms := map[string]float64{"TTFT": t.TTFT.Value, "TPOT": t.TPOT.Value, "E2EL": t.E2EL.Value}[t.Limit]
+	return fmt.Sprintf("even under a light load, the nearest has a p%g %s of %s, and the limit is %s",
+		p.Job.Figures.Attainment, t.Limit, human.Seconds(ms/1e3), human.Seconds(ms/t.Excess/1e3))
+}
+
+func (p *planner) whyNoLayout() string {
+	o, refused := lo.Find(p.offers, func(o *offer) bool { return o.refusal != nil && len(o.families()) == 0 })
+	most := human.Plural(cmp.Or(p.GPUs, largestReplica), "GPU")
+	switch {
+	case !refused:
+		return "the layout that is asked for takes more than " + most
+	case isNoRoom(o.refusal):
+		return fmt.Sprintf("on %s the weights leave no room for a KV cache in any layout within %s; allow more GPUs, or use fewer weight bits", o.name(), most)
+	}
+	return o.refusal.Error()
 }

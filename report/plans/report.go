@@ -1,0 +1,197 @@
+// Package plans says what a search for plans has found, with the commands that try the first.
+package plans
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/projector/plan"
+	"stepcheck/report"
+)
+
+// A result marshals to plan.json.
+type result struct {
+	Schema string `json:"schema"`
+	*plan.Answer
+	Plans   []row `json:"plans"`
+	Nearest *row  `json:"nearest,omitempty"`
+}
+
+// A row is a plan with the commands that try it.
+type row struct {
+	*plan.Plan
+	commands
+	number int // from 1
+}
+
+// Document returns the report of an answer.
+func Document(a *plan.Answer) *report.Document {
+	r := &result{Schema: "stepcheck.plan/1", Answer: a, Plans: []row{}}
+	for i, p := range a.Plans {
+		r.Plans = append(r.Plans, row{p, newCommands(p, a.Job), i + 1})
+	}
+	if a.Nearest != nil {
+		r.Nearest = &row{a.Nearest, newCommands(a.Nearest, a.Job), 1}
+	}
+	r.Notes = lo.Union(r.Notes, r.commandNotes())
+	d := &report.Document{
+		Title: "What to deploy", Subtitle: r.Model, Facts: r.facts(), Simulated: r.Simulated,
+		Verdict: r.verdict(), Tone: report.Good, Notes: r.Notes, Next: r.actions(), Data: r, DataFile: "plan.json",
+		Sections: []report.Section{
+			{Title: "Plans", Note: r.key(), Table: r.table(), File: "plan.csv", Plots: r.plots()},
+			{Title: "More on each plan", Reach: report.OnPage, Table: r.details()},
+			{Title: "The Pareto front", Reach: report.OnPage, Note: "Each stretch of a line that one layout holds.", Table: r.frontTable()},
+		},
+	}
+	if len(r.Plans) == 0 {
+		d.Tone = report.Bad
+	}
+	return d
+}
+
+// rows returns the plans, or else the nearest one.
+func (r *result) rows() []row {
+	if r.Nearest != nil {
+		return []row{*r.Nearest}
+	}
+	return r.Plans
+}
+
+func (r *result) facts() []report.Fact {
+	question := "the most traffic for " + human.Plural(r.GPUs, "GPU")
+	switch {
+	case r.Rate > 0 && r.Priced():
+		question = fmt.Sprintf("the least money that %g %s take", r.Rate, r.RateUnit)
+	case r.Rate > 0:
+		question = fmt.Sprintf("the fewest GPUs that %g %s take", r.Rate, r.RateUnit)
+	}
+	return []report.Fact{
+		{Name: "question", Value: fmt.Sprintf("%s, with %g%% of requests within %s", question, r.Attainment, r.Objectives)},
+		{Name: "model", Value: r.Model},
+		{Name: "log", Value: r.Log},
+		{Name: "workload", Value: r.Traffic},
+		{Name: "projector", Value: r.Projector},
+		{Name: "searched", Value: human.Plural(r.Layouts, "layout")},
+	}
+}
+
+func (r *result) verdict() string {
+	if len(r.Plans) == 0 {
+		return "No plan meets the SLO: " + r.Failure + "."
+	}
+	p := r.Plans[0]
+	text := fmt.Sprintf("Run %s on %s. Its %s carry up to %g %s", p.Layout, p.On, human.Plural(p.GPUs, "GPU"), p.Rate, r.RateUnit)
+	if p.GPUs == 1 {
+		text = fmt.Sprintf("Run one %s. It carries up to %g %s", p.On, p.Rate, r.RateUnit)
+	}
+	if p.RateRange != nil {
+		text += fmt.Sprintf(" (range %g to %g)", p.RateRange[0], p.RateRange[1])
+	}
+	if p.TotalCost.Known {
+		text += fmt.Sprintf(", at %s an hour, or %s for a million tokens", human.Number(p.HourlyCost.Value), human.Number(p.TotalCost.Value))
+	}
+	rivals := r.numbers(func(p row) bool { return p.TooClose })
+	if rivals == "" {
+		return text + "."
+	}
+	return text + ". Too close to call: " + rivals + "."
+}
+
+// numbers names the rows that have some property, as in "plans 2, 3", or returns "".
+func (r *result) numbers(has func(row) bool) string {
+	numbers := lo.FilterMap(r.rows(), func(p row, i int) (string, bool) { return fmt.Sprint(i + 1), has(p) })
+	if len(numbers) == 0 {
+		return ""
+	}
+	if len(numbers) == 1 {
+		return "plan " + numbers[0]
+	}
+	return "plans " + strings.Join(numbers, ", ")
+}
+
+// key says how to read the table.
+func (r *result) key() string {
+	if len(r.Plans) == 0 {
+		return "This is the nearest plan, and it does not meet the question."
+	}
+	text := "The rate is the highest that keeps the SLO. It has no range, since this model's error is not known."
+	first := r.Plans[0]
+	if first.RateRange != nil {
+		text = fmt.Sprintf("The rate is the highest that keeps the SLO. Its range allows for the model's error on %.0f%% of the "+
+			"benchmarks that were left out of its fit.", 100*first.Server.Margin.Held)
+	}
+	if r.Rate > 0 {
+		text += fmt.Sprintf(" The other figures are at %g %s.", r.Rate, r.RateUnit)
+	}
+	if slices.ContainsFunc(r.Plans, func(p row) bool { return p.TooClose }) {
+		text += " A plan marked ~ could be the best."
+	}
+	return text
+}
+
+type figure = model.Optional[float64]
+
+func (r *result) table() report.Table {
+	percentile := fmt.Sprintf("p%g ", r.Attainment)
+	differ := func(value func(row) any) bool {
+		return slices.ContainsFunc(r.rows(), func(p row) bool { return value(p) != value(r.rows()[0]) })
+	}
+	return report.NewTable(r.rows(),
+		report.Text("", "plan", row.label).Caveat(row.caveat),
+		report.Text("target", "", func(p row) string { return p.Target }),
+		report.Text("", "on", func(p row) string { return p.On }).Only(inText(differ(func(p row) any { return p.On }))),
+		report.Text("layout", "layout", func(p row) string { return p.Layout }),
+		report.Number("", "budget", digits, func(p row) int { return p.Budget }),
+		report.Number("gpus", "GPUs", digits, func(p row) int { return p.GPUs }).Only(inText(r.GPUs == 0 || differ(func(p row) any { return p.GPUs }))),
+		report.Flag("meets_slo", "", func(row) bool { return r.Nearest == nil }),
+		report.Number("rate", r.RateUnit, digits, func(p row) float64 { return p.Rate }).Range(func(p row) *[2]float64 { return p.RateRange }),
+		report.Text("limit", "limited by", func(p row) string { return p.Limit }),
+		report.Flag("too_close_to_call", "", func(p row) bool { return p.TooClose }),
+		report.Number("goodput_per_gpu", "per GPU", human.Number, func(p row) float64 { return p.Goodput }).Only(report.OnPage),
+		report.Number("cost_per_million_tokens", "cost/M tok", human.Number, func(p row) figure { return p.TotalCost }),
+		report.Number("cost_per_million_output_tokens", "", nil, func(p row) figure { return p.OutputCost }),
+		report.Number("cost_per_hour", "", nil, func(p row) figure { return p.HourlyCost }),
+		report.Number("output_throughput", "", nil, func(p row) float64 { return p.OutputRate }),
+		report.Number("ttft_ms", percentile+"TTFT", human.Millis, func(p row) figure { return p.TTFT }),
+		report.Number("tpot_ms", percentile+"TPOT", human.Millis, func(p row) figure { return p.TPOT }),
+		report.Number("e2el_ms", percentile+"E2EL", human.Millis, func(p row) figure { return p.E2EL }).Only(inText(r.Objectives.E2EL > 0)),
+	)
+}
+
+// inText keeps a column that tells little out of a terminal, which is narrow.
+func inText(tells bool) report.Reach {
+	if tells {
+		return report.Everywhere
+	}
+	return report.OnPage
+}
+
+func (r *result) details() report.Table {
+	return report.NewTable(r.rows(),
+		report.Text("", "plan", row.label),
+		report.Number("", "cost/M output", human.Number, func(p row) figure { return p.OutputCost }),
+		report.Number("", "cost/hour", human.Number, func(p row) figure { return p.HourlyCost }),
+		report.Number("", "output tok/s", human.Number, func(p row) float64 { return p.OutputRate }),
+		report.Text("", "target", func(p row) string { return p.Target }),
+	)
+}
+
+// digits writes a number as a flag would take it.
+func digits(v float64) string { return strconv.FormatFloat(v, 'f', -1, 64) }
+
+func (p row) label() string {
+	if p.TooClose {
+		return strconv.Itoa(p.number) + " ~"
+	}
+	return strconv.Itoa(p.number)
+}
+
+func (p row) caveat() string {
+	return strings.Join(lo.Map(p.Warnings, func(w model.Warning, _ int) string { return w.Message }), "; ")
+}
