@@ -12,6 +12,7 @@ import (
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
 	"stepcheck/projector/target"
+	"stepcheck/report"
 	"stepcheck/report/compare"
 )
 
@@ -63,12 +64,12 @@ func (c *compareCmd) Run(ctx context.Context, env *cli.Env) error {
 		return fmt.Errorf("--b-with %s: only the flags of the group Deployment describe a logged run", with.Text)
 	}
 	var comparison *compare.Comparison
-	err := c.Output.deliver(env, func() (_ result, err error) {
+	err := c.Output.publish(env, func() (_ *report.Document, err error) {
 		comparison, err = c.compare(ctx, env)
 		if err != nil {
-return nil, err
-}
-return shown{comparison.Document()}, nil
+			return nil, err
+		}
+		return comparison.Document(), nil
 	})
 	if err != nil || c.MaxSlowdown == nil {
 		return err

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -117,7 +116,7 @@ func (j *replayJob) deliver(done []replay.Run) (err error) {
 		err = j.folder.Commit(j.stale...)
 	}
 	if err == nil {
-		err = printResult(j.env, shown{d}, j.JSON, j.Out)
+		err = printResult(j.env, documented{d}, j.JSON, j.Out)
 	}
 	failed := lo.SumBy(done, func(r replay.Run) int { return r.Failed })
 	if err == nil && failed > 0 {
@@ -227,17 +226,4 @@ func (all clientTimes) find(id string) (replay.ClientTimes, bool) {
 		}
 	}
 	return replay.ClientTimes{}, false
-}
-
-type shown struct{ *report.Document }
-
-func (s shown) MarshalJSON() ([]byte, error) {
-	var out bytes.Buffer
-	err := s.WriteJSON(&out)
-	return out.Bytes(), err
-}
-
-func (s shown) WriteFiles(create func(string) (io.Writer, error), command string) error {
-	s.Command = command
-	return s.Document.WriteFiles(create)
 }

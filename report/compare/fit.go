@@ -5,9 +5,9 @@ import (
 	"slices"
 
 	"gonum.org/v1/gonum/floats"
-	"gonum.org/v1/gonum/mat"
 
 	"stepcheck/model"
+	"stepcheck/model/robust"
 	"stepcheck/model/stats"
 )
 
@@ -58,77 +58,32 @@ func cutStalls(points []point) {
 	}
 }
 
-// fitLine minimises the Huber loss of relative errors, by reweighted least squares.
-func fitLine(points []point, prefill bool) (l line) {
-	for round := range fitRounds {
-		var eq equations
-		for i := range points {
-			p := &points[i]
-			if p.cell.prefill != prefill {
-				continue
-			}
-			weight := p.weight / (p.seconds * p.seconds)
-			if round > 0 {
-				weight *= min(1, ordinaryError/math.Abs(l.time(p)/p.seconds-1))
-			}
-			eq.add(p, weight)
-		}
-		l = eq.solve()
+// fitLine fits the relative errors. The solver's values are in units of a step's mean time
+// for a feature at its mean.
+func fitLine(all []point, prefill bool) (l line) {
+	var sums line
+	var seconds float64
+	problem := robust.Linear{
+		At: make([]float64, numFeatures), Slopes: make([][]float64, numFeatures), Knee: ordinaryError,
+		Least: make([]float64, numFeatures), Most: slices.Repeat([]float64{math.Inf(1)}, numFeatures),
 	}
-	return l
-}
-
-// equations are the normal equations of a least-squares fit.
-type equations struct {
-	xx [numFeatures]line
-	xy line
-}
-
-func (eq *equations) add(p *point, weight float64) {
-	for i, x := range p.features {
-		floats.AddScaled(eq.xx[i][:], weight*x, p.features[:])
-		eq.xy[i] += weight * x * p.seconds
-	}
-}
-
-// solve drops the feature with the most negative coefficient until none is left. The
-// constant is held above zero, so that every step gets a positive time.
-func (eq *equations) solve() (l line) {
-	var used []int
-	for i := range numFeatures {
-		if eq.xx[i][i] > 0 {
-			used = append(used, i)
-		}
-	}
-	for len(used) > 0 {
-		x := eq.solveScaled(used)
-		worst := floats.MinIdx(x)
-		if x[worst] < 0 {
-			used = slices.Delete(used, worst, worst+1)
+	for i := range all {
+		p := &all[i]
+		if p.cell.prefill != prefill {
 			continue
 		}
-		for at, i := range used {
-			l[i] = x[at] / math.Sqrt(eq.xx[i][i])
+		problem.Residuals, problem.Weights = append(problem.Residuals, -1), append(problem.Weights, p.weight)
+		for j, x := range p.features {
+			problem.Slopes[j] = append(problem.Slopes[j], x/p.seconds)
 		}
-		break
+		floats.Add(sums[:], p.features[:])
+		seconds += p.seconds
 	}
-	l[constant] = max(l[constant], 1e-9)
+	for j, slope := range problem.Slopes {
+		l[j] = seconds / max(sums[j], 1)
+		floats.Scale(l[j], slope)
+	}
+	floats.Mul(l[:], problem.Solve(fitRounds))
+	l[constant] = max(l[constant], 1e-9) // so that every step gets a positive time
 	return l
-}
-
-// solveScaled solves for features scaled to unit length. A small ridge shares the time
-// among features that move together, as requests and tokens do without speculation.
-func (eq *equations) solveScaled(used []int) []float64 {
-	const ridge = 1e-6
-	n := len(used)
-	a, b, x := mat.NewDense(n, n, nil), mat.NewVecDense(n, nil), mat.NewVecDense(n, nil)
-	for row, i := range used {
-		for column, j := range used {
-			a.Set(row, column, eq.xx[i][j]/math.Sqrt(eq.xx[i][i])/math.Sqrt(eq.xx[j][j]))
-		}
-		a.Set(row, row, 1+ridge)
-		b.SetVec(row, eq.xy[i]/math.Sqrt(eq.xx[i][i]))
-	}
-	_ = x.SolveVec(a, b) // the ridge keeps the matrix well conditioned
-	return x.RawVector().Data
 }

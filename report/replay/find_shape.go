@@ -53,19 +53,21 @@ type band struct {
 
 // A shapeFit is what the ranges are judged by.
 type shapeFit struct {
-	*tally
-	sample  []step
-	stalled []outlier // their excess is reported elsewhere, and is not the model's fault
-	level   float64   // see modelLevel
+	sample []step
+	scale  float64 // the steps that each of them stands for
+	level  float64 // see modelLevel
 }
 
 // shapes finds, for each kind of step, the range in which the model is furthest off.
 func shapes(r inquiry, sample []step, stalled []outlier) []Finding {
+	// A stall is reported elsewhere, and is not the model's fault.
+	isStall := lo.Keyify(lo.Map(stalled, func(o outlier, _ int) int { return o.Iteration }))
+	sample = lo.Reject(sample, func(s step, _ int) bool { return lo.HasKey(isStall, s.Iteration) })
 	if len(sample) == 0 {
 		return nil
 	}
 	var findings []Finding
-	f, whole := shapeFit{r.tally, sample, stalled, modelLevel(sample)}, r.Accuracy().Figures()
+	f, whole := shapeFit{sample, float64(r.Scored) / float64(len(r.Sample)), modelLevel(sample)}, r.Accuracy().Figures()
 	for kind := range stepKind(numKinds) {
 		worst := band{seconds: shapeShare * whole.ActualS}
 		for _, context := range []bool{false, true} {
@@ -166,27 +168,20 @@ func (b *band) trim(medians *[stats.Octaves]float64, level float64) {
 	}
 }
 
-func (b *band) holds(class int) bool { return class >= b.from && class <= b.to }
+func (b *band) has(s *step) bool {
+	class := stats.Octave(b.of(s))
+	return s.Kind() == b.kind && class >= b.from && class <= b.to
+}
 
-func (b *band) has(s *step) bool { return s.Kind() == b.kind && b.holds(stats.Octave(b.of(s))) }
-
-// sum totals a band over every step, not just the sample.
+// sum totals a band over the run, of which each step of the sample stands for its share.
 func (f shapeFit) sum(b *band) {
 	b.cell = cell{}
-	for phase := range model.Phase(model.NumPhases) {
-		for bySize := range stats.Octaves {
-			for byContext := range stats.Octaves {
-				if kindOf(phase) == b.kind && (b.context && b.holds(byContext) || !b.context && b.holds(bySize)) {
-					b.Merge(f.Grid[phase][bySize][byContext])
-				}
-			}
+	for i := range f.sample {
+		if b.has(&f.sample[i]) {
+			b.add(&f.sample[i])
 		}
 	}
-	for _, o := range f.stalled {
-		if b.has(o.step) {
-			b.Actual -= o.excess()
-		}
-	}
+	b.cell = cell{int(f.scale * float64(b.Steps)), f.scale * b.Projected, f.scale * b.Actual}
 	b.seconds = min(math.Abs(b.Actual-b.Projected*math.Exp(f.level)), b.Actual)
 }
 

@@ -75,36 +75,19 @@ func (p plotter) errorDistribution() chart.Plot {
 
 func (p plotter) heatMap() chart.Plot {
 	const mostColumns, mostRows = 14, 12
-	var cells [stats.Octaves][stats.Octaves]cell // by context, then tokens
-	var columns, rows []int
-	for phase := range p.Grid {
-		for column := range stats.Octaves {
-			for row := range stats.Octaves {
-				cell := p.Grid[phase][column][row]
-				if cell.Steps > 0 {
-					cells[row][column].Merge(cell)
-					columns, rows = append(columns, column), append(rows, row)
-				}
-			}
-		}
+	x, column := p.octaves("tokens in the step (for a decode step, requests)", mostColumns, (*step).Size)
+	y, row := p.octaves("context (tokens)", mostRows, func(s *step) int { return s.Context })
+	var cells [mostRows][mostColumns]cell
+	for i := range p.Sample {
+		s := &p.Sample[i]
+		cells[row(s)][column(s)].add(s)
 	}
-	x, y := newHeatAxis(columns, mostColumns), newHeatAxis(rows, mostRows)
-	m := chart.HeatMap{
-		Title: "Error by size and context", Note: p.note("Error (%) of the summed times of every scored step. Each class starts at its label."), Full: 10,
-		X: chart.Axis{Label: "tokens in the step (for a decode step, requests)", Names: x.names()},
-		Y: chart.Axis{Label: "context (tokens)", Names: y.names()},
-	}
-	merged := make([][mostColumns]cell, y.count())
-	for row := range cells {
-		for column, cell := range cells[row] {
-			merged[y.place(row)][x.place(column)].Merge(cell)
-		}
-	}
-	for _, row := range merged {
-		values := make([]float64, x.count())
+	m := chart.HeatMap{Title: "Error by size and context", Note: p.note("Error (%) of the summed times. Each class starts at its label."), Full: 10, X: x, Y: y}
+	for _, row := range cells[:len(y.Names)] {
+		values := make([]float64, len(x.Names))
 		for i := range values {
 			values[i] = 100 * (row[i].Efficiency() - 1)
-			if row[i].Steps*100 >= p.Scored && row[i].Steps > 0 {
+			if row[i].Steps*100 >= len(p.Sample) {
 				m.Full = max(m.Full, 1.5*math.Abs(values[i]))
 			}
 		}
@@ -113,37 +96,24 @@ func (p plotter) heatMap() chart.Plot {
 	return chart.Plot{Name: "error-heat-map", Chart: m, Caption: "Blue: the steps took longer than projected. Red: they took less."}
 }
 
-// heatAxis are the octaves along one side of a heat map. The first holds all that are lower.
-type heatAxis struct {
-	first, last int
-	pooled      bool
-}
-
-func newHeatAxis(used []int, most int) heatAxis {
-	low, high := slices.Min(used), slices.Max(used)
-	return heatAxis{first: max(low, high-most+1), last: high, pooled: low < high-most+1}
-}
-
-func (c heatAxis) count() int { return c.last - c.first + 1 }
-
-func (c heatAxis) place(octave int) int { return min(max(octave, c.first), c.last) - c.first }
-
-func (c heatAxis) names() []string {
-	names := make([]string, c.count())
-	for i := range names {
-		low := stats.OctaveRange(c.first + i).Low
-		switch {
-		case i == 0 && c.pooled:
-			names[i] = "0"
+// octaves returns one side of a heat map, and the place of a step along it. The first place holds all that are lower.
+func (p plotter) octaves(label string, most int, count func(*step) int) (chart.Axis, func(*step) int) {
+	used := lo.Times(len(p.Sample), func(i int) int { return stats.Octave(count(&p.Sample[i])) })
+	last := slices.Max(used)
+	first, axis := max(slices.Min(used), last-most+1), chart.Axis{Label: label}
+	for octave := first; octave <= last; octave++ {
+		switch low := stats.OctaveRange(octave).Low; {
+		case octave == first && first > slices.Min(used):
+			axis.Names = append(axis.Names, "0")
 		case low >= 1<<20:
-			names[i] = fmt.Sprintf("%dM", low>>20)
+			axis.Names = append(axis.Names, fmt.Sprintf("%dM", low>>20))
 		case low >= 1<<10:
-			names[i] = fmt.Sprintf("%dk", low>>10)
+			axis.Names = append(axis.Names, fmt.Sprintf("%dk", low>>10))
 		default:
-			names[i] = fmt.Sprint(low)
+			axis.Names = append(axis.Names, fmt.Sprint(low))
 		}
 	}
-	return names
+	return axis, func(s *step) int { return max(stats.Octave(count(s))-first, 0) }
 }
 
 func (p plotter) roofline(peakFLOPs, peakBandwidth float64) chart.Plot {

@@ -23,8 +23,7 @@ type tally struct {
 	Sample []step // every scored step, or up to sampleSize of them at random; in log order
 	Worst  top    // furthest from their projection, by ratio
 
-	Sizes [model.NumPhases][stats.Octaves]sizeClass           // by stats.Size
-	Grid  [model.NumPhases][stats.Octaves][stats.Octaves]cell // by stats.Size, then context
+	Sizes [model.NumPhases][stats.Octaves]sizeClass // by stats.Size
 	Work  [model.NumPhases]workSums
 	Terms [model.NumPhases]stats.Terms // an external model's own
 
@@ -98,9 +97,7 @@ func (t *tally) fillOnlyEngine() {
 
 func (t *tally) score(entry *entry) {
 	s := &entry.step
-	class := stats.Octave(s.Size())
-	t.Sizes[s.Phase][class].add(s)
-	t.Grid[s.Phase][class][stats.Octave(s.Context)].add(s)
+	t.Sizes[s.Phase][stats.Octave(s.Size())].add(s)
 	t.Work[s.Phase].add(entry)
 	if entry.Own != nil {
 		t.Terms[s.Phase].Add(entry.Own)
