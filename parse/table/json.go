@@ -2,6 +2,7 @@ package table
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -9,39 +10,43 @@ import (
 
 	"github.com/go-json-experiment/json/jsontext"
 	"github.com/tidwall/gjson"
+	"go.yaml.in/yaml/v3"
 
 	"stepcheck/model/document"
 )
 
-// JSON reads the file as strings or objects, one after another or in one list, however they are
-// spread over lines. None may have more than maxBytes.
-func (f *File) JSON(maxBytes int) Entries {
-	j := &jsonReader{source: f, maxBytes: maxBytes}
+// Bare is the one key of a row that is only a JSON string.
+const Bare = "prompt"
+
+// NewJSON reads strings or objects, one after another or in one list, however they are spread over lines.
+func NewJSON(text io.Reader, o Options) *Reader {
+	j := &jsonRows{text: document.JSON(text), limit: cmp.Or(o.MaxRow, MaxRow)}
 	j.decoder = jsontext.NewDecoder(j, jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
-	return j
+	j.reader = &Reader{options: o, source: j}
+	return j.reader
 }
 
-type jsonReader struct {
-	source   io.Reader
-	maxBytes int
-	decoder  *jsontext.Decoder
-	value    jsontext.Value
-	newlines int // in all that the decoder has read
-	size     int // read for the current entry
+type jsonRows struct {
+	reader      *Reader
+	text        io.Reader
+	decoder     *jsontext.Decoder
+	value       jsontext.Value
+	newlines    int // in all that the decoder has read
+	size, limit int // of what was read for the current row
 }
 
 // Read feeds the decoder.
-func (j *jsonReader) Read(p []byte) (int, error) {
-	if j.size > j.maxBytes {
-		return 0, LongEntryError(j.maxBytes)
+func (j *jsonRows) Read(p []byte) (int, error) {
+	if j.size > j.limit {
+		return 0, LongRowError(j.limit)
 	}
-	n, err := j.source.Read(p)
+	n, err := j.text.Read(p)
 	j.size += n
 	j.newlines += bytes.Count(p[:n], []byte("\n"))
 	return n, err
 }
 
-func (j *jsonReader) Next() (err error) {
+func (j *jsonRows) next() (err error) {
 	j.size, j.value = 0, nil
 	for j.value == nil && err == nil {
 		kind := j.decoder.PeekKind()
@@ -53,8 +58,8 @@ func (j *jsonReader) Next() (err error) {
 	}
 	syntax, invalid := errors.AsType[*jsontext.SyntacticError](err)
 	switch {
-	case errors.Is(err, LongEntryError(j.maxBytes)):
-		return LongEntryError(j.maxBytes)
+	case errors.Is(err, LongRowError(j.limit)):
+		return LongRowError(j.limit)
 	case errors.Is(err, io.ErrUnexpectedEOF):
 		return errors.New("the JSON is not closed; is the file cut short?")
 	case invalid:
@@ -63,7 +68,7 @@ func (j *jsonReader) Next() (err error) {
 	return err
 }
 
-func (j *jsonReader) Line() int {
+func (j *jsonRows) line() int {
 	rest := j.decoder.UnreadBuffer()
 	if j.value == nil {
 		rest = bytes.TrimLeft(rest, ", \t\r\n")
@@ -71,21 +76,75 @@ func (j *jsonReader) Line() int {
 	return 1 + j.newlines - bytes.Count(rest, []byte("\n")) - bytes.Count(j.value, []byte("\n"))
 }
 
-func (j *jsonReader) Entry() (Entry, error) {
-	switch j.value.Kind() {
-	case '"':
-		return Entry{Keys: []string{Bare}, values: []json.RawMessage{json.RawMessage(j.value)}}, document.CheckText(j.value)
-	case '{':
-		return splitObject(j.value), document.CheckText(j.value)
-	}
-	return Entry{}, fmt.Errorf("expected a JSON string or object, but found %.20s", j.value)
+func (j *jsonRows) row() Row {
+	row := j.reader.split(string(j.value))
+	row.err = cmp.Or(row.err, document.CheckText(j.value))
+	return row
 }
 
-// splitObject takes an object that is known to be valid.
-func splitObject(object []byte) Entry {
-	e := Entry{object: object}
-	for key, value := range gjson.ParseBytes(object).ForEach {
-		e.Keys, e.values = append(e.Keys, key.Str), append(e.values, json.RawMessage(value.Raw))
+// split returns the row of a JSON value that is known to be valid.
+func (r *Reader) split(text string) Row {
+	row, keys := Row{reader: r}, make([]string, 0, 8)
+	switch value := gjson.Parse(text); {
+	case value.Type == gjson.String:
+		keys, row.values = append(keys, Bare), []string{text}
+	case value.IsObject():
+		row.values = make([]string, 0, cap(keys))
+		for key, field := range value.ForEach {
+			keys, row.values = append(keys, key.Str), append(row.values, field.Raw)
+		}
+	default:
+		row.err = fmt.Errorf("expected a JSON string or object, but found %.20s", text)
 	}
-	return e
+	row.header = r.headerOf(keys)
+	return row
+}
+
+// yamlRows are a list of mappings, or one.
+type yamlRows struct {
+	reader *Reader
+	items  []*yaml.Node // from the current one on
+}
+
+func newYAML(text io.Reader, o Options) (*Reader, error) {
+	var root yaml.Node
+	err := document.Decode(text, "", &root)
+	y := &yamlRows{items: []*yaml.Node{&root, &root}}
+	if root.Kind == yaml.SequenceNode {
+		y.items = append(y.items[:1], root.Content...)
+	}
+	y.reader = &Reader{options: o, source: y}
+	return y.reader, err
+}
+
+func (y *yamlRows) next() error {
+	if len(y.items) == 1 {
+		return io.EOF
+	}
+	y.items = y.items[1:]
+	return nil
+}
+
+func (y *yamlRows) line() int { return y.items[0].Line }
+
+// row keeps a scalar's text, which the YAML library would read as octal, or as a date.
+func (y *yamlRows) row() Row {
+	var nodes map[string]yaml.Node
+	err := y.items[0].Decode(&nodes)
+	fields := map[string]any{}
+	for key, node := range nodes {
+		var value any
+		if node.Kind == yaml.ScalarNode && node.Tag != "!!null" {
+			value = node.Value
+		} else {
+			err = cmp.Or(err, node.Decode(&value))
+		}
+		fields[key] = value
+	}
+	text, unfit := json.Marshal(fields)
+	row := y.reader.split(string(text))
+	if err != nil || unfit != nil {
+		row.err = errors.New("expected keys and values, each key once")
+	}
+	return row
 }
