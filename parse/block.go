@@ -46,10 +46,10 @@ type block struct {
 	site  string // the source file that logs it
 	held  int    // the most requests that it has had
 
-	continuity
-	known   int  // the last id's index in the step before, or -1
-	checked bool // the format has seen the batch whole
-	inside  int  // the line of a request that came before the first header
+	previous model.Batch // of the step before
+	streak   int         // steps in a row whose requests all followed on
+	checked  bool        // the format has seen the batch whole
+	inside   int         // the line of a request that came before the first header
 }
 
 // requestLine takes the line if it is one of a request's three. It returns any text that follows the value.
@@ -75,7 +75,7 @@ func (b *block) begin(l *log, r *stream.Record, engine int) {
 		l.skip(b.inside, damagedStep, "its first lines are missing")
 	}
 	b.log, b.stage, b.site, b.checked, b.inside = l, between, r.Site, false, 0
-	b.step.Batch = b.next(b.step.Batch)
+	b.step.Batch, b.previous = b.previous, b.step.Batch
 	b.step.IDs = b.ids.remember(b.step.IDs)
 	b.step.begin(r.Line)
 	b.step.Engine, b.step.Source.File = engine, l.options.Name // the step may end in another part
@@ -122,10 +122,6 @@ func (b *block) id(r *stream.Record, value []byte) (rest []byte) {
 		id = b.ids.intern(value)
 		b.log.checkIDs(r.Line, &b.ids)
 	}
-	b.known = b.ids.at - 1
-	if b.known >= 0 && b.ids.previous[b.known] != id {
-		b.known = -1
-	}
 	if len(b.step.IDs) == b.held {
 		b.held++
 		b.log.hold(r.Line, 1)
@@ -157,7 +153,6 @@ func (b *block) tokens(r *stream.Record, value []byte) (rest []byte) {
 	}
 	last := &b.step.Batch[len(b.step.Batch)-1]
 	*last = model.NewRequest(last.Context, n)
-	b.see(b.known, *last)
 	s := string(rest)
 	if s == markDecoding || s == markPrefill {
 		last.Decoding, b.step.stated = s == markDecoding, true
@@ -270,45 +265,38 @@ func findKey(line []byte, keys ...string) (lead, from []byte, ok bool) {
 // loss. Logs that sample their steps, or reuse ids, never get that far.
 const trustedAfter = 8
 
-// continuity reveals losses that leave a block well formed. A request's context grows by
-// no more than its tokens from one step to the next, so a larger jump means lost lines.
+// continuity reveals losses that leave a block well formed. A request's context grows by no more than its
+// tokens from one step to the next, so a larger jump means lost lines. It counts the requests that both steps have.
 type continuity struct {
-	previous model.Batch
-	streak   int // steps in a row whose requests all followed on
-
-	// Of the requests of this step that the one before had too:
 	steady, ahead, others int
 	spliced               bool // the first followed on, and the later ones are ahead
 }
 
-// next starts a step that follows the batch. It keeps the batch, and returns another to fill.
-func (c *continuity) next(batch model.Batch) (spare model.Batch) {
-	spare, c.previous = c.previous, batch
-	c.steady, c.ahead, c.others, c.spliced = 0, 0, 0, false
-	return spare
-}
-
-// see takes a request that had the index in the step before.
-func (c *continuity) see(index int, r model.Request) {
-	if index < 0 || index >= len(c.previous) {
-		return
+func (b *block) continuity() (c continuity) {
+	b.ids.at = 0
+	for i, r := range b.step.Batch {
+		at := b.ids.indexOf(b.step.IDs[i])
+		if at < 0 || at >= len(b.previous) {
+			continue
+		}
+		switch was := b.previous[at]; {
+		case r.Context == was.Context+was.Tokens:
+			c.steady++
+			c.spliced = false
+		case was.Decoding && r.Tokens > 1 && c.ahead == 0: // a new request under a reused id
+		case r.Context > was.Context+was.Tokens:
+			c.ahead++
+			c.spliced = c.steady > 0
+		default:
+			c.others++
+		}
 	}
-	switch was := c.previous[index]; {
-	case r.Context == was.Context+was.Tokens:
-		c.steady++
-		c.spliced = false
-	case was.Decoding && r.Tokens > 1 && c.ahead == 0: // a new request under a reused id
-	case r.Context > was.Context+was.Tokens:
-		c.ahead++
-		c.spliced = c.steady > 0
-	default:
-		c.others++
-	}
+	return c
 }
 
 // usable checks a whole step against those before it. The number is -1 if it has none.
 func (b *block) usable(number int) bool {
-	c, l := &b.continuity, b.log
+	c, l := b.continuity(), b.log
 	m := markOf(&b.step, number)
 	m.sparse, m.goesOn = true, c.steady > 0
 	isNew, _ := l.admit(m)
@@ -316,11 +304,11 @@ func (b *block) usable(number int) bool {
 		b.stage = discarded
 		return false
 	}
-	trusted := c.streak >= trustedAfter
+	trusted := b.streak >= trustedAfter
 	if c.ahead+c.others > 0 {
-		c.streak = 0
+		b.streak = 0
 	} else if c.steady > 0 {
-		c.streak++
+		b.streak++
 	}
 	switch {
 	case !trusted || c.ahead == 0:

@@ -4,8 +4,6 @@ import (
 	"bytes"
 	"slices"
 
-	"github.com/samber/lo"
-
 	"stepcheck/model"
 )
 
@@ -21,7 +19,7 @@ type tracker struct {
 
 	absent, longAbsent map[string]model.Request // the last state of requests that may come back
 	seen               []bool                   // of ids, in this step
-	index              map[string]int           // of ids; made when their order has changed a lot
+	index              idIndex                  // of ids
 
 	steps      int  // since the start of the log, or the last loss
 	continuous bool // ids last from step to step, and no step is left out
@@ -143,16 +141,7 @@ func (t *tracker) markNew(step *model.Step, from int) {
 
 // find returns the last state of a request that is not the expected one, and where the next is expected.
 func (t *tracker) find(id string, at int) (was model.Request, next int, known bool) {
-	const worthAnIndex = 256
-	var i int
-	if len(t.ids) < worthAnIndex {
-		i = slices.Index(t.ids, id)
-	} else {
-		if len(t.index) == 0 {
-			t.index = lo.SliceToMap(lo.Range(len(t.ids)), func(i int) (string, int) { return t.ids[i], i + 1 })
-		}
-		i = t.index[id] - 1
-	}
+	i := t.index.find(t.ids, id)
 	if i >= 0 {
 		return t.batch[i], i + 1, true
 	}
@@ -176,42 +165,58 @@ func (t *tracker) advance(step *model.Step) {
 		t.absent[t.ids[i]] = t.batch[i]
 	}
 	t.ids, t.batch = append(t.ids[:0], step.IDs...), append(t.batch[:0], step.Batch...)
-	t.seen, t.index = append(t.seen[:0], make([]bool, len(t.ids))...), nil
+	t.seen, t.index = append(t.seen[:0], make([]bool, len(t.ids))...), idIndex{}
 	t.steps++
+}
+
+// An idIndex finds ids in one list: by a search while few are asked for, and then by a map.
+type idIndex struct {
+	searches int
+	at       map[string]int // one past each
+}
+
+// find returns the id's index, or -1.
+func (x *idIndex) find(ids []string, id string) int {
+	const fewSearches, fewIDs = 8, 32
+	x.searches++
+	if x.searches < fewSearches || len(ids) < fewIDs {
+		return slices.Index(ids, id)
+	}
+	if x.at == nil {
+		x.at = make(map[string]int, len(ids))
+		for i, known := range ids {
+			x.at[known] = i + 1
+		}
+	}
+	return x.at[id] - 1
 }
 
 // An idCache hands out the id strings of the step before, so that a request costs one
 // allocation in its life and not one in every step.
 type idCache struct {
 	previous []string
-	at       int            // the index that the next id most likely has
-	index    map[string]int // of previous; made when the order has changed a lot
-	misses   int
-	escaped  bool // some id needs an escape in JSON
-	longest  int  // of all ids, in bytes
+	index    idIndex // of previous
+	at       int     // the index that the next id most likely has
+	escaped  bool    // some id needs an escape in JSON
+	longest  int     // of all ids, in bytes
 }
 
 // remember starts a step that follows one with the ids. It keeps the list, and returns another to fill.
 func (c *idCache) remember(ids []string) (spare []string) {
-	spare, c.previous = c.previous, ids
-	c.at, c.misses = 0, 0
-	if len(c.index) > 0 {
-		clear(c.index)
-	}
+	spare, c.previous, c.at, c.index = c.previous, ids, 0, idIndex{}
 	return spare
 }
 
 // indexOf returns the id's index in the step before, or -1.
 func (c *idCache) indexOf(id string) int {
-	if c.at >= len(c.previous) || c.previous[c.at] != id {
-		i := c.find([]byte(id))
-		if i < 0 {
-			return -1
-		}
-		c.at = i
+	i := c.at
+	if i >= len(c.previous) || c.previous[i] != id {
+		i = c.index.find(c.previous, id)
 	}
-	c.at++
-	return c.at - 1
+	if i >= 0 {
+		c.at = i + 1
+	}
+	return i
 }
 
 // next returns the id if it is the expected one: schedulers keep their requests in order.
@@ -223,42 +228,14 @@ func (c *idCache) next(id []byte) (string, bool) {
 	return "", false
 }
 
-// find returns the id's index in the step before, or -1.
-func (c *idCache) find(id []byte) int {
-	const worthAnIndex = 8
-	c.misses++
-	if c.misses < worthAnIndex {
-		for i, known := range c.previous {
-			if known == string(id) {
-				return i
-			}
-		}
-		return -1
-	}
-	if len(c.index) == 0 {
-		if c.index == nil {
-			c.index = map[string]int{}
-		}
-		for i, known := range c.previous {
-			c.index[known] = i
-		}
-	}
-	i, ok := c.index[string(id)]
-	if ok {
-		return i
-	}
-	return -1
-}
-
 // intern returns the id as a string, a new one only if the step before did not have it.
 func (c *idCache) intern(id []byte) string {
 	known, ok := c.next(id)
 	if ok {
 		return known
 	}
-	i := c.find(id)
+	i := c.indexOf(string(id))
 	if i >= 0 {
-		c.at = i + 1
 		return c.previous[i]
 	}
 	c.escaped = c.escaped || bytes.ContainsAny(id, `"\`)

@@ -198,6 +198,7 @@ func (l *log) open(f format) (decoder, error) {
 	if l.run.Detail == "" {
 		l.run.Detail = f.Detail
 	}
+	l.numbers, l.named = engineNumbers{}, map[engineKey]int{}
 	l.resolve()
 	d, err := f.open(l)
 	if err != nil {

@@ -49,7 +49,7 @@ type engines[S any] struct {
 }
 
 func newEngines[S any](l *log) *engines[S] {
-	return &engines[S]{log: l, processes: map[stream.Origin]*process[S]{}, byKey: map[engineKey]*engine{}}
+	return &engines[S]{log: l, processes: map[stream.Origin]*process[S]{}, byKey: map[engineKey]*engine{}, numbers: engineNumbers{}}
 }
 
 // of returns the process that wrote r.
@@ -99,12 +99,12 @@ func (e *engines[S]) nominate(origin *stream.Origin) {
 func (e *engines[S]) beginStep(p *process[S], line int) bool {
 	p.from, p.to = cmp.Or(p.from, line), line
 	p.steps++
-	if p.steps > 1 && (!p.counted || e.numbers.owner[p.engine] == p.order) {
+	if p.steps > 1 && (!p.counted || e.numbers[p.engine] == p.order) {
 		return p.counted
 	}
 	if p.counted { // it was taken to have been restarted, but runs on beside its successor
 		p.engine = e.numbers.take(p.engine)
-		e.numbers.owner[p.engine] = p.order
+		e.numbers[p.engine] = p.order
 		e.log.warn(line, "several servers", "%s logs beside another process of its name; from here on it is engine %d", &p.origin, p.engine)
 		return true
 	}
@@ -117,7 +117,7 @@ func (e *engines[S]) beginStep(p *process[S], line int) bool {
 		found.number = e.numbers.take(p.origin.DP)
 	}
 	p.engine = found.number
-	e.numbers.owner[p.engine] = p.order
+	e.numbers[p.engine] = p.order
 	return true
 }
 
@@ -163,48 +163,28 @@ func (e *engines[S]) checkRanks() {
 	}
 }
 
-// engineNumbers hands out the engines' numbers.
-type engineNumbers struct {
-	owner map[int]int // a format's own mark for the holder of each number
-}
+// engineNumbers has the holder of each engine's number: a process's order, or -1.
+type engineNumbers map[int]int
 
 // take returns the first free number from want on. Two servers in one log each have an engine 0.
-func (n *engineNumbers) take(want int) int {
-	if n.owner == nil {
-		n.owner = map[int]int{}
-	}
+func (n engineNumbers) take(want int) int {
 	for ; want < maxEngines; want++ {
-		_, taken := n.owner[want]
+		_, taken := n[want]
 		if !taken {
 			break
 		}
 	}
-	n.owner[want] = -1
+	n[want] = -1
 	return want
 }
 
-// servers numbers the engines of a format whose records name their rank, and may be of several servers.
-type servers struct {
-	log     *log
-	known   map[engineKey]int
-	numbers engineNumbers
-
-	last       engineKey
-	lastNumber int
-}
-
-func newServers(l *log) *servers { return &servers{log: l, known: map[engineKey]int{}} }
-
-func (s *servers) number(line int, server string, rank int) int {
-	if len(s.known) > 0 && s.last == (engineKey{server, rank}) {
-		return s.lastNumber
+// engineNumber returns the engine of a server's data-parallel rank, for a format whose records name them.
+func (l *log) engineNumber(line int, server string, rank int) int {
+	number, ok := l.named[engineKey{server, rank}]
+	if !ok && l.within(line, len(server), maxName, "bytes in a worker's id") {
+		number = l.numbers.take(rank)
+		l.named[engineKey{strings.Clone(server), rank}] = number
+		l.within(line, number, maxEngines-1, "as an engine's number")
 	}
-	number, ok := s.known[engineKey{server, rank}]
-	if !ok && s.log.within(line, len(server), maxName, "bytes in a worker's id") {
-		number = s.numbers.take(rank)
-		s.known[engineKey{strings.Clone(server), rank}] = number
-		s.log.within(line, number, maxEngines-1, "as an engine's number")
-	}
-	s.last, s.lastNumber = engineKey{server, rank}, number
 	return number
 }

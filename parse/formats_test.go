@@ -144,8 +144,8 @@ func TestForwardPassMetrics(t *testing.T) {
 		{name: "sampled", log: strings.ReplaceAll(trace, "full", "sampled"), steps: mixed + ", e1 90+1 @12, 350+1 350+1 @14", warnings: "sampled trace"},
 		{name: "table", log: table, steps: rows},
 		{name: "from a spreadsheet", log: "Run 7\r\n;;\r\n" + strings.NewReplacer(",", ";", ".", ",", "\n", "\r\n;;;\r\n").Replace(strings.ToUpper(table)), steps: rows},
-		{name: "without its last newline", log: strings.TrimSpace(table), steps: rows},
-		{name: "without a column", log: strings.Replace(table, "sum_prefill_kv", "kv", 1), err: `unknown column "sum_prefill_kv_tokens"`},
+		{name: "without its last newline", log: strings.TrimSpace(table), steps: rows, warnings: "open end"},
+		{name: "without a column", log: strings.Replace(table, "sum_prefill_kv", "kv", 1), err: "is sum_prefill_kv_tokens"},
 	})
 	got := mustRead(t, trace, parse.Options{})
 	if step := got.steps[0]; got.run.Idle != 1 || got.run.Skipped != 2 || step.Queue.Value != 3 || fmt.Sprintf("%.3f", step.Start.Value) != "1782777601.225" {

@@ -1,7 +1,7 @@
 package parse
 
 import (
-	"strings"
+	"unique"
 
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
@@ -16,7 +16,7 @@ func fpmFormat() format {
 			Detail:      model.DetailTotals,
 			Clocks:      []string{"wall"},
 		},
-		is: isFPM, read: readFPM, timeKey: "wall_time",
+		is: isFPM, keys: fpmKeys(), timeKey: "wall_time",
 	}.format()
 }
 
@@ -24,64 +24,39 @@ func isFPM(line []byte) bool {
 	return stream.Has(line, `"scheduled_requests"`) && stream.Has(line, `"wall_time"`)
 }
 
-// readFPM reads one record, with or without the trace's envelope.
-func readFPM(s *sums, j *stream.JSON) {
-	for key := range fieldsOf(j) {
-		switch string(key) {
-		case "event", "fpm":
-			readFPM(s, j)
-		case "capture_mode":
-			s.sampled = string(j.Text()) == "sampled"
-		case "observed_at_unix_ms":
-			s.stamp = stream.Stamp{Seconds: j.Float() / 1e3, Fine: true}
-		case "worker_id":
-			s.worker = j.Text()
-		case "dp_rank":
-			s.rank = j.Count()
-		case "counter_id":
-			s.number = j.Count()
-		case "wall_time":
-			s.seconds, s.isStep = model.Some(j.Float()), true
-		case "scheduled_requests":
+// fpmKeys reads one record, with or without the trace's envelope. It does not report draft tokens.
+func fpmKeys() objectKeys[sums] {
+	keys := objectKeys[sums]{
+		"capture_mode":        func(s *sums, j *stream.JSON) { s.sampled = string(j.Text()) == "sampled" },
+		"observed_at_unix_ms": func(s *sums, j *stream.JSON) { s.stamp = stream.Stamp{Seconds: j.Float() / 1e3, Fine: true} },
+		"worker_id":           func(s *sums, j *stream.JSON) { s.worker = j.Text() },
+		"dp_rank":             func(s *sums, j *stream.JSON) { s.rank = j.Count() },
+		"counter_id":          func(s *sums, j *stream.JSON) { s.number = j.Count() },
+		"wall_time":           func(s *sums, j *stream.JSON) { s.seconds, s.isStep = model.Some(j.Float()), true },
+		"scheduled_requests": func(s *sums, j *stream.JSON) {
+			workloadKeys.read(s, j)
 			s.scheduled, s.isStep = true, true
-			readWorkload(s, j)
-			s.totals.DecodeTokens = s.totals.Decodes // draft tokens are not reported
-		case "queued_requests":
-			var queued sums
-			fields := readWorkload(&queued, j)
-			s.queue = model.Optional[int]{Value: min(queued.totals.Prefills, maxTokens) + min(queued.totals.Decodes, maxTokens), Known: fields > 0}
-		default:
-			j.Skip()
-		}
+		},
+		"queued_requests": func(s *sums, j *stream.JSON) {
+			scheduled, variance := s.totals, s.variance
+			s.totals = model.Totals{}
+			s.queue.Known = workloadKeys.read(s, j) > 0
+			s.queue.Value, s.totals, s.variance = min(s.totals.Prefills, maxTokens)+min(s.totals.Decodes, maxTokens), scheduled, variance
+		},
 	}
+	keys["event"] = func(s *sums, j *stream.JSON) { keys.read(s, j) }
+	keys["fpm"] = keys["event"]
+	return keys
 }
 
-// readWorkload reads the sums that Dynamo, SGLang and vLLM name alike, and returns how many there were.
-func readWorkload(s *sums, j *stream.JSON) (fields int) {
-	t := &s.totals
-	for key := range j.Object() {
-		fields++
-		switch string(key) {
-		case "num_prefill_requests":
-			t.Prefills = j.Count()
-		case "sum_prefill_tokens":
-			t.PrefillTokens = j.Count()
-		case "sum_prefill_kv_tokens":
-			t.PrefillContext = j.Count()
-		case "num_decode_requests":
-			t.Decodes = j.Count()
-		case "sum_decode_kv_tokens":
-			t.DecodeContext = j.Count()
-		case "var_decode_kv_tokens":
-			if !j.Null() {
-				s.variance = j.Float()
-			}
-		default:
-			fields--
-			j.Skip()
-		}
-	}
-	return fields
+// workloadKeys are the sums that Dynamo, SGLang and vLLM name alike.
+var workloadKeys = objectKeys[sums]{
+	"num_prefill_requests":  func(s *sums, j *stream.JSON) { s.totals.Prefills = j.Count() },
+	"sum_prefill_tokens":    func(s *sums, j *stream.JSON) { s.totals.PrefillTokens = j.Count() },
+	"sum_prefill_kv_tokens": func(s *sums, j *stream.JSON) { s.totals.PrefillContext = j.Count() },
+	"num_decode_requests":   func(s *sums, j *stream.JSON) { s.totals.Decodes = j.Count() },
+	"sum_decode_kv_tokens":  func(s *sums, j *stream.JSON) { s.totals.DecodeContext = j.Count() },
+	"var_decode_kv_tokens":  func(s *sums, j *stream.JSON) { s.variance = j.Float() },
 }
 
 // sglangFormat is the fpm format, but that a decode's context includes the step's token.
@@ -93,11 +68,7 @@ func sglangFormat() format {
 			Detail:      model.DetailTotals,
 			Clocks:      []string{deviceClock},
 		},
-		is: isFPM, timeKey: "wall_time",
-		read: func(s *sums, j *stream.JSON) {
-			s.inclusive = true
-			readFPM(s, j)
-		},
+		is: isFPM, keys: fpmKeys(), inclusive: true, timeKey: "wall_time",
 	}.format()
 	f.detects = isSGLang
 	return f
@@ -127,79 +98,43 @@ func fpmCSVFormat() format {
 	}
 }
 
-type fpmCSV struct {
-	cells
-	engines *servers
-	step    queued
+// An fpmRow is a row of the table. Its step has the line and the segment.
+type fpmRow struct {
+	sums
+	step queued
+}
 
-	// Columns.
-	prefills, prefillTokens, prefillContext, decodes, decodeContext int
-	time, worker, rank, queuedPrefills, queuedDecodes, segment      int
-	number, variance                                                int
-
-	perSecond float64 // the time's unit
-	label     string  // the last segment
+var fpmColumns = table.Columns[fpmRow]{
+	{Name: "num_prefill_requests", Need: true, Read: func(r *fpmRow, c table.Cell) { r.totals.Prefills = c.Count() }},
+	{Name: "sum_prefill_tokens", Need: true, Read: func(r *fpmRow, c table.Cell) { r.totals.PrefillTokens = c.Count() }},
+	{Name: "sum_prefill_kv_tokens", Need: true, Read: func(r *fpmRow, c table.Cell) { r.totals.PrefillContext = c.Count() }},
+	{Name: "num_decode_requests", Need: true, Read: func(r *fpmRow, c table.Cell) { r.totals.Decodes = c.Count() }},
+	{Name: "sum_decode_kv_tokens", Need: true, Read: func(r *fpmRow, c table.Cell) { r.totals.DecodeContext = c.Count() }},
+	{Name: "latency_ms", Also: "wall_time", Need: true, Read: func(r *fpmRow, c table.Cell) {
+		r.seconds = model.Some(c.Float())
+		if table.Fold(c.Key()) == "latencyms" {
+			r.seconds.Value /= 1e3
+		}
+	}},
+	{Name: "var_decode_kv_tokens", Read: func(r *fpmRow, c table.Cell) { r.variance = c.Float() }},
+	{Name: "worker_id", Read: func(r *fpmRow, c table.Cell) { r.worker = []byte(c.Text()) }},
+	{Name: "dp_rank", Read: func(r *fpmRow, c table.Cell) { r.rank = c.Count() }},
+	{Name: "counter_id", Read: func(r *fpmRow, c table.Cell) { r.number = c.Count() }},
+	{Name: "queued_prefill_requests", Read: func(r *fpmRow, c table.Cell) { r.queue = model.Some(c.Count()) }},
+	{Name: "queued_decode_requests", Read: func(r *fpmRow, c table.Cell) { r.queue = model.Some(r.queue.Value + c.Count()) }},
+	{Name: "workload_segment", Read: func(r *fpmRow, c table.Cell) { r.step.Segment = unique.Make(c.Text()).Value() }},
 }
 
 func openFPMCSV(l *log) (decoder, error) {
-	t, err := l.openTable("sum_decode_kv_tokens", "num_decode_requests")
-	if err != nil {
-		return decoder{}, err
+	var r fpmRow
+	begin := func(_ *table.Row, line int) *fpmRow {
+		r.step.begin(line)
+		r.sums = sums{number: -1, scheduled: true, sparse: true} // a table is often a selection of the steps
+		return &r
 	}
-	f := &fpmCSV{cells: cells{table: t}, engines: newServers(l), perSecond: 1e3}
-	f.prefills, f.prefillTokens = f.required("num_prefill_requests"), f.required("sum_prefill_tokens")
-	f.prefillContext = f.required("sum_prefill_kv_tokens")
-	f.decodes, f.decodeContext = f.required("num_decode_requests"), f.required("sum_decode_kv_tokens")
-	f.time = f.optional("latency_ms")
-	if f.time < 0 {
-		f.time, f.perSecond = f.required("latency_ms", "wall_time"), 1
-	}
-	f.worker, f.rank = f.optional("worker_id"), f.optional("dp_rank")
-	f.queuedPrefills, f.queuedDecodes = f.optional("queued_prefill_requests"), f.optional("queued_decode_requests")
-	f.segment, f.number, f.variance = f.optional("workload_segment"), f.optional("counter_id"), f.optional("var_decode_kv_tokens")
-	return decoder{row: (&rowDecoder{row: f.row, log: l, table: t, columns: f.columns, fixedPoint: true}).decode}, f.err
-}
-
-func (f *fpmCSV) row() error {
-	f.err = nil
-	totals := model.Totals{
-		Prefills: f.count(f.prefills), PrefillTokens: f.count(f.prefillTokens), PrefillContext: f.count(f.prefillContext),
-		Decodes: f.count(f.decodes), DecodeContext: f.count(f.decodeContext),
-	}
-	totals.DecodeTokens = totals.Decodes
-	step := &f.step
-	step.begin(f.table.Line())
-	step.Seconds = f.float(f.time) / f.perSecond
-	if f.has(f.queuedPrefills) {
-		step.Queue = model.Some(f.count(f.queuedPrefills))
-		if f.has(f.queuedDecodes) {
-			step.Queue.Value += f.count(f.queuedDecodes)
-		}
-	}
-	label := f.table.Text(f.segment)
-	if label != f.label {
-		f.label = strings.Clone(label)
-	}
-	step.Segment = f.label
-	rank, number, variance := 0, -1, 0.0
-	if f.has(f.rank) {
-		rank = f.count(f.rank)
-	}
-	if f.has(f.number) {
-		number = f.count(f.number)
-	}
-	if f.has(f.variance) {
-		variance = f.float(f.variance)
-	}
-	if f.err != nil {
-		return f.err
-	}
-	l, line := f.engines.log, step.Source.Line
-	step.Engine, step.Number = f.engines.number(line, f.table.Text(f.worker), rank), serverCount(number)
-	// A table is often a selection of the steps, so its numbers have gaps.
-	isNew, _ := l.admit(mark{line: line, engine: step.Engine, number: number, content: digest(0).totals(totals).float(step.Seconds), sparse: true})
-	if isNew {
-		l.emitTotals(step, totals, variance)
-	}
-	return nil
+	d, _, err := tableDecoder(l, fpmColumns, begin, func(r *fpmRow) {
+		r.step.Engine = l.engineNumber(r.step.Source.Line, string(r.worker), r.rank)
+		l.emitSums(&r.step, &r.sums, "time")
+	})
+	return d, err
 }

@@ -32,7 +32,7 @@ func TestEndlessInputIsRefused(t *testing.T) {
 		{"", "x", "line 1: the line is longer than the limit of 8 MiB"},
 		{block("", 5, "20 ms"), "x", "line 6: the line is longer"},
 		{"", containerTime + " stdout P " + strings.Repeat("x", 4000) + "\n", "the line is longer"},
-		{table, "1", "a row is longer than the limit"},
+		{table, "1", "one entry is longer than the limit"},
 		{table + `"`, strings.Repeat("1", 99) + "\n", "is a quote left open?"},
 	} {
 		rest := &endless{text: c.repeat}

@@ -45,6 +45,8 @@ type log struct {
 	remembered int // steps, in all engines' histories
 	damaged    int // steps since the last gap that were skipped before their number was read
 	perEngine  []*engineState
+	numbers    engineNumbers
+	named      map[engineKey]int        // the number of each rank of each server
 	lastLines  map[stream.Origin][]byte // by process; nil unless the lines are doubled
 
 	queue          []queued
@@ -149,6 +151,14 @@ func (l *log) emit(step *queued) {
 	}
 	l.checkSpan(slot)
 	l.followRequests(slot, step.stated)
+}
+
+// emitNew emits a step unless it is a repeat. Its number is -1 if it has none.
+func (l *log) emitNew(step *queued, number int) {
+	isNew, _ := l.admit(markOf(step, number))
+	if isNew {
+		l.emit(step)
+	}
 }
 
 // followRequests says which of the step's requests decode, and warns of what their course shows.

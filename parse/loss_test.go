@@ -71,8 +71,8 @@ func TestCutAtAnyByte(t *testing.T) {
 		for i := range log {
 			for loss, part := range map[string]string{"before": log[:i], "from": log[i:]} {
 				got := read(part, d.options)
-				// A user's table cannot show whether it was saved without a newline or cut, and says so.
-				if d.options.Map != "" && strings.Contains(fmt.Sprint(got.warnings), "the row is used, but") {
+				// A table cannot show whether it was saved without a newline or cut, and says so.
+				if strings.Contains(fmt.Sprint(got.warnings), "the row is used, but") {
 					got.steps = got.steps[:max(0, len(got.steps)-1)]
 				}
 				// So short a log may show only another of its timers, which the run then names.

@@ -2,7 +2,6 @@ package parse
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"regexp"
 	"slices"
@@ -189,46 +188,37 @@ func (m *mappedJSON) object(r *stream.Record, data []byte) (rest []byte) {
 
 // mappedCSV reads a user's table with one step in each row.
 type mappedCSV struct {
-	cells
-	fields          fields
-	own             *ownStep
-	context, tokens int    // columns
-	listMarks       string // what rows have shown to separate the items of a list
+	*ownStep
+	columns   table.Columns[mappedCSV]
+	single    bool   // the row has one request
+	listMarks string // what rows have shown to separate the items of a list
 }
 
 func (f fields) openTable(l *log) (decoder, error) {
-	t, err := l.openTable(f.names()...)
-	if err != nil {
-		return decoder{}, err
+	m := &mappedCSV{ownStep: newOwnStep(l, f)}
+	for i := range f {
+		m.columns = append(m.columns, table.Column[mappedCSV]{Name: f[i].name, Read: func(m *mappedCSV, c table.Cell) { m.cell(&f[i], c) }})
 	}
-	m := &mappedCSV{cells: cells{table: t}, fields: f, own: newOwnStep(l, f)}
-	for _, field := range f {
-		switch column := m.required(field.name); field.role {
-		case roleContext:
-			m.context = column
-		case roleTokens:
-			m.tokens = column
+	d, header, err := tableDecoder(l, m.columns, m.beginRow, func(m *mappedCSV) { m.emit("") })
+	if err != nil {
+		return d, err
+	}
+	for _, name := range f.names() {
+		if header.Cell(name).Key() == "" {
+			return d, document.Unknown("column", name, header.Keys)
 		}
 	}
-	f.checkUnmapped(l, t.Header())
-	return decoder{row: (&rowDecoder{row: m.row, log: l, table: t, columns: m.columns}).decode}, m.err
+	f.checkUnmapped(l, header.Keys)
+	return d, nil
 }
 
-func (m *mappedCSV) row() error {
-	m.err = nil
-	m.own.begin(m.table.Line())
-	single := !m.fields.hasTotals() && m.isSingle()
-	for i := range m.fields {
-		m.cell(&m.fields[i], m.columns[i], single)
+func (m *mappedCSV) beginRow(row *table.Row, line int) *mappedCSV {
+	m.begin(line)
+	if !m.fields.hasTotals() {
+		m.lists.context.known, m.lists.tokens.known = true, true // empty cells are an idle step
+		m.single = m.isSingle(m.columns.Cell(row, m.fields.find(roleContext).name).Text(), m.columns.Cell(row, m.fields.find(roleTokens).name).Text())
 	}
-	fault, ok := errors.AsType[*table.RowError](m.err)
-	if ok {
-		m.own.err = fault.Err
-	} else if m.err != nil {
-		return m.err
-	}
-	m.own.emit("")
-	return nil
+	return m
 }
 
 // oneNumber matches a cell with a comma or a space that may yet be a count: 1,500 or 1 500 or 12,0.
@@ -236,8 +226,7 @@ var oneNumber = regexp.MustCompile(`^([1-9]\d{0,2}([., \x{a0}\x{202f}']\d{2,3})*
 
 // isSingle reports whether the row has one request, so that its cells are numbers in the table's
 // style and not lists. A mark that has once separated a list's items does so in the whole table.
-func (m *mappedCSV) isSingle() bool {
-	context, tokens := m.table.Text(m.context), m.table.Text(m.tokens)
+func (m *mappedCSV) isSingle(context, tokens string) bool {
 	both := context + tokens
 	i := strings.IndexAny(both, ", ")
 	switch {
@@ -249,38 +238,38 @@ func (m *mappedCSV) isSingle() bool {
 	case i < 0:
 		return true
 	}
-	mark, stated := both[i:i+1], m.own.log.options.NumberFormat
+	mark, stated := both[i:i+1], m.log.options.NumberFormat
 	switch {
 	case strings.Count(context, mark) != strings.Count(tokens, mark), strings.Contains(tokens, mark+"0"):
 		return mark == "," || !strings.Contains(m.listMarks, mark) // as lists they are unequal, or a request has no tokens
 	case stated != "":
 		return strings.HasPrefix(stated, "1"+mark+"234")
 	case !strings.Contains(m.listMarks, mark):
-		m.own.err = fmt.Errorf("%q and %q may be numbers with thousands, or lists; give --number-format '1%s234%s5' for numbers, or 1234.5 for lists",
-			context, tokens, mark, lo.Ternary(mark == ",", ".", ","))
+		m.err = fmt.Errorf("%q and %q may be numbers with thousands, or lists; give --number-format '%s' for numbers, or 1234.5 for lists",
+			context, tokens, map[string]string{",": "1,234.5", " ": "1 234,5"}[mark])
 	}
 	return false
 }
 
-func (m *mappedCSV) cell(f *field, column int, single bool) {
-	cell := m.table.Text(column)
+func (m *mappedCSV) cell(f *field, c table.Cell) {
+	cell := c.Text()
 	switch {
-	case cell == "" || f.role == roleStart && strings.Contains(cell, ":"):
+	case f.role == roleStart && strings.Contains(cell, ":"):
 	case f.perSecond > 0:
-		m.own.setNumber(f, m.float(column))
+		m.setNumber(f, c.Float())
 		return
 	case f.role == roleTime:
 		cell = m.withPoint(cell)
-	case f.role <= roleTokens && single, f.role >= roleQueue && f.role <= roleStep, f.isTotal():
-		cell = strconv.Itoa(m.count(column))
+	case f.role <= roleTokens && m.single, f.role >= roleQueue && f.role <= roleStep, f.isTotal():
+		cell = strconv.Itoa(c.Count())
 	}
-	m.own.set(f, []byte(cell))
+	m.set(f, []byte(cell))
 }
 
 // withPoint rewrites the decimal comma of a time with its unit. It leaves 1,500 ms to be
 // refused, unless --number-format says that the comma marks decimals.
 func (m *mappedCSV) withPoint(cell string) string {
-	if mayBeThousands.MatchString(cell) && !strings.HasSuffix(m.own.log.options.NumberFormat, ",5") {
+	if mayBeThousands.MatchString(cell) && !strings.HasSuffix(m.log.options.NumberFormat, ",5") {
 		return cell
 	}
 	return strings.Replace(cell, ",", ".", 1)

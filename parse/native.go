@@ -34,7 +34,7 @@ func nativeFormat() format {
 			}
 			l.scanner.JSON = true
 			l.scanner.Prepare(func() stream.Preparer { return &plainObjects{} })
-			n := &native{log: l, servers: newServers(l), keys: map[string]bool{}}
+			n := &native{log: l, keys: map[string]bool{}}
 			return decoder{record: n.record, prepared: n.prepared}, nil
 		},
 	}
@@ -51,8 +51,7 @@ func isNative(line []byte) bool {
 }
 
 type native struct {
-	log     *log
-	servers *servers
+	log *log
 	nativeStep
 	keys map[string]bool // that are not ours, and have been looked at
 }
@@ -79,7 +78,7 @@ func (n *native) object(r *stream.Record, data []byte) (rest []byte) {
 		l.header(r, data[:len(data)-len(rest)])
 	default:
 		n.checkExtras(line)
-		n.step.Engine = n.servers.number(line, r.Origin.Container, n.engine.Or(l.startup.engine))
+		n.step.Engine = l.engineNumber(line, r.Origin.Container, n.engine.Or(l.startup.engine))
 		n.lists.emit(l, &n.step, n.number, n.timed)
 	}
 	return rest

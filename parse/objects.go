@@ -2,11 +2,14 @@ package parse
 
 import (
 	"bytes"
-	"iter"
+	"cmp"
+	"errors"
+	"io"
 	"math"
 
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
+	"stepcheck/parse/table"
 )
 
 // eachObject calls read for each JSON object of a line: behind a prefix that is not known,
@@ -48,47 +51,73 @@ type sums struct {
 
 	isStep    bool // it is not some other event
 	scheduled bool // it has the batch
-	sampled   bool // the steps around it are left out on purpose
+	sampled   bool // it is one step in every few seconds
+	sparse    bool // its number may jump although nothing is lost
 	totals    model.Totals
 	variance  float64 // of the decodes' contexts
-	inclusive bool    // a decode's context includes this step's token
+	drafts    int     // tokens of the decodes, beyond one each
+	idle      bool    // whatever its sums say
 }
 
 // A sumsFormat is such a format.
 type sumsFormat struct {
 	Format
-	is      func(line []byte) bool
-	read    func(*sums, *stream.JSON)
-	timeKey string
+	is        func(line []byte) bool
+	keys      objectKeys[sums]
+	counts    bool // it counts requests outside the batch's sums, which an idle step leaves out
+	inclusive bool // a decode's context includes this step's token
+	timeKey   string
 }
 
 func (f sumsFormat) format() format {
 	return format{Format: f.Format, starts: f.is, message: braceAt, sure: true, open: func(l *log) (decoder, error) {
-		servers, step := newServers(l), &queued{}
+		s, step := &sums{}, &queued{}
 		return l.objectDecoder(f.is, func(r *stream.Record, j *stream.JSON) {
-			s := sums{number: -1}
-			f.read(&s, j)
+			*s = sums{number: -1}
+			f.keys.read(s, j)
 			_, err := j.Rest()
+			s.idle = s.idle || f.counts && s.totals.Requests() == 0
+			if f.inclusive {
+				s.totals.DecodeContext -= s.totals.Decodes
+			}
 			if err == nil && s.isStep {
 				step.begin(r.Line)
-				step.Engine = servers.number(r.Line, r.Origin.Container+string(s.worker), s.rank)
-				l.emitSums(step, &s, f.timeKey)
+				step.Engine = l.engineNumber(r.Line, r.Origin.Container+string(s.worker), s.rank)
+				l.emitSums(step, s, f.timeKey)
 			}
 		}), nil
 	}}
 }
 
+// objectKeys says what the keys of a JSON object mean for a T. Each function reads the key's value.
+type objectKeys[T any] map[string]func(*T, *stream.JSON)
+
+// read passes over nulls and other keys, and returns how many it has read.
+func (keys objectKeys[T]) read(to *T, j *stream.JSON) (n int) {
+	for key := range j.Object() {
+		read := keys[string(key)]
+		if read == nil || j.Peek() == 'n' {
+			j.Skip()
+			continue
+		}
+		read(to, j)
+		n++
+	}
+	return n
+}
+
 // objectDecoder reads a format of JSON objects, among which there may be headers.
 func (l *log) objectDecoder(is func(line []byte) bool, read func(*stream.Record, *stream.JSON)) decoder {
 	l.scanner.JSON = true
+	j := new(stream.JSON)
 	return decoder{record: func(r *stream.Record) {
 		header, ok := headerIn(r.Text)
 		if ok {
 			l.header(r, header)
 		}
 		l.eachObject(r.Text, is, func(object []byte) []byte {
-			j := stream.NewJSON(object)
-			read(r, &j)
+			*j = stream.NewJSON(object)
+			read(r, j)
 			rest, err := j.Rest()
 			if err != nil {
 				l.skipJSON(r.Line, err)
@@ -100,6 +129,9 @@ func (l *log) objectDecoder(is func(line []byte) bool, read func(*stream.Record,
 
 func (l *log) emitSums(step *queued, s *sums, timeKey string) {
 	line, t := step.Source.Line, s.totals
+	if t.Decodes > 0 {
+		t.DecodeTokens = cmp.Or(t.DecodeTokens, min(t.Decodes, maxTokens)+s.drafts)
+	}
 	if s.sampled {
 		l.warnOnce(line, "sampled trace", "the trace holds one step in every few seconds, so its totals are not the run's; set DYN_FPM_MODE=full")
 	}
@@ -108,13 +140,12 @@ func (l *log) emitSums(step *queued, s *sums, timeKey string) {
 		step.endedAt(s.stamp)
 	}
 	m := markOf(step, s.number)
-	m.content, m.sparse = m.content.totals(t), s.sampled
+	m.content, m.sparse = m.content.totals(t), s.sparse || s.sampled
 	isNew, _ := l.admit(m)
-	if s.inclusive {
-		t.DecodeContext -= t.Decodes
-	}
 	switch {
 	case !isNew:
+	case s.idle:
+		l.run.Idle++
 	case !s.scheduled, t.Decodes > 0 && t.DecodeContext <= 0:
 		l.skip(line, damagedStep, "it does not say what was scheduled, or on how much context")
 	case !s.seconds.Known && t.Requests() > 0:
@@ -131,17 +162,6 @@ func known(stamp stream.Stamp) model.Optional[float64] {
 
 func serverCount(number int) model.Optional[int] {
 	return model.Optional[int]{Value: max(number, 0), Known: number >= 0}
-}
-
-// fieldsOf yields the keys of an object whose values are not null. The loop's body must read or skip each value.
-func fieldsOf(j *stream.JSON) iter.Seq[[]byte] {
-	return func(yield func([]byte) bool) {
-		for key := range j.Object() {
-			if !j.Null() && !yield(key) {
-				return
-			}
-		}
-	}
 }
 
 func braceAt(line []byte) int { return bytes.IndexByte(line, '{') }
@@ -194,4 +214,42 @@ func vary(batch model.Batch, sum int, variance float64) {
 			batch[i].Context = share(shortSum, len(batch)-k, i-k)
 		}
 	}
+}
+
+// tableDecoder reads the rest of the log as a table with one step in each row, and returns its header too.
+// begin starts the step of a row at its line. The columns fill it, and emit takes it unless the row has a fault.
+func tableDecoder[T any](l *log, columns table.Columns[T], begin func(*table.Row, int) *T, emit func(*T)) (decoder, *table.Row, error) {
+	rows, err := table.NewCSV(l.scanner.Rest(), table.Options{Header: columns.Names(), NumberFormat: l.options.NumberFormat})
+	if err != nil {
+		return decoder{}, nil, err
+	}
+	read := func(row *table.Row) error {
+		step := begin(row, rows.Line())
+		err := columns.Read(row, step)
+		if err != nil {
+			return err
+		}
+		if row.OpenEnd && columns.Reads(row.Cells()[len(row.Keys)-1]) {
+			l.warn(rows.Line(), "open end", "the row is used, but the file ends without a newline, so its last value may be cut short; add one if the row is whole")
+		}
+		emit(step)
+		return nil
+	}
+	return decoder{row: func() error {
+		err := rows.Next()
+		if err == nil {
+			err = read(rows.Row())
+		}
+		_, isRows := errors.AsType[table.RowError](err)
+		switch {
+		case isRows:
+			l.skip(rows.Line(), damagedStep, "%v", err)
+			l.lose()
+		case err == nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF):
+			return err
+		default:
+			l.fail(rows.Line(), err)
+		}
+		return nil
+	}}, rows.Row(), columns.Check(rows.Row())
 }

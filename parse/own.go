@@ -143,20 +143,19 @@ func (f fields) format(base Format) Format {
 
 // An ownStep puts together a step from the text of its fields.
 type ownStep struct {
-	log     *log
-	step    queued
-	lists   lists
-	fields  fields
-	totals  [roleDecodeContext - rolePrefills + 1]model.Optional[int]
-	timed   bool
-	number  int
-	err     error // the first field that could not be read
-	servers *servers
-	shapes  map[int]*perRequest // by engine
+	log    *log
+	step   queued
+	lists  lists
+	fields fields
+	totals [roleDecodeContext - rolePrefills + 1]model.Optional[int]
+	timed  bool
+	number int
+	err    error               // the first field that could not be read
+	shapes map[int]*perRequest // by engine
 }
 
 func newOwnStep(l *log, f fields) *ownStep {
-	o := &ownStep{log: l, fields: f, servers: newServers(l), shapes: map[int]*perRequest{}}
+	o := &ownStep{log: l, fields: f, shapes: map[int]*perRequest{}}
 	o.lists.inclusive = slices.ContainsFunc(f, func(f field) bool { return f.inclusive })
 	return o
 }
@@ -269,7 +268,7 @@ func (o *ownStep) emit(server string) {
 		l.lose()
 		return
 	}
-	step.Engine = o.servers.number(line, server, step.Engine)
+	step.Engine = l.engineNumber(line, server, step.Engine)
 	if o.fields.hasTotals() {
 		o.emitTotals()
 		return

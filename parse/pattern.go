@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/dlclark/regexp2/v2"
-	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
@@ -163,7 +162,11 @@ func (p *pattern) step(r *stream.Record, m *regexp2.Match, engine int) {
 	if !p.own.step.Start.Known {
 		p.own.step.endedAt(r.Stamp)
 	}
-	p.own.emit(lo.Ternary(p.fields.find(roleEngine) == nil, "", r.Origin.Container))
+	server := "" // the ranks have told the servers apart, unless the pattern numbers the engines
+	if p.fields.find(roleEngine) != nil {
+		server = r.Origin.Container
+	}
+	p.own.emit(server)
 }
 
 // splitsNumber reports whether a group begins or ends among a number's digits, as after a

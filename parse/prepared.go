@@ -295,39 +295,30 @@ func (s *scheduler) prepared() bool {
 	}
 	scanner.SkipTo(plain.rest(i, scanner.Unread()), 2+3*len(batch))
 	state.begin(s.log, r, p.engine)
-	state.take(batch, ids)
+	state.step.Batch, state.step.IDs = append(state.step.Batch, batch...), append(state.step.IDs, ids...)
 	s.timed(state, plain.steps[i].seconds)
 	state.stage = between
 	return true
 }
 
-// take fills the block with whole lists.
-func (b *block) take(batch model.Batch, ids []string) {
-	b.step.Batch, b.step.IDs = append(b.step.Batch, batch...), append(b.step.IDs, ids...)
-	for i, id := range ids {
-		b.see(b.ids.indexOf(id), batch[i])
-	}
-}
-
 // plainObjects prepares the native log's lines that are one sound step each.
 type plainObjects struct {
 	plainSteps
-	extras []extras // of each step
+	fields []nativeFields // of each step
 	reader nativeStep
 }
 
-// extras are the fields that most of a recorder's steps have. A step with any other is not plain.
-type extras struct {
-	number                    int
-	stated                    bool
-	engine, queue, serverStep model.Optional[int]
-	start, kvUsage            model.Optional[float64]
+// nativeFields are a step but for its lists.
+type nativeFields struct {
+	step   queued
+	number int
+	engine model.Optional[int]
 }
 
 func (p *plainObjects) Prepare(text []byte) {
 	const hopeless = 8 // lines in a row that are not plain
 	p.reset()
-	p.extras = p.extras[:0]
+	p.fields = p.fields[:0]
 	for misses := 0; misses < hopeless; misses++ {
 		line, rest, whole := bytes.Cut(text, []byte("\n"))
 		if !whole {
@@ -338,7 +329,7 @@ func (p *plainObjects) Prepare(text []byte) {
 			n.lists.fill(step)
 			p.requests, p.ids = append(p.requests, step.Batch...), append(p.ids, step.IDs...)
 			p.add(text, rest, step.Seconds)
-			p.extras = append(p.extras, extras{n.number, step.stated, n.engine, step.Queue, step.Number, step.Start, step.KVUsage})
+			p.fields = append(p.fields, nativeFields{*step, n.number, n.engine})
 			misses = 0
 		}
 		text = rest
@@ -354,8 +345,7 @@ func (p *plainObjects) isPlain(line []byte) bool {
 	n, step := &p.reader, &p.reader.step
 	rest, err := n.read(line, 0)
 	return err == nil && len(rest) == 0 && n.timed && !n.badUsage && len(n.otherKeys) == 0 && n.lists.fault(step) == "" &&
-		len(n.lists.tokens.values) > 0 && n.lists.ids.longest <= maxName &&
-		step.Segment == "" && step.Arrivals == nil && step.Preempted == nil
+		len(n.lists.tokens.values) > 0 && n.lists.ids.longest <= maxName
 }
 
 // maxPlainLine keeps a plain step within the limits, and its lists small.
@@ -363,7 +353,7 @@ const maxPlainLine = 128 << 10
 
 // prepared takes the next step if it is plain.
 func (n *native) prepared() bool {
-	l, step := n.log, &n.step
+	l := n.log
 	plain, _ := l.scanner.Prepared().(*plainObjects)
 	if plain == nil {
 		return false
@@ -373,15 +363,11 @@ func (n *native) prepared() bool {
 		return false
 	}
 	l.scanner.SkipTo(plain.rest(i, l.scanner.Unread()), 1)
-	batch, ids := plain.lists(i)
-	line, extra := l.scanner.Line(), &plain.extras[i]
-	step.begin(line)
-	step.Batch, step.IDs, step.Seconds = append(step.Batch, batch...), append(step.IDs, ids...), plain.steps[i].seconds
-	step.stated, step.Queue, step.Number, step.Start, step.KVUsage = extra.stated, extra.queue, extra.serverStep, extra.start, extra.kvUsage
-	step.Engine = n.servers.number(line, "", extra.engine.Or(l.startup.engine))
-	isNew, _ := l.admit(markOf(step, extra.number))
-	if isNew {
-		l.emit(step)
-	}
+	fields := &plain.fields[i]
+	step := &fields.step
+	step.Batch, step.IDs = plain.lists(i)
+	step.Source.Line = l.scanner.Line()
+	step.Engine = l.engineNumber(step.Source.Line, "", fields.engine.Or(l.startup.engine))
+	l.emitNew(step, fields.number)
 	return true
 }

@@ -1,10 +1,10 @@
 package parse
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -30,25 +30,61 @@ type Sample struct {
 	Throttle    model.Optional[Throttle]
 }
 
-// The file's columns, in the order that they are written.
-const (
-	timeColumn     = "time_s"
-	gpuColumn      = "gpu"
-	throttleColumn = "throttle"
-)
-
-var readingColumns = [...]string{
-	"power_w", "energy_j", "gpu_temp_c", "memory_temp_c", "sm_clock_mhz", "memory_clock_mhz", "gpu_util_pct", "memory_util_pct",
+// A reading is a column of the telemetry file that holds a number.
+type reading struct {
+	name string
+	like string // matches what other tools, and people, call it
+	in   func(*Sample) *model.Optional[float64]
 }
 
-// readings returns the fields that readingColumns names.
-func (s *Sample) readings() [len(readingColumns)]*model.Optional[float64] {
-	return [...]*model.Optional[float64]{
-		&s.Power, &s.Energy, &s.Temperature, &s.MemoryTemp, &s.Clock, &s.MemoryClock, &s.Utilization, &s.MemoryUtil,
+// readings are in the order that they are written.
+var readings = []reading{
+	{"power_w", "power|watt", func(s *Sample) *model.Optional[float64] { return &s.Power }},
+	{"energy_j", "energy", func(s *Sample) *model.Optional[float64] { return &s.Energy }},
+	{"gpu_temp_c", "temp", func(s *Sample) *model.Optional[float64] { return &s.Temperature }},
+	{"memory_temp_c", "mem.*temp|temp.*mem", func(s *Sample) *model.Optional[float64] { return &s.MemoryTemp }},
+	{"sm_clock_mhz", "clock|clk", func(s *Sample) *model.Optional[float64] { return &s.Clock }},
+	{"memory_clock_mhz", "mem.*clock|clock.*mem", func(s *Sample) *model.Optional[float64] { return &s.MemoryClock }},
+	{"gpu_util_pct", "util", func(s *Sample) *model.Optional[float64] { return &s.Utilization }},
+	{"memory_util_pct", "mem.*util|util.*mem", func(s *Sample) *model.Optional[float64] { return &s.MemoryUtil }},
+}
+
+// telemetryColumns returns the time, the GPU, and then what is read of it.
+func telemetryColumns() table.Columns[Sample] {
+	columns := table.Columns[Sample]{
+		{Name: "time_s", Need: true, Read: readSampleTime},
+		{Name: "gpu", Like: `^((gpu|device)?(index|id)|device)$`, Read: func(s *Sample, c table.Cell) { s.GPU = c.Count() }},
+	}
+	for _, r := range readings {
+		columns = append(columns, table.Column[Sample]{Name: r.name, Like: r.like, Read: func(s *Sample, c table.Cell) {
+			if isReading(c) {
+				*r.in(s) = model.Some(c.Float())
+			}
+		}})
+	}
+	return append(columns, table.Column[Sample]{Name: "throttle", Like: "throttl", Read: readThrottle})
+}
+
+// isReading tells a reading from the "N/A", or the reason in brackets, that NVIDIA's tools write where there is none.
+func isReading(c table.Cell) bool {
+	return !strings.HasPrefix(c.Text(), "[") && !strings.EqualFold(c.Text(), "N/A")
+}
+
+// readSampleTime takes a date or a number.
+func readSampleTime(s *Sample, c table.Cell) {
+	at, ok := document.ParseDate(c.Text())
+	if ok {
+		s.Time = float64(at.UnixMicro()) / 1e6
+		return
+	}
+	s.Time = c.Float()
+	unit := document.UnixUnit(s.Time)
+	if unit != "" {
+		c.Fail(fmt.Errorf("it is Unix time in %s; write it in seconds", unit))
 	}
 }
 
-// Throttle is NVIDIA's bit mask of the throttleReasons why a GPU runs below its top clock.
+// Throttle is NVIDIA's bit mask of the reasons why a GPU runs below its top clock.
 type Throttle uint64
 
 // throttleReasons names the bits, lowest first.
@@ -56,14 +92,14 @@ var throttleReasons = []string{
 	"idle", "clock-setting", "power-cap", "hw-slowdown", "sync-boost", "sw-thermal", "hw-thermal", "power-brake", "display",
 }
 
-// Forced drops the throttleReasons that are no fault: an idle GPU, and clocks that someone set.
+// Forced drops the reasons that are no fault: an idle GPU, and clocks that someone set.
 // What is left was forced on the GPU, by heat, power or another GPU.
 func (t Throttle) Forced() Throttle {
 	const idle, clockSetting, display = 0x1, 0x2, 0x100
 	return t &^ (idle | clockSetting | display)
 }
 
-// String returns the throttleReasons joined by spaces, as in "power-cap sw-thermal", or "none".
+// String returns the reasons joined by spaces, as in "power-cap sw-thermal", or "none".
 // Bits that have no name come last, in hexadecimal.
 func (t Throttle) String() string {
 	if t == 0 {
@@ -82,147 +118,76 @@ func (t Throttle) String() string {
 	return strings.Join(names, " ")
 }
 
-// parseThrottle reads what String writes, or a mask in decimal or hexadecimal.
-func parseThrottle(text string) (Throttle, error) {
-	var t Throttle
-	for word := range strings.FieldsSeq(strings.ToLower(text)) {
+// readThrottle reads what String writes, or a mask in decimal or hexadecimal.
+func readThrottle(s *Sample, c table.Cell) {
+	if !isReading(c) {
+		return
+	}
+	s.Throttle.Known = true
+	for word := range strings.FieldsSeq(strings.ToLower(c.Text())) {
 		bit := slices.Index(throttleReasons, word)
-		if bit >= 0 {
-			t |= 1 << bit
-		} else if mask, err := strconv.ParseUint(word, 0, 64); err == nil {
-			t |= Throttle(mask)
-		} else if word != "none" {
-			return 0, document.Unknown("throttle reason", word, throttleReasons)
+		mask, err := strconv.ParseUint(word, 0, 64)
+		switch {
+		case bit >= 0:
+			s.Throttle.Value |= 1 << bit
+		case err == nil:
+			s.Throttle.Value |= Throttle(mask)
+		case word != "none":
+			c.Fail(document.Unknown("reason", word, throttleReasons))
 		}
 	}
-	return t, nil
 }
 
-// A TelemetryReader streams the samples of a telemetry file, in the file's order.
-//
-// It finds columns by name, needs only the time and one reading, and passes over
-// columns that it does not know. A file with no gpu column is of GPU 0.
+// A TelemetryReader streams the samples of a telemetry file, in the file's order. It needs only the
+// time and one reading. An empty cell is a missing reading, and a file with no gpu column is of GPU 0.
 type TelemetryReader struct {
-	name                string
-	rows                *table.Reader
-	time, gpu, throttle int
-	readings            [len(readingColumns)]int
+	name     string
+	rows     *table.Reader
+	columns  table.Columns[Sample]
+	warnings []model.Warning
 }
 
 // NewTelemetryReader reads the header row. Errors name the file as name.
-func NewTelemetryReader(r io.Reader, name string) (*TelemetryReader, error) {
-	reader := &TelemetryReader{name: name}
-	err := reader.open(r)
+func NewTelemetryReader(text io.Reader, name string) (*TelemetryReader, error) {
+	r := &TelemetryReader{name: name, columns: telemetryColumns()}
+	file, err := table.NewFile(text, name)
+	if err == nil {
+		r.rows, err = table.NewCSV(file, table.Options{Header: r.columns[:1].Names()})
+	}
+	if err == nil {
+		err = r.checkHeader(r.rows.Row())
+	}
 	if err != nil {
 		return nil, fmt.Errorf("%s is not a telemetry file: %w", name, err)
 	}
-	return reader, nil
+	return r, nil
 }
 
-func (r *TelemetryReader) open(file io.Reader) (err error) {
-	r.rows, err = table.NewReader(file, timeColumn)
-	if err != nil {
-		return err
+func (r *TelemetryReader) checkHeader(header *table.Row) error {
+	for key, name := range r.columns.Unused(header) {
+		message := fmt.Sprintf("%.40q is not used; if it is %s, give it that name", key, name)
+		r.warnings = append(r.warnings, model.Warning{Position: model.Position{File: r.name}, Kind: "unused column", Message: message})
 	}
-	find := func(name string) int {
-		column, twice := r.rows.Column(name)
-		err = errors.Join(err, twice)
-		return column
+	if header.Cell(r.columns[2:].Names()...).Key() == "" {
+		return cmp.Or(header.Err(), errors.New("it has no column of readings, such as power_w"))
 	}
-	r.time, r.gpu, r.throttle = find(timeColumn), find(gpuColumn), find(throttleColumn)
-	for i, name := range readingColumns {
-		r.readings[i] = find(name)
-	}
-	if err == nil && max(r.throttle, slices.Max(r.readings[:])) < 0 {
-		return fmt.Errorf("it has no column of readings, such as %s", readingColumns[0])
-	}
-	return err
+	return r.columns.Check(header)
 }
-
-// likeColumn matches what NVIDIA's tools, and people, call a GPU's index and its readings.
-var likeColumn = regexp.MustCompile(`(?i)^((gpu|device).?)?(index|id)$|^device$|power|watt|energy|temp|clock|util|throttl`)
 
 // Warnings names each column that is not read, though it looks like one that the file lacks.
-func (r *TelemetryReader) Warnings() (warnings []model.Warning) {
-	read := append([]int{r.time, r.gpu, r.throttle}, r.readings[:]...)
-	for i, name := range r.rows.Header() {
-		if likeColumn.MatchString(name) && !slices.Contains(read, i) && slices.Contains(read, -1) {
-			message := fmt.Sprintf("%.40q is not used; the columns are %s, %s and %s", name, gpuColumn, strings.Join(readingColumns[:], ", "), throttleColumn)
-			warnings = append(warnings, model.Warning{Position: model.Position{File: r.name}, Kind: "unused column", Message: message})
-		}
-	}
-	return warnings
-}
+func (r *TelemetryReader) Warnings() []model.Warning { return r.warnings }
 
 // Read fills s with the next sample, and returns io.EOF after the last one.
 func (r *TelemetryReader) Read(s *Sample) error {
-	err := r.rows.Next()
-	for errors.Is(err, table.ErrSummary) { // a row without a time is no sample
-		err = r.rows.Next()
-	}
+	*s = Sample{}
+	err := r.rows.NextData()
 	if err == nil {
-		err = r.fill(s)
-	}
-	row, ok := errors.AsType[*table.RowError](err)
-	if ok {
-		return fmt.Errorf("%s: %w", model.Position{File: r.name, Line: row.Line}, row.Err)
+		err = r.columns.Read(r.rows.Row(), s)
 	}
 	if err != nil && !errors.Is(err, io.EOF) {
-		return fmt.Errorf("%s: %w", r.name, err)
+		return fmt.Errorf("%s: %w", model.Position{File: r.name, Line: r.rows.Line()}, err)
 	}
 	return err
-}
-
-func (r *TelemetryReader) fill(s *Sample) (err error) {
-	*s = Sample{}
-	s.Time, err = r.seconds()
-	if err != nil {
-		return err
-	}
-	if r.gpu >= 0 {
-		s.GPU, err = r.rows.Int(r.gpu)
-		if err != nil {
-			return err
-		}
-	}
-	for i, reading := range s.readings() {
-		reading.Known = r.has(r.readings[i])
-		if reading.Known {
-			reading.Value, err = r.rows.Float(r.readings[i])
-			if err != nil {
-				return err
-			}
-		}
-	}
-	s.Throttle.Known = r.has(r.throttle)
-	if s.Throttle.Known {
-		s.Throttle.Value, err = parseThrottle(r.rows.Text(r.throttle))
-		if err != nil {
-			return &table.RowError{Line: r.rows.Line(), Err: err}
-		}
-	}
-	return nil
-}
-
-// seconds reads the row's time, as a date or a number.
-func (r *TelemetryReader) seconds() (float64, error) {
-	at, ok := document.ParseDate(r.rows.Text(r.time))
-	if ok {
-		return float64(at.UnixMicro()) / 1e6, nil
-	}
-	seconds, err := r.rows.Float(r.time)
-	unit := document.UnixUnit(seconds)
-	if unit != "" {
-		err = &table.RowError{Line: r.rows.Line(), Err: fmt.Errorf("%s is Unix time in %s; write it in seconds", timeColumn, unit)}
-	}
-	return seconds, err
-}
-
-// has reports whether a cell holds a reading. NVIDIA's tools write "N/A", or a reason
-// in brackets, where there is none.
-func (r *TelemetryReader) has(column int) bool {
-	text := r.rows.Text(column)
-	return text != "" && text[0] != '[' && !strings.EqualFold(text, "N/A")
 }
 
 // A TelemetryWriter writes a telemetry file. It does not buffer, and writes each row in one
@@ -234,8 +199,11 @@ type TelemetryWriter struct {
 
 // NewTelemetryWriter writes the header row.
 func NewTelemetryWriter(w io.Writer) (*TelemetryWriter, error) {
-	header := timeColumn + "," + gpuColumn + "," + strings.Join(readingColumns[:], ",") + "," + throttleColumn + "\n"
-	_, err := io.WriteString(w, header)
+	header := "time_s,gpu,"
+	for _, r := range readings {
+		header += r.name + ","
+	}
+	_, err := io.WriteString(w, header+"throttle\n")
 	if err != nil {
 		return nil, err
 	}
@@ -246,8 +214,9 @@ func NewTelemetryWriter(w io.Writer) (*TelemetryWriter, error) {
 func (w *TelemetryWriter) Write(s Sample) error {
 	row := strconv.AppendFloat(w.row[:0], s.Time, 'f', 3, 64)
 	row = strconv.AppendInt(append(row, ','), int64(s.GPU), 10)
-	for _, reading := range s.readings() {
+	for _, r := range readings {
 		row = append(row, ',')
+		reading := r.in(&s)
 		if reading.Known {
 			row = strconv.AppendFloat(row, reading.Value, 'f', -1, 64)
 		}

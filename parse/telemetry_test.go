@@ -76,7 +76,7 @@ func TestErrorsNameTheCause(t *testing.T) {
 		"time_s,power_w\n1,2\n2,hot\n":        "t.csv:3: ",
 		"time_s,power_w\n1772618400000,2\n":   "Unix time in ms",
 		"time_s,power_w\n,2\n":                "t.csv:2: ",
-		"time_s,throttle\n1,power-cup\n":      `t.csv:2: unknown throttle reason "power-cup"; did you mean "power-cap"?`,
+		"time_s,throttle\n1,power-cup\n":      `t.csv:2: throttle: unknown reason "power-cup"; did you mean "power-cap"?`,
 		"time_s,power_w,power_w\n1,200,300\n": "power_w",
 	} {
 		if _, err := readAll(text); err == nil || !strings.Contains(err.Error(), want) {

@@ -35,8 +35,7 @@ type trtllm struct {
 	ranks     map[engineKey]*trtllmRank
 	firstRank int  // the rank that counts, unless each is an engine; -1 until one is seen
 	apart     bool // the ranks have different batches: attention is data-parallel
-	numbers   engineNumbers
-	width     int // the tokens of a decode, with its drafts; 0 if that varies
+	width     int  // the tokens of a decode, with its drafts; 0 if that varies
 }
 
 type trtllmRank struct {
@@ -128,7 +127,7 @@ func (t *trtllm) rank(r *stream.Record, number int) *trtllmRank {
 		if !t.apart {
 			number = 0
 		}
-		t.ranks[key] = &trtllmRank{engine: t.numbers.take(number)}
+		t.ranks[key] = &trtllmRank{engine: t.log.numbers.take(number)}
 	}
 	return t.ranks[key]
 }

@@ -15,62 +15,31 @@ func trtllmStatsFormat() format {
 			Detail:      model.DetailTotals,
 			Clocks:      []string{deviceClock},
 		},
-		is:      func(line []byte) bool { return stream.Has(line, `"inflightBatchingStats"`) },
-		read:    readTRTLLMStats,
+		is:   func(line []byte) bool { return stream.Has(line, `"inflightBatchingStats"`) },
+		keys: trtllmStatsKeys, inclusive: true,
 		timeKey: "gpuForwardTimeMS; with a release that lacks it, set print_iter_log: true and read the server's log",
 	}.format()
 }
 
-func readTRTLLMStats(s *sums, j *stream.JSON) {
-	drafts := 0
-	for key := range fieldsOf(j) {
-		switch string(key) {
-		case "iter":
-			s.number, s.isStep = j.Count(), true
-		case "attentionDpRank":
-			s.rank = j.Count()
-		case "gpuForwardTimeMS":
-			s.seconds = model.Some(j.Float() / 1e3)
-		case "inflightBatchingStats":
-			s.isStep = true
-			readBatchingStats(s, j)
-		case "specDecodingStats":
-			for key := range fieldsOf(j) {
-				if string(key) == "numDraftTokens" {
-					drafts = min(j.Count(), maxTokens)
-				} else {
-					j.Skip()
-				}
-			}
-		default:
-			j.Skip()
-		}
-	}
-	s.inclusive = true
-	t := &s.totals
-	if t.Decodes > 0 {
-		t.DecodeTokens = min(t.Decodes, maxTokens) + drafts
-	}
+var trtllmStatsKeys = objectKeys[sums]{
+	"iter":                  func(s *sums, j *stream.JSON) { s.number, s.isStep = j.Count(), true },
+	"attentionDpRank":       func(s *sums, j *stream.JSON) { s.rank = j.Count() },
+	"gpuForwardTimeMS":      func(s *sums, j *stream.JSON) { s.seconds = model.Some(j.Float() / 1e3) },
+	"inflightBatchingStats": func(s *sums, j *stream.JSON) { s.isStep = trtllmBatchKeys.read(s, j) > 0 || s.isStep },
+	"specDecodingStats":     func(s *sums, j *stream.JSON) { trtllmBatchKeys.read(s, j) },
 }
 
-func readBatchingStats(s *sums, j *stream.JSON) {
-	t := &s.totals
-	for key := range fieldsOf(j) {
-		switch string(key) {
-		case "numContextRequests":
-			t.Prefills = j.Count()
-		case "numCtxTokens":
-			t.PrefillTokens = j.Count()
-		case "numCtxKvTokens":
-			t.PrefillContext, s.scheduled = j.Count(), true
-		case "numGenRequests":
-			t.Decodes = j.Count()
-		case "numGenKvTokens":
-			t.DecodeContext = j.Count()
-		case "numQueuedContextRequests", "numQueuedGenRequests":
-			s.queue = model.Some(s.queue.Value + min(j.Count(), maxTokens))
-		default:
-			j.Skip()
-		}
-	}
+var trtllmBatchKeys = objectKeys[sums]{
+	"numContextRequests":       func(s *sums, j *stream.JSON) { s.totals.Prefills = j.Count() },
+	"numCtxTokens":             func(s *sums, j *stream.JSON) { s.totals.PrefillTokens = j.Count() },
+	"numCtxKvTokens":           func(s *sums, j *stream.JSON) { s.totals.PrefillContext, s.scheduled = j.Count(), true },
+	"numGenRequests":           func(s *sums, j *stream.JSON) { s.totals.Decodes = j.Count() },
+	"numGenKvTokens":           func(s *sums, j *stream.JSON) { s.totals.DecodeContext = j.Count() },
+	"numDraftTokens":           func(s *sums, j *stream.JSON) { s.drafts = min(j.Count(), maxTokens) },
+	"numQueuedContextRequests": addQueued,
+	"numQueuedGenRequests":     addQueued,
+}
+
+func addQueued(s *sums, j *stream.JSON) {
+	s.queue = model.Some(s.queue.Value + min(j.Count(), maxTokens))
 }

@@ -1,6 +1,8 @@
 package parse
 
 import (
+	"math"
+
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
 )
@@ -16,40 +18,21 @@ func vllmRecordsFormat() format {
 		is: func(line []byte) bool {
 			return stream.Has(line, `"iteration_index"`) && stream.Has(line, `"num_ctx_requests"`)
 		},
-		read:    readVLLMRecord,
+		keys: vllmRecordKeys, counts: true,
 		timeKey: "elapsed_ms, which needs CUDA and one API server",
 	}.format()
 }
 
-func readVLLMRecord(s *sums, j *stream.JSON) {
-	t, dummy := &s.totals, false
-	for key := range fieldsOf(j) {
-		switch string(key) {
-		case "engine_idx":
-			s.rank = j.Count()
-		case "iteration_index":
-			s.number, s.isStep = j.Count(), true
-		case "num_ctx_requests":
-			t.Prefills = j.Count()
-		case "num_ctx_tokens":
-			t.PrefillTokens = j.Count()
-		case "num_generation_requests":
-			t.Decodes = j.Count()
-		case "num_generation_tokens":
-			t.DecodeTokens = j.Count()
-		case "elapsed_ms":
-			s.seconds = model.Some(j.Float() / 1e3)
-		case "is_dummy":
-			dummy = j.Bool()
-		case "scheduled_workload":
-			s.scheduled = readWorkload(s, j) > 0
-		default:
-			j.Skip()
-		}
-	}
-	if dummy || t.Requests() == 0 {
-		s.totals, s.scheduled = model.Totals{}, true
-	}
+var vllmRecordKeys = objectKeys[sums]{
+	"engine_idx":              func(s *sums, j *stream.JSON) { s.rank = j.Count() },
+	"iteration_index":         func(s *sums, j *stream.JSON) { s.number, s.isStep = j.Count(), true },
+	"num_ctx_requests":        func(s *sums, j *stream.JSON) { s.totals.Prefills = j.Count() },
+	"num_ctx_tokens":          func(s *sums, j *stream.JSON) { s.totals.PrefillTokens = j.Count() },
+	"num_generation_requests": func(s *sums, j *stream.JSON) { s.totals.Decodes = j.Count() },
+	"num_generation_tokens":   func(s *sums, j *stream.JSON) { s.totals.DecodeTokens = j.Count() },
+	"elapsed_ms":              func(s *sums, j *stream.JSON) { s.seconds = model.Some(j.Float() / 1e3) },
+	"is_dummy":                func(s *sums, j *stream.JSON) { s.idle = j.Bool() },
+	"scheduled_workload":      func(s *sums, j *stream.JSON) { s.scheduled = workloadKeys.read(s, j) > 0 },
 }
 
 func forwardFormat() format {
@@ -65,7 +48,7 @@ func forwardFormat() format {
 		sure:    true,
 		open: func(l *log) (decoder, error) {
 			l.run.Spec.NoHostTime = true
-			return l.objectDecoder(isForward, (&forward{log: l, servers: newServers(l)}).read), nil
+			return l.objectDecoder(isForward, l.readForward), nil
 		},
 	}
 }
@@ -74,62 +57,42 @@ func isForward(line []byte) bool {
 	return stream.Has(line, `"median_us"`) && stream.Has(line, `"query_len"`)
 }
 
-// forward reads each case as a step, in a segment of its name.
-type forward struct {
-	log     *log
-	servers *servers
-	step    queued
-}
-
-func (f *forward) read(r *stream.Record, j *stream.JSON) {
-	l, step, timed := f.log, &f.step, false
-	step.begin(r.Line)
-	step.Engine, step.stated = f.servers.number(r.Line, r.Origin.Container, 0), true
-	for key := range fieldsOf(j) {
-		switch string(key) {
-		case "case":
-			step.Segment = string(j.Text())
-		case "median_us":
-			step.Seconds, timed = j.Float()/1e3/1e3, true
-		case "requests":
-			for i := range j.List() {
-				request := readForwardRequest(j)
-				if i <= maxRequests {
-					step.Batch = append(step.Batch, request)
-				}
-			}
-		default:
-			j.Skip()
-		}
-	}
+// readForward reads a case as a step, in a segment of its name.
+func (l *log) readForward(r *stream.Record, j *stream.JSON) {
+	step := &queued{stated: true}
+	step.Source.Line, step.Engine, step.Seconds = r.Line, l.engineNumber(r.Line, r.Origin.Container, 0), math.NaN()
+	forwardKeys.read(step, j)
 	switch _, err := j.Rest(); {
 	case err != nil, len(step.Batch) == 0:
-	case !timed:
+	case math.IsNaN(step.Seconds):
 		l.skip(r.Line, noTime, "it has no median_us")
 	default:
-		isNew, _ := l.admit(markOf(step, -1))
-		if isNew {
-			l.emit(step)
-		}
+		l.emitNew(step, -1)
 	}
 }
 
-func readForwardRequest(j *stream.JSON) model.Request {
-	var query, length, drafts int
-	chunked := false
-	for key := range fieldsOf(j) {
-		switch string(key) {
-		case "query_len":
-			query = j.Count()
-		case "kv_len":
-			length = j.Count()
-		case "num_draft_tokens":
-			drafts = j.Count()
-		case "chunked":
-			chunked = j.Bool()
-		default:
-			j.Skip()
+var forwardKeys = objectKeys[queued]{
+	"case":      func(s *queued, j *stream.JSON) { s.Segment = string(j.Text()) },
+	"median_us": func(s *queued, j *stream.JSON) { s.Seconds = j.Float() / 1e3 / 1e3 },
+	"requests": func(s *queued, j *stream.JSON) {
+		for i := range j.List() {
+			var r forwardRequest
+			forwardRequestKeys.read(&r, j)
+			if i <= maxRequests {
+				s.Batch = append(s.Batch, model.Request{Context: r.length - r.query, Tokens: r.query, Decoding: r.length > r.query && r.query-1 == r.drafts && !r.chunked})
+			}
 		}
-	}
-	return model.Request{Context: length - query, Tokens: query, Decoding: length > query && query-1 == drafts && !chunked}
+	},
+}
+
+type forwardRequest struct {
+	query, length, drafts int
+	chunked               bool
+}
+
+var forwardRequestKeys = objectKeys[forwardRequest]{
+	"query_len":        func(r *forwardRequest, j *stream.JSON) { r.query = j.Count() },
+	"kv_len":           func(r *forwardRequest, j *stream.JSON) { r.length = j.Count() },
+	"num_draft_tokens": func(r *forwardRequest, j *stream.JSON) { r.drafts = j.Count() },
+	"chunked":          func(r *forwardRequest, j *stream.JSON) { r.chunked = j.Bool() },
 }

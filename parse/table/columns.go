@@ -16,11 +16,12 @@ import (
 
 // A Column says what a table's column, or a key of its objects, means for a T.
 type Column[T any] struct {
-	Name  string
-	Also  string // its other names, between spaces; the first that a table has counts
-	Like  string // a pattern for folded names that may mean the same, but are not read
-	Need  bool   // every row has it
-	Timed bool   // the name may end in a unit of time, as "Timestamp (ms)" does
+	Name   string
+	Also   string // its other names, between spaces; the first that a table has counts
+	Like   string // a pattern for folded names that may mean the same, but are not read
+	Rivals bool   // such names count even where the table has the column
+	Need   bool   // every row has it
+	Timed  bool   // the name may end in a unit of time, as "Timestamp (ms)" does
 
 	Read func(*T, Cell) // is not called for an empty cell; may be nil
 }
@@ -127,7 +128,7 @@ func (cs Columns[T]) Unused(row *Row) iter.Seq2[string, string] {
 
 func (c *Column[T]) isLike(key string, lacking bool) bool {
 	return slices.ContainsFunc(c.names(), func(name string) bool { return Misspells(key, name) }) ||
-		lacking && c.Like != "" && regexp.MustCompile(c.Like).MatchString(key)
+		(lacking || c.Rivals) && c.Like != "" && regexp.MustCompile(c.Like).MatchString(key)
 }
 
 // Misspells reports whether a key is the name, but for a slip or two in a long one.
@@ -137,7 +138,7 @@ func Misspells(key, name string) bool {
 	return max(len(key)-len(name), len(name)-len(key)) <= slips && edlib.OSADamerauLevenshteinDistance(key, name) <= slips
 }
 
-// Fold keeps a name's letters and digits, in lower case.
+// Fold keeps a name's letters and digits, in lower case. One that is folded already costs no copy.
 func Fold(name string) string {
 	return strings.Map(func(r rune) rune {
 		if unicode.IsLetter(r) || unicode.IsDigit(r) {
@@ -156,7 +157,10 @@ type header struct {
 
 func (r *Reader) headerOf(keys []string) *header {
 	const kept = 64
-	id := strings.Join(keys, "\x00") + fmt.Sprint(len(keys))
+	if r.current.header != nil && slices.Equal(r.current.Keys, keys) {
+		return r.current.header
+	}
+	id := strings.Join(keys, "\x00")
 	h := r.headers[id]
 	if h != nil && slices.Equal(h.Keys, keys) {
 		return h

@@ -232,7 +232,7 @@ func (c Cell) number(text string, isCount bool) float64 {
 		return x
 	}
 	other, _ := n.markOf(text)
-	if other != 0 && !c.row.IsJSON() {
+	if other != 0 && !c.row.IsJSON() && c.row.err == nil {
 		c.row.err = fmt.Errorf("%q has %q for its decimal mark, and the table %q; %s", text, other, n.decimal, remedy)
 	}
 	c.Fail(fmt.Errorf("%.40q is not a number", strings.Replace(c.Text(), document.Infinity, "Infinity", 1)))

@@ -158,7 +158,7 @@ func (r *Row) Unwrap(names ...string) *Row {
 	return r
 }
 
-// A Cell is one value of a row, which may be missing.
+// A Cell is one value of a row. The zero Cell is empty.
 type Cell struct {
 	row *Row
 	at  int // or -1
@@ -169,20 +169,20 @@ func (c Cell) Row() *Row { return c.row }
 
 // Key returns the name of the cell's column as it is written, or "" if the row has no such column.
 func (c Cell) Key() string {
-	if c.at < 0 {
+	if c.row == nil || c.at < 0 {
 		return ""
 	}
 	return c.row.Keys[c.at]
 }
 
 func (c Cell) raw() string {
-	if c.at < 0 || c.at >= len(c.row.values) {
+	if c.row == nil || c.at < 0 || c.at >= len(c.row.values) {
 		return ""
 	}
 	return strings.TrimSpace(c.row.values[c.at])
 }
 
-func (c Cell) startsWith(mark string) bool { return c.row.IsJSON() && strings.HasPrefix(c.raw(), mark) }
+func (c Cell) startsWith(mark string) bool { return strings.HasPrefix(c.raw(), mark) && c.row.IsJSON() }
 
 // Has reports whether the cell is there, and is neither empty nor null.
 func (c Cell) Has() bool { return c.raw() != "" && !c.startsWith("null") && !c.startsWith(`""`) }
@@ -200,13 +200,16 @@ func (c Cell) IsInfinite() bool {
 
 // Text returns a string's contents, and any other value as it is written.
 func (c Cell) Text() string {
-	switch {
-	case !c.Has():
+	switch raw := c.raw(); {
+	case raw == "" || !c.row.IsJSON():
+		return raw
+	case raw == "null":
 		return ""
-	case c.startsWith(`"`):
-		return gjson.Parse(c.raw()).Str
+	case raw[0] == '"':
+		return gjson.Parse(raw).Str
+	default:
+		return raw
 	}
-	return c.raw()
 }
 
 // Fail notes a fault of the cell, unless err is nil.

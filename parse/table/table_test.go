@@ -1,10 +1,13 @@
 package table_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"log"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -19,40 +22,61 @@ import (
 // readAll lists the rows of a table with a count n and a number x, as "line:n,x" or as their error.
 func readAll(text string) string { return readAs("", text) }
 
-func readAs(numberFormat, text string) string {
-	t, err := table.NewReader(strings.NewReader(text), "n", "x_ms")
-	if err == nil {
-		err = t.SetNumberFormat(numberFormat)
-	}
+type sample struct {
+	n int
+	x float64
+}
+
+var columns = table.Columns[sample]{
+	{Name: "n", Need: true, Read: func(s *sample, c table.Cell) { s.n = c.Count() }},
+	{Name: "x_ms", Need: true, Read: func(s *sample, c table.Cell) { s.x = c.Float() }},
+}
+
+func readAs(numberFormat, text string) string { return readNamed("", numberFormat, text) }
+
+func readNamed(name, numberFormat, text string) string {
+	file, err := table.NewFile(strings.NewReader(text), name)
 	if err != nil {
 		return err.Error()
 	}
-	nColumn, nErr := t.Require("n")
-	xColumn, xErr := t.Require("x_ms")
-	if err := errors.Join(nErr, xErr); err != nil {
+	t, err := file.Rows(table.Options{Header: columns.Names(), NumberFormat: numberFormat})
+	if err != nil {
 		return err.Error()
 	}
 	var rows []string
 	for err = t.Next(); !errors.Is(err, io.EOF); err = t.Next() {
-		n, nErr := t.Int(nColumn)
-		x, xErr := t.Float(xColumn)
-		row := fmt.Sprintf("%d:%d,%g", t.Line(), n, x)
-		if t.LooksCut(xColumn) {
-			row += "!"
-		} else if t.MayBeCut(xColumn) {
-			row += "?"
+		var s sample
+		if err == nil {
+			err = columns.Read(t.Row(), &s)
 		}
-		for _, fault := range []error{xErr, nErr, err} {
-			if fault != nil {
-				row, err = fault.Error(), fault
-			}
+		switch {
+		case err != nil:
+			rows = append(rows, fmt.Sprintf("line %d: %v", t.Line(), err))
+		case t.Row().OpenEnd:
+			rows = append(rows, fmt.Sprintf("%d:%d,%g?", t.Line(), s.n, s.x))
+		default:
+			rows = append(rows, fmt.Sprintf("%d:%d,%g", t.Line(), s.n, s.x))
 		}
-		rows = append(rows, row)
-		if err != nil && !errors.As(err, new(*table.RowError)) {
+		if err != nil && !errors.As(err, new(table.RowError)) {
 			break
 		}
 	}
 	return strings.Join(rows, " ")
+}
+
+func TestJSONAndYAMLAreTablesToo(t *testing.T) {
+	for _, c := range [][3]string{
+		{"t", `{"n": 1, "X ms": 2.5}` + "\n" + `{"x_ms": "4", "n": 3.0}`, "1:1,2.5 2:3,4"},
+		{"t", `[{"n": 1, "x_ms": 2, "rate": -Infinity, "all": [NaN], "NaN \" NaN": "Infinity"}]`, "1:1,2"},
+		{"t", `{"n": 1, "x_ms": NaN} {"n": 1, "x_ms": Infinity}`, `line 1: x_ms is empty line 1: x_ms: "Infinity" is not a number`},
+		{"t.yaml", "- n: 010\n  x_ms: 2.5\n- {n: 3, x_ms: 4, more: [1]}\n", "1:10,2.5 3:3,4"},
+		{"t.yml", "n: 1\nx_ms: 2\n", "1:1,2"},
+		{"t.yml", "- 1\n", "line 1: expected keys and values, each key once"},
+	} {
+		if got := readNamed(c[0], "", c[1]); got != c[2] {
+			t.Errorf("%q gives %s, want %s", c[1], got, c[2])
+		}
+	}
 }
 
 func TestAsPeopleSaveThem(t *testing.T) {
@@ -78,12 +102,6 @@ func TestAsPeopleSaveThem(t *testing.T) {
 		{"n\tx_ms\tv\n1\t17,111\t\n1\t0,125\t\n", "2:1,17.111 3:1,0.125"},
 		{"n,x_ms\n1,2.5\n1,\"17,111\"\n", "2:1,2.5 3:1,17111"},
 
-		{"n,x_ms\n1,2.50\n1,3.25", "2:1,2.5 3:1,3.25"},
-		{"n,x_ms\n1,2.50\n1,3.2", "2:1,2.5 3:1,3.2!"},
-		{"n,x_ms\n1,25\n1,32", "2:1,25 3:1,32?"},
-		{"n,x_ms\n1,25\n1,3", "2:1,25 3:1,3!"},
-		{"n,x_ms\n1,25.5\n1,32", "2:1,25.5 3:1,32!"},
-		{"n,x_ms\n1,100\n1,31.25\n1,20", "2:1,100 3:1,31.25 4:1,20?"},
 		{"n,x_ms\n1,2", "2:1,2?"},
 		{"n,x_ms\n1,25\n1,\"3\"", "2:1,25 3:1,3"},
 	} {
@@ -97,8 +115,8 @@ func TestFaultsNameTheirCause(t *testing.T) {
 	for _, c := range []struct{ text, want string }{
 		{"\n\n", "the file is empty"},
 		{"a,b\n1,2\n", `no header names any of the columns n, x_ms; the file starts with "a,b"`},
-		{"n,x_m\n", `did you mean "x_m"`},
-		{"n,x_ms,X_MS\n", `two columns are named "x_ms"`},
+		{"n,x_m\n1,2\n", `none of ["n" "x_m"] is x_ms`},
+		{"n,x_ms,X_MS\n1,2,3\n", `two columns are named "x_ms"`},
 		{"n,x_ms\n1,2,5\n3,4\n", "line 2: the row has 3 cells and the header 2; a number or a list that holds the separator needs quotes 3:3,4"},
 		{"n,x_ms\n1\n", `line 2: the row "1" has 1 of the header's 2 cells`},
 		{"n,x_ms\n1,\n", "line 2: x_ms is empty"},
@@ -157,6 +175,7 @@ func TestEveryLocaleIsReadOrRefused(t *testing.T) {
 }
 
 func FuzzTable(f *testing.F) {
+	f.Add(`{"n": 1, "x_ms": NaN}`)
 	f.Add("Title\nn;x_ms\n1.200;1,5\n\"7\";1.234,25")
 	f.Fuzz(func(t *testing.T, text string) {
 		text = "n,x_ms\n" + strings.ReplaceAll(text, "\r", "")
@@ -167,16 +186,33 @@ func FuzzTable(f *testing.F) {
 }
 
 func Example() {
-	t, err := table.NewReader(strings.NewReader("Run 7\n\nTokens;Latency (ms)\n512;31,5\n"), "tokens")
+	rows, err := table.NewCSV(strings.NewReader("Run 7\n\nTokens;Latency (ms)\n512;31,5\n"), table.Options{Header: []string{"tokens"}})
+	if err == nil {
+		err = rows.Each(func(row *table.Row) error {
+			fmt.Println(row.Cell("latency_ms").Float())
+			return row.Err()
+		})
+	}
 	if err != nil {
 		log.Fatal(err)
 	}
-	latency, err := t.Require("latency_ms")
-	for err == nil {
-		err = t.Next()
-		if err == nil {
-			fmt.Println(t.Float(latency))
-		}
+	// Output: 31.5
+}
+
+func TestAnInterruptEndsTheReading(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "large")
+	if err := os.WriteFile(path, make([]byte, 1<<20), 0o600); err != nil {
+		t.Fatal(err)
 	}
-	// Output: 31.5 <nil>
+	ctx, interrupt := context.WithCancel(t.Context())
+	defer interrupt()
+	file, err := table.Open(ctx, path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	interrupt()
+	if n, err := io.Copy(io.Discard, file); !errors.Is(err, context.Canceled) {
+		t.Errorf("read %d bytes, and got %v", n, err)
+	}
 }

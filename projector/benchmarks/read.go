@@ -1,6 +1,7 @@
 package benchmarks
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -31,15 +32,10 @@ func (f *Files) Decode(ctx *kong.DecodeContext) error {
 	return nil
 }
 
-// maxResults is far above the largest public collection. Each result is a simulation.
-const maxResults = 20_000
-
-func checkCount(results []Result) error {
-	if len(results) > maxResults {
-		return fmt.Errorf("there are more than the limit of %d results; split the file", maxResults)
-	}
-	return nil
-}
+const (
+	maxResults = 20_000  // far above the largest public collection; each is a simulation
+	maxObject  = 1 << 30 // bytes, far above the JSON of a long run of "vllm bench serve --save-detailed"
+)
 
 // Read returns the results in the files: CSV tables, or the JSON of vllm bench serve or stepload.
 func Read(ctx context.Context, paths []string, given Given, warn perfmodel.Warn) (all []Result, err error) {
@@ -47,14 +43,8 @@ func Read(ctx context.Context, paths []string, given Given, warn perfmodel.Warn)
 		if slices.ContainsFunc(paths[:i], func(other string) bool { return document.SameFile(other, path) }) {
 			return nil, fmt.Errorf("%s is given twice", path)
 		}
-		f := &file{path: path, numberFormat: given.NumberFormat}
-		results, err := f.read(ctx)
-		if err == nil {
-			err = warn.All(f.warnings) // first, since they may tell why a result lacks something
-		}
-		if err == nil {
-			err = completeAll(results, given, warn)
-		}
+		results, warnings, err := readFile(ctx, path, given)
+		err = cmp.Or(warn.All(warnings), err) // first, since they may tell why a result lacks something
 		if err != nil {
 			return nil, err
 		}
@@ -63,48 +53,43 @@ func Read(ctx context.Context, paths []string, given Given, warn perfmodel.Warn)
 	return all, nil
 }
 
-func completeAll(results []Result, given Given, warn perfmodel.Warn) error {
-	for i := range results {
-		warnings, err := results[i].complete(given)
-		if err != nil {
-			return fmt.Errorf("%s: %w", results[i].Source, err)
-		}
-		err = warn.All(warnings)
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// A file is one that has results.
-type file struct {
-	path, numberFormat string
-	warnings           []model.Warning
-}
-
-func (f *file) warnf(format string, args ...any) {
-	w := model.Warning{Position: model.Position{File: f.path}, Kind: "results", Message: fmt.Sprintf(format, args...)}
-	if !slices.Contains(f.warnings, w) {
-		f.warnings = append(f.warnings, w)
-	}
-}
-
-func (f *file) read(ctx context.Context) ([]Result, error) {
-	source, err := table.Open(ctx, f.path)
+func readFile(ctx context.Context, path string, given Given) (results []Result, warnings []model.Warning, err error) {
+	file, err := table.Open(ctx, path)
 	if err != nil {
-		return nil, fmt.Errorf("cannot read the results: %w", err)
+		return nil, nil, fmt.Errorf("cannot read the results: %w", err)
 	}
-	defer source.Close()
-	read := lo.Ternary(source.IsJSON(), f.readJSON, f.readCSV)
-	results, err := read(source)
+	defer file.Close()
+	rows, err := file.Rows(table.Options{Header: figureColumns[:3].Names(), NumberFormat: given.NumberFormat, MaxRow: maxObject, Warn: func(message string) {
+		warnings = append(warnings, model.Warning{Position: model.Position{File: path}, Kind: "results", Message: message})
+	}})
+	if err != nil {
+		return nil, nil, fmt.Errorf("%s: %w; results are a CSV with tpot_ms, ttft_ms or output_tok_s, or the JSON of vllm bench serve or stepload", path, err)
+	}
+	err = rows.Each(func(row *table.Row) error {
+		if len(results) == maxResults {
+			return fmt.Errorf("there are more than the limit of %d results; split the file", maxResults)
+		}
+		for key, name := range columns.Unused(row) {
+			row.Warnf("%.40q is not used; if it is %s, give it that name", key, name)
+		}
+		r, err := readResult(row, model.Position{File: path, Line: rows.Line()})
+		results = append(results, r)
+		return err
+	})
 	switch {
 	case err != nil:
-		return nil, fmt.Errorf("%s: %w", f.path, err)
+		return nil, warnings, fmt.Errorf("%s: %w", path, err)
 	case len(results) == 0:
-		return nil, fmt.Errorf("%s holds no result", f.path)
+		return nil, warnings, fmt.Errorf("%s holds no result", path)
 	}
-	return results, nil
+	for i := range results {
+		differences, err := results[i].complete(given)
+		if err != nil {
+			return nil, warnings, fmt.Errorf("%s: %w", results[i].Source, err)
+		}
+		warnings = append(warnings, differences...)
+	}
+	return results, warnings, nil
 }
 
 // Assumptions says what stood in for things that the files do not say.
@@ -117,9 +102,4 @@ func Assumptions(results []Result) (notes []string) {
 		notes = append(notes, "Where a closed loop has no throughput, both sides' follows from TTFT and TPOT by Little's law.")
 	}
 	return notes
-}
-
-// positive takes a measured figure. A benchmark writes 0 for one that it could not measure.
-func positive(v float64) model.Optional[float64] {
-	return model.Optional[float64]{Value: v, Known: v > 0}
 }

@@ -69,13 +69,8 @@ func loadTrace(ctx context.Context, o Options) (*trace, error) {
 	return t, t.read(ctx)
 }
 
-// warnf notes a warning once.
-func (t *trace) warnf(format string, args ...any) {
-	const most = 16
-	w := model.Warning{Kind: "trace", Message: filepath.Base(t.opts.Trace) + ": " + fmt.Sprintf(format, args...)}
-	if len(t.warnings) < most && !slices.Contains(t.warnings, w) {
-		t.warnings = append(t.warnings, w)
-	}
+func (t *trace) warn(message string) {
+	t.warnings = append(t.warnings, model.Warning{Kind: "trace", Message: filepath.Base(t.opts.Trace) + ": " + message})
 }
 
 // finish puts the rows in order of time, from 0.

@@ -1,38 +1,39 @@
 package load
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"math"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/samber/lo"
-
+	"stepcheck/model"
 	"stepcheck/model/document"
 	"stepcheck/parse/table"
+)
+
+const (
+	mooncakeBlock = 512 // tokens that one of its hash_ids stands for
+	smallBlock    = 16  // and one of Bailian's
 )
 
 // A traceReader turns a file's entries into the rows of a trace.
 type traceReader struct {
 	*trace
 	traceMap
-	columns
-	isJSON bool
-	seen   [len(roles)]bool // some entry has the role
+	first    []string       // the keys of the first entry; nil before it
+	sessions map[string]int // the row of each one's first turn
 
-	entries    int
-	firstDate  time.Time      // if the times are dates; they count from it, which keeps their precision
-	perSecond  float64        // if they are numbers
-	usualUnit  string         // the format's, if nothing states another
-	fractional bool           // a time is no whole number
-	sessions   map[string]int // the row of each one's first turn
+	firstDate  time.Time // if the times are dates; they count from it, which keeps their precision
+	perSecond  float64   // if they are numbers
+	usualUnit  string    // the format's, if nothing states another
+	sparse     bool      // the format's requests may be minutes apart
+	fractional bool      // a time is no whole number
 }
 
 // read fills the trace from its file.
@@ -51,168 +52,176 @@ func (t *trace) read(ctx context.Context) error {
 	return nil
 }
 
-func (r *traceReader) readAll(file *table.File) (err error) {
-	if len(bytes.TrimSpace(file.Head)) == 0 {
-		return errors.New("the file is empty")
+func (r *traceReader) readAll(file *table.File) error {
+	rows, err := file.Rows(table.Options{Header: r.columns[:2].Names(), NumberFormat: r.opts.NumberFormat, Warn: r.warn})
+	if err != nil {
+		return fmt.Errorf("%w; --trace-map names a trace's columns", err)
 	}
-	r.isJSON = file.IsJSON()
-	entries := file.JSON(table.MaxEntry)
-	if !r.isJSON {
-		entries, err = file.Table(slices.Concat(r.namesOf(promptRole), r.namesOf(outputRole)), r.opts.NumberFormat, r.warnf)
-		if err != nil {
-			return fmt.Errorf("%w; --trace-map names a trace's columns", err)
-		}
-	}
-	for err == nil {
-		err = r.readNext(entries)
-	}
-	if !errors.Is(err, io.EOF) && !errors.Is(err, errEnough) {
-		return fmt.Errorf("line %d: %w", entries.Line(), err)
-	}
-	for role, name := range r.names {
-		if name != "" && !r.seen[role] && r.entries > 0 {
-			return fmt.Errorf("--trace-map: %w", document.Unknown("column", name, r.keys))
-		}
+	err = rows.Each(r.readRow)
+	missing, ok := errors.AsType[table.MissingError](err)
+	switch {
+	case ok:
+		return fmt.Errorf("%w; name the column with --trace-map %s=COLUMN", err, r.keyOf(missing.Name))
+	case err != nil && !errors.Is(err, errEnough):
+		return err
+	case len(r.unseen) > 0 && r.first != nil:
+		return fmt.Errorf("--trace-map: %w", document.Unknown("column", r.unseen[0], r.first))
 	}
 	err = r.finish()
-	if err != nil {
-		return err
-	}
-	r.checkUnit()
-	return nil
-}
-
-func (r *traceReader) readNext(entries table.Entries) error {
-	err := entries.Next()
-	if err != nil {
-		return err
-	}
-	e, err := entries.Entry()
-	if err != nil {
-		return err
-	}
-	calls := e.Objects(slices.Index(e.Keys, "sub_requests"))
-	if len(calls) > 0 {
-		return r.readCalls(e, calls)
-	}
-	return r.readEntry(e)
-}
-
-func (r *traceReader) readEntry(e table.Entry) error {
-	err := r.findColumns(e)
-	if err != nil {
-		return err
-	}
-	r.entries++
-	next, err := r.lengths(e)
-	if err != nil {
-		return err
-	}
-	session := e.Text(r.at[sessionRole])
-	first, known := r.sessions[session]
-	if known && !e.Has(r.at[timeRole]) {
-		return r.readTurn(e, first, next)
-	}
-	if known {
-		r.warnf("rows of one %s that have a time of their own are sent as separate requests, without the history", e.Keys[r.at[sessionRole]])
-	}
-	return r.readRequest(e, session, next)
-}
-
-func (r *traceReader) findColumns(e table.Entry) (err error) {
-	if r.entries > 0 && slices.Equal(e.Keys, r.keys) {
-		return nil
-	}
-	r.columns, err = r.find(e)
-	if err != nil {
-		return err
-	}
-	for role := range role(len(roles)) {
-		r.seen[role] = r.seen[role] || r.at[role] >= 0
-		unused := r.unused(e, role)
-		if role == timeRole && r.entries == 0 && r.opts.arrival(true) == traced {
-			unused = lo.Union(unused, r.possibleTimes(e))
-		}
-		for _, key := range unused {
-			if r.names[role] == "" {
-				r.warnf("%.40q is not used; to use it, give --trace-map %s=COLUMN", key, roles[role].key)
-			}
-		}
-	}
-	if r.blockTokens == 0 {
-		bailian, _ := e.Find("parent_chat_id")
-		small := bailian >= 0 || slices.Contains(e.Keys, "input_toks") || r.at[tokenIDsRole] >= 0
-		r.blockTokens = cmp.Or(r.block, lo.Ternary(small, smallBlock, mooncakeBlock))
-		r.usualUnit = lo.Ternary(r.isJSON && bailian < 0 && table.Fold(e.Keys[r.at[promptRole]]) == "inputlength", "ms", "s")
-	}
-	return nil
-}
-
-func (r *traceReader) lengths(e table.Entry) (row, error) {
-	prompt, promptErr := e.Count(r.at[promptRole], 0, maxLength)
-	output, outputErr := e.Count(r.at[outputRole], 0, maxLength)
-	return row{prompt: int32(prompt), output: int32(output)}, cmp.Or(promptErr, outputErr)
-}
-
-// readRequest takes a row that is no later turn.
-func (r *traceReader) readRequest(e table.Entry, session string, next row) (err error) {
-	timed := e.Has(r.at[timeRole])
-	if r.entries == 1 {
-		r.timed = timed
-	}
-	if timed != r.timed {
-		return errors.New("only some rows have a time; just the later turns of a session_id may lack it")
-	}
-	if timed {
-		next.at, err = r.seconds(e)
-	}
 	if err == nil {
-		next.blocks, err = r.prefixBlocks(e, int(next.prompt))
-	}
-	if err != nil {
-		return err
-	}
-	if e.Has(r.at[delayRole]) && e.Text(r.at[delayRole]) != "0" {
-		r.warnf("%s is not used on a row that has a time or starts a session", e.Keys[r.at[delayRole]])
-	}
-	before := len(r.rows)
-	err = r.add(next)
-	if session != "" && len(r.rows) > before {
-		r.sessions[session], r.scattered = before, true
+		r.checkUnit()
 	}
 	return err
 }
 
-// seconds reads a row's time. The first says whether all are dates, and the unit of numbers.
-func (r *traceReader) seconds(e table.Entry) (float64, error) {
-	column := r.at[timeRole]
-	text := e.Text(column)
+// readRow takes a request, or one of LLMServingSim's sessions. Each of a session's calls states
+// its whole prompt, and how long a tool runs before the next.
+func (r *traceReader) readRow(row *table.Row) error {
+	calls := row.Cell("subrequests").Objects()
+	if len(calls) == 0 {
+		_, err := r.readRequest(row)
+		return err
+	}
+	first := len(r.rows)
+	last, err := r.readRequest(row.With(calls[0]))
+	history := last.prompt + last.output
+	for _, call := range calls[1:] {
+		if err != nil || len(r.rows) == first {
+			break
+		}
+		before := last
+		last, err = r.entryOf(row.With(call))
+		if err != nil {
+			break
+		}
+		if last.prompt <= history {
+			row.Warnf("where a call's prompt is no longer than its history, it is sent as the history and one token")
+		}
+		last.prompt = max(last.prompt-history, 1)
+		history += last.prompt + last.output
+		err = r.readTurn(first, last, before.toolTime)
+	}
+	return err
+}
+
+func (r *traceReader) entryOf(row *table.Row) (e entry, err error) {
+	err = r.columns.Read(row, &e)
+	if err != nil {
+		return e, err
+	}
+	r.unseen = slices.DeleteFunc(r.unseen, func(name string) bool { return r.columns.Cell(row, name).Key() != "" })
+	for key, name := range r.columns.Unused(row) {
+		row.Warnf("%.40q is not used; to use it, give --trace-map %s=COLUMN", key, cmp.Or(r.keyOf(name), "delay"))
+	}
+	if r.first == nil {
+		r.learnFormat(row, e)
+	}
+	return e, nil
+}
+
+var notTime = regexp.MustCompile(`id$|idx|index|^(n|row|turn)?$|^unnamed|tok|len`)
+
+// learnFormat takes what the first entry's keys tell of the others.
+func (r *traceReader) learnFormat(row *table.Row, e entry) {
+	prompt, bailian := table.Fold(r.columns.Cell(row, r.columns[0].Name).Key()), row.Cell("parent_chat_id").Key() != ""
+	r.first, r.timed, r.sparse = row.Keys, e.time.Has(), prompt == "requesttokens"
+	r.blockTokens, r.usualUnit = cmp.Or(r.block, mooncakeBlock), "s"
+	if bailian || prompt == "inputtoks" || e.tokenIDs.Has() {
+		r.blockTokens = cmp.Or(r.block, smallBlock)
+	}
+	if row.IsJSON() && !bailian && prompt == "inputlength" {
+		r.usualUnit = "ms"
+	}
+	if r.timed || r.opts.arrival(true) != traced {
+		return
+	}
+	for _, c := range row.Cells() {
+		_, isNumber := document.ParseNumber(strings.ReplaceAll(c.Text(), ",", "."), '.', "")
+		_, isDate := document.ParseDate(c.Text())
+		if (isNumber || isDate) && !r.columns.Reads(c) && !notTime.MatchString(table.Fold(c.Key())) {
+			row.Warnf("%.40q is not used; to use it, give --trace-map time=COLUMN", c.Key())
+		}
+	}
+}
+
+// readRequest takes a row, which is a later turn if it has a known session and no time.
+func (r *traceReader) readRequest(fields *table.Row) (entry, error) {
+	e, err := r.entryOf(fields)
+	first, known := r.sessions[e.session]
+	switch {
+	case err != nil:
+		return e, err
+	case known && !e.time.Has():
+		return e, r.readTurn(first, e, e.delay)
+	case e.time.Has() != r.timed:
+		return e, errors.New("only some rows have a time; just the later turns of a session_id may lack it")
+	case known:
+		fields.Warnf("rows of one session that have a time of their own are sent as separate requests, without the history")
+	}
+	if e.delay.Has() && e.delay.Text() != "0" {
+		fields.Warnf("%s is not used on a row that has a time or starts a session", e.delay.Key())
+	}
+	next, before := row{at: r.seconds(e.time), prompt: int32(e.prompt), output: int32(e.output), blocks: r.prefixBlocks(e)}, len(r.rows)
+	if fields.Err() != nil {
+		return e, fields.Err()
+	}
+	err = r.add(next)
+	if e.session != "" && len(r.rows) > before {
+		r.sessions[e.session], r.scattered = before, true
+	}
+	return e, err
+}
+
+// readTurn takes an entry that continues the session of a row, after a delay.
+func (r *traceReader) readTurn(first int, e entry, delay table.Cell) error {
+	turn := Turn{Tokens: e.prompt, OutputTokens: e.output}
+	if e.hashes.Has() {
+		e.hashes.Row().Warnf("%s is not used on a later turn, whose prefix is its history", e.hashes.Key())
+	}
+	if delay.Has() {
+		pause := delay.Float() / document.PerSecond(cmp.Or(delay.Unit(), "ms"))
+		if pause < 0 || pause > longestRun.Seconds() {
+			delay.Fail(fmt.Errorf("%g s is not from 0 to %s", pause, longestRunText))
+		}
+		if delay.Row().Err() != nil {
+			return delay.Row().Err()
+		}
+		turn.Delay = model.Some(seconds(pause))
+	}
+	return r.addTurn(&r.rows[first], turn)
+}
+
+// seconds reads a row's time, if it has one. The first says whether all are dates, and the unit of numbers.
+func (r *traceReader) seconds(c table.Cell) float64 {
+	text := c.Text()
 	if r.dates != "" {
 		text = slashedDate.ReplaceAllString(text, dateOrders[r.dates])
 	}
 	date, isDate := document.ParseDate(text)
 	switch {
+	case text == "":
+		return 0
 	case !isDate && slashedDate.MatchString(text):
-		return 0, fmt.Errorf("%s %.40q may have the day or the month first; give --trace-map dates=dmy or dates=mdy", e.Keys[column], text)
+		c.Fail(fmt.Errorf("%.40q may have the day or the month first; give --trace-map dates=dmy or dates=mdy", text))
 	case isDate && r.perSecond == 0:
 		r.firstDate = cmp.Or(r.firstDate, date)
-		return date.Sub(r.firstDate).Seconds(), nil
+		return date.Sub(r.firstDate).Seconds()
 	case !r.firstDate.IsZero() || strings.Contains(text, ":"):
-		return 0, fmt.Errorf("%s %.40q: expected all to be numbers, or all dates such as 2023-11-16 18:15:46.68", e.Keys[column], text)
+		c.Fail(fmt.Errorf("%.40q: expected all to be numbers, or all dates such as 2023-11-16 18:15:46.68", text))
 	}
-	x, err := e.Float(column)
+	x := c.Float()
 	if r.perSecond == 0 {
-		r.settleUnit(e.Keys[column], x)
+		r.settleUnit(c, x)
 	}
 	r.fractional = r.fractional || x != math.Trunc(x)
-	return x / r.perSecond, err
+	return x / r.perSecond
 }
 
-func (r *traceReader) settleUnit(key string, first float64) {
-	stated, unix := cmp.Or(r.unit, r.units[timeRole]), document.UnixUnit(first)
+func (r *traceReader) settleUnit(c table.Cell, first float64) {
+	stated, unix := cmp.Or(r.unit, c.Unit()), document.UnixUnit(first)
 	unit := cmp.Or(stated, unix, r.usualUnit)
 	if stated == "" && unit != r.usualUnit {
-		r.warnf("%s is read as Unix time in %s; --trace-map unit=%s says so", key, unit, unit)
+		c.Row().Warnf("%s is read as Unix time in %s; --trace-map unit=%s says so", c.Key(), unit, unit)
 	}
 	if stated != "" || unix != "" {
 		r.usualUnit = ""
@@ -227,39 +236,34 @@ func (r *traceReader) checkUnit() {
 	if r.perSecond == 0 || span == 0 || r.opts.arrival(r.timed) != traced || r.opts.Speed > 0 {
 		return
 	}
-	gap, burstGPT := span/float64(len(r.rows)-1), table.Fold(r.keys[r.at[promptRole]]) == "requesttokens"
-	switch {
+	switch gap := span / float64(len(r.rows)-1); {
 	case r.usualUnit == "ms" && (r.fractional || gap <= fast):
-		r.warnf("its times are read as Mooncake's milliseconds, and span %s; for seconds, as in guidellm, give --trace-map unit=s", seconds(span))
-	case r.usualUnit == "s" && gap >= slow && !burstGPT:
-		r.warnf("its times are read as seconds, and span %s; for milliseconds, give --trace-map unit=ms", seconds(span))
+		r.warn(fmt.Sprintf("its times are read as Mooncake's milliseconds, and span %s; for seconds, as in guidellm, give --trace-map unit=s", seconds(span)))
+	case r.usualUnit == "s" && gap >= slow && !r.sparse:
+		r.warn(fmt.Sprintf("its times are read as seconds, and span %s; for milliseconds, give --trace-map unit=ms", seconds(span)))
 	}
 }
 
-// prefixBlocks returns a hash for each block of the prompt that the row names.
-func (r *traceReader) prefixBlocks(e table.Entry, prompt int) (blocks []uint64, err error) {
-	column, size := r.at[hashesRole], 1
-	if !e.Has(column) {
-		column, size = r.at[tokenIDsRole], r.blockTokens
+// prefixBlocks returns a hash for each block of the prompt that the entry names.
+func (r *traceReader) prefixBlocks(e entry) (blocks []uint64) {
+	list, size := e.hashes, 1
+	if !list.Has() {
+		list, size = e.tokenIDs, r.blockTokens
 	}
-	if !e.Has(column) {
-		return nil, nil
+	if !list.Has() {
+		return nil
 	}
 	var ids []json.RawMessage // small numbers, or hashes of any width
-	err = e.Decode(column, &ids, "a list such as [0, 1]")
-	if err != nil {
-		return nil, err
-	}
+	list.Decode(&ids, "a list such as [0, 1]")
 	for block := range slices.Chunk(ids, size) {
 		var hash uint64
-		for i, id := range block {
-			hash = lo.Ternary(i == 0, 0, mix(hash, 0)) ^ Hash(strings.TrimSuffix(strings.Trim(string(id), `"`), ".0"))
+		for _, id := range block {
+			hash = mix(hash, Hash(strings.TrimSuffix(strings.Trim(string(id), `"`), ".0")))
 		}
 		blocks = append(blocks, hash)
 	}
-	most := (prompt + r.blockTokens - 1) / r.blockTokens
-	if len(blocks) > most+1 {
-		return nil, fmt.Errorf("%d %s for %d tokens, but each stands for %d; give another size with --trace-map block=N", len(ids), e.Keys[column], prompt, r.blockTokens/size)
+	if len(blocks) > (e.prompt+r.blockTokens-1)/r.blockTokens+1 {
+		list.Fail(fmt.Errorf("%d for %d tokens, but each stands for %d; give another size with --trace-map block=N", len(ids), e.prompt, r.blockTokens/size))
 	}
-	return blocks, nil
+	return blocks
 }

@@ -88,7 +88,6 @@ func TestWhatIsNotUsedOrNotStatedGetsAWarning(t *testing.T) {
 		{"timestamp" + lengths + "0,1,1\n500,2,2\n", "0s:1+1 8m20s:2+2", "--trace-map unit=ms"},
 		{"start_time" + lengths + "5,1,1\n", "0s:1+1", `"start_time" is not used; to use it, give --trace-map time=`},
 		{"id,elapsed" + lengths + "0,5,1,1\n", "0s:1+1", `"elapsed" is not used; to use it, give --trace-map time=`},
-		{"id" + lengths + "a,1,10\nb,1,1", "0s:1+10 0s:1+1", "is its output_tokens cut?"},
 		{"id" + lengths + "a,1,1\nmedian,1,1\n", "0s:1+1", "left out line 3"},
 		{"timestampp" + lengths + "5,1,1\n", "0s:1+1", `"timestampp" is not used`},
 		{"input_length" + lengths + "5,1,1\n", "0s:1+1", `"input_length" is not used`},
@@ -219,13 +218,13 @@ func TestBadTraces(t *testing.T) {
 		header + "1,2,3\n2,two,3\n": `line 3: prompt_tokens: "two"`,
 		header + "1,-2,3\n":         "line 2: prompt_tokens: -2 is not a whole number from 0",
 		header + "1,2\n":            `line 2: the row "1,2" has 2`,
-		header + "1/2/24 10:00,2,3": `line 2: timestamp "1/2/24 10:00"`,
+		header + "1/2/24 10:00,2,3": `line 2: timestamp: "1/2/24 10:00"`,
 		header + "1,2,3\n2023-01-01 00:00:00,2,3\n":                     "line 3: timestamp",
 		`{"input_length": 5}`:                                           `line 1: none of ["input_length"] is output_tokens`,
 		header + "0,1,1\n1e18,1,1\n":                                    "limit of 5 years",
 		header + "0,1,1\n,1,1\n":                                        "line 3: only some rows have a time",
 		header + "0,1.000,1\n":                                          "--number-format",
-		`{"input_length": 64, "output_length": 1, "hash_ids": [1,2,3]}`: "3 hash_ids for 64 tokens",
+		`{"input_length": 64, "output_length": 1, "hash_ids": [1,2,3]}`: "hash_ids: 3 for 64 tokens",
 	} {
 		if _, err := load.New(t.Context(), load.Options{Trace: traceFile(t, text)}, load.Setup{}); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want %q", text, err, want)

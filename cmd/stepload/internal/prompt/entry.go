@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -29,84 +28,52 @@ type entry struct {
 // An exchange is what a user says, and the reply if the file has one.
 type exchange struct{ text, reply string }
 
-// The names that a prompt's parts go by, in JSON objects and CSV headers.
-var (
-	textKeys   = strings.Fields(table.Bare + " text text_input inputs question conversations conversation messages turns instruction")
-	outputKeys = strings.Fields("output_tokens max_tokens output_len output_length max_completion_tokens max_new_tokens max_output_tokens")
-	// Beside an instruction, as in Alpaca and Dolly.
-	inputKeys = []string{"input", "context"}
-	replyKeys = []string{"output", "response"}
-	// Objects whose keys count as the entry's own, as in OpenAI's batches and TGI's requests.
-	wrapperKeys = []string{"body", "parameters", "sampling_params"}
-
-	likeText   = regexp.MustCompile(`^(system(prompt|message)?|tools|history|images?)$`)
-	likeOutput = regexp.MustCompile(`^(max|num|n|expected)?(out(put)?|completion|new|gen(erated)?|decode|response)(len(gth)?|tok(en)?s?)|^max(len|tok)|^(osl|n(um)?predict)$`)
-)
+// columns has the names that a prompt's parts go by, in JSON objects and CSV headers.
+var columns = table.Columns[entry]{
+	{Name: table.Bare, Also: "text text_input inputs question conversations conversation messages turns instruction",
+		Like: `^(system(prompt|message)?|tools|history|images?)$`, Rivals: true},
+	{Name: "output_tokens", Also: "max_tokens output_len output_length max_completion_tokens max_new_tokens max_output_tokens",
+		Like:   `^(max|num|n|expected)?(out(put)?|completion|new|gen(erated)?|decode|response)(len(gth)?|tok(en)?s?)|^max(len|tok)|^(osl|n(um)?predict)$`,
+		Rivals: true},
+}
 
 // A fieldReader reads the prompts of a table or of JSON.
 type fieldReader struct {
-	table.Entries
+	*table.Reader
 	turns bool // conversations are to be played turn by turn
-	warn  func(format string, args ...any)
-
-	keys                       []string // of the last entry
-	text, output, input, reply int      // where it has those
 }
+
+func (f *fieldReader) Next() error { return f.NextData() }
 
 func (f *fieldReader) entry() (e entry, err error) {
-	fields, err := f.Entry()
-	fields = fields.Unwrap(wrapperKeys...)
-	if err == nil && (f.keys == nil || !slices.Equal(fields.Keys, f.keys)) {
-		err = f.findKeys(fields)
-	}
-	switch {
+	row := f.Row().Unwrap("body", "parameters", "sampling_params") // as in OpenAI's batches and TGI's requests
+	err = columns.Check(row)
+	text, output := columns.Cell(row, table.Bare), columns.Cell(row, "output_tokens")
+	switch key := table.Fold(text.Key()); {
 	case err != nil:
-	case fields.IsList(f.text) || isConversation(fields.Keys[f.text]):
-		e, err = f.conversation(fields)
-	case fields.IsObject(f.text):
-		err = fmt.Errorf("%q must be a string", fields.Keys[f.text])
+		return e, err
+	case key == "":
+		return e, fmt.Errorf(`no prompt among the keys %.300q; name it "prompt"`, row.Keys)
+	case text.IsList() || slices.Contains([]string{"conversations", "conversation", "messages", "turns"}, key):
+		e = f.conversation(text)
+	case text.IsObject():
+		text.Fail(errors.New("it must be a string"))
+	case key == "instruction": // as in Alpaca and Dolly
+		e.text, e.reply = strings.Join(lo.Compact([]string{text.Text(), row.Cell("input", "context").Text()}), "\n\n"), row.Cell("output", "response").Text()
 	default:
-		e.exchange = exchange{fields.Text(f.text), fields.Text(f.reply)}
-		input := fields.Text(f.input)
-		if input != "" {
-			e.text += "\n\n" + input
-		}
-		err = document.CheckText([]byte(strings.ReplaceAll(e.text, "\x00", ""))) // JSON may spell out a NUL
+		e.text = text.Text()
 	}
-	if err == nil && fields.Has(f.output) {
-		e.outputTokens, err = fields.Count(f.output, 1, maxOutput)
-	}
-	return e, err
-}
-
-func isConversation(key string) bool {
-	return slices.Contains([]string{"conversations", "conversation", "messages", "turns"}, table.Fold(key))
-}
-
-func (f *fieldReader) findKeys(fields table.Entry) (err error) {
-	find := func(names []string) int {
-		i, twice := fields.Find(names...)
-		err = cmp.Or(err, twice)
-		return i
-	}
-	f.keys, f.text, f.output, f.input, f.reply = fields.Keys, find(textKeys), find(outputKeys), -1, -1
-	if f.text < 0 {
-		return cmp.Or(err, fmt.Errorf(`no prompt among the keys %.300q; name it "prompt"`, fields.Keys))
-	}
-	if table.Fold(fields.Keys[f.text]) == "instruction" {
-		f.input, f.reply = find(inputKeys), find(replyKeys)
-	}
-	for _, i := range fields.Like(textKeys, likeText) {
-		if i != f.text && i != f.input {
-			f.warn("%.40q is not sent; the prompt is %q", fields.Keys[i], fields.Keys[f.text])
+	for key, name := range columns.Unused(row) {
+		if name != table.Bare {
+			row.Warnf("%.40q is not used; an output's length is the first of %s", key, strings.Join(columns[1:].Names(), ", "))
+		} else if table.Fold(text.Key()) != "instruction" || table.Fold(key) != "input" {
+			row.Warnf("%.40q is not sent; the prompt is %q", key, text.Key())
 		}
 	}
-	for _, i := range fields.Like(outputKeys, likeOutput) {
-		if i != f.output && i != f.reply {
-			f.warn("%.40q is not used; an output's length is the first of %s", fields.Keys[i], strings.Join(outputKeys, ", "))
-		}
+	if output.Has() {
+		e.outputTokens = output.Int(1, maxOutput)
 	}
-	return err
+	return e, cmp.Or(row.Err(), document.CheckText([]byte(strings.ReplaceAll(e.text, "\x00", "")))) // JSON may spell out a NUL
 }
 
 // A message is one of a conversation, in OpenAI's words, in ShareGPT's, or as a user's bare text.
@@ -148,22 +115,18 @@ func (m *message) UnmarshalJSON(data []byte) error {
 	return err
 }
 
-func (f *fieldReader) conversation(fields table.Entry) (entry, error) {
+func (f *fieldReader) conversation(list table.Cell) (e entry) {
 	var all []message
-	if !fields.Has(f.text) {
-		return entry{}, nil
-	}
-	err := fields.Decode(f.text, &all, "a list of texts, or of messages with a role and a content")
-	if err != nil || len(all) == 0 {
-		return entry{}, err
+	if list.Has() {
+		list.Decode(&all, "a list of texts, or of messages with a role and a content")
 	}
 	if slices.ContainsFunc(all, func(m message) bool { return m.otherParts }) {
-		f.warn("parts that are not text, such as images, reach only a chat backend, and are not counted in a prompt's length")
+		list.Row().Warnf("parts that are not text, such as images, reach only a chat backend, and are not counted in a prompt's length")
 	}
-	var e entry
-	switch key := table.Fold(fields.Keys[f.text]); {
+	switch key := table.Fold(list.Key()); {
+	case len(all) == 0:
 	case lo.SomeBy(all, func(m message) bool { return m.bare != all[0].bare }):
-		return e, fmt.Errorf("%q mixes texts and messages", fields.Keys[f.text])
+		list.Fail(errors.New("it mixes texts and messages"))
 	case all[0].bare:
 		e.text = all[0].text
 		e.later = lo.Map(all[1:], func(m message, _ int) exchange { return exchange{text: m.text} })
@@ -175,7 +138,7 @@ func (f *fieldReader) conversation(fields table.Entry) (entry, error) {
 	if !f.turns {
 		e.later = nil
 	}
-	return e, nil
+	return e
 }
 
 // fromShareGPT takes the messages in pairs, whoever they are from, as vllm bench does. A

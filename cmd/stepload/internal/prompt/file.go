@@ -37,18 +37,18 @@ const (
 )
 
 // newReader tells the file's format.
-func (o Options) newReader(file *table.File, w load.Options, warn func(string, ...any)) (_ reader, _ format, err error) {
-	fields := &fieldReader{turns: !w.Turns.IsZero(), warn: warn}
+func (o Options) newReader(file *table.File, w load.Options, warn func(string)) (_ reader, _ format, err error) {
+	fields, options := &fieldReader{turns: !w.Turns.IsZero()}, table.Options{Header: columns[:1].Names(), NumberFormat: w.NumberFormat, Warn: warn}
 	switch {
 	case o.Separator != "":
 		return newTextReader(file, o.Separator), textFile, nil
 	case file.Extension == ".csv" || file.Extension == ".tsv":
-		fields.Entries, err = file.Table(textKeys, w.NumberFormat, warn)
+		fields.Reader, err = table.NewCSV(file, options)
 		return fields, fieldFile, err
 	case !file.NamedJSON() && !looksLikeJSON(file.Head):
 		return newTextReader(file, ""), textFile, nil
 	}
-	fields.Entries = file.JSON(table.MaxEntry)
+	fields.Reader = table.NewJSON(file, options)
 	if conversationKey.Match(file.Head) {
 		return fields, shareGPTFile, nil
 	}
@@ -95,7 +95,7 @@ type textReader struct {
 
 func newTextReader(r io.Reader, separator string) *textReader {
 	t := &textReader{scanner: bufio.NewScanner(r), separator: []byte(separator)}
-	t.scanner.Buffer(make([]byte, 64<<10), table.MaxEntry)
+	t.scanner.Buffer(make([]byte, 64<<10), table.MaxRow)
 	t.scanner.Split(t.split)
 	return t
 }
@@ -125,7 +125,7 @@ func (t *textReader) Next() error {
 		more := t.scanner.Scan()
 		switch {
 		case errors.Is(t.scanner.Err(), bufio.ErrTooLong):
-			return table.LongEntryError(table.MaxEntry)
+			return table.LongRowError(table.MaxRow)
 		case !more, t.scanner.Err() != nil:
 			return cmp.Or(t.scanner.Err(), io.EOF)
 		case len(t.scanner.Bytes()) > 0:

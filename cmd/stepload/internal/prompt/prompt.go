@@ -116,15 +116,7 @@ func (o Options) sample(ctx context.Context, s *sampler, setup Setup) ([]drawn, 
 		return nil, err
 	}
 	defer f.Close()
-	var warned []string
-	file, kind, err := o.newReader(f, setup.Workload, func(format string, args ...any) {
-		const most = 16
-		warning := fmt.Sprintf(format, args...)
-		if len(warned) < most && !slices.Contains(warned, warning) {
-			warned = append(warned, warning)
-			setup.Warn("%s: %s", o.Prompts, warning)
-		}
-	})
+	file, kind, err := o.newReader(f, setup.Workload, func(warning string) { setup.Warn("%s: %s", o.Prompts, warning) })
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", o.Prompts, err)
 	}

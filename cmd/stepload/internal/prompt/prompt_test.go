@@ -131,7 +131,7 @@ func TestAFaultIsNamedWithItsLine(t *testing.T) {
 		{"p.json", "[\"one\",\n\"two\",\n", "cut short"},
 		{"p.jsonl", "{'prompt': 'one'}\n", "p.jsonl:1: not valid JSON"},
 		{"p.jsonl", `{"query": "one", "id": 1}`, `no prompt among the keys ["query" "id"]`},
-		{"p.jsonl", `{"prompt": [1, 2]}`, `"prompt" must be a list of texts`},
+		{"p.jsonl", `{"prompt": [1, 2]}`, `prompt: it must be a list of texts`},
 		{"p.txt.gz", zipped(strings.Repeat("a", 17<<20)), "limit of 16 MiB"},
 		{"p.jsonl", `"` + strings.Repeat("a", 70<<20), "limit of 16 MiB"},
 		{"p.jsonl", `{"prompt": "a", "max_tokens": "many"}`, `max_tokens: "many" is not a number`},
