@@ -128,6 +128,7 @@ func settingColumns() table.Columns[run] {
 	return append(all, setting("config", "model"), setting("decode_tp", "tp"), setting("decode_dp", "dp"), setting("decode_replicas", "replicas"),
 		column{Name: "ep", Like: `^e(xpert)?p(arallel(ism)?)?size$|^enableexpertparallel$`, Read: expertParallel},
 		column{Name: "decode_ep", Read: expertParallel},
+		column{Name: "prefill_ep"}, // a prefill replica spreads its experts as the others do
 		column{Name: "logged_kv_tokens", Read: func(r *run, c table.Cell) { r.loggedKVTokens = count(c) }})
 }
 
