@@ -11,7 +11,7 @@ import (
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
-	"stepcheck/projector/target"
+	"stepcheck/projector/scenario"
 	"stepcheck/report"
 	"stepcheck/report/compare"
 )
@@ -29,7 +29,7 @@ type compareCmd struct {
 
 // sideFlags are the flags that B may have for itself.
 type sideFlags struct {
-	With target.Target `placeholder:"KEY=VALUE,..." help:"Any of B's deployment flags, as in tp=2,dp=4."`
+	With scenario.Target `placeholder:"KEY=VALUE,..." help:"Any of B's deployment flags, as in tp=2,dp=4."`
 
 	Model          string `placeholder:"NAME|PATH" help:"B's --model."`
 	Device         string `placeholder:"NAME|PATH" help:"B's --device."`
@@ -60,7 +60,7 @@ func (c *compareCmd) Run(ctx context.Context, env *cli.Env) error {
 		return errors.New("only one of the logs can be standard input")
 	}
 	with := c.B.With
-	if !with.OnlyDeployment() || len(with.Extra) > 0 || with.Price.Known {
+	if !with.KeepsBatches(model.Spec{}) || len(with.Extra) > 0 || with.Price > 0 {
 		return fmt.Errorf("--b-with %s: only the flags of the group Deployment describe a logged run", with.Text)
 	}
 	var comparison *compare.Comparison

@@ -14,7 +14,6 @@ import (
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/stepcheck/internal/study"
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/projector/load"
@@ -24,17 +23,16 @@ import (
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/plan"
 	"stepcheck/projector/scenario"
-	"stepcheck/projector/target"
 	"stepcheck/report"
 	"stepcheck/report/plans"
 )
 
 type planCmd struct {
-	Log        string            `arg:"" optional:"" help:"A step log, or - for standard input. It calibrates the model, and gives the requests unless flags do."`
-	On         []target.List     `group:"Question" sep:"none" placeholder:"DEVICE[,price=P][,KEY=VALUE]" help:"Hardware to plan on, with the price of one device for an hour. A setting that it states is not searched. Repeatable (default: --device, or the log's)."`
-	GPUs       int               `group:"Question" name:"gpus" placeholder:"N" help:"Find the most traffic for this many GPUs. Or give --rate, to find the cheapest plan that carries it."`
-	Objective  record.Objectives `group:"Question" required:"" placeholder:"LIMITS" help:"The SLO: limits on TTFT, TPOT and E2EL, such as ttft=1s,tpot=25ms."`
-	Attainment float64           `group:"Question" placeholder:"PCT" help:"The share of requests that must meet the SLO (default: 90)."`
+	Log        string                `arg:"" optional:"" help:"A step log, or - for standard input. It calibrates the model, and gives the requests unless flags do."`
+	On         []scenario.TargetList `group:"Question" sep:"none" placeholder:"DEVICE[,price=P][,KEY=VALUE]" help:"Hardware to plan on, with the price of one device for an hour. A setting that it states is not searched. Repeatable (default: --device, or the log's)."`
+	GPUs       int                   `group:"Question" name:"gpus" placeholder:"N" help:"Find the most traffic for this many GPUs. Or give --rate, to find the cheapest plan that carries it."`
+	Objective  record.Objectives     `group:"Question" required:"" placeholder:"LIMITS" help:"The SLO: limits on TTFT, TPOT and E2EL, such as ttft=1s,tpot=25ms."`
+	Attainment float64               `group:"Question" placeholder:"PCT" help:"The share of requests that must meet the SLO (default: 90)."`
 
 	Output   outputFlags  `embed:"" set:"folder=stepcheck-plan"`
 	Workload load.Options `embed:""`
@@ -103,7 +101,7 @@ func (c *planCmd) check() error {
 		return errors.New("--max-num-batched-tokens must be above 0")
 	case c.Workload.RampTo > 0 || c.Workload.Speed > 0 || c.Workload.Concurrency > 0 || c.Workload.Arrival == "burst":
 		return errors.New("plan finds the rate of open arrivals, so leave out --concurrency, --ramp-to, --speed and --arrival burst")
-	case slices.ContainsFunc(target.All(c.On), func(t target.Target) bool { return t.Load > 0 }):
+	case slices.ContainsFunc(scenario.AllTargets(c.On), func(t scenario.Target) bool { return t.Load > 0 }):
 		return errors.New("plan finds the load, so leave load= out of --on")
 	}
 	return cmp.Or(c.figures().Check(), c.settings().Check())
@@ -120,21 +118,19 @@ func (c *planCmd) settings() model.Spec {
 func (c *planCmd) search(ctx context.Context, env *cli.Env) (*plan.Answer, error) {
 	defer env.Status("")
 	q := plan.Question{
-		On: target.All(c.On), Budgets: c.Budgets, GPUs: c.GPUs, Rate: c.Workload.Rate, Front: !c.Output.NoFiles,
+		On: scenario.AllTargets(c.On), Budgets: c.Budgets, GPUs: c.GPUs, Rate: c.Workload.Rate, Front: !c.Output.NoFiles,
 		Job:      scenario.Job{Workload: c.Workload, Figures: c.figures()},
 		Progress: func(layouts int) { env.Status(fmt.Sprintf("simulating layout %d", layouts)) },
 	}
 	q.Job.Workload.Rate = 0
 	if len(q.On) == 0 {
-		q.On = []target.Target{{}}
+		q.On = []scenario.Target{{}}
 	}
 	if c.Log != "" {
 		return c.searchFromLog(ctx, env, q)
 	}
 	q.Given = c.settings()
-	q.Open = func(t target.Target, warn perfmodel.Warn) (*scenario.OpenServer, error) {
-		return scenario.Open(c.PerfModel, t, model.Spec{Model: c.Spec.Model}, model.Spec{}, warn)
-	}
+	q.Open = scenario.NewSource(model.Spec{Model: c.Spec.Model}, c.PerfModel).Open
 	return q.Answer(ctx)
 }
 
@@ -145,12 +141,12 @@ func (c *planCmd) searchFromLog(ctx context.Context, env *cli.Env, q plan.Questi
 		return nil, err
 	}
 	defer log.Close()
-	source, notes, err := c.readSource(log, &q.Job)
+	source, notes, err := c.readSource(ctx, log, &q.Job)
 	if err != nil {
 		return nil, err
 	}
-	q.Source, q.Given, q.Open = source.Settings, plan.Kept(source.Settings), source.Open
-	source.Settings = source.Settings.Only(model.DeploymentGroup, model.SchedulerGroup) // plans choose their own replicas
+	q.Source, q.Given, q.Open = source.Spec, plan.Kept(source.Spec), source.Open
+	source.ForgetLayout()
 	notes = slices.Concat(notes, unselected("", log))
 	if q.Given.Eager.Value {
 		notes = append(notes, "The log's server ran without CUDA graphs, and so do the plans, unless --on says eager=false.")
@@ -170,19 +166,22 @@ func (c *planCmd) searchFromLog(ctx context.Context, env *cli.Env, q plan.Questi
 }
 
 // readSource also gives the job the log's requests, unless flags describe others.
-func (c *planCmd) readSource(log *input.Log, job *scenario.Job) (_ *study.Source, notes []string, _ error) {
+func (c *planCmd) readSource(ctx context.Context, log *input.Log, job *scenario.Job) (_ *scenario.Source, notes []string, _ error) {
+	source, err := scenario.OpenSource(log, c.settings(), c.PerfModel)
+	if err != nil {
+		return nil, nil, err
+	}
 	w := job.Workload
 	if w.Trace != "" || w.PrefixTokens > 0 || !w.PromptTokens.IsZero() || !w.Turns.IsZero() {
-		source, err := study.ReadSteps(log, c.settings(), c.PerfModel)
-		return source, lo.FromPtr(source).Caveats, err
+		return source, nil, source.ReadSteps()
 	}
-	source, err := study.ReadSource(log, c.settings(), c.PerfModel, nil)
+	err = source.ReadRequests(ctx, metrics.Options{})
 	if errors.Is(err, requests.ErrNoIDs) {
 		return nil, nil, fmt.Errorf("%w\nWith --trace or --prompt-tokens, the log only calibrates the model", err)
 	} else if err != nil {
 		return nil, nil, err
 	}
-	notes = append(source.Caveats, fmt.Sprintf("The log gives the lengths and cached prefixes of %s, which are repeated. "+
+	notes = append(notes, fmt.Sprintf("The log gives the lengths and cached prefixes of %s, which are repeated. "+
 		"Their times are drawn anew; --arrival trace speeds up the log's own.", human.Plural(len(source.Traffic.Requests), "request")))
 	if w.Traced() {
 		*job, notes = source.Job(job.Figures), source.Notes

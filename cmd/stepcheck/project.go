@@ -1,27 +1,20 @@
 package main
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"math"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/suite"
-	"stepcheck/cmd/stepcheck/internal/study"
-	"stepcheck/model"
-	"stepcheck/model/sample"
-	"stepcheck/projector"
-	"stepcheck/projector/target"
-	"stepcheck/report/project"
+	"stepcheck/projector/scenario"
+	"stepcheck/report"
+	"stepcheck/report/targets"
 )
 
 type projectCmd struct {
-	Log   string        `arg:"" help:"A log, or - for standard input."`
-	To    []target.List `required:"" sep:"none" placeholder:"DEVICE[,KEY=VALUE]" help:"A device or settings to try, as in h200,tp=2. Repeatable."`
-	Price *float64      `placeholder:"PRICE" help:"The hourly price of one device of the log's own deployment."`
+	Log   string                `arg:"" help:"A log, or - for standard input."`
+	To    []scenario.TargetList `required:"" sep:"none" placeholder:"DEVICE[,KEY=VALUE]" help:"A device or settings to try, as in h200,tp=2. Repeatable."`
+	Price scenario.Price        `placeholder:"PRICE" help:"The hourly price of one device of the log's own deployment."`
 
 	Output outputFlags `embed:"" set:"folder=stepcheck-projection"`
 	suite.Flags
@@ -40,13 +33,13 @@ Examples:
 }
 
 func (c *projectCmd) Run(ctx context.Context, env *cli.Env) error {
-	if c.Price != nil && (!(*c.Price > 0) || math.IsInf(*c.Price, 0)) {
-		return errors.New("--price is that of one device for an hour, such as 2.50")
-	}
-	var projection *project.Projection
-	err := c.Output.deliver(env, func() (_ result, err error) {
+	var projection *scenario.Projection
+	err := c.Output.publish(env, func() (_ *report.Document, err error) {
 		projection, err = c.project(ctx, env)
-		return projection, err
+		if err != nil {
+			return nil, err
+		}
+		return targets.Projection(projection, c.To), nil
 	})
 	if err == nil && projection.Failed > 0 {
 		err = fmt.Errorf("%d of the steps could not be projected; they are left out of the speed-ups", projection.Failed)
@@ -54,7 +47,7 @@ func (c *projectCmd) Run(ctx context.Context, env *cli.Env) error {
 	return err
 }
 
-func (c *projectCmd) project(ctx context.Context, env *cli.Env) (*project.Projection, error) {
+func (c *projectCmd) project(ctx context.Context, env *cli.Env) (*scenario.Projection, error) {
 	runs, err := suite.FromLogs([]string{c.Log}, false, c.Flags)
 	if err != nil {
 		return nil, err
@@ -64,44 +57,15 @@ func (c *projectCmd) project(ctx context.Context, env *cli.Env) (*project.Projec
 		return nil, err
 	}
 	defer log.Close()
-	spec, err := runs[0].Spec(log)
+	source, err := scenario.OpenSource(log, runs[0].Deploy, c.PerfModel)
 	if err != nil {
 		return nil, err
 	}
-	s, err := study.Open(log, spec, c.PerfModel, target.All(c.To))
+	source.Price = c.Price
+	p, err := source.Project(ctx, scenario.AllTargets(c.To), c.Sample)
 	if err != nil {
 		return nil, err
 	}
-	projection, err := c.run(ctx, env, s, log)
-	return projection, cmp.Or(err, s.Close())
-}
-
-func (c *projectCmd) run(ctx context.Context, env *cli.Env, s *study.Study, log *input.Log) (p *project.Projection, err error) {
-	if c.Price != nil {
-		s.SetPrice(*c.Price)
-	}
-	if c.Sample > 0 {
-		s.Options.Sample, err = projector.NewSample(ctx, log, c.Sample, sample.Shares{})
-		if err != nil {
-			return nil, err
-		}
-		if err := log.Rewind(); err != nil {
-			return nil, err
-		}
-	}
-	failures := env.Warnings(c.Input.Strict)
-	defer failures.Flush()
-	s.Failed = func(at model.Position, err error) error {
-		return failures.Add(model.Warning{Position: at, Kind: "projection failed", Message: err.Error()})
-	}
-	p, err = s.Run(ctx, log)
-	if err != nil {
-		return nil, err
-	}
-	for _, g := range target.Grids(c.To) {
-		p.Grids = append(p.Grids, project.Grid{First: g.First, RowKey: g.Rows.Key, Rows: g.Rows.Values, ColumnKey: g.Columns.Key, Columns: g.Columns.Values})
-	}
-	p.Projector, p.Simulated = s.Projector, p.Simulated || s.Simulated
-	p.Notes = append(append(p.Notes, s.Notes...), unselected("", log)...)
+	p.Notes = append(p.Notes, unselected("", log)...)
 	return p, nil
 }

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"stepcheck/model"
-	"stepcheck/report/project"
+	"stepcheck/projector/scenario"
 	"stepcheck/testdata/need"
 )
 
@@ -17,7 +17,7 @@ func TestProjectAgainstMeasuredSpeedups(t *testing.T) {
 	t.Parallel()
 	measured := map[int]float64{1: 153.34, 2: 92.16, 4: 60.06}
 	for tp := range measured {
-		p := resultOf[project.Projection](t, 0, "project", need.Shared(t, fmt.Sprintf("data/steps/b300-dense/tp%d.csv", tp)),
+		p := resultOf[scenario.Projection](t, 0, "project", need.Shared(t, fmt.Sprintf("data/steps/b300-dense/tp%d.csv", tp)),
 			"--where", "segment=real", "-m", "qwen3-32b", "-d", "b300", "-g", fmt.Sprint(tp),
 			"--to", "b300,tp=1", "--to", "b300,tp=2", "--to", "b300,tp=4", "--to", "l4,tp=1")
 		for _, o := range p.Targets[:3] {
@@ -43,12 +43,12 @@ func TestProjectAgainstMeasuredSpeedups(t *testing.T) {
 func TestProjectTreatsBothSidesAlike(t *testing.T) {
 	t.Parallel()
 	run := []string{need.Shared(t, "data/steps/h100/chunk-1024.log.gz"), "-m", "qwen2.5-32b", "-w", "fp8", "--kv-bits", "fp8", "--scheduling", "sync"}
-	there := resultOf[project.Projection](t, 0, append([]string{"project", "-d", "h100-sxm", "--to", "b200"}, run...)...)
+	there := resultOf[scenario.Projection](t, 0, append([]string{"project", "-d", "h100-sxm", "--to", "b200"}, run...)...)
 	fit := filepath.Join(t.TempDir(), "fit.json")
 	if out, err := exec.Command("stepcheck", append([]string{"calibrate", "-d", "h100-sxm", "--out", fit}, run...)...).CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}
-	back := resultOf[project.Projection](t, 0, append([]string{"project", "-d", "b200", "--to", "h100-sxm", "--calibration", fit}, run...)...)
+	back := resultOf[scenario.Projection](t, 0, append([]string{"project", "-d", "b200", "--to", "h100-sxm", "--calibration", fit}, run...)...)
 	if product := there.Targets[0].Speedup * back.Targets[0].Speedup; math.Abs(product-1) > 1e-6 {
 		t.Errorf("there and back is a speed-up of %g", product)
 	}

@@ -9,7 +9,6 @@ import (
 	"stepcheck/model"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
-	"stepcheck/projector/target"
 	"stepcheck/report/describe"
 )
 
@@ -69,11 +68,11 @@ func printForward(env *cli.Env, spec model.Spec, warnings []model.Warning) error
 	if spec.SpeculativeTokens.Value > 0 {
 		spec.Acceptance = 1 // which a simulator needs, and one step does not
 	}
-	server, err := scenario.Open(perfmodel.Flags{}, target.Target{}, spec, spec, warn)
+	server, err := scenario.Open(perfmodel.Flags{}, spec, warn)
 	if err != nil {
 		return err
 	}
 	defer server.Close()
-	_, err = fmt.Fprintln(env.Stdout, describe.Forward(spec, server.Server))
+	_, err = fmt.Fprintln(env.Stdout, describe.Forward(spec, *server))
 	return err
 }

@@ -3,27 +3,24 @@ package main
 import (
 	"context"
 	"errors"
-	"math"
 	"runtime/debug"
 	"slices"
-	"time"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
-	"stepcheck/cmd/stepcheck/internal/study"
-	"stepcheck/cmd/stepcheck/internal/whatif"
 	"stepcheck/model"
 	"stepcheck/projector/load/metrics"
-	"stepcheck/projector/load/record"
 	"stepcheck/projector/perfmodel"
-	"stepcheck/projector/target"
+	"stepcheck/projector/scenario"
+	"stepcheck/report"
+	"stepcheck/report/targets"
 )
 
 type whatifCmd struct {
-	Logs  []string      `arg:"" name:"log" help:"A log with request ids, or - for standard input."`
-	To    []target.List `required:"" sep:"none" placeholder:"[DEVICE][,KEY=VALUE]" help:"A device or settings to try, as in h200,tp=2. Repeatable."`
-	Price float64       `placeholder:"PRICE" help:"The hourly price of one device of the log's own deployment."`
-	Join  bool          `help:"Read several logs as the parts of one run."`
+	Logs  []string              `arg:"" name:"log" help:"A log with request ids, or - for standard input."`
+	To    []scenario.TargetList `required:"" sep:"none" placeholder:"[DEVICE][,KEY=VALUE]" help:"A device or settings to try, as in h200,tp=2. Repeatable."`
+	Price scenario.Price        `placeholder:"PRICE" help:"The hourly price of one device of the log's own deployment."`
+	Join  bool                  `help:"Read several logs as the parts of one run."`
 
 	Figures   metrics.Options `embed:""`
 	Output    outputFlags     `embed:"" set:"folder=stepcheck-whatif"`
@@ -44,11 +41,8 @@ Examples:
 }
 
 func (c *whatifCmd) Run(ctx context.Context, env *cli.Env) error {
-	switch {
-	case len(c.Logs) > 1 && !c.Join:
+	if len(c.Logs) > 1 && !c.Join {
 		return errors.New("whatif takes one run; --join reads several logs as its parts")
-	case !(c.Price >= 0) || math.IsInf(c.Price, 0):
-		return errors.New("--price is that of one device for an hour, such as 2.50")
 	}
 	err := c.Figures.Check()
 	if err != nil {
@@ -58,36 +52,41 @@ func (c *whatifCmd) Run(ctx context.Context, env *cli.Env) error {
 		c.Figures.Percentiles = append(c.Figures.Percentiles, 99)
 	}
 	defer debug.SetGCPercent(debug.SetGCPercent(200)) // a simulated run leaves much garbage
-	var answer *whatif.Answer
-	err = c.Output.deliver(env, func() (_ result, err error) {
-		answer, err = c.answer(ctx, env)
-		return answer, err
+	var w *targets.WhatIf
+	err = c.Output.publish(env, func() (_ *report.Document, err error) {
+		w, err = c.answer(ctx, env)
+		if err != nil {
+			return nil, err
+		}
+		return w.Document(), nil
 	})
-	if err == nil && c.Figures.Attainment > 0 && !answer.AnyMeets(c.Figures.Attainment) {
+	meets := func(a *scenario.Answer) bool { return a.Figure("attainment_pct") >= c.Figures.Attainment }
+	if err == nil && c.Figures.Attainment > 0 && !slices.ContainsFunc(w.Targets, meets) {
 		return cli.Failedf("on no target do %g%% of the requests meet the SLO", c.Figures.Attainment)
 	}
 	return err
 }
 
-func (c *whatifCmd) answer(ctx context.Context, env *cli.Env) (*whatif.Answer, error) {
+func (c *whatifCmd) answer(ctx context.Context, env *cli.Env) (*targets.WhatIf, error) {
 	log, err := c.Input.For(c.Settings).Open(ctx, env, c.Logs...)
 	if err != nil {
 		return nil, err
 	}
 	defer log.Close()
-	run := log.Run()
-	measured := metrics.New(record.Header{Start: time.Unix(0, 0).UTC(), Backend: "log", Model: run.Spec.Model, Simulated: run.Simulated}, c.Figures)
-	source, err := study.ReadSource(log, c.Settings, c.PerfModel, measured)
+	source, err := scenario.OpenSource(log, c.Settings, c.PerfModel)
 	if err != nil {
 		return nil, err
 	}
-	measured.End(record.End{})
-	answer, err := whatif.Question{
-		Log: run.Name, Source: source, Measured: measured.Summary(), Targets: c.To, Figures: c.Figures, Price: c.Price, Warn: log.Warn,
-	}.Answer(ctx)
+	source.Price = c.Price
+	err = source.ReadRequests(ctx, c.Figures)
 	if err != nil {
 		return nil, err
 	}
-	answer.Notes = append(answer.Notes, unselected("", log)...)
-	return answer, nil
+	answers, err := source.ServeAll(ctx, scenario.AllTargets(c.To), source.Job(c.Figures))
+	if err != nil {
+		return nil, err
+	}
+	w := targets.NewWhatIf(log.Run().Name, source, c.To, answers, c.Figures.Objective)
+	w.Notes = append(w.Notes, unselected("", log)...)
+	return w, nil
 }

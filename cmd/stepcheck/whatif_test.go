@@ -14,7 +14,6 @@ import (
 	"stepcheck/projector/load"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
-	"stepcheck/projector/target"
 	"stepcheck/testdata/need"
 )
 
@@ -64,7 +63,7 @@ func TestWhatifForetellsMeasuredBudgets(t *testing.T) {
 // that ignored the peers would take those for outliers, and serve the run 40% too fast.
 func TestWhatifRepeatsASimulatedRunOfEnginesInLockstep(t *testing.T) {
 	spec := model.Spec{Model: "qwen3-30b-a3b", Device: "h200", DP: 4}
-	server, err := scenario.Open(perfmodel.Flags{}, target.Target{}, spec, spec, func(model.Warning) error { return nil })
+	server, err := scenario.Open(perfmodel.Flags{}, spec, func(model.Warning) error { return nil })
 	mustWork(t, err)
 	defer server.Close()
 	var log bytes.Buffer
@@ -73,7 +72,7 @@ func TestWhatifRepeatsASimulatedRunOfEnginesInLockstep(t *testing.T) {
 	job := scenario.Job{Workload: load.Options{Requests: 150, Rate: 15}}
 	job.Steps = func(_ int, step *model.Step) error { return writer.Write(step) }
 	mustWork(t, job.Workload.PromptTokens.UnmarshalText([]byte("200-9000")))
-	_, err = scenario.Run(t.Context(), server.Server, job)
+	_, err = scenario.Run(t.Context(), *server, job)
 	mustWork(t, errors.Join(err, writer.Flush()))
 	path := filepath.Join(t.TempDir(), "steps.jsonl")
 	mustWork(t, os.WriteFile(path, log.Bytes(), 0o600))

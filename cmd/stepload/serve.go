@@ -17,7 +17,6 @@ import (
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 	"stepcheck/projector/serving"
-	"stepcheck/projector/target"
 )
 
 type serveCmd struct {
@@ -46,7 +45,7 @@ func (c *serveCmd) Run(ctx context.Context, env *cli.Env) (err error) {
 	if c.Spec.DP > 1 {
 		return errors.New("serve runs one engine, so it takes no --dp; 'stepload simulate' does")
 	}
-	m, err := scenario.Open(c.PerfModel, target.Target{}, model.Spec{}, c.Spec, env.Warnings(false).Add)
+	m, err := scenario.Open(c.PerfModel, c.Spec, env.Warnings(false).Add)
 	if err != nil {
 		return err
 	}
@@ -83,7 +82,7 @@ func (c *serveCmd) Run(ctx context.Context, env *cli.Env) (err error) {
 var simulatedLog = regexp.MustCompile(`^.*"schema":"stepcheck.steps/.*"simulated":true`)
 
 // openLog returns a log that is flushed at each step, so that it can be read as it grows.
-func (c *serveCmd) openLog(m *scenario.OpenServer) (*os.File, func(*model.Step) error, error) {
+func (c *serveCmd) openLog(m *scenario.Server) (*os.File, func(*model.Step) error, error) {
 	err := outdir.Try(nil, outdir.File{Flag: "--step-log", Path: c.StepLog, Own: simulatedLog})
 	if err != nil {
 		return nil, nil, err

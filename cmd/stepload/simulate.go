@@ -5,11 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"path/filepath"
 	"regexp"
-	"slices"
-	"strings"
 
 	"github.com/samber/lo"
 
@@ -17,19 +14,20 @@ import (
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/stepload/internal/prompt"
 	"stepcheck/cmd/stepload/internal/results"
-	"stepcheck/cmd/stepload/internal/simulation"
 	"stepcheck/model"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
-	"stepcheck/projector/target"
+	"stepcheck/report"
+	"stepcheck/report/chart"
+	"stepcheck/report/targets"
 )
 
 type simulateCmd struct {
-	To     []target.Target `group:"Targets" sep:"none" placeholder:"DEVICE[,KEY=VALUE]" help:"Hardware to try, as in 'stepcheck project': h200,tp=2,weight-bits=fp8,price=3.50. Repeatable."`
-	Price  float64         `group:"Targets" placeholder:"P" help:"The hourly price of one --device; without --device, of any target that has no price. Gives the cost per million tokens."`
-	Search *bool           `group:"Targets" negatable:"" help:"Find the highest rate that meets --objective (default: with --to or several budgets, and no rate)."`
+	To     []scenario.TargetList `group:"Targets" sep:"none" placeholder:"DEVICE[,KEY=VALUE]" help:"Hardware to try, as in 'stepcheck project': h200,tp=2,weight-bits=fp8,price=3.50. Repeatable."`
+	Price  scenario.Price        `group:"Targets" placeholder:"P" help:"The hourly price of one --device; without --device, of any target that has no price. Gives the cost per million tokens."`
+	Search *bool                 `group:"Targets" negatable:"" help:"Find the highest rate that meets --objective (default: with --to or several budgets, and no rate)."`
 
 	Spec      model.Spec      `settings:"Deployment Scheduler Cluster -max-num-batched-tokens -max-model-len"`
 	PerfModel perfmodel.Flags `embed:""`
@@ -59,9 +57,6 @@ Examples:
 }
 
 func (c *simulateCmd) Run(ctx context.Context, env *cli.Env) error {
-	if c.NoFiles {
-		c.Out = ""
-	}
 	env.WarnOfSplitBudget(c.Budgets)
 	variants := c.variants()
 	job, err := c.job(ctx, env, c.searches(len(variants)))
@@ -73,8 +68,8 @@ func (c *simulateCmd) Run(ctx context.Context, env *cli.Env) error {
 	case len(variants) > 1:
 		return c.compare(ctx, env, job, variants)
 	}
-	return c.with(env, job, variants[0], func(m scenario.Server, job scenario.Job) error {
-		summary, err := simulation.Run(ctx, env, m, job, c.Out, c.StepLogFormat)
+	return c.with(env, job, variants[0], func(s *scenario.Server, job scenario.Job) error {
+		_, summary, err := c.serve(ctx, env, s, job, c.Out)
 		if err == nil {
 			err = results.Print(env, summary, c.JSON)
 		}
@@ -87,27 +82,21 @@ func (c *simulateCmd) Run(ctx context.Context, env *cli.Env) error {
 }
 
 func (c *simulateCmd) job(ctx context.Context, env *cli.Env, searches bool) (scenario.Job, error) {
-	job := scenario.Job{Workload: c.Workload, Figures: c.Figures, Label: c.Label, Metadata: c.Metadata, Ranges: true}
-	if !(c.Price >= 0 && c.Price < math.Inf(1)) {
-		return job, errors.New("--price is that of one device for an hour, such as 2.50")
-	}
+	job := scenario.Job{Workload: c.Workload, Figures: c.Figures, Label: c.Label, Metadata: c.Metadata}
 	err := c.Figures.Check()
 	if err == nil && searches {
 		job, err = scenario.Prepare(ctx, job)
 	}
 	if err == nil {
-		job.Texts, err = simulation.ReadTexts(ctx, c.Text, job.Workload, env.Warnf)
+		job.Texts, err = readTexts(ctx, c.Text, job.Workload, env.Warnf)
 	}
 	return job, err
 }
 
 // variants returns each target with each token budget.
-func (c *simulateCmd) variants() (all []target.Target) {
-	targets, budgets := make([]target.Target, max(len(c.To), 1)), make([]int, max(len(c.Budgets), 1))
-	copy(targets, c.To)
-	copy(budgets, c.Budgets)
-	for _, t := range targets {
-		for _, budget := range budgets {
+func (c *simulateCmd) variants() (all []scenario.Target) {
+	for _, t := range lo.CoalesceSliceOrEmpty(scenario.AllTargets(c.To), []scenario.Target{{}}) {
+		for _, budget := range lo.CoalesceSliceOrEmpty(c.Budgets, []int{0}) {
 			v := t
 			v.Spec = t.Over(model.Spec{TokenBudget: budget, MaxModelLen: c.Workload.MaxModelLen})
 			all = append(all, v)
@@ -125,40 +114,45 @@ func (c *simulateCmd) searches(variants int) bool {
 	return (variants > 1 || len(c.To) > 0) && !c.Figures.Objective.IsZero() && !paced
 }
 
-// with opens a variant's server for one use, with its price, and gives the job its name.
-func (c *simulateCmd) with(env *cli.Env, job scenario.Job, v target.Target, use func(scenario.Server, scenario.Job) error) error {
-	m, err := scenario.Open(c.PerfModel, v, model.Spec{}, c.Spec, env.Warnings(false).Add)
+// with opens a variant's server for one use, and gives the job its name and load.
+func (c *simulateCmd) with(env *cli.Env, job scenario.Job, v scenario.Target, use func(*scenario.Server, scenario.Job) error) error {
+	source, warn := scenario.NewSource(c.Spec, c.PerfModel), env.Warnings(false).Add
+	source.Price = c.Price
+	s, err := source.Open(v, warn)
 	if err != nil {
 		return err
 	}
-	priced := c.Spec.Device
-	if priced == "" || model.NameOneDevice(priced, m.Spec.Device) {
-		m.Price = v.Price.Or(c.Price)
+	job, err = v.Apply(job)
+	job.Label = cmp.Or(job.Label, s.Title())
+	if err == nil && len(c.To) > 0 {
+		first := c.To[0].Targets[0]
+		err = s.WarnIfUntold(first.Over(c.Spec), first.Text+" and "+v.Text, warn)
 	}
-	if v.Load > 0 {
-		err = job.Workload.Scale(v.Load)
-	}
-	if err == nil && len(c.To) > 1 {
-		first := c.To[0].Over(c.Spec)
-		err = m.WarnIfUntold(first, c.To[0].Text+" and "+v.Text, env.Warnings(false).Add)
-	}
-	job.Label = cmp.Or(strings.TrimSpace(job.Label+" "+v.Text), m.Title())
 	if err == nil {
-		err = use(m.Server, job)
+		err = use(s, job)
 	}
-	return cmp.Or(err, m.Close())
+	return cmp.Or(err, s.Close())
 }
 
-func (c *simulateCmd) search(ctx context.Context, env *cli.Env, job scenario.Job, variants []target.Target) (err error) {
-	var dir *outdir.Dir
-	if c.Out != "" {
-		dir, err = outdir.Claim(env, c.Out, simulation.CapacityFiles()...)
-		if err != nil {
-			return err
-		}
-		defer dir.Discard()
+// claim tries the folder before the work starts.
+func (c *simulateCmd) claim(env *cli.Env, files []string) error {
+	if c.NoFiles {
+		return nil
 	}
-	all := simulation.NewCapacities(job)
+	dir, err := outdir.Claim(env, c.Out, files...)
+	if err == nil {
+		dir.Discard()
+	}
+	return err
+}
+
+func (c *simulateCmd) search(ctx context.Context, env *cli.Env, job scenario.Job, variants []scenario.Target) error {
+	files := []string{report.PageFile, "capacity.json", "capacity.csv", report.PlotFile("capacity"), report.PlotFile("capacity-cost")}
+	err := c.claim(env, files)
+	if err != nil {
+		return err
+	}
+	all := targets.NewCapacities(job)
 	for _, v := range variants {
 		found, err := c.searchOne(ctx, env, job, v)
 		if err != nil {
@@ -166,87 +160,97 @@ func (c *simulateCmd) search(ctx context.Context, env *cli.Env, job scenario.Job
 		}
 		all.Targets = append(all.Targets, found)
 	}
-	if c.JSON {
-		err = env.PrintJSON(all)
-	} else {
-		_, err = fmt.Fprint(env.Stdout, all)
-	}
-	all.Warn(env.Warnf)
-	if err == nil && dir != nil {
-		err = all.Write(dir)
+	d := capacityDocument(all)
+	err = results.Show(env, d, c.JSON)
+	if err == nil && !c.NoFiles {
+		err = results.Write(c.Out, d, files...)
 	}
 	c.sayWhere(env, err == nil)
-	if err == nil && !slices.ContainsFunc(all.Targets, func(t scenario.Capacity) bool { return t.Rate.Known }) {
+	_, met := all.Fastest()
+	if err == nil && !met {
 		return cli.Failedf("no target meets the objective at any rate")
 	}
 	return err
 }
 
-func (c *simulateCmd) searchOne(ctx context.Context, env *cli.Env, job scenario.Job, v target.Target) (found scenario.Capacity, err error) {
+func (c *simulateCmd) searchOne(ctx context.Context, env *cli.Env, job scenario.Job, v scenario.Target) (found scenario.Capacity, err error) {
 	defer env.Status("")
-	err = c.with(env, job, v, func(m scenario.Server, job scenario.Job) (err error) {
+	err = c.with(env, job, v, func(s *scenario.Server, job scenario.Job) (err error) {
 		env.Status("searching " + job.Label)
-		found, err = scenario.FindCapacity(ctx, m, job, scenario.Hint{})
-		if err == nil && found.Rate.Known {
-			found.RateRange, err = scenario.RateRange(ctx, m, job, found.Rate.Value, 1)
-		}
+		found, err = s.Capacity(ctx, job)
 		return err
 	})
-	var full *scenario.NoRoomError
-	if errors.As(err, &full) {
-		d := full.Deployment
-		return scenario.Capacity{Target: cmp.Or(v.Text, d.Device.ID), Device: d.Device.ID, TP: d.TP, TokenBudget: d.TokenBudget,
-			Fits: model.Some(false), Note: "the weights leave no room for a KV cache", Trials: []scenario.Trial{}}, nil
+	full, ok := errors.AsType[*scenario.NoRoomError](err)
+	if ok {
+		return full.Capacity(v), nil
 	}
 	return found, err
+}
+
+// capacityDocument adds the search's trials and the fastest target's run, as a live sweep shows them.
+func capacityDocument(all *targets.Capacities) *report.Document {
+	searches := lo.FilterMap(all.Targets, func(c scenario.Capacity, _ int) (results.Search, bool) {
+		trials := lo.Map(c.Trials, func(t scenario.Trial, _ int) chart.Point { return chart.Point{X: t.Rate, Y: t.Attainment} })
+		return results.Search{Name: all.Name(c), Trials: trials, Winner: c.Rate.Value}, len(trials) > 0
+	})
+	if len(searches) == 0 {
+		return all.Document()
+	}
+	d := all.Document(results.SearchPlot("capacity", searches, all.Objectives, all.Attainment, all.Unit(), report.SimulatedNote))
+	fastest, met := all.Fastest()
+	if met {
+		run := results.Document(fastest.Summary)
+		run.Title, run.Simulated = fmt.Sprintf("The run of %s at %g %s a second", all.Name(fastest), fastest.Rate.Value, all.Unit()), false // the page has said so
+		d.Parts = []*report.Document{run}
+	}
+	return d
 }
 
 var notInFolderName = regexp.MustCompile(`[^\w.]+`)
 
 // compare runs the same load on each variant, in a folder of its own.
-func (c *simulateCmd) compare(ctx context.Context, env *cli.Env, job scenario.Job, variants []target.Target) error {
-	if c.Out != "" {
-		dir, err := outdir.Claim(env, c.Out, results.ComparisonFiles()...)
-		if err != nil {
-			return err
-		}
-		defer dir.Discard()
+func (c *simulateCmd) compare(ctx context.Context, env *cli.Env, job scenario.Job, variants []scenario.Target) error {
+	err := c.claim(env, results.ComparisonFiles())
+	if err != nil {
+		return err
 	}
 	var runs []results.Run
-	var verdict error
+	var answers []*scenario.Answer
 	for i, v := range variants {
-		err := c.with(env, job, v, func(m scenario.Server, job scenario.Job) error {
+		err := c.with(env, job, v, func(s *scenario.Server, job scenario.Job) error {
 			if len(c.Budgets) > 1 {
 				job.Label += fmt.Sprintf(", budget %d", v.TokenBudget)
 			}
 			folder := filepath.Join(c.Out, fmt.Sprintf("%d-%.80s", i+1, notInFolderName.ReplaceAllString(job.Label, "-")))
-			summary, err := simulation.Run(ctx, env, m, job, lo.Ternary(c.Out == "", "", folder), c.StepLogFormat)
-			if err != nil {
-				return err
-			}
-			runs = append(runs, results.Run{Path: folder, Summary: summary})
-			err = results.Verdict(summary, c.FailOnError)
-			if err != nil && verdict == nil {
-				verdict = fmt.Errorf("%s: %w", job.Label, err)
-			}
-			return nil
+			answer, summary, err := c.serve(ctx, env, s, job, folder)
+			runs, answers = append(runs, results.Run{Path: folder, Summary: summary}), append(answers, answer)
+			return err
 		})
-		if errors.As(err, new(*scenario.NoRoomError)) && (len(runs) > 0 || i < len(variants)-1) {
-			env.Warnf("left out %v", err)
+		full, ok := errors.AsType[*scenario.NoRoomError](err)
+		if ok && (len(runs) > 0 || i < len(variants)-1) {
+			answers = append(answers, full.Answer(v))
 		} else if err != nil {
 			return err
 		}
 	}
-	err := results.PrintComparison(env, runs, c.JSON)
-	if err == nil && c.Out != "" {
+	shown := results.Comparison(runs)
+	shown.Sections = []report.Section{targets.Served(answers)}
+	err = results.Show(env, shown, c.JSON)
+	if err == nil && !c.NoFiles {
 		err = results.WriteComparison(c.Out, runs)
 	}
 	c.sayWhere(env, err == nil)
-	return cmp.Or(err, verdict)
+	for _, run := range runs {
+		verdict := results.Verdict(run.Summary, c.FailOnError)
+		if err == nil && verdict != nil {
+			err = fmt.Errorf("%s: %w", run.Summary.Header.Label, verdict)
+		}
+	}
+	return err
 }
 
 func (c *simulateCmd) sayWhere(env *cli.Env, written bool) {
-	if written && c.Out != "" && !c.JSON {
+	if written && !c.NoFiles && !c.JSON {
 		fmt.Fprintf(env.Stderr, "The files are in %s\n", cli.SafeLines(c.Out))
 	}
 }

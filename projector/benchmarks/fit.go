@@ -38,7 +38,7 @@ func (r *Result) feed(ctx context.Context, fitter *model.Fitter, warn perfmodel.
 	return fitter.AddBenchmark(model.Benchmark{
 		Name: filepath.Base(r.Source.File), Load: r.traffic(), Simulated: r.Simulated, Measured: inSeconds(r.Measured), AtEngine: r.OneBatch,
 		Play: func(c *model.Cost, each func(*model.Step)) (model.Figures, error) {
-			server := open.Server
+			server := *open
 			server.Projector, server.FrontEnd = c, c.FrontEndSeconds
 			played, err := r.play(ctx, server, each)
 			return inSeconds(played), err

@@ -15,12 +15,11 @@ import (
 	"stepcheck/projector"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
-	"stepcheck/projector/target"
 )
 
 // Open returns the server that the result was measured on, with the performance model that the flags choose.
-func (r *Result) Open(flags perfmodel.Flags, warn perfmodel.Warn) (*scenario.OpenServer, error) {
-	return scenario.Open(flags, target.Target{}, model.Spec{}, r.Settings, warn)
+func (r *Result) Open(flags perfmodel.Flags, warn perfmodel.Warn) (*scenario.Server, error) {
+	return scenario.Open(flags, r.Settings, warn)
 }
 
 // Play returns the figures that the server gives for the result's load, worked out as the measured ones were.
@@ -113,7 +112,7 @@ func playAlike(ctx context.Context, results []Result, alike []int, played []Play
 		return ctx.Err()
 	}
 	for _, i := range alike {
-		played[i].Projected, played[i].Err = results[i].Play(ctx, server.Server)
+		played[i].Projected, played[i].Err = results[i].Play(ctx, *server)
 		played[i].Projector = server.Model.Name
 		if server.Deployment != nil {
 			played[i].Device = server.Deployment.Device.ID

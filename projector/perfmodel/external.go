@@ -20,7 +20,6 @@ import (
 	"stepcheck/model"
 	"stepcheck/projector"
 	"stepcheck/projector/external"
-	"stepcheck/projector/target"
 )
 
 const (
@@ -34,13 +33,12 @@ type program interface {
 	Uses(setting string) bool
 }
 
-func (f Flags) openExternal(t target.Target, source model.Spec, warn Warn) (*Projector, error) {
-	spec := t.Over(source)
+func (f Flags) openExternal(spec model.Spec, extra map[string]string, warn Warn) (*Projector, error) {
 	f, fitted, err := f.withKnobs(spec, warn)
 	if err != nil {
 		return nil, err
 	}
-	f.Set = lo.Assign(f.Set, t.Extra)
+	f.Set = lo.Assign(f.Set, extra)
 	kind, line := "command", f.Command
 	if f.Worker != "" {
 		kind, line = "worker", f.Worker
@@ -48,11 +46,6 @@ func (f Flags) openExternal(t target.Target, source model.Spec, warn Warn) (*Pro
 	settings, err := f.settings(spec)
 	if err != nil {
 		return nil, err
-	}
-	for key, value := range t.Typed { // a target beats --set
-		if !decidesTime(key) {
-			settings[key] = value
-		}
 	}
 	p := &Projector{Name: kind + " (" + line + ")", Parallel: cmp.Or(f.Jobs, min(runtime.GOMAXPROCS(0), defaultMaxJobs)), warn: warn, knobs: fitted}
 	p.program, err = f.newProgram(line, settings)
@@ -148,7 +141,7 @@ var settingName = regexp.MustCompile(`^[A-Za-z][\w-]*(\.[\w-]+)*$`)
 
 // decidesTime reports whether a key is a setting that every command has a flag for.
 func decidesTime(key string) bool {
-	setting, _ := model.LookupSetting(target.Normal(key))
+	setting, _ := model.LookupSetting(strings.ReplaceAll(key, "_", "-"))
 	return setting.Group == model.DeploymentGroup
 }
 
@@ -170,15 +163,6 @@ func (f Flags) settings(spec model.Spec) (map[string]string, error) {
 		settings[key] = f.Set[key]
 	}
 	return settings, nil
-}
-
-// Changes returns the keys with which a target changes source, sorted. A switch that is not stated is off.
-func Changes(t target.Target, source model.Spec) []string {
-	from, to := source.Placeholders(), t.Over(source).Placeholders()
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(t.Typed)), func(key string) bool {
-		name := model.Placeholder(target.Normal(key))
-		return decidesTime(key) && cmp.Or(from[name], "false") == cmp.Or(to[name], "false")
-	})
 }
 
 // Untold returns the placeholder of a setting that decides a batch's time, in which two

@@ -9,7 +9,6 @@ import (
 	"stepcheck/model"
 	"stepcheck/projector"
 	"stepcheck/projector/external"
-	"stepcheck/projector/target"
 )
 
 // A Projector is an open projector, with what a report says about it.
@@ -49,20 +48,27 @@ func (warn Warn) All(warnings []model.Warning) error {
 // Open returns the projector for a deployment. Flags may open any number of projectors,
 // for different deployments; no process starts before the first call. Close it after use.
 func (f Flags) Open(spec model.Spec, warn Warn) (*Projector, error) {
-	return f.OpenTarget(target.Target{}, spec, warn)
+	return f.OpenWith(spec, nil, warn)
 }
 
-// OpenTarget is Open for the deployment that a target makes of source. The target's extra keys
-// scale the device for the built-in model, and are passed on to an external one.
-func (f Flags) OpenTarget(t target.Target, source model.Spec, warn Warn) (*Projector, error) {
+// OpenWith is Open with a target's further keys, which scale the device for the built-in model,
+// and are passed on to an external one.
+func (f Flags) OpenWith(spec model.Spec, extra map[string]string, warn Warn) (*Projector, error) {
 	err := f.Check()
 	if err != nil {
 		return nil, err
 	}
 	if f.External() {
-		return f.openExternal(t, source, warn)
+		return f.openExternal(spec, extra, warn)
 	}
-	deployment, warnings, err := t.Resolve(source)
+	architecture, device, err := spec.Lookup()
+	if err == nil {
+		device, err = Edit(device, extra)
+	}
+	if err != nil {
+		return nil, err
+	}
+	deployment, warnings, err := model.NewDeployment(architecture, device, spec)
 	if err != nil {
 		return nil, err
 	}
@@ -137,7 +143,7 @@ func readCalibration(path string) (*model.Calibration, error) {
 // Uses reports whether a setting, such as "device" or "tp", reaches the model. It does
 // not if an external model's template has no placeholder for it.
 func (p *Projector) Uses(key string) bool {
-	return p.program == nil || p.program.Uses(key) || p.program.Uses(model.Placeholder(target.Normal(key)))
+	return p.program == nil || p.program.Uses(key) || p.program.Uses(model.Placeholder(key))
 }
 
 // Close ends a worker's processes, and warns if the cache could not be written.

@@ -70,9 +70,9 @@ type Plan struct {
 	OutputCost model.Optional[float64] `json:"cost_per_million_output_tokens"`
 	TotalCost  model.Optional[float64] `json:"cost_per_million_tokens"`
 
-	Requests int                  `json:"-"` // enough for a real run to settle
-	Settings model.Spec           `json:"-"` // the target's, with the model
-	Server   *scenario.OpenServer `json:"-"`
+	Requests int              `json:"-"` // enough for a real run to settle
+	Settings model.Spec       `json:"-"` // the target's, with the model
+	Server   *scenario.Server `json:"-"`
 }
 
 func (p *planner) unit() string {
@@ -131,7 +131,7 @@ func (p *planner) describe(ctx context.Context, c candidate) (*Plan, error) {
 	}
 	plan := &Plan{
 		Target: t.Text, On: c.offer.name(), Layout: c.String(), Budget: c.budget, GPUs: c.gpus(),
-		TrialRequests: c.requests, Rate: c.rate, Limit: c.capacity.Limit, Warnings: lo.Union(server.MarginWarnings(), warnings), Settings: t.Spec, Server: server,
+		TrialRequests: c.requests, Rate: c.rate, Limit: c.capacity.Limit, Warnings: append(lo.Map(server.Because, func(reason string, _ int) model.Warning { return model.Warning{Kind: "unmeasured", Message: reason} }), warnings...), Settings: t.Spec, Server: server,
 	}
 	plan.Settings.Model = c.offer.given.Model
 	err = p.addFigures(ctx, plan, c)
@@ -163,7 +163,7 @@ func (p *planner) addFigures(ctx context.Context, plan *Plan, c candidate) error
 	p.lengths = cmp.Or(p.lengths, trial)
 	arrivals := plan.Load / p.lengths.ArrivalRate
 	plan.Goodput, plan.OutputRate = plan.Load/float64(plan.GPUs), arrivals*p.lengths.OutputRate
-	plan.HourlyCost = model.Optional[float64]{Value: plan.Server.Price * float64(plan.GPUs), Known: plan.Server.Price > 0}
+	plan.HourlyCost = model.Optional[float64]{Value: float64(plan.Server.Price) * float64(plan.GPUs), Known: plan.Server.Price > 0}
 	plan.OutputCost = plan.Server.CostPerMillion(plan.OutputRate)
 	plan.TotalCost = plan.Server.CostPerMillion(arrivals * p.lengths.TokenRate)
 	return nil
@@ -184,12 +184,7 @@ func (p *planner) tooClose(first, other *Plan, scoreRatio float64) bool {
 	if p.Rate > 0 && first.surelyCarries(p.Rate) && other.smallest() {
 		return scoreRatio >= tie // no error would change the GPUs of either
 	}
-	margin := 1 / tie
-	if first.RateRange != nil {
-		prefill := func(plan *Plan) model.Deployment { return *cmp.Or(plan.Server.Prefill, &plan.Server.Server).Deployment }
-		decodes := model.SpeedupMargin(*first.Server.Deployment, *other.Server.Deployment)
-		margin = max(margin, decodes.Time, model.SpeedupMargin(prefill(first), prefill(other)).Time)
-	}
+	margin := max(1/tie, scenario.TooClose(first.Server, other.Server))
 	spare := (other.Rate / other.Load) / (first.Rate / first.Load) // capacity beyond a wanted rate
 	return scoreRatio >= tie || scoreRatio*spare*margin >= 1
 }
@@ -212,7 +207,7 @@ func (p *planner) noteTargets(best []candidate) {
 		default:
 			p.notef("On %s no layout meets the SLO%s.", o.Text, lo.Ternary(p.Rate > 0, " at that rate", ""))
 		}
-		if o.Price.Known && !p.priced {
+		if o.Price > 0 && !p.priced {
 			p.notef("Not every target has a price, so the plans are ranked by goodput for each GPU.")
 		}
 	}

@@ -16,7 +16,6 @@ import (
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/plan"
 	"stepcheck/projector/scenario"
-	"stepcheck/projector/target"
 	"stepcheck/testdata/need"
 )
 
@@ -53,15 +52,15 @@ func (p problem) String() string {
 	return fmt.Sprintf("%s on %d %s, %s in, %s out, %s", p.model, p.gpus, p.device, w.PromptTokens, w.OutputTokens, p.job.Figures.Objective)
 }
 
-func (p problem) open(t target.Target, warn perfmodel.Warn) (*scenario.OpenServer, error) {
-	return scenario.Open(perfmodel.Flags{}, t, model.Spec{Model: p.model}, model.Spec{}, warn)
+func (p problem) open(t scenario.Target, warn perfmodel.Warn) (*scenario.Server, error) {
+	return scenario.NewSource(model.Spec{Model: p.model}, perfmodel.Flags{}).Open(t, warn)
 }
 
 func ignore(model.Warning) error { return nil }
 
 func (p problem) firstPlan(t testing.TB, gpus int, rate float64, budgets []int) *plan.Plan {
 	answer, err := plan.Question{
-		On: []target.Target{lo.Must(target.Parse(p.device))}, GPUs: gpus, Rate: rate, Budgets: budgets, Job: p.job,
+		On: []scenario.Target{lo.Must(scenario.ParseTarget(p.device))}, GPUs: gpus, Rate: rate, Budgets: budgets, Job: p.job,
 		Open: p.open, Progress: func(int) {},
 	}.Answer(t.Context())
 	if err != nil || len(answer.Plans) == 0 {
@@ -99,17 +98,17 @@ func (p problem) best(t testing.TB, first *plan.Plan) (rate float64, text string
 	job.NoITL = true
 	rate, text = first.Rate, first.Target
 	for _, other := range p.targets() {
-		server, err := p.open(lo.Must(target.Parse(other)), ignore)
+		server, err := p.open(lo.Must(scenario.ParseTarget(other)), ignore)
 		if errors.As(err, new(*scenario.NoRoomError)) {
 			continue
 		} else if err != nil {
 			t.Fatal(err)
 		}
-		trial, _ := lo.Must2(scenario.Try(t.Context(), server.Server, job, rate))
+		trial, _ := lo.Must2(scenario.Try(t.Context(), *server, job, rate))
 		if !trial.Met {
 			continue
 		}
-		found := lo.Must(scenario.FindCapacity(t.Context(), server.Server, job, scenario.Hint{Rate: rate}))
+		found := lo.Must(scenario.FindCapacity(t.Context(), *server, job, scenario.Hint{Rate: rate}))
 		if found.Rate.Value > rate {
 			rate, text = found.Rate.Value, other
 		}
@@ -123,7 +122,7 @@ func (p problem) check(t testing.TB, budgets []int) (shortfallPct, attainmentPct
 	rate, text := p.best(t, first)
 	job := lo.Must(scenario.Prepare(t.Context(), p.job))
 	job.Workload.Seed += 1000
-	trial, _ := lo.Must2(scenario.Try(t.Context(), first.Server.Server, job, 0.97*first.Rate))
+	trial, _ := lo.Must2(scenario.Try(t.Context(), *first.Server, job, 0.97*first.Rate))
 	shortfallPct = 100 * (1 - first.Rate/rate)
 	t.Logf("%s\n  plan %g req/s: %s\n  best %g req/s: %s\n  with another seed: %.1f%%", p, first.Rate, first.Target, rate, text, trial.Attainment)
 	if shortfallPct > 3 || trial.Attainment < 88 {

@@ -13,7 +13,6 @@ import (
 	"stepcheck/model"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
-	"stepcheck/projector/target"
 )
 
 // A family is the layouts that differ only in their numbers of replicas and their token budget.
@@ -164,7 +163,7 @@ func (l layout) String() string {
 func ignore(model.Warning) error { return nil }
 
 // open returns the layout's server. It need not be closed, since its replica's table answers for an external model.
-func (p *planner) open(l layout, warn perfmodel.Warn) (*scenario.OpenServer, error) {
+func (p *planner) open(l layout, warn perfmodel.Warn) (*scenario.Server, error) {
 	t, err := p.target(l.offer, l.settings())
 	if err != nil {
 		return nil, err
@@ -181,7 +180,7 @@ func (p *planner) open(l layout, warn perfmodel.Warn) (*scenario.OpenServer, err
 }
 
 // target names a layout as --to takes it. It states all that the layout needs but the model.
-func (p *planner) target(o *offer, chosen model.Spec) (target.Target, error) {
+func (p *planner) target(o *offer, chosen model.Spec) (scenario.Target, error) {
 	given := o.given.Only(model.DeploymentGroup, model.SchedulerGroup)
 	given.Model = o.Model
 	if chosen.Replicas+chosen.PrefillReplicas.Value > 1 {
@@ -204,10 +203,10 @@ func (p *planner) target(o *offer, chosen model.Spec) (target.Target, error) {
 	for _, key := range slices.Sorted(maps.Keys(o.Extra)) {
 		parts = append(parts, key+"="+o.Extra[key])
 	}
-	if o.Price.Known {
-		parts = append(parts, "price="+strconv.FormatFloat(o.Price.Value, 'f', -1, 64))
+	if o.Price > 0 {
+		parts = append(parts, "price="+strconv.FormatFloat(float64(o.Price), 'f', -1, 64))
 	}
-	return target.Parse(strings.Join(parts, ","))
+	return scenario.ParseTarget(strings.Join(parts, ","))
 }
 
 // overSource states vLLM's defaults where a target would otherwise keep the layout of the log's server.

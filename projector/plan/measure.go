@@ -58,7 +58,7 @@ func (p *planner) part(l layout, e effort) (part, error) {
 		server, p.tried[l] = opened, opened
 		p.Progress(len(p.tried))
 	}
-	whole := part{server.Server, p.Job, 1}
+	whole := part{*server, p.Job, 1}
 	whole.job.NoITL = true
 	w := &whole.job.Workload
 	steady := p.steadyRequests(l, e)
@@ -142,7 +142,7 @@ func (p *planner) measure(ctx context.Context, l layout, e effort, guess float64
 	found, err := scenario.FindCapacity(ctx, t.Server, t.job, hint)
 	p.record(l, t, found.Trials...)
 	p.throughputs[l] = max(p.throughputs[l], found.Throughput*float64(t.count))
-	c := candidate{layout: l, capacity: found, effort: e, requests: t.count * t.job.Workload.Requests, measured: len(t.MarginWarnings()) == 0}
+	c := candidate{layout: l, capacity: found, effort: e, requests: t.count * t.job.Workload.Requests, measured: t.Margin.Unmeasured == "" && (t.Prefill == nil || t.Margin.Time == 0)}
 	if found.Rate.Known {
 		c.rate = scenario.RoundDown(found.Rate.Value * float64(t.count))
 	}

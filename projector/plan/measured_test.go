@@ -17,7 +17,6 @@ import (
 	"stepcheck/projector/load"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
-	"stepcheck/projector/target"
 	"stepcheck/testdata/need"
 )
 
@@ -84,9 +83,9 @@ func TestErrorWithPrefillReplicas(t *testing.T) {
 		}
 		text := os.Expand("$device,expert-parallel,tp=$decode_tp,dp=$decode_dp,replicas=$decode_replicas,"+
 			"prefill-replicas=$prefill_replicas,prefill-tp=$prefill_tp,prefill-dp=$prefill_dp", func(key string) string { return row[key] })
-		server := lo.Must(problem{model: filepath.Join(filepath.Dir(path), row["config"])}.open(lo.Must(target.Parse(text)), ignore))
+		server := lo.Must(problem{model: filepath.Join(filepath.Dir(path), row["config"])}.open(lo.Must(scenario.ParseTarget(text)), ignore))
 		concurrency := int(number("concurrency"))
-		s := lo.Must(scenario.Run(t.Context(), server.Server, scenario.Job{NoITL: true, Workload: load.Options{
+		s := lo.Must(scenario.Run(t.Context(), *server, scenario.Job{NoITL: true, Workload: load.Options{
 			Concurrency: concurrency, Requests: 10 * concurrency, PromptTokens: lengths("isl"), OutputTokens: lengths("osl"),
 		}}))
 		for _, engine := range []string{"all", row["engine"]} {

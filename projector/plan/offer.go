@@ -15,12 +15,11 @@ import (
 	"stepcheck/projector"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
-	"stepcheck/projector/target"
 )
 
 // An offer is one of the targets to plan on, and the replicas that can be made of it.
 type offer struct {
-	target.Target
+	scenario.Target
 	given     model.Spec // what is not searched
 	colocated bool       // the user wants no prefill replicas
 
@@ -54,7 +53,7 @@ func (s shape) String() string {
 type replica struct {
 	shape
 	bounds
-	server *scenario.OpenServer
+	server *scenario.Server
 	table  projector.Projector // stands in for an external model
 }
 
@@ -64,7 +63,7 @@ const (
 	largestReplica = 64 // GPUs
 )
 
-func newOffer(t target.Target, given model.Spec) *offer {
+func newOffer(t scenario.Target, given model.Spec) *offer {
 	return &offer{Target: t, given: t.Over(given)}
 }
 
@@ -208,11 +207,11 @@ func (p *planner) addReplica(ctx context.Context, o *offer, s shape) (added bool
 		return false, fmt.Errorf("the model would never learn how this differs from the others, since its template has no {%s}", key)
 	}
 	if server.Model.Cost == nil {
-		r.table = newTable(server.Projector)
+		r.table = scenario.NewTable(server.Projector)
 		server.Projector = r.table
 	}
 	var err error
-	r.bounds, err = p.traffic.bounds(ctx, server.Server, p.Job.Figures.Objective, p.budgets(o))
+	r.bounds, err = p.traffic.bounds(ctx, *server, p.Job.Figures.Objective, p.budgets(o))
 	return true, err
 }
 

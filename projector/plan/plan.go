@@ -18,21 +18,20 @@ import (
 	"stepcheck/model"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
-	"stepcheck/projector/target"
 )
 
 // A Question has either GPUs or Rate.
 type Question struct {
-	On      []target.Target // a setting that one states is not searched
-	Given   model.Spec      // the same, for all of them
-	Source  model.Spec      // of a log's server, which Open keeps where a target is silent
-	Budgets []int           // the token budgets to try, if not the usual ones
-	GPUs    int             // find the most traffic for so many
-	Rate    float64         // find the cheapest that carries this
-	Job     scenario.Job    // with an SLO, and no rate
-	Front   bool            // also serve other loads, for the Pareto front
+	On      []scenario.Target // a setting that one states is not searched
+	Given   model.Spec        // the same, for all of them
+	Source  model.Spec        // of a log's server, which Open keeps where a target is silent
+	Budgets []int             // the token budgets to try, if not the usual ones
+	GPUs    int               // find the most traffic for so many
+	Rate    float64           // find the cheapest that carries this
+	Job     scenario.Job      // with an SLO, and no rate
+	Front   bool              // also serve other loads, for the Pareto front
 
-	Open     func(target.Target, perfmodel.Warn) (*scenario.OpenServer, error)
+	Open     func(scenario.Target, perfmodel.Warn) (*scenario.Server, error)
 	Progress func(simulated int)
 }
 
@@ -45,7 +44,7 @@ type planner struct {
 	projector     string // its name
 
 	work        int // requests simulated so far
-	tried       map[layout]*scenario.OpenServer
+	tried       map[layout]*scenario.Server
 	throughputs map[layout]float64 // as far as they were measured
 	points      []Point
 	short       candidate      // of the layouts that cannot grow to the wanted rate, the one that comes closest
@@ -60,7 +59,7 @@ const (
 
 // Answer searches the layouts. It is no error if none meets the SLO.
 func (q Question) Answer(ctx context.Context) (_ *Answer, err error) {
-	p := &planner{Question: q, tried: map[layout]*scenario.OpenServer{}, throughputs: map[layout]float64{}}
+	p := &planner{Question: q, tried: map[layout]*scenario.Server{}, throughputs: map[layout]float64{}}
 	defer func() { err = errors.Join(err, p.close()) }()
 	if err := p.prepare(ctx); err != nil {
 		return nil, err
@@ -102,7 +101,7 @@ func (p *planner) prepare(ctx context.Context) (err error) {
 	}
 	w := p.Job.Workload
 	p.defaultLength = w.Requests == 0 && w.Duration == 0 && !w.Traced()
-	p.priced = lo.EveryBy(p.On, func(t target.Target) bool { return t.Price.Known })
+	p.priced = lo.EveryBy(p.On, func(t scenario.Target) bool { return t.Price > 0 })
 	p.Job, err = scenario.Prepare(ctx, p.Job)
 	if err != nil {
 		return err
@@ -192,7 +191,7 @@ func (p *planner) confirm(ctx context.Context, found []candidate) ([]candidate, 
 // score is the traffic for the money, or for each GPU. A budget of GPUs is paid for whether a
 // layout uses it all or not, and capacity beyond a wanted rate earns nothing.
 func (p *planner) score(l layout, rate float64) float64 {
-	price := lo.Ternary(p.priced, l.offer.Price.Value, 1)
+	price := lo.Ternary(p.priced, float64(l.offer.Price), 1)
 	if p.GPUs > 0 {
 		return rate / (float64(p.GPUs) * price)
 	}
@@ -201,7 +200,7 @@ func (p *planner) score(l layout, rate float64) float64 {
 
 // rateFor returns the rate at which a layout, or one with as much for each GPU, has a score.
 func (p *planner) rateFor(l layout, score float64) float64 {
-	return score * float64(cmp.Or(p.GPUs, l.gpus())) * lo.Ternary(p.priced, l.offer.Price.Value, 1)
+	return score * float64(cmp.Or(p.GPUs, l.gpus())) * lo.Ternary(p.priced, float64(l.offer.Price), 1)
 }
 
 func (p *planner) scoreOf(c candidate) float64 { return p.score(c.layout, c.rate) }

@@ -8,7 +8,6 @@ import (
 	"stepcheck/projector/load"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
-	"stepcheck/projector/target"
 )
 
 // BenchmarkSimulate times whole runs with 32 requests running: scheduling, projecting with the
@@ -16,7 +15,7 @@ import (
 // shows as a ratio of 10 between ten times the requests and one.
 func BenchmarkSimulate(b *testing.B) {
 	spec := model.Spec{Model: "qwen3-32b", Device: "b300", TP: 4, TokenBudget: 8192, MaxRequests: 32}
-	m, err := scenario.Open(perfmodel.Flags{}, target.Target{}, spec, model.Spec{}, func(model.Warning) error { return nil })
+	m, err := scenario.Open(perfmodel.Flags{}, spec, func(model.Warning) error { return nil })
 	if err != nil {
 		b.Fatal(err)
 	}
@@ -32,7 +31,7 @@ func BenchmarkSimulate(b *testing.B) {
 			for b.Loop() {
 				for i, requests := range []int{2000, 20_000} {
 					start := time.Now()
-					s, err := scenario.Run(b.Context(), m.Server, scenario.Job{Workload: load.Options{
+					s, err := scenario.Run(b.Context(), *m, scenario.Job{Workload: load.Options{
 						Requests: requests, Concurrency: c.concurrency, PromptTokens: prompts, OutputTokens: outputs}})
 					if err != nil || s.Completed != requests || s.Ending.Figures[0].Key != "steps" {
 						b.Fatal(s, err)

@@ -49,6 +49,8 @@ type Capacity struct {
 	RateRange  *[2]float64 `json:"rate_range,omitempty"` // given the model's error
 	Throughput float64     `json:"-"`                    // above which the search did not look
 	Best       Trial       `json:"-"`                    // the trial at Rate
+
+	Grade
 }
 
 // Prepare returns the job with a search's defaults and its trace read, or says why it cannot be searched.
@@ -93,7 +95,7 @@ type Hint struct {
 // run, or an SLO that ignores the queue, does not show it.
 func FindCapacity(ctx context.Context, server Server, job Job, hint Hint) (Capacity, error) {
 	c := Capacity{
-		Target: job.Label, Device: server.Spec.Device, TP: cmp.Or(server.Spec.TP, 1), TokenBudget: server.Limits.TokenBudget,
+		Target: job.Label, Device: server.Spec.Device, TP: cmp.Or(server.Spec.TP, 1), TokenBudget: server.Limits.TokenBudget, Grade: server.Grade,
 		Fits: model.Optional[bool]{Value: true, Known: server.Deployment != nil}, Trials: []Trial{},
 	}
 	var err error

@@ -1,5 +1,3 @@
-// Package scenario serves a workload on a deployment in virtual time, and gives the figures
-// that a real run would. Every command that simulates calls [Run].
 package scenario
 
 import (
@@ -31,8 +29,10 @@ type Job struct {
 	AtEngine bool
 	// NoITL leaves out the figures that need the time of every token, and those of each replica, which is faster.
 	NoITL bool
-	// Ranges adds to the figures what the server's margin makes of the mean latencies.
-	Ranges bool
+	// More adds figures to the summary before it is stored.
+	More func(*metrics.Summary) []record.Figure
+	// Stretch is the part of a long job that gives its ranges, if not its start.
+	Stretch *Job
 	// LeaveOut picks requests, by their index in the workload, that are served but count as a warm-up.
 	LeaveOut func(index int) bool
 
@@ -96,11 +96,10 @@ func Run(ctx context.Context, s Server, job Job) (*metrics.Summary, error) {
 	end := record.End{Changes: w.Changes(), Warnings: w.Warnings(), Unsent: measured.unsent, Abandoned: measured.abandoned, Figures: s.engineFigures(counts)}
 	return recorder.finish(end, func(summary *metrics.Summary) []record.Figure {
 		summary.Warnings = append(summary.Warnings, warnings(counts)...)
-		if !job.Ranges {
+		if job.More == nil {
 			return s.costs(summary)
 		}
-		summary.Warnings = append(summary.Warnings, s.MarginWarnings()...)
-		return append(s.costs(summary), s.ranges(summary)...)
+		return append(s.costs(summary), job.More(summary)...)
 	})
 }
 
@@ -111,7 +110,7 @@ func (job Job) header(s Server, w *load.Workload) record.Header {
 		Start: time.Unix(0, 0).UTC(), Version: model.Version(), Label: job.Label, Simulated: true,
 		Backend: "simulate", Model: s.ModelName(), Traffic: w.Traffic(), Metadata: job.Metadata,
 	}
-	identity, _ := json.Marshal([]any{h, s.Spec, s.Limits, s.Title(), s.Route}) // plain values
+	identity, _ := json.Marshal([]any{h, s.Spec, s.Limits, s.Title(), s.Spec.Route}) // plain values
 	sum := sha256.Sum256(identity)
 	h.Run = fmt.Sprintf("%x", sum[:8])
 	return h

@@ -25,7 +25,7 @@ type commands struct {
 
 func newCommands(p *plan.Plan, job scenario.Job) commands {
 	c := commands{Confirm: human.Quote(confirm(p, job))}
-	serve := describe.Serve(p.Settings, p.Server.Server)
+	serve := describe.Serve(p.Settings, *p.Server)
 	if p.Server.Prefill != nil {
 		serve = serve.WithKVRole("kv_consumer")
 		c.Prefill = human.Quote(describe.Serve(p.Settings, *p.Server.Prefill).WithKVRole("kv_producer"))

@@ -1,0 +1,146 @@
+package scenario
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+)
+
+// Evidence says how far an answer can be relied on.
+type Evidence string
+
+// The grades, best first.
+const (
+	Supported Evidence = "supported" // measurements cover it
+	Rough     Evidence = "rough"     // something has no measurement behind it
+	Withheld  Evidence = "withheld"  // the input cannot answer, so there are no figures
+)
+
+// A Grade is an answer's evidence, with the reasons for any but the best.
+type Grade struct {
+	Evidence Evidence `json:"evidence"`
+	Because  []string `json:"because"`
+}
+
+// doubt makes an answer rough, unless it is withheld.
+func (g *Grade) doubt(format string, args ...any) {
+	if g.Evidence != Withheld {
+		g.Evidence, g.Because = Rough, lo.Union(g.Because, []string{fmt.Sprintf(format, args...)})
+	}
+}
+
+// withhold drops the doubts too, since they are about figures that nobody gets.
+func (g *Grade) withhold(format string, args ...any) {
+	if g.Evidence != Withheld {
+		g.Because = nil
+	}
+	g.Evidence, g.Because = Withheld, lo.Union(g.Because, []string{fmt.Sprintf(format, args...)})
+}
+
+// join lowers the grade to that of something which the answer rests on.
+func (g *Grade) join(other Grade) {
+	for _, reason := range other.Because {
+		if other.Evidence == Withheld {
+			g.withhold("%s", reason)
+		} else {
+			g.doubt("%s", reason)
+		}
+	}
+}
+
+// Relative errors in step times.
+const (
+	// leastError is what a range allows for at least. docs/whatif.md has the evidence.
+	leastError = 0.02
+	// sameKernelsError is allowed where a target runs the source's kernels on the source's device, perhaps with
+	// other figures in its datasheet. No benchmark measures such a pair, so it is a judgement.
+	sameKernelsError = 0.05
+	// largeMiss is more than a model that describes the log's deployment is off by.
+	largeMiss = 0.15
+)
+
+// grade gives a side its margin and its evidence. Without a log, the margin is the model's error on
+// deployments that it was not fitted on. With one, it is the model's error on that log and the error of carrying
+// it to the target, in quadrature.
+func (s *Source) grade(to *side, t Target) {
+	to.Grade = Grade{Supported, []string{}}
+	d := to.Model.Deployment
+	switch {
+	case s.log != nil:
+		s.gradeCarrying(to, t)
+	case s.flags.External():
+		to.doubt("no log shows how far the external model is off")
+	case s.flags.Ideal:
+		to.doubt("the roofline is a bound that no server reaches")
+	default:
+		to.Margin = d.Margin()
+	}
+	if to.Margin.Unmeasured != "" {
+		to.doubt("no measurement is behind the model of %s", to.Margin.Unmeasured)
+	}
+}
+
+func (s *Source) gradeCarrying(to *side, t Target) {
+	switch {
+	case !s.changesDeployment(t):
+	case s.flags.External():
+		to.doubt("the external model's error is known only on the source")
+	default:
+		to.Margin = carrying(*s.deployment, *to.Model.Deployment, &to.Grade)
+		to.carried = to.Margin.Time - 1
+	}
+	if to.carried > 0 {
+		for _, doubt := range s.doubts {
+			to.doubt("the calibration is unreliable: %s", doubt)
+		}
+	}
+	to.Margin.Time = 1 + math.Hypot(s.offBy, to.carried)
+	to.Margin.TTFT = max(to.Margin.TTFT, to.Margin.Time)
+}
+
+// carrying returns the margin of a speed-up between two deployments, which is the same in both directions.
+func carrying(source, target model.Deployment, g *Grade) model.Margin {
+	margin := model.SpeedupMargin(source, target)
+	alike := target
+	alike.Device, alike.Scheduling = source.Device, source.Scheduling
+	sameKernels := target.Device.ID == source.Device.ID && target.Device.Family == source.Device.Family && alike.String() == source.String()
+	switch {
+	case margin.Time == 1:
+		return model.Margin{Time: 1}
+	case sameKernels:
+		g.doubt("no measurement has checked such a change to a device or its host")
+		return model.Margin{Time: 1 + sameKernelsError}
+	case target.Device.Link == "pcie" && target.TP > 2 && (target.TP > source.TP || source.Device.Link != "pcie"):
+		g.doubt("all-reduce among more than two PCIe cards varies tenfold between hosts")
+	}
+	return margin
+}
+
+// joinPrefill widens a server's margin and lowers its grade for the replicas that compute its prompts.
+func (s *Server) joinPrefill() {
+	prefill := s.Prefill.Margin
+	unmeasured := lo.Union(strings.Split(s.Margin.Unmeasured, ", "), strings.Split(prefill.Unmeasured, ", "))
+	s.Margin.Time, s.Margin.TTFT = max(s.Margin.Time, prefill.Time), max(s.Margin.TTFT, prefill.TTFT)
+	s.Margin.Unmeasured = strings.Join(slices.DeleteFunc(unmeasured, func(name string) bool { return name == "" }), ", ")
+	s.join(s.Prefill.Grade)
+	s.doubt("in the only measured runs with prefill replicas, TTFT was about twice the simulated one")
+}
+
+// TooClose returns the factor within which the model's error could reverse the order of two servers' speeds.
+func TooClose(a, b *Server) float64 {
+	if a.Margin.Time == 0 || a.Model.Cost == nil {
+		return 1
+	}
+	prefill := func(s *Server) model.Deployment {
+		if s.Prefill != nil {
+			return *s.Prefill.Deployment
+		}
+		return *s.Deployment
+	}
+	return max(model.SpeedupMargin(*a.Deployment, *b.Deployment).Time, model.SpeedupMargin(prefill(a), prefill(b)).Time)
+}

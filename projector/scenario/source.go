@@ -1,0 +1,199 @@
+// Package scenario answers what some traffic would do on some deployment.
+//
+// A [Source] is the deployment that was measured, or only described, and a [Target] changes it.
+// There are three answers: [Source.Project] holds a log's batches fixed, [Source.Serve] serves
+// requests in virtual time, and [Source.Capacity] finds the highest rate within an SLO. All
+// three take a target's model, price, margin and evidence from one place, so they cannot disagree.
+package scenario
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"stepcheck/model"
+	"stepcheck/projector"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
+	"stepcheck/projector/load/requests"
+	"stepcheck/projector/perfmodel"
+)
+
+// A Log is a run's steps.
+type Log interface {
+	projector.Source
+	Run() model.Run
+	Warn(model.Warning) error
+	MatchEngines(*model.Deployment) // makes Read give each step its peers' batches
+	Scattered() bool                // steps are picked out from between others
+	Rewind() error                  // only Project calls it
+}
+
+// A Source is the deployment that targets change. Once it is read, it is safe for concurrent use.
+type Source struct {
+	Spec      model.Spec // what the user states, over what the log states, over what its steps show
+	Price     Price      // of one of its devices
+	Projector string     // its name, for a report
+	Simulated bool       // the log or the calibration comes from an emulator
+	Notes     []string   // what was taken from the log's steps
+
+	// ReadRequests fills these.
+	Traffic  *requests.Traffic
+	Measured *Answer // the log's own figures
+	Baseline *Answer // the same, simulated
+
+	flags       perfmodel.Flags
+	log         Log                // nil if the source is only described
+	deployment  *model.Deployment  // nil if only an external model knows it
+	calibration *model.Calibration // nil for an external or the ideal model
+	cost        *model.Cost        // the built-in model, with all of the calibration
+	offBy       float64            // the model's relative error on the log
+	doubts      []string           // reasons not to rely on the calibration
+}
+
+// NewSource returns a source that no log is behind. Its targets may supply what spec leaves out.
+func NewSource(spec model.Spec, flags perfmodel.Flags) *Source {
+	return &Source{Spec: spec, flags: flags}
+}
+
+// OpenSource returns the source that wrote a log. Go on with ReadRequests, ReadSteps or Project,
+// each of which calibrates the built-in model on the log unless the flags choose a model.
+func OpenSource(log Log, given model.Spec, flags perfmodel.Flags) (*Source, error) {
+	spec, warnings := given.OverLog(log.Run().Spec)
+	err := errors.Join(given.Check(), perfmodel.Warn(log.Warn).All(warnings))
+	if err != nil {
+		return nil, err
+	}
+	if log.Run().Spec.BlocksOverride == 0 && given.BlocksOverride > 0 { // the flag states the size that the server had
+		spec.NumGPUBlocks, spec.BlocksOverride = given.BlocksOverride, 0
+	}
+	p, err := flags.Open(spec, log.Warn)
+	if err != nil {
+		return nil, err
+	}
+	if p.Cost != nil {
+		log.MatchEngines(p.Deployment)
+	}
+	return &Source{
+		Spec: spec, Projector: p.Name, Simulated: log.Run().Simulated || p.Calibration != nil && p.Calibration.Simulated(),
+		flags: flags, log: log, deployment: p.Deployment, calibration: p.Calibration, cost: p.Cost, offBy: leastError,
+	}, p.Close()
+}
+
+// ReadSteps reads the log for a caller that brings its own traffic. It needs no request ids.
+func (s *Source) ReadSteps() error {
+	return s.calibrate(func(steps projector.Source) error {
+		var step model.Step
+		for {
+			err := steps.Read(&step)
+			if errors.Is(err, io.EOF) {
+				return nil
+			} else if err != nil {
+				return err
+			}
+		}
+	})
+}
+
+// ReadRequests rebuilds the log's requests, and serves them as they ran to see how far the simulation is off.
+func (s *Source) ReadRequests(ctx context.Context, figures metrics.Options) error {
+	if s.log.Scattered() {
+		return errors.New("requests cannot be rebuilt from steps that --where picks out from between others; select by step, time or engine")
+	}
+	run := s.log.Run()
+	measured := metrics.New(record.Header{Start: time.Unix(0, 0).UTC(), Backend: "log", Model: run.Spec.Model, Simulated: run.Simulated}, figures)
+	err := s.calibrate(func(steps projector.Source) (err error) {
+		s.Traffic, err = requests.Read(steps, measured)
+		if err != nil {
+			return fmt.Errorf("%s: %w", run.Name, err)
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	measured.End(record.End{Figures: []record.Figure{
+		{Key: "steps", Value: float64(s.Traffic.Scheduler.Steps)}, {Key: "preemptions", Value: float64(s.Traffic.Preemptions)},
+	}})
+	s.Measured = newAnswer("measured", measured.Summary())
+	s.infer()
+	return s.serveAsItRan(ctx, s.Job(figures))
+}
+
+// calibrate has read go through the log, and fits the built-in model to its steps if no flag chooses a model.
+func (s *Source) calibrate(read func(projector.Source) error) error {
+	if s.flags.Chosen() {
+		return read(s.log)
+	}
+	var fitter model.Fitter
+	err := fitter.Begin(s.log.Run(), *s.deployment)
+	if err == nil {
+		err = read(observed{s.log, fitter.Add})
+	}
+	if err == nil {
+		s.calibration, err = fitter.Fit()
+	}
+	if err != nil {
+		return err
+	}
+	s.Projector = "built-in, calibrated on this log"
+	if !s.calibration.Simulated() { // which a report says at its top
+		s.doubts = s.calibration.Caveats()
+	}
+	s.cost, _, err = s.calibration.Cost(*s.deployment)
+	return err
+}
+
+// observed shows each step to a function as it is read.
+type observed struct {
+	projector.Source
+	see func(*model.Step)
+}
+
+func (o observed) Read(step *model.Step) error {
+	err := o.Source.Read(step)
+	if err == nil {
+		o.see(step)
+	}
+	return err
+}
+
+// ForgetLayout keeps targets from taking over the source's replicas, and a limit that was set on its KV cache.
+func (s *Source) ForgetLayout() {
+	spec := &s.Spec
+	spec.Replicas, spec.PrefillReplicas, spec.PrefillTP, spec.PrefillDP = 0, model.Optional[int]{}, 0, 0
+	if spec.BlocksOverride > 0 {
+		spec.BlocksOverride, spec.NumGPUBlocks = 0, 0
+	}
+}
+
+// Job returns the log's requests for the simulator. Its figures are of the whole requests, as the measured ones are.
+func (s *Source) Job(figures metrics.Options) Job {
+	all := s.Traffic.Requests
+	job := s.jobOf(all, figures)
+	if len(all) > longRun {
+		job.Stretch = new(s.jobOf(busiest(all, stretchRequests), figures))
+	}
+	return job
+}
+
+func (s *Source) jobOf(logged []requests.Logged, figures metrics.Options) Job {
+	return Job{
+		Workload: load.Options{}.WithRequests(s.log.Run().Name, logged), Figures: figures, AtEngine: true,
+		LeaveOut: func(index int) bool { return !logged[index%len(logged)].Whole() },
+	}
+}
+
+// busiest returns the n requests in a row that arrived in the least time.
+func busiest(all []requests.Logged, n int) []requests.Logged {
+	first := 0
+	for i := range len(all) - n + 1 {
+		if all[i+n-1].At-all[i].At < all[first+n-1].At-all[first].At {
+			first = i
+		}
+	}
+	return all[first : first+n]
+}

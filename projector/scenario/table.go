@@ -1,0 +1,82 @@
+package scenario
+
+import (
+	"context"
+	"math/bits"
+	"slices"
+
+	"stepcheck/model"
+	"stepcheck/projector"
+)
+
+// A Table stands in for an external model, which could not answer a search's millions of steps.
+// It asks the model about the points of a grid as they are needed, and interpolates between them.
+// It is not safe for concurrent use.
+type Table struct {
+	model   projector.Projector
+	seconds map[point]float64
+}
+
+// A point describes a batch by its prefill tokens, the keys that each of those sees, its decodes, their
+// mean context, and the tokens of each.
+type point [5]int
+
+// NewTable returns an empty table of a model's answers.
+func NewTable(p projector.Projector) *Table { return &Table{p, map[point]float64{}} }
+
+func (t *Table) Project(ctx context.Context, batch model.Batch) (model.Estimate, error) {
+	sum, pairs := batch.Totals(), 0
+	for _, r := range batch {
+		if !r.Decoding {
+			pairs += r.Tokens * (r.Context + r.Tokens/2)
+		}
+	}
+	per := func(total, n int) float64 { return float64(total) / float64(max(n, 1)) }
+	seconds, err := t.interpolate(ctx, point{}, []float64{
+		float64(sum.PrefillTokens), per(pairs, sum.PrefillTokens), float64(sum.Decodes), per(sum.DecodeContext, sum.Decodes), per(sum.DecodeTokens, sum.Decodes),
+	})
+	return model.Estimate{Seconds: seconds}, err
+}
+
+// interpolate fills in the last coordinates of p, which are to have the values of rest.
+func (t *Table) interpolate(ctx context.Context, p point, rest []float64) (float64, error) {
+	if len(rest) == 0 {
+		return t.at(ctx, p)
+	}
+	// The grid is 0, 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on.
+	axis, whole := len(p)-len(rest), int(rest[0])
+	gap := 1 << max(0, bits.Len(uint(whole))-2)
+	p[axis] = whole / gap * gap
+	weight := (rest[0] - float64(p[axis])) / float64(gap)
+	below, err := t.interpolate(ctx, p, rest[1:])
+	if err != nil || weight == 0 {
+		return below, err
+	}
+	p[axis] += gap
+	above, err := t.interpolate(ctx, p, rest[1:])
+	return below + weight*(above-below), err
+}
+
+func (t *Table) at(ctx context.Context, p point) (float64, error) {
+	seconds, known := t.seconds[p]
+	if known {
+		return seconds, nil
+	}
+	tokens, keys := p[0], p[1]
+	batch := slices.Repeat(model.Batch{{Context: p[3], Tokens: p[4], Decoding: true}}, p[2])
+	estimate, err := projector.Ask(ctx, t.model, append(batch, prompts(tokens, 2*keys)...))
+	if err == nil {
+		t.seconds[p] = estimate.Seconds
+	}
+	return estimate.Seconds, err
+}
+
+// prompts returns so many tokens of prompts of one length; a part of one is its middle.
+func prompts(tokens, length int) (batch model.Batch) {
+	length = max(length, 1)
+	for ; tokens > 0; tokens -= length {
+		part := min(tokens, length)
+		batch = append(batch, model.Request{Context: (length - part) / 2, Tokens: part})
+	}
+	return batch
+}
