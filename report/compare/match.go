@@ -5,10 +5,11 @@ import (
 	"slices"
 
 	"gonum.org/v1/gonum/floats"
-	"gonum.org/v1/gonum/stat"
-	"gonum.org/v1/gonum/stat/distuv"
+
+	"github.com/samber/lo"
 
 	"stepcheck/model"
+	"stepcheck/model/robust"
 	"stepcheck/model/stats"
 )
 
@@ -142,13 +143,8 @@ func (m *matching) sum(in selection) (t tally) {
 // margin is half the 95% interval of the log ratio. It is NaN where the whole
 // evidence lies in one block, and so tells nothing of its own spread.
 func (j *jackknife) margin(in selection) float64 {
-	variance := 0.0
-	for _, side := range j.without {
-		var ratios [blocks]float64
-		for block, m := range side {
-			ratios[block] = m.sum(in).logRatio()
-		}
-		variance += (blocks - 1) * stat.PopVariance(ratios[:], nil)
+	of := func(side [blocks]*matching) float64 {
+		return robust.Jackknife(lo.Map(side[:], func(m *matching, _ int) float64 { return m.sum(in).logRatio() }))
 	}
-	return distuv.StudentsT{Sigma: 1, Nu: blocks - 1}.Quantile(0.975) * math.Sqrt(variance)
+	return math.Hypot(of(j.without[0]), of(j.without[1]))
 }

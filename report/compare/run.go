@@ -5,14 +5,15 @@
 package compare
 
 import (
-	"container/heap"
+	"cmp"
 	"math/rand/v2"
+	"slices"
 
 	"stepcheck/model"
 	"stepcheck/model/stats"
 )
 
-// keptPerClass bounds the steps that a Run keeps of each phase and size.
+// keptPerClass is the least steps that a Run keeps of a phase and size that has so many.
 const keptPerClass = 4096
 
 // A Run gathers one side of a comparison in bounded memory. The zero Run is ready to use.
@@ -32,7 +33,7 @@ type Run struct {
 type class struct {
 	steps   int
 	seconds stats.Sum
-	kept    byPriority
+	kept    []point
 	cutoff  float64 // the highest priority that was dropped
 }
 
@@ -63,15 +64,12 @@ func (r *Run) Add(step *model.Step) {
 func (c *class) add(p point) {
 	c.steps++
 	c.seconds.Add(p.seconds)
-	switch {
-	case len(c.kept) < keptPerClass:
-		heap.Push(&c.kept, p)
-	case p.priority > c.kept[0].priority:
-		c.cutoff = max(c.cutoff, c.kept[0].priority)
-		c.kept[0] = p
-		heap.Fix(&c.kept, 0)
-	default:
-		c.cutoff = max(c.cutoff, p.priority)
+	if p.priority > c.cutoff {
+		c.kept = append(c.kept, p)
+	}
+	if len(c.kept) > keptPerClass*3/2 {
+		slices.SortFunc(c.kept, func(a, b point) int { return cmp.Compare(b.priority, a.priority) })
+		c.kept, c.cutoff = c.kept[:keptPerClass], c.kept[keptPerClass].priority
 	}
 }
 
@@ -93,11 +91,3 @@ func (r *Run) points() []point {
 	}
 	return points
 }
-
-type byPriority []point
-
-func (h byPriority) Len() int           { return len(h) }
-func (h byPriority) Less(i, j int) bool { return h[i].priority < h[j].priority }
-func (h byPriority) Swap(i, j int)      { h[i], h[j] = h[j], h[i] }
-func (h *byPriority) Push(p any)        { *h = append(*h, p.(point)) }
-func (h *byPriority) Pop() any          { panic("a sample never shrinks") }

@@ -11,10 +11,10 @@ import (
 // kvFullShare is the share of the KV cache from which it counts as full: the rest is too little for a prompt.
 const kvFullShare = 0.97
 
-// An engine is one stream of steps. All but Phases, Speed and Waits count unscored steps too.
+// An engine is one stream of steps. All but Sizes, Speed and Waits count unscored steps too.
 type engine struct {
 	Number   int
-	Phases   [model.NumPhases]stats.Accuracy
+	Sizes    sizeClasses
 	Timeline timeline
 	Latency  latencies
 	Speed    speed
@@ -46,9 +46,9 @@ func (e *engine) add(s *entry, maxRequests int) {
 	if s.Queue.Known {
 		e.Queue.Add(float64(s.Queue.Value), 1)
 	}
-	e.Latency.addStep(s)
 	e.Timeline.period(&s.step).add(s, maxRequests)
 	if s.Projected > 0 {
+		e.Sizes[s.Phase][stats.Octave(s.Size())].add(&s.step)
 		e.Speed.add(s)
 		e.Waits.add(s)
 	}

@@ -24,27 +24,28 @@ const (
 // summary returns that of a closed tally.
 func (b *Builder) summary(t *tally, run model.Run, unselected int) *Summary {
 	o := b.options
-	budget := t.Budget(o.Run.Spec.TokenBudget)
+	budget, classes := t.Budget(o.Run.Spec.TokenBudget), mergedSizes(t.Engines)
 	s := &Summary{
 		Schema: "stepcheck.summary/1", Log: run.Name, Simulated: run.Simulated, Format: run.Format, Clock: run.Clock, Detail: run.Detail,
 		Deployment: o.Run.Spec, Projector: o.Projector, Described: describe(o.Deployment, o.Run.Spec),
 		Idle: run.Idle, Skipped: run.Skipped, SkippedFor: run.SkippedFor, Unselected: unselected,
 		Failed: b.failed, Failures: b.failures, Unsampled: lo.Sum(t.Unsampled[:]), Terms: termsByPhase(t.Terms), WindowS: o.Window.Seconds(),
 		Latency: latency(t, b.tracker.Origin().Known),
-		Serving: serving(t.Engines, budget), Sizes: sizes(t), Work: work(t, o.Deployment), Notes: []string{},
+		Serving: serving(t.Engines, budget), Sizes: sizes(classes), Work: work(t, o.Deployment), Notes: []string{},
 	}
-	s.Figures, s.Phases = accuracy(t.Engines, t.Unsampled)
+	s.Figures, s.Phases = accuracy(classes, t.Unsampled)
 	for i := 0; i < len(t.Engines) && len(t.Engines) > 1; i++ {
 		s.Engines = append(s.Engines, engineFigures(t.Engines[i], budget))
 	}
-	for _, w := range t.Worst.Steps(worstSteps) {
+	for _, worst := range t.Worst.First(worstSteps) {
+		w := worst.It
 		s.Worst = append(s.Worst, WorstStep{
 			Iteration: w.Iteration, Position: w.Source, Engine: w.Engine, Phase: w.Phase.String(), Requests: w.Requests,
 			Tokens: w.Tokens, Context: w.Context, ProjectedS: w.Projected, ActualS: w.Actual, ErrorPct: 100 * w.Error(),
 		})
 	}
 	s.noteLimits(o.Scattered)
-	s.Findings = findAll(inquiry{t, o, budget})
+	s.Findings = findAll(inquiry{t, o, s.Figures, budget})
 	s.pointToDiagnose(o.Diagnose)
 	s.fleet = t.members()
 	return s
@@ -79,7 +80,7 @@ func (s *Summary) noteLimits(scattered bool) {
 }
 
 func engineFigures(e *engine, budget int) EngineFigures {
-	whole, phases := accuracy([]*engine{e}, [model.NumPhases]int{})
+	whole, phases := accuracy(&e.Sizes, [model.NumPhases]int{})
 	f := EngineFigures{Engine: e.Number, Phases: phases, Serving: serving([]*engine{e}, budget)}
 	if whole.Steps > 0 {
 		f.Figures = &whole
@@ -87,13 +88,13 @@ func engineFigures(e *engine, budget int) EngineFigures {
 	return f
 }
 
-func accuracy(engines []*engine, unsampled [model.NumPhases]int) (whole Figures, phases map[string]Figures) {
+func accuracy(classes *sizeClasses, unsampled [model.NumPhases]int) (whole Figures, phases map[string]Figures) {
 	var all [model.NumPhases]stats.Accuracy
 	phases = map[string]Figures{}
 	for phase := range model.Phase(model.NumPhases) {
 		one := &all[phase]
-		for _, e := range engines {
-			one.Merge(&e.Phases[phase])
+		for i := range classes[phase] {
+			one.Merge(&classes[phase][i].Accuracy)
 		}
 		if one.Steps() > 0 {
 			phases[phase.String()] = one.Figures()
@@ -157,11 +158,11 @@ func known(v float64) model.Optional[float64] {
 	return model.Some(v)
 }
 
-func sizes(t *tally) []SizeFigures {
+func sizes(classes *sizeClasses) []SizeFigures {
 	var all []SizeFigures
 	for phase := range model.Phase(model.NumPhases) {
-		for i := range t.Sizes[phase] {
-			class := &t.Sizes[phase][i]
+		for i := range classes[phase] {
+			class := &classes[phase][i]
 			if class.Steps() > 0 {
 				f := class.Figures()
 				all = append(all, SizeFigures{
@@ -234,16 +235,16 @@ func latency(t *tally, wallClock bool) Latency {
 	q, merged := &t.Requests, mergedLatency(t.Engines)
 	l := Latency{
 		WallClock: wallClock, Requests: q.Count, CutAtStart: q.CutAtStart, CutAtEnd: q.CutAtEnd, Preemptions: t.Preemptions(),
-		Arrivals:   lo.MapKeys(q.Arrivals, func(_ int, from requests.Evidence) string { return string(from) }),
-		ITLTailPct: itlTail(merged), TTFTTailPct: ttftTail(merged),
+		Arrivals:   q.Arrivals,
+		ITLTailPct: itlTail(merged), TTFTTailPct: ttftTail(q, merged.TTFT.Quantile(tailFrom)),
 	}
-	add := func(by string, slowest slowestRequests) {
+	add := func(by string, slowest top[requests.Request]) {
 		const each = 3
-		fresh := lo.Reject(slowest, func(r rankedRequest, _ int) bool {
-			return slices.ContainsFunc(l.Slowest, func(s SlowRequest) bool { return s.ID == r.ID && s.FirstIteration == r.FirstIteration })
+		fresh := lo.Reject(slowest.First(each+2), func(r ranked[requests.Request], _ int) bool {
+			return slices.ContainsFunc(l.Slowest, func(s SlowRequest) bool { return s.ID == r.It.ID && s.FirstIteration == r.It.FirstIteration })
 		})
 		for _, r := range lo.Slice(fresh, 0, each) {
-			l.Slowest = append(l.Slowest, slowRequest(by, &r.Request))
+			l.Slowest = append(l.Slowest, slowRequest(by, r.It))
 		}
 	}
 	add("e2el", q.ByE2EL)
@@ -271,8 +272,7 @@ func itlTail(l *latencies) map[string]float64 {
 	})
 }
 
-func ttftTail(l *latencies) map[string]float64 {
-	from := l.TTFT.Quantile(tailFrom)
+func ttftTail(l *requestTally, from float64) map[string]float64 {
 	return percentages(map[string]float64{
 		"queueing": l.OfTTFT.Queued.WeightFrom(from), "prefill": l.OfTTFT.Prefill.WeightFrom(from),
 		"others_prefill": l.OfTTFT.OthersPrefill.WeightFrom(from), "preemption": l.OfTTFT.Preempted.WeightFrom(from),

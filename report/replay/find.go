@@ -18,6 +18,7 @@ import (
 type inquiry struct {
 	*tally
 	options Options
+	whole   Figures
 	Budget  int // tokens a step; 0 if unknown
 }
 
@@ -126,9 +127,9 @@ func (r inquiry) try(advice string, targets ...string) string {
 	return advice + "\n" + r.options.WhatIf + " --to " + strings.Join(targets, " --to ")
 }
 
-// Lines returns the places of the first few steps.
-func (t *top) Lines() []model.Position {
-	return lo.Map(t.Steps(shownSteps), func(s rankedStep, _ int) model.Position { return s.Source })
+// linesOf returns the places of the first few steps.
+func linesOf(steps top[step]) []model.Position {
+	return lo.Map(steps.First(shownSteps), func(s ranked[step], _ int) model.Position { return s.It.Source })
 }
 
 // describeStep returns "Step 12 (mixed, 9 requests, 1,024 tokens)".
@@ -172,7 +173,7 @@ func timer(r inquiry) []Finding {
 				human.Count(cases), human.Seconds(excess), h.Ratios.Quantile(0.25), h.Ratios.Quantile(0.75)),
 			"What this explains is not reported again as stalls, drift, shape or impossible steps.",
 		},
-		Lines: h.Worst.Lines(),
+		Lines: linesOf(h.Worst),
 		Advice: "Trust the overall efficiency and the decode steps. For true times of single steps, record with " +
 			"synchronous scheduling or a device timer, or try another --clock.",
 	}}
@@ -229,7 +230,7 @@ func extrapolation(r inquiry) []Finding {
 	if e.Steps() == 0 || r.small(e.Figures().ActualS) {
 		return nil
 	}
-	outside, all := e.Figures(), r.Accuracy().Figures()
+	outside, all := e.Figures(), r.whole
 	evidence := []string{fmt.Sprintf("They have %s requests, %s tokens and %s tokens of context.", e.Requests, e.Tokens, e.Context)}
 	inside := float64(all.Steps - outside.Steps)
 	if inside > 0 {
@@ -242,7 +243,7 @@ func extrapolation(r inquiry) []Finding {
 		Message: fmt.Sprintf("The calibration does not cover %s, with %s of the time; their projections are extrapolations.",
 			human.Plural(outside.Steps, "step"), human.Percent(100*outside.ActualS/all.ActualS)),
 		Evidence: evidence,
-		Lines:    e.Longest.Lines(),
+		Lines:    linesOf(e.Longest),
 		Advice:   "Calibrate again with a log that holds such steps; this one will do.",
 	}}
 }

@@ -260,8 +260,8 @@ func driftFinding(r inquiry, e *engine, kind stepKind, c course, evidence []stri
 		f.Message += fmt.Sprintf(" The slow ones had %.1f times the context, which may cost more than the model says.", slow/fast)
 		f.Advice = "If the plot of error against context shows one slope, the cause is the load and the model lacks a cost. " + f.Advice
 	}
-	if r.Telemetry != nil {
-		cite(&f, readingsOf(r.Telemetry, e, at(c.fast), at(c.fast+1)), readingsOf(r.Telemetry, e, at(c.slow), at(c.slow+1)))
+	if len(r.Telemetry) > 0 {
+		cite(&f, r.Telemetry.Between(e, at(c.fast), at(c.fast+1)), r.Telemetry.Between(e, at(c.slow), at(c.slow+1)))
 	}
 	return f
 }

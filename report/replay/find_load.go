@@ -1,7 +1,6 @@
 package replay
 
 import (
-	"cmp"
 	"fmt"
 	"math/bits"
 	"slices"
@@ -109,35 +108,34 @@ func interference(r inquiry) []Finding {
 	l := mergedLatency(r.Engines)
 	all, held := l.AllITL(), &l.ITL[requests.Prefill]
 	tail, usual := all.Quantile(0.99), l.ITL[requests.Decode].Quantile(0.5)
-	steps := lo.FlatMap(r.Engines, func(e *engine, _ int) []rankedStep { return e.Latency.HeldUp.Steps(topSize) })
+	steps := r.HeldUp
 	if !(tail >= leastRatio*usual && tail >= leastITL) || 2*held.WeightFrom(tail) < all.WeightFrom(tail) || len(steps) < leastSteps {
 		return nil
 	}
 	f := Finding{
-		Kind: "interference", Seconds: l.HeldUpS,
+		Kind: "interference", Seconds: r.HeldUpS,
 		Message: fmt.Sprintf("Prefills hold up decodes: p99 ITL is %s, %.0f times the %s of a step without them.",
 			human.Seconds(tail), tail/usual, human.Seconds(usual)),
 		Evidence: []string{fmt.Sprintf("Prefill was most of the wait for %s of the output tokens, and those waited %s on average.",
 			human.Percent(100*held.Weight()/all.Weight()), human.Seconds(held.Mean()))},
 		Advice: r.smallerBudget(steps),
 	}
-	slices.SortStableFunc(steps, func(a, b rankedStep) int { return cmp.Compare(b.Score, a.Score) })
 	for _, s := range steps[:shownSteps] {
-		f.Lines = append(f.Lines, s.Source)
-		f.Evidence = append(f.Evidence, fmt.Sprintf("%s ended an ITL of %s.", describeStep(s.step), human.Seconds(s.Score)))
+		f.Lines = append(f.Lines, s.It.Source)
+		f.Evidence = append(f.Evidence, fmt.Sprintf("%s ended an ITL of %s.", describeStep(s.It), human.Seconds(s.Score)))
 	}
 	return []Finding{f}
 }
 
 // smallerBudget advises on the steps that ended the longest ITLs.
-func (r inquiry) smallerBudget(steps []rankedStep) string {
+func (r inquiry) smallerBudget(steps []ranked[step]) string {
 	const leastBudget = 256
-	mixed := lo.Filter(steps, func(s rankedStep, _ int) bool { return s.Phase == model.Mixed })
+	mixed := lo.Filter(steps, func(s ranked[step], _ int) bool { return s.It.Phase == model.Mixed })
 	if 2*len(mixed) < len(steps) {
 		return r.try("Decodes sit out whole steps of prefill. Chunked prefill lets them run along with it.",
 			"max-num-batched-tokens=512,2048")
 	}
-	tokens := quartilesOf(lo.Map(mixed, func(s rankedStep, _ int) float64 { return float64(s.Tokens) })).median
+	tokens := quartilesOf(lo.Map(mixed, func(s ranked[step], _ int) float64 { return float64(s.It.Tokens) })).median
 	round := 1 << (bits.Len(uint(1.25*tokens)) - 1)
 	if round <= leastBudget {
 		return r.try("The token budget is already small. Only a lower rate or separate prefill servers would shorten the tail.", "load=0.8x", "prefill-replicas=1")
@@ -168,7 +166,8 @@ func kvFull(r inquiry) []Finding {
 			human.Plural(preemptions, "preemption"), human.Count(q.Preempted), human.Plural(q.Count, "request"),
 			human.Plural(q.RecomputedTokens, "token"), human.Seconds(q.RecomputeS))
 	}
-	for _, worst := range lo.Slice(q.ByPreemption, 0, shownSteps) {
+	for _, preempted := range q.ByPreemption.First(shownSteps) {
+		worst := preempted.It
 		f.Lines = append(f.Lines, worst.Source)
 		f.Evidence = append(f.Evidence, fmt.Sprintf("Request %s lost %s to %s, and its longest ITL was %s.",
 			worst.ID, human.Seconds(worst.PreemptedS), human.Plural(worst.Preemptions, "preemption"), human.Seconds(worst.LongestITL)))

@@ -67,9 +67,9 @@ func shapes(r inquiry, sample []step, stalled []outlier) []Finding {
 		return nil
 	}
 	var findings []Finding
-	f, whole := shapeFit{sample, float64(r.Scored) / float64(len(r.Sample)), modelLevel(sample)}, r.Accuracy().Figures()
+	f := shapeFit{sample, float64(r.Scored) / float64(len(r.Sample)), modelLevel(sample)}
 	for kind := range stepKind(numKinds) {
-		worst := band{seconds: shapeShare * whole.ActualS}
+		worst := band{seconds: shapeShare * r.whole.ActualS}
 		for _, context := range []bool{false, true} {
 			for _, b := range f.bands(dimension{kind, context}) {
 				// Size is the plainer explanation, so context must do clearly better.

@@ -85,16 +85,16 @@ func outliers(classes *[stats.Halves]peers, class int) (plain, beforePrefill []o
 	}
 	q := quartiles{ratios.Quantile(0.25), ratios.Quantile(0.5), ratios.Quantile(0.75)}
 	limit := max(stallRatio*q.median, q.high*math.Pow(q.high/q.low, stallSpread))
-	over := func(slowest *top) (found []outlier) {
-		for _, s := range slowest.Steps(topSize) {
-			o := outlier{s.step, s.Projected * q.median}
-			if s.Ratio() >= limit && o.excess() >= stallExcess {
+	over := func(slowest top[step]) (found []outlier) {
+		for _, s := range slowest {
+			o := outlier{s.It, s.It.Projected * q.median}
+			if o.Ratio() >= limit && o.excess() >= stallExcess {
 				found = append(found, o)
 			}
 		}
 		return found
 	}
-	return over(&classes[class].Slowest), over(&classes[class].SlowestBeforePrefill)
+	return over(classes[class].Slowest), over(classes[class].SlowestBeforePrefill)
 }
 
 // peerRatios returns a class's ratios, with those of the nearest classes if it has few.
@@ -214,8 +214,8 @@ func slowdown(r inquiry, e *engine, found []spell) []Finding {
 		f.Evidence = append(f.Evidence, fmt.Sprintf("From %s to %s, %s took %s where similar steps take %s.",
 			human.Seconds(s.Start), human.Seconds(s.End), human.Plural(s.Steps, "step"), human.Seconds(s.Usual+s.Lost()), human.Seconds(s.Usual)))
 	}
-	if r.Telemetry != nil {
-		cite(&f, readingsOf(r.Telemetry, e, 0, worst.From), readingsOf(r.Telemetry, e, worst.From, worst.To))
+	if len(r.Telemetry) > 0 {
+		cite(&f, r.Telemetry.Between(e, 0, worst.From), r.Telemetry.Between(e, worst.From, worst.To))
 	}
 	return []Finding{f}
 }

@@ -185,9 +185,9 @@ func lockstep(r inquiry) []Finding {
 		f.Message = fmt.Sprintf("Engine %d waits for engine %d for %s of its time: engines that share experts step together, at the pace of the larger batch.",
 			most.Number, least.Number, percent(most.Waits.Seconds/most.Seconds.Value()))
 	}
-	for _, s := range most.Waits.Longest.Steps(shownWaits) {
-		f.Lines = append(f.Lines, s.Source)
-		f.Evidence = append(f.Evidence, fmt.Sprintf("%s took %s, of which %s was waiting.", describeStep(s.step), human.Seconds(s.Actual), human.Seconds(s.Score)))
+	for _, s := range most.Waits.Longest.First(shownWaits) {
+		f.Lines = append(f.Lines, s.It.Source)
+		f.Evidence = append(f.Evidence, fmt.Sprintf("%s took %s, of which %s was waiting.", describeStep(s.It), human.Seconds(s.It.Actual), human.Seconds(s.Score)))
 	}
 	return []Finding{f}
 }

@@ -1,27 +1,45 @@
 package replay
 
 import (
-	"slices"
-
 	"stepcheck/model"
 	"stepcheck/model/sample"
 	"stepcheck/model/stats"
 	"stepcheck/projector/load/requests"
 )
 
-// latencies is what an engine's requests saw, in seconds.
+// latencies are what an engine's requests saw, in seconds.
 type latencies struct {
 	ITL                      [requests.NumCauses]stats.Values
 	TTFT, TPOT, E2EL, Queued stats.Values
-
-	// The parts of the TTFTs, as weights on the TTFT that they belong to.
-	OfTTFT struct{ Queued, Prefill, OthersPrefill, Preempted stats.Sketch }
-
-	HeldUpS float64 // the prefill time for which decodes waited, where it was most of their ITL
-	HeldUp  top     // the steps that ended those ITLs, by their length
 }
 
-func (l *latencies) addStep(s *entry) {
+// AllITL returns the ITLs of every cause.
+func (l *latencies) AllITL() *stats.Values {
+	var all stats.Values
+	for cause := range l.ITL {
+		all.Merge(&l.ITL[cause])
+	}
+	return &all
+}
+
+// mergedLatency returns the latencies of the engines together.
+func mergedLatency(engines []*engine) *latencies {
+	var all latencies
+	for _, e := range engines {
+		l := &e.Latency
+		for cause := range l.ITL {
+			all.ITL[cause].Merge(&l.ITL[cause])
+		}
+		all.TTFT.Merge(&l.TTFT)
+		all.TPOT.Merge(&l.TPOT)
+		all.E2EL.Merge(&l.E2EL)
+		all.Queued.Merge(&l.Queued)
+	}
+	return &all
+}
+
+// addITLs counts those that a step ended.
+func (t *tally) addITLs(l *latencies, s *entry) {
 	longest := 0.0
 	for _, itl := range s.Service.ITLs {
 		l.ITL[itl.Cause].Add(itl.Seconds, itl.Count)
@@ -30,8 +48,8 @@ func (l *latencies) addStep(s *entry) {
 		}
 	}
 	if longest > 0 {
-		l.HeldUpS += max(longest-s.Actual, 0) + s.Service.PrefillS
-		l.HeldUp.add(&s.step, longest)
+		t.HeldUpS += max(longest-s.Actual, 0) + s.Service.PrefillS
+		t.HeldUp.add(&s.step, longest)
 	}
 }
 
@@ -45,59 +63,22 @@ func (l *latencies) addRequest(r *requests.Request) {
 	add(&l.TPOT, r.TPOT())
 	add(&l.E2EL, r.E2EL())
 	add(&l.Queued, r.Queued())
-	ttft := r.TTFT()
-	if ttft.Known {
-		l.OfTTFT.Queued.Add(ttft.Value, r.Queued().Or(0))
-		l.OfTTFT.Prefill.Add(ttft.Value, r.PrefillS)
-		l.OfTTFT.OthersPrefill.Add(ttft.Value, r.FirstToken-r.Start-r.PrefillS-r.PreemptedEarlyS)
-		l.OfTTFT.Preempted.Add(ttft.Value, r.PreemptedEarlyS)
-	}
 }
 
-// AllITL returns the ITLs of every cause.
-func (l *latencies) AllITL() *stats.Values {
-	var all stats.Values
-	for cause := range l.ITL {
-		all.Merge(&l.ITL[cause])
-	}
-	return &all
-}
-
-// mergedLatency returns the latencies of the engines together, less HeldUp.
-func mergedLatency(engines []*engine) *latencies {
-	var all latencies
-	for _, e := range engines {
-		l := &e.Latency
-		for cause := range l.ITL {
-			all.ITL[cause].Merge(&l.ITL[cause])
-		}
-		all.TTFT.Merge(&l.TTFT)
-		all.TPOT.Merge(&l.TPOT)
-		all.E2EL.Merge(&l.E2EL)
-		all.Queued.Merge(&l.Queued)
-		all.OfTTFT.Queued.Merge(&l.OfTTFT.Queued)
-		all.OfTTFT.Prefill.Merge(&l.OfTTFT.Prefill)
-		all.OfTTFT.OthersPrefill.Merge(&l.OfTTFT.OthersPrefill)
-		all.OfTTFT.Preempted.Merge(&l.OfTTFT.Preempted)
-		all.HeldUpS += l.HeldUpS
-	}
-	return &all
-}
-
-const (
-	sampledRequests = 2000
-	slowestKept     = 5
-)
+const sampledRequests = 2000
 
 // requestTally is what a run keeps of its requests.
 type requestTally struct {
 	Count, CutAtStart, CutAtEnd int
-	Arrivals                    map[requests.Evidence]int // of those with a TTFT
+	Arrivals                    map[string]int // of those with a TTFT
 
 	Preempted, Preemptions, RecomputedTokens int
 	RecomputeS                               float64
 
-	ByTTFT, ByITL, ByE2EL, ByPreemption slowestRequests
+	ByTTFT, ByITL, ByE2EL, ByPreemption top[requests.Request]
+
+	// The parts of the TTFTs, as weights on the TTFT that they belong to.
+	OfTTFT struct{ Queued, Prefill, OthersPrefill, Preempted stats.Sketch }
 
 	sampled sample.Sample[firstToken] // of those with a TTFT
 }
@@ -123,38 +104,17 @@ func (all *requestTally) add(r *requests.Request) {
 	all.ByITL.add(r, r.LongestITL)
 	all.ByE2EL.add(r, r.E2EL().Or(0))
 	ttft := r.TTFT()
-	if ttft.Known {
-		all.addFirstToken(r, ttft.Value)
+	if !ttft.Known {
+		return
 	}
-}
-
-func (all *requestTally) addFirstToken(r *requests.Request, ttft float64) {
-	if all.Arrivals == nil {
-		all.Arrivals = map[requests.Evidence]int{}
-	}
-	all.Arrivals[r.ArrivalFrom]++
-	all.ByTTFT.add(r, ttft)
+	all.Arrivals[string(r.ArrivalFrom)]++
+	all.OfTTFT.Queued.Add(ttft.Value, r.Queued().Or(0))
+	all.OfTTFT.Prefill.Add(ttft.Value, r.PrefillS)
+	all.OfTTFT.OthersPrefill.Add(ttft.Value, r.FirstToken-r.Start-r.PrefillS-r.PreemptedEarlyS)
+	all.OfTTFT.Preempted.Add(ttft.Value, r.PreemptedEarlyS)
+	all.ByTTFT.add(r, ttft.Value)
 	kept := all.sampled.Add(sample.Stratum{})
 	if kept != nil {
-		*kept = firstToken{r.Arrival, ttft}
-	}
-}
-
-// slowestRequests keeps the few requests with the most seconds by some measure, most first.
-type slowestRequests []rankedRequest
-
-// A rankedRequest is a request and its seconds.
-type rankedRequest struct {
-	requests.Request
-	Seconds float64
-}
-
-func (s *slowestRequests) add(r *requests.Request, seconds float64) {
-	i := len(*s)
-	for i > 0 && (*s)[i-1].Seconds < seconds {
-		i--
-	}
-	if i < slowestKept && seconds > 0 {
-		*s = slices.Insert((*s)[:min(len(*s), slowestKept-1)], i, rankedRequest{*r, seconds})
+		*kept = firstToken{r.Arrival, ttft.Value}
 	}
 }

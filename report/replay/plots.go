@@ -3,6 +3,7 @@ package replay
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 
@@ -34,7 +35,7 @@ func plotsOf(t *tally, s *Summary, d *model.Deployment) Plots {
 	if slices.ContainsFunc(p.steps, func(s step) bool { return s.FLOPs > 0 && s.Bytes > 0 }) {
 		errors = append(errors, p.roofline(peaksOf(d)))
 	}
-	if t.Telemetry != nil {
+	if len(t.Telemetry) > 0 {
 		errors = append(errors, p.telemetry())
 	}
 	return Plots{Course: append(p.latency(), p.load()), Errors: errors}
@@ -53,7 +54,7 @@ func thin(t *tally) []step {
 	if t.Scored <= mostDots {
 		return t.Sample
 	}
-	steps := lo.Map(t.Worst.Steps(topSize), func(s rankedStep, _ int) step { return *s.step })
+	steps := lo.Map(t.Worst, func(s ranked[step], _ int) step { return *s.It })
 	for i := range mostDots {
 		steps = append(steps, t.Sample[i*len(t.Sample)/mostDots])
 	}
@@ -146,8 +147,8 @@ func (s *Summary) NamedEngines() []int {
 	return lo.Uniq(lo.FilterMap(s.Findings, func(f Finding, _ int) (int, bool) { return f.Engine.Value, f.Engine.Known }))
 }
 
-// ranked returns the engines that matter most first: those with findings, and then the least efficient.
-func (p plotter) ranked() []*engine {
+// byImportance returns the engines that matter most first: those with findings, and then the least efficient.
+func (p plotter) byImportance() []*engine {
 	rank := lo.SliceToMap(p.Engines, func(e *engine) (int, float64) { return e.Number, e.Timeline.Whole().Scored.Efficiency() })
 	named := p.summary.NamedEngines()
 	for i, number := range named {
@@ -167,7 +168,7 @@ func (p plotter) lines(name string, color chart.Color, value func(period) float6
 	if found > 0 && len(p.Engines) > mostColours {
 		colours = min(found, mostColours)
 	}
-	for i, e := range lo.Slice(p.ranked(), 0, mostLines) {
+	for i, e := range lo.Slice(p.byImportance(), 0, mostLines) {
 		if i < colours {
 			named = append(named, line(e, fmt.Sprintf("engine %d", e.Number), chart.Blue+chart.Color(i), value))
 		} else {
@@ -205,8 +206,8 @@ func (p plotter) latency() []chart.Plot {
 		dots := lo.Map(q.sampled.All(), func(t sample.Pick[firstToken], _ int) chart.Point {
 			return chart.Point{X: t.Step.Arrival, Y: 1e3 * t.Step.TTFT}
 		})
-		for _, slowest := range q.ByTTFT {
-			dots = append(dots, chart.Point{X: slowest.Arrival, Y: 1e3 * slowest.Seconds})
+		for _, slowest := range q.ByTTFT.First(shownSteps) {
+			dots = append(dots, chart.Point{X: slowest.It.Arrival, Y: 1e3 * slowest.Score})
 		}
 		stack = append(stack, chart.Chart{
 			Y: chart.Axis{Label: "TTFT (ms), by arrival", Zero: true}, Series: []chart.Series{{Kind: chart.Dots, Color: chart.Green, Points: dots}},
@@ -254,20 +255,11 @@ func (p plotter) load() chart.Plot {
 func (p plotter) telemetry() chart.Plot {
 	stack := chart.Stack{p.efficiencyChart()}
 	stack[0].Title = "Efficiency and GPU telemetry"
-	for _, panel := range []struct {
-		label string
-		color chart.Color
-		value func(gpuReadings) float64
-	}{
-		{"power (W a GPU)", chart.Purple, func(r gpuReadings) float64 { return r.Power.Value() }},
-		{"clock (MHz)", chart.Blue, func(r gpuReadings) float64 { return r.Clock.Value() }},
-		{"temperature (°C)", chart.Red, func(r gpuReadings) float64 { return r.Temperature.Value() }},
-		{"throttled (% of readings)", chart.Black, func(r gpuReadings) float64 { return 100 * r.Throttled.Value() }},
-	} {
-		s := line(p.Engines[0], "", panel.color, func(w period) float64 { return panel.value(p.Telemetry.During(w.Wall)) })
+	for g, label := range [...]string{power: "power (W a GPU)", clock: "clock (MHz)", temperature: "temperature (°C)", throttled: "share of readings throttled"} {
+		s := line(p.Engines[0], "", chart.Blue+chart.Color(g), func(w period) float64 { return p.Telemetry.During(w.Wall).Mean(gauge(g)) })
 		if len(s.Points) > 0 {
-			stack = append(stack, chart.Chart{Y: chart.Axis{Label: panel.label}, Series: []chart.Series{s}})
+			stack = append(stack, chart.Chart{Y: chart.Axis{Label: label}, Series: []chart.Series{s}})
 		}
 	}
-	return chart.Plot{Name: "telemetry", Chart: stack, Caption: fmt.Sprintf("Means over the GPUs that were at work: %v.", p.Telemetry.GPUs)}
+	return chart.Plot{Name: "telemetry", Chart: stack, Caption: fmt.Sprintf("Means over the GPUs that were at work: %v.", slices.Sorted(maps.Keys(p.Telemetry)))}
 }

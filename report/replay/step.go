@@ -22,7 +22,7 @@ type step struct {
 	FLOPs, Bytes              float64 // 0 if unknown
 }
 
-// An rankedStep is all that a Tally needs of a step.
+// An ranked[step] is all that a Tally needs of a step.
 type entry struct {
 	step
 	Service requests.Step
@@ -107,47 +107,6 @@ func (s *step) Kind() stepKind { return kindOf(s.Phase) }
 
 func (k stepKind) String() string { return [numKinds]string{"decode steps", "steps with prefill"}[k] }
 
-// topSize is the most steps that a Top holds.
-const topSize = 128
-
-// A top keeps the steps with the highest scores; of equal ones, the earliest.
-type top struct {
-	entries []rankedStep // highest first
-	floor   float64      // the score to beat
-}
-
-// A rankedStep is a step with the score that ranked it.
-type rankedStep struct {
-	*step
-	Score float64
-}
-
-// add offers a step with a positive score.
-func (t *top) add(s *step, score float64) {
-	if score > t.floor {
-		t.insert(s, score)
-	}
-}
-
-func (t *top) insert(s *step, score float64) {
-	if len(t.entries) < topSize {
-		t.entries = append(t.entries, rankedStep{step: new(step)})
-	}
-	i := len(t.entries) - 1
-	kept := t.entries[i].step
-	*kept = *s
-	for ; i > 0 && t.entries[i-1].Score < score; i-- {
-		t.entries[i] = t.entries[i-1]
-	}
-	t.entries[i] = rankedStep{kept, score}
-	if len(t.entries) == topSize {
-		t.floor = t.entries[topSize-1].Score
-	}
-}
-
-// Steps returns at most n steps, highest first.
-func (t *top) Steps(n int) []rankedStep { return t.entries[:min(n, len(t.entries))] }
-
 // ownTerms returns a copy of an estimate that has terms and no breakdown, or nil.
 func ownTerms(e *model.Estimate) *model.Estimate {
 	if e.Breakdown.Total() == 0 {
@@ -157,3 +116,40 @@ func ownTerms(e *model.Estimate) *model.Estimate {
 	}
 	return nil
 }
+
+// topSize is the most that a top holds.
+const topSize = 128
+
+// A top keeps the steps or requests with the highest scores, highest first; of equal ones, the earliest.
+type top[T any] []ranked[T]
+
+type ranked[T any] struct {
+	It    *T
+	Score float64
+}
+
+// add offers one that has a positive score.
+func (t *top[T]) add(it *T, score float64) {
+	if len(*t) < topSize || score > (*t)[topSize-1].Score {
+		t.insert(it, score)
+	}
+}
+
+func (t *top[T]) insert(it *T, score float64) {
+	if score <= 0 {
+		return
+	}
+	if len(*t) < topSize {
+		*t = append(*t, ranked[T]{It: new(T)})
+	}
+	all, i := *t, len(*t)-1
+	kept := all[i].It
+	*kept = *it
+	for ; i > 0 && all[i-1].Score < score; i-- {
+		all[i] = all[i-1]
+	}
+	all[i] = ranked[T]{kept, score}
+}
+
+// First returns at most n.
+func (t top[T]) First(n int) top[T] { return t[:min(n, len(t))] }

@@ -20,10 +20,9 @@ type tally struct {
 	Scored  int
 	Engines []*engine // by number
 
-	Sample []step // every scored step, or up to sampleSize of them at random; in log order
-	Worst  top    // furthest from their projection, by ratio
+	Sample []step    // every scored step, or up to sampleSize of them at random; in log order
+	Worst  top[step] // furthest from their projection, by ratio
 
-	Sizes [model.NumPhases][stats.Octaves]sizeClass // by stats.Size
 	Work  [model.NumPhases]workSums
 	Terms [model.NumPhases]stats.Terms // an external model's own
 
@@ -31,9 +30,11 @@ type tally struct {
 	BeforePrefill timerCheck
 	Extrapolated  extrapolated
 	Requests      requestTally
+	HeldUpS       float64   // the prefill time for which decodes waited, where it was most of their ITL
+	HeldUp        top[step] // the steps that ended those ITLs, by their length
 
 	Unsampled [model.NumPhases]int
-	Telemetry *gpuHistory // may be nil
+	Telemetry gpuHistory
 
 	maxRequests int
 	engines     map[int]*engine
@@ -44,6 +45,7 @@ type tally struct {
 // newTally returns an empty tally for a server that runs at most maxRequests at a time (0 if unknown).
 func newTally(maxRequests int) *tally {
 	t := &tally{maxRequests: maxRequests, engines: map[int]*engine{}}
+	t.Requests.Arrivals = map[string]int{}
 	t.sampled.Most, t.Requests.sampled.Most = sampleSize, sampledRequests
 	return t
 }
@@ -55,12 +57,10 @@ func (t *tally) Add(s *entry) {
 	t.settle(e, s.Phase != model.Decode)
 	t.BeforePrefill.add(&e.earlier, &e.last, &s.step)
 	e.add(s, t.maxRequests)
+	t.addITLs(&e.Latency, s)
 	switch {
 	case s.Projected > 0:
 		t.score(s)
-		if len(t.engines) > 1 {
-			e.Phases[s.Phase].Add(s.Projected, s.Actual)
-		}
 	case s.Unsampled:
 		t.Unsampled[s.Phase]++
 	}
@@ -75,7 +75,6 @@ func (t *tally) AddRequest(r *requests.Request) {
 func (t *tally) engine(number int) *engine {
 	if t.current == nil || t.current.Number != number {
 		if t.engines[number] == nil {
-			t.fillOnlyEngine()
 			t.engines[number] = &engine{Number: number}
 		}
 		t.current = t.engines[number]
@@ -83,21 +82,8 @@ func (t *tally) engine(number int) *engine {
 	return t.current
 }
 
-// fillOnlyEngine gives an engine that has been alone its Phases, which Sizes have held until now.
-func (t *tally) fillOnlyEngine() {
-	if len(t.engines) != 1 {
-		return
-	}
-	for phase := range t.Sizes {
-		for class := range t.Sizes[phase] {
-			t.current.Phases[phase].Merge(&t.Sizes[phase][class].Accuracy)
-		}
-	}
-}
-
 func (t *tally) score(entry *entry) {
 	s := &entry.step
-	t.Sizes[s.Phase][stats.Octave(s.Size())].add(s)
 	t.Work[s.Phase].add(entry)
 	if entry.Own != nil {
 		t.Terms[s.Phase].Add(entry.Own)
@@ -124,24 +110,12 @@ func (t *tally) settle(e *engine, beforePrefill bool) {
 
 // Close ends the run.
 func (t *tally) Close() {
-	t.fillOnlyEngine()
 	for _, number := range slices.Sorted(maps.Keys(t.engines)) {
 		t.Engines = append(t.Engines, t.engines[number])
 		t.settle(t.engines[number], false)
 		t.engines[number].Speed.close()
 	}
 	t.Sample = lo.Map(t.sampled.All(), func(p sample.Pick[step], _ int) step { return p.Step })
-}
-
-// Accuracy returns that of all the scored steps.
-func (t *tally) Accuracy() *stats.Accuracy {
-	var all stats.Accuracy
-	for phase := range t.Sizes {
-		for class := range t.Sizes[phase] {
-			all.Merge(&t.Sizes[phase][class].Accuracy)
-		}
-	}
-	return &all
 }
 
 // Budget returns the most tokens that a step may hold, or 0 if the run does not show it.
@@ -175,6 +149,26 @@ func (t *tally) Preemptions() (stated int) {
 		stated += e.Preemptions
 	}
 	return max(stated, t.Requests.Preemptions)
+}
+
+// sizeClasses are by phase, and by the octave of a step's size.
+type sizeClasses [model.NumPhases][stats.Octaves]sizeClass
+
+func mergedSizes(engines []*engine) *sizeClasses {
+	var all sizeClasses
+	for _, e := range engines {
+		for phase := range all {
+			for i := range all[phase] {
+				to, from := &all[phase][i], &e.Sizes[phase][i]
+				if from.Steps() > 0 {
+					to.Range = widened(widened(to.Range, from.Range.Low, to.Steps() == 0), from.Range.High, false)
+					to.Tokens += from.Tokens
+					to.Merge(&from.Accuracy)
+				}
+			}
+		}
+	}
+	return &all
 }
 
 // A sizeClass is the scored steps of one phase and size.
@@ -245,7 +239,7 @@ type peers struct {
 
 	// The slowest, by ratio. Those just before a prefill are apart, because a faulty
 	// timer can make so many of them slow that they would crowd out the rest.
-	Slowest, SlowestBeforePrefill top
+	Slowest, SlowestBeforePrefill top[step]
 }
 
 func (p *peers) add(s *step, beforePrefill bool) {
@@ -262,7 +256,7 @@ func (p *peers) add(s *step, beforePrefill bool) {
 type timerCheck struct {
 	Ratios stats.Sketch // of their times
 	Excess stats.Sketch // seconds, or 0 if it was faster
-	Worst  top
+	Worst  top[step]
 }
 
 func (h *timerCheck) add(earlier, last, next *step) {
@@ -279,7 +273,7 @@ func (h *timerCheck) add(earlier, last, next *step) {
 type extrapolated struct {
 	stats.Accuracy
 	Requests, Tokens, Context stats.Range
-	Longest                   top
+	Longest                   top[step]
 }
 
 func (e *extrapolated) add(s *step) {
@@ -294,7 +288,7 @@ func (e *extrapolated) add(s *step) {
 // waits is the steps in which an engine waits for another that it runs in lockstep with.
 type waits struct {
 	Seconds float64
-	Longest top
+	Longest top[step]
 }
 
 func (w *waits) add(s *entry) {

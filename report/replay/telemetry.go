@@ -7,6 +7,10 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/samber/lo"
+	"gonum.org/v1/gonum/floats"
+
+	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/parse"
 )
@@ -17,61 +21,95 @@ const (
 	idleUtil      = 2 // percent: a GPU that averages less took no part in the run
 )
 
-// A gpuHistory is the readings of the GPUs that were at work during a run.
-type gpuHistory struct {
-	GPUs []int
-	bins [telemetryBins]gpuReadings
-}
+// A gauge is one of a GPU's readings.
+type gauge int
 
-// gpuReadings sum samples.
+const (
+	power gauge = iota
+	clock
+	temperature
+	throttled // 1 if the GPU was forced to slow down
+	utilization
+	readAt
+
+	numGauges
+)
+
+// gpuReadings sum samples, less the values that are missing.
 type gpuReadings struct {
-	Power, Clock, Temperature mean
-	Throttled                 mean // the share of samples in which a GPU was forced to slow down
-	Reasons                   parse.Throttle
-
-	time mean
+	sums, counts [numGauges]float64
+	Reasons      parse.Throttle
 }
 
-// A mean is of the readings that are not missing.
-type mean struct{ sum, n float64 }
-
-// Value returns NaN if there was none.
-func (m mean) Value() float64 { return m.sum / m.n }
-
-// Known reports whether there was any.
-func (m mean) Known() bool { return m.n > 0 }
-
-func (m *mean) add(v float64, known bool) {
-	if known {
-		m.merge(mean{v, 1})
+func readingOf(s *parse.Sample) (r gpuReadings) {
+	r.Reasons = s.Throttle.Or(0).Forced()
+	forced := model.Optional[float64]{Value: float64(min(r.Reasons, 1)), Known: s.Throttle.Known}
+	for g, v := range [numGauges]model.Optional[float64]{s.Power, s.Clock, s.Temperature, forced, s.Utilization, model.Some(s.Time)} {
+		if v.Known {
+			r.sums[g], r.counts[g] = v.Value, 1
+		}
 	}
+	return r
 }
 
-func (m *mean) merge(other mean) { m.sum, m.n = m.sum+other.sum, m.n+other.n }
-
-func (r *gpuReadings) add(s *parse.Sample) {
-	r.time.add(s.Time, true)
-	r.Power.add(s.Power.Value, s.Power.Known)
-	r.Clock.add(s.Clock.Value, s.Clock.Known)
-	r.Temperature.add(s.Temperature.Value, s.Temperature.Known)
-	forced := s.Throttle.Or(0).Forced()
-	r.Throttled.add(float64(min(forced, 1)), s.Throttle.Known)
-	r.Reasons |= forced
-}
-
-// Merge adds other.
-func (r *gpuReadings) Merge(other gpuReadings) {
-	r.time.merge(other.time)
-	r.Power.merge(other.Power)
-	r.Clock.merge(other.Clock)
-	r.Temperature.merge(other.Temperature)
-	r.Throttled.merge(other.Throttled)
+func (r *gpuReadings) merge(other gpuReadings) {
+	floats.Add(r.sums[:], other.sums[:])
+	floats.Add(r.counts[:], other.counts[:])
 	r.Reasons |= other.Reasons
 }
 
-type gpuBins struct {
-	bins        [telemetryBins]gpuReadings
-	utilization mean
+// Mean returns NaN if there was no value.
+func (r gpuReadings) Mean(g gauge) float64 { return r.sums[g] / r.counts[g] }
+
+// A gpuHistory has, for each GPU that was at work during a run, its readings in equal parts of the run.
+type gpuHistory map[int]*[telemetryBins]gpuReadings
+
+// During returns the readings in a stretch of time.
+func (h gpuHistory) During(wall wallSpan) (sum gpuReadings) {
+	for _, gpu := range slices.Sorted(maps.Keys(h)) {
+		for i := range h[gpu] {
+			at := h[gpu][i].Mean(readAt)
+			if wall.Known && at >= wall.From && at < wall.To {
+				sum.merge(h[gpu][i])
+			}
+		}
+	}
+	return sum
+}
+
+// Between returns the readings in a stretch of an engine's step time.
+func (h gpuHistory) Between(e *engine, from, to float64) gpuReadings {
+	return h.During(merged(lo.Filter(e.Timeline.Periods, func(p period, _ int) bool { return p.At >= from && p.At < to })).Wall)
+}
+
+// readGPUs sums the samples that fall within wall.
+func readGPUs(r *parse.TelemetryReader, wall wallSpan) (gpuHistory, error) {
+	h := gpuHistory{}
+	var s parse.Sample
+	err := r.Read(&s)
+	for ; err == nil; err = r.Read(&s) {
+		place := (s.Time - wall.From) / (wall.To - wall.From)
+		if !(place >= 0 && place < 1) {
+			continue
+		}
+		if h[s.GPU] == nil {
+			h[s.GPU] = new([telemetryBins]gpuReadings)
+		}
+		if len(h) > mostGPUs {
+			return nil, fmt.Errorf("the telemetry has more than %d GPUs; give the file of one server", mostGPUs)
+		}
+		h[s.GPU][int(place*telemetryBins)].merge(readingOf(&s))
+	}
+	if !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	working := lo.OmitBy(h, func(gpu int, _ *[telemetryBins]gpuReadings) bool {
+		return gpuHistory{gpu: h[gpu]}.During(wall).Mean(utilization) < idleUtil
+	})
+	if len(working) == 0 {
+		return h, nil
+	}
+	return working, nil
 }
 
 // readTelemetry takes the readings during the run, or returns a note that says why there are none.
@@ -87,106 +125,36 @@ func (t *tally) readTelemetry(r *parse.TelemetryReader) (note string, err error)
 		return "The telemetry is not used: this log does not say when its steps ran. The recorder's log does.", nil
 	}
 	t.Telemetry, err = readGPUs(r, wall)
-	if t.Telemetry == nil {
+	if len(t.Telemetry) == 0 {
 		note = fmt.Sprintf("The telemetry is not used: none of its readings lie within the log's times, %.0f to %.0f in Unix seconds.", wall.From, wall.To)
 	}
 	return note, err
 }
 
-// readGPUs sums the samples that fall within wall. It returns nil if there are none.
-func readGPUs(r *parse.TelemetryReader, wall wallSpan) (*gpuHistory, error) {
-	devices := map[int]*gpuBins{}
-	var s parse.Sample
-	for {
-		err := r.Read(&s)
-		if errors.Is(err, io.EOF) {
-			return newGPUHistory(devices), nil
-		} else if err != nil {
-			return nil, err
-		}
-		place := (s.Time - wall.From) / (wall.To - wall.From)
-		if !(place >= 0 && place < 1) {
-			continue
-		}
-		if devices[s.GPU] == nil {
-			if len(devices) == mostGPUs {
-				return nil, fmt.Errorf("the telemetry has more than %d GPUs; give the file of one server", mostGPUs)
-			}
-			devices[s.GPU] = &gpuBins{}
-		}
-		devices[s.GPU].bins[int(place*telemetryBins)].add(&s)
-		devices[s.GPU].utilization.add(s.Utilization.Value, s.Utilization.Known)
-	}
-}
-
-func newGPUHistory(devices map[int]*gpuBins) *gpuHistory {
-	if len(devices) == 0 {
-		return nil
-	}
-	all := slices.Sorted(maps.Keys(devices))
-	h := &gpuHistory{GPUs: slices.DeleteFunc(slices.Clone(all), func(n int) bool { return devices[n].utilization.Value() < idleUtil })}
-	if len(h.GPUs) == 0 {
-		h.GPUs = all
-	}
-	for _, n := range h.GPUs {
-		for i := range h.bins {
-			h.bins[i].Merge(devices[n].bins[i])
-		}
-	}
-	return h
-}
-
-// During returns the readings in a stretch of time.
-func (h *gpuHistory) During(wall wallSpan) gpuReadings {
-	var sum gpuReadings
-	for i := range h.bins {
-		t := h.bins[i].time.Value()
-		if wall.Known && t >= wall.From && t < wall.To {
-			sum.Merge(h.bins[i])
-		}
-	}
-	return sum
-}
-
-// readingsOf returns the telemetry during a stretch of step time.
-func readingsOf(history *gpuHistory, e *engine, from, to float64) gpuReadings {
-	var wall wallSpan
-	for _, w := range e.Timeline.Periods {
-		if w.At >= from && w.At < to {
-			wall.Merge(w.Wall)
-		}
-	}
-	return history.During(wall)
-}
-
 // cite adds what the telemetry says of the slow stretch, against the fast one.
 func cite(f *Finding, fast, slow gpuReadings) {
 	const moreThrottled, lowerClock = 0.2, 0.97
-	for _, reading := range []struct {
-		name, unit string
-		fast, slow mean
-	}{
-		{"clock", "MHz", fast.Clock, slow.Clock}, {"temperature", "°C", fast.Temperature, slow.Temperature}, {"power", "W", fast.Power, slow.Power},
-	} {
-		if reading.fast.Known() && reading.slow.Known() {
+	both := func(g gauge) bool { return fast.counts[g] > 0 && slow.counts[g] > 0 }
+	for g, words := range [...][2]string{power: {"power", "W"}, clock: {"clock", "MHz"}, temperature: {"temperature", "°C"}} {
+		if both(gauge(g)) {
 			f.Evidence = append(f.Evidence, fmt.Sprintf("The GPUs' %s was %s %s in the slow stretch and %s in the fast one.",
-				reading.name, human.Number(reading.slow.Value()), reading.unit, human.Number(reading.fast.Value())))
+				words[0], human.Number(slow.Mean(gauge(g))), words[1], human.Number(fast.Mean(gauge(g)))))
 		}
 	}
 	const remedy = "Check the cooling and the power limit, or lock the clocks at a level that the GPUs can hold."
 	switch {
-	case slow.Throttled.Value()-fast.Throttled.Value() >= moreThrottled:
+	case slow.Mean(throttled)-fast.Mean(throttled) >= moreThrottled:
 		f.Message += fmt.Sprintf(" It coincides with throttling (%s) in %s of the slow stretch's readings, against %s.",
-			slow.Reasons, percent(slow.Throttled.Value()), percent(fast.Throttled.Value()))
+			slow.Reasons, percent(slow.Mean(throttled)), percent(fast.Mean(throttled)))
 		f.Advice = remedy
-	case slow.Clock.Value() < lowerClock*fast.Clock.Value():
-		f.Message += fmt.Sprintf(" It coincides with a GPU clock that is %s lower", percent(1-slow.Clock.Value()/fast.Clock.Value()))
+	case slow.Mean(clock) < lowerClock*fast.Mean(clock):
+		f.Message += fmt.Sprintf(" It coincides with a GPU clock that is %s lower", percent(1-slow.Mean(clock)/fast.Mean(clock)))
 		if slow.Reasons != 0 {
 			f.Message += fmt.Sprintf(", under throttling (%s)", slow.Reasons)
 		}
 		f.Message += "."
 		f.Advice = remedy
-	case fast.Clock.Known() && slow.Clock.Known() || fast.Throttled.Known() && slow.Throttled.Known():
+	case both(clock) || both(throttled):
 		f.Evidence = append(f.Evidence, "The telemetry shows no throttling that coincides with it.")
 		f.Advice = "Look at the plot of error against context, and at the host: other processes, CPU frequency and memory."
 	default:
