@@ -1,9 +1,12 @@
 package scenario_test
 
 import (
+	"maps"
 	"reflect"
 	"strings"
 	"testing"
+
+	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/projector/perfmodel"
@@ -57,4 +60,58 @@ func TestEditScalesTheDatasheet(t *testing.T) {
 	if want := (model.Device{BF16TFLOPS: 200, FP8TFLOPS: 400, BandwidthGBs: 500, LinkGBs: 50}); err != nil || got != want {
 		t.Errorf("got %+v, %v", got, err)
 	}
+}
+
+func TestAListStandsForEveryCombination(t *testing.T) {
+	for text, want := range map[string]string{
+		"h200, tp=2":                        "h200, tp=2",
+		"./a..b.yaml":                       "./a..b.yaml",
+		"tp=1,2,eager":                      "tp=1,eager tp=2,eager",
+		"device=h200,b200,tp=1..4":          "device=h200,tp=1 device=h200,tp=2 device=h200,tp=4 device=b200,tp=1 device=b200,tp=2 device=b200,tp=4",
+		"bandwidth=1x..4x":                  "bandwidth=1x bandwidth=1.5x bandwidth=2x bandwidth=2.5x bandwidth=3x bandwidth=3.5x bandwidth=4x",
+		"max-num-seqs=32..100":              "max-num-seqs=32 max-num-seqs=64 max-num-seqs=100",
+		"gpu-memory-utilization=0.9..0.93":  "gpu-memory-utilization=0.9 gpu-memory-utilization=0.905 gpu-memory-utilization=0.91 gpu-memory-utilization=0.915 gpu-memory-utilization=0.92 gpu-memory-utilization=0.925 gpu-memory-utilization=0.93",
+		"next-chip,layers=1..4,sram=64,128": "next-chip,layers=1..4,sram=64 next-chip,layers=1..4,sram=128",
+	} {
+		var l scenario.TargetList
+		err := l.UnmarshalText([]byte(text))
+		got := strings.Join(lo.Map(l.Targets, func(t scenario.Target, _ int) string { return t.Text }), " ")
+		if err != nil || got != want {
+			t.Errorf("%s: got %q, %v; want %q", text, got, err, want)
+		}
+	}
+}
+
+func TestBadListsNameTheCause(t *testing.T) {
+	for text, want := range map[string]string{
+		"h200,b200":                    "write DEVICE",
+		"tp=4..2":                      "to a larger one",
+		"flops=nanx..2x":               "to a larger one",
+		"max-num-batched-tokens=2,048": "write 2048 without one",
+		"max-num-batched-tokens=8,192": "write 2048 without one",
+		"flops=1x..4x,bandwidth=1x..4x,link=1x..4x,memory=1x..4x": "more than 400 targets",
+	} {
+		if err := new(scenario.TargetList).UnmarshalText([]byte(text)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q: got %v, want %q", text, err, want)
+		}
+	}
+}
+
+// FuzzList checks that a list has one target for each combination, and that each target's text reads as that target.
+func FuzzList(f *testing.F) {
+	f.Add("h200,tp=1..4,eager,bandwidth=1x..4x,price=2.5")
+	f.Add("speculative=2,3,acceptance=0.7,gpu-memory-utilization=0.8..0.9,load=2x,route=sticky")
+	f.Fuzz(func(t *testing.T, text string) {
+		var l scenario.TargetList
+		if l.UnmarshalText([]byte(text)) != nil {
+			return
+		}
+		if want := lo.ProductBy(l.Axes, func(a scenario.Axis) int { return len(a.Values) }); len(l.Targets) != want {
+			t.Errorf("%q gives %d targets, want %d", text, len(l.Targets), want)
+		}
+		first := l.Targets[0]
+		if again, err := scenario.ParseTarget(first.Text); err != nil || !maps.Equal(again.Stated(), first.Stated()) {
+			t.Errorf("%q gives %+v, and its text %+v, %v", text, first, again, err)
+		}
+	})
 }
