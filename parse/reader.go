@@ -279,15 +279,22 @@ func (r *Reader) reopen() error {
 	err := r.openPart()
 	next := l.run
 	l.run.Format, l.run.Clock, l.run.Detail, l.run.Spec = first.Format, first.Clock, first.Detail, first.Spec
-	switch name := l.options.Name; {
-	case err != nil:
+	if err != nil {
 		return err
+	}
+	next.Name = l.options.Name
+	return l.checkJoin(first, next)
+}
+
+// checkJoin refuses a file that cannot belong to the same run as the first.
+func (l *log) checkJoin(first, next model.Run) error {
+	switch {
 	case next.Clock != first.Clock:
-		return fmt.Errorf("cannot join %s, timed by the %s clock, to %s, timed by the %s clock: a run has one clock", name, next.Clock, first.Name, first.Clock)
+		return fmt.Errorf("cannot join %s, timed by the %s clock, to %s, timed by the %s clock: a run has one clock", next.Name, next.Clock, first.Name, first.Clock)
 	case next.Detail != first.Detail:
-		return fmt.Errorf("cannot join %s, whose detail is %s, to %s, whose detail is %s", name, next.Detail, first.Name, first.Detail)
+		return fmt.Errorf("cannot join %s, whose detail is %s, to %s, whose detail is %s", next.Name, next.Detail, first.Name, first.Detail)
 	case next.Spec.Model != "" && first.Spec.Model != "" && !sameDeployment(next.Spec, first.Spec):
 		l.warn(0, "another deployment", "the log names another deployment than %s, whose deployment is used for all steps", first.Name)
 	}
-	return nil
+	return l.err
 }

@@ -20,6 +20,7 @@ import (
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model/human"
+	"stepcheck/parse"
 	"stepcheck/report/replay"
 )
 
@@ -113,7 +114,7 @@ func logsOf(runs []suite.Run) []string {
 
 // runsIn returns a run for each log in a folder, or one for all if join is set.
 func runsIn(folder string, join bool, flags suite.Flags) (runs []suite.Run, err error) {
-	logs, err := input.LogsIn(folder)
+	logs, err := parse.LogsIn(folder)
 	for _, name := range slices.Sorted(maps.Keys(logs)) {
 		runs = append(runs, suite.Run{Name: name, Log: logs[name], Flags: flags})
 	}
@@ -147,7 +148,7 @@ func nextCommand(verb string, run suite.Run, followed bool) string {
 		return ""
 	}
 	logs := human.Quote(run.Log)
-	prefix := input.PartsPrefix(run.Log)
+	prefix := parse.PartsPrefix(run.Log)
 	switch {
 	case prefix != "" && (followed || len(run.Log) > 1):
 		logs = human.Quote([]string{prefix}) + ".*jsonl --join" // the parts that there are by then

@@ -60,7 +60,7 @@ func (j *replayJob) followFolder(ctx context.Context, run suite.Run) ([]replay.R
 	for last := false; !last; {
 		last = ctx.Err() != nil
 		var found map[string][]string
-		found, scanErr = input.LogsIn(run.Log[0])
+		found, scanErr = parse.LogsIn(run.Log[0])
 		for name, parts := range found {
 			if logs[name] == nil || logs[name].lost() {
 				run.Name = name

@@ -1,3 +1,5 @@
+// Package input opens logs as the command line names them: files or standard input,
+// joined, followed or narrowed to some of their steps, with progress and folded warnings.
 package input
 
 import (
@@ -6,59 +8,57 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
+	"strconv"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/parse"
+	"stepcheck/projector"
 )
 
 // A Log is one run's steps. It is a projector.Source, and is not safe for concurrent use.
 type Log struct {
+	ctx      context.Context
 	flags    Flags
 	env      *cli.Env
 	warnings *cli.Warnings
 	paths    []string
-	open     func(path string) (io.ReadCloser, error)
-	spool    spool // of input that can be read only once, if there is to be a second pass
-	follows  bool  // the last file may gain steps, or a later part
-	quiet    bool  // the warnings have been given in an earlier pass
-	engines  int   // that step together; 0 if none do
+	copies   map[string]*os.File // of input that can be read only once, if there is to be a second pass
+	follows  bool                // the last file may gain steps, or a later part
+	quiet    bool                // the warnings have been given in an earlier pass
+	engines  int                 // that step together; 0 if none do
 
-	pass
-}
-
-// A pass is the state of one reading.
-type pass struct {
-	selection *selection
-	peers     peers
-	series    []*series
-	steps     int
-	selected  int
-	start     model.Optional[float64] // of the first step
+	// Of one pass:
+	files           *parse.Files
+	selection       *selection
+	peers           peers
+	steps, selected int
 }
 
 // Open opens the paths as the parts of one run, in order; "-" is standard input.
 // When ctx ends, Read fails with its error.
 func (f Flags) Open(ctx context.Context, env *cli.Env, paths ...string) (*Log, error) {
-	return f.start(&Log{env: env, paths: paths, open: opener(ctx, env, nil)})
+	return f.start(&Log{ctx: ctx, env: env, paths: paths})
 }
 
 // OpenTwice is Open for a command that will call Rewind. It keeps a copy of standard
 // input or a pipe in a temporary file.
 func (f Flags) OpenTwice(ctx context.Context, env *cli.Env, paths ...string) (*Log, error) {
-	s := spool{}
-	return f.start(&Log{env: env, paths: paths, open: opener(ctx, env, s), spool: s})
+	return f.start(&Log{ctx: ctx, env: env, paths: paths, copies: map[string]*os.File{}})
 }
 
 // Follow opens a file that is still being written. Read waits for more steps, goes on in the
 // new file after a rotation, and returns io.EOF once ctx has ended and the file is read.
 func (f Flags) Follow(ctx context.Context, env *cli.Env, path string) (*Log, error) {
-	return f.start(&Log{env: env, paths: []string{path}, follows: true, open: func(path string) (io.ReadCloser, error) {
-		return follow(ctx, env, path)
-	}})
+	return f.start(&Log{ctx: ctx, env: env, paths: []string{path}, follows: true})
 }
 
 func (f Flags) start(l *Log) (*Log, error) {
+	if len(l.paths) == 0 {
+		return nil, errors.New("name a log, or - for standard input")
+	}
 	l.flags, l.warnings = f, l.env.Warnings(f.Strict)
 	err := l.begin()
 	if err != nil {
@@ -68,40 +68,33 @@ func (f Flags) start(l *Log) (*Log, error) {
 }
 
 func (l *Log) begin() (err error) {
-	if len(l.paths) == 0 {
-		return errors.New("name a log, or - for standard input")
-	}
-	l.pass = pass{}
-	l.selection, err = l.flags.selection()
+	f := l.flags
+	l.peers, l.steps, l.selected = peers{}, 0, 0
+	l.selection, err = f.selection()
+	err = cmp.Or(err, Exist(l.paths))
 	if err != nil {
 		return err
 	}
-	err = Exist(l.paths[1:])
-	if err != nil {
-		return err
+	options := parse.Options{
+		Format: f.Format, Clock: f.Clock, Map: f.Map, Pattern: f.Pattern, NumberFormat: f.Numbers, Deployment: f.deployment, Warn: l.warnInFirstPass,
 	}
-	for i, paths := range l.flags.byEngine(l.paths) {
-		err := l.openSeries(paths)
-		if err != nil {
-			return err
-		}
-		err = l.checkSeries(l.series[i].reader.Run())
-		if err != nil {
-			return err
-		}
-	}
-	return nil
+	files, err := parse.OpenFiles(l.paths, options, l.open, l.follows)
+	l.files = cmp.Or(files, l.files)
+	return err
 }
 
 // Rewind starts the log over. The second pass repeats no warning.
 func (l *Log) Rewind() error {
-	if l.spool == nil {
+	if l.copies == nil {
 		return errors.New("the log was not opened for a second pass")
 	}
-	l.closeFiles()
+	l.files.Close()
 	l.quiet = true
 	return l.begin()
 }
+
+// Run returns what the log says of itself, and what has been idle or skipped so far.
+func (l *Log) Run() model.Run { return l.files.Run() }
 
 // Warn reports a warning about the run, folded with the log's own. Its error is not nil only under --strict.
 func (l *Log) Warn(w model.Warning) error { return l.warnings.Add(w) }
@@ -111,12 +104,6 @@ func (l *Log) warnInFirstPass(w model.Warning) error {
 		return nil
 	}
 	return l.Warn(w)
-}
-
-func (l *Log) closeFiles() {
-	for _, s := range l.series {
-		s.close()
-	}
 }
 
 // Read fills step with the next selected step, and returns io.EOF after the last.
@@ -138,17 +125,16 @@ func (l *Log) Read(step *model.Step) error {
 
 // readAny fills step with the next step, and reports whether the flags select it.
 func (l *Log) readAny(step *model.Step) (admitted bool, err error) {
-	err = l.next(step)
+	err = l.files.Read(step)
 	if err != nil {
 		return false, err
 	}
-	step.Iteration = l.steps
 	l.steps++
-	return l.selection.admit(step, l.elapsed(step)), nil
+	return l.selection.admit(step, l.files.Elapsed()), nil
 }
 
 func (l *Log) end() error {
-	l.closeFiles()
+	l.files.Close()
 	defer l.warnings.Flush()
 	if l.selected == 0 {
 		return fmt.Errorf("%s: %w are left of %d after %s", l.Run().Name, parse.ErrNoSteps, l.steps, l.flags.selectors())
@@ -162,18 +148,6 @@ func (l *Log) end() error {
 	return cmp.Or(l.warnOfMissingPeers(), io.EOF)
 }
 
-// elapsed returns how far into the run the step is. Parts that have start times may overlap,
-// as the files of several engines do; the others are taken to follow each other.
-func (l *Log) elapsed(step *model.Step) float64 {
-	if step.Iteration == 0 {
-		l.start = step.Start
-	}
-	if l.start.Known && step.Start.Known {
-		return step.Start.Value - l.start.Value
-	}
-	return l.series[0].reader.Elapsed()
-}
-
 // Unselected returns how many usable steps --warmup and --where have left out so far.
 func (l *Log) Unselected() int { return l.steps - l.selected }
 
@@ -181,10 +155,19 @@ func (l *Log) Unselected() int { return l.steps - l.selected }
 func (l *Log) Scattered() bool { return len(l.selection.phases) > 0 }
 
 // Close releases the files, and says how many warnings were folded. Run still answers after it.
-func (l *Log) Close() error {
-	l.closeFiles()
+func (l *Log) Close() (err error) {
+	if l.files != nil {
+		l.files.Close()
+	}
 	l.warnings.Flush()
-	return l.spool.remove()
+	for _, file := range l.copies {
+		if file != nil {
+			err = errors.Join(err, file.Close())
+			_ = os.Remove(file.Name())
+		}
+	}
+	clear(l.copies)
+	return err
 }
 
 // Each passes every remaining step to visit, which must not keep it.
@@ -199,4 +182,117 @@ func (l *Log) Each(visit func(*model.Step)) error {
 		}
 		visit(&step)
 	}
+}
+
+// Flags say how to read a log. A suite has the same keys.
+type Flags struct {
+	Format  string `group:"Input" yaml:"format,omitempty" placeholder:"NAME" help:"The log's format (default: detected; see 'stepcheck list formats')."`
+	Clock   string `group:"Input" yaml:"clock,omitempty" placeholder:"NAME" help:"Which of the log's timers is the actual time (default: the best that it has)."`
+	Map     string `group:"Input" yaml:"map,omitempty" placeholder:"KEY=FIELD,..." help:"Read your own CSV or JSON lines: context=FIELD,tokens=FIELD,time_ms=FIELD, or totals such as decodes=FIELD."`
+	Pattern string `group:"Input" yaml:"pattern,omitempty" placeholder:"REGEXP" help:"Read your own text: a pattern with the named groups context, tokens and time_ms."`
+	Numbers string `group:"Input" yaml:"number-format,omitempty" name:"number-format" placeholder:"EXAMPLE" help:"How a table writes 1234.5, where it leaves that ambiguous: 1,234.5 or 1.234,5 or the like."`
+	Where   string `group:"Input" yaml:"where,omitempty" placeholder:"KEY=VALUE,..." help:"Use only some steps: step=100..500, time=30s..2m, engine=1, phase=decode, segment=real."`
+	Warmup  int    `group:"Input" yaml:"warmup,omitempty" placeholder:"N" help:"Leave out the first N steps of each engine."`
+	Strict  bool   `group:"Input" yaml:"strict,omitempty" help:"Make every warning an error."`
+
+	// Given is what the user has said of the deployment. It is no flag of this group.
+	Given model.Spec `kong:"-" yaml:"-"`
+}
+
+// For returns f for a log of the deployment.
+func (f Flags) For(given model.Spec) Flags {
+	f.Given = given
+	return f
+}
+
+// deployment resolves as much as a reader needs. Whoever projects the steps reports what fails here.
+func (f Flags) deployment(logged model.Spec) model.Deployment {
+	spec := f.Given.Over(logged)
+	spec.Device = cmp.Or(spec.Device, "h200") // the layout of the KV cache is the same on any
+	d, _, err := model.Resolve(spec)
+	if err != nil { // nor does it depend on the weights, whose width the log may not tell
+		spec.WeightBits = "16"
+		d, _, err = model.Resolve(spec)
+	}
+	if err != nil {
+		return model.Deployment{Speculation: model.Speculation{Tokens: spec.SpeculativeTokens.Value}}
+	}
+	return d
+}
+
+// selectors returns the flags that leave steps out, as they were typed.
+func (f Flags) selectors() string {
+	var words []string
+	if f.Warmup > 0 {
+		words = append(words, "--warmup", strconv.Itoa(f.Warmup))
+	}
+	if f.Where != "" {
+		words = append(words, "--where", f.Where)
+	}
+	return human.Quote(words)
+}
+
+// MatchEngines makes Read give each step its peers' batches, if the deployment's engines step together.
+// Call it before the first Read. At the log's end, it warns of the steps whose peers the log lacks.
+func (l *Log) MatchEngines(d *model.Deployment) {
+	if d != nil && d.Lockstep() {
+		l.engines = d.DP
+	}
+}
+
+// peers is the state of matching in one pass. A step that the flags leave out is still a peer of the others.
+type peers struct {
+	source   projector.Source
+	admitted []bool // for each step that waits in source
+	engines  map[int]bool
+	assumed  int // selected steps with a peer missing
+}
+
+type sourceFunc func(*model.Step) error
+
+func (f sourceFunc) Read(step *model.Step) error { return f(step) }
+
+// readMatched is readAny with the step's peers.
+func (l *Log) readMatched(step *model.Step) (admitted bool, err error) {
+	if l.engines == 0 {
+		return l.readAny(step)
+	}
+	p := &l.peers
+	if p.source == nil {
+		p.engines = map[int]bool{}
+		p.source = projector.Lockstep(sourceFunc(func(step *model.Step) error {
+			admitted, err := l.readAny(step)
+			p.admitted = append(p.admitted, admitted)
+			return err
+		}), l.engines)
+	}
+	err = p.source.Read(step)
+	if err != nil {
+		return false, err
+	}
+	admitted, p.admitted = p.admitted[0], p.admitted[1:]
+	p.engines[step.Engine] = true
+	if admitted && len(step.Peers) < l.engines-1 {
+		p.assumed++
+	}
+	return admitted, nil
+}
+
+// warnOfMissingPeers says once what was assumed of the engines that the log does not show.
+func (l *Log) warnOfMissingPeers() error {
+	p := &l.peers
+	if p.assumed == 0 {
+		return nil
+	}
+	cause := fmt.Sprintf("in %d of %d steps, the log does not show what all %d engines did", p.assumed, l.selected, l.engines)
+	if len(p.engines) < l.engines {
+		cause = fmt.Sprintf("the log has only %d of the %d engines that step together", len(p.engines), l.engines)
+	} else if len(p.engines) > l.engines {
+		cause = fmt.Sprintf("the log has %d engines, and does not tell which %d of them step together", len(p.engines), l.engines)
+	}
+	p.assumed = 0
+	return l.warnInFirstPass(model.Warning{
+		Position: model.Position{File: l.Run().Name}, Kind: "engines assumed alike",
+		Message: cause + ": the others are assumed to have had batches alike, so a wait for another's prefill counts as error",
+	})
 }

@@ -1,0 +1,279 @@
+package parse
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+
+	"stepcheck/model"
+)
+
+// Files yields the steps of one run that is in several files: its parts, or the logs of its engines.
+type Files struct {
+	series  []*series
+	start   model.Optional[float64] // of the first step
+	elapsed float64
+	steps   int
+}
+
+// A series is files that are read one after another, as the parts of one log.
+type series struct {
+	*Reader
+	file io.Closer
+
+	// With several series, each is read a step ahead.
+	step  model.Step
+	ended bool
+}
+
+// An Opener opens a file, and says what messages call it.
+type Opener func(path string) (r io.ReadCloser, name string, err error)
+
+// OpenFiles opens the paths, oldest first. With follow, the recorder's later parts are read as they appear.
+// Files that each have the timed steps of one engine, as the recorder's do, are merged by time.
+func OpenFiles(paths []string, options Options, open Opener, follow bool) (*Files, error) {
+	f := &Files{}
+	for _, parts := range byEngine(paths, options) {
+		s := &series{}
+		f.series = append(f.series, s)
+		err := s.open(parts, options, open, follow)
+		if err == nil {
+			err = s.log.checkJoin(f.series[0].Run(), s.Run())
+		}
+		if err != nil {
+			f.Close()
+			return nil, err
+		}
+	}
+	return f, nil
+}
+
+func (s *series) open(paths []string, options Options, open Opener, follow bool) error {
+	path := ""
+	next := func() (r io.Reader, name string, err error) {
+		s.close()
+		if follow && len(paths) == 0 {
+			paths = laterParts(path)
+		}
+		if len(paths) == 0 {
+			return nil, "", io.EOF
+		}
+		path, paths = paths[0], paths[1:]
+		file, name, err := open(path)
+		s.file = file
+		return file, name, err
+	}
+	if len(paths) > 1 || follow {
+		options.NextPart = next
+	}
+	first, name, err := next()
+	if err == nil {
+		options.Name = name
+		s.Reader, err = NewReader(first, options)
+	}
+	return err
+}
+
+func (s *series) close() {
+	if s.file != nil {
+		_ = s.file.Close() // it was only read
+	}
+	s.file = nil
+}
+
+// byEngine sorts the paths into a series for each engine, or else leaves them as one.
+func byEngine(paths []string, options Options) [][]string {
+	options.Warn = nil
+	var groups [][]string
+	var engines []int
+	at := 0
+	for _, path := range paths {
+		if len(paths) == 1 {
+			break
+		}
+		engine, err := onlyEngine(path, options)
+		switch {
+		case errors.Is(err, ErrNoSteps): // it goes with the file before
+		case err != nil:
+			return [][]string{paths}
+		case !slices.Contains(engines, engine):
+			at, engines = len(engines), append(engines, engine)
+		default:
+			at = slices.Index(engines, engine)
+		}
+		if at == len(groups) {
+			groups = append(groups, nil)
+		}
+		groups[at] = append(groups[at], path)
+	}
+	if len(groups) < 2 {
+		return [][]string{paths}
+	}
+	return groups
+}
+
+var errNotOneEngine = errors.New("not the timed steps of one engine")
+
+// onlyEngine returns the engine of a file's first steps.
+func onlyEngine(path string, options Options) (engine int, err error) {
+	const enough = 64 // steps
+	info, err := os.Stat(path)
+	if err != nil || !info.Mode().IsRegular() {
+		return 0, errNotOneEngine
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return 0, err
+	}
+	defer file.Close()
+	reader, err := NewReader(file, options)
+	var step model.Step
+	for i := 0; i < enough && err == nil; i++ {
+		err = reader.Read(&step)
+		if err == nil && (!step.Start.Known || i > 0 && step.Engine != engine || reader.format.Name != nativeName) {
+			err = errNotOneEngine
+		}
+		engine = step.Engine
+	}
+	if errors.Is(err, io.EOF) {
+		err = nil
+	}
+	return engine, err
+}
+
+// Read is [Reader.Read] for the run's next step.
+func (f *Files) Read(step *model.Step) error {
+	err := f.next(step)
+	if err != nil {
+		return err
+	}
+	if f.steps == 0 {
+		f.start = step.Start
+	}
+	step.Iteration, f.elapsed = f.steps, f.series[0].Elapsed()
+	f.steps++
+	if f.start.Known && step.Start.Known {
+		f.elapsed = step.Start.Value - f.start.Value
+	}
+	return nil
+}
+
+// next takes, of several series, the step that starts first.
+func (f *Files) next(step *model.Step) error {
+	if len(f.series) == 1 {
+		return f.series[0].Read(step)
+	}
+	var first *series
+	for _, s := range f.series {
+		if len(s.step.Batch) == 0 && !s.ended {
+			err := s.Read(&s.step)
+			s.ended = errors.Is(err, io.EOF)
+			if err != nil && !s.ended {
+				return err
+			}
+		}
+		if !s.ended && (first == nil || s.step.Start.Value < first.step.Start.Value) {
+			first = s
+		}
+	}
+	if first == nil {
+		return io.EOF
+	}
+	*step, first.step = first.step, *step
+	first.step.Batch = first.step.Batch[:0]
+	return nil
+}
+
+// Elapsed is [Reader.Elapsed] for the run. Files that have start times may overlap.
+func (f *Files) Elapsed() float64 { return f.elapsed }
+
+// Run is [Reader.Run] for all the files.
+func (f *Files) Run() model.Run {
+	run := f.series[0].Run()
+	for _, s := range f.series[1:] {
+		next := s.Run()
+		run.Simulated, run.Idle, run.Skipped = run.Simulated || next.Simulated, run.Idle+next.Idle, run.Skipped+next.Skipped
+		for kind, n := range next.SkippedFor {
+			run.SkippedFor = maps.Collect(maps.All(run.SkippedFor))
+			run.SkippedFor[kind] += n
+		}
+	}
+	return run
+}
+
+// Close releases the files. Run still answers after it.
+func (f *Files) Close() {
+	for _, s := range f.series {
+		s.close()
+	}
+}
+
+// partName matches a log's file, with the number that the recorder gives each part after the first.
+// What logrotate has renamed or compressed does not match.
+var partName = regexp.MustCompile(`^(?:([^.].*?)(?:\.p(\d+))?\.jsonl|([^.].*\.log))$`)
+
+// partOf returns what the parts of a log have in common, or "" for a file that is not named like a log.
+func partOf(path string) (name string, number int) {
+	match := partName.FindStringSubmatch(filepath.Base(path))
+	if match == nil {
+		return "", 0
+	}
+	number, _ = strconv.Atoi(match[2]) // the first has none
+	return cmp.Or(match[1], match[3]), number
+}
+
+// LogsIn returns the logs in a folder by their names, each as the paths of its parts in order.
+func LogsIn(folder string) (map[string][]string, error) {
+	entries, err := os.ReadDir(folder) // sorted by name, which is the order of the parts
+	logs := map[string][]string{}
+	for _, entry := range entries {
+		name, _ := partOf(entry.Name())
+		if name != "" && !entry.IsDir() {
+			logs[name] = append(logs[name], filepath.Join(folder, entry.Name()))
+		}
+	}
+	return logs, err
+}
+
+// HasLaterPart reports whether the recorder has gone on from the part at path to another.
+func HasLaterPart(path string) bool { return len(laterParts(path)) > 0 }
+
+// laterParts returns the next part alone if it is there. The folder is searched only if reading has
+// fallen so far behind that both this part and the next are gone.
+func laterParts(path string) []string {
+	name, number := partOf(path)
+	next := filepath.Join(filepath.Dir(path), fmt.Sprintf("%s.p%06d.jsonl", name, number+1))
+	switch {
+	case exists(next):
+		return []string{next}
+	case name == "" || exists(path):
+		return nil
+	}
+	logs, _ := LogsIn(filepath.Dir(path)) // none if it is gone too
+	return slices.DeleteFunc(logs[name], func(part string) bool { return part < next })
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
+// PartsPrefix returns what the paths have in common if they are the parts of one recorder's log, or else "".
+func PartsPrefix(paths []string) (prefix string) {
+	for _, path := range paths {
+		name, _ := partOf(path)
+		own := filepath.Join(filepath.Dir(path), name)
+		if name == "" || filepath.Ext(path) != ".jsonl" || prefix != "" && prefix != own {
+			return ""
+		}
+		prefix = own
+	}
+	return prefix
+}
