@@ -58,7 +58,7 @@ func (c *calibrateCmd) Run(ctx context.Context, env *cli.Env) error {
 		return err
 	}
 	if c.Defaults {
-		return c.writeDefaults(ctx, &fitter)
+		return c.writeDefaults(ctx, env, &fitter)
 	}
 	calibration, err := fitter.Fit()
 	if err != nil {
@@ -72,7 +72,7 @@ func (c *calibrateCmd) Run(ctx context.Context, env *cli.Env) error {
 }
 
 // writeDefaults does not wait for the fit, which takes minutes, once ctx is done.
-func (c *calibrateCmd) writeDefaults(ctx context.Context, fitter *model.Fitter) error {
+func (c *calibrateCmd) writeDefaults(ctx context.Context, env *cli.Env, fitter *model.Fitter) error {
 	var defaults bytes.Buffer
 	fitted := make(chan error, 1)
 	go func() { fitted <- fitter.WriteDefaults(&defaults) }()
@@ -84,7 +84,7 @@ func (c *calibrateCmd) writeDefaults(ctx context.Context, fitter *model.Fitter) 
 			return err
 		}
 	}
-	return outdir.WriteFile(c.Out, func(w io.Writer) error {
+	return outdir.WriteFile(env.Command, c.Out, func(w io.Writer) error {
 		_, err := defaults.WriteTo(w)
 		return err
 	})
@@ -98,7 +98,7 @@ func (c *calibrateCmd) save(env *cli.Env, caveats []string, write func(io.Writer
 			return err
 		}
 	}
-	err := outdir.WriteFile(c.Out, write)
+	err := outdir.WriteFile(env.Command, c.Out, write)
 	if err != nil || !c.JSON {
 		return err
 	}
@@ -120,8 +120,7 @@ func (c *calibrateCmd) feed(ctx context.Context, env *cli.Env, fitter *model.Fit
 	if err != nil {
 		return err
 	}
-	own := outdir.Schema(lo.Ternary(c.Defaults, "stepcheck.defaults/", "stepcheck.calibration/"))
-	err = outdir.Try(append(c.Inputs(runs), c.Results.Results...), outdir.File{Flag: "--out", Path: c.Out, Own: own})
+	err = outdir.Try(env.Command, append(c.Inputs(runs), c.Results.Results...), outdir.File{Flag: "--out", Path: c.Out})
 	if err != nil {
 		return err
 	}

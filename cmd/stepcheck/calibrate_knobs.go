@@ -114,7 +114,7 @@ func (c *calibrateCmd) knobRuns(env *cli.Env, wanted []external.Knob) ([]suite.R
 	if err != nil {
 		return nil, err
 	}
-	err = outdir.Try(c.Inputs(runs), outdir.File{Flag: "--out", Path: c.Out, Own: outdir.Schema("stepcheck.knobs/")})
+	err = outdir.Try(env.Command, c.Inputs(runs), outdir.File{Flag: "--out", Path: c.Out})
 	if err != nil {
 		return nil, err
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -8,7 +9,6 @@ import (
 	"io"
 	"os"
 	"reflect"
-	"regexp"
 	"strings"
 
 	"github.com/samber/lo"
@@ -59,7 +59,7 @@ func (c *checkCmd) Run(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	err = c.tryOutputs(c.Args.Inputs(runs))
+	err = c.tryOutputs(env, c.Args.Inputs(runs))
 	if err != nil {
 		return err
 	}
@@ -81,15 +81,28 @@ func (c *checkCmd) Run(ctx context.Context, env *cli.Env) error {
 	return errors.Join(printDocument(env, checked.Document(), c.JSON), c.conclude(env, checked))
 }
 
-// tryOutputs lets a new baseline, and nothing else, replace the old one.
-func (c *checkCmd) tryOutputs(inputs []string) error {
+// tryOutputs takes --save-baseline as the request to replace a baseline, whoever wrote it: it mostly comes from git.
+func (c *checkCmd) tryOutputs(env *cli.Env, inputs []string) error {
 	if !document.SameFile(c.Baseline, c.SaveBaseline) {
 		inputs = append(inputs, c.Baseline)
 	}
-	return outdir.Try(inputs,
-		outdir.File{Flag: "--junit", Path: c.JUnit, Own: regexp.MustCompile(`<testsuites name="stepcheck"`)},
-		outdir.File{Flag: "--markdown", Path: c.Markdown, Own: regexp.MustCompile(`^## Model accuracy`)},
-		outdir.File{Flag: "--save-baseline", Path: c.SaveBaseline, Own: outdir.Schema("stepcheck.baseline/")})
+	if isBaseline(c.SaveBaseline) {
+		_ = outdir.Adopt(env.Command, c.SaveBaseline) // Try says what is wrong
+	}
+	return outdir.Try(env.Command, inputs,
+		outdir.File{Flag: "--junit", Path: c.JUnit},
+		outdir.File{Flag: "--markdown", Path: c.Markdown},
+		outdir.File{Flag: "--save-baseline", Path: c.SaveBaseline})
+}
+
+func isBaseline(path string) bool {
+	info, err := os.Stat(path)
+	if err != nil || !info.Mode().IsRegular() {
+		return false
+	}
+	data, _ := os.ReadFile(path)
+	_, err = check.ReadBaseline(bytes.NewReader(data))
+	return err == nil
 }
 
 func (c *checkCmd) readBaseline() (*check.Baseline, error) {
@@ -151,7 +164,7 @@ func (c *checkCmd) conclude(env *cli.Env, checked *check.Report) error {
 		if path == "" {
 			return nil
 		}
-		return outdir.WriteFile(path, write)
+		return outdir.WriteFile(env.Command, path, write)
 	}
 	err := cmp.Or(file(c.JUnit, checked.WriteJUnit), file(c.Markdown, checked.Document().WriteMarkdown), checkFailure(checked))
 	if c.SaveBaseline == "" {

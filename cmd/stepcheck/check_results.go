@@ -53,7 +53,7 @@ func (c *checkCmd) checkResults(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	err = c.tryOutputs(append(slices.Clone(c.Results.Results), c.Flags.PerfModel.Calibration))
+	err = c.tryOutputs(env, append(slices.Clone(c.Results.Results), c.Flags.PerfModel.Calibration))
 	if err != nil {
 		return err
 	}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"regexp"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
@@ -33,11 +32,8 @@ Examples:
     stepcheck convert steps.csv --map context=ctx,tokens=new,time_ms=latency --as text`
 }
 
-// converted matches the header that convert writes. The recorder's has its engine after the schema.
-var converted = regexp.MustCompile(`^[^{\n]*\{"schema":"stepcheck.steps/\d+",("simulated":true,)?("clock":"[^"]*",)?"detail":`)
-
 func (c *convertCmd) Run(ctx context.Context, env *cli.Env) (err error) {
-	if err := outdir.Try(c.Logs, outdir.File{Flag: "--out", Path: c.Out, Own: converted}); err != nil {
+	if err := outdir.Try(env.Command, c.Logs, outdir.File{Flag: "--out", Path: c.Out}); err != nil {
 		return err
 	}
 	log, err := c.Input.For(c.Deploy).Open(ctx, env, c.Logs...)
@@ -49,7 +45,7 @@ func (c *convertCmd) Run(ctx context.Context, env *cli.Env) (err error) {
 	if c.Out == "" {
 		err = write(env.Stdout)
 	} else {
-		err = outdir.WriteFile(c.Out, write)
+		err = outdir.WriteFile(env.Command, c.Out, write)
 	}
 	run := log.Run()
 	if err == nil && run.Skipped > 0 {

@@ -31,14 +31,11 @@ type result interface {
 	WriteFiles(create func(name string) (io.Writer, error), command string) error
 }
 
-// documents are the JSON files by which a command knows a folder that it wrote before there were manifests.
-var documents = map[string]string{"stepcheck compare": "comparison.json", "stepcheck project": "projection.json"}
-
 // deliver writes and prints what work returns. It tries the folder before the work starts.
 func (f outputFlags) deliver(env *cli.Env, work func() (result, error)) (err error) {
 	var dir *outdir.Dir
 	if !f.NoFiles {
-		dir, err = outdir.Claim(env, f.Out, page.File, documents[env.Command])
+		dir, err = outdir.Claim(env, f.Out, page.File)
 		if err != nil {
 			return err
 		}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -53,7 +52,7 @@ Examples:
 }
 
 func (c *replayCmd) Run(ctx context.Context, env *cli.Env) error {
-	runs, err := c.runs()
+	runs, err := c.runs(env)
 	if err != nil {
 		return err
 	}
@@ -84,7 +83,7 @@ func (c *replayCmd) Run(ctx context.Context, env *cli.Env) error {
 }
 
 // runs returns the command's runs, once its flags are known to fit them.
-func (c *replayCmd) runs() ([]suite.Run, error) {
+func (c *replayCmd) runs(env *cli.Env) ([]suite.Run, error) {
 	runs, err := c.Runs(c.Flags)
 	if err == nil && !c.Follow && len(c.Logs) == 1 && input.IsFolder(c.Logs[0]) {
 		runs, err = runsIn(c.Logs[0], c.Join, c.Flags)
@@ -104,8 +103,8 @@ func (c *replayCmd) runs() ([]suite.Run, error) {
 		c.Window = cmp.Or(c.Window, 5*time.Minute)
 	}
 	inputs := append(c.Inputs(runs), c.Telemetry, c.Requests)
-	trace := outdir.File{Flag: "--perfetto", Path: c.Perfetto, Own: regexp.MustCompile(`^{"displayTimeUnit":`)}
-	return runs, cmp.Or(input.Exist(logsOf(runs)), outdir.Try(inputs, trace))
+	trace := outdir.File{Flag: "--perfetto", Path: c.Perfetto}
+	return runs, cmp.Or(input.Exist(logsOf(runs)), outdir.Try(env.Command, inputs, trace))
 }
 
 func logsOf(runs []suite.Run) []string {

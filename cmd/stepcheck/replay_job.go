@@ -80,7 +80,7 @@ func (j *replayJob) traced(work func() error) error {
 	if j.Perfetto == "" {
 		return work()
 	}
-	return outdir.WriteFile(j.Perfetto, func(w io.Writer) error {
+	return outdir.WriteFile(j.env.Command, j.Perfetto, func(w io.Writer) error {
 		j.trace = w
 		return work()
 	})

@@ -72,12 +72,12 @@ func (c *reportCmd) Run(ctx context.Context, env *cli.Env) error {
 // They stay the files of the command that made the records.
 func (c *reportCmd) claim(env cli.Env, runs []results.Run) (*outdir.Dir, error) {
 	records := filepath.Join(c.Out, results.RecordsFile)
-	if len(c.Paths) == 1 && (document.SameFile(c.Paths[0], c.Out) || document.SameFile(c.Paths[0], records)) {
-		env.Command = "stepload run"
-		if runs[0].Summary.Header.Virtual() {
-			env.Command = "stepload simulate"
-		}
-	} else if _, err := os.Stat(records); err == nil {
+	if len(runs) == 1 {
+		env.Command = results.Maker(runs[0].Summary.Header)
+	}
+	_, err := os.Stat(records)
+	own := len(c.Paths) == 1 && (document.SameFile(c.Paths[0], c.Out) || document.SameFile(c.Paths[0], records))
+	if err == nil && !own {
 		return nil, fmt.Errorf("%s holds the records and figures of one run; name another --out", c.Out)
 	}
 	if len(runs) > 1 {
@@ -89,7 +89,7 @@ func (c *reportCmd) claim(env cli.Env, runs []results.Run) (*outdir.Dir, error) 
 func (c *reportCmd) compare(env *cli.Env, runs []results.Run) error {
 	err := results.PrintComparison(env, runs, c.JSON)
 	if err == nil && c.Out != "" {
-		err = results.WriteComparison(c.Out, runs)
+		err = results.WriteComparison(env.Command, c.Out, runs)
 	}
 	if err != nil {
 		return err

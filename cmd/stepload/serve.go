@@ -6,8 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"os"
-	"regexp"
 	"strconv"
 
 	"stepcheck/cmd/internal/cli"
@@ -62,8 +60,8 @@ func (c *serveCmd) Run(ctx context.Context, env *cli.Env) (err error) {
 	defer listener.Close()
 	var log func(*model.Step) error
 	if c.StepLog != "" {
-		var file *os.File
-		file, log, err = c.openLog(m)
+		var file *outdir.Record
+		file, log, err = c.openLog(env, m)
 		if err != nil {
 			return err
 		}
@@ -79,15 +77,13 @@ func (c *serveCmd) Run(ctx context.Context, env *cli.Env) (err error) {
 	return err
 }
 
-var simulatedLog = regexp.MustCompile(`^.*"schema":"stepcheck.steps/.*"simulated":true`)
-
 // openLog returns a log that is flushed at each step, so that it can be read as it grows.
-func (c *serveCmd) openLog(m *scenario.Server) (*os.File, func(*model.Step) error, error) {
-	err := outdir.Try(nil, outdir.File{Flag: "--step-log", Path: c.StepLog, Own: simulatedLog})
+func (c *serveCmd) openLog(env *cli.Env, m *scenario.Server) (*outdir.Record, func(*model.Step) error, error) {
+	err := outdir.Remove(env.Command, c.StepLog)
 	if err != nil {
 		return nil, nil, err
 	}
-	file, err := outdir.Start(c.StepLog)
+	file, err := outdir.Start(env.Command, c.StepLog)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -163,7 +163,7 @@ func (c *simulateCmd) search(ctx context.Context, env *cli.Env, job scenario.Job
 	d := capacityDocument(all)
 	err = results.Show(env, d, c.JSON)
 	if err == nil && !c.NoFiles {
-		err = results.Write(c.Out, d, files...)
+		err = results.Write(env.Command, c.Out, d, files...)
 	}
 	c.sayWhere(env, err == nil)
 	_, met := all.Fastest()
@@ -237,7 +237,7 @@ func (c *simulateCmd) compare(ctx context.Context, env *cli.Env, job scenario.Jo
 	shown.Sections = []report.Section{targets.Served(answers)}
 	err = results.Show(env, shown, c.JSON)
 	if err == nil && !c.NoFiles {
-		err = results.WriteComparison(c.Out, runs)
+		err = results.WriteComparison(env.Command, c.Out, runs)
 	}
 	c.sayWhere(env, err == nil)
 	for _, run := range runs {

@@ -105,7 +105,7 @@ func masterAddress(text string) (string, error) {
 // checkWritable makes the folder, which other workers may be using too.
 func checkWritable(path string) error {
 	_ = os.MkdirAll(path, 0o777) // Create says what is wrong
-	dir, err := outdir.Create(path)
+	dir, err := outdir.Create("stepload worker", path)
 	if err == nil {
 		dir.Discard()
 	}

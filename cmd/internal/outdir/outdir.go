@@ -1,89 +1,131 @@
-// Package outdir writes results so that each file appears whole or not at all, a
-// failed run leaves the earlier results in place, and no command replaces another's files.
+// Package outdir writes results so that each file appears whole or not at all, a failed run
+// leaves the earlier results in place, and no command replaces what is not its own.
 //
 // A command starts with [Claim] for a folder of results, or with [Try] for single files.
 package outdir
 
 import (
 	"bufio"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
-	"strings"
+	"slices"
 	"sync"
+
+	"github.com/gofrs/flock"
+
+	"stepcheck/cmd/internal/cli"
 )
 
-// A Dir is an output folder. Its files are staged in a hidden folder inside it
+// A Dir is a command's output folder. Its files are staged in a hidden folder inside it
 // until Commit. It is safe for concurrent use.
 type Dir struct {
+	command     string
+	inputs      []string
 	path, stage string
-	made        bool     // path did not exist before
-	stageLock   *os.File // shows that the stage is in use
-	claim       *claim   // nil unless the Dir is from Claim
+	made        bool         // path did not exist before
+	stageLock   *flock.Flock // shows that the stage is in use; nil once it is gone
 
 	mu    sync.Mutex
 	files map[string]*os.File
 }
 
-const stagePrefix = ".partial-"
+const (
+	stagePrefix = ".partial-"
+	claimStage  = stagePrefix + "0" // which only one command can have
+)
 
-// Create makes the folder if need be, and fails at once if it cannot be written to. It replaces
-// files without a check, so it is for those that [Claim] or [Try] has allowed. Defer Discard.
-func Create(path string) (*Dir, error) {
-	_, err := os.Stat(path)
-	d := &Dir{path: path, made: errors.Is(err, fs.ErrNotExist), files: map[string]*os.File{}}
-	err = os.MkdirAll(path, 0o777)
+// Create makes the folder if need be. It fails at once if that cannot be written to, or has a
+// file that matches one of the globs and is not the command's to replace. Defer Discard.
+func Create(command, path string, patterns ...string) (*Dir, error) {
+	return (&Dir{command: command, path: path}).open(false, patterns)
+}
+
+// Claim is Create for the folder that a command was given. It refuses a folder that another
+// command has claimed, and no file may replace one of env.Inputs.
+func Claim(env *cli.Env, path string, patterns ...string) (*Dir, error) {
+	return (&Dir{command: env.Command, inputs: env.Inputs, path: path}).open(true, patterns)
+}
+
+func (d *Dir) open(claim bool, patterns []string) (*Dir, error) {
+	_, err := os.Stat(d.path)
+	d.made, d.files = errors.Is(err, fs.ErrNotExist), map[string]*os.File{}
+	err = cannotWrite(d.path, os.MkdirAll(d.path, 0o777))
 	if err == nil {
-		clearStages(path, false)
-		d.stage, err = os.MkdirTemp(path, stagePrefix)
+		err = d.makeStage(claim)
 	}
 	if err != nil {
-		return nil, cannotWrite(path, err)
+		return nil, err
 	}
-	d.stageLock, _ = lock(d.stage) // where there are no locks, no stage is cleared
+	err = d.check(d.matches(patterns...)...)
+	if err != nil {
+		d.Discard()
+		return nil, err
+	}
 	return d, nil
 }
 
-// clearStages removes what killed commands have left in a folder, and reports whether there was any. An
-// empty stage may be that of a command which is about to lock it, so it is left unless the folder is claimed.
-func clearStages(folder string, claimed bool) (found bool) {
-	entries, _ := os.ReadDir(folder)
-	for _, entry := range entries {
-		number, ok := strings.CutPrefix(entry.Name(), stagePrefix)
-		if !ok || strings.Trim(number, "0123456789") != "" || !entry.IsDir() {
-			continue
-		}
-		stage := filepath.Join(folder, entry.Name())
-		staged, _ := os.ReadDir(stage)
-		if len(staged) == 0 && !claimed {
-			continue
-		}
-		held, err := lock(stage)
-		if err == nil {
-			_ = held.Close()
+// makeStage first removes the stages that killed commands have left. Where there are no locks, none is.
+func (d *Dir) makeStage(claim bool) (err error) {
+	defer lockFolder(d.path)()
+	for _, name := range d.matches(stagePrefix + "[0-9]*") {
+		stage := filepath.Join(d.path, name)
+		lock := folderLock(stage)
+		abandoned, err := lock.TryLock()
+		_ = lock.Close()
+		switch {
+		case abandoned:
 			_ = os.RemoveAll(stage)
-			found = true
+		case err == nil && claim && name == claimStage:
+			return fmt.Errorf("another command is writing to %s; wait for it, or name another --out", d.path)
 		}
 	}
-	return found
+	d.stage = filepath.Join(d.path, claimStage)
+	if !claim || os.Mkdir(d.stage, 0o777) != nil {
+		d.stage, err = os.MkdirTemp(d.path, stagePrefix)
+	}
+	if err != nil {
+		return cannotWrite(d.path, err)
+	}
+	d.stageLock = folderLock(d.stage)
+	_, _ = d.stageLock.TryLock()
+	return nil
+}
+
+func (d *Dir) matches(patterns ...string) (names []string) {
+	for _, pattern := range patterns {
+		found, _ := fs.Glob(os.DirFS(d.path), pattern) // the patterns are the program's own
+		names = append(names, found...)
+	}
+	return names
+}
+
+// check refuses the first name under which the folder has something that the command may not replace.
+func (d *Dir) check(names ...string) error {
+	manifest := readManifest(d.path)
+	for _, name := range names {
+		path := filepath.Join(d.path, name)
+		info, err := os.Stat(path)
+		if err == nil && !info.IsDir() && isAmong(d.inputs, path) {
+			return refusal(path, "which is one of its inputs")
+		}
+		err = manifest.mayReplace(d.command, d.path, name)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // File starts the file with the slash-separated name, unbuffered. Commit closes it.
 func (d *Dir) File(name string) (io.Writer, error) {
 	staged, final := filepath.Join(d.stage, name), filepath.Join(d.path, name)
-	if d.claim != nil {
-		err := d.claim.check(name)
-		if err != nil {
-			return nil, err
-		}
-	}
-	err := os.MkdirAll(filepath.Dir(staged), 0o777)
-	if err != nil {
-		return nil, cannotWrite(final, err)
-	}
+	_ = os.MkdirAll(filepath.Dir(staged), 0o777) // OpenFile says what is wrong
 	f, err := os.OpenFile(staged, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
 	if err != nil {
 		return nil, cannotWrite(final, err)
@@ -103,47 +145,40 @@ func (d *Dir) Write(name string, write func(io.Writer) error) error {
 	return buffered(f, write)
 }
 
-// Commit moves the staged files into place. Files of an earlier run that match one of
-// the stale glob patterns, and that this run did not write again, are removed.
+// Commit moves the staged files into place, or none if one of them may not be replaced. It removes
+// the command's own files that match one of the stale globs, and that it has not written again.
 func (d *Dir) Commit(stale ...string) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for name, f := range d.files {
-		err := d.prepare(name, f)
+	names, listings := slices.Sorted(maps.Keys(d.files)), map[string]listing{}
+	err := d.check(names...)
+	if err != nil {
+		return err
+	}
+	for _, name := range names {
+		err := d.prepare(name)
 		if err != nil {
 			return cannotWrite(filepath.Join(d.path, name), err)
 		}
 	}
-	moved, err := d.moveFiles()
-	if d.claim != nil {
-		d.claim.note(moved...) // at once, since printing to a closed pipe ends the program
+	for _, name := range names {
+		listings[name] = listing{d.command, digestOf(filepath.Join(d.stage, name))}
+		final := filepath.Join(d.path, name)
+		err = cmp.Or(err, cannotWrite(final, os.Rename(filepath.Join(d.stage, name), final)))
 	}
-	if err != nil {
-		return err
+	for _, name := range d.matches(stale...) {
+		if d.files[name] == nil && d.check(name) == nil {
+			err = cmp.Or(err, d.remove(name))
+		}
 	}
 	d.made = false
-	return errors.Join(d.removeStale(stale), d.removeStage())
-}
-
-func (d *Dir) moveFiles() (moved []string, err error) {
-	for name := range d.files {
-		err := os.Rename(filepath.Join(d.stage, name), filepath.Join(d.path, name))
-		if err != nil {
-			return moved, cannotWrite(filepath.Join(d.path, name), err)
-		}
-		moved = append(moved, name)
-	}
-	return moved, nil
-}
-
-func (d *Dir) removeStage() error {
-	_ = d.stageLock.Close()
-	return os.RemoveAll(d.stage)
+	defer d.removeStage() // at once, since printing to a closed pipe ends the program
+	return cmp.Or(err, list(d.path, listings))
 }
 
 // prepare does all that can fail for one file, before any file is replaced.
-func (d *Dir) prepare(name string, f *os.File) error {
-	err := f.Close()
+func (d *Dir) prepare(name string) error {
+	err := d.files[name].Close()
 	if err != nil {
 		return err
 	}
@@ -155,23 +190,22 @@ func (d *Dir) prepare(name string, f *os.File) error {
 	return os.MkdirAll(filepath.Dir(final), 0o777)
 }
 
-func (d *Dir) removeStale(patterns []string) error {
-	for _, pattern := range patterns {
-		names, err := fs.Glob(os.DirFS(d.path), pattern)
-		if err != nil {
-			return err
-		}
-		for _, name := range names {
-			if d.files[name] != nil || d.claim != nil && d.claim.check(name) != nil {
-				continue
-			}
-			err := os.Remove(filepath.Join(d.path, name))
-			if err != nil {
-				return err
-			}
-		}
+func (d *Dir) remove(name string) error {
+	err := os.Remove(filepath.Join(d.path, name))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
 	}
-	return nil
+	return err
+}
+
+func (d *Dir) removeStage() {
+	if d.stageLock == nil {
+		return
+	}
+	defer lockFolder(d.path)()
+	_ = d.stageLock.Close()
+	_ = os.RemoveAll(d.stage) // or the next command does
+	d.stageLock = nil
 }
 
 // Discard drops whatever has not been committed, and ends a claim.
@@ -181,12 +215,7 @@ func (d *Dir) Discard() {
 	for _, f := range d.files {
 		_ = f.Close()
 	}
-	_ = d.removeStage()
-	if d.claim != nil {
-		d.claim.note()
-		_ = d.claim.lock.Close()
-		d.claim = nil
-	}
+	d.removeStage()
 	if d.made {
 		_ = os.Remove(d.path)
 	}
@@ -209,13 +238,13 @@ type namedWriter struct {
 
 func (w namedWriter) Write(data []byte) (int, error) {
 	n, err := w.f.Write(data)
-	if err != nil {
-		err = cannotWrite(w.path, err)
-	}
-	return n, err
+	return n, cannotWrite(w.path, err)
 }
 
 func cannotWrite(path string, err error) error {
+	if err == nil {
+		return nil
+	}
 	var onPath *fs.PathError
 	if errors.As(err, &onPath) {
 		err = onPath.Err

@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sync/errgroup"
+
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/outdir"
 )
@@ -23,7 +25,7 @@ func text(s string) func(io.Writer) error {
 
 func stage(t *testing.T, path string, files map[string]string) *outdir.Dir {
 	t.Helper()
-	d, err := outdir.Create(path)
+	d, err := outdir.Create("stepcheck replay", path)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -70,16 +72,16 @@ func TestOnlyACommitReplacesEarlierResults(t *testing.T) {
 func TestAFailedWriteLeavesTheFile(t *testing.T) {
 	dir := t.TempDir()
 	path := filepath.Join(dir, "fit.yaml")
-	if err := outdir.WriteFile(path, text("good")); err != nil {
+	if err := outdir.WriteFile("stepcheck calibrate", path, text("good")); err != nil {
 		t.Fatal(err)
 	}
 	broken := errors.New("broken")
-	if err := outdir.WriteFile(path, func(w io.Writer) error { return errors.Join(text("half")(w), broken) }); !errors.Is(err, broken) {
+	if err := outdir.WriteFile("stepcheck calibrate", path, func(w io.Writer) error { return errors.Join(text("half")(w), broken) }); !errors.Is(err, broken) {
 		t.Fatalf("got %v", err)
 	}
 	expect(t, dir, map[string]string{"fit.yaml": "good"})
 
-	if _, err := outdir.Create(filepath.Join(path, "below")); err == nil || !strings.Contains(err.Error(), "cannot write") {
+	if _, err := outdir.Create("stepcheck replay", filepath.Join(path, "below")); err == nil || !strings.Contains(err.Error(), "cannot write") {
 		t.Errorf("a folder below a file: got %v", err)
 	}
 }
@@ -103,7 +105,8 @@ func run(path, command string, inputs ...string) error {
 
 func put(t *testing.T, path, name, content string) {
 	t.Helper()
-	if err := outdir.WriteFile(filepath.Join(path, name), text(content)); err != nil {
+	file := filepath.Join(path, name)
+	if err := errors.Join(os.MkdirAll(filepath.Dir(file), 0o777), os.WriteFile(file, []byte(content), 0o666)); err != nil {
 		t.Fatal(err)
 	}
 }
@@ -131,22 +134,65 @@ func TestACommandReplacesOnlyItsOwnResults(t *testing.T) {
 	expect(t, path, map[string]string{"notes.txt": "mine", "a.csv": replay, "page.html": "edited", "b.csv": "mine"})
 }
 
-func TestResultsWithoutAManifestAreKnownByTheirSchema(t *testing.T) {
-	for _, c := range []struct {
-		summary, command string
-		own              bool
-	}{
-		{`{"schema": "stepcheck.summary/1"}`, "stepcheck replay", true},
-		{`{"schema": "stepload.summary/1"}`, "stepcheck replay", false},
-		{`{"schema": "stepload.summary/1"}`, "stepload run", true},
-		{`{"schema": "stepload.summary/1", "simulated": false}`, "stepload simulate", false},
-		{`{"schema": "stepload.summary/1", "simulated": true}`, "stepload simulate", true},
-	} {
-		path := t.TempDir()
-		put(t, path, "summary.json", c.summary)
-		put(t, path, "a.csv", "old")
-		if err := run(path, c.command); (err == nil) != c.own {
-			t.Errorf("%s over %s: %v", c.command, c.summary, err)
+func TestAFileIsNotOursForLookingLikeOurs(t *testing.T) {
+	const replay = "stepcheck replay"
+	path := t.TempDir()
+	put(t, path, "summary.json", `{"schema": "stepcheck.summary/1"}`)
+	wantRefusal(t, run(path, replay), "summary.json, which it did not write")
+	wantRefusal(t, outdir.WriteFile(replay, filepath.Join(path, "summary.json"), text("new")), "which it did not write")
+}
+
+func TestAnEditFarIntoAFileIsSeen(t *testing.T) {
+	path, long := t.TempDir(), strings.Repeat("1,2\n", 1<<16)
+	file := filepath.Join(path, "a.csv")
+	if err := outdir.WriteFile("stepcheck replay", file, text(long+"3")); err != nil {
+		t.Fatal(err)
+	}
+	put(t, path, "a.csv", long+"4")
+	wantRefusal(t, outdir.WriteFile("stepcheck replay", file, text("new")), "has been changed")
+}
+
+func TestAFileThatAppearsDuringTheWorkIsKept(t *testing.T) {
+	path := t.TempDir()
+	d := stage(t, path, map[string]string{"a.csv": "ours"})
+	put(t, path, "stale.csv", "mine")
+	if err := d.Commit("*.csv"); err != nil {
+		t.Fatal(err)
+	}
+	d = stage(t, path, map[string]string{"a.csv": "again", "b.csv": "again"})
+	put(t, path, "b.csv", "mine")
+	wantRefusal(t, d.Commit(), "b.csv, which it did not write")
+	d.Discard()
+	expect(t, path, map[string]string{"a.csv": "ours", "b.csv": "mine", "stale.csv": "mine"})
+}
+
+func TestARecordIsReplacedOnlyOnceItHasEnded(t *testing.T) {
+	const serve = "stepload serve"
+	file := filepath.Join(t.TempDir(), "steps.jsonl")
+	record, err := outdir.Start(serve, file)
+	if err != nil {
+		t.Fatal(err)
+	}
+	wantRefusal(t, outdir.Remove(serve, file), "another command is writing")
+	if err := errors.Join(text("step")(record), record.Close()); err != nil {
+		t.Fatal(err)
+	}
+	_, err = outdir.Start(serve, file)
+	wantRefusal(t, err, "exists")
+	if err := outdir.Remove(serve, file); err != nil {
+		t.Error(err)
+	}
+}
+
+func TestCommandsThatShareAFolderAllKeepTheirFiles(t *testing.T) {
+	path := t.TempDir()
+	for range 2 {
+		var group errgroup.Group
+		for _, name := range strings.Split("abcdefgh", "") {
+			group.Go(func() error { return outdir.WriteFile("stepcheck calibrate", filepath.Join(path, name), text(name)) })
+		}
+		if err := group.Wait(); err != nil {
+			t.Fatal(err)
 		}
 	}
 }

@@ -5,7 +5,6 @@ import (
 	_ "embed"
 	"io"
 	"path/filepath"
-	"regexp"
 
 	"stepcheck/cmd/internal/outdir"
 )
@@ -35,7 +34,7 @@ var (
 // Write puts the module in dir, and returns the file's path.
 func Write(dir string) (string, error) {
 	path := filepath.Join(dir, "stepcheck_recorder.py")
-	return path, write(path, source, FolderVariable)
+	return path, write(path, source)
 }
 
 // WritePlugin also puts the stat-logger plug-in there, and returns its path. The metadata beside
@@ -47,24 +46,19 @@ func WritePlugin(dir string) (string, error) {
 	}
 	const name = "stepcheck_plugin"
 	path, metadata := filepath.Join(dir, name+".py"), filepath.Join(dir, name+"-1.dist-info")
-	err = write(path, pluginSource, FolderVariable)
+	err = write(path, pluginSource)
 	if err != nil {
 		return "", err
 	}
-	err = write(filepath.Join(metadata, "METADATA"), "Metadata-Version: 2.1\nName: "+name+"\nVersion: 1\n", name)
+	err = write(filepath.Join(metadata, "METADATA"), "Metadata-Version: 2.1\nName: "+name+"\nVersion: 1\n")
 	if err != nil {
 		return "", err
 	}
-	return path, write(filepath.Join(metadata, "entry_points.txt"), "[vllm.stat_logger_plugins]\nstepcheck = "+name+":StatLogger\n", name)
+	return path, write(filepath.Join(metadata, "entry_points.txt"), "[vllm.stat_logger_plugins]\nstepcheck = "+name+":StatLogger\n")
 }
 
-// write replaces a file only if it holds the word that marks it as ours.
-func write(path, text, word string) error {
-	err := outdir.Try(nil, outdir.File{Flag: "writing", Path: path, Own: regexp.MustCompile(word)})
-	if err != nil {
-		return err
-	}
-	return outdir.WriteFile(path, func(w io.Writer) error {
+func write(path, text string) error {
+	return outdir.WriteFile("stepload recorder", path, func(w io.Writer) error {
 		_, err := io.WriteString(w, text)
 		return err
 	})

@@ -54,8 +54,8 @@ func PrintComparison(env *cli.Env, runs []Run, asJSON bool) error {
 }
 
 // WriteComparison is [WriteFolder] for runs side by side.
-func WriteComparison(dir string, runs []Run) error {
-	return Write(dir, Comparison(runs), "plots/comparison-*.png")
+func WriteComparison(command, dir string, runs []Run) error {
+	return Write(command, dir, Comparison(runs), "plots/comparison-*.png")
 }
 
 // Comparison sets runs side by side, each against the first.

@@ -35,7 +35,8 @@ type Recorder struct {
 	records *Records // nil without a folder
 	// suffix sets the run's files apart from an earlier run's, until the run has succeeded.
 	suffix    string
-	telemetry *os.File
+	telemetry *outdir.Record
+	command   string
 }
 
 // NewRecorder starts the records in dir, or only the figures if dir is empty. Defer Close.
@@ -43,16 +44,29 @@ func NewRecorder(dir string, h record.Header, o metrics.Options) (r *Recorder, e
 	if !o.Objective.IsZero() {
 		h.Objectives = o.Objective
 	}
-	r = &Recorder{figures: metrics.New(h, o), dir: dir}
+	r = &Recorder{figures: metrics.New(h, o), dir: dir, command: Maker(h)}
 	if dir == "" {
 		return r, nil
 	}
+	out, err := outdir.Create(r.command, dir, RunFiles()...) // to fail before the run, and not after it
+	if err != nil {
+		return nil, err
+	}
+	defer out.Discard()
 	_, err = os.Lstat(filepath.Join(dir, RecordsFile))
 	if err == nil {
 		r.suffix = "-" + h.Run
 	}
 	r.records, err = CreateRecords(r.pending(RecordsFile), h)
 	return r, err
+}
+
+// Maker returns the command whose files those of a run are, whichever writes them.
+func Maker(h record.Header) string {
+	if h.Virtual() {
+		return "stepload simulate"
+	}
+	return "stepload run"
 }
 
 func (r *Recorder) pending(name string) string {
@@ -65,7 +79,7 @@ func (r *Recorder) Telemetry() (_ io.Writer, err error) {
 	if r.records == nil {
 		return io.Discard, nil
 	}
-	r.telemetry, err = os.Create(r.pending(telemetryFile))
+	r.telemetry, err = outdir.Start(r.command, r.pending(telemetryFile))
 	return r.telemetry, err
 }
 
@@ -120,12 +134,12 @@ func (r *Recorder) replaceEarlier(h record.Header) (err error) {
 		err = SetAside(r.dir, RecordsFile, telemetryFile)
 	}
 	if err == nil && r.telemetry != nil {
-		err = os.Rename(r.pending(telemetryFile), filepath.Join(r.dir, telemetryFile))
+		err = r.telemetry.Rename(filepath.Join(r.dir, telemetryFile))
 	}
 	if err != nil {
 		return err
 	}
-	return os.Rename(r.pending(RecordsFile), filepath.Join(r.dir, RecordsFile))
+	return r.records.file.Rename(filepath.Join(r.dir, RecordsFile))
 }
 
 // Close releases the files. What was added stays in them.
@@ -138,19 +152,16 @@ func (r *Recorder) Close() {
 
 // Records is a file of request records, which grows as requests end.
 type Records struct {
-	file   *os.File
+	file   *outdir.Record
 	writer *record.Writer
 }
 
 // CreateRecords starts a file that must not exist, and makes its folder.
 func CreateRecords(path string, h record.Header) (r *Records, err error) {
 	r = &Records{}
-	err = os.MkdirAll(filepath.Dir(path), 0o777)
-	if err == nil {
-		r.file, err = os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
-	}
+	r.file, err = outdir.Start(Maker(h), path)
 	if err != nil {
-		return nil, cannotWrite(err)
+		return nil, err
 	}
 	r.writer, err = record.NewWriter(r.file, h)
 	if err != nil {
@@ -214,18 +225,18 @@ func ComparisonFiles() []string {
 
 // WriteFolder writes all that is made from a run's records.
 func WriteFolder(dir string, s *metrics.Summary) error {
-	return write(dir, Document(s), SummaryFiles(), func(out *outdir.Dir) error {
+	return write(Maker(s.Header), dir, Document(s), SummaryFiles(), func(out *outdir.Dir) error {
 		return out.Write("requests.csv", func(w io.Writer) error { return writeRequestsCSV(w, s) })
 	})
 }
 
 // Write replaces a document's files together, and removes the stale ones that it has not written.
-func Write(dir string, d *report.Document, stale ...string) error {
-	return write(dir, d, stale, func(*outdir.Dir) error { return nil })
+func Write(command, dir string, d *report.Document, stale ...string) error {
+	return write(command, dir, d, stale, func(*outdir.Dir) error { return nil })
 }
 
-func write(dir string, d *report.Document, stale []string, more func(*outdir.Dir) error) error {
-	out, err := outdir.Create(dir)
+func write(command, dir string, d *report.Document, stale []string, more func(*outdir.Dir) error) error {
+	out, err := outdir.Create(command, dir)
 	if err != nil {
 		return err
 	}

@@ -24,6 +24,9 @@ import (
 	"stepcheck/report"
 )
 
+// command is whose the files of a sweep are.
+const command = "stepload sweep"
+
 // Results hold a row for each point that is known so far. A search's points become
 // known one at a time.
 type Results struct {
@@ -120,11 +123,11 @@ func Files() []string {
 
 // write puts the page, the table, the plots and the suite into the sweep's folder.
 func (all *Results) write(dir string) error {
-	err := results.Write(dir, all.Document(), "plots/sweep-*.png")
+	err := results.Write(command, dir, all.Document(), "plots/sweep-*.png")
 	if err != nil || !all.HasSteps() {
 		return err
 	}
-	return outdir.WriteFile(filepath.Join(dir, SuiteFile), func(w io.Writer) error { return all.writeSuite(w, dir) })
+	return outdir.WriteFile(command, filepath.Join(dir, SuiteFile), func(w io.Writer) error { return all.writeSuite(w, dir) })
 }
 
 // deployment names a point's server, and its clock if that is locked.

@@ -114,7 +114,7 @@ func writeSlice(dir string, before, after mark) (name string, err error) {
 	if bytes.HasPrefix(parts[0].header, []byte("{")) {
 		name = "steps.jsonl"
 	}
-	return name, outdir.WriteFile(filepath.Join(dir, name), func(w io.Writer) error {
+	return name, outdir.WriteFile(command, filepath.Join(dir, name), func(w io.Writer) error {
 		for _, s := range parts {
 			err := s.copyTo(w)
 			if err != nil {

@@ -282,7 +282,7 @@ func writeMarker(dir folder, p Point, steps string) error {
 	if err != nil {
 		return err
 	}
-	return outdir.WriteFile(dir.join(markerFile).path, func(w io.Writer) error {
+	return outdir.WriteFile(command, dir.join(markerFile).path, func(w io.Writer) error {
 		return json.NewEncoder(w).Encode(marker{pointSchema, steps, settings})
 	})
 }
