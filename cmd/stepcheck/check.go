@@ -78,7 +78,7 @@ func (c *checkCmd) Run(ctx context.Context, env *cli.Env) error {
 		}
 	}
 	checked := check.Judge(scored, baseline)
-	return errors.Join(printDocument(env, checked.Document(), c.JSON), c.conclude(env, checked))
+	return errors.Join(env.Print(checked.Document(), c.JSON), c.conclude(env, checked))
 }
 
 // tryOutputs takes --save-baseline as the request to replace a baseline, whoever wrote it: it mostly comes from git.

@@ -21,5 +21,5 @@ Example:
 
 func (c *listCmd) Run(env *cli.Env) error {
 	list := map[string]func() *report.Document{"models": describe.Models, "devices": describe.Devices, "formats": describe.Formats}[c.What]
-	return printDocument(env, list(), c.JSON)
+	return env.Print(list(), c.JSON)
 }

@@ -55,5 +55,5 @@ func (c *predictCmd) Run(ctx context.Context, env *cli.Env) error {
 	for _, w := range warnings {
 		env.Warnf("%s", w)
 	}
-	return printDocument(env, describe.Predict(p, batch, estimate, warnings), c.JSON)
+	return env.Print(describe.Predict(p, batch, estimate, warnings), c.JSON)
 }

@@ -116,7 +116,7 @@ func (j *replayJob) deliver(done []replay.Run) (err error) {
 		err = j.folder.Commit(j.stale...)
 	}
 	if err == nil {
-		err = printResult(j.env, documented{d}, j.JSON, j.Out)
+		err = printWithFolder(j.env, d, j.JSON, j.Out)
 	}
 	failed := lo.SumBy(done, func(r replay.Run) int { return r.Failed })
 	if err == nil && failed > 0 {

@@ -56,7 +56,7 @@ func (c *showCmd) Run(ctx context.Context, env *cli.Env) error {
 	for _, w := range warnings {
 		env.Warnf("%s", w)
 	}
-	return printDocument(env, describe.Show(d, spec.BlockSize, warnings), c.JSON)
+	return env.Print(describe.Show(d, spec.BlockSize, warnings), c.JSON)
 }
 
 func printForward(env *cli.Env, spec model.Spec, warnings []model.Warning) error {

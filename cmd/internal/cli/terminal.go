@@ -1,11 +1,12 @@
 package cli
 
 import (
-	"encoding/json"
 	"io"
 	"os"
 	"strings"
 	"unicode"
+
+	"stepcheck/report"
 
 	"stepcheck/model/human"
 
@@ -29,12 +30,12 @@ func SafeLines(s string) string {
 	}, s)
 }
 
-// PrintJSON writes v to standard output, indented.
-func (e *Env) PrintJSON(v any) error {
-	encoder := json.NewEncoder(e.Stdout)
-	encoder.SetIndent("", "  ")
-	encoder.SetEscapeHTML(false)
-	return encoder.Encode(v)
+// Print writes a document, or its JSON, to standard output.
+func (e *Env) Print(d *report.Document, asJSON bool) error {
+	if asJSON {
+		return d.WriteJSON(e.Stdout)
+	}
+	return d.WriteText(e.Stdout)
 }
 
 // CommandLine returns the command as one would type it into a POSIX shell.

@@ -25,11 +25,7 @@ const Program = "stepload"
 func Show(env *cli.Env, d *report.Document, asJSON bool) error {
 	shown := *d
 	shown.Notes = nil
-	write := shown.WriteText
-	if asJSON {
-		write = shown.WriteJSON
-	}
-	err := write(env.Stdout)
+	err := env.Print(&shown, asJSON)
 	for _, note := range d.Notes {
 		env.Warnf("%s", note)
 	}
