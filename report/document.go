@@ -2,11 +2,16 @@ package report
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"io"
 	"slices"
 	"strings"
+
+	"github.com/tidwall/gjson"
+
+	"stepcheck/model"
 
 	"github.com/samber/lo"
 	"golang.org/x/sync/errgroup"
@@ -31,9 +36,10 @@ type Document struct {
 	Sections  []Section
 	Parts     []*Document // folded under their titles, on the page only; see PartLink
 
-	Command  string // that made it, quoted on the page
-	Data     any    // the verb's JSON value
-	DataFile string // the file for Data, such as "plan.json"
+	Command  string          // that made it, quoted on the page
+	Data     any             // the verb's JSON value
+	Warnings []model.Warning // that were printed on the way; they go into the JSON
+	DataFile string          // the file for Data, such as "plan.json"
 }
 
 // mostNotes may stand under a verdict. Any others come at the end.
@@ -170,10 +176,49 @@ func (d *Document) source() string {
 	return strings.Join(lo.Compact(words), " · ")
 }
 
-// WriteJSON writes Data.
+// WriteJSON writes Data, with those of the Warnings that its key "warnings" does not yet have.
 func (d *Document) WriteJSON(w io.Writer) error {
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent("", "  ")
+	data, err := compactJSON(d.Data)
+	if err != nil {
+		return err
+	}
+	var text bytes.Buffer
+	_ = json.Indent(&text, d.withWarnings(data), "", "  ") // it has just been made
+	_, err = text.WriteTo(w)
+	return err
+}
+
+func compactJSON(v any) ([]byte, error) {
+	var text bytes.Buffer
+	encoder := json.NewEncoder(&text)
 	encoder.SetEscapeHTML(false)
-	return encoder.Encode(d.Data)
+	err := encoder.Encode(v)
+	return text.Bytes(), err
+}
+
+// withWarnings adds each as its program has them: stepload's are objects, and stepcheck's text.
+func (d *Document) withWarnings(object []byte) []byte {
+	if len(d.Warnings) == 0 || object[0] != '{' {
+		return object
+	}
+	listed := gjson.GetBytes(object, "warnings")
+	var all []any
+	var texts []string
+	for _, old := range listed.Array() {
+		all, texts = append(all, json.RawMessage(old.Raw)), append(texts, cmp.Or(old.Get("message").Str, old.Str))
+	}
+	for _, warning := range d.Warnings {
+		switch {
+		case slices.ContainsFunc(texts, func(text string) bool { return strings.HasSuffix(warning.String(), text) }):
+		case d.Program == "":
+			all = append(all, warning.String())
+		default:
+			all = append(all, warning)
+		}
+	}
+	list, _ := compactJSON(all) // it has only text
+	if listed.Exists() {
+		return slices.Concat(object[:listed.Index], list, object[listed.Index+len(listed.Raw):])
+	}
+	return slices.Concat(bytes.TrimSuffix(object, []byte("}\n")), []byte(`,"warnings":`), list, []byte("}\n"))
 }

@@ -125,3 +125,21 @@ func TestOnlyThreeNotesStandUnderTheVerdict(t *testing.T) {
 		}
 	}
 }
+
+func TestEachWarningIsInTheJSONOnce(t *testing.T) {
+	known, other := model.Warning{Kind: "a", Message: "known"}, model.Warning{Position: model.Position{File: "f", Line: 2}, Message: "other"}
+	for _, c := range []struct {
+		program string
+		data    any
+		want    string
+	}{
+		{"", map[string]any{"n": 1}, `{"n":1,"warnings":["known","f:2:other"]}`},
+		{"", map[string]any{"warnings": nil, "z": 1}, `{"warnings":["known","f:2:other"],"z":1}`},
+		{"stepload", map[string]any{"warnings": []model.Warning{known}}, `{"warnings":[{"kind":"a","message":"known"},{"file":"f","line":2,"kind":"","message":"other"}]}`},
+	} {
+		d := report.Document{Program: c.program, Data: c.data, Warnings: []model.Warning{known, other}}
+		if got := strings.Join(strings.Fields(rendered(t, d.WriteJSON)), ""); got != c.want {
+			t.Errorf("got %s, want %s", got, c.want)
+		}
+	}
+}

@@ -35,7 +35,7 @@ func (f outputFlags) publish(env *cli.Env, work func() (*report.Document, error)
 	if err != nil {
 		return err
 	}
-	d.Command = env.CommandLine()
+	env.Sign(d)
 	err = d.WriteFiles(dir.File)
 	if err == nil {
 		err = dir.Commit(report.PlotFile("*"))

@@ -71,7 +71,7 @@ func (j *replayJob) write(d *report.Document, subfolder string) error {
 	if j.folder == nil {
 		return nil
 	}
-	d.Command = j.env.CommandLine()
+	j.env.Sign(d)
 	return d.WriteFiles(j.creator(subfolder))
 }
 

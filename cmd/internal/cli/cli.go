@@ -41,6 +41,8 @@ type Env struct {
 	Stdin  io.Reader
 	Stdout io.Writer // data
 	Stderr io.Writer // progress and warnings
+
+	warned *warned // nil unless a Program runs it
 }
 
 // A Program is a command line's grammar, as kong reads it.
@@ -96,6 +98,7 @@ func (p Program) Run(ctx context.Context, env *Env) int {
 		return p.finish(env, p.usageError(err))
 	}
 	env.Command, env.Inputs = p.Name+" "+command.Selected().Name, textsOf(args)
+	env.warned = &warned{}
 	warnOfRepeats(env, command)
 	return p.finish(env, command.Run())
 }

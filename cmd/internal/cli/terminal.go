@@ -32,6 +32,7 @@ func SafeLines(s string) string {
 
 // Print writes a document, or its JSON, to standard output.
 func (e *Env) Print(d *report.Document, asJSON bool) error {
+	e.Sign(d)
 	if asJSON {
 		return d.WriteJSON(e.Stdout)
 	}

@@ -2,7 +2,12 @@ package cli
 
 import (
 	"fmt"
+	"slices"
 	"sync"
+
+	"github.com/samber/lo"
+
+	"stepcheck/report"
 
 	"stepcheck/model"
 )
@@ -12,10 +17,37 @@ const shownPerKind = 3
 
 // Warnf prints one warning.
 func (e *Env) Warnf(format string, args ...any) {
+	e.warn(model.Warning{Message: fmt.Sprintf(format, args...)})
+}
+
+func (e *Env) warn(warning model.Warning) {
 	if IsTerminal(e.Stderr) {
 		fmt.Fprint(e.Stderr, "\r\x1b[K") // a progress line may be in the way
 	}
-	fmt.Fprintf(e.Stderr, "warning: %s\n", SafeLines(fmt.Sprintf(format, args...)))
+	fmt.Fprintf(e.Stderr, "warning: %s\n", SafeLines(warning.String()))
+	if e.warned != nil {
+		e.warned.Lock()
+		defer e.warned.Unlock()
+		e.warned.first = lo.Slice(append(e.warned.first, warning), 0, mostKept)
+	}
+}
+
+// mostKept bounds the warnings in a JSON file, since a command may run for weeks.
+const mostKept = 1000
+
+type warned struct {
+	sync.Mutex
+	first []model.Warning
+}
+
+// Sign gives a document the command line, and the warnings that have been printed so far.
+func (e *Env) Sign(d *report.Document) {
+	d.Command = e.CommandLine()
+	if e.warned != nil {
+		e.warned.Lock()
+		defer e.warned.Unlock()
+		d.Warnings = slices.Clone(e.warned.first)
+	}
 }
 
 // Warnings prints warnings as they come, and folds repeats. It is safe for concurrent use.
@@ -45,7 +77,7 @@ func (w *Warnings) Add(warning model.Warning) error {
 	}
 	w.count[warning.Kind]++
 	if w.count[warning.Kind] <= shownPerKind {
-		w.env.Warnf("%s", warning)
+		w.env.warn(warning)
 	}
 	return nil
 }
