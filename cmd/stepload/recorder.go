@@ -19,7 +19,8 @@ func (recorderCmd) Help() string {
 	return `vLLM 0.11.1 or later loads the file with --scheduler-cls and then writes one step log for each engine,
 which stepcheck reads with no flag. Scheduling stays as it was. 'stepload sweep' does all this itself.
 
-An engine begins a new part of its log every 256 MiB (STEPCHECK_LOG_BYTES), and keeps its last 20 (STEPCHECK_LOG_FILES).
+An engine begins a new part of its log every 256 MiB (STEPCHECK_LOG_BYTES), deletes none unless STEPCHECK_LOG_FILES is set,
+and stops before the disk is full (STEPCHECK_LOG_FREE).
 
 Example:
 

@@ -47,7 +47,7 @@ type Call struct {
 type Kind struct {
 	Name string
 	Can  Capability
-	// KeyVariable is the environment variable that holds the API key by default, if any.
+	// KeyVariable is the environment variable that holds the API key by default, if any; see isKeysOwnHost.
 	KeyVariable string
 	// Describe asks the server about itself, once, before Open. It may be nil. Its error
 	// is only a warning.

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/url"
 	"os"
@@ -36,6 +37,7 @@ type Config struct {
 	// then closes it after a stream. A request sent into that moment would fail.
 	noReuse atomic.Bool
 
+	unsentKey   bool // the default key is set, but not for this host
 	secrets     []string
 	metricsPage string // if it is not at /metrics
 }
@@ -67,7 +69,7 @@ func configure(o Options) (*Config, error) {
 }
 
 func (c *Config) connect() error {
-	for _, step := range []func() error{c.readKey, c.parseURL, c.parseHeaders, c.loadTLS} {
+	for _, step := range []func() error{c.parseURL, c.readKey, c.parseHeaders, c.loadTLS} {
 		err := step()
 		if err != nil {
 			return err
@@ -81,16 +83,43 @@ func (c *Config) readKey() error {
 	name := cmp.Or(c.APIKeyEnv, c.Kind.KeyVariable)
 	key := strings.TrimSpace(os.Getenv(name))
 	switch {
-	case key == "" && c.APIKeyEnv != "":
+	case c.APIKeyEnv == "" && (key == "" || !isKeysOwnHost(c.Base)):
+		c.unsentKey = key != ""
+	case key == "":
 		// The name is not repeated, since the usual slip is to give the key itself.
 		return errors.New("--api-key-env takes the name of an environment variable, and none of that name is set")
 	case !httpguts.ValidHeaderFieldValue(key):
 		return fmt.Errorf("the API key in %s has a line break or another control character", name)
-	case key != "":
+	case c.Headers.Get("Authorization") == "": // a password in the URL comes first
 		c.Headers.Set("Authorization", "Bearer "+key)
 		c.secrets = append(c.secrets, key)
 	}
 	return nil
+}
+
+// isKeysOwnHost reports whether OPENAI_API_KEY may go to a server unasked. It is often set
+// for another purpose.
+func isKeysOwnHost(u *url.URL) bool {
+	host := "." + strings.ToLower(u.Hostname())
+	return IsLoopback(u) || u.Scheme == "https" && strings.HasSuffix(host, ".api.openai.com")
+}
+
+// IsLoopback reports whether a request to u stays on this machine. No proxy is used for one.
+func IsLoopback(u *url.URL) bool {
+	return u.Hostname() == "localhost" || net.ParseIP(u.Hostname()).IsLoopback()
+}
+
+// keyAdvice says what to do about a server that wants a key, or another one.
+func (c *Config) keyAdvice() string {
+	switch {
+	case c.Headers.Get("Authorization") != "":
+		return "; check the API key (--api-key-env)"
+	case c.unsentKey:
+		return fmt.Sprintf("; %s goes to this host only with --api-key-env %[1]s", c.Kind.KeyVariable)
+	case c.Kind.Name != "":
+		return "; --api-key-env NAME sends the key in that environment variable"
+	}
+	return ""
 }
 
 func (c *Config) parseURL() error {
@@ -206,11 +235,16 @@ func (c *Config) Redact(message string) string {
 	return message
 }
 
-// Exporter returns the Config of a server of metrics, which is sent no API key. A path in the
-// URL is that of its page.
+// Keyless returns the Config of a server that is not under load, and is sent no API key.
+func Keyless(o Options) (*Config, error) {
+	o.Timeout = defaultTimeout
+	c := &Config{Options: o, Headers: http.Header{}}
+	return c, c.connect()
+}
+
+// Exporter is [Keyless] for a server of metrics. A path in the URL is that of its page.
 func Exporter(url string) (*Config, error) {
-	c := &Config{Options: Options{URL: url, Timeout: defaultTimeout}, Headers: http.Header{}}
-	err := c.connect()
+	c, err := Keyless(Options{URL: url})
 	if err == nil && c.Base.Path != "" {
 		c.metricsPage = c.Base.String()
 	}

@@ -27,7 +27,7 @@ type Options struct {
 	Model   string        `yaml:"model,omitempty" group:"Server" short:"m" placeholder:"NAME" help:"The model to ask for (default: the first that the server lists)."`
 	Timeout time.Duration `yaml:"timeout,omitempty" group:"Server" placeholder:"D" help:"Fail a request whose reply is not complete after this long (default: 10m)."`
 
-	APIKeyEnv string   `yaml:"api-key-env,omitempty" group:"Server" name:"api-key-env" placeholder:"NAME" help:"The environment variable that holds the API key (default: OPENAI_API_KEY for the OpenAI backends)."`
+	APIKeyEnv string   `yaml:"api-key-env,omitempty" group:"Server" name:"api-key-env" placeholder:"NAME" help:"The environment variable that holds the API key (default: OPENAI_API_KEY, for OpenAI and loopback only)."`
 	Header    []string `yaml:"header,omitempty" group:"Server" short:"H" sep:"none" placeholder:"'NAME: VALUE'" help:"Add a header. May be repeated."`
 	CACert    string   `yaml:"ca-cert,omitempty" group:"Server" name:"ca-cert" placeholder:"FILE" help:"Trust the certificates of this PEM file."`
 	Cert      string   `yaml:"cert,omitempty" group:"Server" placeholder:"FILE" help:"Present this client certificate (PEM)."`

@@ -133,7 +133,11 @@ func (c *Config) Explain(err error) (record.Cause, string) {
 	case errors.Is(err, context.DeadlineExceeded):
 		message = fmt.Sprintf("no complete reply within %s (--timeout)", c.Timeout)
 	}
-	return cause, clip(strings.Join(strings.Fields(c.Redact(message)), " "), maxErrorText)
+	message = clip(strings.Join(strings.Fields(c.Redact(message)), " "), maxErrorText)
+	if cause == "http_401" || cause == "http_403" {
+		message += c.keyAdvice()
+	}
+	return cause, message
 }
 
 func causeOf(err error) record.Cause {

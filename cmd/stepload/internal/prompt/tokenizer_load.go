@@ -18,6 +18,7 @@ import (
 	"strings"
 	"time"
 
+	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/model/document"
 )
 
@@ -281,7 +282,7 @@ func (r repo) download(ctx context.Context, revision, name string) (data []byte,
 	case http.StatusNotFound:
 		return nil, commit, notFound("no such file or folder, and the hub has no model of that name with a " + name)
 	case http.StatusUnauthorized, http.StatusForbidden:
-		return nil, "", fmt.Errorf("no such file or folder, and the hub answers %s; check the name, and for a gated or private model set HF_TOKEN", reply.Status)
+		return nil, "", fmt.Errorf("no such file or folder, and the hub answers %s; check the name, and for a gated or private model set HF_TOKEN, which is sent only over https", reply.Status)
 	}
 	return nil, "", fmt.Errorf("the hub answers %s for %s; try again later, or give a path", reply.Status, name)
 }
@@ -291,11 +292,23 @@ func (r repo) ask(ctx context.Context, method, address string) (*http.Response, 
 	if err != nil {
 		return nil, err
 	}
-	token := r.token()
-	if token != "" {
-		request.Header.Set("Authorization", "Bearer "+token) // net/http keeps it from other hosts on a redirect
+	return (&http.Client{Timeout: downloadTimeout, Transport: withToken{request.URL.Host, r.token(), http.DefaultTransport}}).Do(request)
+}
+
+// withToken adds the user's token to each request for the hub itself, also after a redirect,
+// unless it would cross a network in the clear.
+type withToken struct {
+	hub, token string
+	next       http.RoundTripper
+}
+
+func (t withToken) RoundTrip(request *http.Request) (*http.Response, error) {
+	to := request.URL
+	if t.token != "" && to.Host == t.hub && (to.Scheme == "https" || backend.IsLoopback(to)) {
+		request = request.Clone(request.Context())
+		request.Header.Set("Authorization", "Bearer "+t.token)
 	}
-	return (&http.Client{Timeout: downloadTimeout}).Do(request)
+	return t.next.RoundTrip(request)
 }
 
 // commitOf looks at every hop, since a large file comes by redirect from a store that does not say.

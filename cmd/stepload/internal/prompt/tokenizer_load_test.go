@@ -175,3 +175,22 @@ func TestAMistypedPathIsNotSentToTheHub(t *testing.T) {
 	}
 	wantError(t, "org/absent", "no model of that name", false)
 }
+
+// A hop answers in a server's place, so nothing is sent.
+type hop func(*http.Request)
+
+func (h hop) RoundTrip(r *http.Request) (*http.Response, error) {
+	h(r)
+	return nil, errors.ErrUnsupported
+}
+
+func TestTheHubsTokenGoesOnlyToTheHubAndNeverInTheClear(t *testing.T) {
+	for address, want := range map[string]bool{"https://hub.invalid/a": true, "http://hub.invalid/a": false, "https://store.hub.invalid/a": false} {
+		got := !want
+		see := hop(func(r *http.Request) { got = r.Header.Get("Authorization") == "Bearer secret" })
+		_, _ = withToken{"hub.invalid", "secret", see}.RoundTrip(httptest.NewRequest(http.MethodGet, address, nil)) //nolint:bodyclose // there is none
+		if got != want {
+			t.Errorf("%s got the token: %v", address, got)
+		}
+	}
+}

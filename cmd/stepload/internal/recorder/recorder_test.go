@@ -31,7 +31,7 @@ func play(t testing.TB, scenario string, env ...string) (logs []string, stdout, 
 		t.Fatal(err)
 	}
 	cmd := exec.CommandContext(t.Context(), need.Python(t), "-B", "testdata/engine.py", scenario)
-	cmd.Env = append(os.Environ(), "PYTHONPATH="+dir, recorder.FolderVariable+"=", "STEPCHECK_DEVICE=")
+	cmd.Env = append(os.Environ(), "PYTHONPATH="+dir, recorder.FolderVariable+"=", "STEPCHECK_DEVICE=", "STEPCHECK_LOG_FILES=", "STEPCHECK_LOG_FREE=1")
 	cmd.Env = append(cmd.Env, env...)
 	var out, said bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &out, &said
@@ -119,6 +119,7 @@ func TestWarnsOnceAndKeepsWhatItHas(t *testing.T) {
 		"changed_interface": "scheduled_cached_reqs",
 		"unlisted_request":  "does not list every",
 		"full_disk":         "No space left",
+		"filling_disk":      "has only 3 MiB free",
 		"endless_steps":     "never end",
 		"spread_contexts":   "context parallelism",
 		"one_process":       "--distributed-executor-backend mp",
@@ -136,6 +137,7 @@ func TestServerRunsWithoutALog(t *testing.T) {
 	for _, c := range []struct{ scenario, env, cause string }{
 		{"unwritable_folder", "", "NotADirectoryError"},
 		{"hundred_steps", "STEPCHECK_LOG_BYTES=64k", "STEPCHECK_LOG_BYTES must be a whole number"},
+		{"hundred_steps", "STEPCHECK_LOG_FREE=9000000000000000000", "lower STEPCHECK_LOG_FREE"},
 		{"old_v0", "", "this is vLLM 0.10.0, and the recorder needs 0.11.1 or later"},
 		{"old_v1", "", "this is vLLM 0.11.0, and the recorder needs 0.11.1 or later"},
 		{"plugin_on_old_vllm", "", "needs 0.35 or later"},
@@ -177,17 +179,17 @@ func contexts(t *testing.T, logs []string) (all []int) {
 }
 
 func TestRotation(t *testing.T) {
-	all, _, _ := play(t, "hundred_steps", "STEPCHECK_LOG_BYTES=2000", "STEPCHECK_LOG_FILES=0")
-	if got := contexts(t, all); len(all) < 6 || !slices.Equal(got, lo.RangeFrom(1, 100)) {
+	all, _, _ := play(t, "hundred_steps", "STEPCHECK_LOG_BYTES=1000")
+	if got := contexts(t, all); len(all) <= 20 || !slices.Equal(got, lo.RangeFrom(1, 100)) {
 		t.Errorf("%d parts hold %v", len(all), got)
 	}
 	for _, part := range all {
 		info, err := os.Stat(part)
-		if err != nil || info.Size() > 2000 {
+		if err != nil || info.Size() > 1000 {
 			t.Errorf("%s: %v, %v", part, info, err)
 		}
 	}
-	kept, _, _ := play(t, "hundred_steps", "STEPCHECK_LOG_BYTES=2000", "STEPCHECK_LOG_FILES=3")
+	kept, _, _ := play(t, "hundred_steps", "STEPCHECK_LOG_BYTES=1000", "STEPCHECK_LOG_FILES=3")
 	if got := contexts(t, kept); !slices.Equal(got, contexts(t, all[len(all)-3:])) {
 		t.Errorf("%q hold %v, which are not the last three parts", kept, got)
 	}

@@ -6,7 +6,8 @@ Each engine writes a log of its own, in parts.
 
     STEPCHECK_LOG_DIR     where the logs go (default: beside this file)
     STEPCHECK_LOG_BYTES   the size at which a new part begins (default: 256 MiB; 0: never)
-    STEPCHECK_LOG_FILES   how many of its parts an engine keeps (default: 20; 0: all)
+    STEPCHECK_LOG_FILES   if set, an engine deletes all but so many of its parts
+    STEPCHECK_LOG_FREE    the bytes to leave free on the disk (default: 5% of it, up to 10 GiB)
     STEPCHECK_DEVICE      replaces the device's name in the header
 
 vLLM's own scheduler does all the scheduling. On any fault the recorder warns once
@@ -20,6 +21,7 @@ import contextlib
 import importlib
 import json
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -30,6 +32,9 @@ OLDEST_VLLM = "0.11.1"
 
 # Far more steps than an engine keeps in flight: beyond it, their ends are not being seen.
 MAX_IN_FLIGHT = 1024
+
+# The bytes that are written between two looks at the disk's free space.
+SPACE_CHECK_BYTES = 1 << 20
 
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -181,18 +186,20 @@ class Recorder:
 class Log:
     """One engine's log: NAME.jsonl, NAME.p000001.jsonl and so on, each with the header.
 
-    A part is never renamed, so a reader can follow it. Only this log's own parts are
-    ever deleted, and an earlier run's are never written over.
+    A part is never renamed, so a reader can follow it. Nothing is deleted but this log's
+    own parts, on request, and an earlier run's are never written over.
     """
 
     def __init__(self, header: dict[str, Any]) -> None:
         self.header = encode(header) + "\n"
         self.part_bytes = setting("STEPCHECK_LOG_BYTES", 256 << 20)
-        self.parts_kept = setting("STEPCHECK_LOG_FILES", 20)
+        self.parts_kept = setting("STEPCHECK_LOG_FILES", 0)
         folder = os.environ.get("STEPCHECK_LOG_DIR") or os.path.dirname(os.path.abspath(__file__))
         os.makedirs(folder, exist_ok=True)
         name = f"steps-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-engine{header['engine']}"
         self.stem = os.path.join(folder, name)
+        self.reserve = setting("STEPCHECK_LOG_FREE", min(shutil.disk_usage(folder).total // 20, 10 << 30))
+        self.check_space()
         self.part = 0
         self.file = self.create(self.part)
         self.write(self.header)
@@ -205,12 +212,26 @@ class Log:
         return os.open(self.path(part), os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o666)
 
     def append(self, line: str) -> None:
+        self.unchecked += len(line)
+        if self.unchecked > SPACE_CHECK_BYTES:
+            self.check_space()
         size = os.lseek(self.file, 0, os.SEEK_END)
         if 0 < self.part_bytes < size + len(line) + 1 and size > len(self.header):
             self.rotate()
             size = 0
         # A file is empty when it is new, and after logrotate's copytruncate.
         self.write(f"{line}\n" if size else f"{self.header}{line}\n")
+
+    def check_space(self) -> None:
+        """The server, and all else on its machine, needs the disk more than the log does."""
+        self.unchecked = 0
+        folder = os.path.dirname(self.stem)
+        free = shutil.disk_usage(folder).free
+        if free < self.reserve:
+            raise OSError(
+                f"{folder} has only {free >> 20} MiB free; make room, lower STEPCHECK_LOG_FREE, "
+                "or let STEPCHECK_LOG_FILES delete old parts"
+            )
 
     def rotate(self) -> None:
         full, self.file = self.file, self.create(self.part + 1)

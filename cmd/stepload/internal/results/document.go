@@ -145,8 +145,6 @@ func advice(cause record.Cause, h record.Header) string {
 		return "; check that a server listens at " + h.URL
 	case record.TLS:
 		return "; check that " + h.URL + " speaks TLS, and --ca-cert"
-	case "http_401", "http_403":
-		return "; check the API key (--api-key-env)"
 	case "http_404", "http_405":
 		return "; check the URL's path, --backend and --model"
 	}

@@ -10,7 +10,6 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -202,15 +201,19 @@ const (
 
 // A probe asks a server whether it is well, with the headers and certificates of its load.
 type probe struct {
-	config *backend.Config
-	health string
+	config, checker *backend.Config // of the server, and of its health check
+	health          string
 }
 
-// newProbes returns one for each replica.
+// newProbes returns one for each replica. A health URL on another server gets none of the load's credentials.
 func newProbes(client backend.Options, health string) (probes []probe, err error) {
 	configs, err := backend.Configure(client)
 	for _, config := range configs {
-		probes = append(probes, probe{config, health})
+		p := probe{config, config, health}
+		if strings.Contains(health, "://") && !strings.HasPrefix(health+"/", config.Base.Scheme+"://"+config.Base.Host+"/") {
+			p.checker, err = backend.Keyless(backend.Options{URL: health, CACert: client.CACert, Insecure: client.Insecure})
+		}
+		probes = append(probes, p)
 	}
 	return probes, err
 }
@@ -238,13 +241,13 @@ func (p probe) ask(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	_, err := p.config.Fetch(ctx, url, nil)
+	_, err := p.checker.Fetch(ctx, url, nil)
 	return err
 }
 
 // await returns once the server is healthy. If ctx ends first, the error is its cause.
 func (p probe) await(ctx context.Context, limit time.Duration) error {
-	defer p.config.Close()
+	defer p.checker.Close()
 	waiting, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	last := "no answer"
@@ -253,8 +256,11 @@ func (p probe) await(ctx context.Context, limit time.Duration) error {
 		if err == nil {
 			return nil
 		}
-		cause, message := p.config.Explain(err)
-		if isFinal(cause) {
+		cause, message := p.checker.Explain(err)
+		if cause == record.HTTPStatus(http.StatusUnauthorized) {
+			return fmt.Errorf("its health check gives %s", message)
+		}
+		if cause == record.HTTPStatus(http.StatusNotFound) || cause == record.HTTPStatus(http.StatusMethodNotAllowed) { // waiting cannot help
 			return fmt.Errorf("its health check gives %s; set health in the plan to the right path, or to %q", message, portOnly)
 		}
 		if waiting.Err() == nil {
@@ -264,11 +270,4 @@ func (p probe) await(ctx context.Context, limit time.Duration) error {
 			return cmp.Or(context.Cause(ctx), fmt.Errorf("it was not healthy within %s (%s)", limit, last))
 		}
 	}
-}
-
-// isFinal reports whether waiting longer cannot help.
-func isFinal(cause record.Cause) bool {
-	return slices.Contains([]record.Cause{
-		record.HTTPStatus(http.StatusUnauthorized), record.HTTPStatus(http.StatusNotFound), record.HTTPStatus(http.StatusMethodNotAllowed),
-	}, cause)
 }

@@ -287,6 +287,14 @@ def full_disk():
     with_fault(lambda _: setattr(os, "write", refuse))
 
 
+def filling_disk():
+    os.environ["STEPCHECK_LOG_FREE"] = ""
+    disk = Fields(total=100 << 20, free=6 << 20)
+    stepcheck_recorder.shutil = Fields(disk_usage=lambda _: disk)
+    stepcheck_recorder.SPACE_CHECK_BYTES = 10
+    with_fault(lambda _: setattr(disk, "free", 3 << 20))
+
+
 def endless_steps():
     scheduler = start()
     step(scheduler, output(new=[("a", 0, 5)]))
