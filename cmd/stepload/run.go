@@ -39,6 +39,7 @@ Examples:
   stepload run --url http://localhost:8000 --concurrency 32 --requests 500 --objective ttft=500ms,tpot=50ms
   stepload run --url http://a:8000 --url http://b:8000 --route sticky --turns 4 --think exp:5s --rate 2 --server-metrics
   stepload run --url http://new:8000 --baseline http://old:8000 --repeat 5 --rate 5 --duration 1m --max-slowdown 5
+  stepload run --url http://localhost:8000 --concurrency 32 --duration 30s --profile
   stepload run --url http://localhost:8000 --trace azure.csv --speed 2
   stepload run --url http://localhost:8000 --rate 5 --duration 10m --telemetry auto --prometheus 9464`
 }

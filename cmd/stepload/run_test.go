@@ -12,7 +12,9 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -173,5 +175,37 @@ func TestSecretsAreInNoFileOrMessage(t *testing.T) {
 	}
 	if !strings.Contains(ran.stderr, "bad key Bearer [hidden] [hidden] api_key=[hidden]") {
 		t.Errorf("got %s", ran.stderr)
+	}
+}
+
+func TestTheProfilerTracesAStretchInsideTheRun(t *testing.T) {
+	var mu sync.Mutex
+	var calls []string
+	mux := http.NewServeMux()
+	mux.Handle("/v1/", &openaitest.Server{FirstToken: 10 * time.Millisecond})
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodPost {
+			mu.Lock()
+			calls = append(calls, r.URL.Path)
+			mu.Unlock()
+		}
+		mux.ServeHTTP(w, r)
+	}))
+	defer server.Close()
+	run := func(more ...string) invocation {
+		calls = nil
+		return invoke(t.Context(), append([]string{"run", "--url", server.URL, "--concurrency", "1", "-n", "30", "--no-files", "--json", "--profile"}, more...)...)
+	}
+	if got := run(); got.status != 2 || !strings.Contains(got.stderr, "--profiler-config") || len(calls) > 0 {
+		t.Errorf("a server without a profiler was sent %v: %+v", calls, got)
+	}
+	mux.HandleFunc("POST /start_profile", func(http.ResponseWriter, *http.Request) {})
+	mux.HandleFunc("POST /stop_profile", func(http.ResponseWriter, *http.Request) {})
+	for length, last := range map[string]string{"1ms": "/v1/completions", "1h": "/stop_profile"} {
+		got := run("--profile-for", length)
+		start, stop := slices.Index(calls, "/start_profile"), slices.Index(calls, "/stop_profile")
+		if got.status != 0 || start < 9 || stop < start || len(calls) != 32 || calls[31] != last || !strings.Contains(got.stdout, `"profiled"`) {
+			t.Errorf("for %s: got %v\n%s", length, calls, got.stderr)
+		}
 	}
 }

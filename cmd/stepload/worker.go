@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -38,7 +39,8 @@ Example:
 
 // leftToMaster reports whether a flag of a run has no meaning for a worker.
 func leftToMaster(flag *kong.Flag) bool {
-	return flag.Group != nil && flag.Group.Key == "Arrivals" && flag.Name != "seed" || flag.Name == "attainment" || flag.Name == "percentiles" || flag.Name == "server-metrics"
+	return flag.Group != nil && flag.Group.Key == "Arrivals" && flag.Name != "seed" ||
+		slices.Contains([]string{"attainment", "percentiles", "server-metrics", "profile", "profile-for"}, flag.Name)
 }
 
 // BeforeReset keeps those flags out of the help, and gives the worker's own default length.

@@ -46,7 +46,7 @@ func (e *endpoint) Send(ctx context.Context, request Prepared, reply *Reply) err
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	l := e.listen(request.Call, reply)
-	response, err := e.config.send(ctx, e.url, request.ID, request.Body)
+	response, err := e.config.send(ctx, http.MethodPost, e.url, request.ID, request.Body)
 	if err != nil {
 		return err
 	}

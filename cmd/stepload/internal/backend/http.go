@@ -104,7 +104,11 @@ func (c *Config) Ask(ctx context.Context, url string, question, answer any) erro
 
 // Fetch returns a whole reply from outside the measurement: with GET if body is nil.
 func (c *Config) Fetch(ctx context.Context, url string, body []byte) ([]byte, error) {
-	response, err := c.send(ctx, url, "", body)
+	method := http.MethodGet
+	if body != nil {
+		method = http.MethodPost
+	}
+	response, err := c.send(ctx, method, url, "", body)
 	if err != nil {
 		return nil, err
 	}
@@ -113,11 +117,7 @@ func (c *Config) Fetch(ctx context.Context, url string, body []byte) ([]byte, er
 }
 
 // send returns a response with a good status, or an error.
-func (c *Config) send(ctx context.Context, url, id string, body []byte) (*http.Response, error) {
-	method := http.MethodGet
-	if body != nil {
-		method = http.MethodPost
-	}
+func (c *Config) send(ctx context.Context, method, url, id string, body []byte) (*http.Response, error) {
 	request, err := http.NewRequestWithContext(ctx, method, url, bytes.NewReader(body))
 	if err != nil {
 		return nil, err
@@ -160,6 +160,17 @@ func statusFailure(response *http.Response, path string) error {
 		message += " (" + path + ")"
 	}
 	return Failf(record.HTTPStatus(code), "HTTP %d: %s", code, message)
+}
+
+// Lacks reports whether the server says that it has no such route. It does not call the route.
+func (c *Config) Lacks(ctx context.Context, route string) bool {
+	ctx, cancel := context.WithTimeout(ctx, scrapeLimit)
+	defer cancel()
+	response, err := c.send(ctx, http.MethodOptions, c.RootRoute(route), "", nil)
+	if err == nil {
+		_ = response.Body.Close()
+	}
+	return err != nil && causeOf(err) == record.HTTPStatus(http.StatusNotFound)
 }
 
 // Scrape returns the server's page of metrics.

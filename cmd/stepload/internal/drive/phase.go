@@ -42,13 +42,13 @@ type phase struct {
 	workload *load.Workload
 	warmup   bool
 
-	origin   time.Duration      // the phase's start, on the client's clock
-	freed    chan time.Duration // when each free place came free; nil without a cap
-	requests sync.WaitGroup
-	launched int
-	inFlight atomic.Int64
-	ended    chan *job
-	end      record.End
+	origin         time.Duration      // the phase's start, on the client's clock
+	freed          chan time.Duration // when each free place came free; nil without a cap
+	requests       sync.WaitGroup
+	launched       int
+	sent, inFlight atomic.Int64
+	ended          chan *job
+	end            record.End
 }
 
 func newPhase(r *runner, w *load.Workload, warmup bool) *phase {
@@ -150,6 +150,10 @@ func (p *phase) launch(ctx context.Context, j *job) {
 // perform sends a job. If a turn follows it, it returns that one once it is due. A
 // conversation keeps its place until it is over, or until the end of the run.
 func (p *phase) perform(ctx context.Context, j *job) (next *job) {
+	sent := p.sent.Add(1)
+	if p.profiler != nil && !p.warmup {
+		p.profiler.sent(int(sent), p.client.now()-p.origin)
+	}
 	p.inFlight.Add(1)
 	p.client.send(ctx, j)
 	p.inFlight.Add(-1)

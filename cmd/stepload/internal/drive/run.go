@@ -27,6 +27,9 @@ type Options struct {
 
 	ServerMetrics bool `yaml:"server-metrics,omitempty" group:"Figures" help:"Read each server's /metrics during the run: KV usage, queue, preemptions, prefix hits and speculative acceptance."`
 
+	Profile    bool          `yaml:"profile,omitempty" group:"Figures" help:"Have the server's torch profiler trace a steady stretch of the run."`
+	ProfileFor time.Duration `yaml:"profile-for,omitempty" group:"Figures" placeholder:"D" help:"The length of that stretch (default: 2s)."`
+
 	Label    string            `yaml:"label,omitempty" group:"Figures" placeholder:"TEXT" help:"A name for the run in tables and plots."`
 	Metadata map[string]string `yaml:"metadata,omitempty" group:"Figures" placeholder:"KEY=VALUE" help:"A pair to add to the JSON. May be repeated."`
 }
@@ -34,6 +37,9 @@ type Options struct {
 // Check reports what is wrong with the options, as far as can be told without the URL,
 // the server or any file.
 func (o Options) Check() error {
+	if o.ProfileFor < 0 || o.ProfileFor > 0 && !o.Profile {
+		return errors.New("--profile-for needs --profile, and a time above zero")
+	}
 	return cmp.Or(o.Server.Check(), o.Workload.Check(), o.Text.Check(o.Workload), o.Figures.Check())
 }
 
@@ -81,14 +87,27 @@ func Run(ctx context.Context, o Options, setup Setup) (*metrics.Summary, error) 
 		return nil, err
 	}
 	defer client.Close()
-	recorder, err := results.NewRecorder(setup.Out, client.Header(), o.Figures)
+	r := &runner{client: client, setup: setup}
+	if o.Profile {
+		r.profiler, err = newProfiler(ctx, client, o.ProfileFor)
+		if err != nil {
+			return nil, err
+		}
+		defer r.profiler.stop()
+	}
+	r.recorder, err = results.NewRecorder(setup.Out, client.Header(), o.Figures)
 	if err != nil {
 		return nil, err
 	}
-	defer recorder.Close()
+	defer r.recorder.Close()
+	return r.measure(ctx, o.ServerMetrics)
+}
 
-	r := &runner{client: client, setup: setup, recorder: recorder}
-	if o.ServerMetrics {
+// measure runs the phases, with all that watches them.
+func (r *runner) measure(ctx context.Context, serverMetrics bool) (*metrics.Summary, error) {
+	client, setup, recorder := r.client, r.setup, r.recorder
+
+	if serverMetrics {
 		r.watcher = newWatcher(client.replicas.configs(), client.header.Start, setup.warn)
 	}
 	if setup.Monitor.Samples() {
@@ -100,6 +119,9 @@ func Run(ctx context.Context, o Options, setup Setup) (*metrics.Summary, error) 
 	}
 	end, runErr := r.run(ctx)
 	end.Warnings = append(client.workload.Warnings(), client.replicas.outages()...)
+	if r.profiler != nil {
+		end.Warnings = append(end.Warnings, r.profiler.stop()...)
+	}
 	if r.watcher != nil {
 		r.watcher.Stop(context.WithoutCancel(ctx))
 	}
@@ -122,7 +144,8 @@ type runner struct {
 	client   *Client
 	setup    Setup
 	recorder *results.Recorder
-	watcher  *watcher // nil without --server-metrics
+	watcher  *watcher  // nil without --server-metrics
+	profiler *profiler // nil without --profile
 }
 
 // ballastSize is the least garbage between two collections. A small heap would be collected

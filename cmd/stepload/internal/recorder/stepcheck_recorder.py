@@ -19,11 +19,15 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
 import json
+import operator
 import os
 import shutil
 import sys
 import time
+from array import array
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +36,11 @@ OLDEST_VLLM = "0.11.1"
 
 # Far more steps than an engine keeps in flight: beyond it, their ends are not being seen.
 MAX_IN_FLIGHT = 1024
+
+# How many blocks of earlier requests are remembered, at 8 bytes each: 64 million tokens of the
+# usual size, which is far more than a KV cache holds. A run of them costs as much as RUN_BLOCKS more.
+MOST_BLOCKS = 4 << 20
+RUN_BLOCKS = 64
 
 # The bytes that are written between two looks at the disk's free space.
 SPACE_CHECK_BYTES = 1 << 20
@@ -115,6 +124,7 @@ class Recorder:
         self.preempted: list[str] = []  # since the last step that had a batch
         self.last_end = float("-inf")
         self.recording = True
+        self.prefixes = Prefixes(config)
         self.log = Log(header(config, engine_index(config)))
         warn_of_blurred_times(config)
         warn_of_context_parallelism(config)
@@ -145,6 +155,8 @@ class Recorder:
 
     def begin(self, output: Any, now: float) -> None:
         self.preempted += sorted(getattr(output, "preempted_req_ids", None) or ())
+        for name in output.finished_req_ids:
+            self.prefixes.end(name)
         if not output.num_scheduled_tokens:
             return
         if len(self.in_flight) >= MAX_IN_FLIGHT:
@@ -158,11 +170,22 @@ class Recorder:
         if usage is not None:
             fields += f',"kv_usage":{usage:.4f}'
         if output.scheduled_new_reqs:
-            fields += arrivals(output, getattr(self.scheduler, "requests", {}))
+            fields += self.newcomers(output)
         if self.preempted:
             fields += ',"preempted":' + encode_ids(self.preempted)
             self.preempted = []
         return fields
+
+    def newcomers(self, output: Any) -> str:
+        """Returns JSON fields after a comma, or nothing. A resumed request may be listed as new again."""
+        times, prefixes = [], []
+        for new in output.scheduled_new_reqs:
+            request = self.scheduler.requests.get(new.req_id)
+            if request is not None and new.req_id not in self.prefixes.live:
+                name = encode(new.req_id)
+                times.append(f"{name}:{request.arrival_time:.6f}")
+                prefixes.append(f"{name}:{self.prefixes.begin(request)}")
+        return f',"arrivals":{{{",".join(times)}}},"prefixes":{{{",".join(prefixes)}}}' if times else ""
 
     def end(self, output: Any, arrived: float) -> None:
         if not output.num_scheduled_tokens:
@@ -181,6 +204,87 @@ class Recorder:
         self.recording = False
         self.in_flight.clear()
         self.log.stop(error)
+
+
+class Turn:
+    """What is remembered of a request."""
+
+    __slots__ = ("awaits_next", "number", "prompt")
+
+    def __init__(self, number: int, prompt: int) -> None:
+        self.number, self.prompt = number, prompt
+        self.awaits_next = False  # it has ended, and no request has continued it
+
+
+class Prefixes:
+    """Finds the earlier request whose tokens a prompt starts with, also while vLLM caches none.
+
+    It keeps a hash of each block in a radix tree, whose edges are runs of blocks that one request
+    brought first. The hashes stay in memory; the log gets only the requests' numbers.
+    """
+
+    def __init__(self, config: Any) -> None:
+        self.block = config.cache_config.block_size
+        self.numbers = itertools.count(engine_index(config) + 1, config.parallel_config.data_parallel_size)
+        self.live: dict[str, tuple[Any, Turn, array[int]]] = {}
+        # By a hash of the run before, the position and the first block; least recently used first.
+        self.runs: OrderedDict[int, tuple[Turn, array[int]]] = OrderedDict()
+        self.size = 0
+
+    def begin(self, request: Any) -> str:
+        """Returns, as JSON: its number, that of its longest match, their shared tokens, and whom it continues."""
+        turn, blocks = Turn(next(self.numbers), request.num_prompt_tokens), array("q")
+        self.live[request.request_id] = request, turn, blocks
+        if request.prompt_token_ids is not None:  # embeddings share nothing that can be seen
+            blocks.extend(self.hashes(request.prompt_token_ids))
+        for media in request.mm_features:
+            if media.mm_position.offset // self.block < len(blocks):
+                blocks[media.mm_position.offset // self.block] ^= hash(media.identifier)
+        source, shared = self.remember(request, turn, blocks)
+        if source is None:
+            return f"[{turn.number},0,0,0]"
+        continues = source.awaits_next and shared + self.block >= source.prompt < turn.prompt - self.block
+        source.awaits_next &= not continues
+        return f"[{turn.number},{source.number},{shared},{source.number if continues else 0}]"
+
+    def end(self, name: str) -> None:
+        """Adds the output's blocks, which the next turn of a conversation has in its prompt."""
+        if name not in self.live:  # it left while it was waiting
+            return
+        request, turn, blocks = self.live.pop(name)
+        turn.awaits_next = True
+        if request.prompt_token_ids is not None:
+            blocks.extend(self.hashes(request.all_token_ids[len(blocks) * self.block :]))
+            self.remember(request, turn, blocks)
+
+    def hashes(self, tokens: list[int]) -> list[int]:
+        return list(map(hash, zip(*[iter(tokens)] * self.block)))
+
+    def remember(self, request: Any, turn: Turn, blocks: array[int]) -> tuple[Turn | None, int]:
+        """Adds the blocks that are new. Returns who brought the last of the others, and their tokens."""
+        key = hash((request.cache_salt, getattr(request.lora_request, "lora_name", None)))
+        source, at, path = None, 0, []
+        while at < len(blocks):
+            key = hash((key, at, blocks[at]))
+            path.append(key)
+            if key not in self.runs:
+                self.runs[key] = turn, blocks[at:]
+                self.size += len(blocks) - at + RUN_BLOCKS
+                break
+            source, run = self.runs[key]
+            at += common_length(run, blocks[at : at + len(run)])
+        for key in reversed(path):  # so that a run outlives those that follow it
+            self.runs.move_to_end(key)
+        while self.size > MOST_BLOCKS:
+            self.size -= len(self.runs.popitem(last=False)[1][1]) + RUN_BLOCKS
+        return source, at * self.block
+
+
+def common_length(run: array[int], blocks: array[int]) -> int:
+    """Returns how many blocks agree from the start. There are no more blocks than the run has."""
+    if run == blocks:
+        return len(run)
+    return next(itertools.compress(itertools.count(), map(operator.ne, run, blocks)), len(blocks))
 
 
 class Log:
@@ -258,17 +362,6 @@ def setting(variable: str, default: int) -> int:
     if not text.isdecimal():
         raise ValueError(f"{variable} must be a whole number, not {text!r}")
     return int(text)
-
-
-def arrivals(output: Any, requests: dict[str, Any]) -> str:
-    """Returns a JSON field after a comma, or nothing. A resumed request may be listed as new again."""
-    new = (requests.get(request.req_id) for request in output.scheduled_new_reqs)
-    times = [
-        f"{encode(request.request_id)}:{request.arrival_time:.6f}"
-        for request in new
-        if request is not None and not getattr(request, "num_preemptions", 0)
-    ]
-    return ',"arrivals":{' + ",".join(times) + "}" if times else ""
 
 
 def batch(output: Any) -> str:

@@ -6,7 +6,9 @@ usage: engine.py SCENARIO
 import dataclasses
 import glob
 import importlib.metadata
+import json
 import os
+import random
 import sys
 import time
 import types
@@ -99,11 +101,12 @@ def configure(asynchronous=False, engine=0, executor="mp", context_ranks=1, spec
     )
 
 
-def output(running=(), new=(), drafts=None, preempted=None):
+def output(running=(), new=(), drafts=None, preempted=None, finished=()):
     """Running requests are (id, context, tokens, output so far); new ones lack the last."""
     return Fields(
         num_scheduled_tokens={r[0]: r[2] for r in [*running, *new]},
         preempted_req_ids=preempted,
+        finished_req_ids=finished,
         scheduled_spec_decode_tokens=drafts or {},
         scheduled_new_reqs=[Fields(req_id=r[0], num_computed_tokens=r[1]) for r in new],
         scheduled_cached_reqs=Fields(
@@ -152,9 +155,29 @@ def asynchronous():
     step(scheduler, output(new=[("b", 0, 5)]), 30)
 
 
-def admit(scheduler, name, arrival, preemptions=0):
-    request = Fields(request_id=name, arrival_time=1e9 + arrival, num_preemptions=preemptions)
-    scheduler.requests[name] = request
+def admit(scheduler, name, arrival, prompt=(1,) * 5, reply=(), salt=None, lora=None, image=None):
+    scheduler.requests[name] = Fields(
+        request_id=name,
+        arrival_time=1e9 + arrival,
+        num_prompt_tokens=len(prompt),
+        prompt_token_ids=list(prompt),
+        all_token_ids=[*prompt, *reply],
+        cache_salt=salt,
+        lora_request=lora and Fields(lora_name=lora),
+        mm_features=[Fields(identifier=image, mm_position=Fields(offset=20))] if image else [],
+    )
+
+
+def prompts():
+    """Plays the requests of the JSON file $PROMPTS, each after the one before has ended."""
+    stepcheck_recorder.MOST_BLOCKS = int(os.environ.get("MOST_BLOCKS", stepcheck_recorder.MOST_BLOCKS))
+    scheduler = start()
+    with open(os.environ["PROMPTS"]) as file:
+        requests = json.load(file)
+    for n, request in enumerate(requests):
+        admit(scheduler, str(n), 0, **request)
+        step(scheduler, output(new=[(str(n), 0, len(request["prompt"]))]))
+        step(scheduler, output(finished={str(n), "never scheduled"}))
 
 
 def full_cache():
@@ -170,7 +193,6 @@ def full_cache():
     step(scheduler, output(preempted={'b"'}))
     scheduler.kv_cache_manager.usage = 1
     step(scheduler, output([("a", 5, 1, 1)]))
-    admit(scheduler, 'b"', -0.125, preemptions=1)
     step(scheduler, output(new=[('b"', 0, 6)]))
 
 
@@ -315,17 +337,25 @@ def scheduler_fails():
 
 
 def cost():
-    """Prints the microseconds that a step of 64 requests takes without the recorder, and with it."""
-    running = [(f"cmpl-{i:024x}-0-1a2b3c4d", 1000 + 37 * i, 1, 20) for i in range(62)]
-    upcoming = output(running, [(f"cmpl-{i:024x}-0-1a2b3c4d", 0, 900) for i in (62, 63)])
+    """Prints the microseconds that a step of 64 requests takes without the recorder, and with it.
+
+    Every second step a request of 1,024 prompt tokens ends after 128 more, and a new one begins.
+    """
+    running = [(f"cmpl-{i:024x}-0-1a2b3c4d", 1000 + 37 * i, 1, 20) for i in range(64)]
+    names = [f"cmpl-{i:024x}-0-5e6f7a8b" for i in range(5000)]
+    decodes, vocabulary = output(running), random.Random(1).sample(range(100_000), 100_000)
+    mixed = [output(running[1:], [(name, 0, 1024)], finished={names[i - 64]}) for i, name in enumerate(names)]
     for scheduler in Scheduler(None, 16), start():
         scheduler.kv_cache_manager = Fields(usage=0.5)
-        for request in upcoming.scheduled_new_reqs:
-            admit(scheduler, request.req_id, 0)
-        began = time.process_time()
-        for _ in range(10_000):
-            step(scheduler, upcoming)
-        print((time.process_time() - began) * 100)
+        spent = 0
+        for i, name in enumerate(names):
+            admit(scheduler, name, 0, vocabulary[:256] + vocabulary[i * 19 : i * 19 + 768], vocabulary[-128:])
+            began = time.process_time()
+            step(scheduler, mixed[i])
+            step(scheduler, decodes)
+            spent += time.process_time() - began
+            del scheduler.requests[name]
+        print(spent * 100)
 
 
 if __name__ == "__main__":

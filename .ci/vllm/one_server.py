@@ -1,0 +1,93 @@
+"""Holds all that one real vLLM tells of a load against the recorder: cache hits, its log, /metrics and a trace.
+
+usage: one_server.py FOLDER      with the recorder on PYTHONPATH; a FOLDER that exists is only checked again
+"""
+
+import json
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from server import serving
+from verify import expect, read
+
+FLAGS = shlex.split("""
+    --max-model-len 2048 --max-num-batched-tokens 256 --enable-prompt-tokens-details
+    --profiler-config.profiler torch --profiler-config.torch_profiler_with_stack false
+    --profiler-config.detailed_trace_annotation true
+""")
+TALK = shlex.split("""
+    --concurrency 4 --duration 70s --turns 3 --prompt-tokens 280-340 --prefix-tokens 256 --prefixes 2
+    --output-tokens 100-200 --server-metrics
+""")
+PROFILE = shlex.split("--concurrency 4 --duration 6s --prompt-tokens 50-300 --output-tokens 4-12 --profile")
+
+
+def record(folder: Path) -> None:
+    def run(flags: list[str], name: str) -> None:
+        command = ["stepload", "run", "--url", url, *flags, "--out", str(folder / name)]
+        subprocess.check_call(command, stdout=subprocess.DEVNULL)
+
+    folder.mkdir()
+    traces = ["--profiler-config.torch_profiler_dir", str(folder.resolve() / "traces")]
+    with serving([*FLAGS, *traces], folder / "server.log") as (_, url):
+        subscriber = subprocess.Popen(["stepload", "subscribe", url, "--out", folder / "metrics.jsonl"])
+        try:
+            time.sleep(1)
+            run(TALK, "talk")
+            time.sleep(11)  # for the last line of statistics
+        finally:
+            subscriber.send_signal(signal.SIGINT)
+            subscriber.wait()
+        shutil.copy(folder / "server.log", folder / "default.log")
+        shutil.copy(next(folder.glob("steps-*")), folder / "recorder.jsonl")
+        run(PROFILE, "profiled")
+
+
+def check_prefixes(folder: Path) -> None:
+    """Nothing is evicted, so each request finds what it shares cached, as far as that was computed by then."""
+    header, steps = read(folder / "recorder.jsonl")
+    block = header["block_size"]
+    requests = {r["id"]: r for r in read(folder / "talk" / "requests.jsonl")[1] if "id" in r}
+    by_number: dict[int, Any] = {}
+    computed: dict[str, int] = {}
+    explained = continued = 0
+    for step in steps:
+        for name, context, tokens in zip(step["ids"], step["context"], step["tokens"]):
+            request = requests[name.split("-")[1]]
+            computed[request["id"]] = context + tokens
+            if name not in step.get("prefixes", ()):
+                continue
+            number, source, shared, continues = step["prefixes"][name]
+            by_number[number] = request
+            there = computed[by_number[source]["id"]] if source else 0
+            cached = min(shared, there, request["prompt_tokens"] - 1) // block * block
+            counted = request.get("cached_tokens", 0)
+            expect(cached == counted, f"{name}: the prefixes give {cached} cached tokens, and vLLM {counted}")
+            explained += cached
+            if continues:
+                before = by_number[continues]
+                follows = (before["conversation"], before["turn"] + 1) == (request["conversation"], request["turn"])
+                expect(follows, f"{name} does not continue {before['id']}")
+                continued += 1
+    later = sum(r["turn"] > 1 for r in requests.values())
+    counted = json.loads((folder / "talk" / "summary.json").read_text())["server_cached_tokens"]
+    expect(explained == counted > 0, f"the prefixes explain {explained} of {counted} cached tokens")
+    expect(continued == later > 0, f"{continued} of {later} later turns were seen to continue")
+    print(f"prefixes explain all {counted} cached tokens of {len(requests)} requests, and all {later} later turns")
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    if not folder.exists():
+        record(folder)
+    check_prefixes(folder)
+
+
+if __name__ == "__main__":
+    main()
