@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"math/rand/v2"
 	"net"
 	"os"
@@ -19,6 +18,7 @@ import (
 	"stepcheck/cmd/stepload/internal/prompt"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/projector/load"
+	"stepcheck/projector/load/metrics"
 )
 
 // legacyCmd are the script's flags, and three for what it has built in.
@@ -51,6 +51,8 @@ type legacyCmd struct {
 	MaxLength int    `group:"Fixed in the script" name:"max-model-len" placeholder:"N" help:"Shorten an output to fit this length with its prompt (default: 2048 for random prompts)."`
 }
 
+const mostPromptTokens = 100e6
+
 // The script's constants.
 const (
 	scriptSeed        = 0xCADE
@@ -74,6 +76,8 @@ func (o legacyCmd) check() error {
 		return errors.New("give either --prompts_filename or --gen_random_prompts")
 	case o.Random && (o.Count < 1 || o.PromptMean < 2):
 		return errors.New("--gen_random_prompts needs a --random_prompt_count of 1 or more, and a --random_prompt_lens_mean of 2 or more")
+	case o.Count > metrics.MostKept || float64(o.Count)*(float64(o.PromptMean)+float64(o.PromptRange)/2) > mostPromptTokens:
+		return errors.New("the prompts are made in advance, up to a million of them and 100 million tokens; 'stepload run' takes more")
 	case o.Variable == (o.FixedOutput != 0) || o.FixedOutput < 0:
 		return errors.New("give either --allow_variable_generation_length or a --fixed_max_tokens of 1 or more")
 	case o.Variable && o.OutputMean < 1:
@@ -207,8 +211,11 @@ func (o legacyCmd) prompts(ctx context.Context, env *cli.Env) (promptList, error
 		prompts = make(promptList, o.Count)
 		compose, err = prompt.NewComposer(ctx, counter, counter.Added())
 	} else {
-		all := prompt.Options{Prompts: o.PromptsFile, MaxPrompts: math.MaxInt32}
+		all := prompt.Options{Prompts: o.PromptsFile, MaxPrompts: metrics.MostKept + 1}
 		prompts, err = all.Read(ctx, prompt.Setup{Counter: counter, Added: counter.Added(), Warn: env.Warnf})
+	}
+	if err == nil && len(prompts) > metrics.MostKept {
+		err = fmt.Errorf("%s has over a million prompts; 'stepload run --prompts' takes more", o.PromptsFile)
 	}
 	if err != nil {
 		return nil, err

@@ -68,7 +68,7 @@ func Try(ctx context.Context, server Server, job Job, rate float64) (Trial, *met
 	if t.Met && t.Overloaded {
 		t.Met, t.Limit = false, throughputLimit
 	}
-	if 100*float64(s.Failed) > (100-job.Figures.Attainment)*float64(len(s.Requests)) {
+	if 100*float64(s.Failed) > (100-job.Figures.Attainment)*float64(s.Count()) {
 		t.Limit = refusalLimit
 	}
 	seconds := arrivalSeconds(arrivals, s.Duration)

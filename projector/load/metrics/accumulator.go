@@ -1,44 +1,61 @@
 // Package metrics makes a run's figures from its records, and judges whether they can
 // be trusted. A live run, a stored one and a simulated one all come through here.
 //
-// Percentiles are exact. Memory grows with the number of requests, not of tokens.
+// Counts and sums are exact, and so are percentiles up to [MostKept] requests. Memory is bounded.
 package metrics
 
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"time"
+
+	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/projector/load/record"
 )
 
+// MostKept is how many requests a summary holds. Of more it holds a sample, and their times
+// are rounded by less than 0.01%.
+const MostKept = 1 << 20
+
 // An Accumulator takes the records of one run, or of several that are reported as one.
 // It is not safe for concurrent use.
 type Accumulator struct {
-	opts     Options
-	parts    []*part
-	requests []Request
-	warmups  int
-	gaps     histogram
-	tokens   map[int64]float64 // output tokens in each second of the first run's clock
+	opts    Options
+	parts   []*part
+	warmups int
 
-	second       int64 // of AddEvents' latest event
-	secondTokens int   // in that second, and not yet in tokens
+	all             tally
+	turns, replicas map[int]*tally
+	waits           waits
+	gaps            histogram
+	oddities        oddities
+
+	requests []Request // each with a chance of 1 in stride
+	stride   int
+	random   *rand.Rand
+
+	tokens       map[int64]float64 // output tokens in each period of the first run's clock
+	period       int64             // in seconds; 1 unless there are too many
+	second       int64             // of AddEvents' latest event
+	secondTokens int               // in that second, and not yet in tokens
 }
 
 // A part is one of the runs.
 type part struct {
-	header record.Header
-	end    *record.End   // nil if it was killed, or is still going
-	offset time.Duration // of its clock from the first run's
+	header   record.Header
+	end      *record.End   // nil if it was killed, or is still going
+	offset   time.Duration // of its clock from the first run's
+	requests int
+	from, to time.Duration // the first scheduled time and the last end
 }
 
 // A Request is a record without its events, and on the clock of the first run.
 type Request struct {
 	record.Record
-	part int
 
 	EventCount   int
 	firstCounted bool // the server said how many tokens the first event held
@@ -53,7 +70,10 @@ func New(h record.Header, o Options) *Accumulator {
 	if o.Objective.IsZero() {
 		o.Objective = h.Objectives
 	}
-	return &Accumulator{opts: o, parts: []*part{{header: h}}, tokens: map[int64]float64{}}
+	return &Accumulator{
+		opts: o, parts: []*part{{header: h}}, turns: map[int]*tally{}, replicas: map[int]*tally{},
+		stride: 1, random: rand.New(rand.NewPCG(0, 0)), tokens: map[int64]float64{}, period: 1,
+	}
 }
 
 // Merge starts another run, which Add and End then refer to. The runs' clocks are lined
@@ -72,8 +92,8 @@ func (a *Accumulator) Add(rec *record.Record) {
 		a.warmups++
 		return
 	}
-	r := Request{Record: *rec, part: len(a.parts) - 1, EventCount: len(rec.Events)}
-	offset := a.parts[r.part].offset
+	r := Request{Record: *rec, EventCount: len(rec.Events)}
+	offset := a.parts[len(a.parts)-1].offset
 	r.Events, r.Scheduled, r.Sent, r.End = nil, r.Scheduled+offset, r.Sent+offset, r.End+offset
 	if rec.Cause == "" {
 		r.TTFT, r.TPOT = rec.TTFT(), rec.TPOT()
@@ -82,7 +102,56 @@ func (a *Accumulator) Add(rec *record.Record) {
 		r.Good = r.keeps(a.opts.Objective)
 		a.addTokens(rec, offset)
 	}
-	a.requests = append(a.requests, r)
+	a.count(&r)
+}
+
+func (a *Accumulator) count(r *Request) {
+	p := a.parts[len(a.parts)-1]
+	if p.requests == 0 {
+		p.from, p.to = r.Scheduled, r.End
+	}
+	p.requests, p.from, p.to = p.requests+1, min(p.from, r.Scheduled), max(p.to, r.End)
+	a.waits.add(r, &a.all)
+	a.all.add(r)
+	addToGroup(a.turns, r.Turn, r)
+	addToGroup(a.replicas, r.Replica, r)
+	a.oddities.add(r)
+	a.keep(r)
+	if len(a.waits.wait.list) > MostKept || len(a.gaps.rest) > MostKept {
+		a.roundTimes()
+	}
+	if len(a.tokens) > MostKept {
+		a.period *= 16
+		seconds := a.tokens
+		a.tokens = map[int64]float64{}
+		for second, tokens := range seconds {
+			a.addOutput(second, tokens)
+		}
+	}
+}
+
+func (a *Accumulator) keep(r *Request) {
+	if len(a.requests) == MostKept {
+		a.stride *= 2
+		a.requests = slices.DeleteFunc(a.requests, func(Request) bool { return a.random.IntN(2) == 0 })
+	}
+	if a.stride == 1 || a.random.IntN(a.stride) == 0 {
+		a.requests = append(a.requests, *r)
+	}
+}
+
+func (a *Accumulator) roundTimes() {
+	all := []*histogram{&a.gaps, &a.waits.wait, &a.waits.lag, &a.waits.ttft, &a.waits.e2el}
+	for _, t := range slices.Concat([]*tally{&a.all}, lo.Values(a.turns), lo.Values(a.replicas)) {
+		all = append(all, &t.ttft, &t.tpot, &t.e2el)
+	}
+	for _, h := range all {
+		h.round()
+	}
+}
+
+func (a *Accumulator) addOutput(second int64, tokens float64) {
+	a.tokens[second-second%a.period] += tokens
 }
 
 func (a *Accumulator) addGaps(events []record.Event) model.Optional[time.Duration] {
@@ -117,7 +186,7 @@ func (a *Accumulator) addTokens(rec *record.Record, offset time.Duration) {
 	for _, e := range events {
 		now := secondOf(e.At + offset)
 		if now != second {
-			a.tokens[second] += sum
+			a.addOutput(second, sum)
 			second, sum = now, 0
 		}
 		sum += float64(e.Tokens)
@@ -125,7 +194,7 @@ func (a *Accumulator) addTokens(rec *record.Record, offset time.Duration) {
 			sum += share
 		}
 	}
-	a.tokens[second] += sum
+	a.addOutput(second, sum)
 }
 
 // secondOf rounds down, also before the first run's start.
@@ -159,8 +228,7 @@ func (r *Request) untimed() bool {
 
 // Expect makes room for so many requests.
 func (a *Accumulator) Expect(requests int) {
-	const most = 1 << 20 // a run may end long before its count
-	a.requests = slices.Grow(a.requests, min(requests, most))
+	a.requests = slices.Grow(a.requests, min(requests, MostKept))
 }
 
 // AddWithoutEvents is Add for a record whose events go to AddEvents. There were so many, the
@@ -171,9 +239,9 @@ func (a *Accumulator) AddWithoutEvents(rec *record.Record, events int, first tim
 		return
 	}
 	ends := record.Record{Sent: rec.Sent, OutputTokens: rec.OutputTokens, Events: []record.Event{{At: first, Tokens: 1}, {At: rec.End}}}
-	a.requests = append(a.requests, Request{Record: *rec, EventCount: events, firstCounted: true, TTFT: ends.TTFT(), TPOT: ends.TPOT()})
-	r := &a.requests[len(a.requests)-1]
+	r := Request{Record: *rec, EventCount: events, firstCounted: true, TTFT: ends.TTFT(), TPOT: ends.TPOT()}
 	r.Good = r.keeps(a.opts.Objective)
+	a.count(&r)
 }
 
 // AddEvents counts an event of so many tokens at each of the times, for each of some requests.
@@ -195,7 +263,7 @@ func (a *Accumulator) AddEvents(before time.Duration, times []time.Duration, req
 
 func (a *Accumulator) flushTokens() {
 	if a.secondTokens > 0 {
-		a.tokens[a.second] += float64(a.secondTokens)
+		a.addOutput(a.second, float64(a.secondTokens))
 		a.secondTokens = 0
 	}
 }

@@ -3,6 +3,7 @@ package metrics
 import (
 	"maps"
 	"math"
+	"math/bits"
 	"slices"
 	"sort"
 	"time"
@@ -12,12 +13,33 @@ import (
 // gaps between tokens are, so they take the same memory however many there are.
 const denseMicros = 1 << 18
 
-// A histogram collects times exactly, in whole microseconds.
+// A histogram collects times: with append, or with add, but not with both.
 type histogram struct {
+	list   []time.Duration
 	counts []int64 // by microsecond
 	rest   map[time.Duration]int64
 }
 
+func (h *histogram) append(t time.Duration) { h.list = append(h.list, t) }
+
+func (h *histogram) clone() histogram {
+	return histogram{list: slices.Clone(h.list), rest: maps.Clone(h.rest)}
+}
+
+// round bounds the memory, by counting the times with their first 14 binary digits.
+func (h *histogram) round() {
+	rounded := map[time.Duration]int64{}
+	add := func(t time.Duration, n int64) { rounded[t.Round(1<<max(bits.Len64(uint64(t.Abs()))-14, 0))] += n }
+	for t, n := range h.rest {
+		add(t, n)
+	}
+	for _, t := range h.list {
+		add(t, 1)
+	}
+	h.list, h.rest = h.list[:0], rounded
+}
+
+// add counts a time of whole microseconds n times.
 func (h *histogram) add(t time.Duration, n int) {
 	micros := int(t / time.Microsecond)
 	if micros < 0 || micros >= denseMicros {
@@ -34,6 +56,12 @@ func (h *histogram) add(t time.Duration, n int) {
 }
 
 func (h *histogram) distribution() Distribution {
+	if h.rest == nil && h.counts == nil {
+		return distributionOf(h.list)
+	}
+	if len(h.list) > 0 {
+		h.round()
+	}
 	var d Distribution
 	for micros, n := range h.counts {
 		if n > 0 {
@@ -46,7 +74,7 @@ func (h *histogram) distribution() Distribution {
 	return d
 }
 
-// A Distribution is a set of times, kept exactly. Its figures are in milliseconds, and
+// A Distribution is a set of times. Its figures are in milliseconds, and
 // are NaN if it is empty.
 type Distribution struct {
 	values []time.Duration // ascending

@@ -37,7 +37,7 @@ func (s *Summary) Totals() []record.Figure {
 	f.addCount("completed", "Completed requests", s.Completed)
 	f.addCount("failed", "Failed requests", s.Failed)
 	if len(s.ByTurn) > 0 {
-		f.addCount("conversations", "Conversations", s.ByTurn[0].Completed+s.ByTurn[0].Failed+s.ByTurn[0].Interrupted)
+		f.addCount("conversations", "Conversations", s.ByTurn[0].Count())
 	}
 	f.add("total_input_tokens", "Input tokens", orNaN(s.InputTokens))
 	f.add("total_cached_tokens", "  from the prefix cache", orNaN(s.CachedTokens))
@@ -48,7 +48,7 @@ func (s *Summary) Totals() []record.Figure {
 	f.add("output_throughput", "Output token throughput (tok/s)", orNaN(s.OutputRate()))
 	f.add("max_output_tokens_per_s", "  in the best second", orNaN(s.PeakOutputRate))
 	f.add("total_token_throughput", "Total token throughput (tok/s)", orNaN(s.TokenRate()))
-	f.addCount("max_concurrent_requests", "Most requests in flight", s.PeakConcurrency)
+	f.add("max_concurrent_requests", "Most requests in flight", orNaN(s.PeakConcurrency))
 	for _, extra := range s.Ending.Figures {
 		f.add(extra.Key, extra.Label, extra.Value)
 	}
@@ -108,12 +108,12 @@ func (s *Summary) Statistics(l Latency) []record.Figure {
 func (s *Summary) Evalscope() []record.Figure {
 	var f figures
 	add := func(name string, value float64) { f.add(name, name, value) }
-	completed, concurrency := float64(s.Completed), s.Header.Traffic.Concurrency
+	completed, concurrency := float64(s.Completed), float64(s.Header.Traffic.Concurrency)
 	if concurrency == 0 {
-		concurrency = s.PeakConcurrency
+		concurrency = orNaN(s.PeakConcurrency)
 	}
 	add("Time taken for tests (s)", s.Duration.Seconds())
-	add("Number of concurrency", float64(concurrency))
+	add("Number of concurrency", concurrency)
 	add("Total requests", completed+float64(s.Failed))
 	add("Succeed requests", completed)
 	add("Failed requests", float64(s.Failed))
@@ -137,33 +137,6 @@ func (s *Summary) Means() []record.Figure {
 	f.add("mean_output_tokens", "Output tokens per request", orNaN(s.OutputTokens)/float64(s.Completed))
 	f.add("mean_gaps", "ITLs per request", orNaN(s.GapsPerRequest))
 	return f
-}
-
-// A Group is the requests of one turn, or of one replica.
-type Group struct {
-	Number   int // from 1
-	*Summary     // with their counts, tokens and latencies other than ITL, over the whole run's duration
-}
-
-// groups divides the requests by a number, and leaves out those for which it is 0.
-func (s *Summary) groups(number func(*Request) int) (groups []Group) {
-	members := map[int][]Request{}
-	for i := range s.Requests {
-		n := number(&s.Requests[i])
-		if n > 0 {
-			members[n] = append(members[n], s.Requests[i])
-		}
-	}
-	for _, n := range slices.Sorted(maps.Keys(members)) {
-		g := &Summary{Options: s.Options, Duration: s.Duration, Requests: members[n]}
-		g.count()
-		g.sumTokens()
-		g.CachedTokens.Known = s.CachedTokens.Known // vLLM leaves it out where it is zero
-		g.measureLatency()
-		g.Requests = nil
-		groups = append(groups, Group{n, g})
-	}
-	return groups
 }
 
 // Figures returns the group's figures, under the keys that they have for a whole run.
@@ -270,7 +243,7 @@ func (s *Summary) setupJSON() object {
 		{"date", h.Start.Format("20060102-150405")},
 		{"endpoint_type", h.Backend}, {"backend", h.Backend},
 		{"label", unlessZero(h.Label, nil)}, {"model_id", h.Model}, {"tokenizer_id", unlessZero(h.Tokenizer, nil)},
-		{"num_prompts", len(s.Requests)},
+		{"num_prompts", s.Count()},
 		{"request_rate", unlessZero(t.Rate, "inf")},
 		{"burstiness", unlessZero(t.Burstiness, 1)},
 		{"max_concurrency", unlessZero(t.Concurrency, nil)},

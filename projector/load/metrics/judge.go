@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/samber/lo"
-
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/projector/load/record"
@@ -25,18 +23,48 @@ const (
 )
 
 // judge looks for what would make the figures mean something else than they seem to.
-func judge(s *Summary, parts []*part, overlap bool) []model.Warning {
+func judge(s *Summary, a *Accumulator, overlap bool) []model.Warning {
 	var j judgement
-	j.ending(s, parts)
-	j.merge(parts, overlap)
-	j.schedule(s)
-	j.streams(s)
-	j.coalescing(s)
+	j.ending(s, a.parts)
+	j.merge(a.parts, overlap)
+	j.schedule(s, a.oddities)
+	j.streams(s, a.oddities)
 	j.workload(s)
 	j.conversations(s)
-	j.lengths(s)
+	j.lengths(s, a.oddities)
 	j.cache(s)
+	j.warnIf(s.Stride > 1, "sampled", "of so many requests the plots show one in %d, and there is no requests.csv and no peak in flight", s.Stride)
 	return j
+}
+
+// oddities counts the requests that a warning may be about.
+type oddities struct {
+	held, untimed, uncounted int
+	events, tokens           int // of the streams whose server does not count each event's
+	prompts, outputs         mismatch
+}
+
+func (o *oddities) add(r *Request) {
+	if r.Held > 0 {
+		o.held++
+	}
+	if r.Cause != "" {
+		return
+	}
+	if r.untimed() {
+		o.untimed++
+	}
+	if r.TPOT.Known && !r.firstCounted {
+		o.events, o.tokens = o.events+r.EventCount, o.tokens+r.OutputTokens.Value
+	}
+	if r.PromptTokens.Known && r.AskedPrompt > 0 && r.Turn <= 1 { // a reply may have another length as history
+		o.prompts.add(r.AskedPrompt, r.PromptTokens.Value, 1+promptTolerance*float64(r.AskedPrompt))
+	}
+	if r.OutputTokens.Known {
+		o.outputs.add(r.AskedOutput, r.OutputTokens.Value, 0)
+	} else {
+		o.uncounted++
+	}
 }
 
 type judgement []model.Warning
@@ -74,25 +102,14 @@ func (j *judgement) merge(parts []*part, overlap bool) {
 }
 
 // streams looks for replies whose events do not show when the tokens were made.
-func (j *judgement) streams(s *Summary) {
+func (j *judgement) streams(s *Summary, o oddities) {
 	j.warnIf(s.ITL.Percentile(50) == 0, "bunched",
 		"most events came at the same instant as the one before, so TTFT reads high and ITL low; a proxy may be buffering the stream, or the client is short of CPU")
-	untimed := lo.CountBy(s.Requests, func(r Request) bool { return r.Cause == "" && r.untimed() })
-	j.warnIf(untimed > 0 && s.Options.Objective.TPOT > 0, "untimed",
-		"the SLO counts against %s whose TPOT is unknown, for want of a stream or a token count", requests(untimed))
-}
-
-// coalescing looks for streams with several tokens in an event, where the server does not say how many.
-func (j *judgement) coalescing(s *Summary) {
-	events, tokens := 0, 0
-	for r := range s.succeeded {
-		if r.TPOT.Known && !r.firstCounted {
-			events, tokens = events+r.EventCount, tokens+r.OutputTokens.Value
-		}
-	}
-	j.warnIf(float64(tokens) > coalescedLimit*float64(events), "coalesced",
+	j.warnIf(o.untimed > 0 && s.Options.Objective.TPOT > 0, "untimed",
+		"the SLO counts against %s whose TPOT is unknown, for want of a stream or a token count", requests(o.untimed))
+	j.warnIf(float64(o.tokens) > coalescedLimit*float64(o.events), "coalesced",
 		"%s carried %s, and the server did not count each event's; TPOT takes the first event for one token, so it reads low if that held more, and ITL is the gap between events",
-		human.Plural(events, "event"), human.Plural(tokens, "token"))
+		human.Plural(o.events, "event"), human.Plural(o.tokens, "token"))
 }
 
 func (j *judgement) conversations(s *Summary) {
@@ -104,13 +121,12 @@ func (j *judgement) conversations(s *Summary) {
 		"no conversation got to its second turn; the prompts may have only one, or the run or the model's limit is too short")
 }
 
-func (j *judgement) schedule(s *Summary) {
+func (j *judgement) schedule(s *Summary, o oddities) {
 	lag := s.Lag.Percentile(99)
 	j.warnIf(lag > lagLimitMS && (s.Completed == 0 || lag > lagLimitShare*s.E2EL.Percentile(50)), "behind",
 		"the client fell behind its schedule: 1 request in 100 was sent %.0f ms late or more; see the latencies from the scheduled time", lag)
-	held := lo.CountBy(s.Requests, func(r Request) bool { return r.Held > 0 })
-	j.warnIf(float64(held) > heldLimitShare*float64(len(s.Requests)), "held",
-		"the concurrency cap kept %s behind the schedule, so the server saw less load than was asked for; see the latencies from the scheduled time", requests(held))
+	j.warnIf(float64(o.held) > heldLimitShare*float64(s.Count()), "held",
+		"the concurrency cap kept %s behind the schedule, so the server saw less load than was asked for; see the latencies from the scheduled time", requests(o.held))
 	j.warnIf(s.Ending.Unsent > 0, "unsent", "the time was up with %s due but not sent", requests(s.Ending.Unsent))
 	j.warnIf(s.Ending.ClientCPU > busyClientPct, "busy",
 		"the client used %.0f%% of its cores, so it may have been the bottleneck", s.Ending.ClientCPU)
@@ -123,8 +139,8 @@ func (j *judgement) workload(s *Summary) {
 	j.warnIf(e.Empty > 0, "empty", "left out %s of the trace with no prompt or no output", requests(e.Empty))
 	j.warnIf(e.Repeated > 0, "repeated", "the prompts ran out, so %s repeated one and may have hit the prefix cache", requests(e.Repeated))
 	t := s.Header.Traffic
-	j.warnIf(t.Arrival == "trace" && t.Seconds == 0 && s.Runs == 1 && !e.Interrupted && len(s.Requests)+e.Skipped+e.Abandoned < t.Requests,
-		"short", "only %d of the %s asked for were sent", len(s.Requests), requests(t.Requests))
+	j.warnIf(t.Arrival == "trace" && t.Seconds == 0 && s.Runs == 1 && !e.Interrupted && s.Count()+e.Skipped+e.Abandoned < t.Requests,
+		"short", "only %d of the %s asked for were sent", s.Count(), requests(t.Requests))
 }
 
 // A mismatch sums the lengths of requests that differ from those asked for.
@@ -141,27 +157,15 @@ func (m mismatch) String() string {
 		requests(m.count), float64(m.got)/float64(m.count), float64(m.asked)/float64(m.count))
 }
 
-func (j *judgement) lengths(s *Summary) {
-	var prompts, outputs mismatch
-	uncounted := 0
-	for r := range s.succeeded {
-		if r.PromptTokens.Known && r.AskedPrompt > 0 && r.Turn <= 1 { // a reply may have another length as history
-			prompts.add(r.AskedPrompt, r.PromptTokens.Value, 1+promptTolerance*float64(r.AskedPrompt))
-		}
-		if r.OutputTokens.Known {
-			outputs.add(r.AskedOutput, r.OutputTokens.Value, 0)
-		} else {
-			uncounted++
-		}
-	}
+func (j *judgement) lengths(s *Summary, o oddities) {
 	hint := ""
-	if s.Header.FreeLength && outputs.got < outputs.asked {
+	if s.Header.FreeLength && o.outputs.got < o.outputs.asked {
 		hint = "; the server was free to stop at an end of sequence"
 	}
-	j.warnIf(prompts.count > 0, "prompt_length", "the prompt's length differs from that asked for in %s", prompts)
-	j.warnIf(outputs.count > 0, "output_length", "the output's length differs from that asked for in %s%s", outputs, hint)
-	j.warnIf(uncounted > 0, "uncounted",
-		"the server gave no token count for %s, so figures that need one are missing; --tokenizer would count them", requests(uncounted))
+	j.warnIf(o.prompts.count > 0, "prompt_length", "the prompt's length differs from that asked for in %s", o.prompts)
+	j.warnIf(o.outputs.count > 0, "output_length", "the output's length differs from that asked for in %s%s", o.outputs, hint)
+	j.warnIf(o.uncounted > 0, "uncounted",
+		"the server gave no token count for %s, so figures that need one are missing; --tokenizer would count them", requests(o.uncounted))
 }
 
 func (j *judgement) cache(s *Summary) {

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/samber/lo"
 	"gonum.org/v1/gonum/stat"
 	"pgregory.net/rapid"
 
@@ -184,4 +185,31 @@ func TestTheRunJudgesItself(t *testing.T) {
 			t.Errorf("got the warnings %q, want %q", got, want)
 		}
 	}
+}
+
+func TestALongRunKeepsASampleAndItsFigures(t *testing.T) {
+	const n = metrics.MostKept * 5 / 4
+	a := metrics.New(record.Header{}, metrics.Options{})
+	for i := range n { // TTFT is 1 to n microseconds; the last tenth are sent a millisecond late
+		r := reply(time.Duration(i)*time.Second, time.Duration(1+i*7%n)*time.Microsecond)
+		r.Replica = 1 + i%2
+		if i >= n*9/10 {
+			r.Scheduled -= ms
+		}
+		a.Add(r)
+	}
+	s := a.Summary()
+	if s.Count() != n || s.InputTokens.Value != 1000*n || s.ByReplica[1].TTFT.Count() != n/2 || s.Stride != 2 || math.Abs(float64(2*len(s.Requests))/n-1) > 0.01 {
+		t.Errorf("%d requests, %v tokens, and %d kept at a stride of %d", s.Count(), s.InputTokens, len(s.Requests), s.Stride)
+	}
+	for name, ratio := range map[string]float64{
+		"p99": s.TTFT.Percentile(99) / (0.99 * n / 1e3), "mean": s.TTFT.Mean() / (n / 2e3), "mean from the schedule": s.TTFTScheduled.Mean() / (n/2e3 + 0.1),
+		"tokens over time": lo.Sum(lo.Values(s.Tokens)) / n,
+	} {
+		if math.Abs(ratio-1) > 1e-4 {
+			t.Errorf("%s is off by a factor of %g", name, ratio)
+		}
+	}
+	absent := math.NaN()
+	expect(t, keys(t, s), map[string]float64{"num_prompts": n, "max_concurrent_requests": absent, "max_output_tokens_per_s": absent})
 }

@@ -3,7 +3,6 @@ package metrics
 import (
 	"cmp"
 	"iter"
-	"maps"
 	"slices"
 	"time"
 
@@ -36,7 +35,7 @@ type Summary struct {
 	TTFTScheduled, E2ELScheduled   Distribution // from the scheduled time
 	Wait                           Distribution // from scheduled to sent, of all requests
 	Lag                            Distribution // the part of Wait that no cap explains
-	PeakConcurrency                int
+	PeakConcurrency                model.Optional[int64]
 	PeakOutputRate, GapsPerRequest model.Optional[float64]
 
 	ByTurn, ByReplica []Group // empty without conversations, and with one server
@@ -44,7 +43,8 @@ type Summary struct {
 	Warnings []model.Warning
 
 	Requests []Request         // in order of schedule
-	Tokens   map[int64]float64 // output tokens in each second
+	Stride   int               // Requests has about one in so many; see [MostKept]
+	Tokens   map[int64]float64 // output tokens in each second, or in longer periods of a very long run
 }
 
 // A Failure counts the requests that failed for one cause.
@@ -52,6 +52,8 @@ type Failure struct {
 	Cause   record.Cause `json:"cause"`
 	Count   int          `json:"count"`
 	Example string       `json:"example"`
+
+	first time.Duration // when that one was due
 }
 
 // Summary makes the figures of the records so far. It shares their memory, so it is
@@ -59,26 +61,29 @@ type Failure struct {
 func (a *Accumulator) Summary() *Summary {
 	a.flushTokens()
 	sortBySchedule(a.requests)
-	s := &Summary{Options: a.opts, Runs: len(a.parts), Warmups: a.warmups, Requests: a.requests, Tokens: a.tokens}
-	overlap := s.measureSpan(len(a.parts))
+	s := a.all.summary(a.opts)
+	s.Runs, s.Warmups, s.Requests, s.Stride, s.Tokens = len(a.parts), a.warmups, a.requests, a.stride, a.tokens
+	overlap := s.measureSpan(a.parts)
 	s.describe(a.parts, overlap)
-	s.count()
-	s.sumTokens()
-	s.measureLatency()
+	a.waits.fill(s)
 	s.ITL = a.gaps.distribution()
-	s.PeakConcurrency = peakOf(s.InFlight())
-	if len(a.tokens) > 0 && s.OutputTokens.Known && s.TTFT.Count() > 0 {
-		s.PeakOutputRate = model.Some(slices.Max(slices.Collect(maps.Values(a.tokens))))
+	if s.Stride == 1 {
+		s.PeakConcurrency.Known = true
+		for _, n := range s.InFlight() {
+			s.PeakConcurrency.Value = max(s.PeakConcurrency.Value, int64(n))
+		}
 	}
-	n := s.TTFT.Count()
-	if n > 0 {
-		s.GapsPerRequest = model.Some(float64(s.ITL.Count()) / float64(n))
+	if s.TTFT.Count() > 0 {
+		s.GapsPerRequest = model.Some(float64(s.ITL.Count()) / float64(s.TTFT.Count()))
+		s.PeakOutputRate = model.Optional[float64]{Value: lo.Max(lo.Values(a.tokens)), Known: len(a.tokens) > 0 && s.OutputTokens.Known && a.period == 1}
 	}
-	s.ByTurn = s.groups(func(r *Request) int { return r.Turn })
-	s.ByReplica = s.groups(func(r *Request) int { return r.Replica })
-	s.Warnings = append(judge(s, a.parts, overlap), s.Ending.Warnings...)
+	s.ByTurn, s.ByReplica = s.groups(a.turns), s.groups(a.replicas)
+	s.Warnings = append(judge(s, a, overlap), s.Ending.Warnings...)
 	return s
 }
+
+// Count returns the number of measured requests.
+func (s *Summary) Count() int { return s.Completed + s.Failed + s.Interrupted }
 
 // sortBySchedule moves each request once, since they are large.
 func sortBySchedule(requests []Request) {
@@ -105,27 +110,17 @@ func sortBySchedule(requests []Request) {
 }
 
 // measureSpan finds the time that the runs cover, and reports whether all of them overlap.
-func (s *Summary) measureSpan(parts int) (overlap bool) {
-	type span struct{ from, to time.Duration }
-	var spans []span // in order of start, as the requests are
-	index := make([]int, parts)
-	for i := range s.Requests {
-		r := &s.Requests[i]
-		if index[r.part] == 0 {
-			spans = append(spans, span{r.Scheduled, r.End})
-			index[r.part] = len(spans)
+func (s *Summary) measureSpan(parts []*part) (overlap bool) {
+	parts = lo.Filter(parts, func(p *part, _ int) bool { return p.requests > 0 })
+	slices.SortStableFunc(parts, func(p, q *part) int { return cmp.Compare(p.from, q.from) })
+	overlap = true
+	for i, p := range parts {
+		if i == 0 {
+			s.From, s.To = p.from, p.from
 		}
-		at := &spans[index[r.part]-1]
-		at.to = max(at.to, r.End)
-	}
-	if len(spans) == 0 {
-		return true
-	}
-	s.From, s.To, overlap = spans[0].from, spans[0].from, true
-	for _, next := range spans {
-		overlap = overlap && next.from <= s.To
-		s.Duration += max(0, next.to-max(next.from, s.To))
-		s.To = max(s.To, next.to)
+		overlap = overlap && p.from <= s.To
+		s.Duration += max(0, p.to-max(p.from, s.To))
+		s.To = max(s.To, p.to)
 	}
 	return overlap
 }
@@ -155,77 +150,8 @@ func (s *Summary) describe(parts []*part, overlap bool) {
 	}
 }
 
-func (s *Summary) count() {
-	for i := range s.Requests {
-		switch r := &s.Requests[i]; r.Cause {
-		case "":
-			s.Completed++
-			if r.Good {
-				s.Good++
-			}
-		case record.Interrupted:
-			s.Interrupted++
-		default:
-			s.Failed++
-			at := slices.IndexFunc(s.Failures, func(f Failure) bool { return f.Cause == r.Cause })
-			if at < 0 {
-				at, s.Failures = len(s.Failures), append(s.Failures, Failure{Cause: r.Cause, Example: r.Error})
-			}
-			s.Failures[at].Count++
-		}
-	}
-	slices.SortStableFunc(s.Failures, func(x, y Failure) int { return y.Count - x.Count })
-}
-
-// succeeded yields the requests that succeeded.
-func (s *Summary) succeeded(yield func(*Request) bool) {
-	for i := range s.Requests {
-		if s.Requests[i].Cause == "" && !yield(&s.Requests[i]) {
-			return
-		}
-	}
-}
-
-// sumTokens leaves a total missing unless every request has its count.
-func (s *Summary) sumTokens() {
-	add := func(total *model.Optional[int64], n model.Optional[int]) {
-		total.Value, total.Known = total.Value+int64(n.Value), total.Known && n.Known
-	}
-	s.InputTokens.Known, s.OutputTokens.Known = true, true
-	for r := range s.succeeded {
-		add(&s.InputTokens, r.PromptTokens)
-		add(&s.OutputTokens, r.OutputTokens)
-		if r.CachedTokens.Known { // vLLM leaves it out where it is zero
-			s.CachedTokens = model.Some(s.CachedTokens.Value + int64(r.CachedTokens.Value))
-		}
-	}
-}
-
-func (s *Summary) measureLatency() {
-	of := func(value func(r *Request) (time.Duration, bool)) Distribution {
-		times := make([]time.Duration, 0, len(s.Requests))
-		for i := range s.Requests {
-			t, ok := value(&s.Requests[i])
-			if ok {
-				times = append(times, t)
-			}
-		}
-		return distributionOf(times)
-	}
-	s.TTFT = of(func(r *Request) (time.Duration, bool) { return r.TTFT.Value, r.TTFT.Known })
-	s.TPOT = of(func(r *Request) (time.Duration, bool) { return r.TPOT.Value, r.TPOT.Known })
-	s.E2EL = of(func(r *Request) (time.Duration, bool) { return r.End - r.Sent, r.Cause == "" })
-	s.Wait = of(func(r *Request) (time.Duration, bool) { return r.Wait(), true })
-	if s.Wait.Percentile(0) == 0 && s.Wait.Percentile(100) == 0 { // as in a simulation without a cap
-		s.TTFTScheduled, s.E2ELScheduled, s.Lag = s.TTFT, s.E2EL, s.Wait
-		return
-	}
-	s.TTFTScheduled = of(func(r *Request) (time.Duration, bool) { return r.Wait() + r.TTFT.Value, r.TTFT.Known })
-	s.E2ELScheduled = of(func(r *Request) (time.Duration, bool) { return r.End - r.Scheduled, r.Cause == "" })
-	s.Lag = of(func(r *Request) (time.Duration, bool) { return r.Lag(), true })
-}
-
-// InFlight yields each time at which the number of requests in flight changes, and the new number.
+// InFlight yields each time at which the number of requests in flight changes, and the new
+// number, which is an estimate where Requests is a sample.
 func (s *Summary) InFlight() iter.Seq2[time.Duration, int] {
 	starts, ends := make([]time.Duration, len(s.Requests)), make([]time.Duration, len(s.Requests))
 	for i := range s.Requests {
@@ -243,18 +169,11 @@ func (s *Summary) InFlight() iter.Seq2[time.Duration, int] {
 			} else {
 				ended++
 			}
-			if !yield(at, started-ended) {
+			if !yield(at, (started-ended)*s.Stride) {
 				return
 			}
 		}
 	}
-}
-
-func peakOf(levels iter.Seq2[time.Duration, int]) (peak int) {
-	for _, n := range levels {
-		peak = max(peak, n)
-	}
-	return peak
 }
 
 // Window returns the wall-clock times between which the measured requests ran.

@@ -227,6 +227,9 @@ func (p *phase) store(j *job, progress *Progress) error {
 		progress.Failed++
 		p.end.Abandoned += j.request.TurnsLeft()
 	}
+	if p.watcher != nil && !p.warmup {
+		p.watcher.count(j.record)
+	}
 	p.setup.Monitor.Observe(j.record)
 	if p.setup.Observe != nil {
 		p.setup.Observe(j.record)

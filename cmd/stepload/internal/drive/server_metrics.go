@@ -40,9 +40,10 @@ type server struct {
 	origin  time.Time
 	replica int // as in the records: 0 if it is the only one
 
-	samples []sample
-	whole   bool  // the first and the last sample enclose the run
-	err     error // the first
+	prompts, outputs bounds // as the client counts them
+	samples          []sample
+	whole            bool  // the first and the last sample enclose the run
+	err              error // the first
 }
 
 type sample struct {
@@ -143,7 +144,7 @@ func (w *watcher) Report(s *metrics.Summary) []record.Figure {
 		for stretch := range slices.Chunk(samples, len(samples)/mostStored+1) {
 			s.Ending.Server = append(s.Ending.Server, stretch[len(stretch)-1])
 		}
-		total, warnings := srv.totals(s)
+		total, warnings := srv.totals()
 		counts = append(counts, total...)
 		s.Warnings = append(s.Warnings, warnings...)
 	}
@@ -172,7 +173,7 @@ func (srv *server) relative() (samples []record.ServerSample) {
 
 // totals returns what the server counted during the run, if that is known, and compares it
 // with what the client sent there.
-func (srv *server) totals(s *metrics.Summary) (total []reading, warnings []model.Warning) {
+func (srv *server) totals() (total []reading, warnings []model.Warning) {
 	if srv.err != nil {
 		warnings = append(warnings, srv.failure())
 	}
@@ -184,11 +185,10 @@ func (srv *server) totals(s *metrics.Summary) (total []reading, warnings []model
 		return nil, append(warnings, model.Warning{Kind: "server_restarted", Message: fmt.Sprintf(
 			"the counters of %s fell during the run, so it started again, or several servers answer at that address", srv.config.Address())})
 	}
-	prompts, outputs := clientTokens(s, srv.replica)
-	if prompts.excludes(counted[promptTokens]) || outputs.excludes(counted[outputTokens]) {
+	if srv.prompts.excludes(counted[promptTokens]) || srv.outputs.excludes(counted[outputTokens]) {
 		warnings = append(warnings, model.Warning{Kind: "server_tokens", Message: fmt.Sprintf(
 			"%s counted %s prompt and %s output tokens, and the client %s and %s; someone else may be using the server, or its /metrics may cover other replicas than those that answered",
-			srv.config.Address(), human.Whole(counted[promptTokens].Or(math.NaN())), human.Whole(counted[outputTokens].Or(math.NaN())), human.Count(prompts.least), human.Count(outputs.least))})
+			srv.config.Address(), human.Whole(counted[promptTokens].Or(math.NaN())), human.Whole(counted[outputTokens].Or(math.NaN())), human.Count(srv.prompts.least), human.Count(srv.outputs.least))})
 	}
 	return []reading{counted}, warnings
 }
@@ -223,15 +223,11 @@ func (b bounds) excludes(n model.Optional[float64]) bool {
 	return n.Known && (n.Value < (1-tolerance)*float64(b.least) || n.Value > (1+tolerance)*float64(b.most))
 }
 
-func clientTokens(s *metrics.Summary, replica int) (prompts, outputs bounds) {
-	for i := range s.Requests {
-		r := &s.Requests[i]
-		if r.Replica == replica {
-			prompts.add(r.PromptTokens, r.AskedPrompt, r.Cause == "")
-			outputs.add(r.OutputTokens, r.AskedOutput, r.Cause == "")
-		}
-	}
-	return prompts, outputs
+// count notes the tokens of a measured request that has ended.
+func (w *watcher) count(r *record.Record) {
+	srv := w.servers[max(r.Replica-1, 0)]
+	srv.prompts.add(r.PromptTokens, r.AskedPrompt, r.Cause == "")
+	srv.outputs.add(r.OutputTokens, r.AskedOutput, r.Cause == "")
 }
 
 func figures(samples []record.ServerSample, counts []reading) (all []record.Figure) {

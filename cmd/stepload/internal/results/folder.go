@@ -226,6 +226,9 @@ func ComparisonFiles() []string {
 // WriteFolder writes all that is made from a run's records.
 func WriteFolder(dir string, s *metrics.Summary) error {
 	return write(Maker(s.Header), dir, Document(s), SummaryFiles(), func(out *outdir.Dir) error {
+		if s.Stride > 1 {
+			return nil
+		}
 		return out.Write("requests.csv", func(w io.Writer) error { return writeRequestsCSV(w, s) })
 	})
 }
