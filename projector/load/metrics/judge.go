@@ -76,7 +76,8 @@ func (j *judgement) warnIf(condition bool, kind, format string, args ...any) {
 }
 
 func (j *judgement) ending(s *Summary, parts []*part) {
-	j.warnIf(s.Ending.Interrupted, "interrupted",
+	j.warnIf(s.Ending.Interrupted && s.Interrupted == 0, "interrupted", "the run was interrupted")
+	j.warnIf(s.Ending.Interrupted && s.Interrupted > 0, "interrupted",
 		"the run was interrupted; the figures leave out %s still in flight, so latency and throughput read low", requests(s.Interrupted))
 	j.warnIf(slices.ContainsFunc(parts, func(p *part) bool { return p.end == nil }), "unfinished",
 		"the records stop without an end line, as when a run is killed; requests then in flight are missing")

@@ -29,10 +29,11 @@ func (r Run) title() string { return cmp.Or(r.Summary.Header.Label, r.Path) }
 
 // A comparison is the JSON of several runs.
 type comparison struct {
-	Schema string             `json:"schema"`
-	Paths  []string           `json:"paths"`
-	Runs   []*metrics.Summary `json:"runs"`
-	Sides  []side             `json:"sides"`
+	Schema   string             `json:"schema"`
+	Paths    []string           `json:"paths"`
+	Runs     []*metrics.Summary `json:"runs"`
+	Warnings []string           `json:"warnings,omitempty"`
+	Sides    []side             `json:"sides"`
 }
 
 // A side is the repeats of one run.
@@ -40,6 +41,7 @@ type side struct {
 	Path        string       `json:"path"`
 	Runs        []int        `json:"runs"`                  // indices of the comparison's
 	Differences []Difference `json:"differences,omitempty"` // from the first side
+	Failed      []string     `json:"failed_runs,omitempty"` // in which no request succeeded
 	Conclusion  string       `json:"conclusion,omitempty"`
 
 	title   string
@@ -64,19 +66,21 @@ func Comparison(runs []Run) *report.Document {
 	for _, run := range runs {
 		c.Paths, c.Runs = append(c.Paths, run.Path), append(c.Runs, run.Summary)
 	}
+	c.Warnings = c.warnings()
 	d := &report.Document{
-		Program: Program, Title: "Load tests compared", Verdict: c.verdict(), Tone: c.tone(), Notes: c.warnings(),
+		Program: Program, Title: "Load tests compared", Verdict: c.verdict(), Tone: c.tone(), Notes: c.Warnings,
+		Subtitle:  strings.Join(lo.Uniq(lo.Compact(lo.Map(c.Sides, func(s side, _ int) string { return s.header().Model }))), ", "),
 		Simulated: slices.ContainsFunc(c.Runs, func(s *metrics.Summary) bool { return s.Header.Simulated }),
 		Sections: []report.Section{
 			{Table: report.NewTable(c.Sides,
 				report.Text("", "run", func(s side) string { return s.Path }),
 				report.Text("", "what was run", side.about))},
-			c.figures(), {Plots: comparisonPlots(c.Sides)}, summaryFile("comparison.csv", runs),
+			c.figures(), {Plots: c.plots()}, summaryFile("comparison.csv", runs),
 		},
 		Data: c, DataFile: "comparison.json",
 	}
 	if len(c.Sides) == 1 {
-		d.Title, d.Verdict = "Repeated load test", fmt.Sprintf("%s was run %d times.", c.Sides[0].title, len(c.Runs))
+		d.Title = "Repeated load test"
 	}
 	return d
 }
@@ -85,21 +89,48 @@ func Comparison(runs []Run) *report.Document {
 func sidesOf(runs []Run) []side {
 	var sides []side
 	for _, indices := range repeatsOf(runs) {
-		first := runs[indices[0]]
-		s := side{Path: first.Path, Runs: indices}
+		s := side{Path: runs[indices[0]].Path, Runs: indices}
 		if len(indices) > 1 {
-			s.Path = first.Side
+			s.Path = runs[indices[0]].Side
 		}
-		s.title = cmp.Or(first.Summary.Header.Label, s.Path)
 		for _, i := range indices {
-			s.repeats, s.sample = append(s.repeats, runs[i]), append(s.sample, Tested(runs[i].Summary))
-		}
-		if len(sides) > 0 {
-			s.compare(sides[0])
+			s.repeats = append(s.repeats, runs[i])
+			if runs[i].Summary.Completed == 0 { // its zeros are no measurement of speed
+				s.Failed = append(s.Failed, runs[i].Path)
+			} else {
+				s.sample = append(s.sample, Tested(runs[i].Summary))
+			}
 		}
 		sides = append(sides, s)
 	}
+	nameSides(sides)
+	for i := range sides[1:] {
+		sides[i+1].compare(sides[0])
+	}
 	return sides
+}
+
+// nameSides gives each side its label. Where labels repeat, it gives what differs, or else the path.
+func nameSides(sides []side) {
+	traits := lo.Map(sides, func(s side, _ int) []string { return traitsOf(s.header()) })
+	common := lo.Intersect(traits...)
+	labels := lo.Map(sides, func(s side, _ int) string { return cmp.Or(s.header().Label, s.Path) })
+	differences := lo.Map(traits, func(own []string, _ int) string { return strings.Join(lo.Without(own, common...), ", ") })
+	names, found := lo.Find([][]string{labels, differences}, func(names []string) bool { return len(lo.Uniq(lo.Compact(names))) == len(sides) })
+	for i := range sides {
+		sides[i].title = sides[i].Path
+		if found {
+			sides[i].title = names[i]
+		}
+	}
+}
+
+func traitsOf(h record.Header) []string {
+	t := h.Traffic
+	return lo.Compact([]string{
+		h.Label, h.Model, h.Backend, describeTraffic(t), h.Route,
+		"prompts of " + t.PromptTokens, "outputs of " + t.OutputTokens, cmp.Or(t.Turns, "1") + " turns", fmt.Sprint("seed ", t.Seed),
+	})
 }
 
 func (s side) header() record.Header { return s.repeats[0].Summary.Header }
@@ -114,6 +145,9 @@ func (s side) about() string {
 }
 
 func (s *side) compare(base side) {
+	if len(s.sample) == 0 || len(base.sample) == 0 {
+		return
+	}
 	s.Differences = Differences(base.sample, s.sample)
 	if len(s.Differences) > 0 {
 		s.Conclusion = Conclusion(s.title, base.title, s.Differences)
@@ -137,9 +171,21 @@ func (s *side) compare(base side) {
 	}
 }
 
-// verdict gives each later side's conclusion, with what they have in common once and last.
+// verdict leads with what would void a comparison. Then it gives each later side's conclusion,
+// with what they have in common once and last.
 func (c comparison) verdict() string {
 	var sentences, caveats []string
+	simulated, measured := lo.FilterReject(c.Sides, func(s side, _ int) bool { return s.header().Simulated })
+	if len(simulated) > 0 && len(measured) > 0 {
+		sentences = append(sentences, fmt.Sprintf("Only %s was measured, and %s is simulated, so their differences include the model's error.", titles(measured), titles(simulated)))
+	}
+	failed := lo.FlatMap(c.Sides, func(s side, _ int) []string { return s.Failed })
+	if len(failed) > 0 {
+		sentences = append(sentences, fmt.Sprintf("No request succeeded in %s, which the comparison leaves out.", strings.Join(failed, " and ")))
+	}
+	if len(c.Sides) == 1 {
+		sentences = append(sentences, fmt.Sprintf("%s was run %d times.", c.Sides[0].title, len(c.Runs)))
+	}
 	for _, s := range c.Sides[1:] {
 		sentences = append(sentences, strings.TrimSpace(strings.TrimSuffix(s.Conclusion, s.caveat)))
 		caveats = append(caveats, s.caveat)
@@ -147,8 +193,14 @@ func (c comparison) verdict() string {
 	return strings.Join(lo.Compact(append(sentences, lo.Uniq(caveats)...)), " ")
 }
 
+func titles(sides []side) string {
+	return strings.Join(lo.Map(sides, func(s side, _ int) string { return s.title }), " and ")
+}
+
 func (c comparison) tone() report.Tone {
 	switch worseCount, betterCount, _ := Tally(lo.FlatMap(c.Sides, func(s side, _ int) []Difference { return s.Differences })); {
+	case lo.SomeBy(c.Sides, func(s side) bool { return len(s.Failed) > 0 }):
+		return report.Bad
 	case worseCount > 0 && betterCount > 0:
 		return report.Warn
 	case worseCount > 0:
@@ -166,14 +218,14 @@ func (c comparison) figures() (section report.Section) {
 	if len(c.Runs) > len(c.Sides) {
 		section.Note = "Each figure is the mean of its repeats."
 		for i, s := range c.Sides {
-			counts := []record.Figure{{Key: "runs", Label: "Runs", Value: float64(len(s.Runs))}, {Key: "failed", Label: "Failed requests, in all", Value: float64(s.failed())}}
+			counts := []record.Figure{{Key: "runs", Label: "Runs", Value: float64(len(s.sample))}, {Key: "failed", Label: "Failed requests, in all", Value: float64(s.failed())}}
 			samples[i] = append(slices.Clone(s.sample), counts)
 		}
 	}
 	columns := []report.Column[record.Figure]{labelColumn()}
 	for i, s := range c.Sides {
 		columns = append(columns,
-			report.Number("", s.title, human.Whole, func(f record.Figure) float64 { return samples[i].mean(f.Key) }),
+			report.Number("", c.heading(s), human.Whole, func(f record.Figure) float64 { return samples[i].mean(f.Key) }),
 			report.Number("", "± (95%)", human.Percent, func(f record.Figure) float64 { return samples[i].margin(f.Key) }).Only(report.OnPage))
 		if i > 0 {
 			columns = append(columns, s.changeColumns(samples[0], samples[i])...)
@@ -184,6 +236,14 @@ func (c comparison) figures() (section report.Section) {
 	})
 	section.Table = report.NewTable(rows, columns...)
 	return section
+}
+
+// heading marks a simulated side that stands beside a measured one.
+func (c comparison) heading(s side) string {
+	if s.header().Simulated && lo.SomeBy(c.Sides, func(other side) bool { return !other.header().Simulated }) {
+		return s.title + " (simulated)"
+	}
+	return s.title
 }
 
 func (s side) changeColumns(base, own Sample) []report.Column[record.Figure] {
@@ -222,9 +282,10 @@ func (c comparison) warnings() (all []string) {
 				all = append(all, run.Path+": "+w.Message)
 				seen[w.Kind] = true
 			}
-		}
-		if s.failed() > 0 && len(c.Sides) > 1 {
-			all = append(all, fmt.Sprintf("%s: %s failed, and a failed request is in no latency", s.Path, human.Plural(s.failed(), "request")))
+			if run.Summary.Failed > 0 && run.Summary.Completed > 0 {
+				all = append(all, fmt.Sprintf("%s: %d of %s failed (%s), and a failed request is in no latency",
+					run.Path, run.Summary.Failed, human.Plural(run.Summary.Count(), "request"), run.Summary.Failures[0].Cause))
+			}
 		}
 		if len(s.Differences) > 0 && workloadOf(s.repeats[0]) != workloadOf(c.Sides[0].repeats[0]) {
 			all = append(all, fmt.Sprintf("%s and %s ran different workloads, which may be all that their differences show", c.Sides[0].Path, s.Path))
@@ -259,6 +320,9 @@ func CheckSlowdown(env *cli.Env, runs []Run, limit float64) error {
 	}
 	var failures []error
 	for _, s := range sides[1:] {
+		if len(s.Failed)+len(sides[0].Failed) > 0 {
+			return errors.New("--max-slowdown passes nothing while a run has failed")
+		}
 		if len(s.Differences) == 0 {
 			return fmt.Errorf("--max-slowdown cannot know whether %s is slower with one run a side; repeat both, as with --repeat 5", s.title)
 		}

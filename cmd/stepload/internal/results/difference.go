@@ -121,7 +121,7 @@ func relativeChange(from, to []float64, alpha float64) (change, low, high float6
 	}
 	each := func(v float64, _ int) float64 { return transform(v) }
 	shift, margin := welch(lo.Map(from, each), lo.Map(to, each), alpha)
-	return percent(shift), percent(shift - margin), percent(min(shift+margin, math.Log(math.MaxFloat32)))
+	return percent(shift), max(percent(shift-margin), -100), percent(min(shift+margin, math.Log(math.MaxFloat32)))
 }
 
 // rounding is the least margin. Without it, equal values that were summed in another order would differ.

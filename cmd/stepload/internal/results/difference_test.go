@@ -99,3 +99,10 @@ func TestAnIntervalTooWideToReadIsSaidInWords(t *testing.T) {
 		t.Error(got)
 	}
 }
+
+func TestNoIntervalReachesBelowAllOfAFigure(t *testing.T) {
+	d := Differences(sampleOf("request_goodput", 5, 5.1, 4.9), sampleOf("request_goodput", 5, 5, 0))[0]
+	if d.Low != -100 || math.Round(d.Change) != -33 {
+		t.Errorf("got %+v", d)
+	}
+}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/samber/lo"
 
+	"stepcheck/model/human"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
 	"stepcheck/report"
@@ -60,6 +61,7 @@ func curve(name string, d *metrics.Distribution) chart.Series {
 	for i, p := range steps {
 		if d.Count() > 0 {
 			series.Points = append(series.Points, chart.Point{X: float64(i), Y: d.Percentile(p)})
+			series.Tips = append(series.Tips, fmt.Sprintf("p%g: %s", p, human.Millis(d.Percentile(p))))
 		}
 	}
 	return series
@@ -75,8 +77,9 @@ func percentiles(title string, objective time.Duration, curves ...chart.Series) 
 	return chart.Stack{WithSLO(chart.Chart{Title: title, X: x, Y: chart.Axis{Label: "time (ms)", Zero: true}, Series: curves}, objective)}
 }
 
-// comparisonPlots shows the differences, and then each latency with a line for each run.
-func comparisonPlots(sides []side) (all []chart.Plot) {
+// plots shows the differences, and then each latency with a line for each run.
+func (c comparison) plots() (all []chart.Plot) {
+	sides := c.Sides
 	for i, s := range sides {
 		if len(s.Differences) > 0 {
 			all = append(all, chart.Plot{Name: fmt.Sprintf("comparison-change-%d", i), Chart: changeRanking(s, sides[0]),
@@ -87,21 +90,21 @@ func comparisonPlots(sides []side) (all []chart.Plot) {
 		var title string
 		var curves []chart.Series
 		for i, s := range sides {
-			name := s.title
-			if s.header().Simulated {
-				name += " (simulated)"
-			}
+			name := c.heading(s)
 			for _, run := range s.repeats {
 				l, found := lo.Find(run.Summary.Latencies(), func(l metrics.Latency) bool { return l.Key == key })
 				if found {
-					c := curve(name, l.Distribution)
-					c.Color = chart.Blue + chart.Color(i)
-					title, curves, name = l.Label, append(curves, c), ""
+					line := curve(name, l.Distribution)
+					line.Color = chart.Blue + chart.Color(i)
+					title, curves, name = l.Label, append(curves, line), ""
 				}
 			}
 		}
 		stack := percentiles(title, 0, curves...)
 		if stack != nil {
+			if lo.EveryBy(sides, func(s side) bool { return s.header().Simulated }) {
+				stack[0].Note = report.SimulatedNote
+			}
 			all = append(all, chart.Plot{Name: "comparison-" + key, Caption: title + " by percentile, with a line for each run.", Chart: stack})
 		}
 	}
@@ -159,6 +162,9 @@ func SearchPlot(name string, searches []Search, slo record.Objectives, attainmen
 	}
 	for i, s := range searches {
 		line := chart.Series{Name: s.Name, Color: chart.Blue + chart.Color(i), Points: s.Trials}
+		line.Tips = lo.Map(s.Trials, func(p chart.Point, _ int) string {
+			return fmt.Sprintf("%s: %s at %g a second", s.Name, human.Percent(p.Y), p.X)
+		})
 		if s.Winner > 0 {
 			line.Name += fmt.Sprintf(": %g", s.Winner)
 			c.Series = append(c.Series, chart.Series{Kind: chart.Guide, Color: line.Color, Points: []chart.Point{{X: s.Winner}, {X: s.Winner, Y: 100}}})

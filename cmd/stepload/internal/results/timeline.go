@@ -9,6 +9,7 @@ import (
 
 	"github.com/samber/lo"
 
+	"stepcheck/model/human"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/report/chart"
 )
@@ -19,50 +20,39 @@ const (
 )
 
 // latencyStack shows each request at its scheduled time, so that a growing queue is a slope.
-func latencyStack(s *metrics.Summary) chart.Stack {
-	var first, each, whole, failed []chart.Point
-	for i := range s.Requests {
-		r := &s.Requests[i]
-		point := func(t time.Duration) chart.Point {
-			return chart.Point{X: (r.Scheduled - s.From).Seconds(), Y: metrics.Milliseconds(t)}
-		}
-		if r.TTFT.Known {
-			first = append(first, point(r.Wait()+r.TTFT.Value))
-		}
-		if r.TPOT.Known {
-			each = append(each, point(r.TPOT.Value))
-		}
-		if r.Cause == "" {
-			whole = append(whole, point(r.End-r.Scheduled))
-		} else {
-			failed = append(failed, point(r.End-r.Scheduled))
-		}
-	}
-	var stack chart.Stack
-	x := chart.Axis{Label: "time (s)"}
+func latencyStack(s *metrics.Summary) (stack chart.Stack) {
+	x, slo := chart.Axis{Label: "time (s)"}, s.Options.Objective
 	if len(s.Ending.Server) > 0 {
 		x.Max = (s.To - s.From).Seconds()
 	}
-	add := func(label string, points []chart.Point, limit time.Duration) {
-		if len(points) > 0 {
-			dots := chart.Series{Kind: chart.Dots, Points: thin(points)}
-			stack = append(stack, WithSLO(chart.Chart{X: x, Y: chart.Axis{Label: label, Zero: true}, Series: []chart.Series{dots}}, limit))
+	add := func(label string, limit time.Duration, value timing) {
+		series := dots(s, value)
+		if len(series.Points) > 0 {
+			stack = append(stack, WithSLO(chart.Chart{X: x, Y: chart.Axis{Label: label, Zero: true}, Series: []chart.Series{series}}, limit))
 		}
 	}
-	add("TTFT (ms)", first, s.Options.Objective.TTFT)
-	add("TPOT (ms)", each, s.Options.Objective.TPOT)
-	add("E2EL (ms)", whole, s.Options.Objective.E2EL)
+	add("TTFT (ms)", slo.TTFT, func(r *metrics.Request) (time.Duration, bool) { return r.Wait() + r.TTFT.Value, r.TTFT.Known })
+	add("TPOT (ms)", slo.TPOT, func(r *metrics.Request) (time.Duration, bool) { return r.TPOT.Value, r.TPOT.Known })
+	add("E2EL (ms)", slo.E2EL, func(r *metrics.Request) (time.Duration, bool) { return r.End - r.Scheduled, r.Cause == "" })
+	if len(stack) == 0 { // a sample may have only failures
+		return nil
+	}
 	stack[0].Title, stack[0].Note = "Latency over time", "Times count from the scheduled time."
-	if len(failed) > 0 {
+	failed := dots(s, func(r *metrics.Request) (time.Duration, bool) { return r.End - r.Scheduled, r.Cause != "" })
+	if len(failed.Points) > 0 {
+		failed.Name, failed.Color = "failed or interrupted", chart.Red
 		last := &stack[len(stack)-1]
 		last.Y.Max = 0 // a request that timed out may lie far above the SLO
-		last.Series = append(last.Series, chart.Series{Name: "failed or interrupted", Kind: chart.Dots, Color: chart.Red, Points: thin(failed)})
+		last.Series = append(last.Series, failed)
 	}
-	if len(whole) > maxDots {
-		stack[0].Note += fmt.Sprintf(" Of %d requests, the fastest and slowest of each stretch are shown.", len(whole))
+	if s.Completed > maxDots {
+		stack[0].Note += fmt.Sprintf(" Of %d requests, the fastest and slowest of each stretch are shown.", s.Completed)
 	}
 	return stack
 }
+
+// A timing returns one of a request's times, if it has that.
+type timing func(*metrics.Request) (time.Duration, bool)
 
 // serverStack leaves out each panel that was zero throughout.
 func serverStack(s *metrics.Summary, delays bool) (stack chart.Stack) {
@@ -89,17 +79,31 @@ func serverStack(s *metrics.Summary, delays bool) (stack chart.Stack) {
 	return stack
 }
 
-// thin keeps the lowest and highest point of each stretch, so that no outlier is lost.
-func thin(points []chart.Point) []chart.Point {
-	if len(points) <= maxDots {
-		return points
+// dots keeps, of many requests, the fastest and slowest of each stretch, so that no outlier is lost.
+func dots(s *metrics.Summary, value timing) chart.Series {
+	type dot struct {
+		*metrics.Request
+		took time.Duration
 	}
-	byY := func(a, b chart.Point) int { return cmp.Compare(a.Y, b.Y) }
-	var kept []chart.Point
-	for stretch := range slices.Chunk(points, 2*len(points)/maxDots+1) {
-		kept = append(kept, slices.MinFunc(stretch, byY), slices.MaxFunc(stretch, byY))
+	var all []dot
+	for i := range s.Requests {
+		took, has := value(&s.Requests[i])
+		if has {
+			all = append(all, dot{&s.Requests[i], took})
+		}
 	}
-	return kept
+	if len(all) > maxDots {
+		byTime := func(a, b dot) int { return cmp.Compare(a.took, b.took) }
+		all = lo.FlatMap(lo.Chunk(all, 2*len(all)/maxDots+1), func(stretch []dot, _ int) []dot {
+			return []dot{slices.MinFunc(stretch, byTime), slices.MaxFunc(stretch, byTime)}
+		})
+	}
+	series := chart.Series{Kind: chart.Dots}
+	for _, d := range all {
+		series.Points = append(series.Points, chart.Point{X: (d.Scheduled - s.From).Seconds(), Y: metrics.Milliseconds(d.took)})
+		series.Tips = append(series.Tips, fmt.Sprintf("%s: %s %s", d.ID, human.Seconds(d.took.Seconds()), d.Cause))
+	}
+	return series
 }
 
 func throughputStack(s *metrics.Summary) chart.Stack {

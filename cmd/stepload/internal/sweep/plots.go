@@ -8,6 +8,7 @@ import (
 
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/watch"
+	"stepcheck/model/human"
 	"stepcheck/report"
 	"stepcheck/report/chart"
 )
@@ -111,6 +112,7 @@ func draw(rows []Row, panel column) chart.Chart {
 		for _, r := range group {
 			x, y := r.figure(throughput.key), r.figure(panel.key)
 			if !math.IsNaN(x + y) {
+				s.Tips = append(s.Tips, r.name()+": "+human.Number(y))
 				s.Points, values = append(s.Points, chart.Point{X: x, Y: y}), append(values, y)
 			}
 		}

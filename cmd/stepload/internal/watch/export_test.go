@@ -130,3 +130,24 @@ func TestOutboxRetriesOnlyWhatMayPass(t *testing.T) {
 		t.Errorf("%d waiting, %d dropped", len(o.waiting), o.dropped)
 	}
 }
+
+func TestOutboxWaitsAsLongAsTheServiceAsks(t *testing.T) {
+	for _, header := range []string{"3600", time.Now().Add(time.Hour).UTC().Format(http.TimeFormat)} {
+		posts := 0
+		collector := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			if posts++; posts == 1 {
+				w.Header().Set("Retry-After", header)
+				w.WriteHeader(http.StatusTooManyRequests)
+			}
+		}))
+		defer collector.Close()
+		o := outbox{to: connection{url: collector.URL}, waiting: make([]envelope, 3)}
+		if o.flush(t.Context()) == nil || o.flush(t.Context()) != nil || len(o.waiting) != 3 || time.Until(o.notBefore).Round(time.Minute) != time.Hour {
+			t.Errorf("%s: %d wait until %v", header, len(o.waiting), o.notBefore)
+		}
+		o.notBefore = o.notBefore.Add(-time.Hour)
+		if o.flush(t.Context()) != nil || len(o.waiting)+o.dropped != 0 {
+			t.Errorf("%s: after the hour, %d wait and %d are dropped", header, len(o.waiting), o.dropped)
+		}
+	}
+}

@@ -16,6 +16,7 @@ import (
 	"sync"
 	"time"
 
+	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/parse"
 	"stepcheck/projector/load/record"
 )
@@ -108,6 +109,7 @@ func (x *insights) keepSending(ctx context.Context, every time.Duration) {
 		case <-tick.C:
 		case <-x.closing:
 			open = false
+			backend.Pause(ctx, time.Until(x.outbox.notBefore)) // for lastWait at most
 		}
 		x.outbox.put(x.collect())
 		err := x.outbox.flush(ctx)
@@ -217,9 +219,10 @@ const (
 // An outbox holds envelopes until the service has taken or refused them. When it is
 // full, the oldest are dropped.
 type outbox struct {
-	to      connection
-	waiting []envelope
-	dropped int
+	to        connection
+	waiting   []envelope
+	dropped   int
+	notBefore time.Time // as the service asked, with Retry-After
 }
 
 func (o *outbox) put(envelopes []envelope) {
@@ -230,9 +233,9 @@ func (o *outbox) put(envelopes []envelope) {
 	}
 }
 
-// flush sends until nothing waits, or a batch is not taken whole.
+// flush sends until nothing waits, a batch is not taken whole, or the service asks for a pause.
 func (o *outbox) flush(ctx context.Context) error {
-	for len(o.waiting) > 0 {
+	for len(o.waiting) > 0 && !time.Now().Before(o.notBefore) {
 		batch := o.waiting[:min(batchSize, len(o.waiting))]
 		statuses, err := o.post(ctx, batch)
 		if err != nil {
@@ -256,6 +259,16 @@ func (o *outbox) flush(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// retryTime reads seconds or a date. Anything else is in the past.
+func retryTime(header string) time.Time {
+	seconds, err := strconv.ParseUint(header, 10, 31)
+	if err == nil {
+		return time.Now().Add(time.Duration(seconds) * time.Second)
+	}
+	date, _ := http.ParseTime(header)
+	return date
 }
 
 func isTransient(status int) bool {
@@ -282,6 +295,7 @@ func (o *outbox) post(ctx context.Context, batch []envelope) ([]int, error) {
 		return nil, err
 	}
 	defer response.Body.Close()
+	o.notBefore = retryTime(response.Header.Get("Retry-After"))
 	var partial struct {
 		Errors []struct{ Index, StatusCode int }
 	}
