@@ -29,11 +29,10 @@ func (r Run) title() string { return cmp.Or(r.Summary.Header.Label, r.Path) }
 
 // A comparison is the JSON of several runs.
 type comparison struct {
-	Schema   string             `json:"schema"`
-	Paths    []string           `json:"paths"`
-	Runs     []*metrics.Summary `json:"runs"`
-	Warnings []string           `json:"warnings,omitempty"`
-	Sides    []side             `json:"sides"`
+	Schema string             `json:"schema"`
+	Paths  []string           `json:"paths"`
+	Runs   []*metrics.Summary `json:"runs"`
+	Sides  []side             `json:"sides"`
 }
 
 // A side is the repeats of one run.
@@ -66,9 +65,8 @@ func Comparison(runs []Run) *report.Document {
 	for _, run := range runs {
 		c.Paths, c.Runs = append(c.Paths, run.Path), append(c.Runs, run.Summary)
 	}
-	c.Warnings = c.warnings()
 	d := &report.Document{
-		Program: Program, Title: "Load tests compared", Verdict: c.verdict(), Tone: c.tone(), Notes: c.Warnings,
+		Program: Program, Title: "Load tests compared", Verdict: c.verdict(), Tone: c.tone(), Notes: c.warnings(),
 		Subtitle:  strings.Join(lo.Uniq(lo.Compact(lo.Map(c.Sides, func(s side, _ int) string { return s.header().Model }))), ", "),
 		Simulated: slices.ContainsFunc(c.Runs, func(s *metrics.Summary) bool { return s.Header.Simulated }),
 		Sections: []report.Section{

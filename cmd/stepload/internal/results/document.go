@@ -23,13 +23,12 @@ const Program = "stepload"
 
 // Show prints a document, or its JSON. Its notes are warnings, and go to standard error.
 func Show(env *cli.Env, d *report.Document, asJSON bool) error {
-	shown := *d
-	shown.Notes = nil
-	err := env.Print(&shown, asJSON)
 	for _, note := range d.Notes {
 		env.Warnf("%s", note)
 	}
-	return err
+	shown := *d
+	shown.Notes = nil
+	return env.Print(&shown, asJSON)
 }
 
 // Print shows a run.
