@@ -8,6 +8,7 @@ const (
 	DetailRequests  Detail = "requests"  // exact
 	DetailTotals    Detail = "totals"    // sums, spread evenly over the requests
 	DetailEstimated Detail = "estimated" // context inferred
+	DetailWindows   Detail = "windows"   // no steps, but a [Window] for each stretch of time
 )
 
 // A Run is what a log says about itself, and what reading it has left out so far.

@@ -23,6 +23,9 @@ type Step struct {
 	Segment string            // the log's label for this part of the workload, if any
 	Source  Position          // the step's first line
 
+	// Window is nil unless the log has windows in place of steps. Seconds is then its length.
+	Window *Window
+
 	KVUsage   Optional[float64] // the share of the KV cache that is in use, from 0 to 1
 	Arrivals  []Arrival         // of the requests that are first scheduled in this step, if the log has them
 	Preempted []string          // the ids of the requests that were preempted for this step

@@ -58,7 +58,7 @@ func parseHeader(line []byte) (h header, err error) {
 	if string(h.Config) == "null" {
 		h.Config = nil
 	}
-	details := []string{string(model.DetailRequests), string(model.DetailTotals), string(model.DetailEstimated)}
+	details := []string{string(model.DetailRequests), string(model.DetailTotals), string(model.DetailEstimated), string(model.DetailWindows)}
 	if h.Detail != "" && !slices.Contains(details, string(h.Detail)) {
 		return h, document.Unknown("detail", string(h.Detail), details)
 	}
@@ -115,7 +115,7 @@ var otherNames = map[string]string{
 }
 
 func stepKeys() []string {
-	return []string{"context", "tokens", "time_ms", "ids", "decoding", "queue", "engine", "start_s", "step", "segment", "kv_usage", "arrivals", "preempted"}
+	return []string{"context", "tokens", "time_ms", "ids", "decoding", "queue", "engine", "start_s", "step", "segment", "kv_usage", "arrivals", "preempted", "window"}
 }
 
 // plainKey drops letter case and punctuation.

@@ -41,6 +41,7 @@ type log struct {
 	deployment model.Deployment // as far as it is known
 	drafts     int              // of a decode, if the log or the user says
 	pool       pool
+	windows    windowState
 
 	remembered int // steps, in all engines' histories
 	damaged    int // steps since the last gap that were skipped before their number was read
@@ -121,6 +122,9 @@ func (l *log) emit(step *queued) {
 	case len(step.Batch) == 0:
 		l.run.Idle++
 		return
+	case (step.Window != nil) != (l.run.Detail == model.DetailWindows):
+		l.fail(line, errors.New(`a log has either steps or windows, and one of windows has "detail": "windows" in its header`))
+		return
 	case !l.within(line, step.Engine, maxEngines-1, "as an engine's number"),
 		!l.within(line, len(step.Segment), maxName, "bytes in a segment's label"),
 		!l.checkBatch(line, step.Batch):
@@ -149,8 +153,10 @@ func (l *log) emit(step *queued) {
 		l.warnOnce(line, "impossible start", "a start time of %g is over the limit of %g s, so it is not used; is it in milliseconds?", at, maxStart)
 		slot.Start, slot.logged = model.Optional[float64]{}, model.Optional[float64]{}
 	}
-	l.checkSpan(slot)
-	l.followRequests(slot, step.stated)
+	if slot.Window == nil {
+		l.checkSpan(slot)
+		l.followRequests(slot, step.stated)
+	}
 }
 
 // emitNew emits a step unless it is a repeat. Its number is -1 if it has none.

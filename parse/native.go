@@ -42,7 +42,7 @@ func nativeFormat() format {
 
 func isNativeStep(line []byte) bool {
 	object := fromBrace(line)
-	return stream.Has(object, `"time_ms"`) && stream.Has(object, `"context"`) && stream.Has(object, `"tokens"`)
+	return stream.Has(object, `"time_ms"`) && (stream.Has(object, `"context"`) && stream.Has(object, `"tokens"`) || stream.Has(object, `"window"`))
 }
 
 func isNative(line []byte) bool {
@@ -79,7 +79,11 @@ func (n *native) object(r *stream.Record, data []byte) (rest []byte) {
 	default:
 		n.checkExtras(line)
 		n.step.Engine = l.engineNumber(line, r.Origin.Container, n.engine.Or(l.startup.engine))
-		n.lists.emit(l, &n.step, n.number, n.timed)
+		if n.step.Window != nil {
+			l.emitWindow(&n.step)
+		} else {
+			n.lists.emit(l, &n.step, n.number, n.timed)
+		}
 	}
 	return rest
 }
@@ -163,6 +167,8 @@ func (n *nativeStep) optional(key []byte, j *stream.JSON) {
 				step.Preempted = append(step.Preempted, string(id))
 			}
 		}
+	case "window":
+		step.Window = readWindow(j)
 	case "segment":
 		label := j.Text()
 		if string(label) != n.segment {

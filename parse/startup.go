@@ -26,6 +26,8 @@ type startup struct {
 	cache   loggedCache
 	starts  int // engines that have started
 
+	requests int // that the web server has logged since the last window
+
 	clues clues
 }
 
@@ -39,6 +41,9 @@ func (l *log) other(r *stream.Record) {
 	}
 	if l.run.Format == "" {
 		s.clues.note(r)
+		if isRequest(line) {
+			s.requests++
+		}
 	}
 	args, ok := stream.After(line, keyArguments)
 	if ok {

@@ -81,6 +81,11 @@ func parseIteration(line []byte) (it iteration, next []byte, found, ok bool) {
 
 func parseUsage(line []byte) model.Optional[float64] {
 	value, _ := stream.After(line, " KV cache usage: ")
+	return parseShare(value)
+}
+
+// parseShare reads "12.5%".
+func parseShare(value []byte) model.Optional[float64] {
 	percent, rest, ok := stream.Float(value)
 	if ok && percent >= 0 && percent <= 100 && bytes.HasPrefix(rest, []byte("%")) {
 		return model.Some(percent / 100)

@@ -55,6 +55,9 @@ func (w *Writer) Write(step *model.Step) error {
 	if math.IsNaN(sum) || math.IsInf(sum, 0) {
 		return fmt.Errorf("step %d has a time that is not finite", step.Iteration)
 	}
+	if step.Window != nil {
+		return w.writeWindow(step)
+	}
 	if w.text {
 		w.line = w.appendText(w.line[:0], step, w.needsMarks(step))
 	} else {
@@ -97,6 +100,11 @@ func appendNative(b []byte, step *model.Step, marked bool) []byte {
 	if marked {
 		b = appendList(b, `,"decoding":`, step.Batch, func(b []byte, r model.Request) []byte { return strconv.AppendBool(b, r.Decoding) })
 	}
+	return appendTimes(b, step)
+}
+
+// appendTimes ends the line of a step or a window.
+func appendTimes(b []byte, step *model.Step) []byte {
 	b = appendMilliseconds(append(b, `,"time_ms":`...), step.Seconds)
 	if step.Queue.Known {
 		b = appendInt(b, `,"queue":`, step.Queue.Value)

@@ -136,6 +136,10 @@ func (r *replay) fill(ctx context.Context, b *block, step *model.Step) error {
 }
 
 func (r *replay) project(ctx context.Context, result *Result) {
+	if result.Step.Window != nil {
+		result.Estimate, result.Err = askMix(ctx, r.projector, result.Step.Window.Mix)
+		return
+	}
 	result.Estimate, result.Err = Ask(ctx, r.projector, result.Step.Batch, result.Step.Peers...)
 }
 

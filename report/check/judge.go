@@ -196,6 +196,10 @@ func (s *Score) caveats(name string) (caveats []string) {
 	if s.Simulated {
 		caveats = append(caveats, name+" is simulated, not measured: it proves nothing about a model's accuracy.")
 	}
+	if len(s.EfficiencyRange) == 2 {
+		caveats = append(caveats, fmt.Sprintf("%s has windows, so its only error is that of the model's level. The efficiency lies between %s and %s.",
+			name, human.Ratio(s.EfficiencyRange[0]), human.Ratio(s.EfficiencyRange[1])))
+	}
 	if s.InSample {
 		caveats = append(caveats, name+" was in the model's fit, so its error understates that on other runs.")
 	}

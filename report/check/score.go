@@ -52,6 +52,9 @@ type Score struct {
 	// weight in the run. It is 0 without sampling, and in baselines that did not weight the phases.
 	SampleEfficiency float64 `json:"sample_efficiency,omitempty" yaml:"sample_efficiency"`
 
+	// EfficiencyRange is the 95% interval, for a log of windows.
+	EfficiencyRange []float64 `json:"efficiency_range,omitempty" yaml:"efficiency_range"`
+
 	// Terms has the projected seconds of each term, if every scored step has terms.
 	Terms map[string]float64 `json:"terms,omitempty" yaml:"terms"`
 
@@ -94,6 +97,9 @@ func (s *Score) words() words {
 	if s.Detail == detailResults {
 		return words{"figure", "device", "result", "ratio of sums"}
 	}
+	if s.Detail == model.DetailWindows {
+		return words{"run", "phase", "window", "efficiency"}
+	}
 	return words{"run", "phase", "step", "efficiency"}
 }
 
@@ -134,6 +140,7 @@ type Scorer struct {
 	unsampled      [model.NumPhases]int
 	terms          stats.Terms
 	termless       bool // some scored step has no terms
+	windows        windowTally
 	batches, times hash.Hash
 	scratch        []byte
 }
@@ -149,6 +156,10 @@ func NewScorer() *Scorer { return &Scorer{batches: sha256.New(), times: sha256.N
 // Add counts the run's next result.
 func (s *Scorer) Add(r *projector.Result) {
 	s.digest(&r.Step)
+	if r.Step.Window != nil {
+		s.windows.add(r)
+		return
+	}
 	totals := r.Step.Batch.Totals()
 	switch t := &s.sizes[totals.Phase()][stats.Octave(stats.Size(totals))]; {
 	case r.Unsampled:
@@ -208,7 +219,10 @@ func (s *Scorer) Score(run model.Run) Score {
 		Idle: run.Idle, Skipped: run.Skipped, Unsampled: lo.Sum(s.unsampled[:]),
 		Groups: append([]Group{newGroup(whole, "", all, failed)}, groups...),
 	}
-	if score.Unsampled > 0 {
+	if run.Detail == model.DetailWindows {
+		s.windows.fill(&score)
+	}
+	if score.Unsampled > 0 && all.Steps > 0 {
 		score.SampleEfficiency = round(all.Efficiency, 'g', 7)
 	}
 	if s.terms != nil && !s.termless {

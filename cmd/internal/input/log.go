@@ -235,7 +235,7 @@ func (f Flags) selectors() string {
 // MatchEngines makes Read give each step its peers' batches, if the deployment's engines step together.
 // Call it before the first Read. At the log's end, it warns of the steps whose peers the log lacks.
 func (l *Log) MatchEngines(d *model.Deployment) {
-	if d != nil && d.Lockstep() {
+	if d != nil && d.Lockstep() && l.Run().Detail != model.DetailWindows {
 		l.engines = d.DP
 	}
 }

@@ -1,0 +1,233 @@
+package parse
+
+import (
+	"bytes"
+	"math"
+
+	"stepcheck/model"
+	"stepcheck/parse/internal/stream"
+)
+
+const keyThroughput = "Avg prompt throughput: "
+
+func vllmStatsFormat() format {
+	return format{
+		Format: Format{
+			Name:        "vllm-stats",
+			Description: "vLLM's default log, with a line of statistics every ten seconds",
+			Detail:      model.DetailWindows,
+			Clocks:      []string{"throughput"},
+		},
+		// An idle server's lines may come before the first step of a better format.
+		starts: func(line []byte) bool {
+			s, ok := parseStatistics(line)
+			return ok && s.prompt+s.output > 0
+		},
+		message: markedBy("Engine ", keyThroughput),
+		open:    openVLLMStats,
+	}
+}
+
+// statistics are one of vLLM's lines. Its fields come and go with the release, so each is found by its name.
+type statistics struct {
+	engine, engines               int     // the line is of so many together
+	prompt, output                float64 // tokens a second
+	running, waiting, preemptions int
+	finished                      model.Optional[int]
+	usage, hitRate                model.Optional[float64]
+	swaps                         bool // it is of the V0 engine
+}
+
+// parseStatistics reports whether the line is one, and whole.
+func parseStatistics(line []byte) (s statistics, ok bool) {
+	lead, rest, ok := bytes.Cut(line, []byte(keyThroughput))
+	if !ok {
+		return s, false
+	}
+	s.engine, _ = stream.CountAfter(lead, "Engine ")
+	s.engines = 1
+	words := bytes.TrimSuffix(lead, []byte(" Engines Aggregated: "))
+	if len(words) < len(lead) {
+		s.engines, _, _ = stream.Count(words[bytes.LastIndexByte(words, ' ')+1:])
+	}
+	s.prompt, rest, ok = stream.Float(rest)
+	rest, hasOutput := stream.Cut(rest, " tokens/s, Avg generation throughput: ")
+	output, rest, isNumber := stream.Float(rest)
+	s.output = output
+	hasRunning := false
+	for field := range bytes.SplitSeq(rest, []byte(", ")) {
+		name, value, _ := bytes.Cut(field, []byte(": "))
+		n, unit, _ := stream.Count(value)
+		switch string(name) {
+		case "Running":
+			s.running, hasRunning = n, bytes.HasPrefix(unit, []byte(" req"))
+		case "Swapped", "Waiting", "Pending":
+			s.waiting, s.swaps = s.waiting+n, s.swaps || name[0] == 'S'
+		case "Finished":
+			s.finished = model.Some(n)
+		case "Preemptions":
+			s.preemptions = n
+		case "Prefix cache hit rate":
+			s.hitRate = parseShare(value)
+		default:
+			if bytes.HasSuffix(name, []byte(" KV cache usage")) && !s.usage.Known { // V0 goes on with the swap space's
+				s.usage = parseShare(value)
+			}
+		}
+	}
+	return s, ok && hasOutput && isNumber && hasRunning && s.usage.Known && s.engines >= 1 && s.engines <= maxEngines
+}
+
+type vllmStats struct {
+	log      *log
+	interval float64          // seconds between an engine's lines
+	last     map[int]lastLine // by engine
+	held     queued           // until it is known whether a line on speculation follows
+	engines  int              // that held is of; 0 if there is none
+	counted  bool             // the log has had an access line
+}
+
+// A lastLine is when an engine last reported, and what.
+type lastLine struct {
+	at float64
+	statistics
+}
+
+func openVLLMStats(l *log) (decoder, error) {
+	v := &vllmStats{log: l, last: map[int]lastLine{}, interval: surveyInterval(l)}
+	return decoder{record: v.record, finish: v.flush}, nil
+}
+
+// surveyInterval returns the least time between two of an engine's first lines. Longer ones may span idle time.
+func surveyInterval(l *log) float64 {
+	const enough = 3
+	usual, least, gaps := 10.0, math.Inf(1), 0
+	last := map[engineKey]float64{}
+	for r := range l.scanner.Ahead() {
+		s, ok := parseStatistics(r.Text)
+		if !ok {
+			continue
+		}
+		if s.swaps {
+			usual = 5
+		}
+		key := engineKey{r.Origin.Container, s.engine}
+		gap := r.Stamp.Seconds - last[key]
+		if last[key] > 0 && gap > 0 {
+			least, gaps = min(least, gap), gaps+1
+		}
+		last[key] = r.Stamp.Seconds
+		if gaps == enough || !r.Stamp.Known() {
+			break
+		}
+	}
+	if gaps < 2 || math.Abs(least-usual) <= 1 {
+		return usual
+	}
+	return least
+}
+
+func (v *vllmStats) record(r *stream.Record) {
+	s, ok := parseStatistics(r.Text)
+	switch {
+	case ok:
+		v.flush()
+		v.statistics(r, s)
+	case isRequest(r.Text):
+		v.log.startup.requests++
+	case stream.Has(r.Text, keyThroughput):
+		v.flush()
+		v.log.skip(r.Line, damagedStep, "its line is cut short or damaged")
+	case stream.Has(r.Text, "SpecDecoding metrics: "), stream.Has(r.Text, "Speculative metrics: "):
+		v.speculation(r.Text)
+	default:
+		v.flush()
+		v.log.other(r)
+	}
+}
+
+// isRequest reports whether a line is the web server's, on a request for tokens that succeeded.
+func isRequest(line []byte) bool {
+	rest, ok := stream.After(line, `"POST `)
+	path, status, _ := bytes.Cut(rest, []byte(" HTTP/"))
+	path, _, _ = bytes.Cut(path, []byte("?"))
+	name := string(path[bytes.LastIndexByte(path, '/')+1:])
+	return ok && stream.Has(status, `" 200`) &&
+		(name == "completions" || name == "responses" || name == "messages" || name == "generate" || name == "invocations")
+}
+
+func (v *vllmStats) statistics(r *stream.Record, s statistics) {
+	l, step := v.log, &v.held
+	engine := l.engineNumber(r.Line, r.Origin.Container, s.engine)
+	last := v.last[engine]
+	if r.Stamp.Known() && last == (lastLine{r.Stamp.Seconds, s}) { // two handlers wrote it
+		return
+	}
+	v.last[engine] = lastLine{r.Stamp.Seconds, s}
+
+	step.begin(r.Line)
+	step.Engine, step.Seconds, step.Queue, step.KVUsage = engine, v.interval, model.Some(s.waiting/s.engines), s.usage
+	// A busy engine reports every time, so a line that follows one closely ends a window that began with it.
+	gap := r.Stamp.Seconds - last.at
+	if last.prompt+last.output > 0 && gap > v.interval/2 && gap < 1.9*v.interval && (r.Stamp.Fine || math.Abs(gap-v.interval) > 1) {
+		step.Seconds = gap
+	}
+	if r.Stamp.Known() {
+		step.Start = model.Some(r.Stamp.Seconds - step.Seconds)
+	}
+	each := 1 / float64(s.engines)
+	w := &model.Window{
+		Running: each * float64(s.running), Preemptions: each * float64(s.preemptions),
+		PromptTokens: each * s.prompt * step.Seconds, OutputTokens: each * s.output * step.Seconds,
+	}
+	v.counted = v.counted || l.startup.requests > 0
+	w.Requests = model.Optional[float64]{Value: each * float64(s.finished.Or(l.startup.requests)), Known: s.finished.Known || v.counted}
+	if w.PromptTokens+w.OutputTokens > 0 { // else they are left for the window that has their tokens
+		l.startup.requests = 0
+	}
+	v.splitPrompt(w, s.hitRate)
+	step.Window, v.engines = w, s.engines
+}
+
+// splitPrompt works out the cached tokens. The rate is that of the last thousand requests, which is the best that the log has.
+func (v *vllmStats) splitPrompt(w *model.Window, hitRate model.Optional[float64]) {
+	const computedSince, highest = 16, 0.999
+	hits, release := min(hitRate.Value, highest), v.log.startup.version
+	if release > 0 && release < computedSince { // the throughput includes them
+		w.PromptTokens *= 1 - hits
+	}
+	w.CachedTokens = model.Optional[float64]{Value: w.PromptTokens * hits / (1 - hits), Known: hitRate.Known}
+}
+
+// speculation takes the line that follows an engine's statistics.
+func (v *vllmStats) speculation(line []byte) {
+	if v.engines == 0 {
+		return
+	}
+	number := func(key string) float64 {
+		text, _ := stream.After(line, key)
+		x, _, _ := stream.Float(text)
+		return x
+	}
+	w, each := v.held.Window, 1/float64(v.engines)
+	length, accepted, drafted := number("Mean acceptance length: "), each*number("Accepted: "), each*number("Drafted: ")
+	drafts := number("Number of speculative tokens: ")
+	if drafts > 0 { // V0 gives only rates since its start
+		length = number("System efficiency: ") * (drafts + 1)
+		accepted, drafted = w.OutputTokens, w.OutputTokens/length*drafts
+	}
+	if length > 1 {
+		w.AcceptedTokens = min(accepted, w.OutputTokens*(1-1/length))
+		w.Drafts, w.DraftTokens = w.AcceptedTokens/(length-1), drafted
+	}
+}
+
+func (v *vllmStats) flush() {
+	for i := range v.engines {
+		if i > 0 {
+			v.held.Engine, v.held.Window = v.held.Engine+1, new(*v.held.Window)
+		}
+		v.log.emitWindow(&v.held)
+	}
+	v.engines = 0
+}

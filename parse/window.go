@@ -1,0 +1,239 @@
+package parse
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math"
+	"reflect"
+	"slices"
+	"strings"
+	"sync"
+
+	"stepcheck/model"
+	"stepcheck/parse/internal/stream"
+)
+
+const impossibleWindow = "impossible window"
+
+// A windowState is what the log's earlier windows tell of the next.
+type windowState struct {
+	running                  [maxEngines]float64 // at the end of each engine's last window
+	prompt, output, requests float64             // sums that fade, for the lengths of late
+}
+
+// emitWindow is emit for a step that has a Window and no batch. It adds what a reader estimates.
+func (l *log) emitWindow(step *queued) {
+	w, line, s := step.Window, step.Source.Line, &l.windows
+	switch {
+	case !l.within(line, step.Engine, maxEngines-1, "as an engine's number"):
+		return
+	case !(step.Seconds > 0 && step.Seconds <= maxSeconds):
+		l.skip(line, impossibleWindow, "it lasts %g ms; a window lasts more than 0 and at most a day", step.Seconds*1e3)
+		return
+	case !plausibleWindow(w):
+		l.skip(line, impossibleWindow, "its counts are negative or far too large")
+		return
+	}
+	before := s.running[step.Engine]
+	s.running[step.Engine] = w.Running
+	if w.PromptTokens+w.OutputTokens == 0 && step.Queue.Value == 0 {
+		l.run.Idle++
+		return
+	}
+	if w.Requests.Known {
+		const fade = 0.98
+		s.prompt = fade*s.prompt + w.PromptTokens + w.CachedTokens.Value
+		s.output = fade*s.output + w.OutputTokens
+		s.requests = fade*s.requests + w.Requests.Value
+	}
+	size := occupy(w, before, step.Seconds)
+	if w.Context == 0 && w.Running > 0 && step.KVUsage.Value > 0 {
+		w.Context = math.Round(min(l.contextAt(step.KVUsage.Value, w.Running), maxTokens))
+	}
+	l.mix(step, size)
+	l.emit(step)
+}
+
+func plausibleWindow(w *model.Window) bool {
+	const most = 1e15
+	for _, v := range [...]float64{
+		w.PromptTokens, w.OutputTokens, w.CachedTokens.Value, w.Requests.Value, w.Steps.Value, w.Preemptions, w.Drafts, w.DraftTokens, w.AcceptedTokens,
+	} {
+		if !(v >= 0 && v < most) {
+			return false
+		}
+	}
+	for _, h := range [...]*model.Histogram{&w.ITL, &w.TTFT, &w.TPOT, &w.E2EL, &w.Queueing, &w.Prompts, &w.Outputs} {
+		if !(h.Count >= 0 && h.Count < most && h.Sum >= 0 && h.Sum < most) {
+			return false
+		}
+	}
+	return w.Running >= 0 && w.Running <= maxRequests && w.Context >= 0 && w.Context <= maxTokens
+}
+
+// occupy sets the time that requests and the engine spent, from the requests that ran at the window's
+// two ends, or from its histogram. It returns the size of the batch that a token came from.
+func occupy(w *model.Window, before, seconds float64) int {
+	size := (before*before + w.Running*w.Running) / max(before+w.Running, 1) // a larger batch gives more of the tokens
+	w.Busy = seconds * (min(before, 1) + min(w.Running, 1)) / 2
+	switch {
+	case w.ITL.Count > 0 && w.Steps.Value > 0:
+		w.Decoding, size = w.ITL.Sum, w.ITL.Count/w.Steps.Value
+		w.Busy = min(w.Steps.Value*w.ITL.Mean(), seconds)
+	case w.ITL.Count > 0:
+		w.Decoding, size = w.ITL.Sum, max(size, w.ITL.Sum/seconds)
+		w.Busy = min(w.Decoding/max(size, 1), seconds)
+	case w.OutputTokens > 0: // else those that run are still in their prompts
+		w.Decoding = w.Running * seconds
+	}
+	return int(min(max(math.Round(size), 1), maxRequests/2))
+}
+
+// contextAt returns the tokens that each of so many requests holds at a usage of the KV cache, or 0.
+func (l *log) contextAt(usage, requests float64) float64 {
+	p := l.pool
+	if p.tokens == 0 && p.blocks == 0 && l.run.Spec.NumGPUBlocks > 0 && l.deployment.TP > 0 {
+		p = pool{KVCache: l.deployment.KVCache(l.run.Spec.BlockSize), blocks: float64(l.run.Spec.NumGPUBlocks)}
+	}
+	n := int(math.Ceil(requests))
+	return max(p.least(usage+usageResolution, n, 0)/float64(n), 0)
+}
+
+// mix gives a window its batch, and the steps that would do its work: some decode only, and the
+// others also take a prompt, or a chunk of one.
+func (l *log) mix(step *queued, size int) {
+	w := step.Window
+	prompt, output := l.lengths(step)
+	context := prompt + output/2
+	if w.Context > 0 && (w.CachedTokens.Value == 0 || w.Context > context) { // else a shared prefix is held once, and read by each
+		context = w.Context
+	}
+	computed := prompt * w.PromptTokens / max(w.PromptTokens+w.CachedTokens.Value, 1)
+	budget := max(cmp.Or(l.deployment.TokenBudget, l.run.Spec.TokenBudget, 2048)-size*(1+l.drafts), 1)
+	chunks := max(math.Ceil(computed/float64(budget)), 1)
+	chunk := max(computed/chunks, 1)
+
+	batch := slices.Repeat(model.Batch{{Context: int(min(context, maxTokens)), Tokens: 1 + l.drafts, Decoding: true}}, size+1)
+	batch[size] = model.Request{Context: int(min(max(prompt-(computed+chunk)/2, 0), maxTokens)), Tokens: int(chunk)}
+	step.Batch = append(step.Batch[:0], batch[:size]...)
+	// A request does not count as decoding during its own prompt, or at least during the first chunk.
+	own := 1 / chunks
+	if w.ITL.Count > 0 {
+		own = 1
+	}
+	mixed := w.PromptTokens / float64(int(chunk)) * (1 - own/float64(size))
+	plain := max(w.Decodes()/float64(size)-mixed, leastSteps)
+	w.Mix = []model.Repeat{{Batch: batch[:size], Steps: plain}, {Batch: batch, Steps: mixed}}
+	if mixed == 0 {
+		w.Mix = w.Mix[:1]
+	}
+}
+
+// leastSteps keeps a window's projection positive.
+const leastSteps = 1e-6
+
+// lengths returns those of a prompt, with its cached tokens, and of an output.
+func (l *log) lengths(step *queued) (prompt, output float64) {
+	const usualPrompt, usualOutput = 1024, 256
+	w, s := step.Window, &l.windows
+	switch {
+	case w.Prompts.Count > 0 && w.Outputs.Count > 0:
+		return w.Prompts.Mean(), w.Outputs.Mean()
+	case s.requests >= 1:
+		return s.prompt / s.requests, s.output / s.requests
+	case w.Context > 0 && w.PromptTokens > 0:
+		output = w.Context / (w.PromptTokens/max(w.OutputTokens, 1) + 0.5)
+		return (w.Context - output/2) * (1 + w.CachedTokens.Value/w.PromptTokens), output
+	case w.Context > 0:
+		return w.Context, 0
+	}
+	return usualPrompt, usualOutput
+}
+
+func (w *Writer) writeWindow(step *model.Step) error {
+	if w.text {
+		return errors.New("the text form has no place for windows; write jsonl")
+	}
+	window, err := json.Marshal(step.Window)
+	if err != nil {
+		return fmt.Errorf("window %d: %w", step.Iteration, err)
+	}
+	w.line = appendTimes(append(append(w.line[:0], `{"window":`...), window...), step)
+	_, err = w.out.Write(w.line)
+	return err
+}
+
+// readWindow reads what writeWindow wrote. encoding/json would take most of a replay's time.
+func readWindow(j *stream.JSON) *model.Window {
+	w := new(model.Window)
+	for key := range j.Object() {
+		if j.Null() {
+			continue
+		}
+		switch to := windowField(w, key).(type) {
+		case *float64:
+			*to = j.Float()
+		case *model.Optional[float64]:
+			*to = model.Some(j.Float())
+		case *model.Histogram:
+			readHistogram(to, j)
+		default:
+			j.Skip()
+		}
+	}
+	return w
+}
+
+var windowFields = sync.OnceValue(func() map[string]int {
+	byKey := map[string]int{}
+	for field := range reflect.TypeFor[model.Window]().Fields() {
+		key, _, _ := strings.Cut(field.Tag.Get("json"), ",")
+		byKey[key] = field.Index[0]
+	}
+	delete(byKey, "-")
+	return byKey
+})
+
+// windowField returns the address of the field with that key, or nil.
+func windowField(w *model.Window, key []byte) any {
+	i, ours := windowFields()[string(key)]
+	if !ours {
+		return nil
+	}
+	return reflect.ValueOf(w).Elem().Field(i).Addr().Interface()
+}
+
+func readHistogram(h *model.Histogram, j *stream.JSON) {
+	for key := range j.Object() {
+		switch string(key) {
+		case "count":
+			h.Count = j.Float()
+		case "sum":
+			h.Sum = j.Float()
+		case "buckets":
+			for range j.List() {
+				h.Buckets = append(h.Buckets, readBucket(j))
+			}
+		default:
+			j.Skip()
+		}
+	}
+}
+
+func readBucket(j *stream.JSON) (b model.Bucket) {
+	for key := range j.Object() {
+		switch string(key) {
+		case "from":
+			b.From = j.Float()
+		case "le":
+			b.UpTo = j.Float()
+		case "count":
+			b.Count = j.Float()
+		default:
+			j.Skip()
+		}
+	}
+	return b
+}
