@@ -105,13 +105,16 @@ type Traffic struct {
 	Seconds float64 // of all engines
 
 	covered, end float64 // the time in which some engine had a window, and the end of the latest
-	byEngine     map[int]float64
+	byEngine     []engineTraffic
+	wobble       float64 // the squares of the changes in Decoding from window to window
 	running      float64 // requests times seconds
 	context      ratio   // weighted by the running requests
 	prompt       ratio   // tokens for each request, in the windows that count requests
 	output       ratio
 	hits         ratio
 }
+
+type engineTraffic struct{ seconds, decoding float64 } // in all, and in its latest window
 
 type ratio struct{ above, below float64 }
 
@@ -165,12 +168,13 @@ func addKnown(sum *Optional[float64], v Optional[float64]) {
 }
 
 func (t *Traffic) addTime(step *Step) {
-	if t.byEngine == nil {
-		t.byEngine = map[int]float64{}
+	for len(t.byEngine) <= step.Engine {
+		t.byEngine = append(t.byEngine, engineTraffic{})
 	}
+	e, change := &t.byEngine[step.Engine], step.Window.Decoding-t.byEngine[step.Engine].decoding
+	e.seconds, e.decoding, t.wobble = e.seconds+step.Seconds, step.Window.Decoding, t.wobble+change*change
 	t.Windows++
 	t.Seconds += step.Seconds
-	t.byEngine[step.Engine] += step.Seconds
 	end := step.Start.Value + step.Seconds
 	if step.Start.Known && end > t.end {
 		t.covered, t.end = t.covered+min(step.Seconds, end-t.end), end
@@ -180,8 +184,8 @@ func (t *Traffic) addTime(step *Step) {
 // Duration returns the seconds in which some engine had a window. An idle server may report none.
 func (t *Traffic) Duration() float64 {
 	longest := t.covered
-	for _, seconds := range t.byEngine {
-		longest = max(longest, seconds)
+	for _, e := range t.byEngine {
+		longest = max(longest, e.seconds)
 	}
 	return longest
 }
@@ -195,6 +199,15 @@ func (t *Traffic) MeanITL() float64 {
 		return math.NaN()
 	}
 	return ratio{t.Decoding, t.Decodes()}.value()
+}
+
+// ITLNoise returns the standard error of MeanITL, as a share of it. A report tells the running requests at one
+// moment, and how much they differ from one report to the next shows how much that misses.
+func (t *Traffic) ITLNoise() float64 {
+	if t.ITL.Count > 0 {
+		return 0
+	}
+	return math.Sqrt(t.wobble/2) / t.Decoding
 }
 
 // MeanRunning returns the requests that one engine runs.

@@ -63,8 +63,6 @@ func TestRealLogsWithoutSteps(t *testing.T) {
 	for name, words := range map[string][]string{
 		"sglang.log":            {"SGLang", "no step time", "--enable-forward-pass-metrics"},
 		"vllm-failed-start.log": {"ends before the server is up"},
-		"vllm-gemma4-int4.log":  {"vLLM's log, but it holds no step records", "--enable-logging-iteration-details"},
-		"vllm-qwen36-nvfp4.log": {"vLLM's log, but it holds no step records", "stepload recorder"},
 	} {
 		err := read(string(shared(t, "startup-logs/"+name)), parse.Options{}).err
 		for _, want := range words {

@@ -33,6 +33,8 @@ type Options struct {
 // on the caller's goroutine. The source is read ahead on another goroutine, so deliver
 // must not touch it; steps are delivered promptly even while the source stalls.
 //
+// If p is nil, every step is Unsampled.
+//
 // A failed projection is delivered with its error, unless the first five all fail,
 // which ends the replay. So does an error from deliver, the end of ctx, or an error from
 // the source, which is returned after the steps before it have been delivered.
@@ -121,7 +123,7 @@ func (r *replay) fill(ctx context.Context, b *block, step *model.Step) error {
 			return err
 		}
 		result := b.add(step)
-		result.Unsampled = !r.picks()
+		result.Unsampled = r.projector == nil || !r.picks()
 		if r.calls != nil && !result.Unsampled {
 			r.calls <- b
 			return nil

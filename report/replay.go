@@ -31,7 +31,7 @@ func New(options Options) (*Builder, error) { return replay.New(options) }
 func OfReplay(s *Summary) *Document {
 	d := &Document{
 		Title: filepath.Base(s.Log), Subtitle: scoredAgainst(s), Simulated: s.Simulated,
-		Facts:   []Fact{{"log", s.Log}, {"deployment", s.Described}, {"projector", s.Projector}, {"steps", stepCounts(s)}},
+		Facts:   []Fact{{"log", s.Log}, {"deployment", s.Described}, {"projector", s.Projector}, {unitOf(s) + "s", stepCounts(s)}},
 		Notes:   slices.Clone(s.Notes),
 		Next:    actions(s.Findings),
 		Figures: headlines(s),
@@ -40,6 +40,9 @@ func OfReplay(s *Summary) *Document {
 	d.Verdict, d.Tone = replayVerdict(s)
 	if s.Diagnose != "" {
 		d.Next = lo.Union([]Action{action(s.Diagnose)}, d.Next)
+	}
+	if s.Windows > 0 && s.Projector == "" {
+		d.Next = append(d.Next, Action{Text: "The log does not name its GPU. Give --device, and the steps' speed is judged too."})
 	}
 	for _, failure := range s.Failures {
 		d.Notes = append(d.Notes, failure.String())
@@ -50,9 +53,9 @@ func OfReplay(s *Summary) *Document {
 	}
 	d.Sections = []Section{
 		{Plots: s.Plots.Course},
-		findingsSection(s.Findings, s.Log),
+		findingsSection(s.Findings, s.Log, unitOf(s)),
 		latencySection(s), {Facts: servingFacts(s)}, slowest,
-		phaseSection(s), engineSection(s),
+		phaseSection(s), stretchSection(s), engineSection(s),
 		{Plots: s.Plots.Errors},
 		sizeSection(s), workSection(s), termSection(s), worstSection(s), summarySection(s),
 	}
@@ -65,8 +68,18 @@ func scoredAgainst(s *Summary) string {
 	return strings.Join(lo.Compact([]string{s.Described, s.Projector}), "; projector: ")
 }
 
+func unitOf(s *Summary) string {
+	if s.Windows > 0 {
+		return "window"
+	}
+	return "step"
+}
+
 // stepCounts says how the log was read, and what was left out of the figures.
 func stepCounts(s *Summary) string {
+	if s.Windows > 0 {
+		return fmt.Sprintf("%s, and %s idle, %s skipped; format %s", human.Count(s.Windows), human.Count(s.Idle), human.Count(s.Skipped), s.Format)
+	}
 	return fmt.Sprintf("%s scored, %s idle, %s skipped, %s failed; format %s, clock %s, detail %s",
 		human.Count(s.Steps), human.Count(s.Idle), human.Count(s.Skipped), human.Count(s.Failed), s.Format, s.Clock, s.Detail)
 }
@@ -75,6 +88,9 @@ func stepCounts(s *Summary) string {
 func replayVerdict(s *Summary) (string, Tone) {
 	text := fmt.Sprintf("The steps took %s against a projection of %s, and a step's projection is off by %s on average.",
 		human.Seconds(s.ActualS), human.Seconds(s.ProjectedS), human.Percent(s.MAPEPct))
+	if s.Windows > 0 {
+		text = windowsVerdict(s)
+	}
 	main := lo.FirstOrEmpty(byUrgency(s.Findings))
 	switch {
 	case main.Kind == "impossible":
@@ -87,6 +103,25 @@ func replayVerdict(s *Summary) (string, Tone) {
 		return "No finding calls for action. " + text, Good
 	}
 	return text, ""
+}
+
+func windowsVerdict(s *Summary) string {
+	itl, running := s.Serving.TokenGapMS, human.Number(s.Serving.BatchSize.Mean)
+	if !itl.Known {
+		return "The server was nearly idle."
+	}
+	text := fmt.Sprintf("Mean ITL was %s%s, with %s requests running.", human.Millis(itl.Value.Mean), within(human.Millis, itl.Value.MeanWithin), running)
+	if s.Efficiency > 0 {
+		text += fmt.Sprintf(" The model's efficiency is %s%s.", human.Ratio(s.Efficiency), within(human.Ratio, s.EfficiencyWithin))
+	}
+	return text
+}
+
+func within(unit Unit, ends *[2]float64) string {
+	if ends == nil || span(unit, *ends) == "" {
+		return ""
+	}
+	return " (" + span(unit, *ends) + ")"
 }
 
 // byUrgency puts the findings that make the others doubtful or explain them first, then
@@ -117,12 +152,14 @@ func place(p model.Position, log string) string {
 	return p.String()
 }
 
-func findingsSection(findings []replay.Finding, log string) Section {
+func findingsSection(findings []replay.Finding, log, unit string) Section {
 	s := Section{Title: "Findings, by the time they account for", Most: 5, Empty: "No findings."}
 	for _, f := range findings {
-		places := lo.Map(f.Lines, func(p model.Position, _ int) string { return place(p, log) })
+		places := lo.Map(f.At, func(m replay.Moment, _ int) string {
+			return strings.TrimSuffix(fmt.Sprintf("%s %s at %s, %s", unit, human.Count(m.Step), human.Seconds(m.AtS), place(m.Position, log)), ", ")
+		})
 		s.Items = append(s.Items, Item{
-			Label: f.Kind, Aside: human.Seconds(f.Seconds), Text: f.Message, Details: f.Evidence, Places: lo.Compact(places), Action: action(f.Advice),
+			Label: f.Kind, Aside: human.Seconds(f.Seconds), Text: f.Message, Details: f.Evidence, Places: places, Action: action(f.Advice),
 		})
 	}
 	return s
@@ -131,6 +168,7 @@ func findingsSection(findings []replay.Finding, log string) Section {
 func headlines(s *Summary) []Figure {
 	v := s.Serving
 	return []Figure{
+		{"Mean ITL", human.Millis(mean(v.TokenGapMS)), strings.Trim(within(human.Millis, v.TokenGapMS.Value.MeanWithin), " ()")},
 		{"p99 ITL", human.Millis(p99(v.TokenGapMS)), "p50 " + human.Millis(p50(v.TokenGapMS))},
 		{"p99 TTFT", human.Millis(p99(v.TTFTMS)), "p50 " + human.Millis(p50(v.TTFTMS))},
 		{"Decode tokens/s", human.Number(v.DecodeTokensPerS), "prefill " + human.Number(v.PrefillTokensPerS)},
@@ -148,6 +186,7 @@ func servingFacts(s *Summary) (facts []Fact) {
 		}
 	}
 	v, w, drafts := s.Serving, s.Work[replay.AllPhases], s.Serving.Speculation.Value
+	add(loadPhrase(s) != "", "load", "%s", loadPhrase(s))
 	add(true, "throughput", "%s prefill and %s decode tokens a second", human.Number(v.PrefillTokensPerS), human.Number(v.DecodeTokensPerS))
 	add(true, "batch", "%s", countPhrase(v.BatchSize, "requests a step"))
 	add(v.Speculation.Known, "speculation", "%s of draft tokens accepted: %s tokens a decode, %s accepted tokens a second",
@@ -155,11 +194,28 @@ func servingFacts(s *Summary) (facts []Fact) {
 	add(v.TokenBudget.Known, "budget", "%s of steps hold the full %s tokens%s", human.Percent(v.AtBudgetPct.Value), human.Count(v.TokenBudget.Value),
 		ifKnown(v.CapacityPerS, ", and run at %s tokens a second"))
 	add(v.Queue.Known, "queue", "%s", countPhrase(v.Queue.Value, "requests waiting"))
+	add(v.KVUsagePct.Known, "KV cache", "%s in use on average", human.Percent(v.KVUsagePct.Value))
 	add(w.Operators.Known, "operators", "%s", shares(operatorTerms(w.Operators.Value), w.Operators.Value.Total()))
 	add(s.Terms != nil, "terms", "%s", shares(ownTerms(s), s.ProjectedS))
 	add(w.TFLOPS.Known, "achieved", "%s TFLOP/s%s and %s GB/s%s a device", human.Number(w.TFLOPS.Value), ifKnown(w.ComputePct, " (%s%% of peak)"),
 		human.Number(w.BandwidthGBs.Value), ifKnown(w.BandwidthPct, " (%s%% of peak)"))
 	return facts
+}
+
+func loadPhrase(s *Summary) string {
+	l := s.Load
+	hits := ifKnown(l.PrefixHitPct, "prefix hit rate %s%%")
+	if !s.Deployment.EnablePrefixCaching.Or(true) {
+		hits = "prefix caching is off"
+	}
+	parts := []string{ifKnown(l.PromptTokens, "%s tokens in") + ifKnown(l.OutputTokens, ", %s out")}
+	if l.RequestsPerS.Known {
+		parts = []string{human.Number(l.RequestsPerS.Value) + " requests a second", parts[0]}
+	}
+	if l.Estimated && parts[0] != "" {
+		parts[len(parts)-1] += " (all from the KV usage)"
+	}
+	return strings.Join(lo.Compact(append(parts, hits)), "; ")
 }
 
 func ifKnown(v model.Optional[float64], format string) string {
@@ -199,6 +255,11 @@ func shares(terms []term, total float64) string {
 // latencyNote says what made the slowest hundredth of the ITLs and of the TTFTs, and what the latencies include.
 func latencyNote(s *Summary) (note string) {
 	const leastPct = 5
+	if s.Windows > 0 && !s.Serving.TTFTMS.Known {
+		return "ITL is the running requests over their tokens a second. This log shows no percentile and no TTFT."
+	} else if s.Windows > 0 {
+		return "Percentiles are known only to within the buckets of the server's histograms."
+	}
 	words := map[string]string{
 		"decode": "slow decode steps", "others_prefill": "other requests' prefills", "preemption": "preemptions",
 		"queueing": "queueing", "prefill": "their own prefill",

@@ -232,7 +232,7 @@ func TestOneSlowEngineOfTwelve(t *testing.T) {
 }
 
 func TestRunsOfOneDeploymentAreAFleet(t *testing.T) {
-	var runs []replay.Run
+	var runs []*replay.Summary
 	for i, factor := range []float64{1, 1.09, 1.01, 1.5} {
 		results, run := steady(500), testRun()
 		slow(results, factor, func(int, model.Totals) bool { return true })

@@ -21,32 +21,32 @@ func OfOverview(o *replay.Overview) *Document {
 	d := &Document{
 		Title: human.Plural(len(runs), "run") + " side by side", Subtitle: runs.subtitle(),
 		Facts: []Fact{{"runs", runs.subtitle()}}, Verdict: runs.verdict(findings), Notes: runs.notes(), Next: actions(findings),
-		Simulated: slices.ContainsFunc(runs, func(r replay.Run) bool { return r.Simulated }),
+		Simulated: slices.ContainsFunc(runs, func(r *Summary) bool { return r.Simulated }),
 		Data:      o, DataFile: summaryFile,
 	}
-	name := Text("", "run", func(r replay.Run) string { return r.Name }).Caveat(simulatedCaveat).
-		Link(func(r replay.Run) string { return PartLink(slices.Index(runs, r)) })
-	kinds := Text("", "findings", func(r replay.Run) string {
+	name := Text("", "run", func(r *Summary) string { return r.Name }).Caveat(simulatedCaveat).
+		Link(func(r *Summary) string { return PartLink(slices.Index(runs, r)) })
+	kinds := Text("", "findings", func(r *Summary) string {
 		return strings.Join(lo.Uniq(lo.Map(r.Findings, func(f replay.Finding, _ int) string { return f.Kind })), " ")
 	})
 	d.Sections = []Section{
-		{Title: "Serving", Note: runs.servingKey(), Table: tableOf(runs, name, servingColumns(func(r replay.Run) *replay.Serving { return &r.Serving }))},
-		{Title: "Accuracy", Table: tableOf(runs, name, figureColumns(OnPage, func(r replay.Run) *replay.Figures { return &r.Figures }), []Column[replay.Run]{kinds})},
-		findingsSection(findings, ""),
+		{Title: "Serving", Note: runs.servingKey(), Table: tableOf(runs, name, servingColumns(func(r *Summary) *replay.Serving { return &r.Serving }))},
+		{Title: "Accuracy", Table: tableOf(runs, name, figureColumns(OnPage, func(r *Summary) *replay.Figures { return &r.Figures }), []Column[*Summary]{kinds})},
+		findingsSection(findings, "", unitOf(runs[0])),
 		{Plots: runs.plots(d.Simulated)},
-		summarySection(lo.Map(runs, func(r replay.Run, _ int) *Summary { return r.Summary })...),
+		summarySection(runs...),
 	}
 	for _, r := range runs {
-		part := OfReplay(r.Summary)
+		part := OfReplay(r)
 		part.Title = r.Name
 		d.Parts = append(d.Parts, part)
 	}
 	return d
 }
 
-type overview []replay.Run
+type overview []*Summary
 
-func simulatedCaveat(r replay.Run) string {
+func simulatedCaveat(r *Summary) string {
 	if r.Simulated {
 		return "Simulated, not measured."
 	}
@@ -54,22 +54,22 @@ func simulatedCaveat(r replay.Run) string {
 }
 
 func (o overview) subtitle() string {
-	shared := func(otherwise string, says func(replay.Run, int) string) string {
+	shared := func(otherwise string, says func(*Summary, int) string) string {
 		all := lo.Uniq(lo.Map(o, says))
 		if len(all) == 1 && all[0] != "" {
 			return all[0]
 		}
 		return otherwise
 	}
-	return shared("Several deployments", func(r replay.Run, _ int) string { return scoredAgainst(r.Summary) }) + "; " +
-		shared("several clocks or levels of detail", func(r replay.Run, _ int) string { return fmt.Sprintf("clock %s, detail %s", r.Clock, r.Detail) })
+	return shared("Several deployments", func(r *Summary, _ int) string { return scoredAgainst(r) }) + "; " +
+		shared("several clocks or levels of detail", func(r *Summary, _ int) string { return fmt.Sprintf("clock %s, detail %s", r.Clock, r.Detail) })
 }
 
 // notes returns the runs' notes, each once, with the runs that it is about.
 func (o overview) notes() []string {
-	notes := lo.Uniq(lo.FlatMap(o, func(r replay.Run, _ int) []string { return r.Notes }))
+	notes := lo.Uniq(lo.FlatMap(o, func(r *Summary, _ int) []string { return r.Notes }))
 	return lo.Map(notes, func(note string, _ int) string {
-		about := lo.FilterMap(o, func(r replay.Run, _ int) (string, bool) { return r.Name, slices.Contains(r.Notes, note) })
+		about := lo.FilterMap(o, func(r *Summary, _ int) (string, bool) { return r.Name, slices.Contains(r.Notes, note) })
 		if len(about) == len(o) {
 			return note + " (every run)"
 		}
@@ -79,7 +79,7 @@ func (o overview) notes() []string {
 
 func (o overview) servingKey() string {
 	key := "Batch is the mean of requests a step, rates are tokens a second of step time, and capacity is that of the steps at the budget."
-	if slices.ContainsFunc(o, func(r replay.Run) bool { return r.Serving.TTFTMS.Known && !r.Serving.QueueingMS.Known }) {
+	if slices.ContainsFunc(o, func(r *Summary) bool { return r.Serving.TTFTMS.Known && !r.Serving.QueueingMS.Known }) {
 		key += " TTFT leaves out queueing where the log does not show it."
 	}
 	return key
@@ -97,14 +97,16 @@ func (o overview) findings() (all []replay.Finding) {
 	return all
 }
 
-func tailITL(r replay.Run) float64 { return p99(r.Serving.TokenGapMS) }
+func tailITL(r *Summary) float64 { return p99(r.Serving.TokenGapMS) }
 
-func capacity(r replay.Run) float64 { return r.Serving.CapacityPerS.Or(math.NaN()) }
+func meanITL(r *Summary) float64 { return mean(r.Serving.TokenGapMS) }
+
+func capacity(r *Summary) float64 { return r.Serving.CapacityPerS.Or(math.NaN()) }
 
 // extremes returns the runs with the lowest and the highest figure, if they differ.
-func (o overview) extremes(figure func(replay.Run) float64) (low, high replay.Run, differ bool) {
-	runs := lo.Reject(o, func(r replay.Run, _ int) bool { return math.IsNaN(figure(r)) })
-	slices.SortStableFunc(runs, func(a, b replay.Run) int { return cmp.Compare(figure(a), figure(b)) })
+func (o overview) extremes(figure func(*Summary) float64) (low, high *Summary, differ bool) {
+	runs := lo.Reject(o, func(r *Summary, _ int) bool { return math.IsNaN(figure(r)) })
+	slices.SortStableFunc(runs, func(a, b *Summary) int { return cmp.Compare(figure(a), figure(b)) })
 	low, high = lo.FirstOrEmpty(runs), lo.LastOrEmpty(runs)
 	return low, high, len(runs) > 1 && figure(low) < figure(high)
 }
@@ -117,6 +119,11 @@ func (o overview) verdict(findings []replay.Finding) string {
 		sentences = append(sentences, fmt.Sprintf("Lowest p99 ITL: %s, with %s against %s for %s.",
 			best.Name, human.Millis(tailITL(best)), human.Millis(tailITL(worst)), worst.Name))
 	}
+	best, worst, meansDiffer := o.extremes(meanITL)
+	if meansDiffer && !differ && best.Windows > 0 {
+		sentences = append(sentences, fmt.Sprintf("Lowest mean ITL: %s, with %s against %s for %s.",
+			best.Name, human.Millis(meanITL(best)), human.Millis(meanITL(worst)), worst.Name))
+	}
 	worst, best, differ = o.extremes(capacity)
 	if differ {
 		sentences = append(sentences, fmt.Sprintf("Highest capacity: %s, with %s tokens a second against %s for %s.",
@@ -126,7 +133,7 @@ func (o overview) verdict(findings []replay.Finding) string {
 }
 
 func (o overview) plots(simulated bool) (plots []chart.Plot) {
-	rank := func(plot chart.Plot, c chart.Ranking, figure func(replay.Run) float64) {
+	rank := func(plot chart.Plot, c chart.Ranking, figure func(*Summary) float64) {
 		for _, r := range o {
 			if figure(r) > 0 {
 				c.Bars = append(c.Bars, chart.Rank{Name: r.Name, Value: figure(r)})

@@ -47,6 +47,7 @@ func servingColumns[R any](of func(R) *replay.Serving) []Column[R] {
 		Number("prefill_tokens_per_s", "prefill/s", human.Number, func(v row) float64 { return v.PrefillTokensPerS }),
 		Number("decode_tokens_per_s", "decode/s", human.Number, func(v row) float64 { return v.DecodeTokensPerS }),
 		Number("mean_batch_size", "batch", human.Number, func(v row) float64 { return v.BatchSize.Mean }),
+		Number("", "mean ITL", human.Millis, func(v row) maybe { return maybe{Value: mean(v.TokenGapMS), Known: math.IsNaN(p50(v.TokenGapMS))} }),
 		Number("token_gap_p50_ms", "p50 ITL", human.Millis, func(v row) float64 { return p50(v.TokenGapMS) }),
 		Number("token_gap_p90_ms", "", nil, func(v row) float64 { return p90(v.TokenGapMS) }),
 		Number("token_gap_p99_ms", "p99 ITL", human.Millis, func(v row) float64 { return p99(v.TokenGapMS) }),
@@ -71,6 +72,9 @@ func phaseNames[T any](byPhase map[string]T) []string {
 func itself(name string) string { return name }
 
 func phaseSection(s *Summary) Section {
+	if s.Windows > 0 {
+		return Section{}
+	}
 	figures := figureColumns(Everywhere, func(phase string) *replay.Figures { return new(lo.ValueOr(s.Phases, phase, s.Figures)) })
 	return Section{Title: "Accuracy", Table: tableOf(phaseNames(s.Phases), Text("", "phase", itself), figures)}
 }
@@ -82,6 +86,18 @@ func engineSection(s *Summary) Section {
 	return Section{Title: "By engine", Most: 8, Table: tableOf(append(named, others...),
 		Number("", "engine", human.Whole, func(e row) int { return e.Engine }),
 		figureColumns(OnPage, func(e row) *replay.Figures { return e.Figures }), servingColumns(func(e row) *replay.Serving { return &e.Serving }))}
+}
+
+func stretchSection(s *Summary) Section {
+	type row = replay.Stretch
+	return Section{Table: NewTable(s.Stretches,
+		Number("", "from", human.Seconds, func(r row) float64 { return r.StartS }),
+		Number("", "running", human.Number, func(r row) float64 { return r.Running }),
+		Number("", "waiting", human.Number, func(r row) maybe { return r.Waiting }),
+		Number("", "mean ITL", human.Millis, func(r row) maybe { return r.ITLMS }),
+		Number("", "efficiency", human.Ratio, func(r row) maybe { return r.Efficiency }),
+		Text("", "95% interval", func(r row) string { return strings.Trim(within(human.Ratio, r.EfficiencyWithin), " ()") }),
+	)}
 }
 
 func sizeSection(s *Summary) Section {
@@ -135,10 +151,12 @@ func latencySection(s *Summary) Section {
 	known := slices.DeleteFunc([]string{"TTFT", "queueing", "ITL", "TPOT", "E2EL"}, func(name string) bool { return !ms[name].Known })
 	return Section{Note: latencyNote(s), Table: NewTable(known,
 		Text("", "latency", itself),
-		Number("", "mean", human.Millis, func(name string) float64 { return mean(ms[name]) }),
+		Number("", "mean", human.Millis, func(name string) float64 { return mean(ms[name]) }).
+			Range(func(name string) *[2]float64 { return ms[name].Value.MeanWithin }),
 		Number("", "p50", human.Millis, func(name string) float64 { return p50(ms[name]) }),
 		Number("", "p90", human.Millis, func(name string) float64 { return p90(ms[name]) }),
 		Number("", "p99", human.Millis, func(name string) float64 { return p99(ms[name]) }),
+		Text("", "p99 within", func(name string) string { return strings.Trim(within(human.Millis, ms[name].Value.P99Within), " ()") }),
 		Number("", "longest", human.Millis, func(name string) float64 { return ms[name].Value.Max }),
 	)}
 }
@@ -231,6 +249,7 @@ func summarySection(runs ...*Summary) Section {
 			Number("mean_ttft_ms", "", nil, func(v replay.Serving) float64 { return mean(v.TTFTMS) }),
 			Number("p99_ttft_ms", "", nil, func(v replay.Serving) float64 { return p99(v.TTFTMS) }),
 			Number("mean_e2el_ms", "", nil, func(v replay.Serving) float64 { return mean(v.E2ELMS) }),
-			Number("p99_e2el_ms", "", nil, func(v replay.Serving) float64 { return p99(v.E2ELMS) })),
+			Number("p99_e2el_ms", "", nil, func(v replay.Serving) float64 { return p99(v.E2ELMS) }),
+			Number("token_gap_mean_ms", "", nil, func(v replay.Serving) float64 { return mean(v.TokenGapMS) })),
 	)}
 }

@@ -71,7 +71,7 @@ func (c *replayCmd) Run(ctx context.Context, env *cli.Env) error {
 		}
 		defer j.folder.Discard()
 	}
-	var done []replay.Run
+	var done []*replay.Summary
 	err = j.traced(func() (err error) {
 		done, err = j.replayAll(ctx, runs)
 		return err

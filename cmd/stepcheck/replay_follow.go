@@ -19,7 +19,7 @@ import (
 )
 
 // follow replays a growing log, or every log in a folder, until ctx ends.
-func (j *replayJob) follow(ctx context.Context, run suite.Run) ([]replay.Run, error) {
+func (j *replayJob) follow(ctx context.Context, run suite.Run) ([]*replay.Summary, error) {
 	j.monitor = &monitor{}
 	if j.Prometheus != "" {
 		server, err := j.monitor.Serve(j.Prometheus)
@@ -35,7 +35,7 @@ func (j *replayJob) follow(ctx context.Context, run suite.Run) ([]replay.Run, er
 		return j.followFolder(ctx, run)
 	}
 	summary, err := j.replay(ctx, run, "")
-	return []replay.Run{{Summary: summary}}, err
+	return []*replay.Summary{summary}, err
 }
 
 const (
@@ -54,7 +54,7 @@ type followedLog struct {
 
 // followFolder follows each log from when it appears until its last file is deleted. One that
 // cannot be replayed is a warning, so long as another can.
-func (j *replayJob) followFolder(ctx context.Context, run suite.Run) ([]replay.Run, error) {
+func (j *replayJob) followFolder(ctx context.Context, run suite.Run) ([]*replay.Summary, error) {
 	logs := map[string]*followedLog{}
 	var scanErr error
 	for last := false; !last; {
@@ -126,13 +126,13 @@ func harmless(err error) bool {
 }
 
 // endFollowing returns the summaries, in the order of their names.
-func endFollowing(logs map[string]*followedLog) (runs []replay.Run) {
+func endFollowing(logs map[string]*followedLog) (runs []*replay.Summary) {
 	for _, name := range slices.Sorted(maps.Keys(logs)) {
 		l := logs[name]
 		l.stop()
 		<-l.done
 		if l.err == nil {
-			runs = append(runs, replay.Run{Name: name, Summary: l.summary})
+			l.summary.Name, runs = name, append(runs, l.summary)
 		}
 	}
 	return runs

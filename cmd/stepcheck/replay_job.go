@@ -87,27 +87,27 @@ func (j *replayJob) traced(work func() error) error {
 }
 
 // replayAll returns each run's summary under the name of its subfolder. A run that is alone has none.
-func (j *replayJob) replayAll(ctx context.Context, runs []suite.Run) (done []replay.Run, err error) {
+func (j *replayJob) replayAll(ctx context.Context, runs []suite.Run) (done []*replay.Summary, err error) {
 	if j.Follow {
 		return j.follow(ctx, runs[0])
 	}
 	if len(runs) == 1 {
 		summary, err := j.replay(ctx, runs[0], "")
-		return []replay.Run{{Summary: summary}}, err
+		return []*replay.Summary{summary}, err
 	}
 	for i, name := range folderNames(runs) {
 		summary, err := j.replay(ctx, runs[i], name)
 		if err != nil {
 			return nil, fmt.Errorf("run %s: %w", name, err)
 		}
-		done = append(done, replay.Run{Name: name, Summary: summary})
+		summary.Name, done = name, append(done, summary)
 	}
 	return done, nil
 }
 
 // deliver puts the files in place, and prints the summary or the overview.
-func (j *replayJob) deliver(done []replay.Run) (err error) {
-	d := report.OfReplay(done[0].Summary)
+func (j *replayJob) deliver(done []*replay.Summary) (err error) {
+	d := report.OfReplay(done[0])
 	if done[0].Name != "" {
 		d = report.OfOverview(replay.NewOverview(done))
 		err = j.write(d, "")
@@ -118,7 +118,7 @@ func (j *replayJob) deliver(done []replay.Run) (err error) {
 	if err == nil {
 		err = printWithFolder(j.env, d, j.JSON, j.Out)
 	}
-	failed := lo.SumBy(done, func(r replay.Run) int { return r.Failed })
+	failed := lo.SumBy(done, func(r *replay.Summary) int { return r.Failed })
 	if err == nil && failed > 0 {
 		err = fmt.Errorf("%d of the projections failed; their steps are left out of the figures", failed)
 	}
@@ -147,6 +147,7 @@ func (j *replayJob) replay(ctx context.Context, run suite.Run, subfolder string)
 			return nil, err
 		}
 	}
+	run.ModelOptional = true
 	open := run.Open
 	if j.Follow {
 		open = run.Follow // which returns only once the log has steps
@@ -157,6 +158,7 @@ func (j *replayJob) replay(ctx context.Context, run suite.Run, subfolder string)
 	}
 	options.Run, options.Deployment, options.Projector = r.Log.Run(), r.Projector.Deployment, r.Projector.Name
 	options.Run.Spec, options.Scattered = r.Spec, r.Log.Scattered()
+	options.Unscored = r.Projector.Projector == nil
 	builder, err := replay.New(options)
 	if err == nil {
 		err = j.feed(ctx, run.Name, r, builder)

@@ -112,7 +112,7 @@ func (*monitor) Describe(chan<- *prometheus.Desc) {}
 func (m *monitor) Collect(out chan<- prometheus.Metric) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	var runs []replay.Run
+	var runs []*replay.Summary
 	onlyEngine := map[string]int{}
 	for _, l := range m.logs {
 		l.mu.Lock()
@@ -122,7 +122,7 @@ func (m *monitor) Collect(out chan<- prometheus.Metric) {
 		}
 		summary := l.builder.Window()
 		if summary != nil {
-			runs = append(runs, replay.Run{Name: l.name, Summary: summary})
+			summary.Name, runs = l.name, append(runs, summary)
 		}
 		l.mu.Unlock()
 	}

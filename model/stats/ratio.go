@@ -39,9 +39,9 @@ func (r *Ratio) Add(above, below float64) {
 // Count returns how many terms were added.
 func (r *Ratio) Count() int { return r.count }
 
-// Estimate returns the ratio, and the ends of its 95% interval. They are NaN if a sum is zero, and
+// Level returns the ratio, and the ends of its 95% interval. They are NaN if a sum is zero, and
 // the ends also if the terms are too few.
-func (r *Ratio) Estimate() (value, low, high float64) {
+func (r *Ratio) Level() Level {
 	const leastBlocks = 4
 	var above, below, squares float64
 	blocks := r.blocks[:(r.count-1)>>r.merges+1]
@@ -49,11 +49,11 @@ func (r *Ratio) Estimate() (value, low, high float64) {
 		above, below = above+b.above, below+b.below
 	}
 	if above == 0 || below == 0 {
-		return math.NaN(), math.NaN(), math.NaN()
+		return Level{math.NaN(), math.NaN(), math.NaN()}
 	}
-	value = above / below
+	value := above / below
 	if len(blocks) < leastBlocks {
-		return value, math.NaN(), math.NaN()
+		return Level{value, math.NaN(), math.NaN()}
 	}
 	for _, b := range blocks {
 		away := b.above/above - b.below/below
@@ -61,11 +61,5 @@ func (r *Ratio) Estimate() (value, low, high float64) {
 	}
 	n := float64(len(blocks))
 	factor := math.Exp(distuv.StudentsT{Sigma: 1, Nu: n - 1}.Quantile(0.975) * math.Sqrt(squares*n/(n-1)))
-	return value, value / factor, value * factor
-}
-
-// Level returns the estimate of a ratio of projected to actual times.
-func (r *Ratio) Level() (l Level) {
-	l.Efficiency, l.Low, l.High = r.Estimate()
-	return l
+	return Level{value, value / factor, value * factor}
 }

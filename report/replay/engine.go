@@ -29,24 +29,21 @@ type engine struct {
 
 	Drafts, DraftTokens, AcceptedTokens int // of the speculative decodes whose outcome is known
 
+	Traffic *model.Traffic // nil unless the log has windows
+	stretch stretch
+
 	earlier, last step // the two latest steps
 }
 
 func (e *engine) add(s *entry, maxRequests int) {
 	totals := &s.Service.Totals
-	e.Seconds.Add(s.Actual)
+	e.addLoad(s, maxRequests)
 	e.PrefillTokens += totals.PrefillTokens
 	e.DecodeTokens += totals.DecodeTokens
 	e.Decodes += totals.Decodes
-	e.Preemptions += s.Preemptions
 	e.Drafts += s.Service.Drafts
 	e.DraftTokens += s.Service.DraftTokens
 	e.AcceptedTokens += s.Service.AcceptedTokens
-	e.Requests.Add(float64(s.Requests), 1)
-	if s.Queue.Known {
-		e.Queue.Add(float64(s.Queue.Value), 1)
-	}
-	e.Timeline.period(&s.step).add(s, maxRequests)
 	if s.Projected > 0 {
 		e.Sizes[s.Phase][stats.Octave(s.Size())].add(&s.step)
 		e.Speed.add(s)
@@ -55,20 +52,37 @@ func (e *engine) add(s *entry, maxRequests int) {
 	e.earlier, e.last = e.last, s.step
 }
 
+// addLoad counts what steps and windows both tell.
+func (e *engine) addLoad(s *entry, maxRequests int) {
+	e.Seconds.Add(s.Actual)
+	e.Preemptions += s.Preemptions
+	e.Requests.Add(float64(s.Requests), 1)
+	if s.Queue.Known {
+		e.Queue.Add(float64(s.Queue.Value), 1)
+	}
+	e.Timeline.period(&s.step).add(s, maxRequests)
+}
+
 func (w *period) add(s *entry, maxRequests int) {
 	w.Steps++
 	w.Seconds += s.Actual
 	w.Requests += s.Requests
-	w.Last, w.End = s.Source, s.Service.End
-	w.Peak.merge(peak{Tokens: s.Tokens, Steps: 1, Seconds: s.Actual, prefillTokens: s.Service.Totals.PrefillTokens})
-	w.addPressure(s, maxRequests)
-	for _, itl := range s.Service.ITLs {
-		w.ITLs += itl.Count
-		w.ITLSeconds += itl.Seconds * float64(itl.Count)
-		w.LongestITL = max(w.LongestITL, itl.Seconds)
-	}
+	w.Last, w.End = s.moment(), s.Service.End
 	if s.Logged.Known {
 		w.Wall.Merge(wallSpan{Known: true, From: s.Logged.Value, To: s.Logged.Value + s.Actual})
+	}
+	w.addPressure(s, maxRequests)
+	if s.Window != nil {
+		w.addWindow(s)
+		return
+	}
+	w.Peak.merge(peak{Tokens: s.Tokens, Steps: 1, Seconds: s.Actual, prefillTokens: s.Service.Totals.PrefillTokens})
+	for _, itl := range s.Service.ITLs {
+		w.ITLs += float64(itl.Count)
+		w.ITLSeconds += itl.Seconds * float64(itl.Count)
+		if itl.Seconds > w.LongestITL {
+			w.LongestITL, w.LongestAt = itl.Seconds, s.Iteration
+		}
 	}
 	if s.Projected > 0 {
 		w.Scored.add(&s.step)
@@ -87,6 +101,10 @@ func (w *period) addPressure(s *entry, maxRequests int) {
 	}
 	if atLimit || s.Queue.Or(0) > 0 {
 		w.Queued += s.Actual
+	}
+	if s.KVUsage.Known {
+		w.KVSteps++
+		w.KVUsage += s.KVUsage.Value
 	}
 	if s.KVUsage.Or(0) >= kvFullShare {
 		w.KVFull += s.Actual
@@ -108,23 +126,27 @@ type timeline struct {
 
 // A period sums the steps that start in a stretch of time.
 type period struct {
-	At          float64 // the engine's step time before it
-	Start, End  float64 // on the run's clock
-	First, Last model.Position
-	Wall        wallSpan
-	Steps       int
-	Seconds     float64
-	Requests    int     // summed over the steps
-	QueueSteps  int     // steps whose queue is known
-	Queue       int     // summed over those
-	Queued      float64 // seconds with requests waiting, or with as many running as may
-	AtLimit     float64 // seconds with as many running as may
-	KVFull      float64 // seconds with the KV cache nearly full
-	ITLs        int
-	ITLSeconds  float64 // their sum
-	LongestITL  float64
-	Peak        peak
-	Scored      cell
+	At             float64 // the engine's step time before it
+	Start, End     float64 // on the run's clock
+	First, Last    Moment
+	Wall           wallSpan
+	Steps          int
+	Seconds        float64
+	Requests       int     // summed over the steps
+	QueueSteps     int     // steps whose queue is known
+	Queue          int     // summed over those
+	Queued         float64 // seconds with requests waiting, or with as many running as may
+	AtLimit        float64 // seconds with as many running as may
+	KVFull         float64 // seconds with the KV cache nearly full
+	ITLs           float64
+	ITLSeconds     float64 // their sum
+	LongestITL     float64
+	LongestAt      int     // the step that ended it
+	KVSteps        int     // steps whose KV usage is known
+	KVUsage        float64 // summed over those
+	Prompt, Cached float64 // tokens, of windows that tell the prefix hits
+	Peak           peak
+	Scored         cell
 }
 
 // period returns the period that s belongs in.
@@ -132,7 +154,7 @@ func (t *timeline) period(s *step) *period {
 	if s.At < t.end {
 		return &t.Periods[len(t.Periods)-1]
 	}
-	t.Periods = append(t.Periods, period{At: s.At, Start: s.Start, First: s.Source})
+	t.Periods = append(t.Periods, period{At: s.At, Start: s.Start, First: s.moment()})
 	t.width = max(t.width, firstWidth)
 	for s.At >= t.width*mostPeriods {
 		t.width *= 2
@@ -194,7 +216,13 @@ func (w *period) Merge(later period) {
 	w.KVFull += later.KVFull
 	w.ITLs += later.ITLs
 	w.ITLSeconds += later.ITLSeconds
-	w.LongestITL = max(w.LongestITL, later.LongestITL)
+	if later.LongestITL > w.LongestITL {
+		w.LongestITL, w.LongestAt = later.LongestITL, later.LongestAt
+	}
+	w.KVSteps += later.KVSteps
+	w.KVUsage += later.KVUsage
+	w.Prompt += later.Prompt
+	w.Cached += later.Cached
 	w.Peak.merge(later.Peak)
 	w.Scored.Merge(later.Scored)
 }

@@ -30,25 +30,38 @@ func (b *Builder) summary(t *tally, run model.Run, unselected int) *Summary {
 		Deployment: o.Run.Spec, Projector: o.Projector, Described: describe(o.Deployment, o.Run.Spec),
 		Idle: run.Idle, Skipped: run.Skipped, SkippedFor: run.SkippedFor, Unselected: unselected,
 		Failed: b.failed, Failures: b.failures, Unsampled: lo.Sum(t.Unsampled[:]), Terms: termsByPhase(t.Terms), WindowS: o.Window.Seconds(),
-		Latency: latency(t, b.tracker.Origin().Known),
-		Serving: serving(t.Engines, budget), Sizes: sizes(classes), Work: work(t, o.Deployment), Notes: []string{},
+		Latency: latency(t, b.origin.Known),
+		Sizes:   sizes(classes), Work: work(t, o.Deployment), Notes: []string{},
 	}
+	if t.Traffic != nil {
+		s.fillFromWindows(t)
+	} else {
+		s.fillFromSteps(t, classes, budget)
+	}
+	if o.Unscored {
+		s.Unsampled = 0
+	}
+	s.noteLimits(o.Scattered)
+	s.note(t.Thinned, "The window is long, so they come from a sample that has all of its long steps.")
+	s.Findings = findAll(inquiry{t, o, s, budget})
+	s.pointToDiagnose(o.Diagnose)
+	s.fleet = t.members()
+	return s
+}
+
+func (s *Summary) fillFromSteps(t *tally, classes *sizeClasses, budget int) {
+	s.Serving, s.Load = serving(t.Engines, budget), t.Requests.load(s.Latency.WallClock)
 	s.Figures, s.Phases = accuracy(classes, t.Unsampled)
 	for i := 0; i < len(t.Engines) && len(t.Engines) > 1; i++ {
 		s.Engines = append(s.Engines, engineFigures(t.Engines[i], budget))
 	}
-	for _, worst := range t.Worst.First(worstSteps) {
+	for _, worst := range lo.UniqBy(t.Worst.First(worstSteps), func(s ranked[step]) int { return s.It.Iteration }) {
 		w := worst.It
 		s.Worst = append(s.Worst, WorstStep{
 			Iteration: w.Iteration, Position: w.Source, Engine: w.Engine, Phase: w.Phase.String(), Requests: w.Requests,
 			Tokens: w.Tokens, Context: w.Context, ProjectedS: w.Projected, ActualS: w.Actual, ErrorPct: 100 * w.Error(),
 		})
 	}
-	s.noteLimits(o.Scattered)
-	s.Findings = findAll(inquiry{t, o, s.Figures, budget})
-	s.pointToDiagnose(o.Diagnose)
-	s.fleet = t.members()
-	return s
 }
 
 // describe names a deployment. That of an external model may be any text, or none.
@@ -74,6 +87,8 @@ func (s *Summary) noteLimits(scattered bool) {
 	s.note(s.Unsampled > 0, "A sample: %s of %s are scored, spread over phases and sizes. "+
 		"The errors are estimates, in which each phase weighs as it does in the run. Serving figures use every step.",
 		human.Count(s.Steps), human.Plural(s.Steps+s.Failed+s.Unsampled, "step"))
+	s.note(s.Windows > 0 && !s.Serving.TokenGapMS.Known, "No window caught a request running, so the log does not show ITL or the speed of steps. "+
+		"The server's /metrics do: record them with stepload subscribe.")
 	s.note(s.Detail == model.DetailTotals, "The log has only each step's totals, which are spread evenly over its requests.")
 	s.note(s.Detail == model.DetailEstimated, "The log has no context lengths. They are estimated, so part of the error is the estimate's.")
 	s.note(scattered, "The steps are picked out by phase, so the serving figures are theirs and not the server's. Overload is not judged, and requests are not followed.")
@@ -103,32 +118,40 @@ func accuracy(classes *sizeClasses, unsampled [model.NumPhases]int) (whole Figur
 	return stats.Overall(&all, unsampled), phases
 }
 
-func serving(engines []*engine, budget int) Serving {
-	var s Serving
-	var requests, queue stats.Sketch
+// loadOf returns the figures that steps and windows both have.
+func loadOf(engines []*engine) (s Serving) {
+	var running, queue stats.Sketch
 	var sum period
-	var full int
+	for _, e := range engines {
+		running.Merge(&e.Requests)
+		queue.Merge(&e.Queue)
+		sum.Merge(e.Timeline.Whole())
+	}
+	s.BatchSize = counts(&running, sum.MeanRequests())
+	if queue.Weight() > 0 {
+		s.Queue = model.Some(counts(&queue, sum.MeanQueue()))
+	}
+	s.KVUsagePct = known(100 * sum.KVUsage / float64(sum.KVSteps))
+	return s
+}
+
+func serving(engines []*engine, budget int) Serving {
+	s := loadOf(engines)
+	var steps, full int
 	var capacity float64
 	for _, e := range engines {
 		s.PrefillTokensPerS += float64(e.PrefillTokens) / e.Seconds.Value()
 		s.DecodeTokensPerS += float64(e.DecodeTokens) / e.Seconds.Value()
-		requests.Merge(&e.Requests)
-		queue.Merge(&e.Queue)
 		whole := e.Timeline.Whole()
-		sum.Merge(whole)
-		full += whole.Full(budget).Steps
+		steps, full = steps+whole.Steps, full+whole.Full(budget).Steps
 		capacity += capacityOf(whole.Full(budget))
-	}
-	s.BatchSize = counts(&requests, sum.MeanRequests())
-	if queue.Weight() > 0 {
-		s.Queue = model.Some(counts(&queue, sum.MeanQueue()))
 	}
 	l := mergedLatency(engines)
 	s.TokenGapMS, s.QueueingMS = milliseconds(l.AllITL()), milliseconds(&l.Queued)
 	s.TTFTMS, s.TPOTMS, s.E2ELMS = milliseconds(&l.TTFT), milliseconds(&l.TPOT), milliseconds(&l.E2EL)
 	s.Speculation = speculation(engines)
 	if budget > 0 {
-		s.TokenBudget, s.AtBudgetPct = model.Some(budget), model.Some(100*float64(full)/float64(sum.Steps))
+		s.TokenBudget, s.AtBudgetPct = model.Some(budget), model.Some(100*float64(full)/float64(steps))
 	}
 	s.CapacityPerS = known(capacity)
 	return s

@@ -18,8 +18,8 @@ import (
 type inquiry struct {
 	*tally
 	options Options
-	whole   Figures
-	Budget  int // tokens a step; 0 if unknown
+	summary *Summary // less its findings
+	Budget  int      // tokens a step; 0 if unknown
 }
 
 const (
@@ -31,7 +31,9 @@ const (
 func findAll(r inquiry) []Finding {
 	findings := append(append([]Finding{}, ofSteps(r)...), ofLoad(r)...)
 	for i := range findings {
-		findings[i].Seconds = min(findings[i].Seconds, r.Seconds()) // a wrong deployment's limit may be many times the run
+		f := &findings[i]
+		f.Lines = lo.Map(f.At, func(m Moment, _ int) model.Position { return m.Position })
+		f.Seconds = min(f.Seconds, r.Seconds()) // a wrong deployment's limit may be many times the run
 	}
 	slices.SortStableFunc(findings, mostSeconds)
 	return findings
@@ -49,7 +51,7 @@ func (s *Summary) Has(kind string) bool {
 
 // pointToDiagnose makes a command, unless it is empty, the advice on the projector's errors.
 func (s *Summary) pointToDiagnose(command string) {
-	if command == "" || s.Has("impossible") || s.MAPEPct < GoodMAPE && !s.Has("shape") {
+	if command == "" || s.Has("impossible") || !(s.MAPEPct >= GoodMAPE) && !s.Has("shape") {
 		return
 	}
 	s.Diagnose = "Find out which of your model's terms is wrong, and by what factor.\n" + command
@@ -78,7 +80,7 @@ func ofSteps(r inquiry) []Finding {
 		ofFleet = slowEngines(r)
 	}
 	overTime := r.byEngine(func(e *engine) []Finding { return append(drift(r, e, sample), slowdown(r, e, slow[e.Number])...) })
-	return slices.Concat(badTimer, ofModel, ofFleet, stallFindings, extrapolation(r), overTime)
+	return slices.Concat(badTimer, ofModel, ofFleet, stallFindings, pauses(r), extrapolation(r), overTime)
 }
 
 // ofLoad finds requests that wait, however fast the steps are.
@@ -119,7 +121,7 @@ func (r inquiry) small(seconds float64) bool { return seconds < smallShare*r.Sec
 // try returns advice that ends, on a line of its own, with the command that tries the targets.
 func (r inquiry) try(advice string, targets ...string) string {
 	switch {
-	case r.Requests.Count == 0:
+	case r.Requests.Count == 0 && r.Traffic == nil:
 		return advice + " With a log that has request ids, as the recorder's has, whatif can try this first."
 	case r.options.WhatIf == "":
 		return advice
@@ -127,9 +129,9 @@ func (r inquiry) try(advice string, targets ...string) string {
 	return advice + "\n" + r.options.WhatIf + " --to " + strings.Join(targets, " --to ")
 }
 
-// linesOf returns the places of the first few steps.
-func linesOf(steps top[step]) []model.Position {
-	return lo.Map(steps.First(shownSteps), func(s ranked[step], _ int) model.Position { return s.It.Source })
+// momentsOf returns those of the first few steps.
+func momentsOf(steps top[step]) []Moment {
+	return lo.Map(steps.First(shownSteps), func(s ranked[step], _ int) Moment { return s.It.moment() })
 }
 
 // describeStep returns "Step 12 (mixed, 9 requests, 1,024 tokens)".
@@ -173,7 +175,7 @@ func timer(r inquiry) []Finding {
 				human.Count(cases), human.Seconds(excess), h.Ratios.Quantile(0.25), h.Ratios.Quantile(0.75)),
 			"What this explains is not reported again as stalls, drift, shape or impossible steps.",
 		},
-		Lines: linesOf(h.Worst),
+		At: momentsOf(h.Worst),
 		Advice: "Trust the overall efficiency and the decode steps. For true times of single steps, record with " +
 			"synchronous scheduling or a device timer, or try another --clock.",
 	}}
@@ -198,7 +200,7 @@ func impossible(r inquiry, shifted bool) []Finding {
 				}
 			}
 		}
-		if len(fast) < min(leastSteps, r.Scored) || float64(len(fast)) < material*float64(steps) || shifted && kind == withPrefill {
+		if len(fast) < max(min(leastSteps, r.Scored), 1) || float64(len(fast)) < material*float64(steps) || shifted && kind == withPrefill {
 			continue
 		}
 		slices.SortStableFunc(fast, func(a, b *step) int { return cmp.Compare(speedup(b), speedup(a)) })
@@ -207,7 +209,7 @@ func impossible(r inquiry, shifted bool) []Finding {
 			f.Seconds += scale * (s.Limit - s.Actual)
 		}
 		for _, s := range lo.Slice(fast, 0, 2) {
-			f.Lines = append(f.Lines, s.Source)
+			f.At = append(f.At, s.moment())
 		}
 		f.Evidence = append(f.Evidence, fmt.Sprintf("%s of the %s beat it, by %.1f times at the median and %.1f at most.",
 			percent(float64(len(fast))/float64(steps)), kind, speedup(fast[len(fast)/2]), speedup(fast[0])))
@@ -230,7 +232,7 @@ func extrapolation(r inquiry) []Finding {
 	if e.Steps() == 0 || r.small(e.Figures().ActualS) {
 		return nil
 	}
-	outside, all := e.Figures(), r.whole
+	outside, all := e.Figures(), r.summary.Figures
 	evidence := []string{fmt.Sprintf("They have %s requests, %s tokens and %s tokens of context.", e.Requests, e.Tokens, e.Context)}
 	inside := float64(all.Steps - outside.Steps)
 	if inside > 0 {
@@ -243,7 +245,7 @@ func extrapolation(r inquiry) []Finding {
 		Message: fmt.Sprintf("The calibration does not cover %s, with %s of the time; their projections are extrapolations.",
 			human.Plural(outside.Steps, "step"), human.Percent(100*outside.ActualS/all.ActualS)),
 		Evidence: evidence,
-		Lines:    linesOf(e.Longest),
+		At:       momentsOf(e.Longest),
 		Advice:   "Calibrate again with a log that holds such steps; this one will do.",
 	}}
 }

@@ -249,7 +249,7 @@ func driftFinding(r inquiry, e *engine, kind stepKind, c course, evidence []stri
 		Message: fmt.Sprintf("At the same batch size, %s got %s %s between %s and %s into the run.",
 			kind, percent(math.Abs(c.change(from, to))), way, start(began), start(ended+1)),
 		Evidence: evidence,
-		Lines:    []model.Position{c.blocks[ended].steps[0].Source, c.blocks[began].steps[0].Source},
+		At:       []Moment{c.blocks[ended].steps[0].moment(), c.blocks[began].steps[0].moment()},
 		Advice: "To see whether heat or power throttled the GPUs, record their telemetry and pass it with --telemetry. " +
 			"Calibrate on a steady stretch only.",
 	}

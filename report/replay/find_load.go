@@ -37,30 +37,65 @@ func saturated(r inquiry, e *engine, kvFull bool) []Finding {
 	return []Finding{{
 		Kind:    "saturated",
 		Seconds: full.Seconds,
-		Message: fmt.Sprintf("The server was overloaded: it %s for %s of the run, with %s requests a step.",
-			cause, percent(full.Seconds/whole.Seconds), human.Number(full.MeanRequests())),
-		Evidence: saturationEvidence(whole, full, longest, len(found)),
-		Lines:    []model.Position{longest.First, longest.Last},
+		Message: fmt.Sprintf("The server was overloaded: it %s for %s of the run, with %s requests a step.%s",
+			cause, percent(full.Seconds/whole.Seconds), human.Number(full.MeanRequests()), r.cachingOff()),
+		Evidence: r.saturationEvidence(whole, full, longest, len(found)),
+		At:       []Moment{longest.First, longest.Last},
 		Advice:   advice,
 	}}
 }
 
 // limitOf names the limit that held the engine back, and says what would lift it.
 func limitOf(r inquiry, full period, kvFull bool) (cause, advice string) {
-	cause, advice = "had requests waiting", ". Steps had room for more tokens, so check --max-num-seqs and the KV cache's size."
+	cause, advice = "had requests waiting", " Check --max-num-seqs, the token budget and the KV cache's size."
 	targets := []string{"load=0.8x", "replicas=2"}
+	most := r.options.Run.Spec.MaxRequests
 	switch {
 	case 2*full.AtLimit >= full.Seconds:
-		cause, advice = "ran at its limit of "+human.Plural(r.options.Run.Spec.MaxRequests, "request"), ", or raise --max-num-seqs, which lengthens ITL."
-		targets = append(targets, fmt.Sprintf("max-num-seqs=%d", 2*r.options.Run.Spec.MaxRequests))
+		cause, advice = "ran at its limit of "+human.Plural(most, "request"), " Raising --max-num-seqs would let more run, and lengthen ITL."
+		targets = append(targets, fmt.Sprintf("max-num-seqs=%d", 2*most))
 	case full.Full(r.Budget).Seconds >= fullShare*full.Queued:
-		cause, advice = fmt.Sprintf("ran at its budget of %s tokens a step", human.Count(r.Budget)), ". A larger token budget clears prompts sooner, but lengthens ITL."
-		targets = append(targets, fmt.Sprintf("max-num-batched-tokens=%d", 2*r.Budget))
+		cause, advice = fmt.Sprintf("ran at its budget of %s tokens a step", human.Count(r.Budget)), " A larger token budget would gain little: the steps are already mostly prefill."
+		gain := r.gainFromDoubling(full.Full(r.Budget))
+		if gain >= leastGain {
+			advice = fmt.Sprintf(" Twice the token budget could add at most %s to its capacity, and would lengthen ITL.", percent(gain))
+			targets = append(targets, fmt.Sprintf("max-num-batched-tokens=%d", 2*r.Budget))
+		}
 	}
 	if kvFull {
-		advice, targets = ", unless the KV cache can be made larger: it is what limits the batch.", targets[:2]
+		advice, targets = " The KV cache is what limits the batch.", targets[:2]
 	}
-	return cause, r.try("Latency here comes from the load, not from slow steps. Lower the rate or add a replica"+advice, targets...)
+	advice = "Latency here comes from the load, not from slow steps. Lower the rate or add a replica." + advice
+	if 2*r.Requests.Arrivals[string(requests.FirstStep)] > r.Requests.Count {
+		return cause, advice + " The log does not show how long requests waited, so it cannot tell what a change would gain; the recorder's log can."
+	}
+	return cause, r.tryCachingFirst(advice, targets...)
+}
+
+const leastGain = 0.1
+
+// gainFromDoubling bounds what twice the budget could add to the capacity. It would halve the number of
+// steps, and each step that goes saves no more than a decode step takes. It is NaN if the log has none.
+func (r inquiry) gainFromDoubling(full peak) float64 {
+	decodes := r.summary.Phases[model.Decode.String()]
+	saved := min(decodes.ActualS/float64(decodes.Steps)/(full.Seconds/float64(full.Steps)), 1) / 2
+	return saved / (1 - saved)
+}
+
+// cachingOff returns a sentence to add, if the server has no prefix cache.
+func (r inquiry) cachingOff() string {
+	if r.options.Run.Spec.EnablePrefixCaching.Or(true) {
+		return ""
+	}
+	return " Prefix caching is off."
+}
+
+// tryCachingFirst is try for a server that is short of time or memory, both of which a prefix cache may save.
+func (r inquiry) tryCachingFirst(advice string, targets ...string) string {
+	if r.cachingOff() == "" {
+		return r.try(advice, targets...)
+	}
+	return r.try("If prompts share prefixes, switch prefix caching on first. "+advice, append([]string{"enable-prefix-caching=true"}, targets...)...)
 }
 
 // stretches returns the runs of full periods that last at least that many seconds.
@@ -84,14 +119,14 @@ func stretches(periods []period, budget int, seconds float64) []period {
 	return found
 }
 
-func saturationEvidence(whole, full, longest period, stretches int) []string {
+func (r inquiry) saturationEvidence(whole, full, longest period, stretches int) []string {
 	where := fmt.Sprintf("from %s to %s into the run", human.Seconds(longest.Start), human.Seconds(longest.End))
 	evidence := []string{"It did so without a break " + where + "."}
 	if stretches > 1 {
 		evidence[0] = fmt.Sprintf("It did so in %d stretches; the longest ran %s.", stretches, where)
 	}
 	others := float64(whole.Steps - full.Steps)
-	if others >= stretchSteps {
+	if others >= stretchSteps && r.Traffic == nil {
 		evidence = append(evidence, fmt.Sprintf("A step then took %s on average, against %s with %s requests at other times.",
 			human.Seconds(full.Seconds/float64(full.Steps)), human.Seconds((whole.Seconds-full.Seconds)/others),
 			human.Number(float64(whole.Requests-full.Requests)/others)))
@@ -121,7 +156,7 @@ func interference(r inquiry) []Finding {
 		Advice: r.smallerBudget(steps),
 	}
 	for _, s := range steps[:shownSteps] {
-		f.Lines = append(f.Lines, s.It.Source)
+		f.At = append(f.At, s.It.moment())
 		f.Evidence = append(f.Evidence, fmt.Sprintf("%s ended an ITL of %s.", describeStep(s.It), human.Seconds(s.Score)))
 	}
 	return []Finding{f}
@@ -166,14 +201,15 @@ func kvFull(r inquiry) []Finding {
 			human.Plural(preemptions, "preemption"), human.Count(q.Preempted), human.Plural(q.Count, "request"),
 			human.Plural(q.RecomputedTokens, "token"), human.Seconds(q.RecomputeS))
 	}
+	f.Message += r.cachingOff()
 	for _, preempted := range q.ByPreemption.First(shownSteps) {
 		worst := preempted.It
-		f.Lines = append(f.Lines, worst.Source)
+		f.At = append(f.At, Moment{worst.Source, worst.FirstIteration, worst.Start})
 		f.Evidence = append(f.Evidence, fmt.Sprintf("Request %s lost %s to %s, and its longest ITL was %s.",
 			worst.ID, human.Seconds(worst.PreemptedS), human.Plural(worst.Preemptions, "preemption"), human.Seconds(worst.LongestITL)))
 	}
 	if full.KVFull > 0 {
-		f.Lines = append(f.Lines, full.First)
+		f.At = append(f.At, full.First)
 		f.Evidence = append(f.Evidence, fmt.Sprintf("The cache %s, with %s requests a step.", usage, human.Number(full.MeanRequests())))
 	}
 	return []Finding{f}
@@ -192,5 +228,5 @@ func (r inquiry) largerCache() string {
 	if r.options.Run.Spec.KVBits == "" || r.options.Run.Spec.KVBits == "16" {
 		targets = append(targets, "kv-bits=fp8")
 	}
-	return r.try("Give the cache more memory, store it in fewer bits, or spread the load over more devices.", append(targets, "replicas=2")...)
+	return r.tryCachingFirst("Give the cache more memory, store it in fewer bits, or spread the load over more devices.", append(targets, "replicas=2")...)
 }

@@ -7,7 +7,6 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/model/stats"
 )
@@ -69,7 +68,7 @@ func shapes(r inquiry, sample []step, stalled []outlier) []Finding {
 	var findings []Finding
 	f := shapeFit{sample, float64(r.Scored) / float64(len(r.Sample)), modelLevel(sample)}
 	for kind := range stepKind(numKinds) {
-		worst := band{seconds: shapeShare * r.whole.ActualS}
+		worst := band{seconds: shapeShare * r.summary.ActualS}
 		for _, context := range []bool{false, true} {
 			for _, b := range f.bands(dimension{kind, context}) {
 				// Size is the plainer explanation, so context must do clearly better.
@@ -214,7 +213,7 @@ func (f shapeFit) shape(b band) []Finding {
 			fmt.Sprintf("Stalls aside, these %s took %s and were projected at %s.", human.Plural(b.Steps, "step"), human.Seconds(b.Actual), human.Seconds(b.Projected)),
 			fmt.Sprintf("The middle half of their errors lie from %s to %s.", human.Signed(q.low), human.Signed(q.high)),
 		},
-		Lines: []model.Position{inside[len(inside)/4].Source, inside[len(inside)/2].Source, inside[3*len(inside)/4].Source},
+		At: []Moment{inside[len(inside)/4].moment(), inside[len(inside)/2].moment(), inside[3*len(inside)/4].moment()},
 		Advice: "Calibrate on this log, or correct the model's term for that range. If the model is known to be right, " +
 			"the server is what differs: profile one of these steps.",
 	}}

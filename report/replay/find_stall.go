@@ -8,7 +8,6 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/model/stats"
 )
@@ -120,7 +119,7 @@ func summarise(kind string, found []outlier) Finding {
 	for i, o := range found {
 		f.Seconds += o.excess()
 		if i < shownSteps {
-			f.Lines = append(f.Lines, o.Source)
+			f.At = append(f.At, o.moment())
 			f.Evidence = append(f.Evidence, fmt.Sprintf("%s took %s where similar steps take %s.", describeStep(o.step), human.Seconds(o.Actual), human.Seconds(o.expected)))
 		}
 	}
@@ -155,6 +154,28 @@ func stallFinding(found []outlier, partial bool, unlogged int) []Finding {
 	if unlogged > 0 {
 		f.Message += fmt.Sprintf(" They may be waits for the prefills of the %s that the log lacks.", human.Plural(unlogged, "engine"))
 		f.Advice = "Log every engine, and the waits can be told from real stalls. " + f.Advice
+	}
+	return []Finding{f}
+}
+
+// pauses finds time between steps in which requests waited for a token.
+func pauses(r inquiry) []Finding {
+	if len(r.Pauses) <= r.summary.Skipped { // a step that could not be read leaves such a gap
+		return nil
+	}
+	worst := r.Pauses[0]
+	f := Finding{
+		Kind: "pause", At: momentsOf(r.Pauses), Seconds: lo.SumBy(r.Pauses, func(s ranked[step]) float64 { return s.Score }),
+		Message: fmt.Sprintf("The engine ran no step for %s while requests were decoding, which made an ITL of %s.",
+			human.Seconds(worst.Score), human.Seconds(worst.Score+worst.It.Actual)),
+		Advice: "The time went between two steps, so look at the host: garbage collection, a blocked scheduler or front end, " +
+			"or a process that was not given the CPU.",
+	}
+	if len(r.Pauses) > 1 {
+		f.Message += fmt.Sprintf(" It is the longest of %d such pauses.", len(r.Pauses))
+	}
+	for _, s := range r.Pauses.First(shownSteps) {
+		f.Evidence = append(f.Evidence, fmt.Sprintf("%s began %s after the one before it had ended.", describeStep(s.It), human.Seconds(s.Score)))
 	}
 	return []Finding{f}
 }
@@ -203,7 +224,7 @@ func slowdown(r inquiry, e *engine, found []spell) []Finding {
 	f := Finding{
 		Kind: "slowdown", Seconds: lo.SumBy(found, spell.Lost),
 		Message: fmt.Sprintf("Steps were %s slower than usual for their size %s.", percent(worst.Factor()-1), when),
-		Lines:   []model.Position{worst.First, worst.Last},
+		At:      []Moment{worst.First, worst.Last},
 		Advice: "The batches do not explain it. Check what else used the GPUs or the host then, and whether the GPUs " +
 			"throttled: record their telemetry and pass it with --telemetry.",
 	}
@@ -211,8 +232,8 @@ func slowdown(r inquiry, e *engine, found []spell) []Finding {
 		f.Message += fmt.Sprintf(" It is the worst of %d such spells.", len(found))
 	}
 	for _, s := range lo.Slice(found, 0, shownSteps) {
-		f.Evidence = append(f.Evidence, fmt.Sprintf("From %s to %s, %s took %s where similar steps take %s.",
-			human.Seconds(s.Start), human.Seconds(s.End), human.Plural(s.Steps, "step"), human.Seconds(s.Usual+s.Lost()), human.Seconds(s.Usual)))
+		f.Evidence = append(f.Evidence, fmt.Sprintf("From %s to %s, the steps took %s where similar ones take %s.",
+			human.Seconds(s.Start), human.Seconds(s.End), human.Seconds(s.Usual+s.Lost()), human.Seconds(s.Usual)))
 	}
 	if len(r.Telemetry) > 0 {
 		cite(&f, r.Telemetry.Between(e, 0, worst.From), r.Telemetry.Between(e, worst.From, worst.To))

@@ -15,19 +15,13 @@ import (
 
 // An Overview sets several runs side by side. Make one with [NewOverview].
 type Overview struct {
-	Schema string `json:"schema"`
-	Runs   []Run  `json:"runs"`
-}
-
-// A Run is a summary under a short name, which is also that of the folder with its own report.
-type Run struct {
-	Name string `json:"name"`
-	*Summary
+	Schema string     `json:"schema"`
+	Runs   []*Summary `json:"runs"`
 }
 
 // NewOverview returns the overview of runs, in that order. Runs of one deployment are taken for
 // a fleet: one that is slower than the others gains a "slow_engine" finding.
-func NewOverview(runs []Run) *Overview {
+func NewOverview(runs []*Summary) *Overview {
 	for _, fleet := range lo.GroupBy(runs, fleetOf) {
 		if len(fleet) > 1 {
 			findSlowRuns(fleet)
@@ -38,18 +32,18 @@ func NewOverview(runs []Run) *Overview {
 
 // fleetOf returns what runs share if their similar steps should take the same time. The scheduler's
 // limits only decide which steps there are, and two starts of one server may get caches of different sizes.
-func fleetOf(r Run) string {
+func fleetOf(r *Summary) string {
 	d := r.Deployment
 	d.TokenBudget, d.MaxRequests, d.MaxModelLen, d.NumGPUBlocks, d.MemoryShare = 0, 0, 0, 0, 0
 	return fmt.Sprint(d, r.Described, r.Projector, r.Clock, r.Detail)
 }
 
-func findSlowRuns(runs []Run) {
+func findSlowRuns(runs []*Summary) {
 	var fleet []member
 	var owners []*Summary
 	for _, r := range runs {
 		for _, m := range r.fleet {
-			fleet, owners = append(fleet, m), append(owners, r.Summary)
+			fleet, owners = append(fleet, m), append(owners, r)
 		}
 	}
 	for i, f := range slowMembers(fleet) {
@@ -65,16 +59,20 @@ func findSlowRuns(runs []Run) {
 // A member is one engine of a fleet.
 type member struct {
 	engine model.Optional[int] // missing if it is its run's only one
-	first  model.Position
+	first  Moment
+	least  int                    // steps that must be comparable
 	groups map[groupKey]groupSums // those with enough steps to judge
 }
 
 func (t *tally) members() (fleet []member) {
 	const leastInGroup = 5
 	for _, e := range t.Engines {
-		m := member{first: e.Timeline.Periods[0].First, groups: map[groupKey]groupSums{}}
+		m := member{least: 100, first: e.Timeline.Periods[0].First, groups: map[groupKey]groupSums{}}
 		if len(t.Engines) > 1 {
 			m.engine = model.Some(e.Number)
+		}
+		if e.Traffic != nil { // for the noise to fall to 1%
+			m.least = 50 * stepsPerStretch
 		}
 		for key, g := range e.Speed.Groups {
 			if g.Steps >= leastInGroup {
@@ -104,11 +102,11 @@ func slowMembers(fleet []member) iter.Seq2[int, Finding] {
 		}
 	}
 	paces := lo.Map(fleet, func(m member, _ int) pace { return paceOf(m, ratios) })
-	known := lo.FilterMap(paces, func(p pace, _ int) (float64, bool) { return math.Abs(p.slower), p.judged() })
+	known := lo.FilterMap(paces, func(p pace, _ int) (float64, bool) { return math.Abs(p.slower), p.judged })
 	return func(yield func(int, Finding) bool) {
 		for i, p := range paces {
 			// In a small fleet, a slow engine moves the median that the others are judged by.
-			if !p.judged() || p.slower < leastSlower || len(known) > 4 && p.slower < spreads*quartilesOf(known).median {
+			if !p.judged || p.slower < leastSlower || len(known) > 4 && p.slower < spreads*quartilesOf(known).median {
 				continue
 			}
 			if !yield(i, p.finding(fleet[i], len(known)-1)) {
@@ -121,11 +119,10 @@ func slowMembers(fleet []member) iter.Seq2[int, Finding] {
 // A pace is how an engine's steps compare with similar ones of other engines.
 type pace struct {
 	steps             int
+	judged            bool
 	seconds           float64
 	slower, low, high float64 // the median and the quartiles of its groups, by their time
 }
-
-func (p pace) judged() bool { return p.steps >= 100 }
 
 // paceOf takes every engine's ratios for each group.
 func paceOf(m member, ratios map[groupKey][]float64) (p pace) {
@@ -141,6 +138,7 @@ func paceOf(m member, ratios map[groupKey][]float64) (p pace) {
 		p.steps += g.Steps
 		p.seconds += g.Seconds
 	}
+	p.judged = p.steps >= m.least
 	p.low, p.slower, p.high = factors.Quantile(0.25)-1, factors.Quantile(0.5)-1, factors.Quantile(0.75)-1
 	return p
 }
@@ -158,7 +156,7 @@ func (p pace) finding(m member, others int) Finding {
 		Message: fmt.Sprintf("%s is %s slower on similar steps than the %s.", name, percent(p.slower), rest),
 		Evidence: []string{fmt.Sprintf("%s could be compared. For the middle half of their time, they are %s to %s slower.",
 			human.Plural(p.steps, "step"), human.Percent(100*p.low), human.Percent(100*p.high))},
-		Lines: []model.Position{m.first},
+		At: []Moment{m.first}, Lines: []model.Position{m.first.Position},
 		Advice: "Compare its GPUs' clocks, power limit and temperature, its links and its CPU affinity with the others'. " +
 			"Until it is mended, send it less of the load.",
 	}
@@ -186,7 +184,7 @@ func lockstep(r inquiry) []Finding {
 			most.Number, least.Number, percent(most.Waits.Seconds/most.Seconds.Value()))
 	}
 	for _, s := range most.Waits.Longest.First(shownWaits) {
-		f.Lines = append(f.Lines, s.It.Source)
+		f.At = append(f.At, s.It.moment())
 		f.Evidence = append(f.Evidence, fmt.Sprintf("%s took %s, of which %s was waiting.", describeStep(s.It), human.Seconds(s.It.Actual), human.Seconds(s.Score)))
 	}
 	return []Finding{f}

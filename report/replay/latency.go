@@ -1,6 +1,8 @@
 package replay
 
 import (
+	"math"
+
 	"stepcheck/model"
 	"stepcheck/model/sample"
 	"stepcheck/model/stats"
@@ -65,7 +67,7 @@ func (l *latencies) addRequest(r *requests.Request) {
 	add(&l.Queued, r.Queued())
 }
 
-const sampledRequests = 2000
+const sampledRequests = 600
 
 // requestTally is what a run keeps of its requests.
 type requestTally struct {
@@ -75,6 +77,10 @@ type requestTally struct {
 	Preempted, Preemptions, RecomputedTokens int
 	RecomputeS                               float64
 
+	// Of those that the log has from their arrival.
+	Prompts, Outputs, Hits moments // the outputs of those that ended
+	From, To               float64 // the first arrival, and the last
+
 	ByTTFT, ByITL, ByE2EL, ByPreemption top[requests.Request]
 
 	// The parts of the TTFTs, as weights on the TTFT that they belong to.
@@ -83,13 +89,22 @@ type requestTally struct {
 	sampled sample.Sample[firstToken] // of those with a TTFT
 }
 
-// A firstToken is when a request arrived, and its TTFT.
-type firstToken struct{ Arrival, TTFT float64 }
+// A firstToken is when a request arrived, its TTFT, and its first step.
+type firstToken struct {
+	Arrival, TTFT float64
+	Step          int
+}
+
+func firstTokenOf(r *requests.Request) firstToken {
+	return firstToken{r.Arrival, r.FirstToken - r.Arrival, r.FirstIteration}
+}
 
 func (all *requestTally) add(r *requests.Request) {
 	all.Count++
 	if r.CutAtStart {
 		all.CutAtStart++
+	} else {
+		all.addLoad(r)
 	}
 	if r.CutAtEnd {
 		all.CutAtEnd++
@@ -99,10 +114,7 @@ func (all *requestTally) add(r *requests.Request) {
 		all.Preemptions += r.Preemptions
 		all.RecomputedTokens += r.RecomputedTokens
 		all.RecomputeS += r.RecomputeS
-		all.ByPreemption.add(r, r.PreemptedS)
 	}
-	all.ByITL.add(r, r.LongestITL)
-	all.ByE2EL.add(r, r.E2EL().Or(0))
 	ttft := r.TTFT()
 	if !ttft.Known {
 		return
@@ -112,9 +124,56 @@ func (all *requestTally) add(r *requests.Request) {
 	all.OfTTFT.Prefill.Add(ttft.Value, r.PrefillS)
 	all.OfTTFT.OthersPrefill.Add(ttft.Value, r.FirstToken-r.Start-r.PrefillS-r.PreemptedEarlyS)
 	all.OfTTFT.Preempted.Add(ttft.Value, r.PreemptedEarlyS)
-	all.ByTTFT.add(r, ttft.Value)
 	kept := all.sampled.Add(sample.Stratum{})
 	if kept != nil {
-		*kept = firstToken{r.Arrival, ttft.Value}
+		*kept = firstTokenOf(r)
 	}
+}
+
+func (all *requestTally) rank(r *requests.Request) {
+	all.ByPreemption.add(r, r.PreemptedS)
+	all.ByITL.add(r, r.LongestITL)
+	all.ByE2EL.add(r, r.E2EL().Or(0))
+	all.ByTTFT.add(r, r.TTFT().Or(0))
+}
+
+// moments sum values and their squares.
+type moments struct{ n, sum, squares float64 }
+
+func (m *moments) add(v int) {
+	m.n, m.sum, m.squares = m.n+1, m.sum+float64(v), m.squares+float64(v)*float64(v)
+}
+
+func (m moments) mean() float64 { return m.sum / m.n }
+
+// noise returns the standard error of the mean.
+func (m moments) noise() float64 {
+	return math.Sqrt(max(m.squares/m.n-m.mean()*m.mean(), 0) / (m.n - 1))
+}
+
+func (all *requestTally) addLoad(r *requests.Request) {
+	if all.Prompts.n == 0 {
+		all.From, all.To = r.Arrival, r.Arrival
+	}
+	all.From, all.To = min(all.From, r.Arrival), max(all.To, r.Arrival)
+	if r.Output > 0 || !r.CutAtEnd {
+		all.Prompts.add(r.Prompt)
+		all.Hits.add(r.Cached)
+	}
+	if !r.CutAtEnd {
+		all.Outputs.add(r.Output)
+	}
+}
+
+// load has a rate only on a wall clock: step time leaves out the idle time.
+func (all *requestTally) load(wallClock bool) Load {
+	prompt, output := all.Prompts.mean(), all.Outputs.mean()
+	l := Load{
+		PromptTokens: known(prompt), OutputTokens: known(output), PrefixHitPct: known(100 * all.Hits.mean() / prompt),
+		Noise: LoadNoise{1 / math.Sqrt(all.Prompts.n), all.Prompts.noise() / prompt, all.Outputs.noise() / output, 100 * all.Hits.noise() / prompt},
+	}
+	if wallClock && all.Prompts.n > 1 {
+		l.RequestsPerS = known((all.Prompts.n - 1) / (all.To - all.From))
+	}
+	return l
 }

@@ -102,10 +102,13 @@ func (t *perfettoTrace) AddStep(s *entry) {
 	start := max(micros(s.Start), e.steps.end)
 	e.steps.end = max(micros(s.Service.End), start+1)
 	details := traceArgs{"step": s.Iteration, "line": s.Source.Line, "requests": s.Requests, "tokens": s.Tokens, "context": s.Context}
-	if s.Projected > 0 {
+	name := s.Phase.String()
+	if s.Window != nil {
+		name, details = "window", traceArgs{"line": s.Source.Line, "prompt_tokens": s.Window.PromptTokens, "output_tokens": s.Window.OutputTokens}
+	} else if s.Projected > 0 {
 		details["projected_ms"], details["efficiency"] = round3(1e3*s.Projected), round3(1/s.Ratio())
 	}
-	t.write(s.Engine, traceEvent{Name: s.Phase.String(), Phase: "X", Thread: e.steps.thread, Time: start, Duration: e.steps.end - start, Args: details})
+	t.write(s.Engine, traceEvent{Name: name, Phase: "X", Thread: e.steps.thread, Time: start, Duration: e.steps.end - start, Args: details})
 	count := func(name, unit string, value float64, known bool) {
 		last, seen := e.counters[name]
 		if known && (!seen || last != value) {

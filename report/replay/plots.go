@@ -12,6 +12,7 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/model/sample"
+	"stepcheck/model/stats"
 	"stepcheck/report/chart"
 )
 
@@ -21,11 +22,20 @@ const mostDots = 4000
 type plotter struct {
 	*tally
 	summary *Summary
-	steps   []step // those that scatters show
+	steps   []step   // those that scatters show
+	tips    []string // for each of them
 }
 
 func plotsOf(t *tally, s *Summary, d *model.Deployment) Plots {
-	p := plotter{t, s, thin(t)}
+	p := plotter{tally: t, summary: s}
+	course := append(p.latency(), p.load())
+	if t.Traffic != nil {
+		return Plots{Course: course, Errors: p.level()}
+	}
+	p.steps = thin(t)
+	p.tips = lo.Map(p.steps, func(s step, _ int) string {
+		return "step " + human.Count(s.Iteration) + " at " + human.Seconds(s.Start) + ": " + human.Seconds(s.Actual) + ", projected " + human.Seconds(s.Projected)
+	})
 	errors := []chart.Plot{
 		p.projectedVsActual(), p.efficiency(), p.errorDistribution(),
 		p.errorBy("tokens", "tokens in the step", func(s *step) int { return s.Tokens }),
@@ -38,7 +48,7 @@ func plotsOf(t *tally, s *Summary, d *model.Deployment) Plots {
 	if len(t.Telemetry) > 0 {
 		errors = append(errors, p.telemetry())
 	}
-	return Plots{Course: append(p.latency(), p.load()), Errors: errors}
+	return Plots{Course: course, Errors: errors}
 }
 
 // note returns a plot's small print.
@@ -81,7 +91,7 @@ func (p plotter) dots(place func(*step) chart.Point) []chart.Series {
 		s := chart.Series{Name: phase.String(), Kind: chart.Dots, Color: phaseColor(phase)}
 		for i := range p.steps {
 			if p.steps[i].Phase == phase {
-				s.Points = append(s.Points, place(&p.steps[i]))
+				s.Points, s.Tips = append(s.Points, place(&p.steps[i])), append(s.Tips, p.tips[i])
 			}
 		}
 		if len(s.Points) > 0 {
@@ -126,17 +136,37 @@ func (p plotter) timeAxis() chart.Axis {
 // line returns an engine's periods as a line. It runs on past those that have no value, and
 // breaks where the engine was idle for long.
 func line(e *engine, name string, color chart.Color, value func(period) float64) chart.Series {
-	const idleShare = 0.05
+	const idleShare, leastWindows = 0.05, 3
 	s, whole := chart.Series{Name: name, Color: color}, e.Timeline.Whole()
-	end := whole.Start
-	for _, w := range e.Timeline.Coarse(linePoints) {
+	end, points, unit := whole.Start, linePoints, "steps"
+	if e.Traffic != nil {
+		points, unit = min(points, whole.Steps/leastWindows+1), "windows"
+	}
+	for _, w := range e.Timeline.Coarse(points) {
 		if w.Start-end > idleShare*(whole.End-whole.Start) {
-			s.Points = append(s.Points, chart.Point{X: end, Y: math.NaN()})
+			s.Points, s.Tips = append(s.Points, chart.Point{X: end, Y: math.NaN()}), append(s.Tips, "")
 		}
 		end = w.End
 		v := value(w)
-		if !math.IsNaN(v) {
-			s.Points = append(s.Points, chart.Point{X: w.Start + w.Seconds/2, Y: v})
+		if math.IsNaN(v) {
+			continue
+		}
+		tip := fmt.Sprintf("%s: %s %s, from %s", human.Number(v), unit, stats.Range{Low: w.First.Step, High: w.Last.Step}, human.Seconds(w.Start))
+		if v == 1e3*w.LongestITL && v > 0 {
+			tip = fmt.Sprintf("%s, ended by step %s", human.Millis(v), human.Count(w.LongestAt))
+		}
+		s.Points, s.Tips = append(s.Points, chart.Point{X: w.Start + w.Seconds/2, Y: v}), append(s.Tips, tip)
+	}
+	return s
+}
+
+// marks returns a dot on the time axis for each place that a finding names.
+func (p plotter) marks() chart.Series {
+	s := chart.Series{Kind: chart.Dots, Color: chart.Red}
+	for _, f := range p.summary.Findings {
+		for _, m := range f.At {
+			s.Name, s.Points = "findings", append(s.Points, chart.Point{X: m.AtS})
+			s.Tips = append(s.Tips, fmt.Sprintf("%s: step %s at %s", f.Kind, human.Count(m.Step), human.Seconds(m.AtS)))
 		}
 	}
 	return s
@@ -186,39 +216,63 @@ func (p plotter) linesNote() string {
 	if len(p.Engines) > mostLines {
 		return p.note(fmt.Sprintf("%d of %d engines: those with findings, and the least efficient.", mostLines, len(p.Engines)))
 	}
-	return p.note("Every step, in periods of time.")
+	return p.note("Means over periods of time.")
 }
 
 // latency returns the plot of ITL and TTFT over the run, or none if the log shows neither.
 func (p plotter) latency() []chart.Plot {
 	var stack chart.Stack
-	if mergedLatency(p.Engines).AllITL().Weight() > 0 {
-		longest := func(w period) float64 { return cmp.Or(1e3*w.LongestITL, math.NaN()) }
-		c := chart.Chart{Y: chart.Axis{Label: "longest ITL (ms)", Zero: true}, Series: p.lines("longest", chart.Orange, longest)}
-		if len(p.Engines) == 1 {
-			mean := func(w period) float64 { return 1e3 * w.ITLSeconds / float64(w.ITLs) }
-			c.Y.Label, c.Series = "ITL (ms)", append(c.Series, line(p.Engines[0], "mean", chart.Blue, mean))
-		}
-		stack = append(stack, c)
+	mean := func(w period) float64 { return cmp.Or(1e3*w.ITLSeconds, math.NaN()) / w.ITLs }
+	longest := func(w period) float64 { return cmp.Or(1e3*w.LongestITL, math.NaN()) }
+	itl := func(label string, series ...chart.Series) {
+		stack = append(stack, chart.Chart{Y: chart.Axis{Label: label, Zero: true}, Series: append(series, p.marks())})
 	}
-	q := &p.Requests
-	if q.sampled.Steps() > 0 {
-		dots := lo.Map(q.sampled.All(), func(t sample.Pick[firstToken], _ int) chart.Point {
-			return chart.Point{X: t.Step.Arrival, Y: 1e3 * t.Step.TTFT}
-		})
-		for _, slowest := range q.ByTTFT.First(shownSteps) {
-			dots = append(dots, chart.Point{X: slowest.It.Arrival, Y: 1e3 * slowest.Score})
+	switch {
+	case !p.summary.Serving.TokenGapMS.Known:
+	case p.Traffic != nil:
+		itl("mean ITL (ms)", p.lines("", chart.Blue, mean)...)
+	case len(p.Engines) > 1:
+		itl("longest ITL (ms)", p.lines("", chart.Orange, longest)...)
+	default:
+		itl("ITL (ms)", line(p.Engines[0], "longest", chart.Orange, longest), line(p.Engines[0], "mean", chart.Blue, mean))
+	}
+	caption := "ITL is the time between a request's tokens."
+	firsts := lo.Map(p.Requests.sampled.All(), func(t sample.Pick[firstToken], _ int) firstToken { return t.Step })
+	for _, slowest := range p.Requests.ByTTFT.First(shownSteps) {
+		firsts = append(firsts, firstTokenOf(slowest.It))
+	}
+	if len(firsts) > 0 {
+		dots := chart.Series{Kind: chart.Dots, Color: chart.Green}
+		for _, t := range firsts {
+			dots.Points = append(dots.Points, chart.Point{X: t.Arrival, Y: 1e3 * t.TTFT})
+			dots.Tips = append(dots.Tips, fmt.Sprintf("%s, from step %s", human.Seconds(t.TTFT), human.Count(t.Step)))
 		}
-		stack = append(stack, chart.Chart{
-			Y: chart.Axis{Label: "TTFT (ms), by arrival", Zero: true}, Series: []chart.Series{{Kind: chart.Dots, Color: chart.Green, Points: dots}},
-		})
+		stack = append(stack, chart.Chart{Y: chart.Axis{Label: "TTFT (ms), by arrival", Zero: true}, Series: []chart.Series{dots}})
+		caption += " TTFT is the time to its first, and each green dot is a request."
 	}
 	if len(stack) == 0 {
 		return nil
 	}
 	stack[0].Title, stack[0].Note, stack[0].X = "Latency over the run", p.linesNote(), p.timeAxis()
-	caption := "ITL is the time between a request's tokens, and TTFT the time to its first. Each dot is a request."
 	return []chart.Plot{{Name: "latency", Chart: stack, Caption: caption}}
+}
+
+// level returns the plot of a model's efficiency on windows, if they make several stretches.
+func (p plotter) level() []chart.Plot {
+	s := chart.Series{Kind: chart.Dots, Color: chart.Blue}
+	for _, part := range p.summary.Stretches {
+		if part.EfficiencyWithin != nil {
+			s.Points = append(s.Points, chart.Point{X: (part.StartS + part.EndS) / 2, Y: part.Efficiency.Value})
+			s.Spans = append(s.Spans, chart.Span{Low: part.EfficiencyWithin[0], High: part.EfficiencyWithin[1]})
+			s.Tips = append(s.Tips, fmt.Sprintf("%s, from %s to %s", human.Ratio(part.Efficiency.Value), human.Seconds(part.StartS), human.Seconds(part.EndS)))
+		}
+	}
+	if len(s.Points) == 0 {
+		return nil
+	}
+	return []chart.Plot{{Name: "efficiency", Caption: "Below 1, steps took longer than projected. Whiskers are 95% intervals.", Chart: chart.Chart{
+		Title: "Efficiency over the run", Note: p.note(""), X: p.timeAxis(), Y: chart.Axis{Label: "projected / actual"}, Series: []chart.Series{chart.Level("", 1), s},
+	}}}
 }
 
 func (p plotter) efficiencyChart() chart.Chart {
@@ -238,17 +292,25 @@ func (p plotter) efficiency() chart.Plot {
 	return chart.Plot{Name: "efficiency", Chart: p.efficiencyChart(), Caption: "Below 1, steps took longer than projected. A line is the ratio of the sums in each period of time."}
 }
 
-// load returns the plot of the batch and the queue over the run.
+// load returns the plot of the batch, the queue and the cache over the run.
 func (p plotter) load() chart.Plot {
-	c := chart.Chart{
+	stack := chart.Stack{{
 		Title: "Load over the run", Note: p.linesNote(), X: p.timeAxis(), Y: chart.Axis{Label: "requests a step", Zero: true},
 		Series: p.lines("", chart.Blue, period.MeanRequests),
+	}}
+	add := func(label string, color chart.Color, value func(period) float64) {
+		if slices.ContainsFunc(p.Engines, func(e *engine) bool { return value(e.Timeline.Whole()) > 0 }) {
+			series := p.lines("", color, value)
+			for i := range series {
+				series[i].Name = "" // the first panel has the legend
+			}
+			stack = append(stack, chart.Chart{Y: chart.Axis{Label: label, Zero: true}, Series: series})
+		}
 	}
-	stack := chart.Stack{c}
-	if slices.ContainsFunc(p.Engines, func(e *engine) bool { return e.Queue.Quantile(1) > 0 }) {
-		stack = append(stack, chart.Chart{Y: chart.Axis{Label: "requests waiting", Zero: true}, Series: p.lines("", chart.Red, period.MeanQueue)})
-	}
-	return chart.Plot{Name: "load", Chart: stack, Caption: "The mean batch size, and the queue if the log shows one. A level that climbs and stays is a server that does not keep up."}
+	add("requests waiting", chart.Red, period.MeanQueue)
+	add("KV cache in use (%)", chart.Purple, func(w period) float64 { return 100 * w.KVUsage / float64(w.KVSteps) })
+	add("prefix hits (%)", chart.Green, func(w period) float64 { return 100 * w.Cached / w.Prompt })
+	return chart.Plot{Name: "load", Chart: stack, Caption: "A level that climbs and stays is a server that does not keep up."}
 }
 
 // telemetry lays the GPUs' readings under the efficiency, on the first engine's periods.

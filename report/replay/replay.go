@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"slices"
 	"time"
 
 	"stepcheck/model"
@@ -21,6 +22,7 @@ import (
 
 const (
 	keptFailures = 3
+	mostEngines  = 1 << 16
 
 	// A step's seconds lie between these. Beyond them, sums and ratios could overflow.
 	shortestStep, longestStep = 1e-12, 1e9
@@ -35,7 +37,10 @@ type Options struct {
 	// "impossible" finding, whichever projector is used.
 	Deployment *model.Deployment
 
-	Projector string // its name
+	// Projector is its name. With Unscored there is none: every result is Unsampled, and the
+	// summary has only what the server did.
+	Projector string
+	Unscored  bool
 
 	// Scattered says that steps are picked out from between others, as by their phase. What
 	// needs each step's neighbours is then left out: requests.csv, and the "saturated" finding.
@@ -79,6 +84,9 @@ type Builder struct {
 	iterations *iterationRows
 	requests   *requestRows // from the first request
 	trace      *perfettoTrace
+
+	origin model.Optional[float64] // the first step's start
+	ends   []ending                // by engine
 
 	// Of the step in hand.
 	entry entry
@@ -131,11 +139,10 @@ func (b *Builder) Add(r *projector.Result) error {
 	} else if !r.Unsampled {
 		b.addFailure(r)
 	}
-	service, err := b.tracker.Add(b.followed(&r.Step), projected)
+	err = b.setEntry(r, projected)
 	if err != nil {
 		return err
 	}
-	b.entry.Set(r, service)
 	if b.recent != nil {
 		b.recent.Add(&b.entry)
 	} else {
@@ -144,10 +151,46 @@ func (b *Builder) Add(r *projector.Result) error {
 	if b.trace != nil {
 		b.trace.AddStep(&b.entry)
 	}
-	if b.iterations == nil || r.Unsampled {
+	if b.iterations == nil || r.Unsampled && r.Step.Window == nil {
 		return nil
 	}
-	return b.iterations.Add(r, b.entry.Phase)
+	return b.iterations.Add(r, &b.entry)
+}
+
+// An ending is that of an engine's latest step.
+type ending struct {
+	iteration int
+	at        float64
+}
+
+func (b *Builder) setEntry(r *projector.Result, projected float64) error {
+	step := &r.Step
+	if b.ends == nil {
+		b.origin = step.Start
+	}
+	for len(b.ends) <= step.Engine {
+		b.ends = append(b.ends, ending{})
+	}
+	last := &b.ends[step.Engine]
+	switch {
+	case step.Window != nil && step.Start.Known && b.origin.Known:
+		b.entry.setWindow(r, step.Start.Value-b.origin.Value)
+	case step.Window != nil:
+		b.entry.setWindow(r, last.at)
+	default:
+		service, err := b.tracker.Add(b.followed(step), projected)
+		if err != nil {
+			return err
+		}
+		b.entry.Set(r, service)
+		b.entry.Pause = 0
+		gap, follows := service.Start-last.at, step.Iteration-last.iteration <= 2*len(b.ends)-1 // else steps between were left out
+		if gap >= noticedPause && follows && slices.ContainsFunc(service.ITLs, func(itl requests.ITL) bool { return itl.Seconds >= gap }) {
+			b.entry.Pause = gap
+		}
+	}
+	*last = ending{step.Iteration, b.entry.Service.End}
+	return nil
 }
 
 func (b *Builder) addFailure(r *projector.Result) {
@@ -173,7 +216,7 @@ func (b *Builder) addRequest(r *requests.Request) error {
 	if b.recent != nil {
 		b.recent.AddRequest(r)
 	} else {
-		b.tally.AddRequest(r)
+		b.tally.AddRequest(r, false)
 	}
 	if b.trace != nil {
 		b.trace.AddRequest(r)
@@ -197,11 +240,13 @@ func check(r *projector.Result) error {
 	switch {
 	case len(step.Batch) == 0:
 		return errors.New("has no request")
+	case step.Engine < 0 || step.Engine > mostEngines:
+		return fmt.Errorf("is of engine %d", step.Engine)
 	case len(step.IDs) > 0 && len(step.IDs) != len(step.Batch):
 		return fmt.Errorf("has %d ids for %d requests", len(step.IDs), len(step.Batch))
 	case !plausible(step.Seconds):
 		return fmt.Errorf("took %g s, which no step does; check the time's unit", step.Seconds)
-	case r.Scored() && !plausible(r.Estimate.Seconds):
+	case r.Scored() && step.Window == nil && !plausible(r.Estimate.Seconds):
 		return fmt.Errorf("is projected at %g s, which no step takes; check the model and its unit", r.Estimate.Seconds)
 	}
 	return nil
@@ -214,10 +259,14 @@ func (b *Builder) Window() *Summary {
 		return nil
 	}
 	t := b.closedTally()
-	if t.Scored == 0 {
+	if b.isEmpty(t) {
 		return nil
 	}
 	return b.summary(t, b.options.Run, 0)
+}
+
+func (b *Builder) isEmpty(t *tally) bool {
+	return len(t.Engines) == 0 || t.Scored == 0 && !b.options.Unscored
 }
 
 func (b *Builder) closedTally() *tally {
@@ -241,7 +290,7 @@ func (b *Builder) Finish(run model.Run, unselected int) (*Summary, error) {
 	switch {
 	case b.scored == 0 && b.failed > 0:
 		return nil, fmt.Errorf("every projection failed; the first, for the step at %s", b.failures[0])
-	case t.Scored == 0:
+	case b.isEmpty(t):
 		return nil, errors.New("no step was scored")
 	case b.options.Client != nil && b.joined == 0:
 		return nil, errors.New("no request in the log has the id of one of the client's records; " +

@@ -21,29 +21,43 @@ type iterationRows struct {
 	terms                  termColumns
 	parts                  [5]recurring // of the breakdown
 
-	started bool     // the header is written
-	held    []string // until then, the rows of failed projections: the header needs an estimate
+	windows bool
+	started bool      // the header is written
+	held    []heldRow // until then, the rows of failed projections: the header needs an estimate
+}
+
+type heldRow struct {
+	text string
+	step step
 }
 
 const (
 	iterationsHeader = "iteration,efficiency,projected_s,actual_s,context,tokens,phase,engine,line," +
 		"linear_s,attention_s,head_s,communication_s,overhead_s,bound,extrapolated,queue,segment,file,detail,simulated"
+	totalsHeader  = ",requests,total_tokens,total_context"
+	windowsHeader = "iteration,engine,line,start_s,length_s,running,queue,kv_usage,prompt_tokens,cached_tokens,output_tokens,requests," +
+		"preemptions,decoding_s,projected_decoding_s,segment,file,detail,simulated"
 	maxHeld = 16
 )
 
 // newIterationRows starts the file for a run with that detail.
 func newIterationRows(w io.Writer, detail model.Detail, simulated bool) *iterationRows {
-	return &iterationRows{rowFile: newRowFile(w, ""), ending: textField(string(detail)) + "," + flagField(simulated)}
+	return &iterationRows{rowFile: newRowFile(w, ""), windows: detail == model.DetailWindows, ending: textField(string(detail)) + "," + flagField(simulated)}
 }
 
 // start writes the header, with a column for each of the first estimate's own terms.
 func (f *iterationRows) start(first *model.Estimate) {
+	if f.windows {
+		f.buf, f.started = append(f.buf, windowsHeader+"\n"...), true
+		return
+	}
 	var titles string
-	f.terms, titles = newTermColumns(first, iterationsHeader)
-	f.buf = append(f.buf[:0], iterationsHeader+titles+"\n"...)
+	f.terms, titles = newTermColumns(first, iterationsHeader+totalsHeader)
+	f.buf = append(f.buf[:0], iterationsHeader+titles+totalsHeader+"\n"...)
 	for _, row := range f.held {
-		f.buf = append(f.buf, row...)
+		f.buf = append(f.buf, row.text...)
 		f.terms.write(&f.rowFile, &model.Estimate{})
+		f.totals(&row.step)
 		f.buf[len(f.buf)-1] = '\n'
 	}
 	f.started, f.held = true, nil
@@ -57,7 +71,10 @@ func flagField(b bool) string {
 }
 
 // Add writes a step's row. That of a failed projection has no projected figures.
-func (f *iterationRows) Add(r *projector.Result, phase model.Phase) error {
+func (f *iterationRows) Add(r *projector.Result, s *entry) error {
+	if f.windows {
+		return f.addWindow(r, s)
+	}
 	step, estimate, scored := &r.Step, &r.Estimate, r.Scored()
 	if !f.started && (scored || len(f.held) == maxHeld) {
 		f.start(estimate)
@@ -68,7 +85,7 @@ func (f *iterationRows) Add(r *projector.Result, phase model.Phase) error {
 	f.numberIf(scored, estimate.Seconds)
 	f.number(step.Seconds)
 	f.batch(step.Batch)
-	f.raw(phase.String())
+	f.raw(s.Phase.String())
 	f.count(step.Engine)
 	f.count(step.Source.Line)
 	if scored {
@@ -81,10 +98,43 @@ func (f *iterationRows) Add(r *projector.Result, phase model.Phase) error {
 	f.raw(f.source.of(step.Source.File))
 	f.raw(f.ending)
 	if !f.started {
-		f.held = append(f.held, string(f.buf[begin:]))
+		f.held = append(f.held, heldRow{string(f.buf[begin:]), s.step})
 		return nil
 	}
 	f.terms.write(&f.rowFile, estimate)
+	f.totals(&s.step)
+	return f.end()
+}
+
+func (f *iterationRows) totals(s *step) {
+	f.count(s.Requests)
+	f.count(s.Tokens)
+	f.count(s.Context)
+}
+
+func (f *iterationRows) addWindow(r *projector.Result, s *entry) error {
+	if !f.started {
+		f.start(nil)
+	}
+	w := s.Window
+	f.count(s.Iteration)
+	f.count(s.Engine)
+	f.count(s.Source.Line)
+	f.number(s.Start)
+	f.number(s.Actual)
+	f.number(w.Running)
+	f.numberIf(s.Queue.Known, float64(s.Queue.Value))
+	f.numberIf(s.KVUsage.Known, s.KVUsage.Value)
+	f.number(w.PromptTokens)
+	f.numberIf(w.CachedTokens.Known, w.CachedTokens.Value)
+	f.number(w.OutputTokens)
+	f.numberIf(w.Requests.Known, w.Requests.Value)
+	f.number(w.Preemptions)
+	f.number(w.Decoding)
+	f.numberIf(s.Projected > 0, s.Projected)
+	f.raw(f.segment.of(r.Step.Segment))
+	f.raw(f.source.of(s.Source.File))
+	f.raw(f.ending)
 	return f.end()
 }
 

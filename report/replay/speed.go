@@ -5,7 +5,6 @@ import (
 	"math"
 	"slices"
 
-	"stepcheck/model"
 	"stepcheck/model/stats"
 )
 
@@ -33,8 +32,8 @@ type grouping struct {
 
 type pendingStep struct {
 	group             *speedGroup
-	source            model.Position
-	at, start, end    float64
+	moment            Moment
+	at, end           float64
 	actual, projected float64
 }
 
@@ -97,7 +96,7 @@ func (g *speedGroup) refresh() {
 func (v *speed) add(s *entry) {
 	g := v.groupOf(&s.step)
 	g.add(&s.step)
-	step := pendingStep{g, s.Source, s.At, s.Start, s.Service.End, s.Actual, s.Projected}
+	step := pendingStep{g, s.moment(), s.At, s.Service.End, s.Actual, s.Projected}
 	if len(v.pending) < lookAhead {
 		v.pending = append(v.pending, step)
 		return
@@ -161,7 +160,7 @@ const (
 
 // A spell is a stretch of slow steps.
 type spell struct {
-	First, Last      model.Position
+	First, Last      Moment
 	From, To         float64 // step time
 	Start, End       float64 // on the run's clock
 	Steps, SlowSteps int
@@ -197,9 +196,9 @@ func (p *spellFinder) addStep(s *pendingStep, usual float64) {
 		if excess <= 0 {
 			return
 		}
-		open.First, open.From, open.Start = s.source, s.at, s.start
+		open.First, open.From, open.Start = s.moment, s.at, s.moment.AtS
 	}
-	open.Last, open.To, open.End = s.source, s.at+s.actual, s.end
+	open.Last, open.To, open.End = s.moment, s.at+s.actual, s.end
 	open.Steps++
 	open.Usual += usual
 	open.evidence += excess

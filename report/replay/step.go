@@ -22,10 +22,12 @@ type step struct {
 	FLOPs, Bytes              float64 // 0 if unknown
 }
 
-// An ranked[step] is all that a Tally needs of a step.
+// An entry is all that a tally needs of a step or a window.
 type entry struct {
 	step
 	Service requests.Step
+	Window  *model.Window // if it is one, Projected is of its Decoding
+	Pause   float64       // the seconds before it in which requests waited, and no step ran
 
 	Queue       model.Optional[int]
 	KVUsage     model.Optional[float64]
@@ -73,6 +75,8 @@ func (e *entry) priceAtPeak() {
 	e.batch = nil
 }
 
+func (s *step) moment() Moment { return Moment{s.Source, s.Iteration, s.Start} }
+
 // Ratio returns actual / projected, which is high for a slow step.
 func (s *step) Ratio() float64 { return s.Actual / s.Projected }
 
@@ -91,7 +95,7 @@ func (s *step) Size() int {
 // load to be judged among themselves.
 type stepKind int
 
-// The kinds index arrays of length Kinds.
+// The kinds index arrays of length numKinds.
 const (
 	decodeOnly stepKind = iota
 	withPrefill

@@ -1,6 +1,10 @@
 package replay
 
 import (
+	"bytes"
+	"encoding/json"
+	"math"
+
 	"stepcheck/model"
 	"stepcheck/model/stats"
 	"stepcheck/report/chart"
@@ -8,6 +12,7 @@ import (
 
 // A Summary is a run's results, as summary.json holds them.
 type Summary struct {
+	Name       string       `json:"name,omitempty"` // among several runs, and so that of its folder
 	Schema     string       `json:"schema"`
 	Log        string       `json:"log"`
 	Simulated  bool         `json:"simulated"` // the log was not measured, and proves nothing about a model
@@ -20,6 +25,11 @@ type Summary struct {
 
 	Figures
 
+	// Of a log of windows, Figures has only the model's level, and the rest is NaN. So is that without a projector.
+	Windows          int         `json:"windows,omitempty"`
+	EfficiencyWithin *[2]float64 `json:"efficiency_within,omitempty"` // the 95% interval
+	Stretches        []Stretch   `json:"stretches,omitempty"`
+
 	// The steps that Figures leave out. Serving counts the failed and the unsampled ones.
 	Idle       int            `json:"idle"`
 	Skipped    int            `json:"skipped"`
@@ -30,6 +40,7 @@ type Summary struct {
 
 	Phases   map[string]Figures `json:"phases"` // those that have scored steps
 	Serving  Serving            `json:"serving"`
+	Load     Load               `json:"load"`
 	Latency  Latency            `json:"latency"`
 	Findings []Finding          `json:"findings"` // most seconds first
 	Notes    []string           `json:"notes"`    // what limits the figures
@@ -56,6 +67,52 @@ const AllPhases = "all"
 // Figures say how well projected times match actual ones.
 type Figures = stats.Figures
 
+// levelOnly shadows the Figures of windows in JSON, which has no NaN.
+type levelOnly struct {
+	ProjectedS model.Optional[float64] `json:"projected_s"`
+	Efficiency model.Optional[float64] `json:"efficiency"`
+	BiasPct    model.Optional[float64] `json:"bias_pct"`
+	MAPEPct    any                     `json:"mape_pct"`
+	P95APEPct  any                     `json:"p95_ape_pct"`
+}
+
+func levelOnlyOf(f Figures) levelOnly {
+	return levelOnly{ProjectedS: known(f.ProjectedS), Efficiency: known(f.Efficiency), BiasPct: known(f.BiasPct)}
+}
+
+// MarshalJSON writes NaN as null.
+func (s *Summary) MarshalJSON() ([]byte, error) {
+	type plain Summary
+	if s.Windows == 0 {
+		return marshal((*plain)(s))
+	}
+	return marshal(struct {
+		*plain
+		levelOnly
+	}{(*plain)(s), levelOnlyOf(s.Figures)})
+}
+
+// MarshalJSON writes NaN as null.
+func (e EngineFigures) MarshalJSON() ([]byte, error) {
+	type plain EngineFigures
+	if e.Figures == nil || !math.IsNaN(e.MAPEPct) {
+		return marshal(plain(e))
+	}
+	return marshal(struct {
+		plain
+		levelOnly
+	}{plain(e), levelOnlyOf(*e.Figures)})
+}
+
+// marshal leaves a command's < and & as they are.
+func marshal(v any) ([]byte, error) {
+	var text bytes.Buffer
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false)
+	err := encoder.Encode(v)
+	return text.Bytes(), err
+}
+
 // Plots are a run's plots, not yet drawn.
 type Plots struct {
 	Course []chart.Plot // what the server did
@@ -70,6 +127,7 @@ type Serving struct {
 	BatchSize         Distribution                 `json:"batch_size"`
 	TokenGapMS        model.Optional[Distribution] `json:"token_gap_ms"` // ITL
 	Queue             model.Optional[Distribution] `json:"queue"`
+	KVUsagePct        model.Optional[float64]      `json:"kv_usage_pct"` // the mean
 
 	TokenBudget  model.Optional[int]     `json:"token_budget"` // as stated, or as the steps show it
 	AtBudgetPct  model.Optional[float64] `json:"at_budget_pct"`
@@ -140,19 +198,70 @@ type Distribution struct {
 	P90  float64 `json:"p90"`
 	P99  float64 `json:"p99"`
 	Max  float64 `json:"max"`
+
+	// Windows tell no percentile, which is then NaN. They tell these bounds.
+	MeanWithin *[2]float64 `json:"mean_within,omitempty"` // the 95% interval, if the mean is an estimate
+	P99Within  *[2]float64 `json:"p99_within,omitempty"`  // of its histogram's bucket
+}
+
+// MarshalJSON writes NaN as null.
+func (d Distribution) MarshalJSON() ([]byte, error) {
+	type plain Distribution
+	if !math.IsNaN(d.P99) {
+		return json.Marshal(plain(d))
+	}
+	return json.Marshal(struct {
+		plain
+		P50 any `json:"p50"`
+		P90 any `json:"p90"`
+		P99 any `json:"p99"`
+		Max any `json:"max"`
+	}{plain: plain(d)})
+}
+
+// Load is what the clients asked for. It needs request ids, or windows.
+type Load struct {
+	RequestsPerS model.Optional[float64] `json:"requests_per_s"`
+	PromptTokens model.Optional[float64] `json:"prompt_tokens"` // the mean, with the cached ones
+	OutputTokens model.Optional[float64] `json:"output_tokens"`
+	PrefixHitPct model.Optional[float64] `json:"prefix_hit_pct"`      // of the prompts' tokens
+	Estimated    bool                    `json:"estimated,omitempty"` // nothing counts the requests, so the first three follow from the KV usage
+	Noise        LoadNoise               `json:"-"`
+}
+
+// LoadNoise has the standard errors of a Load: shares of the first three, and points of the hit rate.
+type LoadNoise struct{ Rate, Prompt, Output, Hits float64 }
+
+// A Stretch is a part of a log of windows that is long enough to judge.
+type Stretch struct {
+	StartS           float64                 `json:"start_s"`
+	EndS             float64                 `json:"end_s"`
+	Running          float64                 `json:"running"` // the mean of an engine
+	Waiting          model.Optional[float64] `json:"waiting"`
+	ITLMS            model.Optional[float64] `json:"mean_itl_ms"`
+	Efficiency       model.Optional[float64] `json:"efficiency"`
+	EfficiencyWithin *[2]float64             `json:"efficiency_within,omitempty"`
+}
+
+// A Moment is where a step is: in the log, in iterations.csv, and on the plots' axis of time.
+type Moment struct {
+	model.Position `json:"-"`
+	Step           int     `json:"step"`
+	AtS            float64 `json:"at_s"`
 }
 
 // A Finding is something that a person should know about a run.
 type Finding struct {
 	// Kind is "saturated", "kv_full", "interference", "lockstep", "slow_engine", "slowdown", "drift",
-	// "stall", "warmup", "shape", "timer", "impossible" or "extrapolation".
+	// "stall", "pause", "warmup", "shape", "timer", "impossible" or "extrapolation".
 	Kind     string              `json:"kind"`
 	Message  string              `json:"message"`
 	Seconds  float64             `json:"seconds"`         // that it accounts for; findings may overlap
 	Engine   model.Optional[int] `json:"engine,omitzero"` // if it is about one of several
 	Evidence []string            `json:"evidence"`
 	Lines    []model.Position    `json:"lines"`
-	Advice   string              `json:"advice"` // a second line, if there is one, is a command to paste
+	At       []Moment            `json:"at,omitempty"` // for each of Lines
+	Advice   string              `json:"advice"`       // a second line, if there is one, is a command to paste
 }
 
 // SizeFigures are those of one phase's steps in a range of sizes.

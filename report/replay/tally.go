@@ -18,6 +18,7 @@ const sampleSize = 16384
 // A tally is a run so far. Read its fields after Close.
 type tally struct {
 	Scored  int
+	Thinned bool      // its steps are a sample, each repeated for those that it stands for
 	Engines []*engine // by number
 
 	Sample []step    // every scored step, or up to sampleSize of them at random; in log order
@@ -30,10 +31,12 @@ type tally struct {
 	BeforePrefill timerCheck
 	Extrapolated  extrapolated
 	Requests      requestTally
+	Pauses        top[step] // the steps that came after one, by its length
 	HeldUpS       float64   // the prefill time for which decodes waited, where it was most of their ITL
 	HeldUp        top[step] // the steps that ended those ITLs, by their length
 
 	Unsampled [model.NumPhases]int
+	Traffic   *model.Traffic // nil unless the log has windows
 	Telemetry gpuHistory
 
 	maxRequests int
@@ -54,6 +57,13 @@ func newTally(maxRequests int) *tally {
 func (t *tally) Add(s *entry) {
 	e := t.engine(s.Engine)
 	s.At = e.Seconds.Value()
+	if s.Window != nil {
+		t.addWindow(e, s)
+		return
+	}
+	if s.Pause > 0 {
+		t.Pauses.add(&s.step, s.Pause)
+	}
 	t.settle(e, s.Phase != model.Decode)
 	t.BeforePrefill.add(&e.earlier, &e.last, &s.step)
 	e.add(s, t.maxRequests)
@@ -66,10 +76,13 @@ func (t *tally) Add(s *entry) {
 	}
 }
 
-// AddRequest counts a request of an engine that has had a step.
-func (t *tally) AddRequest(r *requests.Request) {
+// AddRequest counts a request of an engine that has had a step. A repeat stands for another like it.
+func (t *tally) AddRequest(r *requests.Request, repeat bool) {
 	t.engine(r.Engine).Latency.addRequest(r)
 	t.Requests.add(r)
+	if !repeat {
+		t.Requests.rank(r)
+	}
 }
 
 func (t *tally) engine(number int) *engine {

@@ -53,7 +53,9 @@ func (r Run) Follow(ctx context.Context, env *cli.Env) (*Replay, error) {
 func (r Run) attach(env *cli.Env, log *input.Log) (replay *Replay, err error) {
 	replay = &Replay{Log: log, run: r, env: env, failures: env.Warnings(r.Input.Strict)}
 	replay.Spec, err = r.Spec(log)
-	if err == nil {
+	if r.ModelOptional && log.Run().Detail == model.DetailWindows && replay.Spec.Device == "" && !r.PerfModel.Chosen() {
+		replay.Projector = new(perfmodel.Projector)
+	} else if err == nil {
 		replay.Projector, err = r.PerfModel.Open(replay.Spec, Warner(log))
 	}
 	if err != nil {

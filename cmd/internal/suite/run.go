@@ -52,6 +52,9 @@ type Run struct {
 	// Informational marks a run that check reports but that cannot fail it.
 	Informational bool `yaml:"informational,omitempty"`
 
+	// ModelOptional opens a log of windows that names no device with an empty Projector. Its results are all Unsampled.
+	ModelOptional bool `yaml:"-"`
+
 	// Shares say how the sample is shared among the phases.
 	Shares sample.Shares `yaml:"-"`
 }
