@@ -238,10 +238,10 @@ func TestRunsOfOneDeploymentAreAFleet(t *testing.T) {
 		slow(results, factor, func(int, model.Totals) bool { return true })
 		run.Spec.TP = 1 + i/3 // the last is another deployment
 		run.Spec.NumGPUBlocks = 9000 + i
-		runs = append(runs, replay.Run{Name: fmt.Sprint(i), Summary: summarise(t, report.Options{Run: run}, results)})
+		runs = append(runs, summarise(t, report.Options{Run: run}, results))
 	}
 	for i, run := range replay.NewOverview(runs).Runs {
-		if want := map[int]string{1: "slow_engine"}[i]; kinds(run.Summary) != want {
+		if want := map[int]string{1: "slow_engine"}[i]; kinds(run) != want {
 			t.Errorf("run %d: got %+v, want %q", i, run.Findings, want)
 		}
 	}

@@ -258,7 +258,9 @@ func TestSimulatedIsSaidEverywhere(t *testing.T) {
 		}
 	}
 	var one, several strings.Builder
-	overview := replay.NewOverview([]replay.Run{{Name: "a", Summary: s}, {Name: "b", Summary: summarise(t, report.Options{}, fourSteps())}})
+	b := summarise(t, report.Options{}, fourSteps())
+	s.Name, b.Name = "a", "b"
+	overview := replay.NewOverview([]*report.Summary{s, b})
 	if err := errors.Join(report.OfReplay(s).WriteText(&one), report.OfOverview(overview).WriteText(&several)); err != nil {
 		t.Fatal(err)
 	}
