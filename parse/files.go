@@ -11,8 +11,10 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 )
 
 // Files yields the steps of one run that is in several files: its parts, or the logs of its engines.
@@ -36,9 +38,17 @@ type series struct {
 // An Opener opens a file, and says what messages call it.
 type Opener func(path string) (r io.ReadCloser, name string, err error)
 
-// OpenFiles opens the paths, oldest first. With follow, the recorder's later parts are read as they appear.
+// OpenFiles opens the paths, oldest first. A folder stands for the logs in it. With follow, the recorder's later parts are read as they appear.
 // Files that each have the timed steps of one engine, as the recorder's do, are merged by time.
 func OpenFiles(paths []string, options Options, open Opener, follow bool) (*Files, error) {
+	paths, err := expand(paths)
+	if err != nil {
+		return nil, err
+	}
+	err = warnOfMissingParts(paths, options, 0)
+	if err != nil {
+		return nil, err
+	}
 	f := &Files{}
 	for _, parts := range byEngine(paths, options) {
 		s := &series{}
@@ -55,15 +65,62 @@ func OpenFiles(paths []string, options Options, open Opener, follow bool) (*File
 	return f, nil
 }
 
+func expand(paths []string) (files []string, err error) {
+	for _, path := range paths {
+		info, err := os.Stat(path)
+		if err != nil || !info.IsDir() {
+			files = append(files, path)
+			continue
+		}
+		logs, err := LogsIn(path)
+		if len(logs) == 0 {
+			return nil, cmp.Or(err, fmt.Errorf("the folder %s has no file named *.jsonl or *.log; name the log itself", path))
+		}
+		for _, name := range slices.Sorted(maps.Keys(logs)) {
+			files = append(files, logs[name]...)
+		}
+	}
+	return files, nil
+}
+
+// warnOfMissingParts names the recorder's parts that come before one of the paths from an index on, and are gone.
+func warnOfMissingParts(paths []string, options Options, from int) error {
+	last := map[string]int{} // one past the number of each log's last part
+	for i, path := range paths {
+		name, number := partOf(strings.TrimSuffix(strings.TrimSuffix(path, ".gz"), ".zst"))
+		log := filepath.Join(filepath.Dir(path), name)
+		missing := number - last[log]
+		last[log] = number + 1
+		if i < from || missing <= 0 || options.Warn == nil || exists(partPath(log, number-1)) {
+			continue
+		}
+		message := fmt.Sprintf("%s of the log before this one, from %s on, cannot be found, so the figures leave out that time",
+			human.Plural(missing, "part"), filepath.Base(partPath(log, number-missing)))
+		err := options.Warn(model.Warning{Position: model.Position{File: path}, Kind: "missing parts", Message: message})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func partPath(log string, number int) string {
+	if number == 0 {
+		return log + ".jsonl"
+	}
+	return fmt.Sprintf("%s.p%06d.jsonl", log, number)
+}
+
 func (s *series) open(paths []string, options Options, open Opener, follow bool) error {
 	path := ""
 	next := func() (r io.Reader, name string, err error) {
 		s.close()
 		if follow && len(paths) == 0 {
 			paths = laterParts(path)
+			err = warnOfMissingParts(append([]string{path}, paths...), options, 1)
 		}
-		if len(paths) == 0 {
-			return nil, "", io.EOF
+		if len(paths) == 0 || err != nil {
+			return nil, "", cmp.Or(err, io.EOF)
 		}
 		path, paths = paths[0], paths[1:]
 		file, name, err := open(path)
@@ -249,7 +306,7 @@ func HasLaterPart(path string) bool { return len(laterParts(path)) > 0 }
 // fallen so far behind that both this part and the next are gone.
 func laterParts(path string) []string {
 	name, number := partOf(path)
-	next := filepath.Join(filepath.Dir(path), fmt.Sprintf("%s.p%06d.jsonl", name, number+1))
+	next := partPath(filepath.Join(filepath.Dir(path), name), number+1)
 	switch {
 	case exists(next):
 		return []string{next}

@@ -32,45 +32,84 @@ type Sample struct {
 
 // A reading is a column of the telemetry file that holds a number.
 type reading struct {
-	name string
-	like string // matches what other tools, and people, call it
-	in   func(*Sample) *model.Optional[float64]
+	name, unit string
+	in         func(*Sample) *model.Optional[float64]
+	vendors    string // what nvidia-smi and amd-smi call it, best first
+	like       string // matches what other tools, and people, do
 }
 
 // readings are in the order that they are written.
 var readings = []reading{
-	{"power_w", "power|watt", func(s *Sample) *model.Optional[float64] { return &s.Power }},
-	{"energy_j", "energy", func(s *Sample) *model.Optional[float64] { return &s.Energy }},
-	{"gpu_temp_c", "temp", func(s *Sample) *model.Optional[float64] { return &s.Temperature }},
-	{"memory_temp_c", "mem.*temp|temp.*mem", func(s *Sample) *model.Optional[float64] { return &s.MemoryTemp }},
-	{"sm_clock_mhz", "clock|clk", func(s *Sample) *model.Optional[float64] { return &s.Clock }},
-	{"memory_clock_mhz", "mem.*clock|clock.*mem", func(s *Sample) *model.Optional[float64] { return &s.MemoryClock }},
-	{"gpu_util_pct", "util", func(s *Sample) *model.Optional[float64] { return &s.Utilization }},
-	{"memory_util_pct", "mem.*util|util.*mem", func(s *Sample) *model.Optional[float64] { return &s.MemoryUtil }},
+	{"power_w", "W", func(s *Sample) *model.Optional[float64] { return &s.Power },
+		"power.draw power.draw.average power.draw.instant socket_power current_socket_power average_socket_power power_usage", "power|watt"},
+	{"energy_j", "J", func(s *Sample) *model.Optional[float64] { return &s.Energy }, "total_energy_consumption", "energy"},
+	{"gpu_temp_c", "C", func(s *Sample) *model.Optional[float64] { return &s.Temperature }, "temperature.gpu hotspot hotspot_temperature edge", "temp"},
+	{"memory_temp_c", "C", func(s *Sample) *model.Optional[float64] { return &s.MemoryTemp }, "temperature.memory memory_temperature", "mem.*temp|temp.*mem"},
+	{"sm_clock_mhz", "MHz", func(s *Sample) *model.Optional[float64] { return &s.Clock },
+		"clocks.current.sm clocks.sm clocks.current.graphics clocks.gr gfx_0_clk gfx_clk gfx_clock", "clock|clk"},
+	{"memory_clock_mhz", "MHz", func(s *Sample) *model.Optional[float64] { return &s.MemoryClock },
+		"clocks.current.memory clocks.mem mem_0_clk mem_clk mem_clock", "mem.*clock|clock.*mem"},
+	{"gpu_util_pct", "%", func(s *Sample) *model.Optional[float64] { return &s.Utilization }, "utilization.gpu gfx_activity gfx", "util"},
+	{"memory_util_pct", "%", func(s *Sample) *model.Optional[float64] { return &s.MemoryUtil }, "utilization.memory umc_activity", "mem.*util|util.*mem"},
 }
 
-// telemetryColumns returns the time, the GPU, and then what is read of it.
+func (r reading) read(s *Sample, c table.Cell) {
+	if isReading(c) {
+		*r.in(s) = model.Some(c.Float(r.unit, "°"))
+	}
+}
+
+// throttleFlags are nvidia-smi's columns for single reasons, by their bits.
+var throttleFlags = []string{
+	"gpu_idle", "applications_clocks_setting", "sw_power_cap", "hw_slowdown", "sync_boost", "sw_thermal_slowdown", "hw_thermal_slowdown", "hw_power_brake_slowdown",
+}
+
+// telemetryColumns returns the time, two that tell the GPU, and then what is read of it.
 func telemetryColumns() table.Columns[Sample] {
+	ids := map[string]int{} // GPUs without an index are numbered as they appear
 	columns := table.Columns[Sample]{
-		{Name: "time_s", Need: true, Read: readSampleTime},
-		{Name: "gpu", Like: `^((gpu|device)?(index|id)|device)$`, Read: func(s *Sample, c table.Cell) { s.GPU = c.Count() }},
+		{Name: "time_s", Also: "timestamp", Need: true, Read: readSampleTime},
+		{Name: "uuid", Also: "pci.bus_id serial", Read: func(s *Sample, c table.Cell) {
+			s.GPU = cmp.Or(ids[c.Text()], len(ids)+1) - 1
+			if len(ids) < maxProcesses {
+				ids[c.Text()] = s.GPU + 1
+			}
+		}},
+		{Name: "gpu", Also: "index", Like: `^((gpu|device)?(index|id)|device)$`, Read: func(s *Sample, c table.Cell) { s.GPU = c.Count() }},
 	}
 	for _, r := range readings {
-		columns = append(columns, table.Column[Sample]{Name: r.name, Like: r.like, Read: func(s *Sample, c table.Cell) {
-			if isReading(c) {
-				*r.in(s) = model.Some(c.Float())
+		withUnits := strings.ReplaceAll(r.vendors+" ", " ", r.unit+" ")
+		columns = append(columns, table.Column[Sample]{Name: r.name, Also: withUnits + r.vendors, Like: r.like, Read: r.read})
+	}
+	for bit, name := range throttleFlags {
+		columns = append(columns, table.Column[Sample]{Name: "clocks_event_reasons." + name, Also: "clocks_throttle_reasons." + name, Read: func(s *Sample, c table.Cell) {
+			if isReading(c) && c.Choice("active", "not active") == "active" {
+				s.Throttle.Value |= 1 << bit
 			}
+			s.Throttle.Known = s.Throttle.Known || isReading(c)
 		}})
 	}
-	return append(columns, table.Column[Sample]{Name: "throttle", Like: "throttl", Read: readThrottle})
+	return append(columns,
+		table.Column[Sample]{Name: "throttle", Also: "clocks_event_reasons.active clocks_throttle_reasons.active", Read: readThrottle},
+		table.Column[Sample]{Name: "mem", Read: readAMDMemory})
 }
 
-// isReading tells a reading from the "N/A", or the reason in brackets, that NVIDIA's tools write where there is none.
+// readAMDMemory reads the column that "amd-smi metric" has among the temperatures, and "amd-smi monitor" beside the utilisation.
+func readAMDMemory(s *Sample, c table.Cell) {
+	const temperature, utilization = 3, 7 // in readings
+	if c.Row().Cell("hotspot", "edge").Key() != "" {
+		readings[temperature].read(s, c)
+	} else if c.Row().Cell("gfx").Key() != "" {
+		readings[utilization].read(s, c)
+	}
+}
+
+// isReading tells a reading from the "N/A", or the reason in brackets, that the vendors' tools write where there is none.
 func isReading(c table.Cell) bool {
 	return !strings.HasPrefix(c.Text(), "[") && !strings.EqualFold(c.Text(), "N/A")
 }
 
-// readSampleTime takes a date or a number.
+// readSampleTime takes a date, or Unix time in any unit.
 func readSampleTime(s *Sample, c table.Cell) {
 	at, ok := document.ParseDate(c.Text())
 	if ok {
@@ -78,10 +117,7 @@ func readSampleTime(s *Sample, c table.Cell) {
 		return
 	}
 	s.Time = c.Float()
-	unit := document.UnixUnit(s.Time)
-	if unit != "" {
-		c.Fail(fmt.Errorf("it is Unix time in %s; write it in seconds", unit))
-	}
+	s.Time /= document.PerSecond(cmp.Or(document.UnixUnit(s.Time), "s"))
 }
 
 // Throttle is NVIDIA's bit mask of the reasons why a GPU runs below its top clock.
@@ -138,13 +174,15 @@ func readThrottle(s *Sample, c table.Cell) {
 	}
 }
 
-// A TelemetryReader streams the samples of a telemetry file, in the file's order. It needs only the
+// A TelemetryReader streams the samples of a telemetry file, ours or the CSV of nvidia-smi or amd-smi,
+// in the file's order. It needs only the
 // time and one reading. An empty cell is a missing reading, and a file with no gpu column is of GPU 0.
 type TelemetryReader struct {
 	name     string
 	rows     *table.Reader
 	columns  table.Columns[Sample]
 	warnings []model.Warning
+	read     int // rows
 }
 
 // NewTelemetryReader reads the header row. Errors name the file as name.
@@ -165,10 +203,13 @@ func NewTelemetryReader(text io.Reader, name string) (*TelemetryReader, error) {
 
 func (r *TelemetryReader) checkHeader(header *table.Row) error {
 	for key, name := range r.columns.Unused(header) {
+		if r.columns.Cell(header, name).Key() != "" { // a vendor has several for one reading
+			continue
+		}
 		message := fmt.Sprintf("%.40q is not used; if it is %s, give it that name", key, name)
 		r.warnings = append(r.warnings, model.Warning{Position: model.Position{File: r.name}, Kind: "unused column", Message: message})
 	}
-	if header.Cell(r.columns[2:].Names()...).Key() == "" {
+	if header.Cell(r.columns[3:].Names()...).Key() == "" {
 		return cmp.Or(header.Err(), errors.New("it has no column of readings, such as power_w"))
 	}
 	return r.columns.Check(header)
@@ -184,6 +225,11 @@ func (r *TelemetryReader) Read(s *Sample) error {
 	if err == nil {
 		err = r.columns.Read(r.rows.Row(), s)
 	}
+	_, isRows := errors.AsType[table.RowError](err)
+	if isRows && r.rows.Row().OpenEnd && r.read > 0 { // a tool that is stopped leaves a part of its last line
+		return io.EOF
+	}
+	r.read++
 	if err != nil && !errors.Is(err, io.EOF) {
 		return fmt.Errorf("%s: %w", model.Position{File: r.name, Line: r.rows.Line()}, err)
 	}

@@ -145,7 +145,7 @@ func (t *csvRows) next() (err error) {
 func (t *csvRows) line() int { return t.at }
 
 func (t *csvRows) row() Row {
-	open := t.lines.Buffered() == 0 && len(t.cells) == len(t.header.Keys) && !strings.ContainsRune("\r\n\"]", rune(t.text.last))
+	open := t.lines.Buffered() == 0 && len(t.cells) <= len(t.header.Keys) && !strings.ContainsRune("\r\n\"]", rune(t.text.last))
 	return Row{header: t.header, reader: t.reader, values: t.cells, OpenEnd: open}
 }
 

@@ -258,9 +258,9 @@ func (c Cell) Int(least, most int) int {
 	return 0
 }
 
-// Decode reads the cell's JSON into v. Its fault says that the cell must be of that kind.
+// Decode reads the cell's JSON, or the JSON in its text, into v. Its fault says that the cell must be of that kind.
 func (c Cell) Decode(v any, kind string) {
-	if json.Unmarshal([]byte(c.raw()), v) != nil {
+	if json.Unmarshal([]byte(c.Text()), v) != nil {
 		c.Fail(errors.New("it must be " + kind))
 	}
 }

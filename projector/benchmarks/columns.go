@@ -4,7 +4,7 @@ import (
 	"errors"
 	"math"
 	"slices"
-	"strconv"
+	"strings"
 
 	"stepcheck/model"
 	"stepcheck/model/document"
@@ -14,22 +14,34 @@ import (
 )
 
 // A run is what a row of a CSV, or an object of JSON, states. Both have the same columns:
-// our own, and the keys of "vllm bench serve --save-result", which stepload's summary has too.
+// our own, and the keys of "vllm bench serve --save-result", which SGLang's bench_serving and stepload have too.
 type run struct {
 	Result
 
 	isl, osl                    int
 	shortest                    float64 // length, as a share of the longest
+	random                      randomDataset
 	lengths, trace              string
 	totalInput, totalOutput     float64
 	inputLengths, outputLengths []int
+	stdE2EL, stdTTFT, stdTPOT   float64
 
-	completed      model.Optional[int]
-	failed         int
-	burstiness     float64
-	atOnce         bool // the rate is infinite
-	traffic        *record.Traffic
+	completed            model.Optional[int]
+	failed, mostInFlight int
+	burstiness           float64
+	atOnce               bool      // the rate is infinite
+	starts, waits        []float64 // of each request: when it was sent, and how long the limit on concurrency held it
+	traffic              *record.Traffic
+
 	loggedKVTokens int
+	version        string
+	drafts         drafts
+}
+
+// A randomDataset is the flags of the one that vLLM's and SGLang's benchmarks draw.
+type randomDataset struct {
+	input, output, prefix int
+	ratio                 model.Optional[float64]
 }
 
 type column = table.Column[run]
@@ -38,36 +50,53 @@ type column = table.Column[run]
 var columns = slices.Concat(figureColumns, loadColumns, settingColumns())
 
 var figureColumns = table.Columns[run]{
+	{Name: "median_tpot_ms", Read: func(r *run, c table.Cell) { r.Measured.TPOT, r.MedianTPOT = positive(amount(c)), true }},
+	{Name: "median_ttft_ms", Read: func(r *run, c table.Cell) { r.Measured.TTFT, r.MedianTTFT = positive(amount(c)), true }},
 	{Name: "tpot_ms", Also: "mean_tpot_ms", Like: `tpot|itl(ms|s)?$|peroutputtoken|intertoken`,
-		Read: func(r *run, c table.Cell) { r.Measured.TPOT = positive(amount(c)) }},
+		Read: func(r *run, c table.Cell) { r.Measured.TPOT, r.MedianTPOT = positive(amount(c)), false }},
 	{Name: "ttft_ms", Also: "mean_ttft_ms", Like: `^(mean|median|avg|p\d+)?ttft(mean|median|avg|p\d+)?(ms|s)?$|firsttoken`,
-		Read: func(r *run, c table.Cell) { r.Measured.TTFT = positive(amount(c)) }},
+		Read: func(r *run, c table.Cell) { r.Measured.TTFT, r.MedianTTFT = positive(amount(c)), false }},
 	{Name: "output_tok_s", Also: "output_throughput", Like: `throughput|tput|tok(en)?s?(per)?s(ec(ond)?)?$|^tps$`,
 		Read: func(r *run, c table.Cell) { r.Measured.Throughput = positive(amount(c)) }},
 	{Name: "tpot_stat", Read: func(r *run, c table.Cell) { r.MedianTPOT = c.Choice("mean", "median") == "median" }},
 	{Name: "ttft_stat", Read: func(r *run, c table.Cell) { r.MedianTTFT = c.Choice("mean", "median") == "median" }},
+	{Name: "std_e2el_ms", Also: "std_e2e_latency_ms", Read: func(r *run, c table.Cell) { r.stdE2EL = amount(c) }},
+	{Name: "std_ttft_ms", Read: func(r *run, c table.Cell) { r.stdTTFT = amount(c) }},
+	{Name: "std_tpot_ms", Read: func(r *run, c table.Cell) { r.stdTPOT = amount(c) }},
 	{Name: "simulated", Read: func(r *run, c table.Cell) { r.Simulated = isOn(c) }},
 	{Name: "schema", Read: func(_ *run, c table.Cell) { c.Fail(document.CheckSchema(c.Text(), metrics.Schema)) }},
 }
 
 var loadColumns = table.Columns[run]{
-	{Name: "isl", Like: `^(random)?(input|prompt)(seq(uence)?)?(len(gth)?|tok(en)?s)$`, Read: func(r *run, c table.Cell) { r.isl = count(c) }},
-	{Name: "osl", Like: `^(random)?output(seq(uence)?)?(len(gth)?|tok(en)?s)$`, Read: func(r *run, c table.Cell) { r.osl = count(c) }},
+	{Name: "isl", Also: "input_len", Like: `^(input|prompt)(seq(uence)?)?(len(gth)?|tok(en)?s)$`, Read: func(r *run, c table.Cell) { r.isl = count(c) }},
+	{Name: "osl", Also: "output_len", Like: `^output(seq(uence)?)?(len(gth)?|tok(en)?s)$`, Read: func(r *run, c table.Cell) { r.osl = count(c) }},
 	{Name: "range_ratio", Like: `rangeratio`, Read: func(r *run, c table.Cell) {
 		r.shortest = amount(c)
 		if r.shortest > 1 {
 			c.Fail(errors.New("it is the shortest length's share of the longest, so at most 1"))
 		}
 	}},
+	{Name: "random_input_len", Read: func(r *run, c table.Cell) { r.random.input = count(c) }},
+	{Name: "random_output_len", Read: func(r *run, c table.Cell) { r.random.output = count(c) }},
+	{Name: "random_range_ratio", Read: func(r *run, c table.Cell) {
+		r.random.ratio = model.Some(amount(c))
+		refuse(c, r.random.ratio.Value > 1, "a ratio over 1")
+	}},
+	{Name: "random_prefix_len", Also: "prefix_len", Like: `^(shared|cached|common)?prefix(len(gth)?|tok(en)?s|ratio)$|^(prefix)?cachehit`,
+		Read: func(r *run, c table.Cell) { r.random.prefix = count(c) }},
+	{Name: "dataset_name", Read: func(r *run, c table.Cell) { r.lengths = c.Text() }},
 	{Name: "lengths", Read: func(r *run, c table.Cell) { r.lengths = c.Text() }},
 	{Name: "trace", Read: func(r *run, c table.Cell) { r.trace = c.Text() }},
-	{Name: "mean_in", Read: func(r *run, c table.Cell) { r.sample.meanPrompt = amount(c) }},
-	{Name: "mean_out", Read: func(r *run, c table.Cell) { r.sample.meanOutput = amount(c) }},
+	{Name: "mean_in", Read: func(r *run, c table.Cell) { r.sample.prompts.mean = amount(c) }},
+	{Name: "mean_out", Read: func(r *run, c table.Cell) { r.sample.outputs.mean = amount(c) }},
 	{Name: "total_input_tokens", Read: func(r *run, c table.Cell) { r.totalInput = float64(c.Count()) }},
 	{Name: "total_output_tokens", Read: func(r *run, c table.Cell) { r.totalOutput = float64(c.Count()) }},
 	{Name: "input_lens", Read: func(r *run, c table.Cell) { c.Decode(&r.inputLengths, "a list of counts") }},
 	{Name: "output_lens", Read: func(r *run, c table.Cell) { c.Decode(&r.outputLengths, "a list of counts") }},
 
+	{Name: "start_times", Read: func(r *run, c table.Cell) { c.Decode(&r.starts, "a list of seconds") }},
+	{Name: "queue_times", Read: func(r *run, c table.Cell) { c.Decode(&r.waits, "a list of seconds") }},
+	{Name: "max_concurrent_requests", Read: func(r *run, c table.Cell) { r.mostInFlight = count(c) }},
 	{Name: "kind", Read: func(r *run, c table.Cell) { r.OneBatch = c.Choice("serving", "step") == "step" }},
 	{Name: "arrival", Read: func(r *run, c table.Cell) { r.OneBatch = r.OneBatch || c.Text() == "step" }},
 	{Name: "requests", Also: "num_prompts", Like: `^(num|n)(prompts|requests)$`, Read: func(r *run, c table.Cell) { r.Load.Requests = count(c) }},
@@ -77,7 +106,9 @@ var loadColumns = table.Columns[run]{
 		Read: func(r *run, c table.Cell) { r.Load.Concurrency = count(c) }},
 	{Name: "rate", Also: "request_rate", Like: `^reqrate$|^[qr]ps$`, Read: func(r *run, c table.Cell) {
 		r.atOnce = c.IsInfinite()
-		if !r.atOnce {
+		if c.Text() == "trace" {
+			r.needsTrace = "its requests came at a trace's times"
+		} else if !r.atOnce {
 			r.Load.Rate = amount(c)
 		}
 	}},
@@ -97,61 +128,17 @@ var loadColumns = table.Columns[run]{
 	}},
 }
 
-// likeSettings matches what other programs call some of the settings.
-var likeSettings = map[string]string{
-	"model":       `^modelname$`,
-	"device":      `^(gpu|accelerator|device)(type|name|model)?$|^(hardware|hw)$`,
-	"tp":          `^t(ensor)?p(arallel(ism)?)?(size)?$|^(num|n)?gpus$|^gpucount$`,
-	"dp":          `^d(ata)?p(arallel(ism)?)?(size)?$`,
-	"pp":          `^p(ipeline)?p(arallel(ism)?)?(size)?$`,
-	"weight-bits": `^quant|^precision$|^weights?(d?type|format)?$`,
-	"kv-bits":     `^kv(cache)?(d?type|precision)$`,
-	"eager":       `eager`,
-	"speculative": `speculat|^spec(decod|tok)|^mtp`,
-}
-
-// otherNames has what else the settings are called.
-var otherNames = map[string]string{"weight-bits": "weights_dtype", "kv-bits": "kv_dtype"}
-
-func settingColumns() table.Columns[run] {
-	all := table.Columns[run]{setting("model_id", "model")}
-	for _, name := range model.SettingNames() {
-		c := setting(model.Placeholder(name), name)
-		c.Also, c.Like = otherNames[name], likeSettings[name]
-		all = append(all, c)
+func count(c table.Cell) int {
+	if isUnstated(c) {
+		return 0
 	}
-	expertParallel := func(r *run, c table.Cell) {
-		if count(c) > 1 {
-			r.Settings.ExpertParallel = model.Some(true)
-		}
-	}
-	return append(all, setting("config", "model"), setting("decode_tp", "tp"), setting("decode_dp", "dp"), setting("decode_replicas", "replicas"),
-		column{Name: "ep", Like: `^e(xpert)?p(arallel(ism)?)?size$|^enableexpertparallel$`, Read: expertParallel},
-		column{Name: "decode_ep", Read: expertParallel},
-		column{Name: "prefill_ep"}, // a prefill replica spreads its experts as the others do
-		column{Name: "logged_kv_tokens", Read: func(r *run, c table.Cell) { r.loggedKVTokens = count(c) }})
+	return c.Int(0, math.MaxInt32)
 }
-
-// setting returns a column that gives a setting. Its numbers are in the table's style.
-func setting(columnName, name string) column {
-	row, _ := model.LookupSetting(name)
-	return column{Name: columnName, Read: func(r *run, c table.Cell) {
-		text := c.Text()
-		switch {
-		case c.IsObject(), c.IsList():
-			return
-		case row.Kind == model.Count:
-			text = strconv.Itoa(count(c))
-		case row.Kind == model.Share:
-			text = strconv.FormatFloat(amount(c), 'f', -1, 64)
-		}
-		c.Fail(r.Settings.Set(name, text))
-	}}
-}
-
-func count(c table.Cell) int { return c.Int(0, math.MaxInt32) }
 
 func amount(c table.Cell) float64 {
+	if isUnstated(c) {
+		return 0
+	}
 	x := c.Float()
 	if x < 0 {
 		c.Fail(errors.New("it cannot be negative"))
@@ -159,8 +146,19 @@ func amount(c table.Cell) float64 {
 	return x
 }
 
-func isOn(c table.Cell) bool {
-	return slices.Contains([]string{"true", "yes", "on", "1"}, table.Fold(c.Text()))
+// isUnstated knows what Python, pandas and people write for no value.
+func isUnstated(c table.Cell) bool {
+	return isAny(c, "", "none", "null", "nan", "n/a", "auto", "default")
+}
+
+func isOn(c table.Cell) bool { return isAny(c, "true", "yes", "on", "1") }
+
+func isOff(c table.Cell) bool {
+	return isUnstated(c) || isAny(c, "false", "no", "off", "0", "0.0", "[]", "{}")
+}
+
+func isAny(c table.Cell, words ...string) bool {
+	return slices.Contains(words, strings.ToLower(c.Text()))
 }
 
 // positive takes a measured figure. A benchmark writes 0 for one that it could not measure.

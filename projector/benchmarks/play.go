@@ -94,7 +94,7 @@ func PlayAll(ctx context.Context, results []Result, flags perfmodel.Flags, warn 
 	})
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(runtime.GOMAXPROCS(0))
-	for _, alike := range lo.PartitionBy(lo.Range(len(results)), func(i int) string { return fmt.Sprint(results[i].Settings.Stated()) }) {
+	for _, alike := range lo.PartitionBy(lo.Range(len(results)), func(i int) string { return fmt.Sprint(results[i].Settings) }) {
 		group.Go(func() error { return playAlike(ctx, results, alike, played, flags, warn) })
 	}
 	return played, group.Wait()

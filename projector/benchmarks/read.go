@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -37,7 +38,7 @@ const (
 	maxObject  = 1 << 30 // bytes, far above the JSON of a long run of "vllm bench serve --save-detailed"
 )
 
-// Read returns the results in the files: CSV tables, or the JSON of vllm bench serve or stepload.
+// Read returns the results in the files: CSV tables, or the JSON of vllm bench serve, SGLang's bench_serving or stepload.
 func Read(ctx context.Context, paths []string, given Given, warn perfmodel.Warn) (all []Result, err error) {
 	for i, path := range paths {
 		if slices.ContainsFunc(paths[:i], func(other string) bool { return document.SameFile(other, path) }) {
@@ -59,20 +60,28 @@ func readFile(ctx context.Context, path string, given Given) (results []Result, 
 		return nil, nil, fmt.Errorf("cannot read the results: %w", err)
 	}
 	defer file.Close()
-	rows, err := file.Rows(table.Options{Header: figureColumns[:3].Names(), NumberFormat: given.NumberFormat, MaxRow: maxObject, Warn: func(message string) {
+	rows, err := file.Rows(table.Options{Header: figureColumns[:5].Names(), NumberFormat: given.NumberFormat, MaxRow: maxObject, Warn: func(message string) {
 		warnings = append(warnings, model.Warning{Position: model.Position{File: path}, Kind: "results", Message: message})
 	}})
 	if err != nil {
-		return nil, nil, fmt.Errorf("%s: %w; results are a CSV with tpot_ms, ttft_ms or output_tok_s, or the JSON of vllm bench serve or stepload", path, err)
+		return nil, nil, fmt.Errorf("%s: %w; results are a CSV with tpot_ms, ttft_ms or output_tok_s, or the JSON of vllm bench serve, SGLang's bench_serving or stepload", path, err)
 	}
+	unused := map[string]string{} // keys, with the column that each looks like
 	err = rows.Each(func(row *table.Row) error {
 		if len(results) == maxResults {
 			return fmt.Errorf("there are more than the limit of %d results; split the file", maxResults)
 		}
 		for key, name := range columns.Unused(row) {
-			row.Warnf("%.40q is not used; if it is %s, give it that name", key, name)
+			if !slices.Contains(figureColumns.Names(), name) {
+				unused[key] = name
+			} else if !figureColumns.Cell(row, name).Has() {
+				row.Warnf("%.40q is not used; if it is %s, give it that name", key, name)
+			}
 		}
 		r, err := readResult(row, model.Position{File: path, Line: rows.Line()})
+		for _, key := range slices.Sorted(maps.Keys(unused)) {
+			err = cmp.Or(err, checkUnused(row, key, unused[key], given))
+		}
 		results = append(results, r)
 		return err
 	})

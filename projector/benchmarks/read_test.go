@@ -30,7 +30,7 @@ func TestResultsThatCannotBePlayedAreRefused(t *testing.T) {
 		header + ",range_ratio\nm,d,16,4,1,2,8,80":             "at most 1",
 		header + "\n" + strings.Repeat("9", 9<<20):             "limit of 8 MiB",
 		object + `"input_lens": [-1], "output_lens": [2]}`:     "are not a request's lengths",
-		object + `"request_rate": "n/a"}`:                      `request_rate: "n/a" is not a number`,
+		object + `"request_rate": "fast"}`:                     `request_rate: "fast" is not a number`,
 		object + `"input_lens": "many"}`:                       `input_lens: it must be a list`,
 		object + `"total_input_tokens": 1e18, "output_lens": `: "is the file cut short?",
 	} {

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"strings"
 
 	"stepcheck/model"
 	"stepcheck/projector/load"
@@ -31,6 +32,7 @@ type Result struct {
 
 	sample     sample
 	meanOutput float64
+	needsTrace string   // why it cannot be played without its trace
 	assumed    []string // what stands in for things that the file does not say
 }
 
@@ -50,6 +52,16 @@ type Given struct {
 	Load     Load
 
 	NumberFormat string // of the tables
+}
+
+// states reports whether a flag gives what the column does.
+func (g Given) states(column string) bool {
+	l := g.Load
+	stated := map[string]bool{
+		"isl": l.Trace != "" || !l.PromptTokens.IsZero(), "osl": l.Trace != "" || !l.OutputTokens.IsZero(), "random_prefix_len": l.Trace != "",
+		"requests": l.Requests > 0, "max_concurrency": l.Concurrency > 0,
+	}
+	return stated[column] || g.Settings.Stated()[strings.ReplaceAll(column, "_", "-")] != ""
 }
 
 // complete lays the flags over what the file says, and refuses a result that still lacks something.
@@ -75,16 +87,17 @@ func (r *Result) complete(given Given) ([]model.Warning, error) {
 func (r *Result) setLoad(given Load) {
 	l := &r.Load
 	if given.Trace != "" {
+		r.needsTrace = ""
 		l.Trace, l.Rows, l.PromptTokens, l.OutputTokens = given.Trace, nil, load.Length{}, load.Length{}
 	}
 	if !given.PromptTokens.IsZero() {
-		l.Trace, l.Rows = "", nil
+		l.Trace, l.Rows, l.Arrival = "", nil, strings.Replace(l.Arrival, "trace", "", 1)
 	}
 	if given.Trace != "" || !given.PromptTokens.IsZero() {
-		r.assumed, r.sample.meanPrompt, r.sample.cached = nil, 0, 0
+		r.assumed, r.sample.prompts, r.sample.cached = nil, lengths{}, 0
 	}
 	if !given.OutputTokens.IsZero() {
-		r.sample.meanOutput = 0
+		r.sample.outputs = lengths{}
 	}
 	l.PromptTokens = cmp.Or(given.PromptTokens, l.PromptTokens)
 	l.OutputTokens = cmp.Or(given.OutputTokens, l.OutputTokens)
@@ -94,6 +107,9 @@ func (r *Result) setLoad(given Load) {
 
 func (r *Result) missing() error {
 	l, traced := r.Load, r.Load.Trace != ""
+	if r.needsTrace != "" {
+		return fmt.Errorf("%s, which the result does not describe; give its requests with --trace", r.needsTrace)
+	}
 	for _, need := range []struct {
 		missing    bool
 		what, flag string
@@ -138,12 +154,12 @@ func (r *Result) DataSource() string { return cmp.Or(r.Labels["source"], filepat
 func (r *Result) Experiment() string {
 	s := r.Settings
 	return fmt.Sprintf("%s %q %v", r.traffic(), []string{r.Labels["model"], s.WeightBits},
-		[]any{r.Labels["tp"], max(s.DP, 1), max(s.PP, 1), s.Stated()["expert-parallel"] == "true"})
+		[]any{r.Labels["tp"], max(s.DP, 1), max(s.PP, 1), s.ExpertParallel.Value, s.SpeculativeTokens.Value})
 }
 
 // traffic is equal for results that differ only in their deployment.
 func (r *Result) traffic() string {
 	l := r.Load
 	return fmt.Sprintf("%q %v", []string{r.Labels["source"], r.Labels["engine"], r.Labels["period"]},
-		[]any{l.PromptTokens, l.OutputTokens, l.Trace, len(l.Rows), l.Concurrency, l.Rate, l.Burstiness, r.OneBatch})
+		[]any{l.PromptTokens, l.OutputTokens, l.Trace, len(l.Rows), l.Concurrency, l.Rate, l.Burstiness, l.RampTo, r.sample.cached, r.OneBatch})
 }

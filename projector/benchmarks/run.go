@@ -7,12 +7,16 @@ import (
 	"math"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
+
+	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/parse/table"
 	"stepcheck/projector/load"
+	"stepcheck/projector/load/record"
 )
 
 // readResult reads a row at its place in a file.
@@ -20,20 +24,28 @@ func readResult(row *table.Row, source model.Position) (Result, error) {
 	r := run{Result: Result{Source: source, Labels: labels(row)}}
 	err := columns.Read(row, &r)
 	if err == nil {
-		err = r.takeCount()
+		err = cmp.Or(r.takeCount(), r.takeDrafts())
 	}
 	if err != nil {
 		return r.Result, err
 	}
-	s := &r.Settings
-	*s = s.RelativeTo(filepath.Dir(source.File))
-	s.BlocksOverride = cmp.Or(s.BlocksOverride, r.loggedKVTokens/cmp.Or(s.BlockSize, 16))
+	r.takeServer(row)
 	r.takeArrivals()
+	err = r.takeLengths()
+	return r.Result, err
+}
+
+func (r *run) takeServer(row *table.Row) {
+	s := &r.Settings
+	r.Labels["model"] = cmp.Or(r.Labels["model"], r.Labels["model_id"], r.Labels["config"], s.Model)
+	*s = s.RelativeTo(filepath.Dir(r.Source.File))
+	s.BlocksOverride = cmp.Or(s.BlocksOverride, r.loggedKVTokens/cmp.Or(s.BlockSize, 16))
+	if strings.EqualFold(cmp.Or(r.Labels["engine"], "vllm"), "vllm") && s.Server == "" {
+		s.ServerVersion = cmp.Or(s.ServerVersion, r.version)
+	}
 	if row.IsJSON() {
 		r.Labels["concurrency"] = fmt.Sprint(r.Load.Concurrency)
 	}
-	err = r.takeLengths()
-	return r.Result, err
 }
 
 var labelSpelling = strings.NewReplacer(" ", "_", "-", "_")
@@ -45,7 +57,6 @@ func labels(row *table.Row) map[string]string {
 			labels[labelSpelling.Replace(strings.ToLower(c.Key()))] = strings.Clone(c.Text())
 		}
 	}
-	labels["model"] = cmp.Or(labels["model"], labels["model_id"], labels["config"])
 	return labels
 }
 
@@ -79,42 +90,89 @@ func (r *run) takeArrivals() {
 	default:
 		l.Burstiness = r.burstiness
 	}
-	r.sample.exactRate = l.Rate > 0 && l.Ramp == ""
+	r.sample.exactRate = l.Rate > 0
 }
+
+// unshaped matches data sets whose requests their lengths do not describe.
+var unshaped = regexp.MustCompile(`(?i)shared.?prefix|prefix.?rep|image|mmmu|-mm$|mooncake`)
 
 // takeLengths takes each request's lengths if the file has them, or else their distribution, or else their mean.
 func (r *run) takeLengths() error {
-	l, t := &r.Load, r.traffic
-	switch {
+	if unshaped.MatchString(r.lengths) {
+		r.needsTrace = fmt.Sprintf("the data set %s has shared prefixes or images", r.lengths)
+	}
+	if r.lengths != "" && !strings.HasPrefix(r.lengths, "random") && r.isl == 0 { // SGLang writes these for any data set
+		r.random = randomDataset{}
+	}
+	r.sample.cached, r.isl, r.osl = r.random.prefix, cmp.Or(r.isl, r.random.input), cmp.Or(r.osl, r.random.output)
+	switch t := r.traffic; {
 	case len(r.inputLengths)+len(r.outputLengths) > 0:
 		return r.takeRequests()
 	case r.takeTrace():
-	case t != nil && t.Arrival == "trace": // only the trace itself has the times, so --trace must name it
+	case t != nil && (t.Arrival == "trace" || t.Turns == "trace"):
+		r.needsTrace = "it played " + t.Trace
 	case t != nil && t.PromptTokens != "" && t.OutputTokens != "":
-		return cmp.Or(l.PromptTokens.UnmarshalText([]byte(t.PromptTokens)), l.OutputTokens.UnmarshalText([]byte(t.OutputTokens)))
+		return r.takeTraffic(t)
 	case r.isl+r.osl > 0:
 		return r.takeRange()
-	case r.totalInput > 0 && r.totalOutput > 0 && l.Requests > 0:
-		mean := func(total float64) []byte { return fmt.Appendf(nil, "%.0f", total/float64(l.Requests)) }
-		r.assumed = append(r.assumed, "every request has the mean lengths (vllm bench serve --save-detailed keeps each one's; or give --trace)")
-		return cmp.Or(l.PromptTokens.UnmarshalText(mean(r.totalInput)), l.OutputTokens.UnmarshalText(mean(r.totalOutput)))
+	case r.totalInput > 0 && r.totalOutput > 0 && r.Load.Requests > 0:
+		return r.takeTotals()
 	}
 	return nil
 }
 
-func (r *run) takeRequests() error {
-	if len(r.inputLengths) != len(r.outputLengths) {
-		return errors.New("input_lens and output_lens differ in length")
+// takeTraffic takes the requests of a stepload run, which its seed gives again.
+func (r *run) takeTraffic(t *record.Traffic) error {
+	l := &r.Load
+	l.PrefixTokens, l.Prefixes = t.PrefixTokens, t.Prefixes
+	err := cmp.Or(l.PromptTokens.UnmarshalText([]byte(t.PromptTokens)), l.OutputTokens.UnmarshalText([]byte(t.OutputTokens)))
+	if t.Turns != "" {
+		err = cmp.Or(err, l.Turns.UnmarshalText([]byte(t.Turns)))
 	}
-	r.Load.Trace = "input_lens"
+	if t.Think != "" {
+		err = cmp.Or(err, l.Think.UnmarshalText([]byte(t.Think)))
+	}
+	return err
+}
+
+// takeRequests takes the lists of --save-detailed.
+func (r *run) takeRequests() error {
+	l, n := &r.Load, len(r.inputLengths)
+	if len(r.outputLengths) != n || len(r.starts) > 0 && len(r.starts) != n {
+		return errors.New("input_lens, output_lens and start_times differ in length")
+	}
 	for i, prompt := range r.inputLengths {
-		output := r.outputLengths[i]
-		if min(prompt, output) < 0 || max(prompt, output) > math.MaxInt32 {
-			return fmt.Errorf("%d and %d in input_lens and output_lens are not a request's lengths", prompt, output)
+		row := load.Row{Prompt: prompt, Output: r.outputLengths[i]}
+		if min(prompt, row.Output) < 0 || max(prompt, row.Output) > math.MaxInt32 {
+			return fmt.Errorf("%d and %d in input_lens and output_lens are not a request's lengths", prompt, row.Output)
 		}
-		r.Load.Rows = append(r.Load.Rows, load.Row{Prompt: prompt, Output: output})
+		if len(r.starts) > 0 {
+			row.At = r.starts[i] - lo.NthOrEmpty(r.waits, i)
+		}
+		if row.Output > 0 { // or else it failed
+			l.Rows = append(l.Rows, row)
+		}
+	}
+	if len(l.Rows) == 0 {
+		return errors.New("output_lens has no request with an output")
+	}
+	slices.SortStableFunc(l.Rows, func(a, b load.Row) int { return cmp.Compare(a.At, b.At) })
+	l.Trace, r.sample.prompts, r.sample.outputs = "input_lens", lengths{}, lengths{}
+	if r.hasArrivals() {
+		*l, r.sample.exactRate = load.Options{Trace: l.Trace, Rows: l.Rows, Arrival: "trace", Concurrency: l.Concurrency}, false
 	}
 	return nil
+}
+
+// hasArrivals reports whether the rows' times are when the requests were due. In a closed loop, one starts
+// when another ends, and so its start follows from the server's speed.
+func (r *run) hasArrivals() bool {
+	l := r.Load
+	span := l.Rows[len(l.Rows)-1].At - l.Rows[0].At
+	if len(r.waits) > 0 && l.Concurrency > 0 && l.Rate == 0 {
+		return span > slices.Max(r.waits)
+	}
+	return span > 0 && (l.Concurrency == 0 || l.Rate > 0 || r.mostInFlight > 0 && r.mostInFlight < l.Concurrency)
 }
 
 // takeTrace takes the requests from the file that the row names, or that it says are in a folder.
@@ -134,23 +192,82 @@ func (r *run) takeTrace() bool {
 // textLengths matches the data sets of real text, and a distribution like theirs.
 var textLengths = regexp.MustCompile(`(?i)^(exp|share.?gpt|lmsys|wildchat)`)
 
-// takeRange takes lengths that are uniform from a share of isl and osl up to them, unless they are those of text.
+// takeRange takes lengths that are uniform about isl and osl, unless they are those of text.
 func (r *run) takeRange() error {
-	shortest, s := cmp.Or(r.shortest, 1), &r.sample
-	prompt, output := float64(r.isl)*(1+shortest)/2, float64(r.osl)*(1+shortest)/2
-	r.meanOutput, s.tail = cmp.Or(s.meanOutput, output), textLengths.MatchString(r.lengths)
-	if s.tail {
-		s.meanPrompt, s.meanOutput = cmp.Or(s.meanPrompt, prompt), r.meanOutput
-	} else if shortest == 1 && r.isl > 0 {
-		s.cached = max(0, int(s.meanPrompt)-r.isl)
+	low, high := r.bounds()
+	s, isl, osl := &r.sample, float64(r.isl), float64(r.osl)
+	if textLengths.MatchString(r.lengths) {
+		s.prompts = lengths{cmp.Or(s.prompts.mean, isl*(low+high)/2), true}
+		s.outputs = lengths{cmp.Or(s.outputs.mean, osl*(low+high)/2), true}
+	} else if low == high && r.isl > 0 {
+		s.cached = max(s.cached, int(s.prompts.mean)-r.isl)
 	}
-	return cmp.Or(setRange(&r.Load.PromptTokens, float64(r.isl)*shortest, float64(r.isl)), setRange(&r.Load.OutputTokens, float64(r.osl)*shortest, float64(r.osl)))
+	if r.Load.Requests > 0 {
+		s.prompts.mean = cmp.Or(s.prompts.mean, r.totalInput/float64(r.Load.Requests))
+		s.outputs.mean = cmp.Or(s.outputs.mean, r.totalOutput/float64(r.Load.Requests))
+	}
+	r.meanOutput = cmp.Or(s.outputs.mean, osl*(low+high)/2)
+	prefix := float64(r.random.prefix)
+	return cmp.Or(setRange(&r.Load.PromptTokens, prefix+isl*low, prefix+isl*high), setRange(&r.Load.OutputTokens, osl*low, osl*high))
+}
+
+// bounds returns the shortest and the longest length, as shares of the stated one. vLLM's
+// random_range_ratio is the spread to either side. SGLang's is our range_ratio, as vLLM's was while it could be 1.
+func (r *run) bounds() (low, high float64) {
+	ratio := r.random.ratio.Value
+	_, bySGLang := r.Labels["total_output_tokens_retokenized"]
+	switch {
+	case !r.random.ratio.Known || r.shortest > 0:
+		return cmp.Or(r.shortest, 1), 1
+	case ratio == 1, bySGLang, r.Settings.Server == "sglang", strings.HasPrefix(r.Labels["backend"], "sglang"):
+		return ratio, 1
+	}
+	return 1 - ratio, 1 + ratio
+}
+
+// takeTotals takes the mean lengths. A total that does not divide by the requests shows that they vary, and
+// that matters: outputs of one length end together, so that a closed loop's prompts come in waves.
+func (r *run) takeTotals() error {
+	n, s := float64(r.Load.Requests), &r.sample
+	prompt, output := r.totalInput/n, r.totalOutput/n
+	text, spread := textLengths.MatchString(r.lengths), 0.0
+	if output != math.Trunc(output) {
+		spread = r.spreadOf(output)
+		text, spread = text || spread >= 1, min(spread, 1)
+		s.outputs = lengths{output, text}
+	}
+	err := setRange(&r.Load.OutputTokens, output*(1-spread), output*(1+spread))
+	const advice = " (vllm bench serve --save-detailed keeps each one's; or give --trace)"
+	if spread > 0 {
+		r.assumed = append(r.assumed, "lengths vary about their means as the latencies suggest"+advice)
+	} else {
+		r.assumed = append(r.assumed, "every request has the mean lengths"+advice)
+	}
+	if prompt == math.Trunc(prompt) {
+		spread = 0
+	} else {
+		s.prompts = lengths{prompt, text}
+	}
+	r.meanOutput = output
+	return cmp.Or(err, setRange(&r.Load.PromptTokens, prompt*(1-spread), prompt*(1+spread)))
+}
+
+// spreadOf returns how far uniform outputs lie to either side of their mean, as a share of it. A
+// request takes TTFT + TPOT x its output, so the variance of E2EL that those two leave is the outputs'.
+func (r *run) spreadOf(mean float64) float64 {
+	const usual, least = 1.0 / 9, 0.05 // the usual is that of a range from 0.8 to 1
+	if r.stdE2EL == 0 || !r.Measured.TPOT.Known {
+		return usual
+	}
+	left := r.stdE2EL*r.stdE2EL - r.stdTTFT*r.stdTTFT - math.Pow(mean*r.stdTPOT, 2)
+	return max(least, math.Sqrt(3*max(left, 0))/r.Measured.TPOT.Value/mean)
 }
 
 // setRange makes a length uniform between the bounds, unless they are 0.
 func setRange(l *load.Length, low, high float64) error {
+	const slack = 1e-9 // 8000 x 1.2 is a little over 9600
 	if high == 0 {
 		return nil
 	}
-	return l.UnmarshalText(fmt.Appendf(nil, "%.0f-%.0f", max(1, math.Floor(low)), math.Ceil(high)))
+	return l.UnmarshalText(fmt.Appendf(nil, "%.0f-%.0f", max(1, math.Floor(low+slack)), math.Ceil(high-slack)))
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"stepcheck/model"
 	"stepcheck/model/document"
 )
 
@@ -45,7 +46,8 @@ type Options struct {
 	// Primers are the warm-up, unless one is asked for. They are sent to put into the prefix cache what Rows expect there.
 	Primers []Row `yaml:"-" json:"-" kong:"-"`
 
-	loaded *trace // by Preload
+	loaded   *trace          // by Preload
+	warnings []model.Warning // of the log that Rows are from
 }
 
 // The kinds of arrival.

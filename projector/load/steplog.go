@@ -4,8 +4,11 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"io"
 	"os"
+	"slices"
 
+	"stepcheck/model"
 	"stepcheck/parse"
 	"stepcheck/projector/load/requests"
 )
@@ -17,26 +20,36 @@ func (o Options) WithRequests(name string, requests []requests.Logged) Options {
 	return o
 }
 
-// withStepLog reads the trace if it is a step log. Any other is left to the readers of traces, with its faults.
+// withStepLog reads the trace if it is a step log, or a folder of them. Any other is left to the readers of traces, with its faults.
 func (o Options) withStepLog(ctx context.Context) (Options, error) {
 	info, err := os.Stat(o.Trace)
-	if len(o.Rows) > 0 || o.loaded != nil || o.TraceMap != "" || err != nil || !info.Mode().IsRegular() {
+	if len(o.Rows) > 0 || o.loaded != nil || o.TraceMap != "" || err != nil || !info.Mode().IsRegular() && !info.IsDir() {
 		return o, nil
 	}
-	f, err := os.Open(o.Trace)
-	if err != nil {
+	open := func(path string) (io.ReadCloser, string, error) {
+		file, err := os.Open(path)
+		context.AfterFunc(ctx, func() { _ = file.Close() }) // which ends the reading
+		return file, path, err
+	}
+	var warnings []model.Warning // the first of each kind
+	log, err := parse.OpenFiles([]string{o.Trace}, parse.Options{Warn: func(w model.Warning) error {
+		if !slices.ContainsFunc(warnings, func(seen model.Warning) bool { return seen.Kind == w.Kind }) {
+			warnings = append(warnings, model.Warning{Kind: w.Kind, Message: w.String()})
+		}
+		return nil
+	}}, open, false)
+	switch {
+	case err != nil && info.IsDir():
 		return o, err
-	}
-	defer f.Close()
-	defer context.AfterFunc(ctx, func() { _ = f.Close() })() // which ends the reading
-	log, notALog := parse.NewReader(f, parse.Options{Name: o.Trace})
-	if notALog != nil {
+	case err != nil:
 		return o, nil
 	}
+	defer log.Close()
 	traffic, err := requests.Read(log, nil)
 	if err != nil {
 		return o, cmp.Or(ctx.Err(), fmt.Errorf("%s is a step log, but %w", o.Trace, err))
 	}
+	o.warnings = warnings
 	return o.WithRequests(o.Trace, traffic.Requests), nil
 }
 

@@ -43,7 +43,7 @@ type Row struct {
 
 // fromRows returns the trace of o.Rows, which must be in order of time.
 func fromRows(o Options) (*trace, error) {
-	t := &trace{opts: o, timed: true}
+	t := &trace{opts: o, timed: true, warnings: o.warnings}
 	for _, r := range o.Rows {
 		if t.add(row{at: r.At - o.Rows[0].At, prompt: int32(r.Prompt), output: int32(r.Output), prefix: r.Prefix}) != nil {
 			break // the run ends before this row

@@ -21,16 +21,17 @@ type entry struct {
 // traceColumns has the names that public traces use. The first are in the order of mapKeys.
 var traceColumns = table.Columns[entry]{
 	{Name: "prompt_tokens", Need: true, Read: func(e *entry, c table.Cell) { e.prompt = c.Int(0, maxLength) },
-		Also: "ContextTokens Request_tokens input_length num_prefill_tokens input_toks input_tokens input_len prompt_len isl"},
+		Also: "ContextTokens Request_tokens input_length num_prefill_tokens input_toks input_tokens input_len prompt_len isl in"},
 	{Name: "output_tokens", Need: true, Read: func(e *entry, c table.Cell) { e.output = c.Int(0, maxLength) },
-		Also: "GeneratedTokens Response_tokens output_length num_decode_tokens output_toks completion_tokens output_len osl"},
-	{Name: "timestamp", Also: "arrived_at arrival_time", Timed: true, Read: func(e *entry, c table.Cell) { e.time = c },
-		Like: `^(t|ts|at|when|sec(ond)?s?|m?s)$|^(time|date|start|sent|schedul|creat|submit|offset|unix|epoch|elapsed)|arriv|stamp|(date|request)time`},
+		Also: "GeneratedTokens Response_tokens output_length num_decode_tokens output_toks completion_tokens output_len osl out"},
+	{Name: "timestamp", Also: "arrived_at arrival_time t", Timed: true, Read: func(e *entry, c table.Cell) { e.time = c },
+		Like: `^(ts|at|when|sec(ond)?s?|m?s)$|^(time|date|start|sent|schedul|creat|submit|offset|unix|epoch|elapsed)|arriv|stamp|(date|request)time`},
 	{Name: "hash_ids", Like: `hash|^blocks?(ids)?$|^prefix`, Read: func(e *entry, c table.Cell) { e.hashes = c }},
 	{Name: "input_tok_ids", Like: `^(prompt|input)(token)?ids$`, Read: func(e *entry, c table.Cell) { e.tokenIDs = c }},
 	{Name: "session_id", Like: `^(session|conv(ersation)?)(id)?$`, Read: func(e *entry, c table.Cell) { e.session = c.Text() }},
 	{Name: "delay", Like: `delay|think`, Timed: true, Read: func(e *entry, c table.Cell) { e.delay = c }},
 	{Name: "tool_duration", Timed: true, Read: func(e *entry, c table.Cell) { e.toolTime = c }},
+	{Name: "hash_id_scope"},
 }
 
 // mapKeys are what --trace-map calls the columns.

@@ -29,6 +29,11 @@ type traceReader struct {
 	first    []string       // the keys of the first entry; nil before it
 	sessions map[string]int // the row of each one's first turn
 
+	// Of the file's current entry:
+	entries uint64  // its number
+	scope   uint64  // sets its hashes apart from those of other entries; 0 unless it nests requests
+	offset  float64 // seconds that its times count from
+
 	firstDate  time.Time // if the times are dates; they count from it, which keeps their precision
 	perSecond  float64   // if they are numbers
 	usualUnit  string    // the format's, if nothing states another
@@ -44,7 +49,7 @@ func (t *trace) read(ctx context.Context) error {
 		return err
 	}
 	defer file.Close()
-	r := &traceReader{trace: t, traceMap: names, sessions: map[string]int{}}
+	r := &traceReader{trace: t, traceMap: names, sessions: map[string]int{}, usualUnit: "s"}
 	err = r.readAll(file)
 	if err != nil {
 		return cmp.Or(ctx.Err(), fmt.Errorf("%s: %w", t.opts.Trace, err))
@@ -74,14 +79,61 @@ func (r *traceReader) readAll(file *table.File) error {
 	return err
 }
 
-// readRow takes a request, or one of LLMServingSim's sessions. Each of a session's calls states
-// its whole prompt, and how long a tool runs before the next.
+// readRow takes a request, or a conversation that holds its requests in a list.
 func (r *traceReader) readRow(row *table.Row) error {
-	calls := row.Cell("subrequests").Objects()
+	r.entries++
+	r.offset, r.scope = 0, 0
+	return r.readNested(row)
+}
+
+func (r *traceReader) readNested(row *table.Row) error {
+	size, list := row.Cell("blocksize"), row.Cell("subrequests", "requests", "turns")
+	if size.Has() && r.first == nil {
+		r.block = cmp.Or(r.block, size.Int(1, maxLength))
+	}
+	calls := list.Objects()
+	if len(calls) == 0 && list.IsList() && !r.columns.Cell(row, r.columns[0].Name).Has() {
+		return row.Err()
+	}
 	if len(calls) == 0 {
 		_, err := r.readRequest(row)
 		return err
 	}
+	if !r.timeOf(calls[0]).Has() {
+		return r.readCalls(row, calls)
+	}
+	return r.readTimed(row, calls)
+}
+
+func (r *traceReader) timeOf(row *table.Row) table.Cell {
+	return r.columns.Cell(row, r.columns[2].Name)
+}
+
+// readTimed takes a conversation whose requests each have a time, or are conversations in turn, as an agent's helpers are.
+// Their times count from its own start if they would otherwise lie before it. Its hashes are its own, unless it says otherwise.
+func (r *traceReader) readTimed(row *table.Row, calls []*table.Row) error {
+	if r.scope == 0 {
+		r.scope = 1
+		if !strings.EqualFold(row.Cell("hash_id_scope").Text(), "global") {
+			r.scope += r.entries
+		}
+	}
+	outer := r.offset
+	defer func() { r.offset = outer }()
+	start := outer + r.seconds(r.timeOf(row))
+	if outer+r.seconds(r.timeOf(calls[0])) < start {
+		r.offset = start
+	}
+	r.scattered = true
+	err := row.Err()
+	for i := 0; i < len(calls) && err == nil; i++ {
+		err = r.readNested(calls[i])
+	}
+	return err
+}
+
+// readCalls takes one of LLMServingSim's sessions. Each of its calls states its whole prompt, and how long a tool runs before the next.
+func (r *traceReader) readCalls(row *table.Row, calls []*table.Row) error {
 	first := len(r.rows)
 	last, err := r.readRequest(row.With(calls[0]))
 	history := last.prompt + last.output
@@ -124,12 +176,12 @@ var notTime = regexp.MustCompile(`id$|idx|index|^(n|row|turn)?$|^unnamed|tok|len
 // learnFormat takes what the first entry's keys tell of the others.
 func (r *traceReader) learnFormat(row *table.Row, e entry) {
 	prompt, bailian := table.Fold(r.columns.Cell(row, r.columns[0].Name).Key()), row.Cell("parent_chat_id").Key() != ""
-	r.first, r.timed, r.sparse = row.Keys, e.time.Has(), prompt == "requesttokens"
-	r.blockTokens, r.usualUnit = cmp.Or(r.block, mooncakeBlock), "s"
+	r.first, r.timed, r.sparse = row.Keys, e.time.Has(), prompt == "requesttokens" || r.scope > 0
+	r.blockTokens = cmp.Or(r.block, mooncakeBlock)
 	if bailian || prompt == "inputtoks" || e.tokenIDs.Has() {
 		r.blockTokens = cmp.Or(r.block, smallBlock)
 	}
-	if row.IsJSON() && !bailian && prompt == "inputlength" {
+	if row.IsJSON() && !bailian && r.scope == 0 && prompt == "inputlength" {
 		r.usualUnit = "ms"
 	}
 	if r.timed || r.opts.arrival(true) != traced {
@@ -161,7 +213,7 @@ func (r *traceReader) readRequest(fields *table.Row) (entry, error) {
 	if e.delay.Has() && e.delay.Text() != "0" {
 		fields.Warnf("%s is not used on a row that has a time or starts a session", e.delay.Key())
 	}
-	next, before := row{at: r.seconds(e.time), prompt: int32(e.prompt), output: int32(e.output), blocks: r.prefixBlocks(e)}, len(r.rows)
+	next, before := row{at: r.offset + r.seconds(e.time), prompt: int32(e.prompt), output: int32(e.output), blocks: r.prefixBlocks(e)}, len(r.rows)
 	if fields.Err() != nil {
 		return e, fields.Err()
 	}
@@ -256,7 +308,7 @@ func (r *traceReader) prefixBlocks(e entry) (blocks []uint64) {
 	var ids []json.RawMessage // small numbers, or hashes of any width
 	list.Decode(&ids, "a list such as [0, 1]")
 	for block := range slices.Chunk(ids, size) {
-		var hash uint64
+		hash := r.scope
 		for _, id := range block {
 			hash = mix(hash, Hash(strings.TrimSuffix(strings.Trim(string(id), `"`), ".0")))
 		}

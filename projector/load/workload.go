@@ -208,7 +208,7 @@ func (w *Workload) Traffic() record.Traffic {
 		Concurrency: o.Concurrency, Requests: o.Requests, Seconds: o.Duration.Seconds(),
 		PromptTokens: o.PromptTokens.String(), OutputTokens: o.OutputTokens.String(), MaxLength: o.MaxModelLen,
 		Shared: o.SamePrompts || o.PrefixTokens > 0 || w.setup.Source != nil || w.Conversations(), Seed: o.Seed,
-		Turns: o.Turns.String(), Think: o.Think.String(),
+		Turns: o.Turns.String(), Think: o.Think.String(), PrefixTokens: o.PrefixTokens, Prefixes: o.Prefixes,
 	}
 	if w.sessions {
 		t.Turns = traced

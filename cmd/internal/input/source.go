@@ -92,9 +92,6 @@ func openPath(ctx context.Context, env *cli.Env, path string) (r io.ReadCloser, 
 		return nil, 0, cannotRead(path, err)
 	}
 	info, err := file.Stat()
-	if err == nil && info.IsDir() {
-		err = errors.New("it is a folder; name the log in it")
-	}
 	switch {
 	case err != nil:
 		return nil, 0, errors.Join(cannotRead(path, err), file.Close())

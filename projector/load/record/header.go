@@ -54,6 +54,8 @@ type Traffic struct {
 	Trace        string `json:"trace,omitempty"`
 	PromptTokens string `json:"prompt_tokens,omitempty"`
 	OutputTokens string `json:"output_tokens,omitempty"`
+	PrefixTokens int    `json:"prefix_tokens,omitempty"`
+	Prefixes     int    `json:"prefixes,omitempty"`
 	Turns        string `json:"turns,omitempty"` // set if the requests are turns of conversations
 	Think        string `json:"think,omitempty"`
 	MaxLength    int    `json:"max_model_len,omitempty"`
