@@ -74,7 +74,6 @@ func TestErrorsNameTheCause(t *testing.T) {
 		"":                                    "t.csv is not a telemetry file",
 		"time_s,watts\n1,2\n":                 "no column of readings",
 		"time_s,power_w\n1,2\n2,hot\n":        "t.csv:3: ",
-		"time_s,power_w\n1772618400000,2\n":   "Unix time in ms",
 		"time_s,power_w\n,2\n":                "t.csv:2: ",
 		"time_s,throttle\n1,power-cup\n":      `t.csv:2: throttle: unknown reason "power-cup"; did you mean "power-cap"?`,
 		"time_s,power_w,power_w\n1,200,300\n": "power_w",
@@ -101,12 +100,62 @@ func Example() {
 }
 
 func TestAColumnThatLooksLikeOursGetsAWarning(t *testing.T) {
-	r, err := parse.NewTelemetryReader(strings.NewReader("time_s,index,power_w,temperature.gpu,note\n"), "t.csv")
+	r, err := parse.NewTelemetryReader(strings.NewReader("time_s,device_id,power_w,core_temp,note\n"), "t.csv")
 	if err != nil {
 		t.Fatal(err)
 	}
 	got := r.Warnings()
-	if len(got) != 2 || !strings.HasPrefix(got[0].Message, `"index"`) || !strings.HasPrefix(got[1].Message, `"temperature.gpu"`) {
+	if len(got) != 2 || !strings.HasPrefix(got[0].Message, `"device_id"`) || !strings.HasPrefix(got[1].Message, `"core_temp"`) {
 		t.Errorf("got %v", got)
 	}
+}
+
+var vendorFiles = []string{
+	"timestamp, index, power.draw [W], power.limit [W], temperature.gpu, temperature.memory, clocks.current.graphics [MHz], clocks.current.sm [MHz], utilization.gpu [%]\n" +
+		"2026/11/03 08:00:50.000, 0, 1 W, 700.00 W, 1, N/A, 1 MHz, 1 MHz, [N/A]\n" +
+		"2026/11/03 08:00:50.000, 1, 400.25 W, 700.00 W, 55, 60, 1 MHz, 1980 MHz, 97 %\n2026/11/03 08:00:51.000, 0, 4",
+	"timestamp, uuid, power.draw.instant [W], temperature.gpu, temperature.memory, clocks.current.sm [MHz], utilization.gpu [%]\n" +
+		"2026/11/03 08:00:50.000, GPU-a, 1, 1, 1, 1, 1\n2026/11/03 08:00:50.000, GPU-b, 400.25, 55, 60, 1980, 97\n",
+	"'CTRL' + 'C' to stop watching output:\ntimestamp,gpu,gfx_activity,vcn_activity,socket_power,throttle_status,gfx_0_clk,gfx_0_min_clk,gfx_1_clk,edge,hotspot,mem\r\n" +
+		"1793692850,1,97,\"['N/A', 'N/A']\",400.25,N/A,1980,500,1,N/A,55,60\r\n",
+	"timestamp,gpu,xcp,power_usage,hotspot_temperature,memory_temperature,gfx_clk,gfx,mem\n1793692850000,1,0,400.25 W,55 °C,60,1980,97,N/A\n",
+}
+
+func TestTheVendorsOwnFiles(t *testing.T) {
+	some := model.Some[float64]
+	want := parse.Sample{Time: 1793692850, GPU: 1, Power: some(400.25), Temperature: some(55), MemoryTemp: some(60), Clock: some(1980), Utilization: some(97)}
+	for _, text := range vendorFiles {
+		got, err := readAll(text)
+		if err != nil || got[len(got)-1] != want {
+			t.Fatalf("%q: got %+v, %v", text, got, err)
+		}
+		r, _ := parse.NewTelemetryReader(strings.NewReader(text), "t.csv")
+		if len(r.Warnings()) > 0 {
+			t.Errorf("%q: %v", text, r.Warnings())
+		}
+	}
+	got, err := readAll("timestamp, clocks_event_reasons.sw_power_cap, clocks_throttle_reasons.hw_slowdown\n5, Active, Not Active\n")
+	if err != nil || got[0].Throttle.Value.String() != "power-cap" {
+		t.Errorf("got %+v, %v", got, err)
+	}
+}
+
+// FuzzTelemetry checks that what is read is written and read again as it was.
+func FuzzTelemetry(f *testing.F) {
+	for _, text := range vendorFiles {
+		f.Add(text)
+	}
+	f.Add("time_s;gpu;power_w;throttle\n10,5;1;1.300,25;power-cap 0x200\n")
+	f.Fuzz(func(t *testing.T, text string) {
+		samples, _ := readAll(text)
+		var file bytes.Buffer
+		w, _ := parse.NewTelemetryWriter(&file)
+		for _, s := range samples {
+			_ = w.Write(s)
+		}
+		again, err := readAll(file.String())
+		if err != nil || !slices.EqualFunc(samples, again, func(a, b parse.Sample) bool { a.Time = b.Time; return a == b }) {
+			t.Errorf("%q gives %+v, and then %+v, %v", text, samples, again, err)
+		}
+	})
 }

@@ -37,7 +37,7 @@ func (r *Result) Workload(ctx context.Context) (load.Options, error) {
 	s.prompts.hold(rows, func(row *load.Row) *int { return &row.Prompt }, rng)
 	s.outputs.hold(rows, func(row *load.Row) *int { return &row.Output }, rng)
 	played := load.Options{Trace: "its requests", Rows: rows, Arrival: "burst", Concurrency: o.Concurrency, MaxModelLen: o.MaxModelLen}
-	if o.Rate > 0 {
+	if o.Rate > 0 || o.Arrival == "trace" {
 		played.Arrival = "trace"
 	}
 	if s.exactRate {

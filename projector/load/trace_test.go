@@ -127,6 +127,23 @@ func TestASessionsCallsStateTheirWholePrompts(t *testing.T) {
 	}
 }
 
+func TestConversationsThatHoldTheirRequests(t *testing.T) {
+	const conversation = `{"id": "a", "block_size": 64, "hash_id_scope": %q, "requests": [{"t": %g, "in": 128, "out": 3, "hash_ids": [1, 2]},
+		{"t": 2, "type": "subagent", "requests": [{"t": %g, "in": 64, "out": 4, "hash_ids": [7]}]}, {"t": 7, "in": 200, "out": 5, "hash_ids": [1, 2, 3]}]}`
+	for scope, shared := range map[string]int{"local": 0, "global": 128} {
+		// The first helper's time counts from the conversation's start, and the second's from its own.
+		text := fmt.Sprintf(conversation, scope, 0.0, 2.5) + `{"requests": []}` + fmt.Sprintf(conversation, scope, 1.0, 1.0)
+		w := open(t, load.Options{Trace: traceFile(t, text)}, load.Setup{})
+		all := drain(t, w)
+		if got := outline(all); got != "0s:128+3 1s:128+3 2.5s:64+4 3s:64+4 7s:200+5 7s:200+5" || len(w.Warnings()) > 0 {
+			t.Fatalf("got %s and %v", got, w.Warnings())
+		}
+		if own, other := common(ids(all[0]), ids(all[4])), common(ids(all[0]), ids(all[1])); own != 128 || other != shared {
+			t.Errorf("%s: a conversation's turns share %d tokens, and two conversations %d", scope, own, other)
+		}
+	}
+}
+
 func TestBlocksOfAnotherSize(t *testing.T) {
 	sixteen := strings.Repeat("7,", 16)
 	for _, c := range []struct {
@@ -173,6 +190,7 @@ func FuzzTrace(f *testing.F) {
 	f.Add("Timestamp (ms);prompt_tokens;output_tokens;session_id;delay\n1,5;1.200;3;a;\n;2;2;a;7\n")
 	f.Add(`{"timestamp": "2024-01-01T00:00:00Z", "input_length": 600, "output_length": 5, "hash_ids": [0, "a"], "input_tok_ids": [1]}` + guidellm)
 	f.Add(`{"arrival_time_ns": 5, "sub_requests": [{"input_toks": 40, "output_toks": 10, "tool_duration_ns": 3}, {"input_toks": 70, "output_toks": 5}]}`)
+	f.Add(`{"block_size": 64, "requests": [{"t": 0, "in": 128, "out": 3, "hash_ids": [1, 2]}, {"t": 2, "requests": [{"t": 1, "in": 64, "out": 4}]}]}`)
 	dir := f.TempDir()
 	f.Fuzz(func(t *testing.T, text string) {
 		path := filepath.Join(dir, "trace")
