@@ -12,38 +12,29 @@ import (
 	"stepcheck/parse"
 )
 
-func FuzzScheduler(f *testing.F) { fuzzFormat(f, "scheduler") }
-func FuzzXPU(f *testing.F)       { fuzzFormat(f, "xpu") }
-func FuzzVLLM(f *testing.F)      { fuzzFormat(f, "vllm") }
-func FuzzTRTLLM(f *testing.F)    { fuzzFormat(f, "trtllm") }
-func FuzzNative(f *testing.F)    { fuzzFormat(f, "jsonl") }
-func FuzzFPM(f *testing.F)       { fuzzFormat(f, "fpm") }
-func FuzzFPMCSV(f *testing.F)    { fuzzFormat(f, "fpm-csv") }
-func FuzzMap(f *testing.F)       { fuzzFormat(f, "map") }
-func FuzzPattern(f *testing.F)   { fuzzFormat(f, "pattern") }
-
-func FuzzSGLang(f *testing.F) {
-	f.Add(sglangMsgpack(f), uint8(0))
-	fuzzFormat(f, "sglang-fpm")
-}
-
-func FuzzVLLMRecords(f *testing.F) { fuzzFormat(f, "vllm-records") }
-
-func FuzzTRTLLMStats(f *testing.F) {
-	f.Add(fixture(f, "logs/trtllm-stats.json"), uint8(0))
-	fuzzFormat(f, "trtllm-stats")
-}
-
-func FuzzForward(f *testing.F) {
-	f.Add(fixture(f, "logs/vllm-forward.json"), uint8(0))
-	fuzzFormat(f, "vllm-forward")
-}
-
-func FuzzMapOfTotals(f *testing.F) {
-	f.Add("t,p,pt,pc,d,dc\n41,2,1500,0,0,0\n19,1,600,256,2,1500\n")
-	f.Add(`{"t":19,"p":1,"pt":600,"pc":256,"d":2,"dc":1500}`)
-	options := parse.Options{Map: "time_ms=t,prefills=p,prefill_tokens=pt,prefill_context=pc,decodes=d,decode_context=dc"}
-	f.Fuzz(func(t *testing.T, log string) { checkInvariants(t, read(log, options)) })
+// FuzzFormats reads a log in the format that a number picks.
+func FuzzFormats(f *testing.F) {
+	options := []parse.Options{{Map: "time_ms=t,prefills=p,prefill_tokens=pt,prefill_context=pc,decodes=d,decode_context=dc"}, {}}
+	f.Add("t,p,pt,pc,d,dc\n41,2,1500,0,0,0\n19,1,600,256,2,1500\n", uint8(0))
+	f.Add(`{"t":19,"p":1,"pt":600,"pc":256,"d":2,"dc":1500}`, uint8(0))
+	f.Add(sglangMsgpack(f), uint8(1))
+	f.Add(fixture(f, "logs/trtllm-stats.json"), uint8(1))
+	f.Add(fixture(f, "logs/vllm-forward.json"), uint8(1))
+	for _, d := range dialects() {
+		f.Add(joinLines(d.write(traffic(1, 4))), uint8(len(options)))
+		f.Add(joinLines(d.lines(traffic(2, 9))), uint8(len(options)))
+		d.options.Format = d.name
+		options = append(options, d.options)
+	}
+	f.Fuzz(func(t *testing.T, log string, variant uint8) {
+		o := options[int(variant)%len(options)]
+		got := read(log, o)
+		checkInvariants(t, got)
+		// The fast path needs whole lines in the buffer, so it must agree with a reading that never has them.
+		if slow := readFrom(iotest.OneByteReader(strings.NewReader(log)), o); slow.brief() != got.brief() && got.err == nil {
+			t.Fatalf("%s, but a byte at a time %s", got.brief(), slow.brief())
+		}
+	})
 }
 
 // FuzzStartup has the start-up lines resolved to a deployment, as the commands do.
@@ -81,27 +72,6 @@ func FuzzWrappers(f *testing.F) {
 	f.Fuzz(func(t *testing.T, log string) { checkInvariants(t, read(log, parse.Options{})) })
 }
 
-func fuzzFormat(f *testing.F, name string) {
-	f.Helper()
-	var options []parse.Options
-	for _, d := range dialects() {
-		if d.name == name {
-			f.Add(joinLines(d.write(traffic(1, 4))), uint8(len(options)))
-			f.Add(joinLines(d.lines(traffic(2, 9))), uint8(len(options)))
-			d.options.Format = name
-			options = append(options, d.options)
-		}
-	}
-	f.Fuzz(func(t *testing.T, log string, variant uint8) {
-		o := options[int(variant)%len(options)]
-		got := read(log, o)
-		checkInvariants(t, got)
-		// The shortcuts need whole lines in the buffer, so they must agree with a reading that never has them.
-		if slow := readFrom(iotest.OneByteReader(strings.NewReader(log)), o); slow.brief() != got.brief() && got.err == nil {
-			t.Fatalf("%s, but a byte at a time %s", got.brief(), slow.brief())
-		}
-	})
-}
 
 // checkInvariants holds any input to the promises of model.Step, and to a round trip through both written forms.
 func checkInvariants(t *testing.T, got result) {

@@ -104,6 +104,7 @@ var loadColumns = table.Columns[run]{
 	{Name: "failed", Read: func(r *run, c table.Cell) { r.failed = count(c) }},
 	{Name: "max_concurrency", Also: "concurrency", Like: `^(max)?conc(urrency|urrent)?$|^(num)?users$|^batch(size)?$`,
 		Read: func(r *run, c table.Cell) { r.Load.Concurrency = count(c) }},
+	{Name: "concurrency"}, // beside max_concurrency, it is the mean that SGLang measured
 	{Name: "rate", Also: "request_rate", Like: `^reqrate$|^[qr]ps$`, Read: func(r *run, c table.Cell) {
 		r.atOnce = c.IsInfinite()
 		if c.Text() == "trace" {

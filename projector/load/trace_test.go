@@ -282,3 +282,19 @@ func TestPublicTraces(t *testing.T) {
 		}
 	}
 }
+
+func TestARecordersFolderIsATrace(t *testing.T) {
+	dir := t.TempDir()
+	for part := 1; part <= 2; part++ {
+		text := fmt.Sprintf(`{"schema": "stepcheck.steps/1"}
+			{"ids": ["r%d"], "context": [0], "tokens": [%[1]d0], "time_ms": 10, "start_s": %[1]d}
+			{"ids": ["r%[1]d"], "context": [%[1]d0], "tokens": [1], "time_ms": 10, "start_s": %[1]d.01}`+"\n", part)
+		if err := os.WriteFile(filepath.Join(dir, fmt.Sprintf("steps.p%06d.jsonl", part)), []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	w := open(t, load.Options{Trace: dir}, load.Setup{})
+	if got := outline(drain(t, w)); got != "0s:10+2 1s:20+2" || !strings.Contains(fmt.Sprint(w.Warnings()), "from steps.jsonl on, cannot be found") {
+		t.Errorf("got %s and %v", got, w.Warnings())
+	}
+}
