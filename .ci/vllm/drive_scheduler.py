@@ -57,8 +57,8 @@ def build(asynchronous: bool, scheduler_cls: Any) -> Any:
     )
 
 
-def play(scheduler: Any, depth: int) -> tuple[list[dict[str, list[int]]], int]:
-    """Returns each batch as the scheduler's own state tells it, and the number of preemptions."""
+def play(scheduler: Any, depth: int) -> tuple[list[dict[str, list[int]]], list[Any]]:
+    """Returns each batch as the scheduler's own state tells it, and the requests."""
     rng, requests = random.Random(1), []
     for n in range(30):
         sampling = vllm("SamplingParams")(max_tokens=rng.randint(20, 120), ignore_eos=True)
@@ -78,7 +78,17 @@ def play(scheduler: Any, depth: int) -> tuple[list[dict[str, list[int]]], int]:
             scheduler.finish_requests(next(iter(batch)), vllm("v1.request.RequestStatus").FINISHED_ABORTED)
         while len(in_flight) >= (depth if batch else 1):
             scheduler.update_from_output(*in_flight.popleft())
-    return batches, sum(r.num_preemptions for r in requests)
+    return batches, requests
+
+
+def check_prefixes(steps: list[Any], requests: list[Any]) -> None:
+    """Caching is off. All prompts repeat one token, so each shares what it can with the longest before it."""
+    longest, prefixes = 0, {name: p for step in steps for name, p in step.get("prefixes", {}).items()}
+    for request in requests:
+        length = request.num_prompt_tokens // BLOCK * BLOCK
+        if prefixes[request.request_id][2] != min(length, longest):
+            sys.exit(f"FAILED: request {request.request_id} has the prefix {prefixes[request.request_id]}")
+        longest = max(longest, length)
 
 
 def model_output(ids: list[str], tokens: list[list[int]]) -> Any:
@@ -100,9 +110,11 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["STEPCHECK_LOG_DIR"] = folder
             stock, recorded = build(depth > 1, None), build(depth > 1, "stepcheck_recorder.Scheduler")
-            batches, preemptions = play(stock, depth)
+            batches, requests = play(stock, depth)
+            preemptions = sum(r.num_preemptions for r in requests)
             same = type(recorded) is type(stock) and play(recorded, depth)[0] == batches
             header, *steps = map(json.loads, next(Path(folder).iterdir()).read_text().splitlines())
+        check_prefixes(steps, requests)
         logged = [{i: [c, n] for i, c, n in zip(s["ids"], s["context"], s["tokens"])} for s in steps]
         if not (same and logged == batches and preemptions > 0 and header["scheduling"] == mode):
             sys.exit(f"FAILED: {mode}: same scheduling {same}, same log {logged == batches}")
