@@ -29,6 +29,8 @@ type Step struct {
 	KVUsage   Optional[float64] // the share of the KV cache that is in use, from 0 to 1
 	Arrivals  []Arrival         // of the requests that are first scheduled in this step, if the log has them
 	Preempted []string          // the ids of the requests that were preempted for this step
+
+	Kernels *Kernels // nil unless the log is a profiler's trace; never changed, so it may be kept
 }
 
 // An Arrival is when a request reached the server, on the clock of [Step.Start].

@@ -70,6 +70,9 @@ func (c *checkCmd) Run(ctx context.Context, env *cli.Env) error {
 	scored := make([]check.Run, len(runs))
 	for i, run := range runs {
 		scored[i] = check.Run{Limits: checkLimits(c.Limits.Over(run.Limits)), Informational: run.Informational}
+		if run.Sample > 0 {
+			run.Shares.Least = scored[i].Limits.SampleLeast(run.Name, baseline)
+		}
 		scored[i].Score, scored[i].Err = scoreRun(ctx, env, run)
 		scored[i].Score.Name = run.Name
 		err := ctx.Err()
@@ -152,7 +155,7 @@ func scoreRun(ctx context.Context, env *cli.Env, run suite.Run) (check.Score, er
 	}
 	score := scorer.Score(replay.Log.Run())
 	score.Projector, score.Deployment = replay.Projector.Name, replay.Projector.Subject
-	score.Unselected = replay.Log.Unselected()
+	score.Unselected, score.SampleLeast = replay.Log.Unselected(), run.Shares.Least
 	score.InSample = replay.Projector.FittedOn(score.Groups[0].Count, score.Groups[0].ActualS)
 	return score, nil
 }

@@ -12,6 +12,7 @@ import (
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/report"
 	"stepcheck/report/diagnose"
 )
@@ -44,7 +45,8 @@ func (c *diagnoseCmd) Run(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	return c.Output.publish(env, func() (*report.Document, error) {
+	var d *diagnose.Diagnosis
+	err = c.Output.publish(env, func() (*report.Document, error) {
 		sampled, err := lo.MapErr(runs, func(run suite.Run, _ int) (*diagnose.Run, error) {
 			run.Sample = cmp.Or(run.Sample, max(diagnosisSteps/len(runs), leastRunSteps))
 			return sampleRun(ctx, env, run, true)
@@ -52,12 +54,16 @@ func (c *diagnoseCmd) Run(ctx context.Context, env *cli.Env) error {
 		if err != nil {
 			return nil, err
 		}
-		d, err := diagnose.New(sampled)
+		d, err = diagnose.New(sampled)
 		if err != nil {
 			return nil, err
 		}
 		return d.Document(), nil
 	})
+	if err == nil && d.Failed() > 0 {
+		return fmt.Errorf("the projection of %s failed, so the diagnosis says nothing of such steps", human.Plural(d.Failed(), "sampled step"))
+	}
+	return err
 }
 
 // fittedRuns returns the runs that a model may be fitted to. An informational one would reward a wrong model.

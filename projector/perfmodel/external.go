@@ -62,6 +62,10 @@ func (f Flags) openExternal(spec model.Spec, extra map[string]string, warn Warn)
 	p.Projector = p.cache
 	// The names may be any text. Known ones only add to a report.
 	deployment, _, err := model.Resolve(spec)
+	if err != nil { // the model's name for a device of its own, with a device file beside it
+		spec.Device = filepath.Join(f.dir, spec.Device+".yaml")
+		deployment, _, err = model.Resolve(spec)
+	}
 	if err == nil {
 		p.Deployment = &deployment
 	}

@@ -85,6 +85,9 @@ func TestLimits(t *testing.T) {
 			"all: p95 error 50.0% is over the limit of 20%\ndecode: p95 error 50.0% is over the limit of 20%"},
 		"too few to judge": {
 			check.Run{Score: score(decodes(900, 1), mixed(19, 99, 2)), Limits: check.Limits{MaxMAPE: some(5)}}, check.Passed, ""},
+		"few in the sample, and enough in the log": {
+			check.Run{Score: score(decodes(900, 1), mixed(3, 99, 2), mixed(17, 99, -1)), Limits: check.Limits{MaxMAPE: some(5)}}, check.Failed,
+			"mixed: MAPE 100.0% is over the limit of 5%"},
 		"just enough": {
 			check.Run{Score: score(decodes(900, 1), mixed(20, 99, 2)), Limits: check.Limits{MaxMAPE: some(5)}}, check.Failed,
 			"mixed: MAPE 100.0% is over the limit of 5%"},
@@ -204,6 +207,7 @@ func TestBaselineVersion1OpensWhole(t *testing.T) {
 	}
 	// That release gave each sampled step the same weight: (30 x 10% +- 20 x 30%) / 50.
 	want.Reading, want.SampleEfficiency, want.Groups[0].MAPEPct, want.Groups[0].BiasPct = 0, 0, 18, -6
+	want.Groups[1].Unsampled = 0
 	want.Groups[0].P95APEPct = math.Round(want.Groups[0].P95APEPct) // the sketch's estimate may change
 	if !reflect.DeepEqual(baseline.Runs, []check.Score{want}) {
 		t.Errorf("read %+v\nwant %+v", baseline.Runs, want)

@@ -236,9 +236,10 @@ func (l Limits) any() bool {
 	return l.MaxMAPE.Known || l.MaxBias.Known || l.MaxP95.Known || l.MinScored.Known
 }
 
-// enough reports whether a figure made from so many of a group's steps is judged.
+// enough reports whether a figure made from so many of a group's steps is judged. A sample judges
+// every phase that the whole log would.
 func (l Limits) enough(g Group, steps int) bool {
-	return steps > 0 && (g.isWhole() || steps >= l.MinSteps.Or(defaultMinSteps))
+	return steps > 0 && (g.isWhole() || steps+g.Unsampled >= l.MinSteps.Or(defaultMinSteps))
 }
 
 // exceeded returns a finding for each limit that the whole or a group does not meet.
@@ -268,4 +269,14 @@ func beside(pct, limit float64) string {
 		return fmt.Sprintf("%.3g%%", pct)
 	}
 	return strconv.FormatFloat(pct, 'f', decimals, 64) + "%"
+}
+
+// SampleLeast returns how many steps a sample of the named run should have of each phase: enough to
+// judge it, unless the baseline, which may be nil, was sampled otherwise.
+func (l Limits) SampleLeast(name string, baseline *Baseline) int {
+	sampled := lo.Filter(lo.FromPtr(baseline).Runs, func(s Score, _ int) bool { return s.Unsampled > 0 })
+	if len(sampled) == 0 {
+		return l.MinSteps.Or(defaultMinSteps)
+	}
+	return lo.FindOrElse(sampled, sampled[0], func(s Score) bool { return s.Name == name }).SampleLeast
 }

@@ -55,6 +55,9 @@ type Score struct {
 	// EfficiencyRange is the 95% interval, for a log of windows.
 	EfficiencyRange []float64 `json:"efficiency_range,omitempty" yaml:"efficiency_range"`
 
+	// SampleLeast is how many of a sample's steps each phase got before the rest were shared out; 0 means 1.
+	SampleLeast int `json:"sample_least,omitempty" yaml:"sample_least"`
+
 	// Terms has the projected seconds of each term, if every scored step has terms.
 	Terms map[string]float64 `json:"terms,omitempty" yaml:"terms"`
 
@@ -70,6 +73,9 @@ type Group struct {
 	Part   string `json:"size,omitempty" yaml:"size"` // as in "8-15 requests"; empty for the whole group
 	Count  int    `json:"steps" yaml:"steps"`         // scored
 	Failed int    `json:"failed,omitempty" yaml:"failed"`
+
+	// Unsampled counts the steps of a phase that sampling passed over.
+	Unsampled int `json:"unsampled,omitempty" yaml:"unsampled"`
 
 	ProjectedS float64 `json:"projected_s" yaml:"projected_s"`
 	ActualS    float64 `json:"actual_s" yaml:"actual_s"`
@@ -209,7 +215,9 @@ func (s *Scorer) Score(run model.Run) Score {
 		if !ofPhase.empty() {
 			phases[phase].Merge(&ofPhase.Accuracy)
 			failed += ofPhase.failed
-			groups = append(append(groups, ofPhase.group(phase.String(), "")), sizes...)
+			g := ofPhase.group(phase.String(), "")
+			g.Unsampled = s.unsampled[phase]
+			groups = append(append(groups, g), sizes...)
 		}
 	}
 	all := stats.Overall(&phases, s.unsampled)

@@ -7,30 +7,35 @@ import (
 	"slices"
 
 	"github.com/samber/lo"
+	"gonum.org/v1/gonum/floats"
 
+	"stepcheck/model"
 	"stepcheck/model/human"
 )
 
-// A change is one way in which a model may be wrong. With fitted values x, it adds the sum of
-// x[j] * columns[j] to a step's time.
+// A change is one way in which a model may be wrong. With a value for each of its columns, it adds
+// the sum of value * seconds to a step's time.
 type change struct {
 	term    string // the model's, or the name of a role that it lacks
 	role    role
-	columns []func(*point) float64 // in seconds
-	shares  [][]float64            // the columns, as shares of each sampled step's actual time
-	least   float64                // of each value
+	columns []*column
+	odds    float64 // that a model has this fault, before any log is seen
 
-	// cost is how much evidence it takes to believe the change; rescaling a term takes 1.
-	cost float64
-
-	growsWith string   // as in JSON
-	places    []string // if not nil, the term has a factor for each column, which holds there: "at 8 tokens"
-	part      *part    // if not nil, this is added
+	growsWith string // as in JSON
+	part      *part  // if not nil, this is added; otherwise 1 + a value multiplies the term
+	sound     bool   // it is only the small error that any term has
 }
 
-func (c *change) rescales() bool { return c.part == nil }
+// A column is one unknown of a change.
+type column struct {
+	seconds func(*point) float64
+	place   string // where its factor holds, as in "at 8 tokens"; empty for everywhere
 
-func (c *change) isPlain(term string) bool { return c.term == term && c.part == nil && c.places == nil }
+	shares []float64  // of each sampled step's actual time
+	means  [2]float64 // its part in the mean step's seconds: that of decode steps, and that of the rest
+	usual  float64    // the size of a value; for a fault, a generous one
+	index  int        // among all columns
+}
 
 // An axis is a quantity along which a term's error may vary.
 type axis struct {
@@ -39,149 +44,197 @@ type axis struct {
 	of    func(*point) float64
 }
 
-var (
-	tpAxis     = axis{"tp", "at TP %s", (*point).tp}
-	tokensAxis = axis{"tokens", "at %s tokens", func(p *point) float64 { return float64(p.totals.Tokens()) }}
-	axes       = []axis{
-		tokensAxis,
-		{"context", "at %s tokens of context", func(p *point) float64 { return float64(p.totals.Context() + 1) }},
-		{"requests", "at %s requests", func(p *point) float64 { return float64(p.totals.Requests()) }},
-		tpAxis,
-	}
-)
+var axes = []axis{
+	{"tokens", "at %s tokens", (*point).tokens},
+	{"context", "at %s tokens of context", func(p *point) float64 { return float64(p.totals.Context() + 1) }},
+	{"requests", "at %s requests", func(p *point) float64 { return float64(p.totals.Requests()) }},
+	{"tp", "at TP %s", (*point).tp},
+}
 
 // A part is work that takes time on real hardware, and that a model may lack.
 type part struct {
 	role      role
-	growsWith string // as in JSON; empty if it is fixed
-	words     string // follows "time that"
+	odds      float64 // that the role's term lacks it; ten times as much that a model lacks both
+	growsWith string  // as in JSON; empty if it is fixed
+	words     string  // follows "time that"
 	amount    func(*point) float64
 }
 
 // ridgeTokens is about the batch at which a GPU's matrix products become bound by compute.
 const ridgeTokens = 200
 
+const perCall = "every call takes, whatever its size"
+
 var parts = []part{
-	{roleKVRead, "context", "grows with the decodes' context", func(p *point) float64 { return float64(p.totals.DecodeContext) / p.tp() }},
-	{rolePrefillAttention, "prefill_context", "grows with the prefills' tokens times their context", func(p *point) float64 { return p.pairs / p.tp() }},
-	{roleCommunication, "tp", "grows with the tokens and with TP", func(p *point) float64 { return float64(p.totals.Tokens()) * (1 - 1/p.tp()) }},
-	{roleLinear, "tokens", "grows with the tokens", func(p *point) float64 { return float64(p.totals.Tokens()) / p.tp() }},
-	{roleLinear, "tokens", "grows with the tokens of a large batch", func(p *point) float64 { return float64(max(0, p.totals.Tokens()-ridgeTokens)) / p.tp() }},
-	{roleHost, "", "is the same in every step", func(*point) float64 { return 1 }},
-	{roleHost, "requests", "grows with the requests", func(p *point) float64 { return float64(p.totals.Requests()) }},
-	{roleCommunication, "tp", "grows with TP alone", func(p *point) float64 { return math.Log2(p.tp()) }},
+	{roleKVRead, 0.02, "context", "grows with the decodes' context", func(p *point) float64 { return float64(p.totals.DecodeContext) / p.tp() }},
+	{rolePrefillAttention, 0.02, "prefill_context", "grows with the prefills' tokens times their context", func(p *point) float64 { return p.pairs / p.tp() }},
+	{roleCommunication, 0.03, "tp", "grows with the tokens and with TP", func(p *point) float64 { return p.tokens() * (1 - 1/p.tp()) }},
+	{roleLinear, 0.01, "tokens", "grows with the tokens", func(p *point) float64 { return p.tokens() / p.tp() }},
+	{roleLinear, 0.01, "tokens", "grows with the tokens of a large batch", func(p *point) float64 { return max(0, p.tokens()-ridgeTokens) / p.tp() }},
+	{roleHost, 0.03, "", "is the same in every step", func(*point) float64 { return 1 }},
+	{roleHost, 0.01, "requests", "grows with the requests", func(p *point) float64 { return float64(p.totals.Requests()) }},
+	{roleCommunication, 0.03, "", perCall, func(p *point) float64 { return min(1, p.tp()-1) }},
+	{roleCommunication, 0.01, "tp", "grows with TP alone", func(p *point) float64 { return math.Log2(p.tp()) }},
+	{roleLinear, 0.01, "", perCall, func(*point) float64 { return 1 }},
+	{roleKVRead, 0.01, "", perCall, func(p *point) float64 { return float64(min(1, p.totals.DecodeTokens)) }},
 }
 
-// What it takes to believe each kind of change. Of two that fit alike, the plainer one wins.
+// The odds of each kind of fault. Of two readings that fit alike, the more usual one wins.
 const (
-	costOfRescaling   = 1.0
-	costOfMissingTerm = 0.95 // nearly every step has each kind of work
-	costOfAllTerms    = 1.2
-	costOfMissingPart = 1.25 // of a term that the model has
-	costOfDeployments = 1.5  // a factor for each
-	costOfShape       = 1.9
+	oddsOfScale       = 0.1
+	oddsOfDeployments = 0.02 // a factor for each
+	oddsOfShape       = 0.005
 )
 
-// leastScale keeps a rescaled term positive: a factor is at most 100.
-const leastScale = -0.99
+// A sound term is off by about so much, unless that would move a step by more than usualStepError.
+const usualTermError, usualStepError = 0.15, 0.03
 
-// changes returns all the ways in which the model may be wrong.
-func (e *evidence) changes() []*change {
-	all := []*change{e.rescaling(totalTerm, lo.Ternary(e.terms == nil, costOfRescaling, costOfAllTerms)), e.reshaping(totalTerm, &tpAxis), e.byDeployment(totalTerm)}
+// changes returns all the ways in which the model may be wrong, and each term's change if it is sound.
+func (e *evidence) changes() (all []*change) {
 	for _, term := range e.terms {
-		all = append(all, e.rescaling(term, costOfRescaling), e.byDeployment(term))
-		for i := range axes {
-			all = append(all, e.reshaping(term, &axes[i]))
+		own := func(p *point) float64 { return p.seconds(term) }
+		scale := change{term: term, role: e.roles[term], odds: oddsOfScale, columns: []*column{{seconds: own}}}
+		sound := change{term: term, role: scale.role, odds: 1, columns: []*column{{seconds: own}}, sound: true}
+		all = append(all, &sound, &scale, e.byDeployment(scale))
+		for _, a := range axes {
+			if !e.onlyTotal() || a.name == "tp" { // along the others, a part says more about a total
+				all = append(all, e.along(scale, a))
+			}
 		}
 	}
 	for i := range parts {
 		all = append(all, e.adding(&parts[i]))
-	}
-	all = lo.Compact(all)
-	for _, c := range all {
-		for _, seconds := range c.columns {
-			c.shares = append(c.shares, e.column(func(p *point) float64 { return seconds(p) / p.Seconds }))
+		if parts[i].growsWith == "requests" { // few models have all that a request costs
+			little := e.adding(&parts[i])
+			little.sound = true
+			all = append(all, little)
 		}
 	}
-	return lo.Filter(all, func(c *change, _ int) bool { return lo.Sum(slices.Concat(c.shares...)) != 0 })
+	return lo.Filter(lo.Compact(all), func(c *change, _ int) bool {
+		c.columns = lo.Filter(c.columns, func(col *column, _ int) bool { return e.measure(col, c.sound) })
+		return len(c.columns) > 1 || len(c.columns) == 1 && c.columns[0].place == ""
+	})
 }
 
-func (e *evidence) rescaling(term string, cost float64) *change {
-	column := func(p *point) float64 { return p.seconds(term) }
-	return &change{term: term, role: e.roles[term], columns: []func(*point) float64{column}, least: leastScale, cost: cost}
+// measure fills in a column's sizes, and reports whether any step has it.
+func (e *evidence) measure(col *column, sound bool) bool {
+	col.shares, col.means = e.shares(col.seconds), e.means(col.seconds)
+	size := floats.Norm(col.shares, 2) / math.Sqrt(float64(len(col.shares)))
+	col.usual = max(2, 0.3/size)
+	if sound {
+		col.usual = min(usualTermError, usualStepError/size)
+	}
+	return size > 0
 }
 
-// reshaping returns the change whose factor varies along an axis. It is nil if the steps hardly do.
-func (e *evidence) reshaping(term string, a *axis) *change {
-	knots := e.knots(func(p *point) float64 { return lo.Ternary(p.seconds(term) != 0, a.of(p), 0) })
-	if len(knots) == 1 {
+func (e *evidence) means(seconds func(*point) float64) [2]float64 {
+	decodes := e.mean(only(seconds, func(p *point) bool { return p.totals.Phase() == model.Decode }))
+	return [2]float64{decodes, e.mean(seconds) - decodes}
+}
+
+// only returns f for the steps that keep accepts, and 0 for the others.
+func only(f func(*point) float64, keep func(*point) bool) func(*point) float64 {
+	return func(p *point) float64 {
+		if !keep(p) {
+			return 0
+		}
+		return f(p)
+	}
+}
+
+func among(runs []*Run) func(*point) bool {
+	return func(p *point) bool { return slices.Contains(runs, p.run) }
+}
+
+// along returns c with a factor at each end of an axis, and in the middle of a long one, joined by
+// straight lines on a log scale. It is nil if the steps hardly vary along the axis.
+func (e *evidence) along(c change, a axis) *change {
+	place := only(a.of, func(p *point) bool { return p.seconds(c.term) != 0 })
+	low, high, last := e.quantile(0.05, place), e.quantile(0.95, place), 1.0
+	if high <= 0 || high < 2*low {
 		return nil
 	}
-	c := &change{term: term, role: e.roles[term], least: leastScale, cost: costOfShape, growsWith: a.name}
-	for k, knot := range knots {
-		c.places = append(c.places, fmt.Sprintf(a.place, human.Count(int(knot))))
-		c.columns = append(c.columns, func(p *point) float64 { return p.seconds(term) * knots.weight(k, a.of(p)) })
+	if high >= 16*low {
+		last = 2
 	}
-	return c
+	c.columns, c.odds, c.growsWith = nil, oddsOfShape, a.name
+	for k := range int(last) + 1 {
+		knot := math.Round(low * math.Pow(high/low, float64(k)/last))
+		c.columns = append(c.columns, &column{place: fmt.Sprintf(a.place, human.Count(int(knot))), seconds: func(p *point) float64 {
+			way := min(max(math.Log(a.of(p)/low)/math.Log(high/low), 0), 1)
+			return p.seconds(c.term) * max(0, 1-math.Abs(way*last-float64(k)))
+		}})
+	}
+	return &c
 }
 
-// byDeployment returns the change with a factor for each deployment that has the term, or nil unless several do.
-func (e *evidence) byDeployment(term string) *change {
-	c := &change{term: term, role: e.roles[term], least: leastScale, cost: costOfDeployments, growsWith: "deployment"}
+// byDeployment returns c with a factor for each deployment.
+func (e *evidence) byDeployment(c change) *change {
+	own := c.columns[0].seconds
+	c.columns, c.odds, c.growsWith = nil, oddsOfDeployments, "deployment"
 	for _, runs := range e.deployments() {
-		column := func(p *point) float64 { return lo.Ternary(slices.Contains(runs, p.run), p.seconds(term), 0) }
-		if e.mean(column) != 0 {
-			c.columns = append(c.columns, column)
-			c.places = append(c.places, "in "+runs[0].Log.Name+lo.Ternary(len(runs) > 1, " and its like", ""))
+		place := "in " + runs[0].Log.Name
+		if len(runs) > 1 {
+			place += " and its like"
 		}
+		c.columns = append(c.columns, &column{seconds: only(own, among(runs)), place: place})
 	}
-	return lo.Ternary(len(c.columns) > 1, c, nil)
+	return &c
 }
 
 // adding returns the change that adds a part, at a rate of its own for each deployment.
 // A model that gives only a total may also have too much of it.
 func (e *evidence) adding(part *part) *change {
 	own := e.termFor(part.role)
-	c := &change{term: cmp.Or(own, string(part.role)), role: part.role, part: part, growsWith: part.growsWith, cost: lo.Ternary(e.size(own) == 0, costOfMissingTerm, costOfMissingPart)}
-	if e.terms == nil {
-		c.term, c.least = totalTerm, math.Inf(-1)
-		c.cost = lo.Ternary(part.role == roleCommunication, costOfMissingPart, costOfMissingTerm) // at one TP size, blame the batch
+	c := &change{term: cmp.Or(own, string(part.role)), role: part.role, part: part, growsWith: part.growsWith, odds: part.odds}
+	if e.size(own) == 0 {
+		c.odds *= 10
+	}
+	if e.onlyTotal() {
+		c.term = totalTerm
 	}
 	for _, runs := range e.deployments() {
-		amount := func(p *point) float64 { return lo.Ternary(slices.Contains(runs, p.run), part.amount(p), 0) }
-		// The unit is about a step's time, so that all values are of a size.
-		usual := e.mean(func(p *point) float64 { return amount(p) / p.Seconds })
-		if usual > 0 {
-			c.columns = append(c.columns, func(p *point) float64 { return amount(p) / usual })
+		// A value of 1 adds about a step's time.
+		amount := only(part.amount, among(runs))
+		unit := floats.Norm(e.shares(amount), 2) / math.Sqrt(float64(len(e.where(among(runs)).points)))
+		if unit > 0 {
+			c.columns = append(c.columns, &column{seconds: func(p *point) float64 { return amount(p) / unit }})
 		}
 	}
 	return c
 }
 
-// knots are places on an axis, evenly spaced on a log scale. A value at each makes a curve of straight lines.
-type knots []float64
-
-// knots returns the low end, the middle and the high end of the steps' places, or fewer if they are close.
-func (e *evidence) knots(place func(*point) float64) knots {
-	low, high := e.quantile(0.05, place), e.quantile(0.95, place)
-	switch {
-	case high <= 0 || high < 2*low:
-		return knots{low}
-	case high < 16*low:
-		return knots{low, high}
-	}
-	return knots{low, math.Round(math.Sqrt(low * high)), high}
+// excludes reports whether two changes cannot be in one reading: a term has one factor at most.
+func (c *change) excludes(other *change) bool {
+	return other == c || other.term == c.term && other.part == nil && c.part == nil
 }
 
-// weight returns the part that knot k has in the curve at a place.
-func (all knots) weight(k int, place float64) float64 {
-	last := len(all) - 1
-	if last == 0 {
-		return 1
+// plausibility returns the log density of a fault's values, before any log is seen. A factor is
+// about as likely to be 2 as a half, and a part that is missing is some tenths of a step.
+func (c *change) plausibility(values []float64) (sum float64) {
+	const factorSpread, usualPart, partSpread = 1.2, 0.15, 1.2 // the spreads are of logarithms
+	for _, v := range values {
+		switch {
+		case c.part == nil:
+			sum += logNormal(1+v, 1, factorSpread)
+		case c.term == totalTerm:
+			sum += logNormal(math.Abs(v), usualPart, partSpread)
+		default:
+			sum += logNormal(v, usualPart, partSpread)
+		}
 	}
-	along := min(max(math.Log(place/all[0])/math.Log(all[last]/all[0]), 0), 1)
-	return max(0, 1-math.Abs(along*float64(last)-float64(k)))
+	return sum
 }
+
+// logNormal and normal return log densities, less the same constant.
+func logNormal(x, median, spread float64) float64 {
+	if x <= 0 {
+		return math.Inf(-1)
+	}
+	return normal(math.Log(x/median), spread) - math.Log(x)
+}
+
+func normal(x, spread float64) float64 { return -x*x/(2*spread*spread) - math.Log(spread) }
 
 // A correction is some changes with their values.
 type correction struct {
@@ -189,80 +242,51 @@ type correction struct {
 	values  []float64 // for the changes' columns, in order
 }
 
-// added yields each change, and the seconds that it adds to a step.
-func (c correction) added(p *point) func(yield func(*change, float64) bool) {
-	return func(yield func(*change, float64) bool) {
-		values := c.values
-		for _, change := range c.changes {
-			seconds := 0.0
-			for j, column := range change.columns {
-				seconds += values[j] * column(p)
-			}
-			values = values[len(change.columns):]
-			if !yield(change, seconds*c.reach(change, p)) {
-				return
-			}
-		}
-	}
-}
-
-// reach is the share of a change's columns that counts in a step. Rescaling the total leaves
-// alone the terms that have a factor of their own.
-func (c correction) reach(of *change, p *point) float64 {
-	share := 1.0
-	for _, other := range c.changes {
-		if of.term == totalTerm && of.rescales() && other.term != totalTerm && other.rescales() {
-			share -= p.seconds(other.term) / p.Estimate.Seconds
-		}
-	}
-	return share
-}
-
-// project returns the corrected time of a step.
-func (c correction) project(p *point) float64 {
-	seconds := p.Estimate.Seconds
-	for _, added := range c.added(p) {
-		seconds += added
-	}
-	return seconds
-}
-
-// term returns a term's corrected time in a step.
-func (c correction) term(term string, p *point) float64 {
-	seconds := p.seconds(term)
-	hasFactor := slices.ContainsFunc(c.changes, func(other *change) bool { return other.term == term && other.rescales() })
-	for change, added := range c.added(p) {
-		switch {
-		case change.term == term:
-			seconds += added
-		case change.term == totalTerm && !hasFactor && added != 0:
-			seconds += added * p.seconds(term) / (p.Estimate.Seconds * c.reach(change, p))
-		}
-	}
-	return seconds
-}
-
-func (c correction) valuesOf(of *change) []float64 {
-	before := c.changes[:slices.Index(c.changes, of)]
-	return c.values[width(before):][:len(of.columns)]
-}
-
-// width returns how many values some changes have.
-func width(changes []*change) int {
-	return lo.SumBy(changes, func(c *change) int { return len(c.columns) })
-}
-
-// only returns the correction with zeros for the changes that keep refuses.
-func (c correction) only(keep func(*change) bool) correction {
-	kept := correction{c.changes, slices.Clone(c.values)}
+// each yields the changes, each with its values.
+func (c correction) each(yield func(*change, []float64) bool) {
+	values := c.values
 	for _, change := range c.changes {
-		if !keep(change) {
-			clear(kept.valuesOf(change))
+		if !yield(change, values[:len(change.columns)]) {
+			return
+		}
+		values = values[len(change.columns):]
+	}
+}
+
+// only returns the part of the correction that keep accepts.
+func (c correction) only(keep func(*change) bool) (kept correction) {
+	for change, values := range c.each {
+		if keep(change) {
+			kept.changes, kept.values = append(kept.changes, change), append(kept.values, values...)
 		}
 	}
 	return kept
 }
 
-func (c correction) cost() float64 {
-	return lo.SumBy(c.changes, func(change *change) float64 { return change.cost })
+// term returns a term's corrected time in a step; the total is a term too.
+func (c correction) term(term string, p *point) float64 {
+	seconds := p.seconds(term)
+	for change, values := range c.each {
+		for j, col := range change.columns {
+			if change.term == term || term == totalTerm {
+				seconds += values[j] * col.seconds(p)
+			}
+		}
+	}
+	return seconds
+}
+
+func (c correction) project(p *point) float64 { return c.term(totalTerm, p) }
+
+// added returns what the changes that keep accepts add to the mean step, as in column.means.
+func (c correction) added(keep func(*change) bool) (means [2]float64) {
+	for change, values := range c.each {
+		for j, col := range change.columns {
+			if keep(change) {
+				means[0] += values[j] * col.means[0]
+				means[1] += values[j] * col.means[1]
+			}
+		}
+	}
+	return means
 }

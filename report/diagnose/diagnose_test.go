@@ -42,13 +42,21 @@ func serving(random *rand.Rand) model.Batch {
 	return batch
 }
 
+func decoding(random *rand.Rand) model.Batch {
+	return slices.DeleteFunc(serving(random), func(r model.Request) bool { return !r.Decoding })
+}
+
 // made returns a run whose steps take the sound model's time, with 2% of noise and a few stalls.
 func made(tp, steps int, workload func(*rand.Rand) model.Batch) *diagnose.Run {
+	return madeBy(sound(tp), tp, steps, workload)
+}
+
+func madeBy(truth roofline, tp, steps int, workload func(*rand.Rand) model.Batch) *diagnose.Run {
 	run := &diagnose.Run{Log: model.Run{Name: "made", Detail: model.DetailRequests, Spec: model.Spec{TP: tp}}}
 	random := rand.New(rand.NewPCG(1, uint64(tp)))
 	for i := range steps {
 		batch := workload(random)
-		estimate := lo.Must(sound(tp).Project(context.Background(), batch))
+		estimate := lo.Must(truth.Project(context.Background(), batch))
 		seconds := estimate.Seconds * (1 + 0.02*random.NormFloat64()) * lo.Ternary(i%97 == 50, 5.0, 1)
 		lo.Must0(run.Add(&projector.Result{Step: model.Step{Batch: batch, Seconds: seconds}, Estimate: estimate}))
 	}
@@ -109,9 +117,6 @@ func TestATotalsErrorIsTracedToTheBatch(t *testing.T) {
 
 // In decode steps the weights and the host both take the same time in every step.
 func TestTermsThatCannotBeToldApartAreTied(t *testing.T) {
-	decoding := func(random *rand.Rand) model.Batch {
-		return slices.DeleteFunc(serving(random), func(r model.Request) bool { return !r.Decoding })
-	}
 	r := sound(1)
 	r.planted = map[int]float64{gemm: 0.5}
 	d := diagnosed(t, r.on(made(1, 300, decoding)))
@@ -119,23 +124,19 @@ func TestTermsThatCannotBeToldApartAreTied(t *testing.T) {
 		t.Fatalf("got %q", messages(d))
 	}
 	s := d.Suspects[0]
-	if !lo.ElementsMatch(append(s.TiedWith, s.Term), []string{"gemm", "host"}) || !strings.Contains(s.Advice, "a run of many prompts") {
+	if !lo.Every(append(s.TiedWith, s.Term), []string{"gemm", "host"}) || !strings.Contains(s.Advice, "a run of many prompts") {
 		t.Errorf("got %+v", s)
 	}
 }
 
-func TestATermsResolutionIsTheFaultThatShows(t *testing.T) {
-	r, run := sound(1), made(1, 300, serving)
-	for _, term := range diagnosed(t, r.on(run)).Terms {
-		if term.ResolutionPct.Known == (term.Term == "all_reduce") {
-			t.Errorf("only the all-reduce is not checked at TP 1; got %+v", term)
-		}
-		for times, want := range map[float64]int{0.5: 0, 1.2: 1} {
-			r.planted = map[int]float64{slices.Index(r.names[:], term.Term): 1 + times*term.ResolutionPct.Value/100}
-			if d := diagnosed(t, r.on(run)); term.ResolutionPct.Known && len(d.Suspects) != want {
-				t.Errorf("%s, off by %g times its resolution: got %q", term.Term, times, messages(d))
-			}
-		}
+// Prefill attention is under 1% of these steps, so a fault of 1.3 cannot show.
+func TestAFaultThatCannotShowIsWithinItsTermsRange(t *testing.T) {
+	r := sound(1)
+	r.planted = map[int]float64{prefill: 1.3}
+	d := diagnosed(t, r.on(made(1, 300, serving)))
+	terms := lo.KeyBy(d.Terms, func(t diagnose.Term) string { return t.Term })
+	if len(d.Suspects) > 0 || terms["prefill_attention"].FactorHigh < 1.3 || terms["gemm"].FactorHigh > 1.2 || terms["all_reduce"].FactorHigh != 0 {
+		t.Errorf("got %q and %+v", messages(d), d.Terms)
 	}
 }
 
@@ -150,13 +151,36 @@ func TestAFaultOfOneDeploymentIsPlaced(t *testing.T) {
 	}
 }
 
-// One term's factor could also vary with the tokens so as to fit both faults.
-func TestTwoPlainFaultsAreNotTakenForAShape(t *testing.T) {
-	first := a6000.sample(t, a6000.logs[0])
-	r := roofline{design: designs[1], machine: a6000.machine, knobs: designs[1].tune(a6000.machine, first)}
-	r.planted = map[int]float64{allReduce: 0.25, host: 0}
-	if d := diagnosed(t, r.on(first)); !r.named(d.Suspects) {
+// An all-reduce's latency and the host's time are both the same in every step.
+func TestAMissingLatencyIsNotBlamedOnTheHostAlone(t *testing.T) {
+	r := sound(2)
+	r.terms = func(m machine, l load, k []float64) [5]float64 {
+		terms := designs[0].terms(m, l, k)
+		terms[allReduce] += 0.005
+		return terms
+	}
+	d := diagnosed(t, sound(2).on(madeBy(r, 2, 300, serving)))
+	if len(d.Suspects) != 1 {
+		t.Fatalf("got %q", messages(d))
+	}
+	s := d.Suspects[0]
+	if !lo.Every(append(s.TiedWith, s.Term), []string{"host", "all_reduce"}) || !strings.Contains(s.Advice, "profiler trace") || s.FactorHigh < 1 {
+		t.Errorf("got %+v", s)
+	}
+}
+
+// In decode steps, either term could be the one that is too high; but the weights cannot be read any faster.
+func TestACorrectionPastThePeakIsRuledOut(t *testing.T) {
+	r, run := sound(1), made(1, 300, decoding)
+	r.knobs = []float64{1, 1, 1, 1, 1, 6, 1}
+	run.Deployment = new(lo.T2(lo.Must2(model.Resolve(model.Spec{Model: "llama-3.1-8b", Device: "rtx-a6000"}))).A)
+	d := diagnosed(t, r.on(run))
+	if len(d.Suspects) != 1 || d.Suspects[0].Term != "host" || d.Suspects[0].TiedWith != nil {
 		t.Errorf("got %q", messages(d))
+	}
+	run.Deployment = nil
+	if d := diagnosed(t, r.on(run)); len(d.Suspects[0].TiedWith) == 0 {
+		t.Errorf("on an unknown device, got %q", messages(d))
 	}
 }
 

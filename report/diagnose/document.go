@@ -30,17 +30,20 @@ func (d *Diagnosis) Document() *report.Document {
 	}
 	var suspects report.Section
 	for _, s := range d.Suspects {
-		text := s.steps()
+		item := report.Item{Label: s.names(), Aside: "(" + s.Kind + ")", Details: []string{s.steps()}}
 		if len(d.Suspects) > 1 {
-			text = fmt.Sprintf("%s; corrected alone, MAPE %s. %s", s.Message, d.move(s.CorrectedMAPEPct), text)
+			item.Details = []string{s.Message + ".", s.steps() + " Corrected alone, MAPE " + d.move(s.CorrectedMAPEPct) + "."}
 		}
-		suspects.Items = append(suspects.Items, report.Item{Label: s.Kind, Text: strings.TrimSpace(text + " " + s.Advice)})
+		suspects.Items = append(suspects.Items, item)
+		if s.Advice != "" && doc.Next == nil {
+			doc.Next = []report.Action{{Text: s.Advice, Command: "stepload run URL --profile"}}
+		}
 	}
 	switch {
 	case len(d.Suspects) > 0:
 		doc.Tone = report.Bad
-		doc.Figures = append(doc.Figures, report.Figure{Label: "Corrected", Value: human.Percent(d.CorrectedMAPEPct), Hint: "on held-out steps"})
-	case d.MAPEPct <= unexplained:
+		doc.Figures = append(doc.Figures, report.Figure{Label: "Corrected", Value: human.Percent(d.CorrectedMAPEPct), Hint: "with the suspects corrected"})
+	case d.MAPEPct <= poorFit:
 		doc.Tone = report.Good
 	}
 	doc.Sections = []report.Section{suspects, {Plots: d.plots()}, d.termSection(), d.runSection()}
@@ -58,7 +61,7 @@ func (d *Diagnosis) subject() string {
 }
 
 func (d *Diagnosis) move(to float64) string {
-	return fmt.Sprintf("%s from %s to %s", lo.Ternary(to < d.MAPEPct, "falls", "goes"), human.Percent(d.MAPEPct), human.Percent(to))
+	return "goes from " + human.Percent(d.MAPEPct) + " to " + human.Percent(to)
 }
 
 func (d *Diagnosis) verdict() string {
@@ -68,8 +71,8 @@ func (d *Diagnosis) verdict() string {
 	case 1:
 		return fmt.Sprintf("%s; corrected, MAPE %s.", d.Suspects[0].Message, d.move(d.CorrectedMAPEPct))
 	}
-	terms := lo.Uniq(lo.Map(d.Suspects, func(s Suspect, _ int) string { return s.Term }))
-	return fmt.Sprintf("With %s corrected in full, MAPE %s.", list(terms), d.move(d.CorrectedMAPEPct))
+	return fmt.Sprintf("%s: %s. With all corrected, MAPE %s.", human.Plural(len(d.Suspects), "suspect"),
+		strings.Join(lo.Map(d.Suspects, func(s Suspect, _ int) string { return s.names() }), "; "), d.move(d.CorrectedMAPEPct))
 }
 
 // steps says which steps the suspect makes wrong, and by how much.
@@ -84,7 +87,7 @@ func (s *Suspect) steps() string {
 	if errors == nil {
 		return "Its errors cancel within each phase."
 	}
-	return "It causes an error of " + list(errors) + "."
+	return "It causes an error of " + list(errors, "and") + "."
 }
 
 func (d *Diagnosis) termSection() report.Section {
@@ -92,14 +95,11 @@ func (d *Diagnosis) termSection() report.Section {
 		report.Text("", "term", func(t Term) string { return t.Term }),
 		report.Number("", "share of time", human.Percent, func(t Term) float64 { return t.SharePct }),
 		report.Number("", "corrected", human.Percent, func(t Term) float64 { return t.CorrectedSharePct }),
-		report.Text("", "smallest fault that would show", func(t Term) string {
-			switch {
-			case t.ResolutionPct.Known:
-				return fmt.Sprintf("%g%%", t.ResolutionPct.Value)
-			case d.suspects(t.Term):
+		report.Text("", "model over measured", func(t Term) string {
+			if t.FactorHigh == 0 {
 				return ""
 			}
-			return "not checked by these logs"
+			return times(t.FactorLow) + " to " + times(t.FactorHigh)
 		}),
 	}
 	if len(d.Suspects) == 0 {
@@ -138,7 +138,10 @@ func (d *Diagnosis) plots() (plots []chart.Plot) {
 			Chart: d.errors("Error against "+t.Term, x, func(p *point) float64 { return 100 * d.correction.term(t.Term, p) / d.correction.project(p) }),
 		})
 	}
-	for _, a := range lo.Ternary(len(terms) == 0, axes[:3], nil) {
+	if len(terms) > 0 {
+		return plots
+	}
+	for _, a := range axes[:3] {
 		plots = append(plots, chart.Plot{
 			Name: a.name, Caption: "A slope shows what the error grows with.",
 			Chart: d.errors("Error against "+a.name, chart.Axis{Label: a.name + " in the step", Log: true}, a.of),

@@ -2,20 +2,19 @@ package diagnose
 
 import (
 	"cmp"
+	"context"
 	"maps"
 	"math"
+	"regexp"
 	"slices"
 
 	"github.com/samber/lo"
+	"gonum.org/v1/gonum/floats"
 
 	"stepcheck/model"
 	"stepcheck/model/stats"
 	"stepcheck/projector"
 )
-
-// Blocks is the number of stretches into which each run is cut. Neighbouring steps are near
-// copies, so a fit is tested on whole blocks that it did not see.
-const Blocks = 10
 
 // A Run is a sample of one log's steps, with a model's estimate of each. It keeps every scored
 // step, so give it the results of a replay with a balanced sample.
@@ -28,16 +27,16 @@ type Run struct {
 	logged, sampled [model.NumPhases]int
 	seen, failed    int
 	seconds         float64
-	probes          map[string]point // by workload
+	probes          []probe
 }
 
 // A Step is a sampled step.
 type Step struct {
 	Batch    model.Batch
 	Seconds  float64
+	Kernels  *model.Kernels
 	Estimate model.Estimate
 	Weight   float64 // how many of the log's steps it stands for
-	Block    int     // from 0 to Blocks - 1, in order of time
 }
 
 // Add takes the run's next result. It fits [projector.Replay] as its deliver function.
@@ -52,7 +51,7 @@ func (r *Run) Add(result *projector.Result) error {
 		r.failed++
 	case result.Scored():
 		r.sampled[phase]++
-		r.steps = append(r.steps, Step{Batch: slices.Clone(step.Batch), Seconds: step.Seconds, Estimate: result.Estimate})
+		r.steps = append(r.steps, Step{Batch: slices.Clone(step.Batch), Seconds: step.Seconds, Kernels: step.Kernels, Estimate: result.Estimate})
 	}
 	return nil
 }
@@ -63,7 +62,6 @@ func (r *Run) Steps() []Step {
 	for i := range steps {
 		phase := steps[i].Batch.Totals().Phase()
 		steps[i].Weight = float64(r.logged[phase]) / float64(r.sampled[phase])
-		steps[i].Block = i * Blocks / len(steps)
 	}
 	return steps
 }
@@ -84,9 +82,32 @@ func (r *Run) WithEstimates(estimates []model.Estimate) *Run {
 	return &other
 }
 
+// A probe is the model's answer for a batch of a workload that the logs may lack.
+type probe struct {
+	workload string
+	point
+}
+
+// Probe asks the run's projector about a few batches of other workloads, so that a diagnosis
+// can name the run that would tell two terms apart. A batch that it refuses is left out.
+func (r *Run) Probe(ctx context.Context, p projector.Projector) {
+	ask := func(workload string, requests, cached, tokens int) {
+		batch := slices.Repeat(model.Batch{model.NewRequest(cached, tokens)}, requests)
+		estimate, err := projector.Ask(ctx, p, batch)
+		if err == nil {
+			r.probes = append(r.probes, probe{workload, newPoint(r, Step{Batch: batch, Estimate: estimate})})
+		}
+	}
+	ask("one short request at a time", 1, 128, 1)
+	ask("128 short requests at a time", 128, 128, 1)
+	ask("32 requests at a time with 8,000 tokens of context", 32, 8000, 1)
+	ask("many prompts of 128 tokens", 16, 0, 128)
+	ask("prompts of 16,000 tokens", 1, 14000, 2000)
+}
+
 // Terms that are not the model's own.
 const (
-	totalTerm = "total"
+	totalTerm = "total" // the only term of a model that names none
 	otherTerm = "other" // what the model's terms leave of its total
 )
 
@@ -99,17 +120,33 @@ type point struct {
 	terms  map[string]float64 // they add up to the estimate
 }
 
-func (p *point) tp() float64 { return float64(cmp.Or(p.run.Log.Spec.TP, 1)) }
+func newPoint(run *Run, step Step) point {
+	p := point{Step: step, run: run, totals: step.Batch.Totals(), terms: maps.Collect(step.Estimate.Terms())}
+	for _, r := range step.Batch {
+		if !r.Decoding {
+			p.pairs += float64(r.Tokens) * (float64(r.Context) + float64(r.Tokens+1)/2)
+		}
+	}
+	return p
+}
+
+func (p *point) tp() float64     { return float64(cmp.Or(p.run.Log.Spec.TP, 1)) }
+func (p *point) tokens() float64 { return float64(p.totals.Tokens()) }
+
+// seconds returns a term's time in a step.
+func (p *point) seconds(term string) float64 {
+	if term == totalTerm {
+		return p.Estimate.Seconds
+	}
+	return p.terms[term]
+}
 
 // evidence is the steps of all the runs.
 type evidence struct {
 	runs   []*Run
 	points []point
-	terms  []string // sorted; none if the model gives only a total
+	terms  []string // sorted
 	roles  map[string]role
-
-	start      []float64 // each step's projected time over its actual one
-	tolerances []tolerance
 
 	ignored  []string // terms that are longer than the total, and so no part of it
 	overlaps bool     // the terms add up to more than the total
@@ -117,7 +154,7 @@ type evidence struct {
 }
 
 func newEvidence(runs []*Run) *evidence {
-	e := &evidence{runs: runs}
+	e := &evidence{runs: runs, terms: []string{totalTerm}}
 	for _, run := range runs {
 		for _, step := range run.Steps() {
 			e.points = append(e.points, newPoint(run, step))
@@ -125,10 +162,10 @@ func newEvidence(runs []*Run) *evidence {
 	}
 	e.ignoreOversize()
 	e.findTerms()
-	e.start = e.column(func(p *point) float64 { return p.Estimate.Seconds / p.Seconds })
-	e.tolerances = e.newTolerances()
 	return e
 }
+
+func (e *evidence) onlyTotal() bool { return e.roles == nil }
 
 // findTerms names the model's terms, if most steps have any, and leaves out the other steps.
 func (e *evidence) findTerms() {
@@ -144,16 +181,6 @@ func (e *evidence) findTerms() {
 	}
 	e.terms = slices.Sorted(maps.Keys(sums))
 	e.roles = lo.SliceToMap(e.terms, func(term string) (string, role) { return term, e.roleOf(term) })
-}
-
-func newPoint(run *Run, step Step) point {
-	p := point{Step: step, run: run, totals: step.Batch.Totals(), terms: maps.Collect(step.Estimate.Terms())}
-	for _, r := range step.Batch {
-		if !r.Decoding {
-			p.pairs += float64(r.Tokens) * (float64(r.Context) + float64(r.Tokens+1)/2)
-		}
-	}
-	return p
 }
 
 // roundingShare is the share of a total by which its terms may miss it.
@@ -191,17 +218,9 @@ func (p *point) reconcile() (exceeded bool) {
 	return sum > (1+roundingShare)*total
 }
 
-// seconds returns a term's time in a step; the total is a term too.
-func (p *point) seconds(term string) float64 {
-	if term == totalTerm {
-		return p.Estimate.Seconds
-	}
-	return p.terms[term]
-}
-
-// column returns f of each sampled step.
-func (e *evidence) column(f func(p *point) float64) []float64 {
-	return lo.Times(len(e.points), func(i int) float64 { return f(&e.points[i]) })
+// shares returns some seconds of each sampled step, as a share of its actual time.
+func (e *evidence) shares(seconds func(p *point) float64) []float64 {
+	return lo.Times(len(e.points), func(i int) float64 { return seconds(&e.points[i]) / e.points[i].Seconds })
 }
 
 // mean returns the mean of f over the logs' steps, as the sample estimates it.
@@ -219,6 +238,13 @@ func (e *evidence) size(term string) float64 {
 	return e.mean(func(p *point) float64 { return p.seconds(term) })
 }
 
+// where returns the evidence of some of the steps.
+func (e *evidence) where(keep func(p *point) bool) *evidence {
+	part := *e
+	part.points = lo.Filter(e.points, func(p point, _ int) bool { return keep(&p) })
+	return &part
+}
+
 // deployments groups the runs by model, device and precision.
 func (e *evidence) deployments() [][]*Run {
 	return lo.PartitionBy(e.runs, func(r *Run) [4]string {
@@ -234,16 +260,78 @@ func (e *evidence) mape(c correction) float64 {
 
 // quantile returns a quantile of f over the sampled steps for which it is positive; 0 if none is.
 func (e *evidence) quantile(q float64, f func(p *point) float64) float64 {
-	var values []float64
-	for i := range e.points {
-		v := f(&e.points[i])
-		if v > 0 {
-			values = append(values, v)
-		}
-	}
-	if values == nil {
+	values := lo.FilterMap(e.points, func(p point, _ int) (float64, bool) { return f(&p), f(&p) > 0 })
+	if len(values) == 0 {
 		return 0
 	}
 	slices.Sort(values)
 	return values[int(q*float64(len(values)-1)+0.5)]
+}
+
+// A role is the part of a step that a term stands for. A term that the model lacks gets its role's name.
+type role string
+
+const (
+	roleUnknown          role = ""
+	roleCommunication    role = "all_reduce"
+	rolePrefillAttention role = "prefill_attention"
+	roleKVRead           role = "kv_read"
+	roleAttention        role = "attention" // both of those
+	roleHost             role = "host"
+	roleLinear           role = "gemm"
+)
+
+var (
+	prefillName = regexp.MustCompile(`(?i)(prefill|prompt|context|ctx).*att|att.*(prefill|prompt|flop|compute)`)
+	decodeName  = regexp.MustCompile(`(?i)kv|cache|(decode|gen).*att|att.*(decode|mem)`)
+)
+
+// roleOf goes by a term's name, and failing that by what the term grows with.
+func (e *evidence) roleOf(term string) role {
+	classes, named := projector.TermMap{}.Classes(term)
+	switch {
+	case !named:
+	case len(classes) == 0:
+		return roleHost
+	case classes[0] == model.Communication:
+		return roleCommunication
+	case classes[0] != model.Attention:
+		return roleLinear
+	case prefillName.MatchString(term):
+		return rolePrefillAttention
+	case decodeName.MatchString(term):
+		return roleKVRead
+	default:
+		return roleAttention
+	}
+	own := func(p *point) float64 { return p.terms[term] }
+	if 3*e.mean(own) > e.size(totalTerm) && e.quantile(0.05, own) > e.quantile(0.5, own)/2 {
+		return roleLinear // reading the weights is a large part of even the smallest step
+	}
+	for _, part := range parts {
+		a, b := e.shares(own), e.shares(part.amount)
+		if floats.Dot(a, b) > 0.98*floats.Norm(a, 2)*floats.Norm(b, 2) {
+			return part.role
+		}
+	}
+	return roleUnknown
+}
+
+// broad returns the role among those that the built-in model's breakdown tells apart.
+func (r role) broad() role {
+	if r == roleKVRead || r == rolePrefillAttention {
+		return roleAttention
+	}
+	return r
+}
+
+// termFor returns the model's largest term in a role, or "".
+func (e *evidence) termFor(r role) string {
+	for _, wanted := range []role{r, r.broad()} {
+		terms := lo.Filter(e.terms, func(term string, _ int) bool { return e.roles[term] == wanted })
+		if len(terms) > 0 {
+			return lo.MaxBy(terms, func(a, b string) bool { return e.size(a) > e.size(b) })
+		}
+	}
+	return ""
 }

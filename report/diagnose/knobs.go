@@ -14,6 +14,10 @@ import (
 	"stepcheck/projector/external"
 )
 
+// blocks is the number of stretches into which each run is cut. Neighbouring steps are near
+// copies, so a fit is tested on whole blocks that it did not see.
+const blocks = 10
+
 // How the calls are spent. The rest is for those with which a worker checks a Python script.
 const (
 	sampleShare = 0.5  // on one pass over the sample
@@ -42,6 +46,7 @@ func LeastCalls(knobs, runs int) int {
 type knobStep struct {
 	Step
 	run, index int // among the runs, and among the run's steps
+	block      int // of the run's time
 }
 
 // A knobFit counts the model's calls. After an error it makes no more, and all residuals are 0.
@@ -59,7 +64,7 @@ type knobFit struct {
 func FitKnobs(knobs []external.Knob, runs []*Run, m KnobModel, calls int) (*external.Knobs, error) {
 	var steps []knobStep
 	for i, run := range runs {
-		steps = append(steps, lo.Map(run.Steps(), func(s Step, j int) knobStep { return knobStep{s, i, j} })...)
+		steps = append(steps, lo.Map(run.Steps(), func(s Step, j int) knobStep { return knobStep{s, i, j, j * blocks / len(run.steps)} })...)
 	}
 	if len(steps) < leastSteps {
 		return nil, fmt.Errorf("a fit needs at least %d steps, and has %d", leastSteps, len(steps))

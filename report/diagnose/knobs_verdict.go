@@ -18,14 +18,11 @@ import (
 	"stepcheck/report"
 )
 
-// poorFit is the held-out MAPE, in percent, above which the model's form is likely wrong.
-const poorFit = 10
-
 // judge returns the knobs at t.At, with how well the steps determine each.
 func (t *tangent) judge(steps []knobStep) []external.Knob {
 	knobs := t.at(t.At)
-	without := lo.Times(Blocks, func(block int) []external.Knob {
-		return t.at(t.Subset(func(i int) bool { return steps[i].Block != block }).Solve(10))
+	without := lo.Times(blocks, func(block int) []external.Knob {
+		return t.at(t.Subset(func(i int) bool { return steps[i].block != block }).Solve(10))
 	})
 	for j := range knobs {
 		k := &knobs[j]
@@ -44,8 +41,8 @@ func (t *tangent) judge(steps []knobStep) []external.Knob {
 func (f *knobFit) score(runs []*Run, steps, part []knobStep, t *tangent) ([]external.FittedRun, float64) {
 	missed, weights := make([]float64, len(runs)), make([]float64, len(runs))
 	for fold := range 2 {
-		x := t.Subset(func(i int) bool { return steps[i].Block%2 != fold }).Solve(20)
-		unseen := lo.Filter(part, func(s knobStep, _ int) bool { return s.Block%2 == fold })
+		x := t.Subset(func(i int) bool { return steps[i].block%2 != fold }).Solve(20)
+		unseen := lo.Filter(part, func(s knobStep, _ int) bool { return s.block%2 == fold })
 		for i, e := range f.project(unseen, t.at(x)) {
 			s := unseen[i]
 			missed[s.run] += s.Weight * math.Abs(e.Seconds/s.Seconds-1)
@@ -107,9 +104,6 @@ func caveats(c *external.Knobs, fitted []*Run) []string {
 	d, err := New(fitted)
 	if err == nil && len(d.Suspects) > 0 {
 		signs = append(signs, "after the fit, "+d.Suspects[0].Message)
-	}
-	if err == nil && d.SecondOpinion != "" {
-		signs = append(signs, d.SecondOpinion)
 	}
 	caveats := []string{}
 	if signs != nil {

@@ -2,9 +2,11 @@ package diagnose_test
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"maps"
 	"math"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -117,42 +119,89 @@ func TestPlantedFaultsAreNamedOnMeasuredRuns(t *testing.T) {
 	}
 }
 
-// BenchmarkSurvey plants each fault in each design, on each steady run of a dense model. It prints
-// the misses, and reports how often the faults were named. A model is tuned on its site's first
-// run, or on the run itself if it would otherwise miss by over 3.2%.
+// BenchmarkSurvey plants faults in models, on each steady run of a dense model, and counts what is
+// found. "fixed" has the designs and faults above. "drawn" has random ones, from -seed.
 func BenchmarkSurvey(b *testing.B) {
-	named, tried := map[string]float64{}, map[string]float64{}
-	count := func(what string, right bool) {
-		named[what] += lo.Ternary(right, 1.0, 0)
-		tried[what]++
-	}
-	for _, s := range []site{a6000, h100, b300(1), b300(2), b300(4)} {
-		runs := lo.Map(s.logs, func(log string, _ int) *diagnose.Run { return s.sample(b, log) })
-		for _, d := range designs {
-			first := d.tune(s.machine, runs[0])
-			for _, run := range runs {
-				r := roofline{design: d, machine: s.machine, knobs: first}
-				if mape(r.on(run)) > 3.2 {
-					r.knobs = d.tune(s.machine, run)
-				}
-				for _, f := range s.faults() {
-					r.planted = f.planted
-					found := diagnosed(b, r.on(run))
-					count(f.name, r.named(found.Suspects))
-					for _, suspect := range found.Suspects {
-						planted := f.planted[slices.Index(d.names[:], suspect.Term)]
-						if planted > 0 {
-							count("in range", suspect.FactorLow <= planted && planted <= suspect.FactorHigh)
-						}
+	survey := func(b *testing.B, cases func(site) ([]design, func() []fault)) {
+		var t tally
+		for _, s := range []site{a6000, h100, b300(1), b300(2), b300(4)} {
+			runs := lo.Map(s.logs, func(log string, _ int) *diagnose.Run { return s.sample(b, log) })
+			models, planted := cases(s)
+			for _, d := range models {
+				first := d.tune(s.machine, runs[0])
+				for _, run := range runs {
+					// A model is tuned on its site's first run, unless it would then be poor on this one.
+					r := roofline{design: d, machine: s.machine, knobs: first}
+					if mape(r.on(run)) > 4 {
+						r.knobs = d.tune(s.machine, run)
 					}
-					if !r.named(found.Suspects) {
-						fmt.Printf("%s, %s, %s: %q\n", run.Log.Name, d.name, f.name, messages(found))
+					for _, f := range planted() {
+						r.planted = f.planted
+						t.add(run.Log.Name, r, f, diagnosed(b, r.on(run)))
 					}
 				}
 			}
 		}
+		for _, what := range slices.Sorted(maps.Keys(t)) {
+			fmt.Printf("%s: %d of %d\n", what, t[what][0], t[what][1])
+		}
 	}
-	for _, what := range slices.Sorted(maps.Keys(tried)) {
-		fmt.Printf("%s: %g of %g\n", what, named[what], tried[what])
+	b.Run("fixed", func(b *testing.B) {
+		survey(b, func(s site) ([]design, func() []fault) { return designs, s.faults })
+	})
+	b.Run("drawn", func(b *testing.B) {
+		random := rand.New(rand.NewPCG(*seed, 0))
+		survey(b, func(s site) ([]design, func() []fault) {
+			return lo.Times(5, func(int) design { return drawnDesign(random) }), func() []fault { return s.drawnFaults(random) }
+		})
+	})
+}
+
+var seed = flag.Uint64("seed", 1, "of the survey's drawn models and faults")
+
+// drawnFaults returns no fault, three of one term and two of two, by factors of 1.6 to 6 either way.
+func (s site) drawnFaults(random *rand.Rand) []fault {
+	terms := []int{gemm, kvRead, prefill, host, allReduce}[:min(3+s.spec.TP, 5)]
+	return lo.Map([]int{0, 1, 1, 1, 2, 2}, func(n, _ int) fault {
+		f := fault{fmt.Sprint(n, " planted"), map[int]float64{}}
+		for _, i := range random.Perm(len(terms))[:n] {
+			f.planted[terms[i]] = math.Pow(1.6*math.Pow(6/1.6, random.Float64()), float64(1-2*random.IntN(2)))
+		}
+		return f
+	})
+}
+
+// A tally has, for each question, how often the answer was yes and how often it was asked.
+type tally map[string][2]int
+
+func (t *tally) add(log string, r roofline, f fault, d *diagnose.Diagnosis) {
+	count := func(what string, yes, usual bool) {
+		n := (*t)[what]
+		*t = lo.Assign(*t, tally{what: {n[0] + lo.Count([]bool{yes}, true), n[1] + 1}})
+		if yes != usual && testing.Verbose() {
+			fmt.Printf("%s %v: %s, %s, %.2v: %q\n", what, yes, log, r.name, f.planted, messages(d))
+		}
+	}
+	named, wronged := r.named(d.Suspects), false
+	count("named exactly, "+f.name, named, named)
+	for _, s := range d.Suspects {
+		factor, planted := f.planted[r.index(s.Term)]
+		wronged = wronged || !planted && len(s.TiedWith) == 0
+		count("a suspect is tied", len(s.TiedWith) > 0, len(s.TiedWith) > 0)
+		if factor > 0 {
+			count("a suspect's range holds", s.FactorLow <= factor && factor <= s.FactorHigh, true)
+			count("its ends are within 1.5x", s.FactorHigh < 1.5*s.FactorLow, s.FactorHigh < 1.5*s.FactorLow)
+		}
+	}
+	count("a sound term is accused alone", wronged, false)
+	for _, term := range d.Terms {
+		if factor := f.planted[r.index(term.Term)]; factor > 0 {
+			count("a planted term's range holds", term.FactorLow <= factor && factor <= term.FactorHigh, true)
+			if math.Abs(term.SharePct*(1-1/factor)) > 10 {
+				count("a fault of 10% of the time is a suspect or tied", slices.ContainsFunc(d.Suspects, func(s diagnose.Suspect) bool {
+					return s.Term == term.Term || slices.Contains(s.TiedWith, term.Term)
+				}), true)
+			}
+		}
 	}
 }

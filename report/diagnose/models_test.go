@@ -2,8 +2,10 @@ package diagnose_test
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"math"
+	"math/rand/v2"
 	"slices"
 
 	"github.com/samber/lo"
@@ -33,7 +35,7 @@ func newMachine(layers, hidden, heads, mlp, vocabulary, bytes, tp, flops, bandwi
 }
 
 // A load is a batch, reduced to what the models need.
-type load struct{ tokens, requests, cached, pairs float64 }
+type load struct{ tokens, requests, cached, pairs, squares float64 }
 
 func loadOf(batch model.Batch) (l load) {
 	for _, r := range batch {
@@ -44,6 +46,7 @@ func loadOf(batch model.Batch) (l load) {
 			l.cached += context + n
 		} else {
 			l.pairs += n * (context + n/2)
+			l.squares += n * n
 		}
 	}
 	return l
@@ -90,6 +93,28 @@ var designs = []design{
 	}},
 }
 
+// drawnDesign makes each choice that a modeller has at random.
+func drawnDesign(random *rand.Rand) design {
+	pick := func(among ...float64) float64 { return among[random.IntN(len(among))] }
+	corner, tile, headInHost, floor := pick(2, 3, 5, 50), pick(1, 1, 16, 128), pick(0, 0, 1), pick(0, 0, 0.01)
+	latency, perRequest, perToken, square := pick(0, 2e-6, 6e-6), pick(0, 2e-5), pick(0, 0, 1e-6), pick(0, 1)
+	names := designs[random.IntN(len(designs))].names
+	return design{fmt.Sprint(names[0], corner, tile, headInHost, floor, latency, perRequest, perToken, square), names, func(m machine, l load, k []float64) [5]float64 {
+		read, multiply := 1.2*k[0]*m.weights, 1.6*k[1]*m.token*tile*math.Ceil(l.tokens/tile)
+		head := 1.2 * k[0] * m.head
+		return [5]float64{
+			read*math.Pow(1+math.Pow(multiply/read, corner), 1/corner) + (1-headInHost)*head,
+			1.3*k[2]*m.cached*l.cached + floor*read*min(l.cached, 1), 2 * k[3] * m.pair * (l.pairs + square*l.squares/2),
+			k[4] * (2*m.link*l.tokens + latency*m.hops), headInHost*head + 0.0015*k[5] + k[6]*(perRequest*l.requests+perToken*l.tokens),
+		}
+	}}
+}
+
+// index returns the place of a term among the design's, or of a missing one.
+func (d design) index(term string) int {
+	return max(slices.Index(d.names[:], term), slices.Index(designs[0].names[:], term))
+}
+
 // A roofline is a design with its knobs set, and each term multiplied by a planted factor.
 type roofline struct {
 	design
@@ -126,7 +151,10 @@ func (r roofline) on(run *diagnose.Run) *diagnose.Run {
 func (d design) tune(m machine, run *diagnose.Run) []float64 {
 	steps := run.Steps()
 	loads := lo.Map(steps, func(s diagnose.Step, _ int) load { return loadOf(s.Batch) })
-	values := func(x []float64) []float64 { return lo.Map(x, func(v float64, _ int) float64 { return math.Exp(v) }) }
+	least := [knobs]float64{0.9, 0.7, 0.8, 0.55, 0.5} // at the datasheet's peaks
+	values := func(x []float64) []float64 {
+		return lo.Map(x, func(v float64, i int) float64 { return max(least[i], math.Exp(v)) })
+	}
 	cost := func(x []float64) (sum float64) {
 		k := values(x)
 		for i, l := range loads {
@@ -139,7 +167,7 @@ func (d design) tune(m machine, run *diagnose.Run) []float64 {
 	return values(best.X)
 }
 
-// named reports whether the suspects are the planted terms and no others, each with its factor within 20%.
+// named reports whether the suspects are the planted terms and no others, each with its factor in the range.
 func (r roofline) named(suspects []diagnose.Suspect) bool {
 	lacking := [5]string{"gemm", "kv_read", "prefill_attention", "all_reduce", "host"}
 	return len(suspects) == len(r.planted) && lo.EveryBy(slices.Collect(maps.Keys(r.planted)), func(term int) bool {
@@ -147,7 +175,7 @@ func (r roofline) named(suspects []diagnose.Suspect) bool {
 			if r.planted[term] == 0 {
 				return s.Term == lacking[term] && s.Kind == "missing"
 			}
-			return s.Term == r.names[term] && math.Abs(s.Factor/r.planted[term]-1) <= 0.2
+			return s.Term == r.names[term] && s.FactorLow <= r.planted[term] && r.planted[term] <= s.FactorHigh
 		})
 	})
 }

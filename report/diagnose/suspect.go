@@ -9,10 +9,10 @@ import (
 
 	"github.com/samber/lo"
 	"gonum.org/v1/gonum/floats"
+	"gonum.org/v1/gonum/stat"
 
 	"stepcheck/model"
 	"stepcheck/model/human"
-	"stepcheck/model/robust"
 )
 
 // A Suspect is a term that the measurements do not support.
@@ -23,7 +23,7 @@ type Suspect struct {
 	Kind string `json:"kind"` // "scale", "shape" or "missing"
 
 	// Factor is the model's time for the term over what the measurements support, and 0 if it is
-	// missing. Its range covers the noise between blocks, and the error that is left.
+	// missing. Its range covers every reading that fits about as well.
 	Factor     float64 `json:"factor"`
 	FactorLow  float64 `json:"factor_low"`
 	FactorHigh float64 `json:"factor_high"`
@@ -36,12 +36,14 @@ type Suspect struct {
 	CorrectedMAPEPct float64            `json:"corrected_mape_pct"` // with this suspect alone corrected
 	Message          string             `json:"message"`
 
-	// TiedWith names the terms whose correction would fit as well, and Advice the run that would decide.
+	// TiedWith names the terms that could be at fault in its place, and Advice what would decide.
 	TiedWith []string `json:"tied_with,omitempty"`
 	Advice   string   `json:"advice,omitempty"`
 
-	harm float64 // the loss if all the others were corrected
+	harm float64 // the MAPE if all the others were corrected
 }
+
+func (s *Suspect) names() string { return list(append([]string{s.Term}, s.TiedWith...), "or") }
 
 const (
 	kindScale   = "scale"
@@ -49,103 +51,166 @@ const (
 	kindMissing = "missing"
 )
 
-// suspects has one for each term that is changed. The changes of a total stay apart.
-// chosen is the strict fit of t's changes.
-func (e *evidence) suspects(t *trial, chosen *fit, changes []*change, r reference) []Suspect {
-	suspects := []Suspect{}
-	for _, own := range lo.PartitionBy(t.changes, func(c *change) any { return lo.Ternary[any](c.term == totalTerm, c, c.term) }) {
-		s := e.suspect(t, chosen, own)
-		ties := e.ties(chosen, own[0], changes)
-		if ties != nil && len(own) == 1 {
-			s.TiedWith, s.Advice = e.describeTies(chosen, own[0], ties, r)
-		}
-		suspects = append(suspects, s)
+const (
+	accusing    = 0.1  // the odds against one more fault
+	tieShare    = 0.05 // of the belief: with that much in readings that clear a suspect, it is tied
+	nearly      = 0.25 // of the best rival's belief, with which another is named too
+	rangeTail   = 0.02 // of the belief, beyond each end of a range
+	betweenRuns = 1.05 // by which a term's time differs from one run of a deployment to the next
+	mostFactor  = 100
+)
+
+// subject is what a change accuses: its term, or for a total the change itself.
+func (c *change) subject() any {
+	if c.term == totalTerm {
+		return c
 	}
-	slices.SortStableFunc(suspects, func(a, b Suspect) int { return cmp.Compare(b.harm, a.harm) })
-	return suspects
+	return c.term
 }
 
-func (e *evidence) suspect(t *trial, chosen *fit, own []*change) Suspect {
-	isOwn := func(c *change) bool { return slices.Contains(own, c) }
-	alone, others := t.only(isOwn), t.only(func(c *change) bool { return !isOwn(c) })
-	s := Suspect{Term: own[0].term, Kind: kindShape, ErrorPct: map[string]float64{}, CorrectedMAPEPct: e.mape(alone)}
-	s.harm = e.mape(others)
+func beliefIn(readings []*reading) float64 {
+	return floats.LogSumExp(append(lo.Map(readings, func(r *reading, _ int) float64 { return r.belief }), math.Inf(-1)))
+}
+
+// choose returns the best reading with the right number of faults: each must make the logs likelier, or
+// the model clearly better. Readings that tie share their belief, so those of one size count together.
+func (e *evidence) choose(readings []*reading) *reading {
+	const usualMAPE, worth = 2, 4 // halving what is left of a large MAPE is worth 2^4 in odds
+	support := func(alike []*reading) float64 {
+		return beliefIn(alike) + math.Log(accusing)*float64(len(alike[0].faults)) - worth*math.Log(usualMAPE+e.mape(alike[0].mean()))
+	}
+	bySize := lo.PartitionBy(readings, func(r *reading) int { return len(r.faults) })
+	return lo.MaxBy(bySize, func(a, b []*reading) bool { return support(a) > support(b) })[0]
+}
+
+// factor returns a term's time over its corrected time.
+func factor(term string, size float64, c correction) float64 {
+	added := c.added(func(c *change) bool { return c.term == term })
+	return size / max(size+added[0]+added[1], size/mostFactor, math.SmallestNonzeroFloat64)
+}
+
+// span returns the range of a term's factor over some readings, of which the best is first.
+func (e *evidence) span(term string, readings []*reading) (low, high float64) {
+	size := e.size(term)
+	var factors, weights []float64
+	for _, r := range readings {
+		for _, d := range r.draws {
+			factors, weights = append(factors, factor(term, size, d.correction)), append(weights, math.Exp(d.belief-readings[0].belief))
+		}
+	}
+	if factors == nil {
+		return 0, 0
+	}
+	stat.SortWeighted(factors, weights)
+	return stat.Quantile(rangeTail, stat.Empirical, factors, weights) / betweenRuns, stat.Quantile(1-rangeTail, stat.Empirical, factors, weights) * betweenRuns
+}
+
+// suspect describes what the chosen reading says of one subject.
+func (e *evidence) suspect(subject any, chosen *reading, readings []*reading) Suspect {
+	all := chosen.mean()
+	alone := all.only(func(c *change) bool { return c.subject() == subject })
+	others := all.only(func(c *change) bool { return c.subject() != subject })
+	first := alone.changes[0]
+	s := Suspect{Term: first.term, Kind: kindShape, CorrectedMAPEPct: e.mape(alone), harm: e.mape(others)}
 	switch {
-	case len(own) == 1 && own[0].isPlain(s.Term):
+	case len(alone.values) == 1 && first.part == nil:
 		s.Kind = kindScale
 	case e.size(s.Term) == 0:
 		s.Kind = kindMissing
 	}
-	s.Factor = e.factor(s.Term, alone)
-	if s.Factor > 0 {
-		shift := func(c correction, _ int) float64 { return math.Log(e.factor(s.Term, c.only(isOwn)) / s.Factor) }
-		logErrors := []float64{robust.Jackknife(lo.Map(t.without[:], shift)), shift(chosen.correction, 0), e.leak(s.Term, t.correction)}
-		spread := math.Exp(min(floats.Norm(logErrors, 2), 10))
-		s.FactorLow, s.FactorHigh = s.Factor/spread, s.Factor*spread
+	if s.Kind != kindMissing {
+		s.Factor = factor(s.Term, e.size(s.Term), alone)
+		s.FactorLow, s.FactorHigh = e.span(s.Term, readings)
 	}
-	for _, c := range own {
+	for _, c := range alone.changes {
 		s.GrowsWith = cmp.Or(c.growsWith, s.GrowsWith)
 	}
-	for phase := range model.Phase(model.NumPhases) {
-		in := func(p *point) float64 { return lo.Ternary(p.totals.Phase() == phase, 1.0, 0) }
-		share := e.mean(in)
-		if share > 0 {
-			s.ErrorPct[phase.String()] = 100 * e.mean(func(p *point) float64 { return in(p) * (others.project(p) - t.project(p)) / p.Seconds }) / share
-		}
-	}
-	s.Message = e.describe(&s, own, alone)
+	s.ErrorPct = e.errorsByPhase(func(p *point) float64 { return others.project(p) - all.project(p) })
+	s.Message = e.describe(alone) + between(s)
+	e.addTies(&s, subject, chosen, readings)
 	return s
 }
 
-// leak is the share by which a term's factor may be off because the rest of the model is not exact:
-// what the term would have to make up for, if a third of the remaining error went its way.
-func (e *evidence) leak(term string, c correction) float64 {
-	share := func(p *point) float64 { return c.term(term, p) / c.project(p) }
-	miss := e.mean(func(p *point) float64 { return share(p) * min(math.Abs(c.project(p)/p.Seconds-1), 0.1) })
-	return miss / 3 / max(e.mean(func(p *point) float64 { return share(p) * share(p) }), math.SmallestNonzeroFloat64)
-}
-
-// factor returns a term's time over its time under a correction of that term alone.
-func (e *evidence) factor(term string, c correction) float64 {
-	for _, change := range c.changes {
-		if change.isPlain(term) && term == totalTerm && c.valuesOf(change)[0] != 0 {
-			return 1 / (1 + c.valuesOf(change)[0]) // of the terms that it reaches
+// errorsByPhase returns the mean of some seconds as a percentage of a step's time.
+func (e *evidence) errorsByPhase(seconds func(*point) float64) map[string]float64 {
+	errors := map[string]float64{}
+	for phase := range model.Phase(model.NumPhases) {
+		in := e.where(func(p *point) bool { return p.totals.Phase() == phase })
+		if len(in.points) > 0 {
+			errors[phase.String()] = 100 * in.mean(func(p *point) float64 { return seconds(p) / p.Seconds })
 		}
 	}
-	was := e.size(term)
-	return was / max(e.mean(func(p *point) float64 { return c.term(term, p) }), (1+leastScale)*was, math.SmallestNonzeroFloat64)
+	return errors
 }
 
-// describe says in a clause what is wrong.
-func (e *evidence) describe(s *Suspect, own []*change, c correction) string {
-	name := s.Term
-	if s.Term == totalTerm {
-		name = lo.Ternary(e.terms == nil || s.Kind != kindScale, "the total", lo.Ternary(len(c.changes) > 1, "every other term", "every term"))
+// addTies makes one suspect of s and of what the readings that lack one of its faults accuse instead.
+func (e *evidence) addTies(s *Suspect, subject any, chosen *reading, readings []*reading) {
+	isNew := func(c *change) bool { return !slices.Contains(chosen.faults, c) && c.subject() != subject }
+	rivals := lo.Filter(readings, func(r *reading, _ int) bool {
+		clears := slices.ContainsFunc(chosen.faults, func(c *change) bool { return c.subject() == subject && !slices.Contains(r.faults, c) })
+		return clears && slices.ContainsFunc(r.faults, isNew)
+	})
+	if beliefIn(rivals) < beliefIn(readings)+math.Log(tieShare) {
+		return
 	}
-	clauses := lo.Map(own, func(change *change, _ int) string { return e.describeChange(change, c) })
+	for _, r := range rivals {
+		if r.belief > rivals[0].belief+math.Log(nearly) {
+			s.TiedWith = append(s.TiedWith, lo.FilterMap(r.faults, func(c *change, _ int) (string, bool) { return c.term, isNew(c) })...)
+		}
+	}
+	s.TiedWith = lo.Without(lo.Uniq(s.TiedWith), s.Term)
+	instead := rivals[0].mean().only(isNew)
+	faults := lo.Map(lo.PartitionBy(instead.changes, (*change).subject), func(own []*change, _ int) string {
+		return e.describe(instead.only(func(c *change) bool { return slices.Contains(own, c) }))
+	})
+	s.Message = "either " + s.Message + ", or " + list(faults, "and")
+	if len(s.TiedWith) > 0 {
+		s.Message = s.names() + " is wrong: " + s.Message
+	}
+	s.Advice = "Steps' totals cannot tell these faults apart. Diagnose a profiler trace, which measures each term" + e.decidingRun(chosen.mean(), rivals[0].mean()) + "."
+}
+
+// decidingRun names the run on which two corrections differ most, if there is one.
+func (e *evidence) decidingRun(a, b correction) (clause string) {
+	most := 0.1 // the difference that a run shows above its noise
+	for _, run := range e.runs {
+		for _, probe := range run.probes {
+			gap := math.Abs(math.Log(a.project(&probe.point) / b.project(&probe.point)))
+			if gap > most {
+				clause, most = "; or add a run of "+probe.workload, gap
+			}
+		}
+	}
+	oneDevice := slices.ContainsFunc(e.points, func(p point) bool { return p.tp() == 1 })
+	if !oneDevice && slices.ContainsFunc(slices.Concat(a.changes, b.changes), func(c *change) bool { return c.role == roleCommunication }) {
+		return cmp.Or(clause, "; or add a run at TP 1")
+	}
+	return clause
+}
+
+// describe says in a clause what a correction of one term finds wrong with it.
+func (e *evidence) describe(c correction) string {
+	var clauses []string
+	for one, values := range c.each {
+		if one.part == nil {
+			places := lo.Map(one.columns, func(col *column, k int) string { return strings.TrimSpace(offBy(1/(1+values[k])) + " " + col.place) })
+			clauses = append(clauses, "is "+list(places, "and"))
+			continue
+		}
+		added, verb := c.added(func(other *change) bool { return other == one }), "lacks"
+		if added[0]+added[1] < 0 {
+			verb = "has too much"
+		}
+		clauses = append(clauses, fmt.Sprintf("%s time that %s (%s in the mean step)", verb, one.part.words, human.Seconds(math.Abs(added[0]+added[1]))))
+	}
+	subject := c.changes[0].term
 	switch {
-	case s.Kind == kindScale:
-		return fmt.Sprintf("%s is %s%s", name, offBy(s.Factor), between(s))
-	case s.Kind == kindMissing:
-		return fmt.Sprintf("%s is missing: the model %s", name, list(clauses))
-	case s.Term == totalTerm || len(own) == 1 && s.GrowsWith == "deployment":
-		return name + " " + clauses[0]
+	case subject == totalTerm:
+		subject = "the total"
+	case e.size(subject) == 0:
+		subject += " is missing: the model"
 	}
-	return fmt.Sprintf("%s has the wrong shape: it %s", name, list(clauses))
-}
-
-func (e *evidence) describeChange(one *change, c correction) string {
-	values := c.valuesOf(one)
-	if one.part != nil {
-		alone := c.only(func(other *change) bool { return other == one })
-		seconds := e.mean(alone.project) - e.mean(correction{}.project)
-		return fmt.Sprintf("%s time that %s (%s in the mean step)", lo.Ternary(seconds > 0, "lacks", "has too much"), one.part.words, human.Seconds(math.Abs(seconds)))
-	}
-	if one.places == nil {
-		return "is " + offBy(1/(1+values[0]))
-	}
-	places := lo.Map(one.places, func(place string, k int) string { return offBy(1/(1+values[k])) + " " + place })
-	return "is " + list(places)
+	return subject + " " + list(clauses, "and")
 }
 
 // offBy returns "4.0x too high" or "2.0x too low".
@@ -153,7 +218,7 @@ func offBy(factor float64) string {
 	switch {
 	case math.Abs(math.Log(factor)) < 0.05:
 		return "right"
-	case factor > 0.99/(1+leastScale):
+	case factor >= mostFactor:
 		return "at least 100x too high"
 	case factor > 1:
 		return times(factor) + "x too high"
@@ -162,26 +227,33 @@ func offBy(factor float64) string {
 }
 
 func times(factor float64) string {
-	return fmt.Sprintf("%.*f", lo.Ternary(factor < 1.5, 2, lo.Ternary(factor < 20, 1, 0)), factor)
+	decimals := 0
+	switch {
+	case factor < 1.5:
+		decimals = 2
+	case factor < 20:
+		decimals = 1
+	}
+	return fmt.Sprintf("%.*f", decimals, factor)
 }
 
-// between returns the factor's range, in the direction that offBy puts it.
-func between(s *Suspect) string {
+// between returns the range of a plain factor, in the direction that offBy puts it.
+func between(s Suspect) string {
 	low, high := s.FactorLow, s.FactorHigh
 	if s.Factor < 1 {
 		low, high = 1/high, 1/low
 	}
-	if times(low) == times(high) || high > 1/(1+leastScale) {
+	if s.Kind != kindScale || times(low) == times(high) {
 		return ""
 	}
 	return fmt.Sprintf(" (%s to %s)", times(low), times(high))
 }
 
 // list returns "a, b and c".
-func list(items []string) string {
+func list(items []string, and string) string {
 	last := len(items) - 1
 	if last < 1 {
 		return strings.Join(items, "")
 	}
-	return strings.Join(items[:last], ", ") + " and " + items[last]
+	return strings.Join(items[:last], ", ") + " " + and + " " + items[last]
 }
