@@ -106,7 +106,7 @@ func readAMDMemory(s *Sample, c table.Cell) {
 
 // isReading tells a reading from the "N/A", or the reason in brackets, that the vendors' tools write where there is none.
 func isReading(c table.Cell) bool {
-	return !strings.HasPrefix(c.Text(), "[") && !strings.EqualFold(c.Text(), "N/A")
+	return !strings.HasPrefix(c.Text(), "[") && !strings.EqualFold(c.Text(), "N/A") && !strings.EqualFold(c.Text(), "NaN")
 }
 
 // readSampleTime takes a date, or Unix time in any unit.
@@ -185,12 +185,12 @@ type TelemetryReader struct {
 	read     int // rows
 }
 
-// NewTelemetryReader reads the header row. Errors name the file as name.
-func NewTelemetryReader(text io.Reader, name string) (*TelemetryReader, error) {
+// NewTelemetryReader reads the header row. Errors name the file as name. The number format is that of [Options].
+func NewTelemetryReader(text io.Reader, name, numberFormat string) (*TelemetryReader, error) {
 	r := &TelemetryReader{name: name, columns: telemetryColumns()}
 	file, err := table.NewFile(text, name)
 	if err == nil {
-		r.rows, err = table.NewCSV(file, table.Options{Header: r.columns[:1].Names()})
+		r.rows, err = table.NewCSV(file, table.Options{Header: r.columns[:1].Names(), NumberFormat: numberFormat})
 	}
 	if err == nil {
 		err = r.checkHeader(r.rows.Row())

@@ -15,7 +15,7 @@ import (
 )
 
 func readAll(text string) (samples []parse.Sample, err error) {
-	r, err := parse.NewTelemetryReader(strings.NewReader(text), "t.csv")
+	r, err := parse.NewTelemetryReader(strings.NewReader(text), "t.csv", "")
 	for err == nil {
 		var s parse.Sample
 		err = r.Read(&s)
@@ -86,7 +86,7 @@ func TestErrorsNameTheCause(t *testing.T) {
 
 func Example() {
 	const file = "time_s,gpu,power_w,throttle\n1798192469.6,0,698.2,power-cap\n1798192470.6,0,,idle\n"
-	r, err := parse.NewTelemetryReader(strings.NewReader(file), "telemetry.csv")
+	r, err := parse.NewTelemetryReader(strings.NewReader(file), "telemetry.csv", "")
 	if err != nil {
 		panic(err)
 	}
@@ -100,7 +100,7 @@ func Example() {
 }
 
 func TestAColumnThatLooksLikeOursGetsAWarning(t *testing.T) {
-	r, err := parse.NewTelemetryReader(strings.NewReader("time_s,device_id,power_w,core_temp,note\n"), "t.csv")
+	r, err := parse.NewTelemetryReader(strings.NewReader("time_s,device_id,power_w,core_temp,note\n"), "t.csv", "")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -129,7 +129,7 @@ func TestTheVendorsOwnFiles(t *testing.T) {
 		if err != nil || got[len(got)-1] != want {
 			t.Fatalf("%q: got %+v, %v", text, got, err)
 		}
-		r, _ := parse.NewTelemetryReader(strings.NewReader(text), "t.csv")
+		r, _ := parse.NewTelemetryReader(strings.NewReader(text), "t.csv", "")
 		if len(r.Warnings()) > 0 {
 			t.Errorf("%q: %v", text, r.Warnings())
 		}

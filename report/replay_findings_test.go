@@ -300,7 +300,7 @@ func readings(t *testing.T, start float64, throttledFrom int) *parse.TelemetryRe
 		}
 		file += fmt.Sprintf("%.1f,0,%s\n%.1[1]f,1,20,30,210,0,idle\n", start+float64(second), state)
 	}
-	r, err := parse.NewTelemetryReader(strings.NewReader(file), "gpu.csv")
+	r, err := parse.NewTelemetryReader(strings.NewReader(file), "gpu.csv", "")
 	if err != nil {
 		t.Fatal(err)
 	}

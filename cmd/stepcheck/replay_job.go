@@ -139,7 +139,7 @@ func (j *replayJob) replay(ctx context.Context, run suite.Run, subfolder string)
 			return nil, fmt.Errorf("cannot read the telemetry: %w", err)
 		}
 		defer file.Close()
-		options.Telemetry, err = parse.NewTelemetryReader(file, j.Telemetry)
+		options.Telemetry, err = parse.NewTelemetryReader(file, j.Telemetry, run.Input.Numbers)
 		if err == nil {
 			err = perfmodel.Warn(j.env.Warnings(run.Input.Strict).Add).All(options.Telemetry.Warnings())
 		}

@@ -93,7 +93,7 @@ func nearest(name string, known []string) string {
 	if len(name) > 2 && len(longer) > 0 {
 		return slices.MinFunc(longer, func(a, b string) int { return len(a) - len(b) })
 	}
-	best, least := "", len(name)*2/5+1 // so "t4" is not taken for "l4", nor "3" for "8"
+	best, least := "", utf8.RuneCountInString(name)*2/5+1 // so "t4" is not taken for "l4", nor "3" for "8"
 	for _, k := range known {
 		d := edlib.OSADamerauLevenshteinDistance(name, strings.ToLower(k))
 		if d < least {

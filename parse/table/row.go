@@ -232,7 +232,7 @@ func (c Cell) Choice(choices ...string) string {
 func (c Cell) Float(units ...string) float64 {
 	text := c.Text()
 	for _, unit := range units {
-		text = strings.TrimSpace(strings.TrimSuffix(text, unit))
+		text = strings.TrimSpace(strings.TrimSuffix(strings.ToLower(text), strings.ToLower(unit)))
 	}
 	return c.number(text, false)
 }

@@ -140,7 +140,7 @@ func amount(c table.Cell) float64 {
 	if isUnstated(c) {
 		return 0
 	}
-	x := c.Float()
+	x := c.Float(c.Unit())
 	if x < 0 {
 		c.Fail(errors.New("it cannot be negative"))
 	}

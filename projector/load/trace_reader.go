@@ -99,7 +99,7 @@ func (r *traceReader) readNested(row *table.Row) error {
 		_, err := r.readRequest(row)
 		return err
 	}
-	if !r.timeOf(calls[0]).Has() {
+	if !slices.ContainsFunc(calls, func(call *table.Row) bool { return r.timeOf(call).Has() }) {
 		return r.readCalls(row, calls)
 	}
 	return r.readTimed(row, calls)

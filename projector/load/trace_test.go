@@ -237,11 +237,12 @@ func TestBadTraces(t *testing.T) {
 		header + "1,-2,3\n":         "line 2: prompt_tokens: -2 is not a whole number from 0",
 		header + "1,2\n":            `line 2: the row "1,2" has 2`,
 		header + "1/2/24 10:00,2,3": `line 2: timestamp: "1/2/24 10:00"`,
-		header + "1,2,3\n2023-01-01 00:00:00,2,3\n":                     "line 3: timestamp",
-		`{"input_length": 5}`:                                           `line 1: none of ["input_length"] is output_tokens`,
-		header + "0,1,1\n1e18,1,1\n":                                    "limit of 5 years",
-		header + "0,1,1\n,1,1\n":                                        "line 3: only some rows have a time",
-		header + "0,1.000,1\n":                                          "--number-format",
+		header + "1,2,3\n2023-01-01 00:00:00,2,3\n": "line 3: timestamp",
+		`{"input_length": 5}`:                       `line 1: none of ["input_length"] is output_tokens`,
+		header + "0,1,1\n1e18,1,1\n":                "limit of 5 years",
+		header + "0,1,1\n,1,1\n":                    "line 3: only some rows have a time",
+		`{"requests": [{"t": null, "in": 1, "out": 1}, {"t": 2, "in": 1, "out": 1}]}`: "only some rows have a time",
+		header + "0,1.000,1\n": "--number-format",
 		`{"input_length": 64, "output_length": 1, "hash_ids": [1,2,3]}`: "hash_ids: 3 for 64 tokens",
 	} {
 		if _, err := load.New(t.Context(), load.Options{Trace: traceFile(t, text)}, load.Setup{}); err == nil || !strings.Contains(err.Error(), want) {
