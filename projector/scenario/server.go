@@ -231,7 +231,7 @@ func (s Server) layout(job Job) serving.Layout {
 		layout.Prefill, layout.Transfer = new(s.Prefill.pool()), s.transferTime()
 	}
 	if s.FrontEnd != nil && !job.AtEngine {
-		layout.FrontEnd = func(tokens int) time.Duration { return seconds(s.FrontEnd(tokens)) }
+		layout.FrontEnd = func(tokens int) (busy, delay time.Duration) { return 0, seconds(s.FrontEnd(tokens)) }
 	}
 	return layout
 }

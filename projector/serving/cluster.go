@@ -25,13 +25,14 @@ type Layout struct {
 	Prefill *Pool // replicas that compute the prompts, and leave the decoding to Pool
 	Route   model.Route
 
-	// FrontEnd is the time until a prompt of so many tokens reaches an engine's queue.
-	FrontEnd func(tokens int) time.Duration
+	// FrontEnd gives the time until a prompt of so many tokens reaches an engine's queue. Each replica
+	// has one front end, which is busy with one prompt at a time; the delay then passes without a queue.
+	FrontEnd func(tokens int) (busy, delay time.Duration)
 	// Transfer is the time to copy a prompt's KV cache from a prefill replica, whose engines
 	// each send one at a time.
 	Transfer func(tokens int) time.Duration
 
-	// Interpolate projects only a few steps of a stretch of decodes, and takes the times of
+	// Interpolate projects only a few steps of a stretch that differ only in their contexts, and takes the times of
 	// the others from a line. For a projector whose time grows with the context, a step is
 	// then off by 0.2% at most.
 	Interpolate bool
@@ -101,34 +102,30 @@ func (c *Cluster) Add(r *Request) error {
 	if err != nil {
 		return err
 	}
-	if c.prefill == nil {
-		c.send(r, c.serving, c.now+delay(c.layout.FrontEnd, r))
-		return nil
+	first := c.serving
+	if c.prefill != nil {
+		first, r = c.prefill, &Request{ID: r.ID, Prompt: r.Prompt, Output: 1, Shared: r.Shared, Session: r.Session, whole: r}
+		err = first.check(r)
 	}
-	prompt := &Request{ID: r.ID, Prompt: r.Prompt, Output: 1, Shared: r.Shared, Session: r.Session, whole: r}
-	err = c.prefill.check(prompt)
 	if err != nil {
 		return err
 	}
-	c.send(prompt, c.prefill, c.now+delay(c.layout.FrontEnd, r))
+	to, at := first.route(r), c.now
+	if c.layout.FrontEnd != nil {
+		busy, delay := c.layout.FrontEnd(r.Prompt)
+		to.frontEndFree = max(to.frontEndFree, at) + busy
+		at = to.frontEndFree + delay
+	}
+	c.send(r, to, at)
 	return nil
 }
 
-func delay(of func(tokens int) time.Duration, r *Request) time.Duration {
-	if of == nil {
-		return 0
-	}
-	return max(0, of(r.Prompt))
-}
-
-func (c *Cluster) send(r *Request, p *pool, at time.Duration) {
-	r.replica = p.router.Pick(r.Session, r.Shared, p.inFlight)
-	p.inFlight[r.replica]++
+func (c *Cluster) send(r *Request, to *replica, at time.Duration) {
 	i := len(c.underway)
 	for i > 0 && c.underway[i-1].at > at {
 		i--
 	}
-	c.underway = slices.Insert(c.underway, i, delivery{at, r, p.replicas[r.replica]})
+	c.underway = slices.Insert(c.underway, i, delivery{at, r, to})
 }
 
 // Advance runs the cluster until a request finishes, and returns all that did at that time; the
@@ -216,9 +213,12 @@ func (c *Cluster) leave(r *Request) (goesOn bool) {
 	}
 	c.prefill.inFlight[r.replica]--
 	link := &c.prefill.replicas[r.replica].linkFree[r.engine]
-	*link = max(*link, c.now) + delay(c.layout.Transfer, r)
+	*link = max(*link, c.now)
+	if c.layout.Transfer != nil {
+		*link += c.layout.Transfer(r.Prompt)
+	}
 	r.whole.prefilled, r.whole.cached = true, r.cached
-	c.send(r.whole, c.serving, *link)
+	c.send(r.whole, c.serving.route(r.whole), *link)
 	return true
 }
 
@@ -276,7 +276,9 @@ type replica struct {
 	groups   []*group        // of each engine
 	linkFree []time.Duration // when each engine has sent all the KV caches so far
 	balancer Router
-	loads    []int // scratch
+
+	frontEndFree time.Duration
+	loads        []int // scratch
 }
 
 // newPool numbers the replicas from first, and adds their groups to the cluster's.
@@ -317,6 +319,13 @@ func (c *Cluster) newReplica(p Pool, number int) *replica {
 		r.groups = append(r.groups, c.groups[len(c.groups)-1])
 	}
 	return r
+}
+
+// route chooses a request's replica.
+func (p *pool) route(r *Request) *replica {
+	r.replica = p.router.Pick(r.Session, r.Shared, p.inFlight)
+	p.inFlight[r.replica]++
+	return p.replicas[r.replica]
 }
 
 func (p *pool) check(r *Request) error { return p.replicas[0].engines[0].check(r) }

@@ -122,9 +122,21 @@ func TestClusters(t *testing.T) {
 			serving.Layout{Pool: serving.Pool{Engines: 2, Lockstep: true, Limits: roomy(), Projector: perToken}},
 			[]arrival{at(0, 50, 1), at(0, 2, 2)}, []string{"0 [50]", "0 [50 51]"},
 		},
-		"the front end delays a request": {
-			serving.Layout{Pool: one, FrontEnd: func(tokens int) time.Duration { return time.Duration(tokens) * ms / 2 }},
-			[]arrival{at(0, 10, 2)}, []string{"0 [15 16]"},
+		// It is busy until 4 and 8 ms, so the prompts of 10 ms reach the engine at 5 and 9 ms.
+		"the front end takes one prompt at a time": {
+			serving.Layout{Pool: two, FrontEnd: func(int) (busy, delay time.Duration) { return 4 * ms, ms }},
+			[]arrival{at(0, 10, 1), at(0, 1, 1), at(0, 10, 1)}, []string{"0 [15]", "1 [6]", "0 [25]"},
+		},
+		// At 22 ms three steps are scheduled: a decode, the late prompt, and the next decode, which ends behind that.
+		"an async pipeline has a step more in flight than stages": {
+			serving.Layout{Pool: with(func(l *serving.Limits) { l.Stages, l.Async = 2, true })},
+			[]arrival{at(0, 20, 3), at(0, 2, 1), at(ms, 2, 1)}, []string{"0 [22 23 25]", "0 [22]", "0 [24.5]"},
+		},
+		// Chunks of 5,000, 4,096 and 904 tokens leave the first stage at 2,500, 4,548 and 5,000 ms, and the
+		// second at 5,000, 7,048 and 7,500. In one chunk the prompt would take 10,000.
+		"a pipeline cuts a backlog among its stages": {
+			serving.Layout{Pool: with(func(l *serving.Limits) { l.Stages, l.PipelineChunks, l.TokenBudget, l.Blocks = 2, true, 16384, 9999 })},
+			[]arrival{at(0, 10_000, 1)}, []string{"0 [7500]"},
 		},
 		// Both prompts take 20 ms together, their copies 5 ms each in turn, and each token 1 ms.
 		"a prefill replica hands over one cache at a time": {

@@ -20,6 +20,7 @@ type cohort struct {
 	finish  int   // the tick at which the first member has all its tokens scheduled
 	regroup int   // the tick at which the first member's window is full
 	growth  []int // KV blocks that the members take in a step, by its tick modulo the block size
+	round   int   // their sum
 }
 
 type member struct {
@@ -63,7 +64,9 @@ func (s *scheduler) enrol() {
 // count adds a member to the sums, or with a sign of -1 takes it out.
 func (c *cohort) count(r *Request, sign int, g geometry) {
 	full := r.joined + r.kv.room - r.computed // the tick at which it next needs a block
-	c.growth[full%g.size] += sign * (g.need(r.kv.blocks()+1) - g.need(r.kv.blocks()))
+	blocks := sign * (g.need(r.kv.blocks()+1) - g.need(r.kv.blocks()))
+	c.growth[full%g.size] += blocks
+	c.round += blocks
 	if !r.Untallied {
 		c.tallied += sign
 	}
@@ -73,6 +76,8 @@ func (c *cohort) count(r *Request, sign int, g geometry) {
 // and the blocks that they take in those.
 func (c *cohort) reach(most, free int) (steps, blocks int) {
 	most = min(most, c.finish-c.tick, c.regroup-c.tick)
+	rounds := min(most/len(c.growth), free/max(c.round, 1))
+	steps, blocks = rounds*len(c.growth), rounds*c.round
 	for phase := c.tick % len(c.growth); steps < most && blocks+c.growth[phase] <= free; steps++ {
 		blocks += c.growth[phase]
 		phase++

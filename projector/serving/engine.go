@@ -24,8 +24,9 @@ type Step struct {
 
 	queue     int           // requests left waiting
 	sampled   []*Request    // those that get a token from this step
-	repeats   int           // how many of the next steps may be this one again, a token further on
-	decodes   bool          // each request decodes one token, and nobody was preempted
+	repeats   int           // how many of the next steps may be this one again, further on in each request
+	follows   bool          // nobody was admitted or preempted
+	awaits    bool          // in a pipeline, it needs the tokens of a step that was in flight when it was scheduled
 	scheduled time.Duration // on the timer's clock
 	projected time.Duration
 	facts     stepFacts

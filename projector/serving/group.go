@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math"
+	"sort"
 	"time"
 )
 
@@ -15,65 +16,68 @@ type group struct {
 	replica     int // in the cluster
 	firstEngine int // in the replica
 
-	begun int             // steps, counting a stretch as one
-	due   time.Duration   // when it next has something to do
-	ends  []time.Duration // of the current step, and of the stretch that follows unless a request arrives
+	begun   int           // steps, counting a stretch as one
+	started time.Duration // the current step
+	steps   int           // the current one, and the stretch that follows unless a request arrives; 0 if idle
+	due     time.Duration // when it next has something to do
+	times   []time.Duration
 }
 
 // start begins the next step, if there is one. Those that repeat it are begun too.
 func (g *group) start(ctx context.Context, now time.Duration) error {
-	g.due, g.ends = never, g.ends[:0]
+	g.due, g.steps = never, 0
 	busy, err := g.begin(ctx)
 	if !busy {
 		return err
 	}
 	g.begun++
-	end := now + g.engines[0].current().Duration
-	g.ends = append(g.ends, end)
+	g.started, g.steps, g.due = now, 1, now+g.engines[0].current().Duration
 	more := g.line.last - g.line.at
-	if more > 0 {
-		for _, e := range g.engines {
-			more = e.stretch(more)
-		}
-		for i := range more {
-			end += g.line.duration(g.line.at + 1 + i)
-			g.ends = append(g.ends, end)
-		}
+	for i := 0; i < len(g.engines) && more > 0; i++ {
+		more = g.engines[i].stretch(more)
 	}
-	g.due = end
-	if end < 0 {
+	if more > 0 {
+		g.steps += more
+		g.due = g.end(more)
+	}
+	if g.due < 0 {
 		return errors.New("the run would take centuries; check the unit of the projector's times")
 	}
 	return nil
 }
 
+// end is that of a step of the stretch, from 0.
+func (g *group) end(step int) time.Duration { return g.started + g.line.span(step+1) }
+
 // interrupt ends any stretch with the first step that ends at that time or later, and wakes
 // the group if it is idle.
 func (g *group) interrupt(now, earliest time.Duration) {
-	g.due = now
-	for i, end := range g.ends {
-		if end >= earliest {
-			g.due, g.ends = end, g.ends[:i+1]
-			return
-		}
+	switch {
+	case g.steps == 0:
+		g.due = now
+	case g.steps > 1:
+		last := sort.Search(g.steps-1, func(step int) bool { return g.end(step) >= earliest })
+		g.steps, g.due = last+1, g.end(last)
 	}
 }
 
 // finish completes the steps that were begun, and appends the requests that they finished.
 func (g *group) finish(layout *Layout, finished []*Request) []*Request {
-	if len(g.ends) == 0 {
+	if g.steps == 0 {
 		return finished
 	}
-	stretch, end := g.ends[:len(g.ends)-1], g.ends[len(g.ends)-1:]
-	g.line.at += len(stretch)
+	skipped := g.steps - 1
+	times := g.endTimes(layout.Tally != nil)
+	stretch, end := times[:len(times)-1], times[len(times)-1:]
+	g.line.at += skipped
 	for _, e := range g.engines {
 		if e.inFlight == 0 {
 			continue
 		}
-		if len(stretch) > 0 {
+		if skipped > 0 {
 			e.tallyCohort(layout, stretch)
-			e.count(len(stretch), g.line.extrapolated)
-			e.skip(len(stretch))
+			e.count(skipped, g.line.extrapolated)
+			e.skip(skipped)
 		}
 		e.tallyCohort(layout, end)
 		for _, r := range e.complete() {
@@ -84,6 +88,20 @@ func (g *group) finish(layout *Layout, finished []*Request) []*Request {
 		}
 	}
 	return finished
+}
+
+// endTimes returns the ends of all the steps that were begun, or else only of the last two.
+func (g *group) endTimes(all bool) []time.Duration {
+	first := max(0, g.steps-2)
+	if all {
+		first = 0
+	}
+	g.times = g.times[:0]
+	for step := first; step < g.steps-1; step++ {
+		g.times = append(g.times, g.end(step))
+	}
+	g.times = append(g.times, g.due)
+	return g.times
 }
 
 // tallyCohort reports the members' tokens in steps like the current one that end at those times.

@@ -17,6 +17,9 @@ type Limits struct {
 	Async         bool // a step is scheduled while the one before it runs
 	Stages        int  // pipeline_parallel_size; 0 means 1
 
+	// PipelineChunks caps a step's prompt tokens so that a backlog fills every stage, as vLLM does from 0.35.
+	PipelineChunks bool
+
 	Drafts     int     // speculative tokens that a decode verifies
 	Acceptance float64 // accepted over drafted tokens, from 0 to 1
 
@@ -36,8 +39,8 @@ func (l Limits) validate() error {
 
 // stepsInFlight is how many steps may be scheduled and not yet complete.
 func (l Limits) stepsInFlight() int {
-	if l.Async && l.Stages <= 1 {
-		return 2
+	if l.Async {
+		return max(l.Stages, 1) + 1
 	}
 	return max(l.Stages, 1)
 }

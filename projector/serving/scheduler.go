@@ -54,6 +54,7 @@ func (s *scheduler) fill(now time.Duration) {
 		step := s.steps[s.inFlight]
 		s.schedule(step)
 		if len(step.Batch) == 0 {
+			s.scheduled--
 			return
 		}
 		step.scheduled = now
@@ -63,7 +64,7 @@ func (s *scheduler) fill(now time.Duration) {
 func (s *scheduler) schedule(step *Step) {
 	step.Batch, step.Requests, step.sampled = step.Batch[:0], step.Requests[:0], step.sampled[:0]
 	step.facts = stepFacts{admitted: step.facts.admitted[:0], preempted: step.facts.preempted[:0]}
-	step.repeats, step.decodes = math.MaxInt, s.limits.Stages <= 1 && s.limits.Drafts == 0
+	step.repeats, step.follows, step.awaits = math.MaxInt, true, false
 	step.members, step.tallied = 0, 0
 	s.scheduled++
 	first := 0
@@ -73,14 +74,14 @@ func (s *scheduler) schedule(step *Step) {
 	}
 	budget := s.continueRunning(step, first)
 	// An async pipeline gives new requests a step of their own, if it has room for one.
-	later := s.limits.Async && s.limits.Stages > 1 && len(step.Batch) > 0 && s.inFlight+1 < len(s.steps)
+	later := s.limits.Async && s.limits.Stages > 1 && len(step.Batch) > 0 && s.inFlight+1 < s.limits.Stages
 	if len(step.facts.preempted) == 0 && !later {
 		s.admitWaiting(step, budget)
 	}
 	if s.cohort != nil {
 		s.enrol()
 	}
-	if !step.decodes {
+	if s.limits.Stages > 1 || s.limits.Drafts > 0 {
 		step.repeats = 0
 	}
 	step.queue, step.facts.kvUsage = s.waiting.Len(), s.cache.usage()
@@ -89,12 +90,13 @@ func (s *scheduler) schedule(step *Step) {
 
 // continueRunning serves the running requests from the first given, and returns what is left of the budget.
 func (s *scheduler) continueRunning(step *Step, first int) int {
-	budget, pipeline, drafts := s.limits.TokenBudget-len(step.Batch), s.limits.Stages > 1, s.limits.Drafts
+	budget, pipeline, drafts := s.budget()-len(step.Batch), s.limits.Stages > 1, s.limits.Drafts
 	for i := first; i < len(s.running) && budget > 0; i++ {
 		r := s.running[i]
-		if r.planned == r.Output || pipeline && r.planned > r.generated {
+		if r.planned == r.Output || pipeline && s.heldBack(r) {
 			continue // its last step is in flight, or the one whose token it needs
 		}
+		step.awaits = step.awaits || pipeline && r.planned > r.generated
 		outstanding := r.length() - r.computed
 		decodes := outstanding == 1 && r.planned > 0
 		if decodes {
@@ -114,6 +116,35 @@ func (s *scheduler) continueRunning(step *Step, first int) int {
 	return budget
 }
 
+// heldBack reports whether a request's next step must wait for the one that it has in a pipeline. An
+// async scheduler does not wait for the token, but lets a request decode only once in as many steps as there are stages.
+func (s *scheduler) heldBack(r *Request) bool {
+	return r.planned > r.generated && (!s.limits.Async || s.scheduled-r.sampledIn < s.limits.Stages)
+}
+
+// budget returns the tokens that the next step may have.
+func (s *scheduler) budget() int {
+	const leastChunk = 4096
+	l := &s.limits
+	if !l.PipelineChunks || l.Stages <= 1 || l.TokenBudget <= leastChunk {
+		return l.TokenBudget
+	}
+	decodes, backlog := 0, 0
+	for _, r := range s.running {
+		switch {
+		case r.planned == 0:
+			backlog += r.Prompt - r.computed
+		case r.planned < r.Output && !s.heldBack(r):
+			decodes += 1 + l.Drafts
+		}
+	}
+	for e := s.waiting.Front(); e != nil && backlog < l.Stages*l.TokenBudget; e = e.Next() {
+		r, _ := e.Value.(*Request)
+		backlog += r.length()
+	}
+	return min(l.TokenBudget, decodes+max(leastChunk, backlog/l.Stages))
+}
+
 // makeRoom preempts the latest requests until r has room for so many tokens.
 // It fails if r itself had to go.
 func (s *scheduler) makeRoom(step *Step, r *Request, tokens int) bool {
@@ -121,7 +152,7 @@ func (s *scheduler) makeRoom(step *Step, r *Request, tokens int) bool {
 		last := s.running[len(s.running)-1]
 		s.running = s.running[:len(s.running)-1]
 		s.counts.Preemptions++
-		step.decodes, step.facts.preempted = false, append(step.facts.preempted, last)
+		step.repeats, step.follows, step.facts.preempted = 0, false, append(step.facts.preempted, last)
 		s.cache.release(last)
 		if last.planned < last.Output {
 			s.waiting.PushFront(last)
@@ -143,7 +174,7 @@ func (s *scheduler) admitWaiting(step *Step, budget int) {
 		}
 		s.waiting.Remove(s.waiting.Front())
 		s.running = append(s.running, r)
-		r.computed = cached
+		r.computed, step.follows = cached, false
 		if !r.admitted {
 			s.admitFirstTime(step, r)
 		}
@@ -172,10 +203,11 @@ func (s *scheduler) admitFirstTime(step *Step, r *Request) {
 // prefill puts in the step a chunk of a prompt, or of what a preempted request computes again.
 func (s *scheduler) prefill(step *Step, r *Request, tokens int) {
 	step.Batch = append(step.Batch, model.Request{Context: r.computed, Tokens: tokens, Decoding: r.prefilled && r.computed == r.Prompt-1 && tokens == 1})
-	step.Requests, step.decodes = append(step.Requests, r), false
+	step.Requests = append(step.Requests, r)
 	r.decoding = false
 	r.computed += tokens
 	s.cache.publish(r, r.computed)
+	step.repeats = min(step.repeats, max(0, r.length()-r.computed-1)/tokens) // up to the last chunk
 	if r.computed == r.length() {
 		r.planned++
 		step.sampled, r.sampledIn = append(step.sampled, r), s.scheduled
