@@ -95,7 +95,7 @@ var settings = []Setting{
 	{"replicas", 0, "N", ClusterGroup, countField(maxDevices, func(s *Spec) *int { return &s.Replicas }),
 		"Servers that share the load, each with tp x dp x pp devices (default: 1)."},
 	{"route", 0, "ROUTE", ClusterGroup, newField(Text, parseRoute, func(s *Spec) *Route { return &s.Route }),
-		"How requests are spread over replicas: round-robin (default), least-loaded, or sticky by conversation or prefix."},
+		"How requests are spread over replicas: round-robin (default), least-loaded, sticky by conversation, or prefix, which is cache-aware."},
 	{"prefill-replicas", 0, "N", ClusterGroup, newField(Count, parseReplicas, func(s *Spec) *Optional[int] { return &s.PrefillReplicas }),
 		"Disaggregate: further servers that do the prefills, and send their KV cache to the others."},
 	{"prefill-tp", 0, "N", ClusterGroup, countField(math.MaxInt32, func(s *Spec) *int { return &s.PrefillTP }),

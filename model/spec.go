@@ -66,11 +66,12 @@ const (
 	RoundRobin  Route = "round-robin"  // each replica in turn
 	LeastLoaded Route = "least-loaded" // the one with the fewest requests in flight; equals take turns
 	Sticky      Route = "sticky"       // the one that had the session before, and else the next in turn
+	Prefix      Route = "prefix"       // one that was sent most of the prompt before, unless it is much busier than the others
 )
 
 // UnmarshalText refuses a name that is no route.
 func (r *Route) UnmarshalText(text []byte) error {
-	names := []string{string(RoundRobin), string(LeastLoaded), string(Sticky)}
+	names := []string{string(RoundRobin), string(LeastLoaded), string(Sticky), string(Prefix)}
 	if !slices.Contains(names, string(text)) {
 		return document.Unknown("route", string(text), names)
 	}

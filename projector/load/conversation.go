@@ -2,6 +2,7 @@ package load
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"strings"
@@ -55,6 +56,15 @@ func (r *Request) Label(rec *record.Record) { rec.Conversation, rec.Turn = r.Con
 // Conversations reports whether the requests are turns of conversations.
 func (w *Workload) Conversations() bool {
 	return !w.warmup && (!w.opts.Turns.IsZero() || w.sessions)
+}
+
+// CheckRoute refuses a route over several replicas that could do nothing with these requests.
+func (w *Workload) CheckRoute(route model.Route) error {
+	if route == model.Sticky && !w.Conversations() && w.opts.PrefixTokens == 0 {
+		return errors.New("the route sticky keeps a conversation, or one of --prefixes, on its replica, and these requests have neither; " +
+			"the route prefix goes by what the prompts share")
+	}
+	return nil
 }
 
 // drawTurns makes r the first turn of a conversation, and settles all the others. They

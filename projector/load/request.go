@@ -6,6 +6,7 @@ import (
 	"hash/fnv"
 	"io"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"time"
 
@@ -64,14 +65,40 @@ func (r *Request) FirstParts(n int) []Part {
 // Shared returns the leading parts of the prompt that another request may have too. A turn that
 // another follows shares its reply as well. The caller must not change them.
 func (r *Request) Shared() []Part {
-	if len(r.later) > 0 {
-		return r.withReply(r.OutputTokens)
+	if r.Text != "" {
+		return r.SharedWith(textParts(r.Text))
 	}
-	shared := length(r.prefix)
-	if shared > r.PromptTokens {
-		return r.FirstParts(r.PromptTokens)
+	return r.shared()
+}
+
+func (r *Request) shared() []Part {
+	switch {
+	case len(r.later) > 0:
+		return r.withReply(r.OutputTokens)
+	case length(r.prefix) > r.PromptTokens:
+		return r.Parts()
 	}
 	return r.prefix
+}
+
+// SharedWith is Shared for a text whose own parts are known. They take the place of as many tokens
+// of the part that stands for it, which is a conversation's first.
+func (r *Request) SharedWith(text []Part) []Part {
+	parts := r.shared()
+	if len(parts) == 0 {
+		return text
+	}
+	rest := Part{Seed: parts[0].Seed, Tokens: max(0, parts[0].Tokens-length(text))}
+	return slices.Concat(text, []Part{rest}, parts[1:])
+}
+
+// textParts cuts up a text that has not been tokenised, which is enough for a router.
+func textParts(text string) (parts []Part) {
+	const partBytes, partTokens = 256, 64
+	for ; len(text) >= partBytes; text = text[partBytes:] {
+		parts = append(parts, Part{Seed: Hash(text[:partBytes]), Tokens: partTokens})
+	}
+	return parts
 }
 
 // Hash makes a salt or a seed of a name.

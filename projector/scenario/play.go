@@ -139,20 +139,12 @@ func (p *player) send(s *pass, q *load.Request, due time.Duration) error {
 	return p.recorder.add(&r, &f.request)
 }
 
-// shared returns what a request may share with others. The tokens of a text take the place of the
-// part that stands for it, which is a conversation's first.
+// shared returns what a request may share with others.
 func (p *player) shared(q *load.Request) []serving.Part {
-	parts := q.Shared()
 	if p.job.Texts == nil {
-		return parts
+		return q.Shared()
 	}
-	size := p.server.Limits.BlockSize
-	ofText := serving.TokenParts(size, "", p.job.Texts.Tokens[q.Text])
-	if len(parts) == 0 {
-		return ofText
-	}
-	rest := serving.Part{Seed: parts[0].Seed, Tokens: max(0, parts[0].Tokens-len(ofText)*size)}
-	return slices.Concat(ofText, []serving.Part{rest}, parts[1:])
+	return q.SharedWith(serving.TokenParts(p.server.Limits.BlockSize, "", p.job.Texts.Tokens[q.Text]))
 }
 
 func (f *flight) record() record.Record {

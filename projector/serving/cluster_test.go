@@ -294,3 +294,28 @@ func TestRunsOfBlocksChangeNothing(t *testing.T) {
 		}
 	})
 }
+
+func TestThePrefixRoute(t *testing.T) {
+	router := serving.Router{Route: model.Prefix}
+	system := serving.Part{Seed: 1, Tokens: 100}
+	pick := func(document uint64, inFlight ...int) int {
+		return router.Pick(0, []serving.Part{system, {Seed: document, Tokens: 900}}, inFlight)
+	}
+	got := []int{
+		pick(7, 1, 0, 1),  // nothing is known, so the idlest
+		pick(8, 1, 9, 0),  // the system prompt is on 1, which has over 1.25 x 10/3 + 2 requests
+		pick(7, 0, 3, 0),  // 3 is within 1.25 x 1 + 2
+		pick(8, 0, 0, 3),  // the longest match counts
+		pick(7, 0, 5, 1),  // 5 is over 1.25 x 2 + 2
+		pick(7, 2, -1, 0), // its first replica is down, and its second has room
+	}
+	if want := []int{1, 2, 1, 2, 0, 0}; !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+	for document := range uint64(50) {
+		pick(100+document, 1, 1, 1)
+	}
+	if got := pick(200, 1, 1, 0); got != 2 {
+		t.Errorf("a prefix that every prompt has drew a request to replica %d", got)
+	}
+}

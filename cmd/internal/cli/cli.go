@@ -42,7 +42,8 @@ type Env struct {
 	Stdout io.Writer // data
 	Stderr io.Writer // progress and warnings
 
-	warned *warned // nil unless a Program runs it
+	warned   *warned   // nil unless a Program runs it
+	statusAt time.Time // of the latest line of [Env.Status] off a terminal
 }
 
 // A Program is a command line's grammar, as kong reads it.

@@ -36,9 +36,20 @@ type noProgress struct{ io.Writer }
 
 func (noProgress) Close() error { return nil }
 
-// Status shows one line on standard error in place of the last, and "" clears it. Off a terminal it does nothing.
+// statusEvery is the time between two lines of status where standard error is no terminal.
+const statusEvery = 5 * time.Second
+
+// Status shows how long work is going, on standard error. On a terminal each line takes the place of
+// the last, and "" clears it. Elsewhere a line is written now and then, so short work writes none.
+// It is not safe for concurrent use.
 func (e *Env) Status(text string) {
-	if IsTerminal(e.Stderr) {
+	switch {
+	case IsTerminal(e.Stderr):
 		_, _ = io.WriteString(e.Stderr, "\r\x1b[K"+SafeLines(text))
+	case e.statusAt.IsZero():
+		e.statusAt = time.Now()
+	case text != "" && time.Since(e.statusAt) >= statusEvery:
+		_, _ = io.WriteString(e.Stderr, SafeLines(text)+"\n")
+		e.statusAt = time.Now()
 	}
 }
