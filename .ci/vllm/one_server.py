@@ -7,6 +7,7 @@ import json
 import shlex
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 import time
@@ -72,14 +73,65 @@ def check_prefixes(folder: Path) -> None:
             explained += cached
             if continues:
                 before = by_number[continues]
-                follows = (before["conversation"], before["turn"] + 1) == (request["conversation"], request["turn"])
+                follows = (before["conversation"], before["turn"] + 1) == (
+                    request["conversation"],
+                    request["turn"],
+                )
                 expect(follows, f"{name} does not continue {before['id']}")
                 continued += 1
     later = sum(r["turn"] > 1 for r in requests.values())
     counted = json.loads((folder / "talk" / "summary.json").read_text())["server_cached_tokens"]
     expect(explained == counted > 0, f"the prefixes explain {explained} of {counted} cached tokens")
     expect(continued == later > 0, f"{continued} of {later} later turns were seen to continue")
-    print(f"prefixes explain all {counted} cached tokens of {len(requests)} requests, and all {later} later turns")
+    print(
+        f"prefixes explain all {counted} cached tokens of {len(requests)} requests, and all {later} later turns"
+    )
+
+
+def stepcheck(*args: str | Path) -> str:
+    return subprocess.check_output(["stepcheck", *args], text=True)
+
+
+def converted(log: Path) -> list[Any]:
+    return list(map(json.loads, stepcheck("convert", log).splitlines()[1:]))
+
+
+def check_windows(folder: Path) -> None:
+    """The default log and /metrics must give the recorder's tokens within 5%, and its mean ITL within 15%."""
+    steps = read(folder / "recorder.jsonl")[1]
+    work = [(n, decoding) for step in steps for n, decoding in zip(step["tokens"], step["decoding"])]
+    prompts = sum(n for n, decoding in work if not decoding)
+    outputs = sum(n for n, decoding in work if decoding) + sum(len(s.get("arrivals", ())) for s in steps)
+    ends: dict[str, float] = {}
+    gaps = []
+    for step in steps:
+        end = step["start_s"] * 1e3 + step["time_ms"]
+        gaps += [end - ends[name] for name, decoding in zip(step["ids"], step["decoding"]) if decoding]
+        ends.update(dict.fromkeys(step["ids"], end))
+    for log in folder / "default.log", folder / "metrics.jsonl":
+        windows = [step["window"] for step in converted(log)]
+        serving = json.loads(stepcheck("replay", log, "--json", "--no-files"))["serving"]
+        for name, got, want, limit in (
+            ("computed prompt tokens", sum(w.get("prompt_tokens", 0) for w in windows), prompts, 0.05),
+            ("output tokens", sum(w.get("output_tokens", 0) for w in windows), outputs, 0.05),
+            ("mean ITL", serving["token_gap_ms"]["mean"], statistics.mean(gaps), 0.15),
+        ):
+            line = f"{log.name}: {name} {got:.1f}, and the recorder {want:.1f} ({got / want - 1:+.1%})"
+            expect(abs(got / want - 1) <= limit, line)
+            print(line)
+
+
+def check_trace(folder: Path) -> None:
+    """The trace's batches must be a stretch of the recorder's, in requests, tokens and cached tokens."""
+
+    def sums(steps: list[Any]) -> list[tuple[int, int, int]]:
+        return [(len(step["tokens"]), sum(step["tokens"]), sum(step["context"])) for step in steps]
+
+    traced = sums(converted(next(folder.glob("traces/*rank0*.json.gz"))))
+    recorded = sums(read(next(folder.glob("steps-*")))[1])
+    found = any(recorded[at : at + len(traced)] == traced for at in range(len(recorded)))
+    expect(len(traced) > 2 and found, f"the recorder has no such stretch as the trace's {traced}")
+    print(f"the trace's {len(traced)} batches equal the recorder's")
 
 
 def main() -> None:
@@ -87,6 +139,8 @@ def main() -> None:
     if not folder.exists():
         record(folder)
     check_prefixes(folder)
+    check_trace(folder)
+    check_windows(folder)
 
 
 if __name__ == "__main__":

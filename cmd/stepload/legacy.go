@@ -117,7 +117,7 @@ func (o legacyCmd) run(count int) drive.Options {
 		Server: backend.Options{
 			URL: net.JoinHostPort(o.Host, strconv.Itoa(o.Port)), Backend: backends[o.Backend], Timeout: scriptTimeout, Stream: new(false)},
 		Workload: load.Options{Requests: count, Arrival: o.Distribution, Seed: scriptSeed},
-		Text:     drive.TextOptions{Tokenizer: o.Tokenizer},
+		Text:     prompt.Options{Tokenizer: o.Tokenizer},
 	}
 	if o.Distribution != "burst" {
 		run.Workload.Rate = o.QPS

@@ -87,7 +87,7 @@ func (c *reportCmd) claim(env cli.Env, runs []results.Run) (*outdir.Dir, error) 
 }
 
 func (c *reportCmd) compare(env *cli.Env, runs []results.Run) error {
-	err := results.PrintComparison(env, runs, c.JSON)
+	err := results.Show(env, results.Comparison(runs), c.JSON)
 	if err == nil && c.Out != "" {
 		err = results.WriteComparison(env.Command, c.Out, runs)
 	}

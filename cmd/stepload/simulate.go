@@ -196,7 +196,7 @@ func capacityDocument(all *targets.Capacities) *report.Document {
 	if len(searches) == 0 {
 		return all.Document()
 	}
-	d := all.Document(results.SearchPlot("capacity", searches, all.Objectives, all.Attainment, all.Unit(), report.SimulatedNote))
+	d := all.Document(results.SearchPlot("capacity", searches, all.Objectives, all.Attainment, all.Unit()))
 	fastest, met := all.Fastest()
 	if met {
 		run := results.Document(fastest.Summary)

@@ -172,9 +172,6 @@ func (c *Client) await(ctx context.Context, due time.Duration) bool {
 	return backend.Pause(ctx, due-c.now())
 }
 
-// TextOptions are the flags for a tokenizer and for real prompts.
-type TextOptions = prompt.Options
-
 // text is what a run has for dealing with text. Any of it may be missing.
 type text struct {
 	source    load.Source
@@ -222,7 +219,7 @@ func (c *Client) openText(ctx context.Context, o Options, setup Setup) (t text, 
 
 // openCounter returns the tokenizer that was named, or else the server's. With no name, the
 // server's is tried only for prompts from a file, and it is no error if there is none.
-func (c *Client) openCounter(ctx context.Context, o TextOptions, setup Setup) (prompt.Counter, string, error) {
+func (c *Client) openCounter(ctx context.Context, o prompt.Options, setup Setup) (prompt.Counter, string, error) {
 	if o.Tokenizer == "" && o.Prompts == "" {
 		return nil, "", nil
 	}

@@ -22,7 +22,7 @@ import (
 type Options struct {
 	Server   backend.Options `embed:"" yaml:",inline"`
 	Workload load.Options    `embed:"" yaml:",inline"`
-	Text     TextOptions     `embed:"" yaml:",inline"`
+	Text     prompt.Options  `embed:"" yaml:",inline"`
 	Figures  metrics.Options `embed:"" yaml:",inline"`
 
 	ServerMetrics bool `yaml:"server-metrics,omitempty" group:"Figures" help:"Read each server's /metrics during the run: KV usage, queue, preemptions, prefix hits and speculative acceptance."`

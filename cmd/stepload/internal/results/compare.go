@@ -49,11 +49,6 @@ type side struct {
 	caveat  string // ends the Conclusion, where there are no Differences
 }
 
-// PrintComparison is [Print] for runs side by side.
-func PrintComparison(env *cli.Env, runs []Run, asJSON bool) error {
-	return Show(env, Comparison(runs), asJSON)
-}
-
 // WriteComparison is [WriteFolder] for runs side by side.
 func WriteComparison(command, dir string, runs []Run) error {
 	return Write(command, dir, Comparison(runs), "plots/comparison-*.png")
@@ -180,6 +175,12 @@ func (c comparison) verdict() string {
 	failed := lo.FlatMap(c.Sides, func(s side, _ int) []string { return s.Failed })
 	if len(failed) > 0 {
 		sentences = append(sentences, fmt.Sprintf("No request succeeded in %s, which the comparison leaves out.", strings.Join(failed, " and ")))
+	}
+	partial := lo.Filter(c.Sides, func(s side, _ int) bool {
+		return lo.SomeBy(s.repeats, func(r Run) bool { return r.Summary.Failed > 0 && r.Summary.Completed > 0 })
+	})
+	if len(partial) > 0 {
+		sentences = append(sentences, fmt.Sprintf("Some requests failed in %s, and are in no latency.", titles(partial)))
 	}
 	if len(c.Sides) == 1 {
 		sentences = append(sentences, fmt.Sprintf("%s was run %d times.", c.Sides[0].title, len(c.Runs)))

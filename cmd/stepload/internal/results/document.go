@@ -58,7 +58,6 @@ func withoutPlots(s *metrics.Summary) *report.Document {
 			{Name: "Trace", Value: h.Traffic.Trace}, {Name: "Run", Value: h.Run},
 		},
 		Sections: []report.Section{
-			{Title: "Totals", Table: totalsTable(s)},
 			{Title: "Latency", Table: latencyTable(s)},
 			groupSection("turn", s.ByTurn, nil),
 			groupSection("replica", s.ByReplica, h.Replicas),
@@ -66,6 +65,7 @@ func withoutPlots(s *metrics.Summary) *report.Document {
 				report.Text("", "cause", func(f metrics.Failure) string { return string(f.Cause) }),
 				report.Number("", "count", human.Whole, func(f metrics.Failure) int { return f.Count }),
 				report.Text("", "first message", func(f metrics.Failure) string { return f.Example }))},
+			{Title: "Totals", Table: totalsTable(s)},
 			summaryFile("summary.csv", []Run{{Summary: s}}),
 		},
 		Data: s, DataFile: "summary.json",
@@ -95,6 +95,12 @@ func runVerdict(s *metrics.Summary) (verdict string, tone report.Tone) {
 	if overloaded {
 		verdict = "The latency was still growing at the end, so the server cannot keep up this rate. " + verdict
 	}
+	switch {
+	case s.Ending.Interrupted || warned(s, "unfinished"):
+		verdict = "The run was cut short, which leaves out its slowest requests. " + verdict
+	case warned(s, "busy"):
+		verdict = "The client was short of CPU, so the figures are partly its own. " + verdict
+	}
 	switch want := s.Options.Attainment; {
 	case want > 0 && !s.Meets(want):
 		return fmt.Sprintf("The SLO is missed: %g%% were to meet it. %s", want, verdict), report.Bad
@@ -104,6 +110,10 @@ func runVerdict(s *metrics.Summary) (verdict string, tone report.Tone) {
 		return verdict, report.Good
 	}
 	return verdict, ""
+}
+
+func warned(s *metrics.Summary, kind string) bool {
+	return slices.ContainsFunc(s.Warnings, func(w model.Warning) bool { return w.Kind == kind })
 }
 
 func headline(s *metrics.Summary) (figures []report.Figure) {

@@ -3,7 +3,6 @@ package results
 import (
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/samber/lo"
@@ -11,25 +10,21 @@ import (
 	"stepcheck/model/human"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
-	"stepcheck/report"
 	"stepcheck/report/chart"
 )
 
 var mainLatencies = []string{"ttft", "tpot", "itl", "e2el"}
 
-// runPlots returns those that have something to show, marked if the run was simulated.
-func runPlots(s *metrics.Summary, plots ...chart.Plot) []chart.Plot {
+// drawn returns the stacks that have something to show.
+func drawn(plots ...chart.Plot) []chart.Plot {
 	return lo.Filter(plots, func(p chart.Plot, _ int) bool {
 		stack, _ := p.Chart.(chart.Stack)
-		if len(stack) > 0 && s.Header.Simulated {
-			stack[0].Note = strings.TrimSpace(report.SimulatedNote + " " + stack[0].Note)
-		}
 		return len(stack) > 0
 	})
 }
 
 func timePlots(s *metrics.Summary) []chart.Plot {
-	return runPlots(s,
+	return drawn(
 		chart.Plot{Name: "requests", Caption: "Each request, at the time when it was due. A queue that grows is a slope in TTFT.",
 			Chart: append(latencyStack(s), serverStack(s, true)...)},
 		chart.Plot{Name: "throughput", Caption: "What the server delivered, and how many requests it had.",
@@ -37,9 +32,9 @@ func timePlots(s *metrics.Summary) []chart.Plot {
 }
 
 func percentilePlots(s *metrics.Summary) []chart.Plot {
-	const scheduled, sent = "from the scheduled time", "from sending"
+	const scheduled, sent = "from schedule", "from sending"
 	o := s.Options.Objective
-	return runPlots(s,
+	return drawn(
 		chart.Plot{Name: "ttft", Caption: "TTFT by percentile. The two lines part where requests waited in the client.",
 			Chart: percentiles("Time to first token (TTFT)", o.TTFT, curve(scheduled, &s.TTFTScheduled), curve(sent, &s.TTFT))},
 		chart.Plot{Name: "tpot", Caption: "ITL is each gap between tokens, so it shows stalls. TPOT is a request's mean gap.",
@@ -102,9 +97,6 @@ func (c comparison) plots() (all []chart.Plot) {
 		}
 		stack := percentiles(title, 0, curves...)
 		if stack != nil {
-			if lo.EveryBy(sides, func(s side) bool { return s.header().Simulated }) {
-				stack[0].Note = report.SimulatedNote
-			}
 			all = append(all, chart.Plot{Name: "comparison-" + key, Caption: title + " by percentile, with a line for each run.", Chart: stack})
 		}
 	}
@@ -154,10 +146,10 @@ type Search struct {
 }
 
 // SearchPlot shows the attainment at each rate, the share that the SLO asks for, and the winning rates.
-func SearchPlot(name string, searches []Search, slo record.Objectives, attainment float64, unit, note string) chart.Plot {
+func SearchPlot(name string, searches []Search, slo record.Objectives, attainment float64, unit string) chart.Plot {
 	c := chart.Chart{
-		Title: "Requests within " + slo.String(), Note: note,
-		X: chart.Axis{Label: unit + " a second", Zero: true}, Y: chart.Axis{Label: "SLO attainment (%)", Zero: true},
+		Title: "Requests within " + slo.String(),
+		X:     chart.Axis{Label: unit + " a second", Zero: true}, Y: chart.Axis{Label: "SLO attainment (%)", Zero: true},
 		Series: []chart.Series{chart.Level(fmt.Sprintf("SLO, %g%%", attainment), attainment)},
 	}
 	for i, s := range searches {

@@ -73,11 +73,13 @@ func totalsTable(s *metrics.Summary) report.Table {
 type line struct {
 	name    string
 	figures []record.Figure
+	caveat  string
 }
 
 func linesTable(title string, lines []line) report.Table {
 	columns := FigureColumns(lines, func(l line) []record.Figure { return l.figures })
-	return report.NewTable(lines, slices.Insert(columns, 0, report.Text("", title, func(l line) string { return l.name }))...)
+	return report.NewTable(lines, slices.Insert(columns, 0, report.Text("", title, func(l line) string { return l.name }).
+		Caveat(func(l line) string { return l.caveat }))...)
 }
 
 func latencyTable(s *metrics.Summary) report.Table {
@@ -88,16 +90,31 @@ func latencyTable(s *metrics.Summary) report.Table {
 			figures[i].Key = figures[i].Label // so that the latencies share their columns
 		}
 		if l.Percentile(100) > 0 {
-			lines = append(lines, line{l.Label, figures})
+			lines = append(lines, line{l.Label, figures, caveat(s, l.Key)})
 		}
 	}
 	return linesTable("time (ms)", lines)
 }
 
+// caveat says what a warning means for one of the latencies.
+func caveat(s *metrics.Summary, key string) string {
+	switch {
+	case warned(s, "bunched") && (key == "ttft" || key == "itl" || key == "tpot"):
+		return "As the client saw it, in bunches; the server's own pace is not known."
+	case warned(s, "coalesced") && key == "tpot":
+		return "If the first event held one token."
+	case warned(s, "coalesced") && key == "itl":
+		return "Between events, which held several tokens."
+	case (warned(s, "behind") || warned(s, "held")) && (key == "ttft" || key == "e2el"):
+		return "From sending, which was late; a user would have waited from the schedule."
+	}
+	return ""
+}
+
 // groupSection has a row for each turn or replica, with its name if there are names.
 func groupSection(title string, groups []metrics.Group, names []string) report.Section {
 	lines := lo.Map(groups, func(g metrics.Group, _ int) line {
-		return line{strings.TrimSpace(strconv.Itoa(g.Number) + " " + lo.NthOrEmpty(names, g.Number-1)), g.Figures()}
+		return line{strings.TrimSpace(strconv.Itoa(g.Number) + " " + lo.NthOrEmpty(names, g.Number-1)), g.Figures(), ""}
 	})
 	return report.Section{Title: "By " + title, Table: linesTable(title, lines), Note: "Input and cached tokens are those of the mean request. Times are in ms."}
 }

@@ -46,7 +46,7 @@ func latencyStack(s *metrics.Summary) (stack chart.Stack) {
 		last.Series = append(last.Series, failed)
 	}
 	if s.Completed > maxDots {
-		stack[0].Note += fmt.Sprintf(" Of %d requests, the fastest and slowest of each stretch are shown.", s.Completed)
+		stack[0].Note += " Only the extremes of each stretch are shown."
 	}
 	return stack
 }

@@ -24,7 +24,7 @@ const pointsFolder = "points"
 // Document says what the sweep measured.
 func (all *Results) Document() *report.Document {
 	d := &report.Document{
-		Program: results.Program, Title: "Sweep", Simulated: simulatedNote(all.Rows) != "", Verdict: all.headline(),
+		Program: results.Program, Title: "Sweep", Simulated: lo.SomeBy(all.Rows, func(r Row) bool { return r.Simulated }), Verdict: all.headline(),
 		Subtitle: fmt.Sprintf("%d of %s finished", all.Count(Finished), human.Plural(len(all.Rows), "run")),
 		Sections: []report.Section{
 			{Plots: all.searchPlots()},

@@ -9,7 +9,6 @@ import (
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/watch"
 	"stepcheck/model/human"
-	"stepcheck/report"
 	"stepcheck/report/chart"
 )
 
@@ -29,13 +28,6 @@ var allPlots = []plot{
 // byWorkload returns the finished points of each workload.
 func (all *Results) byWorkload() [][]Row {
 	return lo.PartitionBy(finished(all.means()), func(r Row) string { return r.Point.Workload.Name })
-}
-
-func simulatedNote(rows []Row) string {
-	if lo.SomeBy(rows, func(r Row) bool { return r.Simulated }) {
-		return report.SimulatedNote
-	}
-	return ""
 }
 
 // plots returns those that have anything to show.
@@ -59,7 +51,6 @@ func (p plot) stack(rows []Row, limit time.Duration) chart.Stack {
 		return results.WithSLO(draw(rows, panel), limit)
 	}))
 	stack[0].Title = p.title + " against throughput: " + rows[0].Point.Workload.Name
-	stack[0].Note = simulatedNote(rows)
 	for i := range stack[1].Series {
 		stack[1].Series[i].Name = "" // one legend serves both
 	}
@@ -84,7 +75,7 @@ func (all *Results) searchPlots() (plots []chart.Plot) {
 			lines = append(lines, results.Search{Name: deployment(a.point), Trials: trials, Winner: a.rate()})
 		}
 		figures := workload.Run.Figures
-		plot := results.SearchPlot("sweep-"+workload.Name+"-search", lines, figures.Objective, figures.Attainment, unit(workload), simulatedNote(rows))
+		plot := results.SearchPlot("sweep-"+workload.Name+"-search", lines, figures.Objective, figures.Attainment, unit(workload))
 		plot.Caption = "The search for " + workload.Name + ". " + plot.Caption
 		plots = append(plots, plot)
 	}
