@@ -178,6 +178,7 @@ func TestNative(t *testing.T) {
 	checkExamples(t, slices.Concat(examples, []example{
 		{name: "one file an engine", log: header + good + `{"schema":"stepcheck.steps/1","engine":1}` + "\n" + good, steps: "5+1 @20, e1 5+1 @20"},
 		{name: "two clocks", log: header + good + `{"schema":"stepcheck.steps/1","clock":"wall"}` + "\n" + good, steps: "5+1 @20", err: "another clock"},
+		{name: "Infinity in a header", log: `{"schema":"stepcheck.steps/1","config":{"time_step_limit":[0.0,Infinity]}}` + "\n" + good, steps: "5+1 @20"},
 		{name: "no header", log: good, steps: "5+1 @20", warnings: "no header"},
 		{name: "only a header", log: header, err: "has the server had a request?"},
 		{name: "a bad header", log: `{"schema":"stepcheck.steps/1","tp":"two"}` + "\n" + good, err: `tp" cannot be a string`},

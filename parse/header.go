@@ -39,6 +39,7 @@ func headerIn(line []byte) (object []byte, ok bool) {
 
 func parseHeader(line []byte) (h header, err error) {
 	var version struct{ Schema string }
+	line = document.ValidJSON(line) // a config.json in it may hold Infinity
 	err = json.Unmarshal(line, &version)
 	if err != nil {
 		return h, fmt.Errorf("the header is damaged: %w", err)

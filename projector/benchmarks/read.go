@@ -78,9 +78,9 @@ func readFile(ctx context.Context, path string, given Given) (results []Result, 
 				row.Warnf("%.40q is not used; if it is %s, give it that name", key, name)
 			}
 		}
-		r, err := readResult(row, model.Position{File: path, Line: rows.Line()})
+		r, err := readResult(row, model.Position{File: path, Line: rows.Line()}, given)
 		for _, key := range slices.Sorted(maps.Keys(unused)) {
-			err = cmp.Or(err, checkUnused(row, key, unused[key], given))
+			err = cmp.Or(err, checkUnused(row, key, unused[key], given.states(unused[key]) || unused[key] == "model" && r.Settings.Model != ""))
 		}
 		results = append(results, r)
 		return err

@@ -34,13 +34,13 @@ func TestResultsThatCannotBePlayedAreRefused(t *testing.T) {
 		header + "\n" + strings.Repeat("9", 9<<20):                   "limit of 8 MiB",
 		object + `"input_lens": [-1], "output_lens": [2]}`:           "are not a request's lengths",
 		object + `"request_rate": "fast"}`:                           `request_rate: "fast" is not a number`,
-		header + ",num_gpus\nm,d,16,4,1,2,8,1\nm,d,16,4,1,2,8,2":     `line 3: "num_gpus" would change the projection`,
+		header + ",num_gpus\nm,d,16,4,1,2,8,1\nm,d,16,4,1,2,8,2":     `results:3: "num_gpus" is 2, but its layout has 1 device`,
 		header + ",tp,tp_size\nm,d,16,4,1,2,8,2,4":                   `"tp_size" would change the projection`,
 		object + `"decode_context_parallel_size": "2"}`:              "cannot be played",
 		object + `"enable_lora": "1"}`:                               `"enable_lora" is 1`,
 		object + `"enable_chunked_prefill": "False"}`:                "enable_chunked_prefill: a server without it cannot be played",
 		object + `"server_info": {"prefill": [{}], "decode": [{}]}}`: "separate prefill cannot be played",
-		object + `"spec_decode_acceptance_length": 2.5}`:             "state them as num_speculative_tokens",
+		object + `"spec_decode_acceptance_length": 2.5}`:             "give them with --speculative",
 		object + `"request_rate": "trace"}`:                          "give its requests with --trace",
 		object + `"dataset_name": "generated-shared-prefix"}`:        "give its requests with --trace",
 		object + `"input_lens": "many"}`:                             `input_lens: it must be a list`,
@@ -66,8 +66,8 @@ func readOne(t *testing.T, text string) benchmarks.Result {
 func TestSettingsAreThoseOfTheRun(t *testing.T) {
 	const totals = vllm + `"total_input_tokens": 2000, "total_output_tokens": 400, `
 	for keys, want := range map[string]string{
-		`"prefill_replicas": "0", "prefill_tp": 0, "max_num_seqs": "None", "speculative": "false", "cpu_offload_gb": 0`: "",
-		`"tensor_parallel_size": "2", "kv_cache_dtype": "fp8", "enforce_eager": "True", "async_scheduling": false`:      "eager=true kv-bits=fp8 scheduling=sync tp=2",
+		`"prefill_replicas": "0", "prefill_tp": 0, "max_num_seqs": "None", "speculative": "false", "cpu_offload_gb": 0, "model_name": "x"`: "",
+		`"tensor_parallel_size": "2", "kv_cache_dtype": "fp8", "enforce_eager": "True", "async_scheduling": false`:                         "eager=true kv-bits=fp8 scheduling=sync tp=2",
 		// 15,360 accepted in 10,240 steps are 1.5 of 3.
 		`"spec_decode_num_drafts": 10240, "spec_decode_draft_tokens": 30720, "spec_decode_accepted_tokens": 15360`: "speculative=3,acceptance=0.5",
 		// Half of the steps drafted fewer than 4, and a step gained one token.

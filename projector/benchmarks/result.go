@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/projector/load"
 )
 
@@ -32,6 +33,8 @@ type Result struct {
 
 	sample     sample
 	meanOutput float64
+	devices    int // that the file counts, or 0
+	devicesKey string
 	needsTrace string   // why it cannot be played without its trace
 	assumed    []string // what stands in for things that the file does not say
 }
@@ -81,7 +84,7 @@ func (r *Result) complete(given Given) ([]model.Warning, error) {
 	for i := range warnings {
 		warnings[i].Position = r.Source
 	}
-	return warnings, cmp.Or(r.missing(), r.Settings.Check(), r.Load.Check())
+	return warnings, cmp.Or(r.missing(), r.checkDevices(given.Settings), r.Settings.Check(), r.Load.Check())
 }
 
 func (r *Result) setLoad(given Load) {
@@ -129,6 +132,16 @@ func (r *Result) missing() error {
 		return errors.New("the result has no TPOT, TTFT or throughput")
 	}
 	return nil
+}
+
+// checkDevices refuses a count of devices that the layout does not explain, unless flags give the layout.
+func (r *Result) checkDevices(given model.Spec) error {
+	s := r.Settings
+	used := max(s.TP, 1) * max(s.DP, 1) * max(s.PP, 1) * max(s.Replicas, 1)
+	if r.devices == 0 || r.devices == used || s.PrefillReplicas.Value > 0 || given.TP+given.DP+given.PP+given.Replicas > 0 {
+		return nil
+	}
+	return fmt.Errorf("%q is %d, but its layout has %s; say how they were used, with --tp, --dp, --pp or --replicas", r.devicesKey, r.devices, human.Plural(used, "device"))
 }
 
 func (r *Result) deriveThroughput() {

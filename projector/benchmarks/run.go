@@ -20,11 +20,11 @@ import (
 )
 
 // readResult reads a row at its place in a file.
-func readResult(row *table.Row, source model.Position) (Result, error) {
+func readResult(row *table.Row, source model.Position, given Given) (Result, error) {
 	r := run{Result: Result{Source: source, Labels: labels(row)}}
 	err := columns.Read(row, &r)
 	if err == nil {
-		err = cmp.Or(r.takeCount(), r.takeDrafts())
+		err = cmp.Or(r.takeCount(), r.takeDrafts(given.Settings.SpeculativeTokens))
 	}
 	if err != nil {
 		return r.Result, err

@@ -18,7 +18,7 @@ import (
 var otherNames = map[string][2]string{
 	"model":           {"", `^modelname$`},
 	"device":          {"", `^(gpu|accelerator|device)(type|name|model)?$|^(hardware|hw)$`},
-	"tp":              {"tensor_parallel_size tp_size", `^t(ensor)?p(arallel(ism)?)?(size)?$|^(num|n)?gpus$|^gpucount$`},
+	"tp":              {"tensor_parallel_size tp_size", `^t(ensor)?p(arallel(ism)?)?(size)?$`},
 	"dp":              {"data_parallel_size dp_size", `^d(ata)?p(arallel(ism)?)?(size)?$|^(enable)?dpattention$`},
 	"pp":              {"pipeline_parallel_size pp_size", `^p(ipeline)?p(arallel(ism)?)?(size)?$`},
 	"expert-parallel": {"enable_expert_parallel"},
@@ -52,6 +52,7 @@ func settingColumns() table.Columns[run] {
 		{Name: "ep", Also: "ep_size expert_parallel_size", Read: readExpertParallel},
 		{Name: "decode_ep", Read: readExpertParallel},
 		{Name: "prefill_ep"}, // a prefill replica spreads its experts as the others do
+		{Name: "gpus", Also: "num_gpus n_gpus gpu_count", Read: func(r *run, c table.Cell) { r.devices, r.devicesKey = count(c), c.Key() }},
 		{Name: "logged_kv_tokens", Read: func(r *run, c table.Cell) { r.loggedKVTokens = count(c) }},
 		{Name: "engine_version", Read: func(r *run, c table.Cell) { r.version = release.FindString(c.Text()) }},
 		{Name: "async_scheduling", Read: func(r *run, c table.Cell) { r.setScheduling(isOn(c)) }},
@@ -63,7 +64,7 @@ func settingColumns() table.Columns[run] {
 		{Name: "spec_decode_num_drafts", Read: func(r *run, c table.Cell) { r.drafts.steps = float64(c.Count()) }},
 		{Name: "spec_decode_draft_tokens", Read: func(r *run, c table.Cell) { r.drafts.drafted = float64(c.Count()) }},
 		{Name: "spec_decode_accepted_tokens", Read: func(r *run, c table.Cell) { r.drafts.accepted = float64(c.Count()) }},
-		{Name: "spec_decode_acceptance_rate", Read: func(r *run, c table.Cell) { r.drafts.percent = amount(c) }},
+		{Name: "spec_decode_acceptance_rate", Also: "acceptance_pct", Read: func(r *run, c table.Cell) { r.drafts.percent = amount(c) }},
 		{Name: "spec_decode_acceptance_length", Also: "accept_length", Read: func(r *run, c table.Cell) { r.drafts.length = amount(c) }},
 		{Name: "spec_decode_per_position_acceptance_rates", Read: func(r *run, c table.Cell) { c.Decode(&r.drafts.positions, "a list of shares") }},
 		{Name: unplayedName, Like: unplayed},
@@ -176,21 +177,26 @@ type drafts struct {
 }
 
 // takeDrafts sets the acceptance that gives the measured tokens a step, also where some steps drafted fewer than the most.
-func (r *run) takeDrafts() error {
+// A flag may give the draft tokens.
+func (r *run) takeDrafts(given model.Optional[int]) error {
 	d, s := r.drafts, &r.Settings
 	accepted, tokens := d.length-1, float64(cmp.Or(s.SpeculativeTokens.Value, len(d.positions)))
 	switch {
+	case given == model.Some(0):
+		return nil
 	case d.steps > 0:
 		accepted, tokens = d.accepted/d.steps, cmp.Or(tokens, math.Ceil(d.drafted/d.steps))
 	case d.length > 0 && d.percent > 0:
 		tokens = cmp.Or(tokens, math.Round(100*accepted/d.percent))
 	case d.percent > 0:
+		tokens = cmp.Or(tokens, float64(given.Value))
 		accepted = tokens * d.percent / 100
 	case d.length <= 1:
 		return nil
 	}
+	tokens = cmp.Or(tokens, float64(given.Value))
 	if tokens < 1 || tokens > math.MaxInt32 || accepted > tokens {
-		return errors.New("it has speculated, but does not say with how many draft tokens; state them as num_speculative_tokens")
+		return errors.New("it has speculated, but does not say with how many draft tokens; give them with --speculative")
 	}
 	const least = 1e-6 // since 0 is not stated
 	s.SpeculativeTokens, s.Acceptance = model.Some(int(tokens)), max(accepted/tokens, least)
@@ -198,16 +204,17 @@ func (r *run) takeDrafts() error {
 }
 
 // sizeKey matches keys for which 1 is the default.
-var sizeKey = regexp.MustCompile(`(parallel|size|steps|bestof|gpus|count|replicas|instances|servers|^[dp]cp)$`)
+var sizeKey = regexp.MustCompile(`(parallel|size|steps|bestof|replicas|instances|servers|^[dp]cp)$`)
 
-// checkUnused refuses a key that is not read, if it would change the projection. The column is the one that it looks like.
-func checkUnused(row *table.Row, key, name string, given Given) error {
+// checkUnused refuses a key that is not read, if it would change the projection. The column is the one that it
+// looks like, which may be stated in another way.
+func checkUnused(row *table.Row, key, name string, stated bool) error {
 	c := row.Cell(key)
 	switch {
-	case isOff(c), c.Text() == "1" && sizeKey.MatchString(table.Fold(key)), c.Text() == columns.Cell(row, name).Text(), given.states(name):
+	case isOff(c), c.Text() == "1" && sizeKey.MatchString(table.Fold(key)), c.Text() == columns.Cell(row, name).Text(), stated:
 		return nil
 	case name == unplayedName:
 		return fmt.Errorf("%.40q is %.40s, which would change the projection but cannot be played; to play the run without it, remove it", key, c.Text())
 	}
-	return fmt.Errorf("%.40q would change the projection, but is not used; if it is %s, give it that name, and else remove it", key, name)
+	return fmt.Errorf("%.40q would change the projection, but is not used; if it is %s, give it that name or give its flag, and else remove it", key, name)
 }
