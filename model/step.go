@@ -28,6 +28,7 @@ type Step struct {
 
 	KVUsage   Optional[float64] // the share of the KV cache that is in use, from 0 to 1
 	Arrivals  []Arrival         // of the requests that are first scheduled in this step, if the log has them
+	Prefixes  []Sharing         // likewise
 	Preempted []string          // the ids of the requests that were preempted for this step
 
 	Kernels *Kernels // nil unless the log is a profiler's trace; never changed, so it may be kept
@@ -39,10 +40,21 @@ type Arrival struct {
 	At float64
 }
 
+// A Sharing says what a request's prompt shares with earlier ones, whether or not a cache had it.
+// The numbers of requests count from 1, and 0 stands for none.
+type Sharing struct {
+	ID        string
+	Number    int // the request's own
+	From      int // the request whose prompt and output begin with
+	Tokens    int // so many of this prompt's first tokens
+	Continues int // the request whose conversation this is the next turn of
+}
+
 // Clone returns a copy that shares no slice with s.
 func (s *Step) Clone() Step {
 	c := *s
 	c.Arrivals = slices.Clone(s.Arrivals)
+	c.Prefixes = slices.Clone(s.Prefixes)
 	c.Preempted = slices.Clone(s.Preempted)
 	c.Batch = slices.Clone(s.Batch)
 	c.IDs = slices.Clone(s.IDs)

@@ -116,7 +116,7 @@ var otherNames = map[string]string{
 }
 
 func stepKeys() []string {
-	return []string{"context", "tokens", "time_ms", "ids", "decoding", "queue", "engine", "start_s", "step", "segment", "kv_usage", "arrivals", "preempted", "window"}
+	return []string{"context", "tokens", "time_ms", "ids", "decoding", "queue", "engine", "start_s", "step", "segment", "kv_usage", "arrivals", "prefixes", "preempted", "window"}
 }
 
 // plainKey drops letter case and punctuation.

@@ -160,6 +160,8 @@ func (n *nativeStep) optional(key []byte, j *stream.JSON) {
 		n.badUsage = !step.KVUsage.Known
 	case "arrivals":
 		step.Arrivals = appendArrivals(step.Arrivals, j)
+	case "prefixes":
+		step.Prefixes = appendPrefixes(step.Prefixes, j)
 	case "preempted":
 		for i := range j.List() {
 			id := j.Text()
@@ -182,6 +184,21 @@ func (n *nativeStep) optional(key []byte, j *stream.JSON) {
 			n.otherKeys = append(n.otherKeys, key)
 		}
 	}
+}
+
+// appendPrefixes takes the first four numbers of each list, so that a later release may add more.
+func appendPrefixes(prefixes []model.Sharing, j *stream.JSON) []model.Sharing {
+	for id := range j.Object() {
+		if j.Null() {
+			continue
+		}
+		p, room := model.Sharing{ID: string(id)}, [4]int{}
+		if n := j.Counts(room[:0], len(room)); len(n) == len(room) && len(prefixes) < maxRequests {
+			p.Number, p.From, p.Tokens, p.Continues = n[0], n[1], n[2], n[3]
+			prefixes = append(prefixes, p)
+		}
+	}
+	return prefixes
 }
 
 func appendArrivals(arrivals []model.Arrival, j *stream.JSON) []model.Arrival {

@@ -138,6 +138,14 @@ func appendScheduling(b []byte, step *model.Step) []byte {
 	if len(step.Arrivals) > 0 {
 		b = append(b, '}')
 	}
+	separator = `,"prefixes":{`
+	for _, p := range step.Prefixes {
+		b = fmt.Appendf(appendString(append(b, separator...), p.ID), ":[%d,%d,%d,%d]", p.Number, p.From, p.Tokens, p.Continues)
+		separator = ","
+	}
+	if len(step.Prefixes) > 0 {
+		b = append(b, '}')
+	}
 	if len(step.Preempted) > 0 {
 		b = appendList(b, `,"preempted":`, step.Preempted, appendString)
 	}

@@ -226,6 +226,7 @@ type block struct {
 	requests model.Batch // backs the results' batches
 	ids      []string    // backs their ids
 	arrivals []model.Arrival
+	prefixes []model.Sharing
 	filled   int // results written; the receiver must use ready
 
 	ready  atomic.Int32  // results that the receiver may take
@@ -243,6 +244,7 @@ func (b *block) add(step *model.Step) *Result {
 	b.requests, result.Step.Batch = appendPart(b.requests, step.Batch)
 	b.ids, result.Step.IDs = appendPart(b.ids, step.IDs)
 	b.arrivals, result.Step.Arrivals = appendPart(b.arrivals, step.Arrivals)
+	b.prefixes, result.Step.Prefixes = appendPart(b.prefixes, step.Prefixes)
 	b.ids, result.Step.Preempted = appendPart(b.ids, step.Preempted)
 	if len(step.Peers) > 0 {
 		result.Step.Peers = step.Clone().Peers
@@ -271,6 +273,6 @@ func (b *block) reset() {
 		b.requests, b.ids, b.arrivals = nil, nil, nil
 		clear(b.results[:])
 	}
-	b.requests, b.ids, b.arrivals, b.filled = b.requests[:0], b.ids[:0], b.arrivals[:0], 0
+	b.requests, b.ids, b.arrivals, b.prefixes, b.filled = b.requests[:0], b.ids[:0], b.arrivals[:0], b.prefixes[:0], 0
 	b.ready.Store(0)
 }

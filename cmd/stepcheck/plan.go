@@ -173,7 +173,7 @@ func (c *planCmd) readSource(ctx context.Context, log *input.Log, job *scenario.
 	}
 	w := job.Workload
 	if w.Trace != "" || w.PrefixTokens > 0 || !w.PromptTokens.IsZero() || !w.Turns.IsZero() {
-		return source, nil, source.ReadSteps()
+		return source, nil, source.ReadSteps(ctx)
 	}
 	err = source.ReadRequests(ctx, metrics.Options{})
 	if errors.Is(err, requests.ErrNoIDs) {

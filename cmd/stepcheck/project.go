@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/suite"
@@ -41,6 +42,9 @@ func (c *projectCmd) Run(ctx context.Context, env *cli.Env) error {
 		}
 		return targets.Projection(projection, c.To), nil
 	})
+	if err == nil && !slices.ContainsFunc(projection.Targets, func(o *scenario.Outcome) bool { return o.Evidence != scenario.Withheld }) {
+		return errAllWithheld
+	}
 	if err == nil && projection.Failed > 0 {
 		err = fmt.Errorf("%d of the steps could not be projected; they are left out of the speed-ups", projection.Failed)
 	}
@@ -57,7 +61,7 @@ func (c *projectCmd) project(ctx context.Context, env *cli.Env) (*scenario.Proje
 		return nil, err
 	}
 	defer log.Close()
-	source, err := scenario.OpenSource(log, runs[0].Deploy, c.PerfModel)
+	source, err := scenario.OpenSource(log, runs[0].Deploy, scenario.FlagsFor(c.PerfModel, scenario.AllTargets(c.To)))
 	if err != nil {
 		return nil, err
 	}

@@ -32,7 +32,7 @@ func TestProjectAgainstMeasuredSpeedups(t *testing.T) {
 				t.Error("the range misses the truth, or is wider than 15%")
 			}
 		}
-		if l4 := p.Targets[3]; l4.Fits != model.Some(false) || l4.Memory.WeightsFit {
+		if l4 := p.Targets[3]; l4.Fits != model.Some(false) || l4.Memory.WeightsFit || l4.Evidence != scenario.Withheld {
 			t.Errorf("65 GB of weights fit in 24: %+v", l4)
 		}
 	}

@@ -40,6 +40,8 @@ Examples:
   stepcheck whatif steps.jsonl --to h200,price=3.50 --to tp=2,load=2x --objective ttft=1s,tpot=50ms`
 }
 
+var errAllWithheld = errors.New("every answer is withheld; the report says why")
+
 func (c *whatifCmd) Run(ctx context.Context, env *cli.Env) error {
 	if len(c.Logs) > 1 && !c.Join {
 		return errors.New("whatif takes one run; --join reads several logs as its parts")
@@ -60,6 +62,9 @@ func (c *whatifCmd) Run(ctx context.Context, env *cli.Env) error {
 		}
 		return w.Document(), nil
 	})
+	if err == nil && !slices.ContainsFunc(w.Targets, func(a *scenario.Answer) bool { return a.Evidence != scenario.Withheld }) {
+		return errAllWithheld
+	}
 	meets := func(a *scenario.Answer) bool { return a.Figure("attainment_pct") >= c.Figures.Attainment }
 	if err == nil && c.Figures.Attainment > 0 && !slices.ContainsFunc(w.Targets, meets) {
 		return cli.Failedf("on no target do %g%% of the requests meet the SLO", c.Figures.Attainment)
@@ -73,7 +78,7 @@ func (c *whatifCmd) answer(ctx context.Context, env *cli.Env) (*targets.WhatIf, 
 		return nil, err
 	}
 	defer log.Close()
-	source, err := scenario.OpenSource(log, c.Settings, c.PerfModel)
+	source, err := scenario.OpenSource(log, c.Settings, scenario.FlagsFor(c.PerfModel, scenario.AllTargets(c.To)))
 	if err != nil {
 		return nil, err
 	}

@@ -116,7 +116,7 @@ func (c *simulateCmd) searches(variants int) bool {
 
 // with opens a variant's server for one use, and gives the job its name and load.
 func (c *simulateCmd) with(env *cli.Env, job scenario.Job, v scenario.Target, use func(*scenario.Server, scenario.Job) error) error {
-	source, warn := scenario.NewSource(c.Spec, c.PerfModel), env.Warnings(false).Add
+	source, warn := scenario.NewSource(c.Spec, scenario.FlagsFor(c.PerfModel, scenario.AllTargets(c.To))), env.Warnings(false).Add
 	source.Price = c.Price
 	s, err := source.Open(v, warn)
 	if err != nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"time"
 
@@ -19,6 +20,8 @@ type Turn struct {
 	OutputTokens int    // 0 if the source names none
 	// Delay is the pause after the reply before. Where it is missing, --think gives it.
 	Delay model.Optional[time.Duration]
+
+	logged *loggedTurn // nil unless it comes from a step log
 }
 
 // Follow returns the turn after r, whose reply had that many tokens. It is due Think after
@@ -35,6 +38,9 @@ func (r *Request) Follow(generated int) (next Request, ok bool) {
 	next.prefix, next.seed = r.withReply(generated), mix(r.seed, 1)
 	if r.PromptTokens > 0 {
 		next.PromptTokens += generated + next.Adds.Tokens
+	}
+	if logged := next.Adds.logged; logged != nil {
+		next.PromptTokens, next.prefix = logged.prompt, salted(logged.prefix, r.rowSalt.Value)
 	}
 	return next, true
 }
@@ -60,7 +66,7 @@ func (w *Workload) Conversations() bool {
 
 // CheckRoute refuses a route over several replicas that could do nothing with these requests.
 func (w *Workload) CheckRoute(route model.Route) error {
-	if route == model.Sticky && !w.Conversations() && w.opts.PrefixTokens == 0 {
+	if route == model.Sticky && !w.Conversations() && w.opts.PrefixTokens == 0 && !slices.ContainsFunc(w.opts.Rows, func(r Row) bool { return r.Group > 0 }) {
 		return errors.New("the route sticky keeps a conversation, or one of --prefixes, on its replica, and these requests have neither; " +
 			"the route prefix goes by what the prompts share")
 	}
@@ -85,6 +91,9 @@ func (w *Workload) drawTurns(r *Request) {
 		}
 		w.settleTurn(&turn)
 		length += turn.Tokens + turn.OutputTokens
+		if turn.logged != nil {
+			length = turn.logged.prompt + turn.OutputTokens
+		}
 		limit := w.opts.MaxModelLen
 		if limit > 0 && length > limit {
 			w.changes.Skipped += count - i

@@ -4,6 +4,10 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
 )
 
 // maxSkips is how many requests in a row may be too long before the workload gives up.
@@ -77,8 +81,8 @@ func (w *Workload) fromTrace(r *Request, n int) bool {
 	for _, id := range row.blocks {
 		r.prefix = append(r.prefix, Part{Seed: mix(salt, id), Tokens: w.trace.blockTokens})
 	}
-	for _, part := range row.prefix {
-		r.prefix = append(r.prefix, Part{Seed: mix(salt, part.Seed), Tokens: part.Tokens})
+	if len(w.opts.Rows) > 0 {
+		r.prefix, r.group, r.rowSalt = salted(row.prefix, salt), row.group, model.Some(salt)
 	}
 	return true
 }
@@ -114,4 +118,8 @@ func (w *Workload) fit(r *Request) bool {
 	r.OutputTokens = min(r.OutputTokens, limit-r.PromptTokens)
 	w.changes.Clipped++
 	return true
+}
+
+func salted(parts []Part, salt uint64) []Part {
+	return lo.Map(parts, func(p Part, _ int) Part { return Part{Seed: mix(salt, p.Seed), Tokens: p.Tokens} })
 }

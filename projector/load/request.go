@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"stepcheck/model"
 	"stepcheck/projector/serving"
 )
 
@@ -34,6 +35,8 @@ type Request struct {
 	seed   uint64 // of the rest
 	later  []Turn
 	group  int // which of --prefixes it has, from 1
+	// rowSalt is known if it comes from a Row, whose prefix is all that it shares.
+	rowSalt model.Optional[uint64]
 }
 
 // A Part is a stretch of a random prompt.
@@ -73,6 +76,8 @@ func (r *Request) Shared() []Part {
 
 func (r *Request) shared() []Part {
 	switch {
+	case r.rowSalt.Known:
+		return r.prefix
 	case len(r.later) > 0:
 		return r.withReply(r.OutputTokens)
 	case length(r.prefix) > r.PromptTokens:

@@ -5,18 +5,21 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"slices"
+
+	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/parse"
 	"stepcheck/projector/load/requests"
 )
 
-// WithRequests returns o with a log's requests as its trace, with their arrivals and cached prefixes.
-func (o Options) WithRequests(name string, requests []requests.Logged) Options {
+// WithRequests returns o with a log's requests as its trace, with their arrivals, prefixes and conversations.
+func (o Options) WithRequests(name string, logged []requests.Logged) Options {
 	o.Trace, o.loaded = name, nil
-	o.Rows, o.Primers = sharePrefixes(requests)
+	o.Rows, o.Primers = rowsOf(requests.WithPrefixes(logged))
 	return o
 }
 
@@ -45,7 +48,7 @@ func (o Options) withStepLog(ctx context.Context) (Options, error) {
 		return o, nil
 	}
 	defer log.Close()
-	traffic, err := requests.Read(log, nil)
+	traffic, err := requests.Read(log, log.Run().Spec.Scheduling != "sync", nil)
 	if err != nil {
 		return o, cmp.Or(ctx.Err(), fmt.Errorf("%s is a step log, but %w", o.Trace, err))
 	}
@@ -53,66 +56,118 @@ func (o Options) withStepLog(ctx context.Context) (Options, error) {
 	return o.WithRequests(o.Trace, traffic.Requests), nil
 }
 
-const (
-	// lookBack is how many earlier requests are searched for the one that a cached prefix came from.
-	lookBack = 4096
-	// recentTokens is what even a small KV cache still holds. An older prompt may have been evicted,
-	// so it is the source only if no recent one can be.
-	recentTokens = 1 << 17
-)
-
-// A loggedPrompt is a request's tokens, as parts that other prompts may begin with too.
-type loggedPrompt struct {
-	parts          []Part
-	cached, length int
-	shared         int // the most of it that a later prompt has
+// A loggedText is a request's prompt and output, as parts that other prompts may begin with too.
+type loggedText struct {
+	parts  []Part
+	known  int // how many of its tokens a cache has been given; less than all only for a request from before the log
+	shared int // the most of it that any other prompt has
+	index  int // in the log; -1 for a request from before it
+	next   *loggedText
+	isTurn bool // it is the next of another
 }
 
-// sharePrefixes returns rows whose prompts overlap so that each finds as many tokens in a prefix
-// cache as it did in the log. A log does not say whose they were, so they are taken from an earlier
-// request that could have left them. Where none could, a primer is sent before the run.
-func sharePrefixes(requests []requests.Logged) (rows, primers []Row) {
-	prompts := make([]loggedPrompt, len(requests))
-	for i, r := range requests {
-		p := loggedPrompt{cached: r.Cached, length: r.Prompt}
-		from := prefixSource(prompts[max(0, i-lookBack):i], r)
-		switch {
-		case r.Cached == 0:
-		case from != nil:
-			p.parts = firstTokens(from.parts, r.Cached)
-			from.shared = max(from.shared, r.Cached)
-		default:
-			p.parts = []Part{{Seed: ^uint64(i), Tokens: r.Cached}}
-			primers = append(primers, Row{Prompt: r.Cached + 1, Output: 1, Prefix: p.parts[:1:1]})
+// rowsOf returns rows whose prompts overlap as the log's did, with each conversation's later turns.
+// Primers put into a cache what requests found there, and no earlier one in the log had left.
+func rowsOf(logged []requests.Logged) (rows, primers []Row) {
+	texts, primers := textsOf(logged)
+	groups, sharers := map[uint64]int{}, lo.CountValuesBy(texts, func(t *loggedText) uint64 { return t.parts[0].Seed })
+	for i, t := range texts {
+		if t.isTurn {
+			continue
 		}
-		p.parts = append(p.parts, Part{Seed: uint64(i), Tokens: r.Prompt - r.Cached})
-		prompts[i] = p
-	}
-	for i, r := range requests {
-		p := prompts[i]
-		rows = append(rows, Row{At: r.At, Prompt: r.Prompt, Output: r.Output, Prefix: firstTokens(p.parts, max(p.cached, p.shared))})
+		r, root := logged[i], t.parts[0].Seed
+		row := Row{At: r.At, Prompt: r.Prompt, Output: r.Output, Prefix: firstTokens(t.parts, t.shared), Cut: !r.Whole()}
+		if sharers[root] > 1 {
+			groups[root] = cmp.Or(groups[root], len(groups)+1)
+			row.Group = groups[root]
+		}
+		for t = t.next; t != nil; t = t.next {
+			before := r
+			r = logged[t.index]
+			added := r.Prompt - before.Prompt - before.Output
+			row.Later = append(row.Later, Turn{
+				Tokens: max(added, 1), OutputTokens: r.Output, Delay: model.Some(seconds(max(r.At-before.End, 0))),
+				logged: &loggedTurn{prompt: r.Prompt, prefix: firstTokens(t.parts, t.shared), cut: !r.Whole()},
+			})
+		}
+		row.end = r.End
+		if r.CutAtEnd {
+			row.end = math.Inf(1)
+		}
+		rows = append(rows, row)
 	}
 	return rows, primers
 }
 
-// prefixSource returns the earlier prompt that best explains a request's cached tokens, or nil: one that had
-// as many cached, as with a system prompt, or else the shortest that is long enough, as with a conversation.
-func prefixSource(earlier []loggedPrompt, r requests.Logged) (best *loggedPrompt) {
-	if r.Cached == 0 || r.CutAtStart {
-		return nil
-	}
-	age := 0
-	for i := len(earlier) - 1; i >= 0 && (best == nil || age < recentTokens); i-- {
-		p := &earlier[i]
-		age += p.length - p.cached
-		if p.cached == r.Cached {
-			return p
+// A loggedTurn has the prompt that a log shows, which may leave out some of the history, such as a reply's reasoning.
+type loggedTurn struct {
+	prompt int
+	prefix []Part
+	cut    bool
+}
+
+func textsOf(logged []requests.Logged) (texts []*loggedText, primers []Row) {
+	const anyEngine = -1
+	texts = make([]*loggedText, len(logged))
+	order := lo.Range(len(logged)) // a number may come again after a restart, and stands for the latest to have it
+	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(logged[a].Start, logged[b].Start) })
+	byNumber := map[[2]int]*loggedText{} // by engine too, since each may count for itself
+	for _, i := range order {
+		r, t := logged[i], &loggedText{index: i, known: math.MaxInt}
+		find := func(number int) *loggedText {
+			return cmp.Or(byNumber[[2]int{r.Engine, number}], byNumber[[2]int{anyEngine, number}])
 		}
-		if p.length >= r.Cached && (best == nil || p.length < best.length) {
-			best = p
+		p, known := r.Prefix, 0
+		if p.From > 0 && find(p.From) == nil {
+			byNumber[[2]int{r.Engine, p.From}] = &loggedText{parts: []Part{{Seed: ^uint64(i), Tokens: math.MaxInt32}}, index: -1}
+		}
+		if from := find(p.From); p.From > 0 {
+			t.parts = firstTokens(from.parts, min(p.Tokens, r.Prompt))
+			t.shared, known = length(t.parts), min(from.known, length(t.parts))
+			from.shared, from.known = max(from.shared, t.shared), max(from.known, t.shared)
+		}
+		t.parts = append(t.parts, Part{Seed: uint64(i), Tokens: r.Prompt + r.Output - t.shared})
+		if r.Cached > known {
+			t.shared = max(t.shared, r.Cached)
+			primers = append(primers, Row{Prompt: r.Cached + 1, Output: 1, Prefix: firstTokens(t.parts, r.Cached)})
+		}
+		before := find(p.Continues)
+		if p.Continues > 0 && before != nil && before.index >= 0 && before.next == nil && logged[before.index].End <= r.Start {
+			before.next, t.isTurn = t, true
+		}
+		texts[i], byNumber[[2]int{r.Engine, p.Number}], byNumber[[2]int{anyEngine, p.Number}] = t, t, t
+	}
+	return texts, primers
+}
+
+// ClosedLoop returns the concurrency of the client that sent a log's rows, or 0 if it kept to times of its own.
+// Such a client sends so many at once, and then one each time that another has ended. If the rows have only the
+// times of their first steps, give the most that ran at once; otherwise 0.
+func ClosedLoop(rows []Row, running int) int {
+	const leastSends, turnaroundS = 8, 0.05
+	ends := slices.Sorted(slices.Values(lo.Map(rows, func(r Row, _ int) float64 { return r.end })))
+	places := cmp.Or(running, lo.CountBy(rows, func(r Row) bool { return r.At < ends[0] }))
+	sends := len(rows) - places
+	if places == 0 || sends < max(leastSends, places/2) || running == 0 && rows[places-1].At-rows[0].At > (ends[0]-rows[0].At)/3 {
+		return 0
+	}
+	mostGap := turnaroundS + 0.03*float64(places)*(rows[len(rows)-1].At-rows[0].At)/float64(len(rows))
+	prompt := lo.CountBy(lo.Range(sends), func(i int) bool { return math.Abs(rows[places+i].At-ends[i]) <= mostGap })
+	if 2*prompt < sends || running == 0 && 10*prompt < 9*sends {
+		return 0
+	}
+	return places
+}
+
+// Cut returns, for each request of rows in the order of their indices, whether the log has only a part of it.
+func Cut(rows []Row) (cut []bool) {
+	for _, row := range rows {
+		cut = append(cut, row.Cut)
+		for _, turn := range row.Later {
+			cut = append(cut, turn.logged != nil && turn.logged.cut)
 		}
 	}
-	return best
+	return cut
 }
 
 // firstTokens returns a copy of the parts that make up the first n tokens.

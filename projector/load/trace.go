@@ -32,22 +32,29 @@ type row struct {
 	blocks         []uint64
 	prefix         []Part // in place of blocks, which all have one size
 	later          []Turn // the further rows of its session
+	group          int
 }
 
 // A Row is a request of a trace that is already in memory.
 type Row struct {
 	At             float64 // seconds
 	Prompt, Output int
-	Prefix         []Part // the leading tokens that other prompts may have too
+	Prefix         []Part // the leading tokens that other prompts may have too, which may reach into the output
+	Group          int    // from 1, if it begins as some other rows do
+	Later          []Turn // of its conversation
+	Cut            bool   // a log shows only a part of it
+
+	end float64 // of its last turn in that log
 }
 
 // fromRows returns the trace of o.Rows, which must be in order of time.
 func fromRows(o Options) (*trace, error) {
 	t := &trace{opts: o, timed: true, warnings: o.warnings}
 	for _, r := range o.Rows {
-		if t.add(row{at: r.At - o.Rows[0].At, prompt: int32(r.Prompt), output: int32(r.Output), prefix: r.Prefix}) != nil {
+		if t.add(row{at: r.At - o.Rows[0].At, prompt: int32(r.Prompt), output: int32(r.Output), prefix: r.Prefix, later: r.Later, group: r.Group}) != nil {
 			break // the run ends before this row
 		}
+		t.turns, t.usable = t.turns+len(r.Later), t.usable+len(r.Later)
 	}
 	if t.usable == 0 {
 		return nil, errNoneFits(o.MaxModelLen)

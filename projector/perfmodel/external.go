@@ -12,6 +12,7 @@ import (
 	"regexp"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -38,7 +39,10 @@ func (f Flags) openExternal(spec model.Spec, extra map[string]string, warn Warn)
 	if err != nil {
 		return nil, err
 	}
-	f.Set = lo.Assign(f.Set, extra)
+	f.Set, err = withFigures(f.Set, extra, spec.Device)
+	if err != nil {
+		return nil, err
+	}
 	kind, line := "command", f.Command
 	if f.Worker != "" {
 		kind, line = "worker", f.Worker
@@ -61,15 +65,36 @@ func (f Flags) openExternal(spec model.Spec, extra map[string]string, warn Warn)
 	}
 	p.Projector = p.cache
 	// The names may be any text. Known ones only add to a report.
-	deployment, _, err := model.Resolve(spec)
+	architecture, device, err := spec.Lookup()
 	if err != nil { // the model's name for a device of its own, with a device file beside it
 		spec.Device = filepath.Join(f.dir, spec.Device+".yaml")
-		deployment, _, err = model.Resolve(spec)
+		architecture, device, err = spec.Lookup()
 	}
-	if err == nil {
+	device, _ = Edit(device, lo.PickBy(extra, Scales))
+	deployment, _, refusal := model.NewDeployment(architecture, device, spec)
+	if err == nil && refusal == nil {
 		p.Deployment = &deployment
 	}
 	return p, nil
+}
+
+// withFigures lays a target's keys over --set. In place of a factor such as bandwidth=2x, the model gets so
+// many times the figure that --set gives, or else that of the device's datasheet.
+func withFigures(set, extra map[string]string, deviceName string) (map[string]string, error) {
+	all := lo.Assign(set, extra)
+	device, _ := model.FindDevice(deviceName) // one that is not known has no figures
+	for key, value := range lo.PickBy(all, Scales) {
+		figure, err := strconv.ParseFloat(set[key], 64)
+		if err != nil {
+			figure = *datasheet(&device)[strings.ToLower(key)][0]
+		}
+		if figure == 0 {
+			return nil, fmt.Errorf("no datasheet of %q has a figure for %s to be a multiple of; give it with --set %[2]s=NUMBER", deviceName, key)
+		}
+		by, _ := Factor(value)
+		all[key] = strconv.FormatFloat(figure*by, 'g', 12, 64)
+	}
+	return all, nil
 }
 
 // digest stands for a file's content, or is empty if path is no file. A config or a device file

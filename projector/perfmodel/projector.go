@@ -1,6 +1,7 @@
 package perfmodel
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -53,22 +54,28 @@ func (warn Warn) All(warnings []model.Warning) error {
 // Open returns the projector for a deployment. Flags may open any number of projectors,
 // for different deployments; no process starts before the first call. Close it after use.
 func (f Flags) Open(spec model.Spec, warn Warn) (*Projector, error) {
-	return f.OpenWith(spec, nil, warn)
+	return f.OpenWith(spec, Edits{}, warn)
 }
 
-// OpenWith is Open with a target's further keys, which scale the device for the built-in model,
-// and are passed on to an external one.
-func (f Flags) OpenWith(spec model.Spec, extra map[string]string, warn Warn) (*Projector, error) {
+// Edits are what a target changes besides settings.
+type Edits struct {
+	Extra  map[string]string // factors on the device's datasheet, and an external model's own keys
+	Family string            // in place of the device's own, unless it is empty
+}
+
+// OpenWith is Open for a target.
+func (f Flags) OpenWith(spec model.Spec, edits Edits, warn Warn) (*Projector, error) {
 	err := f.Check()
 	if err != nil {
 		return nil, err
 	}
 	if f.External() {
-		return f.openExternal(spec, extra, warn)
+		return f.openExternal(spec, edits.Extra, warn)
 	}
 	architecture, device, err := spec.Lookup()
 	if err == nil {
-		device, err = Edit(device, extra)
+		device.Family = cmp.Or(edits.Family, device.Family)
+		device, err = Edit(device, edits.Extra)
 	}
 	if err != nil {
 		return nil, err
@@ -193,6 +200,12 @@ func Edit(device model.Device, factors map[string]string) (model.Device, error) 
 		}
 	}
 	return device, nil
+}
+
+// Scales reports whether a target's key and value are a factor on the device's datasheet, as bandwidth=2x is.
+func Scales(key, value string) bool {
+	_, err := Factor(value)
+	return err == nil && datasheet(new(model.Device))[strings.ToLower(key)] != nil
 }
 
 // Factor reads a value such as 2x. It insists on the "x", so that bandwidth=4800 is not taken for 4,800 times.

@@ -22,8 +22,9 @@ type side struct {
 	Margin model.Margin // how far step times may be off; zero where that is not known
 	Grade
 
-	pair    pair    // if the source has a log and the built-in model
-	carried float64 // the part of Margin that is the relative error of carrying the model here
+	notes   []string // how it was treated, where a reader might expect otherwise
+	pair    pair     // if the source has a log and the built-in model
+	carried float64  // the part of Margin that is the relative error of carrying the model here
 }
 
 // A pair is the two sides of a speed-up, each with only as much of the calibration as holds on both.
@@ -34,11 +35,15 @@ type pair struct {
 
 // side opens the model for spec, which is what t makes of the source. Close its Model after use.
 func (s *Source) side(t Target, spec model.Spec, warn perfmodel.Warn) (side, error) {
-	p, err := s.flags.OpenWith(spec, t.Extra, warn)
+	family := s.familyFor(t)
+	p, err := s.flags.OpenWith(spec, perfmodel.Edits{Extra: t.Extra, Family: family}, warn)
 	if err != nil {
 		return side{}, err
 	}
 	to := side{Spec: spec, Model: p, Price: s.priceOf(t)}
+	if family != "" {
+		to.notes = []string{"its device states no family, so it is taken to run the kernels of the source's, " + family}
+	}
 	untold := p.Untold(s.Spec, spec)
 	switch {
 	case s.log == nil:
@@ -52,6 +57,20 @@ func (s *Source) side(t Target, spec model.Spec, warn perfmodel.Warn) (side, err
 	}
 	s.grade(&to, t)
 	return to, nil
+}
+
+// familyFor returns the source's family for a target whose device has none, and else "".
+func (s *Source) familyFor(t Target) string {
+	if t.Device == "" || s.flags.External() {
+		return ""
+	}
+	source, errSource := model.FindDevice(s.Spec.Device)
+	target, errTarget := model.FindDevice(t.Device)
+	generic := func(d model.Device) bool { return d.Family == "" || d.Family == "generic" }
+	if errSource != nil || errTarget != nil || generic(source) || !generic(target) || target.Source() != "" {
+		return ""
+	}
+	return source.Family
 }
 
 // priceOf returns the target's own price, or else the source's if it has that very device. A source

@@ -80,6 +80,7 @@ func (s *Source) grade(to *side, t Target) {
 	default:
 		to.Margin = d.Margin()
 	}
+	to.join(s.Grade)
 	if to.Margin.Unmeasured != "" {
 		to.doubt("no measurement is behind the model of %s", to.Margin.Unmeasured)
 	}
@@ -94,10 +95,8 @@ func (s *Source) gradeCarrying(to *side, t Target) {
 		to.Margin = carrying(*s.deployment, *to.Model.Deployment, &to.Grade)
 		to.carried = to.Margin.Time - 1
 	}
-	if to.carried > 0 {
-		for _, doubt := range s.doubts {
-			to.doubt("the calibration is unreliable: %s", doubt)
-		}
+	if to.carried > 0 && len(s.doubts) > 0 {
+		to.doubt("the calibration is unreliable: %s", s.doubts[0])
 	}
 	to.Margin.Time = 1 + math.Hypot(s.offBy, to.carried)
 	to.Margin.TTFT = max(to.Margin.TTFT, to.Margin.Time)

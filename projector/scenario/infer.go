@@ -5,12 +5,12 @@ package scenario
 import (
 	"cmp"
 	"fmt"
-	"slices"
 
 	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/model/human"
+	"stepcheck/projector/load"
 	"stepcheck/projector/load/requests"
 )
 
@@ -19,12 +19,21 @@ func (s *Source) notef(format string, args ...any) {
 }
 
 // infer fills in the Spec, and says so in the Notes.
-func (s *Source) infer() {
+func (s *Source) infer() error {
 	s.inferLimits()
 	s.inferCache()
 	s.inferSpeculation()
 	s.noteTraffic()
 	s.inferEngines()
+	server, err := s.Open(Target{}, func(model.Warning) error { return nil }) // serving the source gives them
+	if IsNoRoom(err) {                                                        // which serving it reports too
+		return nil
+	} else if err != nil {
+		return err
+	}
+	s.kvTokens = float64(server.KVTokens)
+	s.inferClient()
+	return server.Close()
 }
 
 func (s *Source) inferLimits() {
@@ -44,6 +53,25 @@ func (s *Source) inferLimits() {
 		s.notef("The sequence limit is taken to be %d, at which requests had to wait; --max-num-seqs states it.", most)
 	case most > WithBudgets(s.Spec).MaxRequests:
 		s.Spec.MaxRequests = most
+	}
+	longest := lo.Max(lo.Map(s.Traffic.Requests, func(r requests.Logged, _ int) int { return r.Prompt + r.Output }))
+	if s.Spec.MaxModelLen == 0 && s.deployment != nil && longest > s.deployment.Model.MaxLength() && s.deployment.Model.MaxLength() > 0 {
+		s.Spec.MaxModelLen = longest
+	}
+}
+
+// inferClient finds a closed loop, whose arrivals would follow a target's replies.
+func (s *Source) inferClient() {
+	all, running := s.Traffic.Requests, 0
+	if s.Traffic.ArrivalFrom == requests.FirstStep {
+		running = s.Traffic.Scheduler.Peak().Requests
+		if 3*lo.CountBy(all, s.metFullEngine) > 2*len(all) { // a queue would look the same
+			return
+		}
+	}
+	s.concurrency = load.ClosedLoop(load.Options{}.WithRequests("", all).Rows, running)
+	if s.concurrency > 0 {
+		s.notef("The client kept %s in flight, and does so on each target; load= multiplies that.", human.Plural(s.concurrency, "request"))
 	}
 }
 
@@ -80,21 +108,14 @@ func (s *Source) inferEngines() {
 		s.Spec.Replicas = (inLog + dp - 1) / dp
 		s.notef("The log has %d engines, which are taken to be %s behind one router.", inLog, human.Plural(s.Spec.Replicas, "replica"))
 	case inLog < stated && stated%inLog == 0:
-		s.Traffic.Requests = lo.FlatMap(s.Traffic.Requests, func(r requests.Logged, _ int) []requests.Logged {
-			return slices.Repeat([]requests.Logged{r}, stated/inLog)
-		})
+		s.copies = stated / inLog
+		s.Traffic.Repeat(s.copies)
 		s.notef("The log has %d of the %d engines, and the others are taken to get the same requests. The measured throughput and steps are those of the log alone.", inLog, stated)
 	}
 }
 
 func (s *Source) noteTraffic() {
 	t := s.Traffic
-	if !t.Timed {
-		s.notef("The log has no wall time, so idle time between requests is lost, and a target may look more loaded than it would be.")
-	}
-	if t.ArrivalFrom == requests.FirstStep {
-		s.notef("The log shows no queue, so each request is taken to arrive at its first step. If requests waited, their real TTFT was longer; the recorder logs arrivals.")
-	}
 	atStart := lo.CountBy(t.Requests, func(r requests.Logged) bool { return r.CutAtStart })
 	atEnd := lo.CountBy(t.Requests, func(r requests.Logged) bool { return r.CutAtEnd && !r.CutAtStart })
 	if atStart+atEnd > 0 {

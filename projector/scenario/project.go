@@ -3,9 +3,11 @@ package scenario
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"math"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -60,6 +62,19 @@ type Outcome struct {
 	*Times
 }
 
+// MarshalJSON gives null for the figures of an outcome that is withheld.
+func (o *Outcome) MarshalJSON() ([]byte, error) {
+	type plain Outcome
+	if o.Times != nil {
+		return json.Marshal((*plain)(o))
+	}
+	var keys []string
+	for field := range reflect.TypeFor[Times]().Fields() {
+		keys = append(keys, field.Tag.Get("json"))
+	}
+	return joinJSON((*plain)(o), nulls(keys))
+}
+
 // Times are the figures of an outcome.
 type Times struct {
 	TotalS      float64 `json:"total_s"` // the measured time, divided by Speedup
@@ -102,7 +117,7 @@ type Phase struct {
 // A step that the model fails on is a warning, and is left out of every sum.
 func (s *Source) Project(ctx context.Context, targets []Target, steps int) (_ *Projection, err error) {
 	if !s.flags.Chosen() {
-		err = s.ReadSteps()
+		err = s.ReadSteps(ctx)
 		if err == nil {
 			err = s.log.Rewind()
 		}
@@ -165,7 +180,7 @@ func (s *Source) addColumns(all *sums, targets []Target) error {
 		if s.flags.External() && !s.changesDeployment(t) {
 			c.projector = source.projector // its cache gives the same answers, even if the model does not
 		}
-		c.notes = s.notesOn(t, c.side, source.pair.transfer)
+		c.notes = append(c.notes, s.notesOn(t, c.side, source.pair.transfer)...)
 	}
 	return nil
 }
@@ -251,7 +266,9 @@ func (p *Projection) doubt(o *Outcome, c *column) {
 	switch m := o.Memory; {
 	case o.Fits.Or(true):
 	case !m.WeightsFit:
-		o.doubt("the weights alone take %s of each device, and leave no room for a KV cache", human.Bytes(m.WeightBytes))
+		o.withhold("the weights alone take %s of each device, and leave no room for a KV cache", human.Bytes(m.WeightBytes))
+		o.Times = nil
+		return
 	default:
 		o.doubt("the run's peak KV takes %s of each device, which has room for %s, so it would run smaller batches", human.Bytes(m.PeakKVBytes), human.Bytes(m.KVSpaceBytes))
 	}

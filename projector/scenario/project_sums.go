@@ -65,7 +65,6 @@ type entry struct {
 type column struct {
 	side
 	label      string
-	notes      []string
 	projector  projector.Projector
 	doubled    []projector.Projector // with each of the resources; nil for a model that cannot be asked
 	deployment *model.Deployment     // nil if it is not known whether the run fits

@@ -32,7 +32,8 @@ type Job struct {
 	// More adds figures to the summary before it is stored.
 	More func(*metrics.Summary) []record.Figure
 	// Stretch is the part of a long job that gives its ranges, if not its start.
-	Stretch *Job
+	Stretch  *Job
+	readings []reading // of that part, or else of the whole
 	// LeaveOut picks requests, by their index in the workload, that are served but count as a warm-up.
 	LeaveOut func(index int) bool
 
@@ -126,13 +127,17 @@ func warnings(n serving.Counts) []model.Warning {
 }
 
 func (s Server) engineFigures(n serving.Counts) []record.Figure {
-	return []record.Figure{
+	figures := []record.Figure{
 		{Key: "steps", Label: "Engine steps", Value: float64(n.Steps)},
 		{Key: "preemptions", Label: "Preemptions", Value: float64(n.Preemptions)},
 		{Key: "kv_capacity_tokens", Label: "KV cache of an engine (tokens)", Value: float64(s.KVTokens)},
 		{Key: "peak_kv_pct", Label: "  most in use (%)", Value: 100 * n.PeakKVUsage},
 		{Key: "gpus", Label: "GPUs", Value: float64(s.Devices())},
 	}
+	if n.Extrapolated > 0 {
+		figures = append(figures, record.Figure{Key: "extrapolated_steps", Label: "Steps outside the calibration", Value: float64(n.Extrapolated)})
+	}
+	return figures
 }
 
 // costs charges all the devices for the whole run, idle or not.

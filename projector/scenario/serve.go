@@ -1,7 +1,6 @@
 package scenario
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -13,28 +12,30 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/samber/lo"
 	"golang.org/x/sync/errgroup"
 
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/projector/load/metrics"
-	"stepcheck/projector/load/record"
 )
 
 // An Answer is a run as it was measured, or as one server would serve it. Its JSON also has the
 // keys of "stepload simulate --json".
 type Answer struct {
-	Label      string               `json:"target"`
-	Deployment string               `json:"deployment,omitempty"`
-	GPUs       int                  `json:"gpus,omitempty"`
-	Fits       model.Optional[bool] `json:"fits,omitzero"`
-	Error      string               `json:"error,omitempty"` // why it cannot serve the requests
+	Label      string                  `json:"target"`
+	Deployment string                  `json:"deployment,omitempty"`
+	GPUs       int                     `json:"gpus,omitempty"`
+	Fits       model.Optional[bool]    `json:"fits,omitzero"`
+	Error      string                  `json:"error,omitempty"` // why it cannot serve the requests
+	HourlyCost model.Optional[float64] `json:"cost_per_hour,omitzero"`
+	Changes    []Change                `json:"changes,omitempty"`
 	Grade
+	Notes  []string              `json:"notes,omitempty"` // how to read its figures
 	Ranges map[string][2]float64 `json:"ranges,omitempty"`
 
 	summary json.RawMessage // not the Summary, which holds every request
 	figures figures
-	clipped int // requests that were shortened to fit
 }
 
 // figures are a run's numbers, by the keys of its JSON.
@@ -60,7 +61,7 @@ func figuresOf(s *metrics.Summary) figures {
 
 func newAnswer(label string, s *metrics.Summary) *Answer {
 	summary, _ := json.Marshal(s) // it leaves out what is not finite
-	return &Answer{Label: label, Grade: Grade{Supported, []string{}}, summary: summary, figures: figuresOf(s), clipped: s.Ending.Clipped}
+	return &Answer{Label: label, Grade: Grade{Supported, []string{}}, summary: summary, figures: figuresOf(s)}
 }
 
 // Answer returns the row of the target that does not fit.
@@ -94,7 +95,7 @@ func (a *Answer) Figure(key string) float64 {
 // Range returns a figure's range, or nil.
 func (a *Answer) Range(key string) *[2]float64 {
 	ends, has := a.Ranges[key]
-	if !has {
+	if !has || a.Evidence == Withheld {
 		return nil
 	}
 	return &ends
@@ -103,11 +104,26 @@ func (a *Answer) Range(key string) *[2]float64 {
 // MarshalJSON joins the answer's own keys and its summary's in one object.
 func (a *Answer) MarshalJSON() ([]byte, error) {
 	type plain Answer
-	own, err := json.Marshal((*plain)(a))
-	if err != nil || a.summary == nil {
-		return own, err
+	own := plain(*a)
+	if a.Evidence != Withheld {
+		return joinJSON(own, a.summary)
 	}
-	return bytes.Join([][]byte{own[:len(own)-1], a.summary[1:]}, []byte(",")), nil
+	own.Ranges = nil
+	return joinJSON(own, nulls(rangedKeys))
+}
+
+// joinJSON returns the keys of two objects in one.
+func joinJSON(first, second any) ([]byte, error) {
+	a, errA := json.Marshal(first)
+	b, errB := json.Marshal(second)
+	if errA != nil || errB != nil {
+		return nil, errors.Join(errA, errB)
+	}
+	return slices.Concat(a[:len(a)-1], []byte(","), b[1:]), nil
+}
+
+func nulls(keys []string) map[string]any {
+	return lo.SliceToMap(keys, func(key string) (string, any) { return key, nil })
 }
 
 // Serve runs a job, with the ranges that the server's margin gives. Refused requests are failures in the summary.
@@ -128,18 +144,52 @@ func (s Server) Serve(ctx context.Context, job Job) (*Answer, *metrics.Summary, 
 	if err != nil {
 		return nil, nil, err
 	}
-	a := newAnswer(job.Label, summary)
-	a.Deployment, a.GPUs, a.Fits = s.Model.Subject, s.Devices(), model.Optional[bool]{Value: true, Known: s.Deployment != nil}
+	a := s.describe(newAnswer(job.Label, summary))
 	a.Ranges = spread.ranges(a.figures)
-	a.join(s.Grade)
-	if slices.ContainsFunc(summary.Warnings, func(w model.Warning) bool { return w.Kind == "extrapolated" }) {
-		a.doubt("some steps lie outside the batches that the model was fitted on")
+	a.join(spread.Grade)
+	if 2*a.figures["extrapolated_steps"] > a.figures["steps"] {
+		a.doubt("most steps lie outside the batches that the model was fitted on")
 	}
 	return a, summary, nil
 }
 
-// Serve returns what a target would make of a job. One that cannot serve every request whole is an answer too.
-func (s *Source) Serve(ctx context.Context, t Target, job Job) (_ *Answer, err error) {
+// describe gives an answer what is known of the server before any run.
+func (s Server) describe(a *Answer) *Answer {
+	a.Deployment, a.GPUs, a.Fits = s.Model.Subject, s.Devices(), model.Optional[bool]{Value: true, Known: s.Deployment != nil}
+	a.HourlyCost = model.Optional[float64]{Value: float64(s.Price) * float64(a.GPUs), Known: s.Price > 0}
+	a.Grade, a.Notes = Grade{s.Evidence, slices.Clone(s.Because)}, s.notes
+	return a
+}
+
+// Serve returns what a target would make of the log's requests, which are the job's. One that cannot be answered is withheld.
+func (s *Source) Serve(ctx context.Context, t Target, job Job) (*Answer, error) {
+	a, err := s.serve(ctx, t, job, func(server *Server, job *Job) Grade {
+		if s.Evidence == Withheld {
+			return s.Grade
+		}
+		job.readings = s.readings(server, s.stretch(), *job)
+		return s.gradeTraffic(t, server)
+	})
+	if err != nil {
+		return nil, err
+	}
+	a.Changes = s.Changes(t)
+	guess := s.unseenMS() / 5
+	for key, ends := range a.Ranges {
+		miss := s.Miss(key) // a latency may be as far off as the source's
+		if miss.Known && strings.HasSuffix(key, "_ms") {
+			ends = reach(ends, a.figures[key]/(1+miss.Value))
+		}
+		if strings.HasSuffix(key, "_ttft_ms") { // by as much as arrivals are a guess
+			ends = [2]float64{max(ends[0]-guess, ends[0]/2), ends[1] + guess}
+		}
+		a.Ranges[key] = ends
+	}
+	return a, nil
+}
+
+// serve lets prepare see the server and the job first, and withhold the answer.
+func (s *Source) serve(ctx context.Context, t Target, job Job, prepare func(*Server, *Job) Grade) (_ *Answer, err error) {
 	server, err := s.Open(t, s.log.Warn)
 	full, ok := errors.AsType[*NoRoomError](err)
 	if ok {
@@ -148,27 +198,25 @@ func (s *Source) Serve(ctx context.Context, t Target, job Job) (_ *Answer, err e
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, server.Close()) }()
-	if s.Baseline == nil { // which is what tells how far the model is off
-		server.Margin = model.Margin{}
+	server.join(prepare(server, &job))
+	if server.Evidence == Withheld {
+		return server.describe(&Answer{Label: t.Text}), nil
 	}
+	server.tabulate()
 	job, err = t.Apply(job)
 	if err != nil {
 		return nil, err
 	}
 	a, summary, err := server.Serve(ctx, job)
-	switch {
-	case err != nil:
+	if err != nil {
 		return nil, err
-	case summary.Failed > 0:
-		a.refuse("%d requests are refused: %s", summary.Failed, summary.Failures[0].Example)
-	case s.Baseline == nil:
-	case a.clipped > s.Baseline.clipped: // the simulator shortens them, and they would pass for faster
-		a.refuse("its max-model-len of %d is too short for %s", server.Limits.MaxLength, human.Plural(a.clipped, "request"))
-	default:
-		s.allowForMisses(a)
 	}
-	if a.Evidence == Withheld {
-		a.Ranges = nil
+	tooLong := summary.Ending.Clipped + summary.Ending.Skipped // they would pass for faster
+	switch {
+	case summary.Failed > 0:
+		a.refuse("it refuses %s: %s", human.Plural(summary.Failed, "request"), summary.Failures[0].Example)
+	case tooLong > 0:
+		a.refuse("its max-model-len of %d is too short for %s", server.Limits.MaxLength, human.Plural(tooLong, "request"))
 	}
 	return a, nil
 }
@@ -185,143 +233,6 @@ func (s *Source) ServeAll(ctx context.Context, targets []Target, job Job) ([]*An
 		})
 	}
 	return answers, group.Wait()
-}
-
-// serveAsItRan simulates the source itself.
-func (s *Source) serveAsItRan(ctx context.Context, job Job) error {
-	a, err := s.Serve(ctx, Target{Text: "source"}, job)
-	if err == nil && a.Error != "" {
-		err = errors.New(a.Error)
-	}
-	if err != nil {
-		return fmt.Errorf("the log's own deployment: %w", err)
-	}
-	s.Baseline = a
-	s.offBy = max(s.offBy, math.Abs(s.Miss("mean_itl_ms").Or(0)))
-	if a.clipped > 0 {
-		s.notef("The simulation shortens %s to the model's limit; give the server's --max-model-len.", human.Plural(a.clipped, "request"))
-	}
-	return nil
-}
-
-// Miss returns the relative error of the simulated source on a figure.
-func (s *Source) Miss(key string) model.Optional[float64] {
-	measured, simulated := s.Measured.figures[key], s.Baseline.figures[key]
-	return model.Optional[float64]{Value: simulated/measured - 1, Known: measured > 0 && simulated > 0}
-}
-
-// allowForMisses makes each latency's range reach what it would be if it were as far off as the source's.
-func (s *Source) allowForMisses(a *Answer) {
-	for key, ends := range a.Ranges {
-		miss := s.Miss(key)
-		if miss.Known && strings.HasSuffix(key, "_ms") {
-			a.Ranges[key] = reach(ends, a.figures[key]/(1+miss.Value))
-		}
-	}
-}
-
-func reach(ends [2]float64, value float64) [2]float64 {
-	return [2]float64{min(ends[0], value), max(ends[1], value)}
-}
-
-// A long run takes its ranges, as shares, from a stretch of it.
-const (
-	stretchRequests = 1000
-	longRun         = 4 * stretchRequests
-)
-
-// A spread is how a run's figures move when every step is faster, and slower, by the server's margin.
-type spread struct {
-	base figures // of the stretch; nil if the whole run was served again
-	ends []figures
-	ttft float64 // the factor by which TTFT may be further off than the steps
-}
-
-func (s Server) spread(ctx context.Context, job Job) (p spread, err error) {
-	if s.Margin.Time == 0 {
-		return p, nil
-	}
-	job, whole := job.stretch()
-	job.Steps, job.Record = nil, nil
-	serve := func(factor float64) figures {
-		summary, failed := Run(ctx, s.Scaled(factor), job)
-		err = cmp.Or(err, failed)
-		if failed != nil {
-			return nil
-		}
-		return figuresOf(summary)
-	}
-	if !whole {
-		p.base = serve(1)
-	}
-	p.ends, p.ttft = []figures{serve(1 / s.Margin.Time), serve(s.Margin.Time)}, max(s.Margin.TTFT/s.Margin.Time, 1)
-	return p, err
-}
-
-// stretch returns the job, or a part of it if it may be long.
-func (job Job) stretch() (_ Job, whole bool) {
-	w := &job.Workload
-	switch {
-	case job.Stretch != nil:
-		job.Stretch = new(*job.Stretch)
-		job.Stretch.Workload.Speed = w.Speed
-		return *job.Stretch, false
-	case len(w.Rows) > 0 || w.Requests <= longRun && (w.Requests > 0 || w.Duration == 0 && w.Trace == ""):
-		return job, true
-	}
-	w.Requests = max(stretchRequests, w.Requests/20)
-	return job, false
-}
-
-func (p spread) ranges(central figures) map[string][2]float64 {
-	ranges := map[string][2]float64{}
-	for _, key := range rangedKeys {
-		value, known := central[key]
-		if !known || p.ends == nil {
-			continue
-		}
-		ends := [2]float64{value, value}
-		for _, end := range p.ends {
-			ends = reach(ends, p.moved(key, value, end))
-		}
-		if strings.HasSuffix(key, "_ttft_ms") {
-			ends = [2]float64{ends[0] / p.ttft, ends[1] * p.ttft}
-		}
-		ranges[key] = ends
-	}
-	return ranges
-}
-
-// moved returns a figure of the whole run, changed as the stretch's is at one end.
-func (p spread) moved(key string, whole float64, end figures) float64 {
-	value, known := end[key]
-	switch base := p.base[key]; {
-	case !known:
-		return whole
-	case p.base == nil:
-		return value
-	case key == "attainment_pct":
-		return min(max(whole+value-base, 0), 100)
-	case base == 0:
-		return whole + value
-	default:
-		return whole * value / base
-	}
-}
-
-// means returns the ranges of the mean latencies, as figures that a run's records keep.
-func (p spread) means(s *metrics.Summary) (means []record.Figure) {
-	ranges := p.ranges(figuresOf(s))
-	for _, name := range []string{"TTFT", "TPOT"} {
-		key := "mean_" + strings.ToLower(name) + "_ms"
-		ends, has := ranges[key]
-		if has {
-			means = append(means,
-				record.Figure{Key: key + "_low", Label: "Range of mean " + name + ", from (ms)", Value: ends[0]},
-				record.Figure{Key: key + "_high", Label: "Range of mean " + name + ", to (ms)", Value: ends[1]})
-		}
-	}
-	return means
 }
 
 // Capacity returns the highest rate at which a target meets the SLO of a job from [Prepare], with its range.

@@ -11,9 +11,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 	"time"
 
 	"stepcheck/model"
+	"stepcheck/model/sample"
 	"stepcheck/projector"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
@@ -40,6 +42,8 @@ type Source struct {
 	Simulated bool       // the log or the calibration comes from an emulator
 	Notes     []string   // what was taken from the log's steps
 
+	Grade // that every answer starts from
+
 	// ReadRequests fills these.
 	Traffic  *requests.Traffic
 	Measured *Answer // the log's own figures
@@ -51,7 +55,11 @@ type Source struct {
 	calibration *model.Calibration // nil for an external or the ideal model
 	cost        *model.Cost        // the built-in model, with all of the calibration
 	offBy       float64            // the model's relative error on the log
-	doubts      []string           // reasons not to rely on the calibration
+	sample      sample.Sample[model.Step]
+	kvTokens    float64  // that its cache holds
+	copies      int      // of the log's requests in Traffic, if it lacks some engines
+	concurrency int      // of the client, if it ran a closed loop
+	doubts      []string // reasons not to rely on the calibration
 }
 
 // NewSource returns a source that no log is behind. Its targets may supply what spec leaves out.
@@ -79,13 +87,13 @@ func OpenSource(log Log, given model.Spec, flags perfmodel.Flags) (*Source, erro
 	}
 	return &Source{
 		Spec: spec, Projector: p.Name, Simulated: log.Run().Simulated || p.Calibration != nil && p.Calibration.Simulated(),
-		flags: flags, log: log, deployment: p.Deployment, calibration: p.Calibration, cost: p.Cost, offBy: leastError,
+		Grade: Grade{Supported, []string{}}, sample: sample.Sample[model.Step]{Most: sampleSteps}, flags: flags, log: log, deployment: p.Deployment, calibration: p.Calibration, cost: p.Cost, offBy: leastError,
 	}, p.Close()
 }
 
 // ReadSteps reads the log for a caller that brings its own traffic. It needs no request ids.
-func (s *Source) ReadSteps() error {
-	return s.calibrate(func(steps projector.Source) error {
+func (s *Source) ReadSteps(ctx context.Context) error {
+	return s.calibrate(ctx, func(steps projector.Source) error {
 		var step model.Step
 		for {
 			err := steps.Read(&step)
@@ -105,8 +113,8 @@ func (s *Source) ReadRequests(ctx context.Context, figures metrics.Options) erro
 	}
 	run := s.log.Run()
 	measured := metrics.New(record.Header{Start: time.Unix(0, 0).UTC(), Backend: "log", Model: run.Spec.Model, Simulated: run.Simulated}, figures)
-	err := s.calibrate(func(steps projector.Source) (err error) {
-		s.Traffic, err = requests.Read(steps, measured)
+	err := s.calibrate(ctx, func(steps projector.Source) (err error) {
+		s.Traffic, err = requests.Read(steps, !strings.EqualFold(s.Spec.Scheduling, "sync"), measured)
 		if err != nil {
 			return fmt.Errorf("%s: %w", run.Name, err)
 		}
@@ -119,19 +127,29 @@ func (s *Source) ReadRequests(ctx context.Context, figures metrics.Options) erro
 		{Key: "steps", Value: float64(s.Traffic.Scheduler.Steps)}, {Key: "preemptions", Value: float64(s.Traffic.Preemptions)},
 	}})
 	s.Measured = newAnswer("measured", measured.Summary())
-	s.infer()
+	err = s.infer()
+	if err != nil {
+		return err
+	}
 	return s.serveAsItRan(ctx, s.Job(figures))
 }
 
 // calibrate has read go through the log, and fits the built-in model to its steps if no flag chooses a model.
-func (s *Source) calibrate(read func(projector.Source) error) error {
+func (s *Source) calibrate(ctx context.Context, read func(projector.Source) error) error {
 	if s.flags.Chosen() {
-		return read(s.log)
+		err := read(observed{s.log, s.keep})
+		if err != nil {
+			return err
+		}
+		return s.gradeModel(ctx)
 	}
 	var fitter model.Fitter
 	err := fitter.Begin(s.log.Run(), *s.deployment)
 	if err == nil {
-		err = read(observed{s.log, fitter.Add})
+		err = read(observed{s.log, func(step *model.Step) {
+			s.keep(step)
+			fitter.Add(step)
+		}})
 	}
 	if err == nil {
 		s.calibration, err = fitter.Fit()
@@ -145,6 +163,13 @@ func (s *Source) calibrate(read func(projector.Source) error) error {
 	}
 	s.cost, _, err = s.calibration.Cost(*s.deployment)
 	return err
+}
+
+func (s *Source) keep(step *model.Step) {
+	kept := s.sample.Add(sample.Stratum{Kind: int(step.Batch.Totals().Phase())})
+	if kept != nil {
+		*kept = step.Clone()
+	}
 }
 
 // observed shows each step to a function as it is read.
@@ -172,24 +197,30 @@ func (s *Source) ForgetLayout() {
 
 // Job returns the log's requests for the simulator. Its figures are of the whole requests, as the measured ones are.
 func (s *Source) Job(figures metrics.Options) Job {
-	all := s.Traffic.Requests
-	job := s.jobOf(all, figures)
-	if len(all) > longRun {
-		job.Stretch = new(s.jobOf(busiest(all, stretchRequests), figures))
+	job := s.jobOf(s.Traffic.Requests, figures)
+	if len(s.stretch()) < len(s.Traffic.Requests) {
+		job.Stretch = new(s.jobOf(s.stretch(), figures))
 	}
 	return job
 }
 
 func (s *Source) jobOf(logged []requests.Logged, figures metrics.Options) Job {
-	return Job{
-		Workload: load.Options{}.WithRequests(s.log.Run().Name, logged), Figures: figures, AtEngine: true,
-		LeaveOut: func(index int) bool { return !logged[index%len(logged)].Whole() },
+	w := load.Options{}.WithRequests(s.log.Run().Name, logged)
+	if s.concurrency > 0 {
+		w.Arrival, w.Concurrency = "burst", s.concurrency
 	}
+	cut := load.Cut(w.Rows)
+	return Job{Workload: w, Figures: figures, AtEngine: true, LeaveOut: func(index int) bool { return cut[index%len(cut)] }}
 }
 
-// busiest returns the n requests in a row that arrived in the least time.
-func busiest(all []requests.Logged, n int) []requests.Logged {
-	first := 0
+// stretch returns the requests that give a range: all, or of a long log those in a row that arrived in the least
+// time, where a slower step matters most.
+func (s *Source) stretch() []requests.Logged {
+	all, first := s.Traffic.Requests, 0
+	n := max(stretchRequests, 4*s.concurrency)
+	if len(all) <= max(longRun, n) {
+		return all
+	}
 	for i := range len(all) - n + 1 {
 		if all[i+n-1].At-all[i].At < all[first+n-1].At-all[first].At {
 			first = i

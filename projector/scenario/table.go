@@ -80,3 +80,7 @@ func prompts(tokens, length int) (batch model.Batch) {
 	}
 	return batch
 }
+
+// tabulate has a table stand in for the server's external model, if it has one.
+func (s *Server) tabulate() {
+}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"math"
 	"regexp"
 	"slices"
@@ -127,6 +128,10 @@ func (t Target) Apply(job Job) (_ Job, err error) {
 	if t.Load > 0 {
 		err = job.Workload.Scale(t.Load)
 	}
+	if err == nil && job.Stretch != nil {
+		job.Stretch = new(*job.Stretch)
+		*job.Stretch, err = t.Apply(*job.Stretch)
+	}
 	return job, err
 }
 
@@ -147,6 +152,50 @@ func changes(a, b model.Spec, groups ...model.Group) []string {
 	return slices.DeleteFunc(model.SettingNames(groups...), func(name string) bool {
 		return inA[name] == inB[name] || name == "device" && model.NameOneDevice(a.Device, b.Device)
 	})
+}
+
+// A Change is a key of a target, with the source's own value of it. That is empty if nothing shows it.
+type Change struct {
+	Key    string `json:"key"`
+	Source string `json:"source"`
+	Target string `json:"target"`
+}
+
+// Changes returns the keys in which a target differs from the source.
+func (s *Source) Changes(t Target) (all []Change) {
+	own := WithBudgets(s.Spec)
+	d := s.deployment
+	if d != nil {
+		own = own.Over(d.Spec()).Over(model.Spec{MemoryShare: d.MemoryShare, MaxModelLen: d.Model.MaxLength()})
+		own.BlocksOverride = cmp.Or(own.BlocksOverride, own.NumGPUBlocks, d.KVCache(own.BlockSize).Blocks)
+	}
+	from, to := lo.Assign(unstated, own.Stated()), t.Stated()
+	for _, name := range changes(own, t.Over(own)) {
+		all = append(all, Change{name, from[name], to[name]})
+	}
+	for _, key := range slices.Sorted(maps.Keys(t.Extra)) {
+		change := Change{key, s.flags.Set[key], t.Extra[key]}
+		if perfmodel.Scales(key, change.Target) {
+			change.Source = "1x"
+		}
+		all = append(all, change)
+	}
+	if cmp.Or(t.Load, 1) != 1 {
+		all = append(all, Change{"load", "1x", fmt.Sprint(t.Load, "x")})
+	}
+	return all
+}
+
+// FlagsFor tells an external model the source's own value of each figure of the datasheet that some target scales.
+func FlagsFor(flags perfmodel.Flags, targets []Target) perfmodel.Flags {
+	for _, t := range targets {
+		for key, value := range t.Extra {
+			if flags.External() && perfmodel.Scales(key, value) {
+				flags.Set = lo.Assign(map[string]string{key: "1x"}, flags.Set)
+			}
+		}
+	}
+	return flags
 }
 
 // A Price is that of one device for an hour. It is 0 if there is none.
@@ -289,7 +338,7 @@ func (a Axis) expand() (values []string, err error) {
 
 var errRange = errors.New("a range goes from a positive number to a larger one, as in 1x..4x or 512..8192")
 
-// evenSteps returns both ends, and the round numbers between them: at most nine values.
+// evenSteps returns both ends, and the round numbers between them: at most nine values. Over a wide range they double.
 func evenSteps(lowText, highText, unit string) ([]string, error) {
 	low, _ := strconv.ParseFloat(lowText, 64)
 	high, _ := strconv.ParseFloat(highText, 64)
@@ -300,9 +349,14 @@ func evenSteps(lowText, highText, unit string) ([]string, error) {
 	decade := math.Pow(10, math.Floor(math.Log10(least)))
 	sizes := []float64{decade, 2 * decade, 2.5 * decade, 5 * decade, 10 * decade}
 	step := sizes[slices.IndexFunc(sizes, func(size float64) bool { return size >= least })]
+	round, place := func(n float64) float64 { return n * step }, func(v float64) float64 { return v / step }
+	if high/low > 8 || low < 1 && high > 1 && math.Mod(1/step+1e-6, 1) > 1e-3 {
+		power := math.Ceil(math.Log2(high/low) / 7)
+		round, place = func(n float64) float64 { return math.Exp2(n * power) }, func(v float64) float64 { return math.Log2(v) / power }
+	}
 	values := []string{lowText + unit}
-	for n := math.Floor(low/step+1e-6) + 1; n < high/step-1e-6; n++ {
-		values = append(values, strconv.FormatFloat(n*step, 'g', 6, 64)+unit)
+	for n := math.Floor(place(low)+1e-6) + 1; n < place(high)-1e-6; n++ {
+		values = append(values, strconv.FormatFloat(round(n), 'g', 6, 64)+unit)
 	}
 	return append(values, highText+unit), nil
 }

@@ -69,6 +69,8 @@ func TestAListStandsForEveryCombination(t *testing.T) {
 		"tp=1,2,eager":                      "tp=1,eager tp=2,eager",
 		"device=h200,b200,tp=1..4":          "device=h200,tp=1 device=h200,tp=2 device=h200,tp=4 device=b200,tp=1 device=b200,tp=2 device=b200,tp=4",
 		"bandwidth=1x..4x":                  "bandwidth=1x bandwidth=1.5x bandwidth=2x bandwidth=2.5x bandwidth=3x bandwidth=3.5x bandwidth=4x",
+		"bandwidth=0.25x..8x":               "bandwidth=0.25x bandwidth=0.5x bandwidth=1x bandwidth=2x bandwidth=4x bandwidth=8x",
+		"load=0.7x..4.5x":                   "load=0.7x load=1x load=2x load=3x load=4x load=4.5x",
 		"max-num-seqs=32..100":              "max-num-seqs=32 max-num-seqs=64 max-num-seqs=100",
 		"gpu-memory-utilization=0.9..0.93":  "gpu-memory-utilization=0.9 gpu-memory-utilization=0.905 gpu-memory-utilization=0.91 gpu-memory-utilization=0.915 gpu-memory-utilization=0.92 gpu-memory-utilization=0.925 gpu-memory-utilization=0.93",
 		"next-chip,layers=1..4,sram=64,128": "next-chip,layers=1..4,sram=64 next-chip,layers=1..4,sram=128",

@@ -68,6 +68,7 @@ type Cluster struct {
 	ended    bool // the steps that end now have done so
 	finished []*Request
 	logged   model.Step
+	prompts  []Prompts // by replica
 }
 
 // A delivery is a request on its way to a replica.
@@ -222,6 +223,14 @@ func (c *Cluster) leave(r *Request) (goesOn bool) {
 	return true
 }
 
+// promptsOf returns those of the log of a group's replica.
+func (c *Cluster) promptsOf(g *group) *Prompts {
+	for len(c.prompts) <= g.replica {
+		c.prompts = append(c.prompts, Prompts{BlockSize: c.layout.Pool.Limits.BlockSize})
+	}
+	return &c.prompts[g.replica]
+}
+
 func (c *Cluster) log(g *group) error {
 	if c.layout.Log == nil {
 		return nil
@@ -230,7 +239,7 @@ func (c *Cluster) log(g *group) error {
 		if e.inFlight == 0 {
 			continue
 		}
-		e.current().Fill(&c.logged, time.Unix(0, int64(c.now)))
+		e.current().Fill(&c.logged, time.Unix(0, int64(c.now)), c.promptsOf(g))
 		c.logged.Engine, c.logged.Arrivals = g.firstEngine+i, c.logged.Arrivals[:0]
 		c.logged.Number = model.Optional[int]{Value: g.begun, Known: len(g.engines) > 1}
 		for _, r := range e.current().facts.admitted {

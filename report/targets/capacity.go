@@ -43,14 +43,14 @@ func (all *Capacities) Unit() string {
 // Name adds a target's token budget where that tells two rows apart.
 func (all *Capacities) Name(c scenario.Capacity) string {
 	if lo.CountBy(all.Targets, func(other capacity) bool { return other.Target == c.Target }) == 1 {
-		return c.Target
+		return all.names().of(c.Target)
 	}
-	return fmt.Sprintf("%s, budget %d", c.Target, c.TokenBudget)
+	return fmt.Sprintf("%s, budget %d", all.names().of(c.Target), c.TokenBudget)
 }
 
 // Fastest returns the target with the highest rate, if any meets the SLO.
 func (all *Capacities) Fastest() (scenario.Capacity, bool) {
-	c := slices.MaxFunc(all.Targets, func(a, b capacity) int { return cmp.Compare(a.Rate.Value, b.Rate.Value) })
+	c := slices.MaxFunc(all.Targets, func(a, b capacity) int { return cmp.Compare(sureRate(a), sureRate(b)) })
 	return c, c.Rate.Known
 }
 
@@ -60,7 +60,7 @@ func (all *Capacities) Document(search ...chart.Plot) *report.Document {
 	d := &report.Document{
 		Program: "stepload", Title: "Capacity", Subtitle: question, Simulated: true, Data: all, DataFile: "capacity.json",
 		Verdict: "No target meets the SLO at any rate.", Tone: report.Bad,
-		Sections: []report.Section{{Title: question, File: "capacity.csv", Table: report.NewTable(all.Targets, all.columns()...)}, {Plots: search}},
+		Sections: []report.Section{{Title: question, Note: all.names().title(), File: "capacity.csv", Table: report.NewTable(all.Targets, all.columns()...)}, {Plots: search}},
 	}
 	for _, c := range all.Targets {
 		for _, w := range c.Warnings {
@@ -68,15 +68,19 @@ func (all *Capacities) Document(search ...chart.Plot) *report.Document {
 		}
 	}
 	fastest, met := all.Fastest()
+	if !slices.ContainsFunc(all.Targets, func(c capacity) bool { return c.Evidence != scenario.Withheld }) {
+		d.Verdict = withheld(lo.Map(all.Targets, func(c capacity, _ int) scenario.Grade { return c.Grade }))
+	}
 	if !met {
 		return d
 	}
-	d.Verdict, d.Tone = fmt.Sprintf("%s meets the SLO at up to %g %s a second.", all.Name(fastest), fastest.Rate.Value, all.Unit()), report.Good
+	d.Verdict, d.Tone = fmt.Sprintf("%s meets the SLO at up to %g %s a second (%s).", all.Name(fastest), fastest.Rate.Value, all.Unit(), fastest.Evidence), report.Good
 	priced := lo.Filter(all.Targets, func(c capacity, _ int) bool { return c.OutputCost.Known })
 	if len(priced) > 1 {
-		least := slices.MinFunc(priced, func(a, b capacity) int { return cmp.Compare(a.OutputCost.Value, b.OutputCost.Value) })
-		d.Verdict += fmt.Sprintf(" Of those with a price, %s costs least: %s for a million output tokens, at %g %s a second.",
-			all.Name(least), human.Number(least.OutputCost.Value), least.Rate.Value, all.Unit())
+		sureCost := func(c capacity) float64 { return c.OutputCost.Value * c.Rate.Value / sureRate(c) }
+		least := slices.MinFunc(priced, func(a, b capacity) int { return cmp.Compare(sureCost(a), sureCost(b)) })
+		d.Verdict += fmt.Sprintf(" Of those with a price, %s costs least: %s for a million output tokens, at %g %s a second (%s).",
+			all.Name(least), human.Number(least.OutputCost.Value), least.Rate.Value, all.Unit(), least.Evidence)
 		bars := lo.Map(priced, func(c capacity, _ int) chart.Rank { return chart.Rank{Name: all.Name(c), Value: c.OutputCost.Value} })
 		d.Sections[1].Plots = append(search, chart.Plot{
 			Name: "capacity-cost", Caption: "The cost of each target at its highest rate, in the currency of its price.",
@@ -91,10 +95,10 @@ func (all *Capacities) columns() []report.Column[capacity] {
 	type optional = model.Optional[float64]
 	p := "p" + strconv.FormatFloat(all.Attainment, 'f', -1, 64)
 	rate := func(c capacity) optional { return c.Rate }
-	return []report.Column[capacity]{
-		labelColumn(func(c capacity) string { return c.Target }, func(c capacity) string {
-			return caveat(c.Grade, lo.Without([]string{c.Note}, append([]string{""}, c.Because...)...)...)
-		}),
+	labels := labelColumns(func(c capacity) string { return c.Target }, func(c capacity) string { return all.names().of(c.Target) }, func(c capacity) string {
+		return caveat(c.Grade, lo.Without([]string{c.Note}, append([]string{""}, c.Because...)...)...)
+	})
+	return slices.Concat(labels, []report.Column[capacity]{
 		report.Text("device", "", func(c capacity) string { return c.Device }),
 		report.Number("tp", "", nil, func(c capacity) int { return c.TP }),
 		report.Number("max_num_batched_tokens", "budget", human.Whole, func(c capacity) int { return c.TokenBudget }),
@@ -109,5 +113,17 @@ func (all *Capacities) columns() []report.Column[capacity] {
 		report.Number("cost_per_million_output_tokens", "cost/M output", human.Number, func(c capacity) optional { return c.OutputCost }),
 		report.Number("cost_per_million_tokens", "cost/M in+out", human.Number, func(c capacity) optional { return c.TotalCost }).Only(report.OnPage),
 		report.Text("", "limited by", func(c capacity) string { return c.LimitedBy }),
+	}, gradeColumns(func(c capacity) scenario.Grade { return c.Grade }))
+}
+
+func (all *Capacities) names() names {
+	return newNames(lo.Map(all.Targets, func(c capacity, _ int) string { return c.Target }))
+}
+
+// sureRate lets a rough answer win only by more than its range.
+func sureRate(c capacity) float64 {
+	if c.Evidence == scenario.Rough && c.RateRange != nil {
+		return max(c.RateRange[0], c.Rate.Value/100)
 	}
+	return c.Rate.Value
 }

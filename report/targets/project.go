@@ -23,6 +23,8 @@ func outcomeLabel(o outcome) string { return o.Label }
 // Projection says what a log's batches would take on the targets of those lists.
 func Projection(p *scenario.Projection, lists []scenario.TargetList) *report.Document {
 	all := append([]outcome{p.Source}, p.Targets...)
+	names := newNames(lo.Map(p.Targets, func(o outcome, _ int) string { return o.Label }))
+	name := func(o outcome) string { return names.of(o.Label) }
 	maps := heatMaps(lists, "speedup", "Where a row or a column stops changing, more of that resource no longer pays.",
 		func(i int) float64 {
 			if !usable(p.Targets[i], 0) {
@@ -40,12 +42,12 @@ func Projection(p *scenario.Projection, lists []scenario.TargetList) *report.Doc
 			{Name: "source", Value: cmp.Or(p.Source.Deployment, fmt.Sprintf("%d x %s", p.Source.TP, cmp.Or(p.Source.Device, "an unnamed device")))},
 			{Name: "projector", Value: fmt.Sprintf("%s; off by %s on the source's steps", p.Projector, human.Percent(p.ErrorPct))},
 		},
-		Verdict: projectionVerdict(p), Notes: p.Notes,
+		Verdict: projectionVerdict(p), Tone: toneOf(lo.Filter(p.Targets, usable)), Notes: p.Notes,
 		Sections: []report.Section{
-			{File: "projection.csv", Table: report.NewTable(all, projectionColumns(p)...)},
-			{Plots: append(maps, speedupPlot(all))},
+			{Title: names.title(), File: "projection.csv", Table: report.NewTable(all, projectionColumns(p, name)...)},
+			{Plots: append(maps, speedupPlot(all, name))},
 			{Title: "The mean step of each phase, and the further speed-up from doubling a resource",
-				Table: report.NewTable(all, append([]report.Column[outcome]{report.Text("", "target", outcomeLabel)}, stepColumns()...)...)},
+				Table: report.NewTable(all, append([]report.Column[outcome]{report.Text("", "target", name)}, stepColumns()...)...)},
 			{Title: "Memory of one device", Reach: report.OnPage, Note: "The run's largest batch holds " + human.Plural(p.PeakKVTokens, "token") + ".",
 				Table: memoryTable(all)},
 		},
@@ -54,12 +56,12 @@ func Projection(p *scenario.Projection, lists []scenario.TargetList) *report.Doc
 
 func timesOf(o outcome) *scenario.Times { return o.Times }
 
-func projectionColumns(p *scenario.Projection) []report.Column[outcome] {
+func projectionColumns(p *scenario.Projection, name func(outcome) string) []report.Column[outcome] {
 	type figures = scenario.Times
 	type optional = model.Optional[float64]
 	return slices.Concat(
+		labelColumns(outcomeLabel, name, func(o outcome) string { return caveat(o.Grade, o.Notes...) }),
 		[]report.Column[outcome]{
-			labelColumn(outcomeLabel, func(o outcome) string { return caveat(o.Grade, o.Notes...) }),
 			report.Text("device", "", func(o outcome) string { return o.Device }),
 			report.Number("tp", "tp", human.Whole, func(o outcome) int { return o.TP }),
 			report.Text("fits", "", func(o outcome) string { return knownBool(o.Fits) }),
@@ -79,7 +81,8 @@ func projectionColumns(p *scenario.Projection) []report.Column[outcome] {
 		[]report.Column[outcome]{
 			report.Text("detail", "", func(outcome) string { return string(p.Detail) }),
 			report.Flag("simulated", "", func(outcome) bool { return p.Simulated }),
-		})
+		},
+		gradeColumns(func(o outcome) scenario.Grade { return o.Grade }))
 }
 
 func stepColumns() []report.Column[outcome] {
@@ -130,15 +133,15 @@ func fits(o outcome) string {
 
 func usable(o outcome, _ int) bool { return o.Times != nil && o.Fits.Or(true) }
 
-func speedupPlot(all []outcome) chart.Plot {
+func speedupPlot(all []outcome, name func(outcome) string) chart.Plot {
 	c := chart.Ranking{Title: "Speed-up on the same batches", Label: "speed-up (source = 1)", Guide: 1, Note: "The batches are held fixed."}
 	for _, o := range all {
 		if o.Times == nil {
 			continue
 		}
-		bar := chart.Rank{Name: o.Label, Value: o.Speedup, Span: chart.Span{Low: o.SpeedupLow, High: o.SpeedupHigh}, Color: chart.Blue}
+		bar := chart.Rank{Name: name(o), Value: o.Speedup, Span: chart.Span{Low: o.SpeedupLow, High: o.SpeedupHigh}, Color: chart.Blue}
 		if !o.Fits.Or(true) {
-			bar.Name, bar.Color = o.Label+" (does not fit)", chart.Grey
+			bar.Name, bar.Color = name(o)+" (does not fit)", chart.Grey
 		}
 		c.Bars = append(c.Bars, bar)
 	}
@@ -147,24 +150,36 @@ func speedupPlot(all []outcome) chart.Plot {
 
 func projectionVerdict(p *scenario.Projection) string {
 	fitting := lo.Filter(p.Targets, usable)
-	if len(fitting) == 0 {
-		return "The run does not fit in the memory of any target."
+	answered := lo.Filter(p.Targets, func(o outcome, _ int) bool { return o.Times != nil })
+	if len(answered) == 0 {
+		return withheld(lo.Map(p.Targets, func(o outcome, _ int) scenario.Grade { return o.Grade }))
+	} else if len(fitting) == 0 {
+		return "The run's largest batches do not fit in the memory of any target, so their speed-ups are rough."
 	}
-	best := slices.MaxFunc(fitting, func(a, b outcome) int { return cmp.Compare(a.Speedup, b.Speedup) })
+	best := slices.MaxFunc(fitting, func(a, b outcome) int { return cmp.Compare(sureSpeedup(a), sureSpeedup(b)) })
 	span := "exact"
 	if best.SpeedupLow != best.SpeedupHigh {
 		span = between(human.Number, [2]float64{best.SpeedupLow, best.SpeedupHigh})
 	}
-	text := fmt.Sprintf("On %s these batches would take %s instead of %s, a speed-up of %s (%s).",
-		best.Label, human.Seconds(best.TotalS), human.Seconds(p.Source.TotalS), times(best.Speedup), span)
-	if len(fitting) < len(p.Targets) {
-		text += " No other target that fits is projected faster."
+	text := fmt.Sprintf("On %s these batches would take %s instead of %s, a speed-up of %s (%s; %s).",
+		best.Label, human.Seconds(best.TotalS), human.Seconds(p.Source.TotalS), times(best.Speedup), span, best.Evidence)
+	faster := lo.Filter(fitting, func(o outcome, _ int) bool { return o.Speedup > best.Speedup })
+	if len(faster) > 0 {
+		text += " Projected faster, but rough and by less than their range: " + joined(lo.Take(faster, 4), outcomeLabel) + "."
 	} else if len(fitting) > 1 {
-		text += " No other target is projected faster."
+		text += " No other target that fits is projected faster."
 	}
 	source := *p.Source
 	source.Label = "the source"
-	return text + cheapest(append([]outcome{&source}, fitting...))
+	return text + cheapest(append([]outcome{&source}, fitting...)) + othersWithheld(len(p.Targets)-len(answered))
+}
+
+// sureSpeedup lets a rough answer win only by more than its range.
+func sureSpeedup(o outcome) float64 {
+	if o.Evidence == scenario.Rough {
+		return o.SpeedupLow
+	}
+	return o.Speedup
 }
 
 // cheapest names the outcome that costs least, and those that the ranges cannot tell from it.
@@ -173,9 +188,10 @@ func cheapest(all []outcome) string {
 	if len(priced) < 2 {
 		return ""
 	}
-	slices.SortStableFunc(priced, func(a, b outcome) int { return cmp.Compare(a.CostPerMillionTokens.Value, b.CostPerMillionTokens.Value) })
+	sureCost := func(o outcome) float64 { return o.CostPerMillionTokens.Value * o.Speedup / sureSpeedup(o) }
+	slices.SortStableFunc(priced, func(a, b outcome) int { return cmp.Compare(sureCost(a), sureCost(b)) })
 	best := priced[0]
-	text := fmt.Sprintf(" Of those with a price, %s costs least: %s a million tokens.", best.Label, human.Number(best.CostPerMillionTokens.Value))
+	text := fmt.Sprintf(" Of those with a price, %s costs least: %s a million tokens (%s).", best.Label, human.Number(best.CostPerMillionTokens.Value), best.Evidence)
 	near := lo.Filter(priced[1:], func(o outcome, _ int) bool {
 		return o.CostPerMillionTokens.Value/best.CostPerMillionTokens.Value < max(best.Speedup/best.SpeedupLow, o.SpeedupHigh/o.Speedup)
 	})

@@ -4,6 +4,7 @@ package targets
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/samber/lo"
@@ -23,9 +24,69 @@ func caveat(g scenario.Grade, notes ...string) string {
 	return strings.Join(lo.Map(append(sentences, notes...), func(s string, _ int) string { return strings.ToUpper(s[:1]) + s[1:] + "." }), " ")
 }
 
-// labelColumn names each row, and has its caveats.
-func labelColumn[R any](label func(R) string, caveat func(R) string) report.Column[R] {
-	return report.Text("target", "target", label).Caveat(caveat)
+// labelColumns has each row's target as it was typed in a file, and for people its name with its caveats.
+func labelColumns[R any](label, name, caveat func(R) string) []report.Column[R] {
+	return []report.Column[R]{report.Text("target", "", label), report.Text("", "target", name).Caveat(caveat)}
+}
+
+// gradeColumns end a file's columns.
+func gradeColumns[R any](grade func(R) scenario.Grade) []report.Column[R] {
+	return []report.Column[R]{
+		report.Text("evidence", "", func(r R) string { return string(grade(r).Evidence) }),
+		report.Text("because", "", func(r R) string { return strings.Join(grade(r).Because, "; ") }),
+	}
+}
+
+// withheld is the verdict if no target has an answer.
+func withheld(grades []scenario.Grade) string {
+	reasons := lo.Uniq(lo.FlatMap(grades, func(g scenario.Grade, _ int) []string { return g.Because }))
+	if len(reasons) > 2 {
+		return "Every answer is withheld; each row says why."
+	}
+	return "The answer is withheld: " + strings.Join(reasons, "; and ") + "."
+}
+
+// othersWithheld ends a verdict.
+func othersWithheld(n int) string {
+	if n == 0 {
+		return ""
+	}
+	return " The answer is withheld for " + human.Plural(n, "other target") + "."
+}
+
+func toneOf[R any](answered []R) report.Tone {
+	if len(answered) == 0 {
+		return report.Bad
+	}
+	return ""
+}
+
+// names shortens targets to what differs between them. It holds the parts that they all have.
+type names []string
+
+func newNames(labels []string) names {
+	var common names
+	for i, label := range lo.Uniq(labels) {
+		if i == 0 {
+			common = strings.Split(label, ",")
+		}
+		common = lo.Intersect(common, strings.Split(label, ","))
+	}
+	if slices.ContainsFunc(labels, func(label string) bool { return len(lo.Without(strings.Split(label, ","), common...)) == 0 }) {
+		return nil
+	}
+	return common
+}
+
+func (common names) of(label string) string {
+	return strings.TrimSpace(strings.Join(lo.Without(strings.Split(label, ","), common...), ","))
+}
+
+func (common names) title() string {
+	if len(common) == 0 {
+		return ""
+	}
+	return "Each target has " + strings.Join(common, ",")
 }
 
 func joined[R any](rows []R, label func(R) string) string {

@@ -30,7 +30,7 @@ type figure struct {
 // figures are the columns of every table of served runs.
 var figures = []figure{
 	{"mean_ttft_ms", "mean TTFT", human.Millis, report.Everywhere},
-	{"p99_ttft_ms", "p99 TTFT", human.Millis, report.OnPage},
+	{"p99_ttft_ms", "p99 TTFT", human.Millis, report.Everywhere},
 	{"mean_tpot_ms", "mean TPOT", human.Millis, report.Everywhere},
 	{"p99_tpot_ms", "p99 TPOT", human.Millis, report.OnPage},
 	{"mean_itl_ms", "mean ITL", human.Millis, report.InFile},
@@ -66,18 +66,19 @@ func (f figure) column() report.Column[answer] {
 	return c
 }
 
-// answerColumns returns the label, some columns of the caller's, and the figures.
-func answerColumns(own ...report.Column[answer]) []report.Column[answer] {
-	columns := append([]report.Column[answer]{labelColumn(answerLabel, func(a answer) string { return caveat(a.Grade) })}, own...)
+// answerColumns returns the label, some columns of the caller's, the figures and the evidence.
+func answerColumns(name func(answer) string, own ...report.Column[answer]) []report.Column[answer] {
+	columns := append(labelColumns(answerLabel, name, func(a answer) string { return caveat(a.Grade, a.Notes...) }), own...)
 	for _, f := range figures {
 		columns = append(columns, f.column())
 	}
-	return columns
+	return append(columns, gradeColumns(func(a answer) scenario.Grade { return a.Grade })...)
 }
 
 // Served is the table of one workload on several targets.
 func Served(answers []*scenario.Answer) report.Section {
-	return report.Section{Table: report.NewTable(answers, answerColumns()...)}
+	names := newNames(lo.Map(answers, func(a answer, _ int) string { return a.Label }))
+	return report.Section{Title: names.title(), Table: report.NewTable(answers, answerColumns(func(a answer) string { return names.of(a.Label) })...)}
 }
 
 // A WhatIf is a log's own requests, served again on some targets. It marshals to whatif.json.
@@ -92,6 +93,7 @@ type WhatIf struct {
 	Notes     []string           `json:"notes"`
 
 	source    *scenario.Source
+	names     names
 	lists     []scenario.TargetList
 	objective record.Objectives
 }
@@ -101,12 +103,13 @@ func NewWhatIf(log string, s *scenario.Source, lists []scenario.TargetList, answ
 	return &WhatIf{
 		Schema: "stepcheck.whatif/1", Log: log, Projector: s.Projector, Simulated: s.Simulated, Measured: s.Measured, Source: s.Baseline,
 		Targets: answers, Notes: append([]string{}, s.Notes...), source: s, lists: lists, objective: slo,
+		names: newNames(lo.Map(answers, func(a answer, _ int) string { return a.Label })),
 	}
 }
 
 // Document says what would change.
 func (w *WhatIf) Document() *report.Document {
-	columns := answerColumns(
+	columns := answerColumns(w.name,
 		report.Number("gpus", "", nil, func(a answer) float64 { return cmp.Or(float64(a.GPUs), math.NaN()) }),
 		report.Text("error", "", func(a answer) string { return a.Error }),
 		report.Flag("simulated_log", "", func(answer) bool { return w.Simulated }),
@@ -116,14 +119,24 @@ func (w *WhatIf) Document() *report.Document {
 		Facts: []report.Fact{
 			{Name: "log", Value: w.Log + ": " + figureOf("steps").of(w.Measured) + " steps"},
 			{Name: "source", Value: w.Source.Deployment},
+			{Name: "it has", Value: w.sourceValues()},
 			{Name: "projector", Value: w.Projector},
 		},
-		Verdict: w.verdict(), Notes: append([]string{w.trust()}, w.Notes...),
+		Verdict: w.verdict(), Tone: toneOf(answered(w.Targets)), Notes: append(w.trust(), w.Notes...),
 		Sections: []report.Section{
-			{File: "whatif.csv", Table: report.NewTable(append([]answer{w.Measured, w.Source}, w.Targets...), columns...)},
+			{Title: w.names.title(), File: "whatif.csv", Table: report.NewTable(append([]answer{w.Measured, w.Source}, w.Targets...), columns...)},
 			{Plots: append(w.heatMaps(), w.tradeOff()...)},
 		},
 	}
+}
+
+func (w *WhatIf) name(a answer) string { return w.names.of(a.Label) }
+
+// sourceValues returns the source's own value of each key that a target changes.
+func (w *WhatIf) sourceValues() string {
+	return strings.Join(lo.Uniq(lo.FlatMap(w.Targets, func(a answer, _ int) []string {
+		return lo.FilterMap(a.Changes, func(c scenario.Change, _ int) (string, bool) { return c.Key + "=" + c.Source, c.Source != "" })
+	})), ", ")
 }
 
 func answered(all []answer) []answer {
@@ -139,10 +152,10 @@ func (w *WhatIf) tradeOff() []chart.Plot {
 		s := chart.Series{Name: name, Kind: chart.Dots, Color: color}
 		for _, a := range answers {
 			s.Points = append(s.Points, chart.Point{X: a.Figure("mean_ttft_ms"), Y: a.Figure("p99_itl_ms")})
-			s.Tips = append(s.Tips, a.Label)
+			s.Tips = append(s.Tips, a.Label+": "+strings.Join(lo.Map(latencies, func(f figure, _ int) string { return f.name + " " + f.of(a) }), ", "))
 			ends := a.Range("p99_itl_ms")
 			if ends != nil && len(answers) <= mostLabels {
-				s.Spans, s.Labels = append(s.Spans, chart.Span{Low: ends[0], High: ends[1]}), append(s.Labels, a.Label)
+				s.Spans, s.Labels = append(s.Spans, chart.Span{Low: ends[0], High: ends[1]}), append(s.Labels, w.name(a))
 			}
 		}
 		return s
@@ -169,26 +182,49 @@ func (w *WhatIf) heatMaps() (plots []chart.Plot) {
 }
 
 func (w *WhatIf) verdict() string {
+	const mostTold = 2
 	usable := answered(w.Targets)
 	switch {
 	case len(usable) == 0:
-		return "No target can serve these requests."
+		return withheld(lo.Map(w.Targets, func(a answer, _ int) scenario.Grade { return a.Grade }))
 	case !w.objective.IsZero():
-		return w.verdictOnSLO(usable)
+		return w.verdictOnSLO(usable) + othersWithheld(len(w.Targets)-len(usable))
+	case len(usable) > mostTold:
+		return w.extremes(usable) + othersWithheld(len(w.Targets)-len(usable))
 	}
-	best := slices.MinFunc(usable, func(a, b answer) int { return cmp.Compare(w.meanChange(a), w.meanChange(b)) })
-	return "With " + best.Label + ", " + w.trade(best) + "."
+	trades := lo.Map(usable, func(a answer, _ int) string {
+		return fmt.Sprintf("With %s (%s), %s.", w.name(a), w.terms(a), w.trade(a))
+	})
+	return strings.Join(trades, " ") + othersWithheld(len(w.Targets)-len(usable))
 }
 
-// meanChange is the sum of the logarithms of the latencies' ratios to the source's.
-func (w *WhatIf) meanChange(a answer) (sum float64) {
-	for _, f := range latencies {
-		change := math.Log(f.ratio(a, w.Source))
-		if !math.IsNaN(change) {
-			sum += change
-		}
+// terms gives an answer's evidence, and what it pays for if that is not what the source does.
+func (w *WhatIf) terms(a answer) string {
+	if a.GPUs == w.Source.GPUs && (!a.HourlyCost.Known || a.HourlyCost == w.Source.HourlyCost) {
+		return string(a.Evidence)
+	} else if a.HourlyCost.Known && w.Source.HourlyCost.Known {
+		return fmt.Sprintf("%s; %s an hour for %s", a.Evidence, human.Number(a.HourlyCost.Value), human.Number(w.Source.HourlyCost.Value))
 	}
-	return sum
+	return fmt.Sprintf("%s; %s for %d", a.Evidence, human.Plural(a.GPUs, "GPU"), w.Source.GPUs)
+}
+
+// extremes says between which targets the main latencies lie. Without an SLO, none is the best.
+func (w *WhatIf) extremes(usable []answer) string {
+	var spans []string
+	for _, f := range []figure{figureOf("mean_ttft_ms"), figureOf("p99_itl_ms")} {
+		byValue := func(a, b answer) int { return cmp.Compare(a.Figure(f.key), b.Figure(f.key)) }
+		low, high := slices.MinFunc(usable, byValue), slices.MaxFunc(usable, byValue)
+		span := fmt.Sprintf("%s goes from %s (%s) to %s (%s), where the source has %s", f.name, f.of(low), w.name(low), f.of(high), w.name(high), f.of(w.Source))
+		if f.of(low) == f.of(high) {
+			span = fmt.Sprintf("%s is %s on each, where the source has %s", f.name, f.of(low), f.of(w.Source))
+		}
+		spans = append(spans, span)
+	}
+	counts := lo.CountValuesBy(usable, func(a answer) scenario.Evidence { return a.Evidence })
+	grades := lo.FilterMap([]scenario.Evidence{scenario.Supported, scenario.Rough}, func(e scenario.Evidence, _ int) (string, bool) {
+		return fmt.Sprint(counts[e], " ", e), counts[e] > 0
+	})
+	return fmt.Sprintf("Over the targets (%s), %s. With --objective, those of equal cost are ranked.", strings.Join(grades, ", "), strings.Join(spans, "; "))
 }
 
 // trade says which latencies a target lowers, and which it raises.
@@ -203,32 +239,71 @@ func (w *WhatIf) trade(a answer) string {
 			rises = append(rises, fmt.Sprintf("%s rises from %s to %s", f.name, f.of(w.Source), f.of(a)))
 		}
 	}
-	return cmp.Or(strings.Join(lo.Compact([]string{strings.Join(falls, ", "), strings.Join(rises, ", ")}), ", but "), "no latency changes by more than 5%")
-}
-
-func (w *WhatIf) verdictOnSLO(usable []answer) string {
-	f := figureOf("attainment_pct")
-	best := slices.MaxFunc(usable, func(a, b answer) int { return cmp.Compare(a.Figure(f.key), b.Figure(f.key)) })
-	text := fmt.Sprintf("With %s, %s of the requests (%s) meet the SLO %s, against %s on the source.",
-		best.Label, f.of(best), between(f.unit, best.Ranges[f.key]), w.objective, f.of(w.Source))
-	near := lo.Filter(usable, func(a answer, _ int) bool { return a != best && a.Figure(f.key) >= best.Ranges[f.key][0] })
+	text, whole := strings.Join(lo.Compact([]string{strings.Join(falls, ", "), strings.Join(rises, ", ")}), ", but "), figureOf("mean_e2el_ms")
 	switch {
-	case best.Figure(f.key) <= w.Source.Figure(f.key):
-		return "No target beats the source. " + text
-	case len(near) > 0:
-		return text + " Too close to call: " + joined(near, answerLabel) + "."
+	case text == "":
+		return "no latency changes by more than 5%"
+	case math.Abs(whole.ratio(a, w.Source)-1) <= noticeable:
+		return text + "; " + whole.name + " stays near " + whole.of(w.Source)
 	}
 	return text
 }
 
-// trust says how near the simulated source comes to the measurement.
-func (w *WhatIf) trust() string {
-	var misses []string
-	for _, f := range latencies {
-		miss := w.source.Miss(f.key)
-		if miss.Known {
-			misses = append(misses, f.name+" "+human.Signed(100*miss.Value))
-		}
+// verdictOnSLO names the best of each class of targets that cost the same and get the same load.
+func (w *WhatIf) verdictOnSLO(usable []answer) string {
+	const mostClasses = 4
+	f := figureOf("attainment_pct")
+	text := fmt.Sprintf("On the source, %s of the requests meet the SLO %s.", f.of(w.Source), w.objective)
+	classes := lo.PartitionBy(usable, costClass)
+	if len(classes) > mostClasses {
+		shares := lo.Map(usable, func(a answer, _ int) float64 { return a.Figure(f.key) })
+		return text + fmt.Sprintf(" On the targets it is %s. They differ in cost or load, so the table has the trade, and each one's evidence.",
+			between(f.unit, [2]float64{lo.Min(shares), lo.Max(shares)}))
 	}
-	return "Simulated as it ran, the source is off by: " + strings.Join(misses, ", ") + "."
+	for _, class := range classes {
+		best := slices.MaxFunc(class, func(a, b answer) int { return cmp.Compare(sureAttainment(a), sureAttainment(b)) })
+		text += fmt.Sprintf(" With %s (%s) it is %s", w.name(best), w.terms(best), f.of(best))
+		if ends := best.Ranges[f.key]; f.unit(ends[0]) != f.unit(ends[1]) {
+			text += " (" + between(f.unit, ends) + ")"
+		}
+		near := lo.Filter(class, func(a answer, _ int) bool { return a != best && a.Figure(f.key) >= best.Ranges[f.key][0] })
+		switch {
+		case len(near) > 0:
+			text += "; too close to call at that cost: " + joined(lo.Take(near, mostClasses), w.name)
+		case len(class) > 1:
+			text += fmt.Sprintf(", the best of %d targets of equal cost", len(class))
+		}
+		text += "."
+	}
+	return text
+}
+
+// sureAttainment lets a rough answer win only by more than its range.
+func sureAttainment(a answer) float64 {
+	if a.Evidence == scenario.Rough {
+		return a.Ranges["attainment_pct"][0] - 1e-9
+	}
+	return a.Figure("attainment_pct")
+}
+
+// costClass is equal for targets that get the same load, and have the same price or, with none, the same hardware.
+func costClass(a answer) string {
+	paidFor := []string{"load", "device", "flops", "bandwidth", "link", "memory"}
+	cost := fmt.Sprint(a.GPUs, " GPUs")
+	if a.HourlyCost.Known {
+		paidFor, cost = paidFor[:1], fmt.Sprintf("%.4g", a.HourlyCost.Value)
+	}
+	return fmt.Sprint(cost, lo.Filter(a.Changes, func(c scenario.Change, _ int) bool { return slices.Contains(paidFor, strings.ToLower(c.Key)) }))
+}
+
+// trust says how near the simulated source comes to the measurement.
+func (w *WhatIf) trust() []string {
+	misses := lo.FilterMap(latencies, func(f figure, _ int) (string, bool) {
+		miss := w.source.Miss(f.key)
+		return f.name + " " + human.Signed(100*miss.Value), miss.Known
+	})
+	if len(misses) == 0 || w.source.Evidence == scenario.Withheld {
+		return nil
+	}
+	return []string{"Simulated as it ran, the source is off by: " + strings.Join(misses, ", ") + "."}
 }

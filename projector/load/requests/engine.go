@@ -25,8 +25,10 @@ type engine struct {
 	projected               float64
 	out                     *Step
 	start, end              moment
-	previousStart, previous moment // the start and the end of the step before
+	previousStart, previous moment     // the start and the end of the step before
+	planned                 [2]float64 // between when those arrived that an engine which plans ahead first sees now
 
+	loads   [3]Load    // of the step in hand, and of the two before
 	decodeS [2]float64 // the two latest decode steps' times
 
 	byID       map[string]*state
@@ -48,6 +50,7 @@ func (e *engine) begin(step *model.Step, projected float64, origin model.Optiona
 	if origin.Known && step.Start.Known {
 		e.start.wall = e.wallOf(step.Start.Value - origin.Value)
 	}
+	e.loads = [3]Load{{out.Totals.Tokens(), out.Totals.Requests(), out.Totals.Context() + out.Totals.Tokens(), step.KVUsage.Value}, e.loads[0], e.loads[1]}
 	out.PrefillS = e.prefillTime()
 	e.end = moment{e.start.wall + step.Seconds, e.start.busy + step.Seconds, e.start.prefill + out.PrefillS}
 	if e.steps == 1 {
@@ -139,7 +142,8 @@ type queue []arrival
 // An arrival lies between the starts of two steps.
 type arrival struct {
 	after, by float64
-	early     bool // it was already waiting when a log began in the middle of a run
+	ahead     [2]float64 // the same, if the engine plans a step while the one before it runs
+	early     bool       // it was already waiting when a log began in the middle of a run
 }
 
 // remove drops the entry that a request made by going back to the queue at that time.
@@ -147,6 +151,32 @@ func (q *queue) remove(at float64) {
 	i, _ := slices.BinarySearchFunc(*q, at, func(a arrival, at float64) int { return cmp.Compare(a.by, at) })
 	if i < len(*q) {
 		*q = slices.Delete(*q, i, i+1)
+	}
+}
+
+// describeAdmitted gives the step's new requests what the log says of their prompts, and the load that they met.
+func (e *engine) describeAdmitted() {
+	switch {
+	case e.idled():
+		e.planned = [2]float64{e.start.wall, e.start.wall}
+	case len(e.admitted) == len(e.step.IDs): // no step could be planned while the last one ran
+		e.planned = [2]float64{e.previousStart.wall, e.start.wall}
+	default:
+		e.planned = [2]float64{e.planned[1], e.previousStart.wall}
+	}
+	for _, p := range e.step.Prefixes {
+		r := e.byID[p.ID]
+		if r != nil && r.Steps == 1 {
+			r.Prefix = p
+		}
+	}
+	last, before := e.loads[1], e.loads[2]
+	if e.idled() {
+		last, before = Load{}, Load{}
+	}
+	for _, r := range e.admitted {
+		r.Alone, r.ahead = len(e.admitted) == len(e.step.IDs), e.planned
+		r.Before = Load{max(last.Tokens, before.Tokens), max(last.Requests, before.Requests), max(last.KVTokens, before.KVTokens), max(last.KVUsage, before.KVUsage)}
 	}
 }
 
@@ -165,7 +195,7 @@ func (e *engine) recordArrivals(logged float64) {
 // inferArrivals gives the step's new requests their arrivals from the queue. That is counted
 // after scheduling, so it grew by the arrivals less the requests that were admitted.
 func (e *engine) inferArrivals() {
-	latest := arrival{after: e.previousStart.wall, by: e.start.wall}
+	latest := arrival{after: e.previousStart.wall, by: e.start.wall, ahead: e.planned}
 	latest.early = e.steps == 1 && slices.ContainsFunc(e.admitted, func(r *state) bool { return r.CutAtStart })
 	if e.idled() {
 		latest.after = latest.by
@@ -175,7 +205,7 @@ func (e *engine) inferArrivals() {
 	}
 	for i, r := range e.admitted {
 		r.ArrivedAfter, r.Arrival, r.ArrivalFrom = e.waiting[i].after, e.waiting[i].by, Queue
-		r.CutAtStart = r.CutAtStart || e.waiting[i].early
+		r.CutAtStart, r.ahead = r.CutAtStart || e.waiting[i].early, e.waiting[i].ahead
 	}
 	e.waiting = e.waiting[len(e.admitted):]
 	e.waiting = e.waiting[:min(len(e.waiting), max(e.step.Queue.Value, 0))] // the others were cancelled

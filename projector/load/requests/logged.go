@@ -33,8 +33,14 @@ type Traffic struct {
 
 // A Logged is as much of a request as it takes to send it again.
 type Logged struct {
-	At                     float64 // seconds
+	At, Start, End         float64 // seconds of its arrival, its first step and its last token
+	Earliest               float64 // that it may have arrived, unless it waited where the log shows no queue
+	Unseen                 float64 // of its wait, which its measured latencies leave out
 	Prompt, Cached, Output int
+	Prefix                 model.Sharing // zero if the log does not say
+	Engine                 int
+	Before                 Load
+	Alone                  bool // no earlier request was in its first step
 	// A request that an end of the log cuts off is served as far as it shows, and is in no figure.
 	CutAtStart, CutAtEnd bool
 }
@@ -42,13 +48,46 @@ type Logged struct {
 // Whole reports whether the log has all of the request.
 func (r Logged) Whole() bool { return !r.CutAtStart && !r.CutAtEnd }
 
+// KnowsPrefixes reports whether the log says what its prompts share.
+func (t *Traffic) KnowsPrefixes() bool { return knowsPrefixes(t.Requests) }
+
+func knowsPrefixes(all []Logged) bool {
+	return slices.ContainsFunc(all, func(r Logged) bool { return r.Prefix.Number > 0 })
+}
+
+// Repeat gives each request so many times, as if further engines got the like. A copy's prompts share only among themselves.
+func (t *Traffic) Repeat(copies int) {
+	t.Requests = lo.FlatMap(t.Requests, func(r Logged, _ int) []Logged {
+		return lo.Times(copies, func(n int) Logged {
+			other := r
+			for _, number := range []*int{&other.Prefix.Number, &other.Prefix.From, &other.Prefix.Continues} {
+				if *number > 0 {
+					*number = *number*copies + n
+				}
+			}
+			return other
+		})
+	})
+}
+
+// HitRate returns the share of the prompts' tokens that were found in the prefix cache.
+func (t *Traffic) HitRate() float64 {
+	cached, all := 0, 1
+	for _, r := range t.Requests {
+		if !r.CutAtStart {
+			cached, all = cached+r.Cached, all+r.Prompt
+		}
+	}
+	return float64(cached) / float64(all)
+}
+
 // Read rebuilds the requests of a log. Its memory grows with their number, and not with the steps.
-// If measured is not nil, it gets a record of each whole request.
-func Read(log projector.Source, measured *metrics.Accumulator) (*Traffic, error) {
+// async says that the engine planned each step during the one before. If measured is not nil, it gets a record of each whole request.
+func Read(log projector.Source, async bool, measured *metrics.Accumulator) (*Traffic, error) {
 	t := &Traffic{ArrivalFrom: Recorded}
 	var scratch record.Record
 	tracker := Tracker{KeepTokens: measured != nil, Done: func(r *Request) error {
-		t.add(r)
+		t.add(r, async)
 		if measured != nil && r.E2EL().Known {
 			measured.Add(fillRecord(&scratch, r))
 		}
@@ -91,11 +130,22 @@ func (unprojected) Project(context.Context, model.Batch) (model.Estimate, error)
 	return model.Estimate{Seconds: 1}, nil
 }
 
-func (t *Traffic) add(r *Request) {
-	request := Logged{At: r.Arrival, Prompt: r.Prompt, Cached: r.Cached, Output: r.Output, CutAtStart: r.CutAtStart, CutAtEnd: r.CutAtEnd}
-	if r.ArrivalFrom == Queue {
-		request.At = (r.ArrivedAfter + r.Arrival) / 2
+func (t *Traffic) add(r *Request, async bool) {
+	request := Logged{
+		At: r.Arrival, Start: r.Start, End: r.End, Earliest: r.ArrivedAfter, Prompt: r.Prompt, Cached: r.Cached, Output: r.Output,
+		Engine: r.Engine, Prefix: r.Prefix, Before: r.Before, Alone: r.Alone, CutAtStart: r.CutAtStart, CutAtEnd: r.CutAtEnd,
 	}
+	request.Prefix.ID = ""
+	latest := r.Arrival
+	switch {
+	case r.ArrivalFrom == Recorded:
+	case async:
+		request.Earliest, latest = r.ahead[0], r.ahead[1]
+	case r.ArrivalFrom == FirstStep && r.Before == (Load{}):
+		request.Earliest = latest
+	}
+	request.At = (request.Earliest + latest) / 2
+	request.Unseen = r.Arrival - request.At
 	if r.Cached >= r.Prompt { // it was already decoding, and its first step here yields a token
 		request.Prompt, request.Output = r.Cached+1, max(r.Output-1, 1)
 	}
@@ -209,6 +259,14 @@ func (s *Scheduler) PeakBlocks(blockSize int) (blocks int) {
 	}
 	return blocks - (lo.Sum(s.peakPrefixes)-lo.Sum(lo.Uniq(s.peakPrefixes)))/blockSize
 }
+
+// Peak returns the most tokens, requests and KV in any step. A shared prefix counts once for each request.
+func (s *Scheduler) Peak() Load {
+	return Load{Tokens: s.tokens.value, Requests: s.requests.value, KVTokens: s.peakKV}
+}
+
+// PeakBatch returns the batch that held the most KV.
+func (s *Scheduler) PeakBatch() model.Batch { return s.peak.Batch }
 
 // Engines returns how many engines ran steps.
 func (s *Scheduler) Engines() int { return len(s.ends) }

@@ -15,9 +15,10 @@ type Request struct {
 	FirstIteration, LastIteration int
 	Steps                         int
 
-	Prompt int // tokens, with the cached ones; if CutAtStart, with the output before the log too
-	Cached int // its context before its first step
-	Output int // tokens; a last speculative step counts as one, since no later step shows more
+	Prompt int           // tokens, with the cached ones; if CutAtStart, with the output before the log too
+	Cached int           // its context before its first step
+	Prefix model.Sharing // zero if the log does not say
+	Output int           // tokens; a last speculative step counts as one, since no later step shows more
 
 	PrefillTokens, DecodeTokens int // scheduled, with recomputed and rejected ones
 	Preemptions                 int
@@ -29,6 +30,10 @@ type Request struct {
 	// It arrived after ArrivedAfter and by Arrival. The two differ unless ArrivalFrom is Recorded.
 	Arrival, ArrivedAfter float64
 	ArrivalFrom           Evidence
+	ahead                 [2]float64 // in place of those two, if the engine plans a step while the one before it runs
+
+	Before Load // of the engine, just before its first step
+	Alone  bool // no earlier request was in that step
 
 	Times
 	StepTime         Times // the same on the engine's step time
@@ -45,6 +50,13 @@ type Request struct {
 
 	ActualS    float64 // of the whole steps that it ran in
 	ProjectedS float64 // likewise; NaN if one was not projected
+}
+
+// A Load is how full an engine was: the most in its last two steps, since a scheduler may plan one ahead.
+// It is zero if the engine was idle.
+type Load struct {
+	Tokens, Requests, KVTokens int
+	KVUsage                    float64 // 0 if the log does not say
 }
 
 // Times are the moments of a request's service.

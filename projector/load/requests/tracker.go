@@ -100,6 +100,7 @@ func (t *Tracker) follow(e *engine) {
 	}
 	e.last, e.next = e.next, e.last[:0]
 	e.flushITLs()
+	e.describeAdmitted()
 	if e.step.Queue.Known {
 		e.inferArrivals()
 	}

@@ -75,6 +75,7 @@ func (s *Server) runSteps(ctx context.Context) error {
 	defer timer.Stop()
 	start := time.Now()
 	var logged model.Step
+	prompts := serving.Prompts{BlockSize: s.engine.Limits().BlockSize}
 	for {
 		s.mu.Lock()
 		step, err := s.engine.Begin(ctx)
@@ -99,7 +100,7 @@ func (s *Server) runSteps(ctx context.Context) error {
 			return err
 		}
 		if s.log != nil { // first, so that a client that has its reply finds its steps in the log
-			step.Fill(&logged, start)
+			step.Fill(&logged, start, &prompts)
 			err := s.log(&logged)
 			if err != nil {
 				return err

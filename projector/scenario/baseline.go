@@ -1,0 +1,165 @@
+package scenario
+
+// The source against its own log: no target deserves more trust than that match.
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/model/sample"
+	"stepcheck/projector"
+	"stepcheck/projector/load/requests"
+)
+
+// sampleSteps is how many of a log's steps tell a model's error.
+const sampleSteps = 100
+
+// errorOn returns how far a projector is off on a sample of the log: in its sum, and in the mean of its steps, weighted by time.
+func (s *Source) errorOn(ctx context.Context, p projector.Projector) (bias, size float64, _ error) {
+	var actual float64
+	for _, pick := range s.sample.Thin(sampleSteps, sample.Shares{}) {
+		estimate, err := projector.Ask(ctx, p, pick.Step.Batch, pick.Step.Peers...)
+		if err != nil {
+			return 0, 0, fmt.Errorf("%s: %w", pick.Step.Source, err)
+		}
+		actual += pick.Weight * pick.Step.Seconds
+		bias += pick.Weight * (estimate.Seconds - pick.Step.Seconds)
+		size += pick.Weight * math.Abs(estimate.Seconds-pick.Step.Seconds)
+	}
+	return bias / actual, size / actual, nil
+}
+
+// gradeModel grades a model that the flags have chosen by its error on the log.
+func (s *Source) gradeModel(ctx context.Context) error {
+	p, err := s.flags.Open(s.Spec, func(model.Warning) error { return nil }) // opening the source gave them
+	if err != nil {
+		return err
+	}
+	bias, size, err := s.errorOn(ctx, p.Projector)
+	s.offBy = max(s.offBy, math.Abs(bias))
+	if size > largeMiss {
+		s.doubt("the model is off by %s on the log's steps", human.Percent(100*size))
+	}
+	return errors.Join(err, p.Close())
+}
+
+// serveAsItRan simulates the source itself, and grades it by how near that comes to the log.
+func (s *Source) serveAsItRan(ctx context.Context, job Job) error {
+	a, err := s.serve(ctx, Target{Text: "source"}, job, func(server *Server, _ *Job) Grade {
+		server.Margin = model.Margin{}
+		return Grade{}
+	})
+	if err != nil {
+		return fmt.Errorf("the log's own deployment: %w", err)
+	}
+	s.Baseline = a
+	if a.Evidence == Withheld {
+		s.withhold("the source cannot serve its own log: %s%s", a.Error, s.likelySettings(ctx))
+		return nil
+	}
+	s.offBy = max(s.offBy, math.Abs(s.Miss("mean_itl_ms").Or(0)))
+	missed := s.missed(a)
+	if missed == "" {
+		return nil
+	}
+	// Near saturation the least error in step times makes a large one in latency, which a range shows.
+	ranged, err := s.serve(ctx, Target{}, job, func(server *Server, _ *Job) Grade {
+		server.Margin.Time, server.Margin.TTFT = 1+2*leastError, 0
+		return Grade{}
+	})
+	if err != nil {
+		return err
+	}
+	if s.missed(ranged) == "" {
+		s.doubt("the source is so near saturation that its simulation misses the log's %s", missed)
+	} else {
+		s.withhold("the source's simulation misses the log's %s%s", missed, s.likelySettings(ctx))
+	}
+	a.doubt("it misses the log's %s", missed)
+	return nil
+}
+
+// missed names the first latency in which a simulated source, with its ranges, is too far from the log.
+func (s *Source) missed(a *Answer) string {
+	for _, limit := range []struct {
+		key, name string
+		factor    float64
+	}{{"mean_e2el_ms", "mean E2EL", 1.3}, {"mean_tpot_ms", "mean TPOT", 1 + largeMiss}, {"mean_ttft_ms", "mean TTFT", 1.5}} {
+		measured, simulated := s.measured(limit.key), a.Figure(limit.key)
+		ends := reach(*cmp.Or(a.Range(limit.key), &[2]float64{simulated, simulated}), simulated)
+		slack := 0.0
+		if limit.key == "mean_ttft_ms" && s.Traffic.ArrivalFrom != requests.Recorded {
+			slack = s.Measured.figures["p99_itl_ms"]
+		}
+		if ends[0] > measured*limit.factor+slack || ends[1] < measured/limit.factor-slack {
+			return fmt.Sprintf("%s (%s for %s)", limit.name, human.Millis(simulated), human.Millis(measured))
+		}
+	}
+	return ""
+}
+
+// measured returns a figure of the log. Where that has no arrival times, TTFT and E2EL get the wait that it leaves out.
+func (s *Source) measured(key string) float64 {
+	if strings.HasSuffix(key, "_ttft_ms") || strings.HasSuffix(key, "_e2el_ms") {
+		return s.Measured.Figure(key) + s.unseenMS()
+	}
+	return s.Measured.Figure(key)
+}
+
+func (s *Source) unseenMS() float64 {
+	return 1e3 * lo.MeanBy(s.Traffic.Requests, func(r requests.Logged) float64 { return r.Unseen })
+}
+
+// Miss returns the relative error of the simulated source on a figure.
+func (s *Source) Miss(key string) model.Optional[float64] {
+	measured, simulated := s.measured(key), s.Baseline.figures[key]
+	return model.Optional[float64]{Value: simulated/measured - 1, Known: measured > 0 && simulated > 0}
+}
+
+// likelySettings ends a reason with the flags that would describe the log's server better. It tries the settings
+// that nothing states: the log's largest batch must fit, and the model must come near the steps with no calibration.
+func (s *Source) likelySettings(ctx context.Context) string {
+	const (
+		check     = "; check the flags of the deployment and the scheduler"
+		perFlag   = 0.02 // the error that a further flag must remove
+		mostNamed = 2
+	)
+	if s.flags.Chosen() {
+		return check + ", and the model ('stepcheck replay')"
+	}
+	specs := []model.Spec{{}}
+	for _, options := range [][]model.Spec{{{WeightBits: "fp8"}, {WeightBits: "4"}}, {{KVBits: "fp8"}}, {{TP: 2}, {TP: 4}, {TP: 8}}} {
+		if len(lo.PickByKeys(s.Spec.Stated(), lo.Keys(options[0].Stated()))) == 0 {
+			specs = append(specs, lo.CrossJoinBy2(options, specs, model.Spec.Over)...)
+		}
+	}
+	errs := map[string]float64{}
+	for _, spec := range specs {
+		p, err := s.flags.Open(spec.Over(s.Spec), func(model.Warning) error { return nil })
+		if err != nil || !p.Deployment.Fits(s.Traffic.Scheduler.PeakBatch()) {
+			continue
+		}
+		stated := spec.Stated()
+		flags := lo.Map(slices.Sorted(maps.Keys(stated)), func(name string, _ int) string { return "--" + name + " " + stated[name] })
+		_, size, err := s.errorOn(ctx, p.Cost)
+		if err == nil && size < 2*largeMiss {
+			errs[strings.Join(flags, " ")] = size + perFlag*float64(len(flags))
+		}
+	}
+	likely := slices.SortedFunc(maps.Keys(errs), func(a, b string) int { return cmp.Or(cmp.Compare(errs[a], errs[b]), cmp.Compare(a, b)) })
+	likely = lo.TakeWhile(lo.Take(likely, mostNamed), func(flags string) bool { return flags != "" })
+	if len(likely) == 0 {
+		return check + ", such as --max-num-seqs and --num-gpu-blocks-override"
+	}
+	return "; its steps look like those of a server with " + strings.Join(likely, ", or with ")
+}

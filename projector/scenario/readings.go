@@ -1,0 +1,146 @@
+package scenario
+
+// What a log leaves open, and when that is too much for an answer.
+
+import (
+	"cmp"
+	"math"
+	"slices"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/projector/load/requests"
+)
+
+// A reading is other traffic that would have left the same log. A range covers each, and an answer
+// is withheld if one would change it much.
+type reading struct {
+	job    Job
+	slower bool   // than the traffic as it is served
+	lacks  string // what the log does not show, and what would
+}
+
+const (
+	// leastHitRate is the share of prompt tokens from which cache hits count.
+	leastHitRate = 0.01
+	muchCached   = 0.2
+	// mostDoubt is the factor by which a reading may change the mean latency of an answer that is given.
+	mostDoubt = 1.5
+
+	recordIt = "the recorder's log has that ('stepload recorder')"
+)
+
+// readings returns those of a stretch of the log's requests, for a server.
+func (s *Source) readings(server *Server, logged []requests.Logged, job Job) (all []reading) {
+	add := func(other []requests.Logged, slower bool, lacks string) {
+		slices.SortStableFunc(other, func(a, b requests.Logged) int { return cmp.Compare(a.At, b.At) })
+		all = append(all, reading{s.jobOf(other, job.Figures), slower, lacks + "; " + recordIt})
+	}
+	if s.Traffic.ArrivalFrom == requests.FirstStep && s.concurrency == 0 {
+		add(s.earliest(logged), true, "the server was full, and the log does not show how long requests waited")
+	}
+	if !s.Traffic.Timed && lo.CountBy(logged, func(r requests.Logged) bool { return r.Alone }) > 1 {
+		add(withIdleTime(logged), false, "the log has no wall time, so it does not show how long the server stood idle")
+	}
+	if s.hasUnknownHits() && server.Limits.PrefixCaching && s.resizes(server) < 1 {
+		uncached := lo.Map(logged, func(r requests.Logged, _ int) requests.Logged {
+			if !r.CutAtStart {
+				r.Cached = 0
+			}
+			return r
+		})
+		add(uncached, true, "the KV cache is smaller, and the log does not show which prompts share their cached prefixes")
+	}
+	return all
+}
+
+// earliest returns the requests of a log that shows no queue, each with the earliest time that it may have
+// arrived. One that met a full engine may have waited as long as the one before it.
+func (s *Source) earliest(logged []requests.Logged) []requests.Logged {
+	early := slices.Clone(logged)
+	for i, r := range logged {
+		early[i].At = r.Earliest
+		if i > 0 && s.metFullEngine(r) {
+			early[i].At = min(early[i].At, early[i-1].At)
+		}
+	}
+	return early
+}
+
+// metFullEngine reports whether the token budget, the sequence limit or the KV cache may have kept a request waiting.
+func (s *Source) metFullEngine(r requests.Logged) bool {
+	const full = 0.97
+	peak, met := s.Traffic.Scheduler.Peak(), r.Before
+	cacheBinds := s.Traffic.Preemptions > 0 || s.deployment == nil || float64(peak.KVTokens) > 0.6*s.kvTokens
+	cacheFull := cacheBinds && float64(met.KVTokens+r.Prompt) > full*float64(peak.KVTokens)
+	if met.KVUsage > 0 {
+		cacheFull = met.KVUsage+float64(r.Prompt)/s.kvTokens > full
+	}
+	return met.Requests > 0 && (cacheFull || met.Tokens >= s.Spec.TokenBudget || met.Requests >= cmp.Or(s.Spec.MaxRequests, peak.Requests))
+}
+
+// withIdleTime returns the requests with a long pause wherever the engine had none of the earlier ones left.
+func withIdleTime(logged []requests.Logged) []requests.Logged {
+	const pauseS = 600
+	spaced, shift := slices.Clone(logged), 0.0
+	for i, r := range logged {
+		if i > 0 && r.Alone && r.Start > logged[i-1].Start {
+			shift += pauseS
+		}
+		spaced[i].At, spaced[i].Start, spaced[i].End = r.At+shift, r.Start+shift, r.End+shift
+	}
+	return spaced
+}
+
+func (s *Source) hasUnknownHits() bool {
+	return !s.Traffic.KnowsPrefixes() && s.Traffic.HitRate() >= leastHitRate
+}
+
+// resizes returns a server's KV cache over the source's, or 1 if that makes no difference to what they keep.
+func (s *Source) resizes(server *Server) float64 {
+	const alike = 0.05
+	stored := float64(lo.SumBy(s.Traffic.Requests, func(r requests.Logged) int { return r.Prompt - r.Cached + r.Output }))
+	ratio := min(float64(server.KVTokens), stored) / min(s.kvTokens, stored)
+	if math.Abs(ratio-1) < alike {
+		return 1
+	}
+	return ratio
+}
+
+// gradeTraffic withholds an answer if the log lacks what a target acts on.
+func (s *Source) gradeTraffic(t Target, server *Server) (g Grade) {
+	changed := changes(s.Spec, t.Over(s.Spec), model.SchedulerGroup, model.ClusterGroup, model.DeploymentGroup)
+	among := func(names ...string) bool { return lo.Some(changed, names) }
+	spreads := among("replicas", "route", "dp", "prefill-replicas", "prefill-dp")
+	if spreads && s.copies > 1 {
+		g.doubt("the log has only %s of the engines' requests", human.Percent(100/float64(s.copies)))
+	}
+	if t.Load > 1 && s.conversationsLast() {
+		g.doubt("load= only brings conversations closer together, and most of these last through the log")
+	}
+	if s.Traffic.KnowsPrefixes() || !server.Limits.PrefixCaching {
+		return g
+	}
+	const unknown = "the log does not show which prompts share a prefix; " + recordIt
+	hits := s.hasUnknownHits()
+	_, scalesMemory := t.Extra["memory"]
+	resized := s.resizes(server) != 1 && (scalesMemory || among("num-gpu-blocks-override", "gpu-memory-utilization", "kv-bits"))
+	switch {
+	case hits && (spreads || resized || among("block-size")):
+		g.withhold("%s of the prompt tokens were cached, which this would change, and "+unknown, human.Percent(100*s.Traffic.HitRate()))
+	case !hits && t.EnablePrefixCaching.Value && !s.Spec.EnablePrefixCaching.Value, among("route") && t.Route != model.LeastLoaded && t.Route != model.RoundRobin:
+		g.withhold(unknown)
+	case hits && s.Traffic.HitRate() > muchCached && s.resizes(server) > 1:
+		g.doubt("its larger KV cache may keep more prefixes than the log shows")
+	}
+	return g
+}
+
+// conversationsLast reports whether the log's conversations all begin in its first half.
+func (s *Source) conversationsLast() bool {
+	all := s.Traffic.Requests
+	_, last, _ := lo.FindLastIndexOf(all, func(r requests.Logged) bool { return r.Prefix.Continues == 0 })
+	return all[max(last, 0)].At-all[0].At < (all[len(all)-1].At-all[0].At)/2
+}
