@@ -1,4 +1,4 @@
-"""Holds all that one real vLLM tells of a load against the recorder: cache hits, its log, /metrics and a trace.
+"""Holds the recorder against a real vLLM's cache hits, default log, /metrics and profiler trace.
 
 usage: one_server.py FOLDER      with the recorder on PYTHONPATH; a FOLDER that exists is only checked again
 """
@@ -51,7 +51,7 @@ def record(folder: Path) -> None:
 
 
 def check_prefixes(folder: Path) -> None:
-    """Nothing is evicted, so each request finds what it shares cached, as far as that was computed by then."""
+    """Nothing is evicted, so what a request shares is cached, as far as it was computed by then."""
     header, steps = read(folder / "recorder.jsonl")
     block = header["block_size"]
     requests = {r["id"]: r for r in read(folder / "talk" / "requests.jsonl")[1] if "id" in r}
@@ -83,9 +83,7 @@ def check_prefixes(folder: Path) -> None:
     counted = json.loads((folder / "talk" / "summary.json").read_text())["server_cached_tokens"]
     expect(explained == counted > 0, f"the prefixes explain {explained} of {counted} cached tokens")
     expect(continued == later > 0, f"{continued} of {later} later turns were seen to continue")
-    print(
-        f"prefixes explain all {counted} cached tokens of {len(requests)} requests, and all {later} later turns"
-    )
+    print(f"prefixes explain all {counted} cached tokens and all {later} later turns")
 
 
 def stepcheck(*args: str | Path) -> str:

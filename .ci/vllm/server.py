@@ -33,7 +33,7 @@ def free_port() -> str:
 
 @contextlib.contextmanager
 def serving(flags: list[str], output: Path, **settings: str) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
-    """Yields the server and its URL once it is ready, and then kills it. Its step logs go beside its output."""
+    """Yields the server and its URL once it is ready, and then kills it. It records beside its output."""
     port = free_port()
     env = os.environ | ENVIRONMENT | settings | {"STEPCHECK_LOG_DIR": str(output.parent)}
     with output.open("w") as log:

@@ -2,15 +2,20 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/samber/lo"
 
 	"stepcheck/cmd/stepload/internal/openaitest"
 )
@@ -30,6 +35,25 @@ func TestRoutes(t *testing.T) {
 	urls := twoReplicas(t, nil)
 	runLine(t, urls+" -c 1 -n 9 --turns 3").expectColumn(t, "by_replica", "completed", "5 4")
 	runLine(t, urls+" -c 1 -n 9 --turns 3 --route sticky").expectColumn(t, "by_replica", "completed", "6 3")
+	runLine(t, urls+" -c 1 -n 9 --turns 3 --route prefix").expectColumn(t, "by_replica", "completed", "6 3")
+	if got := runLine(t, urls+" -n 2 --route sticky"); got.status != 2 || !strings.Contains(got.stderr, "have neither") {
+		t.Errorf("sticky had nothing to go by, and gave %+v", got)
+	}
+}
+
+// One user sends four requests and another two, which in turn would be three and three.
+func TestRoutesOnATraceAndOnTexts(t *testing.T) {
+	urls, dir := twoReplicas(t, nil)+" -c 1 ", t.TempDir()
+	var trace, texts string
+	for i, user := range "abaaba" {
+		trace += fmt.Sprintf(`{"timestamp":%d,"session_id":"%c","input_length":1100,"output_length":2,"hash_ids":[%d,%[3]d0,%[1]d]}`+"\n", i, user, user)
+		texts += strings.Repeat(string(user)+" ", 600) + fmt.Sprintln(i)
+	}
+	for flag, content := range map[string]string{"--route prefix --trace": trace, "--route prefix -n 6 --prompts": texts} {
+		path := filepath.Join(dir, "input")
+		lo.Must0(os.WriteFile(path, []byte(content), 0o600))
+		runLine(t, urls+flag+" "+path).expectColumn(t, "by_replica", "completed", "4 2")
+	}
 }
 
 func TestLeastLoadedAvoidsAReplicaThatIsBusy(t *testing.T) {

@@ -45,18 +45,12 @@ MESSAGES = {
 form, worker = (SGLang, "") if sys.argv[1] == "sglang" else (Dynamo, "7587")
 sockets = []
 for address in sys.argv[2:]:
-    sockets.append(
-        zmq.Context.instance().socket(zmq.XPUB)
-    )  # a PUB that tells of subscribers
+    sockets.append(zmq.Context.instance().socket(zmq.XPUB))  # a PUB that tells of subscribers
     sockets[-1].bind(address)
     print(sockets[-1].last_endpoint.decode(), flush=True)
 for rank, socket in enumerate(sockets):
     socket.recv()
     for number, (seconds, batch) in MESSAGES.items():
-        message = form(
-            1, worker, rank, number, seconds, batch, Requests(num_prefill_requests=3)
-        )
-        socket.send_multipart(
-            [b"", number.to_bytes(8, "big"), msgspec.msgpack.encode(message)]
-        )
+        message = form(1, worker, rank, number, seconds, batch, Requests(num_prefill_requests=3))
+        socket.send_multipart([b"", number.to_bytes(8, "big"), msgspec.msgpack.encode(message)])
 sys.stdin.read()

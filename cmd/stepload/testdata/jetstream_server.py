@@ -20,9 +20,7 @@ def field(number: int, payload: bytes) -> bytes:
 
 def varint(data: bytes) -> tuple[int, bytes]:
     size = next(i for i, byte in enumerate(data) if byte < 0x80) + 1
-    return sum((byte & 0x7F) << 7 * i for i, byte in enumerate(data[:size])), data[
-        size:
-    ]
+    return sum((byte & 0x7F) << 7 * i for i, byte in enumerate(data[:size])), data[size:]
 
 
 def parse(data: bytes) -> tuple[dict[int, int], dict[int, bytes]]:
@@ -44,13 +42,9 @@ def decode(request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
     numbers, payloads = parse(request)
     is_text = 5 in payloads
     prompt = parse(payloads[5 if is_text else 6])[1][1]
-    length = 1 + (
-        len(prompt.split()) if is_text else sum(byte < 0x80 for byte in prompt)
-    )
+    length = 1 + (len(prompt.split()) if is_text else sum(byte < 0x80 for byte in prompt))
     if length != int(headers["x-prompt-tokens"]):
-        context.abort(
-            grpc.StatusCode.INVALID_ARGUMENT, f"the prompt has {length} tokens"
-        )
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the prompt has {length} tokens")
     if fault == "full":
         context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the queue is full")
     if fault == "old":
@@ -60,9 +54,7 @@ def decode(request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
     left = numbers[4]
     while left:
         time.sleep(0.02)
-        held = min(
-            left, 2 if is_text else 1
-        )  # with text, tokens may be held back and sent together
+        held = min(left, 2 if is_text else 1)  # with text, tokens may be held back and sent together
         left -= held
         text = field(1, b" one" * held) if is_text else b""
         yield field(3, field(1, text + field(2, b"\x07" * held)))

@@ -9,11 +9,7 @@ model = client.models.list().data[0].id
 print(model)
 
 *events, last = client.completions.create(
-    model=model,
-    prompt="one two three",
-    max_tokens=5,
-    stream=True,
-    stream_options={"include_usage": True},
+    model=model, prompt="one two three", max_tokens=5, stream=True, stream_options={"include_usage": True}
 )
 assert last.usage
 text = "".join(event.choices[0].text for event in events)
@@ -40,9 +36,7 @@ print(
     chat.usage.completion_tokens,
 )
 
-whole = client.completions.create(model=model, prompt=[5, 6, 7], max_tokens=2).choices[
-    0
-]
+whole = client.completions.create(model=model, prompt=[5, 6, 7], max_tokens=2).choices[0]
 print(f"whole {whole.text!r}", whole.finish_reason)
 
 refusals = []

@@ -19,31 +19,18 @@ PROMPT_TOKENS = int(os.environ["PROMPT_TOKENS"])
 OUTPUT_TOKENS = int(os.environ["OUTPUT_TOKENS"])
 VOCABULARY = range(1000, 30000)
 ROUTE = "/v1/completions"
-STREAM = {
-    "stream": True,
-    "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-}
+STREAM = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 RECORDS = os.open("python-records.jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
 
 def new_request() -> tuple[dict[str, Any], dict[str, str]]:
     prompt = random.choices(VOCABULARY, k=PROMPT_TOKENS)
-    body = {
-        "prompt": prompt,
-        "max_tokens": OUTPUT_TOKENS,
-        "temperature": 0,
-        "ignore_eos": True,
-    }
+    body = {"prompt": prompt, "max_tokens": OUTPUT_TOKENS, "temperature": 0, "ignore_eos": True}
     return body, {"X-Request-Id": uuid.uuid4().hex, "Content-Type": "application/json"}
 
 
 def keep(headers: dict[str, str], sent: float, measured: dict[str, Any]) -> None:
-    record = {
-        "id": headers["X-Request-Id"],
-        "sent": sent,
-        "end": time.perf_counter(),
-        **measured,
-    }
+    record = {"id": headers["X-Request-Id"], "sent": sent, "end": time.perf_counter(), **measured}
     os.write(RECORDS, json.dumps(record).encode() + b"\n")
 
 
@@ -56,10 +43,7 @@ def time_events(user: User, sent: float, lines: Iterable[bytes]) -> dict[str, An
             usage = event["usage"]
             if event["choices"]:
                 events.append((int((now - sent) * 1e6), usage["completion_tokens"]))
-    for name, ms in (
-        ("latency", (time.perf_counter() - sent) * 1e3),
-        ("first token", events[0][0] / 1e3),
-    ):
+    for name, ms in ("latency", (time.perf_counter() - sent) * 1e3), ("first token", events[0][0] / 1e3):
         user.environment.events.request.fire(
             request_type="LLM", name=name, response_time=ms, response_length=0
         )
@@ -70,11 +54,7 @@ def whole(user: Any) -> None:
     """Locust's fast client, as tasks.py uses it, but with no tokenizer and no logging."""
     body, headers = new_request()
     sent = time.perf_counter()
-    keep(
-        headers,
-        sent,
-        user.client.post(ROUTE, json=body, headers=headers).json()["usage"],
-    )
+    keep(headers, sent, user.client.post(ROUTE, json=body, headers=headers).json()["usage"])
 
 
 def streamed(user: Any) -> None:
@@ -90,19 +70,11 @@ def streamed_raw(user: Any) -> None:
     body, headers = new_request()
     sent = time.perf_counter()
     payload = json.dumps(body | STREAM)
-    with user.client.client.urlopen(
-        user.host + ROUTE, "POST", payload=payload, headers=headers
-    ) as reply:
-        keep(
-            headers,
-            sent,
-            time_events(user, sent, iter(lambda: reply._response.readline(b"\n"), b"")),
-        )
+    with user.client.client.urlopen(user.host + ROUTE, "POST", payload=payload, headers=headers) as reply:
+        keep(headers, sent, time_events(user, sent, iter(lambda: reply._response.readline(b"\n"), b"")))
 
 
 class BenchmarkUser(HttpUser if CLIENT == "streamed" else FastHttpUser):  # type: ignore[misc]
     @task
     def complete(self) -> None:
-        {"whole": whole, "streamed": streamed, "streamed-raw": streamed_raw}[CLIENT](
-            self
-        )
+        {"whole": whole, "streamed": streamed, "streamed-raw": streamed_raw}[CLIENT](self)

@@ -22,7 +22,7 @@ import (
 type Options struct {
 	URL     string        `yaml:"url,omitempty" kong:"-"` // if set, the only server
 	URLs    []string      `yaml:"urls,omitempty" group:"Server" name:"url" sep:"none" placeholder:"URL" help:"The server, such as http://localhost:8000. Repeat it for replicas."`
-	Route   model.Route   `yaml:"route,omitempty" group:"Server" placeholder:"NAME" help:"How requests are spread over replicas: round-robin (default), least-loaded or sticky."`
+	Route   model.Route   `yaml:"route,omitempty" group:"Server" placeholder:"NAME" help:"How requests are spread over replicas: round-robin (default), least-loaded, sticky or prefix."`
 	Backend string        `yaml:"backend,omitempty" group:"Server" placeholder:"NAME" help:"Its protocol: openai (completions, the default), openai-chat, or another from docs/backends.md."`
 	Model   string        `yaml:"model,omitempty" group:"Server" short:"m" placeholder:"NAME" help:"The model to ask for (default: the first that the server lists)."`
 	Timeout time.Duration `yaml:"timeout,omitempty" group:"Server" placeholder:"D" help:"Fail a request whose reply is not complete after this long (default: 10m)."`

@@ -73,7 +73,10 @@ func (c *Client) open(ctx context.Context, o Options, setup Setup) (err error) {
 	if err != nil {
 		return err
 	}
-	err = c.openBackends(o.Workload)
+	if len(c.replicas.all) > 1 {
+		err = c.workload.CheckRoute(o.Server.Route)
+	}
+	err = cmp.Or(err, c.openBackends(o.Workload))
 	if err != nil {
 		return err
 	}

@@ -74,7 +74,7 @@ func (c *Client) send(ctx context.Context, j *job) {
 	defer cancel()
 	rec, prepared := j.record, j.prepared
 	j.prepared = backend.Prepared{} // so that the body is not kept
-	to := c.replicas.pick(j.request.Session(), rec)
+	to := c.replicas.pick(&j.request, rec)
 	defer c.replicas.release(to, rec)
 	rec.Sent = c.now()
 	err := to.backend.Send(ctx, prepared, j.reply)

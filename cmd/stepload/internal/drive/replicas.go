@@ -13,6 +13,7 @@ import (
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/model"
 	"stepcheck/model/human"
+	"stepcheck/projector/load"
 	"stepcheck/projector/load/record"
 	"stepcheck/projector/serving"
 )
@@ -78,9 +79,13 @@ func (rs *replicas) describe(h *record.Header) {
 
 // pick chooses the replica for a request. If all are down, it chooses among them all, so
 // that the request is counted as the failure that it is.
-func (rs *replicas) pick(session int, rec *record.Record) *replica {
+func (rs *replicas) pick(request *load.Request, rec *record.Record) *replica {
 	if len(rs.all) == 1 {
 		return rs.all[0]
+	}
+	var shared []load.Part
+	if rs.router.Route == model.Prefix {
+		shared = request.Shared()
 	}
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
@@ -91,7 +96,7 @@ func (rs *replicas) pick(session int, rec *record.Record) *replica {
 			rs.loads[i] = -1
 		}
 	}
-	r := rs.all[rs.router.Pick(session, nil, rs.loads)]
+	r := rs.all[rs.router.Pick(request.Session(), shared, rs.loads)]
 	r.inFlight++
 	rec.Replica = r.index + 1
 	return r

@@ -185,7 +185,10 @@ func (m CPUMeter) Percent() float64 {
 
 // CheckWorkload reads the trace or the prompts, and sees that the run can end. Endless is that of [Setup].
 func CheckWorkload(ctx context.Context, o Options, endless bool) error {
-	_, err := load.New(ctx, o.Workload, load.Setup{Endless: endless})
+	w, err := load.New(ctx, o.Workload, load.Setup{Endless: endless})
+	if err == nil && len(o.Server.Servers()) > 1 {
+		err = w.CheckRoute(o.Server.Route)
+	}
 	if err != nil {
 		return err
 	}

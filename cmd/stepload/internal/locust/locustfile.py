@@ -25,13 +25,7 @@ from locust.runners import STATE_RUNNING, STATE_STOPPED, STATE_STOPPING, MasterR
 
 Row = dict[str, Any]
 
-COLUMNS = [
-    "success",
-    "total_request_time",
-    "time_to_first_token",
-    "input_tokens",
-    "output_tokens",
-]
+COLUMNS = ["success", "total_request_time", "time_to_first_token", "input_tokens", "output_tokens"]
 STOP_MARGIN = 5.0  # beyond --stop-timeout, for the workers' last reports
 
 log = logging.getLogger("stepload")
@@ -65,9 +59,7 @@ class Figures:
             return
         values = {column: row[column] for column in COLUMNS}
         if row["output_tokens"] is not None and row["total_request_time"] > 0:
-            values["tokens_per_second"] = (
-                row["output_tokens"] / row["total_request_time"]
-            )
+            values["tokens_per_second"] = row["output_tokens"] / row["total_request_time"]
         for name, value in values.items():
             if value is not None:
                 self.sums[name] = self.sums.get(name, 0) + value
@@ -80,9 +72,7 @@ class Figures:
         return {
             "average-tokens-sent": self.mean("input_tokens"),
             "average-tokens-received": self.mean("output_tokens"),
-            "average-output-token-latency": self.mean(
-                "tokens_per_second"
-            ),  # a rate, despite its name
+            "average-output-token-latency": self.mean("tokens_per_second"),  # a rate, despite its name
             "average-test-time": self.mean("total_request_time"),
             "average-time-to-first-token": self.mean("time_to_first_token"),
             "success-count": self.counts["successes"],
@@ -121,14 +111,10 @@ class Master:
 
     def start(self, **_: Any) -> None:
         # The options travel to the workers, which name their folder of records after this.
-        self.options.stepload_test = time.strftime(
-            "%Y%m%d-%H%M%S-", time.gmtime()
-        ) + secrets.token_hex(2)
+        self.options.stepload_test = time.strftime("%Y%m%d-%H%M%S-", time.gmtime()) + secrets.token_hex(2)
         self.figures.clear()
         self.file = None
-        self.file = RequestFile(
-            Path(self.options.metrics_dir), self.options.stepload_test
-        )
+        self.file = RequestFile(Path(self.options.metrics_dir), self.options.stepload_test)
 
     def receive(self, data: dict[str, Any], **_: Any) -> None:
         rows = data.get("request-metrics", [])
@@ -141,9 +127,7 @@ class Master:
         # A master that is quitting ends the test before it has told its workers anything.
         if self.runner.user_count:
             self.runner.send_message("stop")
-        deadline = (
-            time.monotonic() + (self.runner.environment.stop_timeout or 0) + STOP_MARGIN
-        )
+        deadline = time.monotonic() + (self.runner.environment.stop_timeout or 0) + STOP_MARGIN
         while self.runner.user_count and time.monotonic() < deadline:
             time.sleep(0.05)
         log.info("Figures of the test: %s", self.figures.report())
@@ -153,11 +137,7 @@ class Master:
     def catch_up(self, client_id: str, **_: Any) -> None:
         """Stops a worker that was out of reach when the test ended."""
         worker = self.runner.clients.get(client_id)
-        if (
-            worker
-            and worker.state == STATE_RUNNING
-            and self.runner.state in (STATE_STOPPING, STATE_STOPPED)
-        ):
+        if worker and worker.state == STATE_RUNNING and self.runner.state in (STATE_STOPPING, STATE_STOPPED):
             self.runner.send_message("stop", client_id=client_id)
 
 
@@ -166,17 +146,8 @@ def add_options(parser: LocustArgumentParser) -> None:
         flags = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
         parser.add_argument(*flags, env_var=name.upper(), help=text, **settings)
 
-    add(
-        "backend",
-        "The server's protocol, as stepload names it. Empty: the workers' own.",
-        default="",
-    )
-    add(
-        "best_of",
-        "Generate so many sequences for a prompt, and return the best.",
-        type=int,
-        default=1,
-    )
+    add("backend", "The server's protocol, as stepload names it. Empty: the workers' own.", default="")
+    add("best_of", "Generate so many sequences for a prompt, and return the best.", type=int, default=1)
     add(
         "max_output_len",
         "Most output tokens of a request. 0: the workers' own, or else 1024.",
@@ -185,30 +156,19 @@ def add_options(parser: LocustArgumentParser) -> None:
     )
     add("sax_model", "The model's name, for the sax backend.", default="")
     add("use_beam_search", "Use beam search instead of sampling.", action="store_true")
-    add(
-        "tokenizer",
-        "The tokenizer that counts tokens, as the workers find it.",
-        default="",
-    )
+    add("tokenizer", "The tokenizer that counts tokens, as the workers find it.", default="")
     add(
         "chart",
         "The time in the Aggregated row and the charts.",
         choices=["latency", "first-token"],
         default="latency",
     )
-    add(
-        "metrics_dir",
-        "The folder for each test's CSV of requests.",
-        default=".",
-        include_in_web_ui=False,
-    )
+    add("metrics_dir", "The folder for each test's CSV of requests.", default=".", include_in_web_ui=False)
 
 
 def set_up(environment: Environment, **_: Any) -> None:
     if not isinstance(environment.runner, MasterRunner):
-        raise SystemExit(
-            "This file is for 'locust --master'. The load comes from 'stepload worker'."
-        )
+        raise SystemExit("This file is for 'locust --master'. The load comes from 'stepload worker'.")
     master = Master(environment.runner, environment.parsed_options)
     hooks.test_start.add_listener(master.start)
     hooks.worker_report.add_listener(master.receive)
@@ -219,8 +179,7 @@ def set_up(environment: Environment, **_: Any) -> None:
     web: Any = environment.web_ui
     if web:
         web.app.add_url_rule(
-            "/stats/custom_metrics",
-            view_func=web.auth_required_if_enabled(master.figures.report),
+            "/stats/custom_metrics", view_func=web.auth_required_if_enabled(master.figures.report)
         )
 
 

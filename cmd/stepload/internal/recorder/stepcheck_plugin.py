@@ -36,9 +36,7 @@ class StatLogger(StatLoggerBase):  # type: ignore[misc]
             return
         try:
             for record in scheduler_stats.iteration_records:
-                self.steps.append(
-                    encode({"engine_idx": self.engine, **dataclasses.asdict(record)})
-                )
+                self.steps.append(encode({"engine_idx": self.engine, **dataclasses.asdict(record)}))
         except Exception as error:
             self.steps.stop(error)
             self.steps = None
@@ -60,7 +58,5 @@ def open_log(config: Any, engine: int) -> Log | None:
         )
         return None
     facts = header(config, engine)
-    facts.pop(
-        "num_gpu_blocks", None
-    )  # the API server has only the sum over its engines
+    facts.pop("num_gpu_blocks", None)  # the API server has only the sum over its engines
     return Log(facts)

@@ -93,9 +93,7 @@ def is_too_old(config: Any) -> bool:
     """Looks for the field that came last, since a build from source has no telling version."""
     if is_v0(config):
         return True
-    running = getattr(
-        sys.modules.get("vllm.v1.core.sched.output"), "CachedRequestData", None
-    )
+    running = getattr(sys.modules.get("vllm.v1.core.sched.output"), "CachedRequestData", None)
     return running is not None and "num_output_tokens" not in running.__annotations__
 
 
@@ -168,9 +166,7 @@ class Recorder:
     def state(self, output: Any) -> str:
         """Returns, as JSON fields, what only the moment of scheduling shows."""
         fields = f'"queue":{self.scheduler.get_request_counts()[1]:d}'
-        usage = getattr(
-            getattr(self.scheduler, "kv_cache_manager", None), "usage", None
-        )
+        usage = getattr(getattr(self.scheduler, "kv_cache_manager", None), "usage", None)
         if usage is not None:
             fields += f',"kv_usage":{usage:.4f}'
         if output.scheduled_new_reqs:
@@ -189,11 +185,7 @@ class Recorder:
                 name = encode(new.req_id)
                 times.append(f"{name}:{request.arrival_time:.6f}")
                 prefixes.append(f"{name}:{self.prefixes.begin(request)}")
-        return (
-            f',"arrivals":{{{",".join(times)}}},"prefixes":{{{",".join(prefixes)}}}'
-            if times
-            else ""
-        )
+        return f',"arrivals":{{{",".join(times)}}},"prefixes":{{{",".join(prefixes)}}}' if times else ""
 
     def end(self, output: Any, arrived: float) -> None:
         if not output.num_scheduled_tokens:
@@ -233,21 +225,17 @@ class Prefixes:
 
     def __init__(self, config: Any) -> None:
         self.block = config.cache_config.block_size
-        self.numbers = itertools.count(
-            engine_index(config) + 1, config.parallel_config.data_parallel_size
-        )
+        self.numbers = itertools.count(engine_index(config) + 1, config.parallel_config.data_parallel_size)
         self.live: dict[str, tuple[Any, Turn, array[int]]] = {}
         # By a hash of the run before, the position and the first block; least recently used first.
         self.runs: OrderedDict[int, tuple[Turn, array[int]]] = OrderedDict()
         self.size = 0
 
     def begin(self, request: Any) -> str:
-        """Returns, as JSON: its number, that of its longest match, their shared tokens, and whom it continues."""
+        """Returns, as JSON: its number, its longest match, their shared tokens, and whom it continues."""
         turn, blocks = Turn(next(self.numbers), request.num_prompt_tokens), array("q")
         self.live[request.request_id] = request, turn, blocks
-        if (
-            request.prompt_token_ids is not None
-        ):  # embeddings share nothing that can be seen
+        if request.prompt_token_ids is not None:  # embeddings share nothing that can be seen
             blocks.extend(self.hashes(request.prompt_token_ids))
         for media in request.mm_features:
             if media.mm_position.offset // self.block < len(blocks):
@@ -255,10 +243,7 @@ class Prefixes:
         source, shared = self.remember(request, turn, blocks)
         if source is None:
             return f"[{turn.number},0,0,0]"
-        continues = (
-            source.awaits_next
-            and shared + self.block >= source.prompt < turn.prompt - self.block
-        )
+        continues = source.awaits_next and shared + self.block >= source.prompt < turn.prompt - self.block
         source.awaits_next &= not continues
         return f"[{turn.number},{source.number},{shared},{source.number if continues else 0}]"
 
@@ -269,21 +254,15 @@ class Prefixes:
         request, turn, blocks = self.live.pop(name)
         turn.awaits_next = True
         if request.prompt_token_ids is not None:
-            blocks.extend(
-                self.hashes(request.all_token_ids[len(blocks) * self.block :])
-            )
+            blocks.extend(self.hashes(request.all_token_ids[len(blocks) * self.block :]))
             self.remember(request, turn, blocks)
 
     def hashes(self, tokens: list[int]) -> list[int]:
         return list(map(hash, zip(*[iter(tokens)] * self.block)))
 
-    def remember(
-        self, request: Any, turn: Turn, blocks: array[int]
-    ) -> tuple[Turn | None, int]:
+    def remember(self, request: Any, turn: Turn, blocks: array[int]) -> tuple[Turn | None, int]:
         """Adds the blocks that are new. Returns who brought the last of the others, and their tokens."""
-        key = hash(
-            (request.cache_salt, getattr(request.lora_request, "lora_name", None))
-        )
+        key = hash((request.cache_salt, getattr(request.lora_request, "lora_name", None)))
         source, at, path = None, 0, []
         while at < len(blocks):
             key = hash((key, at, blocks[at]))
@@ -305,10 +284,7 @@ def common_length(run: array[int], blocks: array[int]) -> int:
     """Returns how many blocks agree from the start. There are no more blocks than the run has."""
     if run == blocks:
         return len(run)
-    return next(
-        itertools.compress(itertools.count(), map(operator.ne, run, blocks)),
-        len(blocks),
-    )
+    return next(itertools.compress(itertools.count(), map(operator.ne, run, blocks)), len(blocks))
 
 
 class Log:
@@ -322,15 +298,11 @@ class Log:
         self.header = encode(header) + "\n"
         self.part_bytes = setting("STEPCHECK_LOG_BYTES", 256 << 20)
         self.parts_kept = setting("STEPCHECK_LOG_FILES", 0)
-        folder = os.environ.get("STEPCHECK_LOG_DIR") or os.path.dirname(
-            os.path.abspath(__file__)
-        )
+        folder = os.environ.get("STEPCHECK_LOG_DIR") or os.path.dirname(os.path.abspath(__file__))
         os.makedirs(folder, exist_ok=True)
         name = f"steps-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-engine{header['engine']}"
         self.stem = os.path.join(folder, name)
-        self.reserve = setting(
-            "STEPCHECK_LOG_FREE", min(shutil.disk_usage(folder).total // 20, 10 << 30)
-        )
+        self.reserve = setting("STEPCHECK_LOG_FREE", min(shutil.disk_usage(folder).total // 20, 10 << 30))
         self.check_space()
         self.part = 0
         self.file = self.create(self.part)
@@ -341,9 +313,7 @@ class Log:
         return f"{self.stem}.p{part:06d}.jsonl" if part else f"{self.stem}.jsonl"
 
     def create(self, part: int) -> int:
-        return os.open(
-            self.path(part), os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o666
-        )
+        return os.open(self.path(part), os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o666)
 
     def append(self, line: str) -> None:
         self.unchecked += len(line)
@@ -405,19 +375,9 @@ def batch(output: Any) -> str:
         output.scheduled_new_reqs,
     )
     ids = [*running.req_ids, *(request.req_id for request in new)]
-    context = (
-        *running.num_computed_tokens,
-        *(request.num_computed_tokens for request in new),
-    )
-    if (
-        not len(scheduled)
-        == len(ids)
-        == len(context)
-        == len(running.num_output_tokens) + len(new)
-    ):
-        raise RuntimeError(
-            "the scheduler's output does not list every scheduled request"
-        )
+    context = (*running.num_computed_tokens, *(request.num_computed_tokens for request in new))
+    if not len(scheduled) == len(ids) == len(context) == len(running.num_output_tokens) + len(new):
+        raise RuntimeError("the scheduler's output does not list every scheduled request")
     tokens, decoding = running_columns(output)
     tokens += listed(tuple(scheduled[request.req_id] for request in new))
     decoding += "false," * len(new)
@@ -432,18 +392,11 @@ def running_columns(output: Any) -> tuple[str, str]:
     running, drafts = output.scheduled_cached_reqs, output.scheduled_spec_decode_tokens
     tokens = tuple(map(output.num_scheduled_tokens.__getitem__, running.req_ids))
     if tokens.count(1) == len(tokens) and all(running.num_output_tokens):
-        return "1," * len(tokens), "true," * len(
-            tokens
-        )  # the shortest steps, where the cost shows most
-    own = (
-        [n - len(drafts.get(i, ())) for i, n in zip(running.req_ids, tokens)]
-        if drafts
-        else tokens
-    )
+        return "1," * len(tokens), "true," * len(tokens)  # the shortest steps, where the cost shows most
+    own = [n - len(drafts.get(i, ())) for i, n in zip(running.req_ids, tokens)] if drafts else tokens
     # A preempted request has output too, but recomputes it many tokens at a time.
     decoding = [
-        "true," if n == 1 and made > 0 else "false,"
-        for n, made in zip(own, running.num_output_tokens)
+        "true," if n == 1 and made > 0 else "false," for n, made in zip(own, running.num_output_tokens)
     ]
     return listed(tokens), "".join(decoding)
 
@@ -477,12 +430,8 @@ def header(config: Any, engine: int) -> dict[str, Any]:
         "kv_bits": lambda: config.cache_config.cache_dtype,
         "scheduling": lambda: "async" if is_async(config) else "sync",
         "eager": lambda: config.model_config.enforce_eager,
-        "max_cudagraph_capture_size": lambda: (
-            config.compilation_config.max_cudagraph_capture_size or None
-        ),
-        "max_num_batched_tokens": lambda: (
-            config.scheduler_config.max_num_batched_tokens
-        ),
+        "max_cudagraph_capture_size": lambda: config.compilation_config.max_cudagraph_capture_size or None,
+        "max_num_batched_tokens": lambda: config.scheduler_config.max_num_batched_tokens,
         "max_num_seqs": lambda: config.scheduler_config.max_num_seqs,
         "max_model_len": lambda: config.model_config.max_model_len,
         "gpu_memory_utilization": lambda: config.cache_config.gpu_memory_utilization,
@@ -498,9 +447,7 @@ def header(config: Any, engine: int) -> dict[str, Any]:
     for key, read in facts.items():
         with contextlib.suppress(Exception):
             # Model configs hold torch types and Infinity, which are not JSON.
-            value = json.loads(
-                json.dumps(read(), default=str), parse_constant=lambda _: None
-            )
+            value = json.loads(json.dumps(read(), default=str), parse_constant=lambda _: None)
             if value not in (None, "auto"):
                 known[key] = value
     return known
@@ -514,20 +461,14 @@ def draft_model(config: Any) -> Any:
 
 def device_name() -> str:
     """Returns the name as the driver has it; vLLM's own table for ROCm has underscores."""
-    name: str = importlib.import_module(
-        "vllm.platforms"
-    ).current_platform.get_device_name()
+    name: str = importlib.import_module("vllm.platforms").current_platform.get_device_name()
     return name.replace("_", " ")
 
 
 def engine_index(config: Any) -> int:
     """Returns the data-parallel rank. Dense models reset theirs to 0 and keep an index."""
     parallel = config.parallel_config
-    return int(
-        getattr(
-            parallel, "data_parallel_index", getattr(parallel, "data_parallel_rank", 0)
-        )
-    )
+    return int(getattr(parallel, "data_parallel_index", getattr(parallel, "data_parallel_rank", 0)))
 
 
 def warn_of_context_parallelism(config: Any) -> None:
@@ -536,17 +477,11 @@ def warn_of_context_parallelism(config: Any) -> None:
         for phase in ("decode", "prefill")
     )
     if any(size > 1 for size in sizes):
-        warn(
-            "the log's header cannot tell of context parallelism; score it with an external model"
-        )
+        warn("the log's header cannot tell of context parallelism; score it with an external model")
 
 
 def warn_of_blurred_times(config: Any) -> None:
-    if (
-        is_async(config)
-        and getattr(config.parallel_config, "distributed_executor_backend", None)
-        == "uni"
-    ):
+    if is_async(config) and getattr(config.parallel_config, "distributed_executor_backend", None) == "uni":
         warn(
             "with async scheduling in one process, the time to launch a long prefill can count "
             "towards the step before it; --distributed-executor-backend mp or "

@@ -27,6 +27,7 @@ import (
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/watch"
+	"stepcheck/model"
 	"stepcheck/model/document"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/scenario"
@@ -204,7 +205,7 @@ func checkWaiting(ctx context.Context, all *Results) error {
 		if err != nil {
 			return inPlan("server "+p.Server.Name, err)
 		}
-		if checked[p.Workload] {
+		if checked[p.Workload] && o.Server.Route != model.Sticky {
 			continue
 		}
 		checked[p.Workload] = true

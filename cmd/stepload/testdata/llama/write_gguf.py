@@ -31,19 +31,12 @@ def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
     for name, entry in index.items():
         first, last = entry["data_offsets"]
         halves = data[start + first : start + last].view(np.uint16)
-        yield (
-            name,
-            (halves.astype(np.uint32) << 16).view(np.float32).reshape(entry["shape"]),
-        )
+        yield name, (halves.astype(np.uint32) << 16).view(np.float32).reshape(entry["shape"])
 
 
 def interleave(tensor: Tensor, heads: int) -> Tensor:
     """Reorder each head's rows from rotary halves to the pairs that llama.cpp expects."""
-    return (
-        tensor.reshape(heads, 2, -1, tensor.shape[1])
-        .swapaxes(1, 2)
-        .reshape(tensor.shape)
-    )
+    return tensor.reshape(heads, 2, -1, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
 
 
 def add_shape(out: gguf.GGUFWriter, config: Any) -> None:
@@ -65,15 +58,8 @@ def add_vocabulary(out: gguf.GGUFWriter, folder: Path, config: Any) -> None:
     out.add_tokenizer_model("gpt2")
     out.add_tokenizer_pre("smollm")
     out.add_token_list(tokens)
-    out.add_token_types(
-        [
-            gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL
-            for t in tokens
-        ]
-    )
-    out.add_token_merges(
-        [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]]
-    )
+    out.add_token_types([gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in tokens])
+    out.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
     out.add_bos_token_id(config["bos_token_id"])
     out.add_eos_token_id(config["eos_token_id"])
     out.add_add_bos_token(False)
@@ -82,10 +68,7 @@ def add_vocabulary(out: gguf.GGUFWriter, folder: Path, config: Any) -> None:
 
 def add_weights(out: gguf.GGUFWriter, folder: Path, config: Any) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    heads = {
-        "q_proj": config["num_attention_heads"],
-        "k_proj": config["num_key_value_heads"],
-    }
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     eight_bits = gguf.GGMLQuantizationType.Q8_0
     for source, tensor in read_tensors(folder / "model.safetensors"):
         name = names.get_name(source, try_suffixes=[".weight"])
@@ -96,9 +79,7 @@ def add_weights(out: gguf.GGUFWriter, folder: Path, config: Any) -> None:
         if tensor.ndim == 1:
             out.add_tensor(name, tensor)
         else:
-            out.add_tensor(
-                name, gguf.quantize(tensor, eight_bits), raw_dtype=eight_bits
-            )
+            out.add_tensor(name, gguf.quantize(tensor, eight_bits), raw_dtype=eight_bits)
 
 
 def main(folder: Path, target: Path) -> None:

@@ -12,7 +12,4 @@ from tokenizers import Tokenizer
 loaded = Tokenizer.from_file(sys.argv[1])
 loaded.save(sys.argv[2], pretty=False)
 tokenizer = loaded.compile()
-json.dump(
-    [list(tokenizer.encode(text).ids) for text in json.load(sys.stdin.buffer)],
-    sys.stdout,
-)
+json.dump([list(tokenizer.encode(text).ids) for text in json.load(sys.stdin.buffer)], sys.stdout)

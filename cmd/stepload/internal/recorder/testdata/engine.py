@@ -64,29 +64,20 @@ def install(name, **members):
 
 def install_vllm():
     install("vllm", __version__="0.32.0")
-    install(
-        "vllm.platforms",
-        current_platform=Fields(get_device_name=lambda: "AMD_Instinct_MI300X"),
-    )
+    install("vllm.platforms", current_platform=Fields(get_device_name=lambda: "AMD_Instinct_MI300X"))
     install("vllm.v1.core.sched.scheduler", Scheduler=Scheduler)
     install("vllm.v1.core.sched.async_scheduler", AsyncScheduler=AsyncScheduler)
     install("vllm.v1.metrics.loggers", StatLoggerBase=object)
 
 
 def start(asynchronous=False, **settings):
-    scheduler = stepcheck_recorder.Scheduler(
-        vllm_config=configure(asynchronous, **settings), block_size=16
-    )
+    scheduler = stepcheck_recorder.Scheduler(vllm_config=configure(asynchronous, **settings), block_size=16)
     assert type(scheduler) is (AsyncScheduler if asynchronous else Scheduler)
     return scheduler
 
 
-def configure(
-    asynchronous=False, engine=0, executor="mp", context_ranks=1, speculation=None
-):
-    hf_config = Fields(
-        to_dict=lambda: {"hidden_size": 8, "limit": float("inf"), "type": int}
-    )
+def configure(asynchronous=False, engine=0, executor="mp", context_ranks=1, speculation=None):
+    hf_config = Fields(to_dict=lambda: {"hidden_size": 8, "limit": float("inf"), "type": int})
     return Fields(
         model_config=Fields(
             model='org/"naïve"',
@@ -106,9 +97,7 @@ def configure(
         ),
         cache_config=Fields(cache_dtype="auto", block_size=16, num_gpu_blocks=900),
         speculative_config=speculation,
-        scheduler_config=Fields(
-            async_scheduling=asynchronous, max_num_batched_tokens=2048, max_num_seqs=64
-        ),
+        scheduler_config=Fields(async_scheduling=asynchronous, max_num_batched_tokens=2048, max_num_seqs=64),
     )
 
 
@@ -148,12 +137,7 @@ def synchronous():
     step(scheduler, output(new=[("a", 16, 100)]), 50)
     step(scheduler, output())
     clock.spend(5000)
-    running = [
-        ("a", 116, 1, 1),
-        ("last chunk", 40, 1, 0),
-        ("drafts", 9, 3, 4),
-        ("preempted", 0, 30, 5),
-    ]
+    running = [("a", 116, 1, 1), ("last chunk", 40, 1, 0), ("drafts", 9, 3, 4), ("preempted", 0, 30, 5)]
     step(scheduler, output(running, [('b"\n', 0, 1)], drafts={"drafts": [5, 6]}), 20)
 
 
@@ -171,16 +155,7 @@ def asynchronous():
     step(scheduler, output(new=[("b", 0, 5)]), 30)
 
 
-def admit(
-    scheduler,
-    name,
-    arrival,
-    prompt=(1,) * 5,
-    reply=(),
-    salt=None,
-    lora=None,
-    image=None,
-):
+def admit(scheduler, name, arrival, prompt=(1,) * 5, reply=(), salt=None, lora=None, image=None):
     scheduler.requests[name] = Fields(
         request_id=name,
         arrival_time=1e9 + arrival,
@@ -189,17 +164,13 @@ def admit(
         all_token_ids=[*prompt, *reply],
         cache_salt=salt,
         lora_request=lora and Fields(lora_name=lora),
-        mm_features=[Fields(identifier=image, mm_position=Fields(offset=20))]
-        if image
-        else [],
+        mm_features=[Fields(identifier=image, mm_position=Fields(offset=20))] if image else [],
     )
 
 
 def prompts():
     """Plays the requests of the JSON file $PROMPTS, each after the one before has ended."""
-    stepcheck_recorder.MOST_BLOCKS = int(
-        os.environ.get("MOST_BLOCKS", stepcheck_recorder.MOST_BLOCKS)
-    )
+    stepcheck_recorder.MOST_BLOCKS = int(os.environ.get("MOST_BLOCKS", stepcheck_recorder.MOST_BLOCKS))
     scheduler = start()
     with open(os.environ["PROMPTS"]) as file:
         requests = json.load(file)
@@ -212,9 +183,7 @@ def prompts():
 def full_cache():
     scheduler = start(
         speculation=Fields(
-            num_speculative_tokens=3,
-            method="eagle3",
-            draft_model_config=Fields(model="org/head"),
+            num_speculative_tokens=3, method="eagle3", draft_model_config=Fields(model="org/head")
         )
     )
     scheduler.kv_cache_manager = Fields(usage=0.5)
@@ -239,9 +208,7 @@ def hundred_steps():
 def copytruncate():
     scheduler = start()
     decode(scheduler, range(1, 51))
-    (log,) = glob.glob(
-        os.path.join(os.path.dirname(stepcheck_recorder.__file__), "steps-*")
-    )
+    (log,) = glob.glob(os.path.join(os.path.dirname(stepcheck_recorder.__file__), "steps-*"))
     os.truncate(log, 0)
     decode(scheduler, range(51, 101))
 
@@ -291,9 +258,7 @@ def load_plugin(scheduler_cls=None, **timing):
         Iteration(0, 1, 100, 0, 0, 24.5, Workload(16, 0)),
         Iteration(1, 0, 0, 1, 1, 5.25, Workload(0, 116)),
     ]
-    logger.record(
-        Fields(iteration_records=records), None, mm_cache_stats=None, engine_idx=2
-    )
+    logger.record(Fields(iteration_records=records), None, mm_cache_stats=None, engine_idx=2)
 
 
 def plugin():
@@ -378,25 +343,13 @@ def cost():
     """
     running = [(f"cmpl-{i:024x}-0-1a2b3c4d", 1000 + 37 * i, 1, 20) for i in range(64)]
     names = [f"cmpl-{i:024x}-0-5e6f7a8b" for i in range(5000)]
-    decodes, vocabulary = (
-        output(running),
-        random.Random(1).sample(range(100_000), 100_000),
-    )
-    mixed = [
-        output(running[1:], [(name, 0, 1024)], finished={names[i - 64]})
-        for i, name in enumerate(names)
-    ]
+    decodes, vocabulary = output(running), random.Random(1).sample(range(100_000), 100_000)
+    mixed = [output(running[1:], [(name, 0, 1024)], finished={names[i - 64]}) for i, name in enumerate(names)]
     for scheduler in Scheduler(None, 16), start():
         scheduler.kv_cache_manager = Fields(usage=0.5)
         spent = 0
         for i, name in enumerate(names):
-            admit(
-                scheduler,
-                name,
-                0,
-                vocabulary[:256] + vocabulary[i * 19 : i * 19 + 768],
-                vocabulary[-128:],
-            )
+            admit(scheduler, name, 0, vocabulary[:256] + vocabulary[i * 19 : i * 19 + 768], vocabulary[-128:])
             began = time.process_time()
             step(scheduler, mixed[i])
             step(scheduler, decodes)
@@ -409,8 +362,6 @@ if __name__ == "__main__":
     install_vllm()
     if sys.argv[1] != "cost":
         stepcheck_recorder.time = Fields(
-            perf_counter=lambda: clock.seconds,
-            time=lambda: 1e9 + clock.seconds,
-            strftime=time.strftime,
+            perf_counter=lambda: clock.seconds, time=lambda: 1e9 + clock.seconds, strftime=time.strftime
         )
     globals()[sys.argv[1]]()
