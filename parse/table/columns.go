@@ -112,28 +112,43 @@ func (cs Columns[T]) Unused(row *Row) iter.Seq2[string, string] {
 			return
 		}
 		b.checked = true
-		for at, key := range row.folded {
-			for i, c := range cs {
-				if slices.Contains(b.at, at) || !c.isLike(key, b.at[i] < 0) {
+		taken := map[int]bool{}
+		for _, at := range b.at {
+			taken[at] = true
+		}
+		for i := range cs {
+			isLike := cs[i].likeness(b.at[i] < 0)
+			for at, key := range row.folded {
+				if taken[at] || !isLike(key) {
 					continue
 				}
-				if !yield(row.Keys[at], c.Name) {
+				taken[at] = true
+				if !yield(row.Keys[at], cs[i].Name) {
 					return
 				}
-				break
 			}
 		}
 	}
 }
 
-func (c *Column[T]) isLike(key string, lacking bool) bool {
-	return slices.ContainsFunc(c.names(), func(name string) bool { return Misspells(key, name) }) ||
-		(lacking || c.Rivals) && c.Like != "" && regexp.MustCompile(c.Like).MatchString(key)
+// likeness returns the test for a folded key.
+func (c *Column[T]) likeness(lacking bool) func(key string) bool {
+	names := strings.Fields(c.Also)
+	for i, name := range names {
+		names[i] = Fold(name)
+	}
+	names = append(names, Fold(c.Name))
+	var pattern *regexp.Regexp
+	if c.Like != "" && (lacking || c.Rivals) {
+		pattern = regexp.MustCompile(c.Like)
+	}
+	return func(key string) bool {
+		return slices.ContainsFunc(names, func(name string) bool { return misspells(key, name) }) || pattern != nil && pattern.MatchString(key)
+	}
 }
 
-// Misspells reports whether a key is the name, but for a slip or two in a long one.
-func Misspells(key, name string) bool {
-	key, name = Fold(key), Fold(name)
+// misspells reports whether a key is the name, but for a slip or two in a long one.
+func misspells(key, name string) bool {
 	slips := len(name) / 6
 	return max(len(key)-len(name), len(name)-len(key)) <= slips && edlib.OSADamerauLevenshteinDistance(key, name) <= slips
 }
