@@ -20,6 +20,9 @@ type Run struct {
 	Simulated bool // made by an emulator or by hand: it proves nothing about a model
 	Spec      Spec // what the log says of its deployment
 
+	// Restarted is what it has said of a later start of the server, as far as it has been read.
+	Restarted *Spec
+
 	Idle       int            // steps with no request
 	Skipped    int            // steps that could not be read or have no usable time
 	SkippedFor map[string]int // Skipped, by the warning's kind

@@ -88,6 +88,7 @@ func (l *log) header(r *stream.Record, text []byte) {
 	case h.Clock != first.Value.Clock && h.Clock != l.run.Clock, h.Detail != first.Value.Detail && h.Detail != l.run.Detail, h.NoHostTime != first.Value.NoHostTime:
 		l.fail(r.Line, errors.New("a header names another clock or detail than the log began with; a run has one of each"))
 	case first.Known && !sameDeployment(h.Spec, first.Value.Spec):
+		l.run.Restarted = &h.Spec
 		l.warnDeployment(r.Line)
 	}
 }

@@ -60,11 +60,15 @@ func (l *log) other(r *stream.Record) {
 		if l.run.Format != "" && l.run.Spec.Model != "" && !sameEngine(s.spec, l.run.Spec) {
 			l.warnDeployment(r.Line)
 		}
+		if l.run.Format != "" {
+			l.run.Restarted = new(s.spec)
+		}
 	} else if !r.Cut {
 		cache := s.cache
 		s.readNotice(line)
 		if s.cache != cache && l.run.Format != "" { // the server has restarted
-			l.sizePool()
+			l.run.Restarted = new(s.spec)
+			l.run.Restarted.NumGPUBlocks = int(min(l.sizePool(), maxTokens))
 		}
 	}
 	if l.run.Format == "" && !s.header.Known {

@@ -5,21 +5,24 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
+	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 	"stepcheck/report"
 	"stepcheck/report/compare"
 )
 
 type compareCmd struct {
-	LogA        string         `arg:"" name:"log-a" help:"The run to compare against, or - for standard input."`
-	LogB        string         `arg:"" name:"log-b" help:"The run that may have changed."`
-	MaxSlowdown *suite.Percent `placeholder:"PCT" help:"Exit with status 1 if B is slower than this on comparable steps: overall, in a phase, or clearly in a size."`
+	LogA           string         `arg:"" name:"log-a" help:"The run to compare against, or - for standard input."`
+	LogB           string         `arg:"" name:"log-b" help:"The run that may have changed."`
+	MaxSlowdown    *suite.Percent `placeholder:"PCT" help:"Exit with status 1 if B is slower than this on comparable steps: overall, in a phase, or clearly in a size."`
+	MaxLatencyRise *suite.Percent `placeholder:"PCT" help:"Exit with status 1 if the mean or the p99 of TTFT or ITL rose by more than this."`
 
 	Output outputFlags `embed:"" set:"folder=stepcheck-comparison"`
 	Deploy model.Spec  `settings:"Deployment"`
@@ -46,11 +49,12 @@ type sideFlags struct {
 }
 
 func (*compareCmd) Help() string {
-	return `Splits the difference in time into a different workload and a different speed on comparable steps. It needs no model: deployments only label the runs and, where they differ, add what the built-in model expects.
+	return `Says how TTFT and ITL changed, and why: the settings and release that differ, the load, and the speed of comparable steps. It needs no model, but with a known deployment it also says how much each change explains.
 
 Examples:
 
-  stepcheck compare before.log after.log --max-slowdown 3
+  stepcheck compare last-week.log today.log
+  stepcheck compare before.jsonl after.jsonl --max-latency-rise 10 --max-slowdown 3
   stepcheck compare tp2.log tp4.log -m qwen3-32b -d b300 -g 2 --b-tp 4
   stepcheck compare server.log server.log --where time=..1m --b-where time=4m..`
 }
@@ -71,10 +75,29 @@ func (c *compareCmd) Run(ctx context.Context, env *cli.Env) error {
 		}
 		return comparison.Document(), nil
 	})
-	if err != nil || c.MaxSlowdown == nil {
+	if err != nil {
 		return err
 	}
-	return gate(env, comparison, float64(*c.MaxSlowdown))
+	if c.MaxLatencyRise != nil {
+		err = gateLatency(comparison.Latency, float64(*c.MaxLatencyRise))
+	}
+	if err == nil && c.MaxSlowdown != nil {
+		err = gate(env, comparison, float64(*c.MaxSlowdown))
+	}
+	return err
+}
+
+func gateLatency(l compare.Latency, limitPct float64) error {
+	over, unsure, judged := l.Over(limitPct)
+	switch {
+	case !judged:
+		return errors.New("--max-latency-rise cannot be judged, since the logs do not both show TTFT or ITL")
+	case len(over) > 0:
+		return cli.Failedf("latency rose by over %g%%:\n  %s", limitPct, strings.Join(over, "\n  "))
+	case len(unsure) > 0:
+		return fmt.Errorf("--max-latency-rise cannot be judged: %s, but that is within the noise of so few windows; give longer logs", unsure[0])
+	}
+	return nil
 }
 
 // gate holds a comparison to a limit, and warns of what a pass does not cover.
@@ -87,7 +110,7 @@ func gate(env *cli.Env, c *compare.Comparison, limitPct float64) error {
 		return cli.Failedf("B is over %g%% slower than A in\n  %s", limitPct, strings.Join(over, "\n  "))
 	}
 	compared := 100 * c.ComparedS / c.B.ActualS
-	if compared < 50 {
+	if compared < 50 && len(c.Phases) > 0 {
 		env.Warnf("--max-slowdown holds, but on only %.2g%% of B's time; give both runs the same workload", compared)
 	}
 	pct := 100 * c.StallsS / c.A.ActualS
@@ -98,44 +121,68 @@ func gate(env *cli.Env, c *compare.Comparison, limitPct float64) error {
 }
 
 func (c *compareCmd) compare(ctx context.Context, env *cli.Env) (*compare.Comparison, error) {
-	a, err := openSide(ctx, env, c.LogA, c.Input, c.Deploy)
+	logA, err := c.Input.For(c.Deploy).OpenTwice(ctx, env, c.LogA)
 	if err != nil {
 		return nil, err
 	}
-	defer a.log.Close()
+	defer logA.Close()
 	inputB, deployB := c.B.over(c.Input, c.Deploy)
-	b, err := openSide(ctx, env, c.LogB, inputB, deployB)
+	logB, err := inputB.For(deployB).Open(ctx, env, c.LogB)
 	if err != nil {
 		return nil, err
 	}
-	defer b.log.Close()
-
-	differ := a.cost != nil && b.cost != nil && a.Deployment != b.Deployment
-	var onA, onB float64
-	err = a.log.Each(a.Add)
+	defer logB.Close()
+	a, err := readSide(ctx, logA, c.Deploy, nil)
 	if err != nil {
 		return nil, err
 	}
-	err = b.log.Each(func(step *model.Step) {
-		b.Add(step)
-		if differ {
-			onA, onB = onA+a.cost.Price(step.Batch).Seconds, onB+b.cost.Price(step.Batch).Seconds
-		}
-	})
+	b, err := readSide(ctx, logB, deployB, a)
 	if err != nil {
 		return nil, err
 	}
-	a.Log, b.Log = a.log.Run(), b.log.Run()
-	comparison, err := compare.Compare(&a.Run, &b.Run)
-	if err != nil {
-		return nil, err
+	comparison := compare.Compare(a, b)
+	comparison.Notes = slices.Concat(comparison.Notes, unselected(" of A", logA), unselected(" of B", logB))
+	if comparison.NeedsExplaining() {
+		err = explain(ctx, comparison, logA, a.Spec())
 	}
-	if differ {
-		comparison.ExpectedPct = model.Some(100 * (onB/onA - 1))
+	if err != nil && ctx.Err() == nil {
+		comparison.Notes, err = append(comparison.Notes, fmt.Sprintf("How much each change explains is not known: %v", err)), nil
 	}
-	comparison.Notes = append(append(comparison.Notes, unselected(" of A", a.log)...), unselected(" of B", b.log)...)
-	return comparison, nil
+	return comparison, err
 }
+
+func readSide(ctx context.Context, log *input.Log, given model.Spec, a *compare.Run) (*compare.Run, error) {
+	spec, warnings := given.OverLog(log.Run().Spec)
+	_, _, unknown := model.Resolve(spec)
+	if unknown != nil && len(given.Stated()) > 0 {
+		warnings = append(warnings, model.Warning{Kind: "deployment unknown", Message: fmt.Sprintf("comparing without a deployment: %v", unknown)})
+	}
+	err := suite.Warner(log).All(warnings)
+	if err != nil {
+		return nil, err
+	}
+	return compare.Read(ctx, log, given, a)
+}
+
+// explain reads A again. What that warns of has been said, or concerns only the simulation.
+func explain(ctx context.Context, c *compare.Comparison, log *input.Log, spec model.Spec) error {
+	if c.A.Deployment == "" {
+		return errors.New("that needs A's model and device")
+	}
+	err := log.Rewind()
+	if err != nil {
+		return err
+	}
+	source, err := scenario.OpenSource(quietLog{log}, spec, perfmodel.Flags{})
+	if err != nil {
+		return err
+	}
+	return c.Explain(ctx, source)
+}
+
+type quietLog struct{ *input.Log }
+
+func (quietLog) Warn(model.Warning) error { return nil }
 
 func (f sideFlags) over(in input.Flags, base model.Spec) (input.Flags, model.Spec) {
 	in.Where, in.Clock, in.Map = cmp.Or(f.Where, in.Where), cmp.Or(f.Clock, in.Clock), cmp.Or(f.Map, in.Map)
@@ -147,33 +194,4 @@ func (f sideFlags) over(in input.Flags, base model.Spec) (input.Flags, model.Spe
 
 func stated(on *bool) model.Optional[bool] {
 	return model.Optional[bool]{Value: on != nil && *on, Known: on != nil}
-}
-
-// A side is one run of a comparison, with its log open.
-type side struct {
-	compare.Run
-	log  *input.Log
-	cost *model.Cost // nil if the deployment is not known
-}
-
-func openSide(ctx context.Context, env *cli.Env, path string, in input.Flags, flags model.Spec) (*side, error) {
-	log, err := in.For(flags).Open(ctx, env, path)
-	if err != nil {
-		return nil, err
-	}
-	spec, warnings := flags.OverLog(log.Run().Spec)
-	s := &side{log: log}
-	d, _, unknown := model.Resolve(spec)
-	switch {
-	case unknown == nil:
-		s.Deployment = d.String()
-		s.cost, err = model.NewCost(d)
-	case len(flags.Stated()) > 0:
-		warnings = append(warnings, model.Warning{Kind: "deployment unknown", Message: fmt.Sprintf("comparing without a deployment: %v", unknown)})
-	}
-	err = cmp.Or(err, suite.Warner(log).All(warnings))
-	if err != nil {
-		return nil, errors.Join(err, log.Close())
-	}
-	return s, nil
 }

@@ -1,7 +1,6 @@
 package compare
 
 import (
-	"errors"
 	"fmt"
 	"math"
 
@@ -17,13 +16,20 @@ type Comparison struct {
 	Simulated bool   `json:"simulated"` // either run is
 	A         Side   `json:"a"`
 	B         Side   `json:"b"`
+
+	Latency   Latency `json:"latency"`
+	Changes   []Cause `json:"changes"`             // settings, then the load, then the speed
+	Explained string  `json:"explained,omitempty"` // the key of the latency that their ExplainsPct are of
+
 	Change
 	Phases map[string]Phase `json:"phases"` // those that either run has
 	Notes  []string         `json:"notes"`
 
 	// ExpectedPct is the slowdown that a model expects on B's batches from the change of
-	// deployment alone. Compare leaves it missing, for a caller that has such a model.
+	// deployment alone. It is missing if they are alike or not known.
 	ExpectedPct model.Optional[float64] `json:"expected_slowdown_pct"`
+
+	loadKnown bool
 }
 
 // A Side is one run's workload.
@@ -39,7 +45,7 @@ type Side struct {
 	ActualS    float64        `json:"actual_s"`
 
 	RequestsPerStep   float64 `json:"requests_per_step"`
-	TokensPerStep     float64 `json:"tokens_per_step"`
+	TokensPerStep     float64 `json:"tokens_per_step"` // this and the rest are 0 for windows
 	ContextPerRequest float64 `json:"context_per_request"`
 	PrefillTokens     int     `json:"prefill_tokens"`
 	DecodeTokens      int     `json:"decode_tokens"`
@@ -81,29 +87,51 @@ type Size struct {
 }
 
 // Compare compares b with a.
-func Compare(a, b *Run) (*Comparison, error) {
-	if a.seconds.Value() == 0 || b.seconds.Value() == 0 {
-		return nil, errors.New("a run has no steps to compare")
+func Compare(a, b *Run) *Comparison {
+	c := &Comparison{
+		Schema: "stepcheck.comparison/1", Simulated: a.log.Simulated || b.log.Simulated, A: a.side(), B: b.side(),
+		Latency: latencyOf(a.summary, b.summary), Phases: map[string]Phase{}, Notes: []string{},
+		loadKnown: a.summary.Load.PromptTokens.Known && b.summary.Load.PromptTokens.Known,
 	}
+	switch {
+	case !c.A.windows() && !c.B.windows():
+		c.compareSteps(a, b)
+	case c.A.windows() && c.B.windows():
+		c.Change = windowSpeed(a, b)
+	}
+	if b.onA > 0 {
+		c.ExpectedPct = model.Some(100 * (b.onB/b.onA - 1))
+	}
+	if !(a.summary.Serving.QueueingMS.Known && b.summary.Serving.QueueingMS.Known) && !c.A.windows() && c.Latency.ratio("mean_ttft_ms") > 0 {
+		c.Latency.onlyITL = true
+		c.Notes = append(c.Notes, "TTFT is not compared, since the logs do not both show how long requests queued.")
+	}
+	c.Changes = c.causes(a, b)
+	c.noteLimits()
+	return c
+}
+
+func (s Side) windows() bool { return s.Detail == model.DetailWindows }
+
+func (c *Comparison) compareSteps(a, b *Run) {
 	pair := pair{runs: [2]*Run{a, b}, points: [2][]point{a.points(), b.points()}}
 	cutStalls(pair.points[0])
 	cutStalls(pair.points[1])
 	separateSpikes(pair.points[:]...)
 	pair.jackknife = newJackknife(pair.points[0], pair.points[1])
 
-	c := &Comparison{
-		Schema: "stepcheck.comparison/1", Simulated: a.Log.Simulated || b.Log.Simulated,
-		Change: pair.change(everything), Phases: map[string]Phase{},
-	}
-	c.A, c.B = a.side(c.StepsA), b.side(c.StepsB)
+	c.Change = pair.change(everything)
 	for phase := range model.Phase(model.NumPhases) {
 		p := pair.phase(phase)
 		if len(p.Sizes) > 0 {
 			c.Phases[phase.String()] = p
 		}
 	}
-	c.Notes = c.caveats(stalls(pair.points[1], everything))
-	return c, nil
+	left := (c.B.ActualS - stalls(pair.points[1], everything) - c.ComparedS) / c.B.ActualS
+	if c.Compared < c.StepsB && left > 1-mostCompared {
+		c.Notes = append(c.Notes, fmt.Sprintf("Not comparable: %s of B, about %.0f%% of its time, of kinds that A lacks. Any change in their speed is counted as workload.",
+			human.Plural(c.StepsB-c.Compared, "step"), 100*left))
+	}
 }
 
 func everything(model.Phase, int) bool { return true }
@@ -172,15 +200,21 @@ func (r *Run) sum(in selection) (steps int, seconds float64) {
 	return steps, seconds
 }
 
-func (r *Run) side(steps int) Side {
-	t := r.totals
-	return Side{
-		Log: r.Log.Name, Deployment: r.Deployment, Clock: r.Log.Clock, Detail: r.Log.Detail,
-		Steps: steps, Idle: r.Log.Idle, Skipped: r.Log.Skipped, SkippedFor: r.Log.SkippedFor, ActualS: r.seconds.Value(),
-		RequestsPerStep: float64(t.requests) / float64(steps), TokensPerStep: float64(t.prefillTokens+t.decodeTokens) / float64(steps),
-		ContextPerRequest: float64(t.context) / float64(t.requests),
-		PrefillTokens:     t.prefillTokens, DecodeTokens: t.decodeTokens,
+func (r *Run) side() Side {
+	steps, seconds := r.sum(everything)
+	t, log := r.totals, r.log
+	s := Side{
+		Log: log.Name, Deployment: r.described(), Clock: log.Clock, Detail: log.Detail,
+		Steps: steps, Idle: log.Idle, Skipped: log.Skipped, SkippedFor: log.SkippedFor, ActualS: seconds,
+		PrefillTokens: t.prefillTokens, DecodeTokens: t.decodeTokens,
 	}
+	if s.windows() {
+		s.Steps, s.ActualS, s.RequestsPerStep = r.summary.Windows, r.summary.ActualS, r.summary.Serving.BatchSize.Mean
+		return s
+	}
+	s.RequestsPerStep, s.TokensPerStep = float64(t.requests)/float64(steps), float64(t.prefillTokens+t.decodeTokens)/float64(steps)
+	s.ContextPerRequest = float64(t.context) / float64(t.requests)
+	return s
 }
 
 // minVotes is the fewest compared steps with which a phase or a size can fail a limit.

@@ -1,27 +1,36 @@
 package compare_test
 
 import (
-	"fmt"
+	"context"
+	"io"
 	"math"
 	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/report/compare"
 )
 
-func ExampleCompare() {
-	var before, after compare.Run
-	for context := 100; context < 200; context++ {
-		batch := model.Batch{model.NewRequest(context, 1)}
-		before.Add(&model.Step{Batch: batch, Seconds: 0.010})
-		after.Add(&model.Step{Batch: batch, Seconds: 0.011})
+// A listed log is steps in memory.
+type listed []model.Step
+
+func (l *listed) Read(step *model.Step) error {
+	if len(*l) == 0 {
+		return io.EOF
 	}
-	c, _ := compare.Compare(&before, &after)
-	fmt.Printf("%+.1f%% %v\n", c.SlowdownPct.Value, c.Over(5))
-	// Output: +10.0% [all steps: +10.0% decode steps: +10.0% decode steps of 1 request: +10.0%]
+	*step, *l = (*l)[0], (*l)[1:]
+	return nil
+}
+
+func (*listed) Run() model.Run  { return model.Run{Detail: model.DetailRequests} }
+func (*listed) Scattered() bool { return false }
+
+func read(steps listed) *compare.Run {
+	return lo.Must(compare.Read(context.Background(), &steps, model.Spec{}, nil))
 }
 
 // A server makes up a run whose true cost is known.
@@ -32,7 +41,7 @@ type server struct {
 }
 
 func (s server) run() *compare.Run {
-	random, run := rand.New(rand.NewPCG(s.seed, 0)), &compare.Run{}
+	random, run := rand.New(rand.NewPCG(s.seed, 0)), listed{}
 	for i := range s.steps {
 		var batch model.Batch
 		for range 1 + random.IntN(s.maxBatch) {
@@ -46,18 +55,14 @@ func (s server) run() *compare.Run {
 		if s.slow != nil {
 			seconds *= s.slow(i, t)
 		}
-		run.Add(&model.Step{Batch: batch, Seconds: seconds})
+		run = append(run, model.Step{Batch: batch, Seconds: seconds})
 	}
-	return run
+	return read(run)
 }
 
 func against(t *testing.T, b server) *compare.Comparison {
 	t.Helper()
-	c, err := compare.Compare(server{seed: 1, steps: 4000, maxBatch: 16, maxChunk: 1000}.run(), b.run())
-	if err != nil {
-		t.Fatal(err)
-	}
-	return c
+	return compare.Compare(server{seed: 1, steps: 4000, maxBatch: 16, maxChunk: 1000}.run(), b.run())
 }
 
 func near(t *testing.T, what string, got, want, within float64) {
@@ -69,18 +74,18 @@ func near(t *testing.T, what string, got, want, within float64) {
 
 // No line fits these times: a prefill is slower alone, and again from 1,024 tokens on.
 func TestEveryRowOfARunEqualsItself(t *testing.T) {
-	var run compare.Run
+	var run listed
 	for i := range 600 {
 		tokens := 1000 + i%40
 		step := model.Step{Batch: model.Batch{model.NewRequest(0, tokens)}, Seconds: 0.05 * float64(1+tokens/1024)}
 		if i%3 > 0 {
 			step.Batch, step.Seconds = append(step.Batch, model.NewRequest(100, 1)), 0.04
 		}
-		run.Add(&step)
+		run = append(run, step)
 	}
-	c, err := compare.Compare(&run, &run)
-	if err != nil || len(c.Over(0)) > 0 {
-		t.Errorf("%v, %v", c.Over(0), err)
+	c := compare.Compare(read(run), read(run))
+	if len(c.Over(0)) > 0 {
+		t.Errorf("%v", c.Over(0))
 	}
 }
 
@@ -103,7 +108,7 @@ func TestTheIntervalHoldsTheTruth(t *testing.T) {
 	for seed := range uint64(tries) {
 		a := server{seed: 100 + seed, steps: 800, maxBatch: 8, maxChunk: 500}
 		b := server{seed: 200 + seed, steps: 800, maxBatch: 8, maxChunk: 500, slow: func(int, model.Totals) float64 { return 1.05 }}
-		c, err := compare.Compare(a.run(), b.run())
+		c := compare.Compare(a.run(), b.run())
 		if err != nil || c.HighPct.Value-c.LowPct.Value > 2 {
 			t.Fatalf("%+v, %v", c, err)
 		}

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/report"
@@ -16,16 +18,46 @@ func (c *Comparison) Document() *report.Document {
 		Title: "Comparison of two runs", Subtitle: "B, " + c.B.Log + ", against A, " + c.A.Log,
 		Facts:     []report.Fact{{Name: "A", Value: c.A.label()}, {Name: "B", Value: c.B.label()}},
 		Simulated: c.Simulated, Notes: c.Notes, Data: c, DataFile: "comparison.json",
-		Sections: []report.Section{
-			{Table: c.workloadTable()},
-			{Table: c.changeTable(c.phaseRows()), Note: c.split()},
-			{Title: "Sizes that clearly changed", Table: c.changeTable(c.changedSizes()), Most: 6},
-			{Plots: c.plots()},
-			{Title: "By phase and size", Table: c.changeTable(c.rows()), Reach: report.OnPage, File: "comparison.csv"},
-		},
+		Sections: []report.Section{{Table: c.Latency.table()}, c.causeSection()},
 	}
+	speed := report.Section{Title: "By phase and size", Table: c.changeTable(c.rows()), Reach: report.InFile, File: "comparison.csv"}
+	if len(c.Phases) > 0 {
+		speed.Reach = report.OnPage
+		d.Sections = append(d.Sections,
+			report.Section{Table: c.workloadTable()},
+			report.Section{Table: c.changeTable(c.phaseRows()), Note: c.split()},
+			report.Section{Title: "Sizes that clearly changed", Table: c.changeTable(c.changedSizes()), Most: 6},
+			report.Section{Plots: c.plots()})
+	}
+	d.Sections = append(d.Sections, speed)
 	d.Verdict, d.Tone = c.verdict()
 	return d
+}
+
+func (l Latency) table() report.Table {
+	keys := lo.Filter([]string{"mean_ttft_ms", "p99_ttft_ms", "mean_itl_ms", "p99_itl_ms", "mean_tpot_ms", "mean_e2el_ms"},
+		func(key string, _ int) bool {
+			return (l.A[key].Known || l.B[key].Known) && !(l.onlyITL && (strings.Contains(key, "ttft") || strings.Contains(key, "e2el")))
+		})
+	return report.NewTable(keys,
+		report.Text("", "latency", nameOf),
+		report.Number("", "A", human.Millis, func(key string) model.Optional[float64] { return l.A[key] }),
+		report.Number("", "B", human.Millis, func(key string) model.Optional[float64] { return l.B[key] }),
+		report.Number("", "change", human.Signed, func(key string) float64 { return 100 * (l.ratio(key) - 1) }),
+	)
+}
+
+func (c *Comparison) causeSection() report.Section {
+	s := report.Section{Table: report.NewTable(c.Changes,
+		report.Text("", "what changed", func(cause Cause) string { return cause.Setting }),
+		report.Text("", "A", func(cause Cause) string { return cause.spell(cause.A) }),
+		report.Text("", "B", func(cause Cause) string { return cause.spell(cause.B) }),
+		report.Number("", "explains", func(pct float64) string { return human.Whole(pct) + "%" }, func(cause Cause) model.Optional[float64] { return cause.ExplainsPct }),
+	)}
+	if c.Explained != "" {
+		s.Note = "A's requests were served again with each change alone. The shares are of the change in " + nameOf(c.Explained) + ", and need not add up."
+	}
+	return s
 }
 
 // label names the log and its deployment.

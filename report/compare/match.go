@@ -52,7 +52,7 @@ func match(a, b []point) *matching {
 	for i := range b {
 		p := &b[i]
 		onA, ok := known.time(p, min(minPeers, wanted[p.cell]))
-		if ok {
+		if ok && !p.apart {
 			m[p.phase][p.class].add(tally{p.weight, p.weight * p.seconds, p.weight * onA})
 		}
 	}

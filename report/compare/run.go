@@ -1,93 +1,173 @@
-// Package compare says what changed between two runs. It splits the difference in
-// their time into a different workload and a different speed on comparable steps.
+// Package compare says what changed between two runs: what their users felt, which settings and what
+// of the load differ, and whether comparable steps take another time.
 //
-// Feed each run's steps to a [Run], then call [Compare]. No performance model is needed.
+// [Read] each run, and call [Compare]. No performance model is needed, but for [Comparison.Explain].
 package compare
 
 import (
 	"cmp"
-	"math/rand/v2"
-	"slices"
+	"context"
+	"math"
 
 	"stepcheck/model"
-	"stepcheck/model/stats"
+	"stepcheck/projector"
+	"stepcheck/report/replay"
 )
 
-// keptPerClass is the least steps that a Run keeps of a phase and size that has so many.
-const keptPerClass = 4096
+// A Log is a run's steps or windows.
+type Log interface {
+	projector.Source
+	Run() model.Run
+	Scattered() bool // steps are picked out from between others
+}
 
-// A Run gathers one side of a comparison in bounded memory. The zero Run is ready to use.
+// A Run is one side of a comparison, in bounded memory.
 type Run struct {
-	Log        model.Run // set it once the log has been read
-	Deployment string    // for the report; may be empty
+	steps
+	log     model.Run
+	summary *replay.Summary
 
-	classes [model.NumPhases][stats.Halves]class
-	totals  struct{ requests, context, prefillTokens, decodeTokens int }
-	seconds stats.Sum
-	random  rand.PCG // its zero seed makes the sample the same every time
+	spec       model.Spec
+	logged     bool // the log has the server's settings, so one that it lacks is at its default
+	deployment *model.Deployment
+	cost       *model.Cost // nil if the deployment is not known
+
+	onA, onB float64 // what the model gives for B's steps, if the deployments differ
 }
 
-// A class is the steps of one phase and size. Its sums are exact; kept is a priority
-// sample, which favours long steps, so that it estimates sums of time without bias
-// and holds every large stall.
-type class struct {
-	steps   int
-	seconds stats.Sum
-	kept    []point
-	cutoff  float64 // the highest priority that was dropped
-}
-
-// A point is a step, reduced to what its time depends on.
-type point struct {
-	shape
-	seconds  float64
-	at       float64 // the run's time before the step
-	priority float64
-	weight   float64 // the steps that it stands for
-	stall    float64 // time cut from seconds as a stall
-	block    int
-}
-
-// Add adds the run's next step, and does not keep it.
-func (r *Run) Add(step *model.Step) {
-	t := step.Batch.Totals()
-	p := point{shape: shapeOf(step.Batch, t), seconds: step.Seconds, at: r.seconds.Value()}
-	p.priority = step.Seconds * (1 << 53) / float64(r.random.Uint64()>>11+1)
-	r.classes[p.phase][p.class].add(p)
-	r.seconds.Add(step.Seconds)
-	r.totals.requests += t.Requests()
-	r.totals.context += t.Context()
-	r.totals.prefillTokens += t.PrefillTokens
-	r.totals.decodeTokens += t.DecodeTokens
-}
-
-func (c *class) add(p point) {
-	c.steps++
-	c.seconds.Add(p.seconds)
-	if p.priority > c.cutoff {
-		c.kept = append(c.kept, p)
+// Read reads a run, of whose deployment the user has stated given. For B, a is the other run; for A it is nil.
+func Read(ctx context.Context, log Log, given model.Spec, a *Run) (*Run, error) {
+	r := new(Run)
+	first := new(model.Step)
+	err := log.Read(first) // which may lie behind a restart
+	if err != nil {
+		return nil, err
 	}
-	if len(c.kept) > keptPerClass*3/2 {
-		slices.SortFunc(c.kept, func(a, b point) int { return cmp.Compare(b.priority, a.priority) })
-		c.kept, c.cutoff = c.kept[:keptPerClass], c.kept[keptPerClass].priority
+	run := log.Run()
+	r.describe(*cmp.Or(run.Restarted, &run.Spec), given)
+	run.Spec = r.spec
+
+	var yardstick projector.Projector // the two levels tell the speed of windows
+	if run.Detail == model.DetailWindows {
+		yardstick = cmp.Or(a, r).yardstick()
+	}
+	builder, err := replay.New(replay.Options{Run: run, Unscored: yardstick == nil, Scattered: log.Scattered()})
+	if err != nil {
+		return nil, err
+	}
+	add := r.adder(a)
+	err = projector.Replay(ctx, &resumed{log, first}, yardstick, projector.Options{}, func(result *projector.Result) error {
+		if result.Step.Window == nil {
+			add(&result.Step)
+		}
+		return builder.Add(result)
+	})
+	if err != nil {
+		return nil, err
+	}
+	r.log = log.Run()
+	r.summary, err = builder.Finish(r.log, 0)
+	return r, err
+}
+
+// resumed gives a step that has been read, and then the rest.
+type resumed struct {
+	projector.Source
+	first *model.Step
+}
+
+func (r *resumed) Read(step *model.Step) error {
+	if r.first == nil {
+		return r.Source.Read(step)
+	}
+	*step, r.first = *r.first, nil
+	return nil
+}
+
+func (r *Run) describe(logged, given model.Spec) {
+	r.spec, r.logged = given.Over(logged), logged.Model != ""
+	d, _, err := model.Resolve(r.spec)
+	if err == nil {
+		r.deployment = &d
+		r.cost, _ = model.NewCost(d) // it has been validated
 	}
 }
 
-// points returns the kept steps with their weights and blocks of time.
-func (r *Run) points() []point {
-	var points []point
-	for phase := range r.classes {
-		for _, c := range r.classes[phase] {
-			first, sum := len(points), 0.0
-			for _, p := range c.kept {
-				p.weight = max(1, c.cutoff/p.seconds)
-				p.block = min(blocks-1, int(blocks*p.at/r.seconds.Value()))
-				points, sum = append(points, p), sum+p.weight
-			}
-			for i := range points[first:] {
-				points[first+i].weight *= float64(c.steps) / sum // the count is known exactly
+// Spec returns what the user has stated, over what the log does where the run begins.
+func (r *Run) Spec() model.Spec { return r.spec }
+
+func (r *Run) described() string {
+	if r.deployment == nil {
+		return ""
+	}
+	return r.deployment.String()
+}
+
+// adder returns what takes the run's steps.
+func (r *Run) adder(a *Run) func(*model.Step) {
+	if a == nil || a.cost == nil || r.cost == nil {
+		return func(step *model.Step) { r.add(step, false) }
+	}
+	differ, limited := a.described() != r.described(), a.withLimitsOf(r)
+	return func(step *model.Step) {
+		const alike = 0.01
+		apart := false
+		if differ || limited != nil {
+			onA := a.cost.Price(step.Batch).Seconds
+			apart = limited != nil && math.Abs(limited.Price(step.Batch).Seconds/onA-1) > alike
+			if differ {
+				r.onA, r.onB = r.onA+onA, r.onB+r.cost.Price(step.Batch).Seconds
 			}
 		}
+		r.add(step, apart)
 	}
-	return points
+}
+
+// withLimitsOf returns r's model under the other's scheduler limits, or nil if they are the same. vLLM sizes its
+// CUDA graphs by them, and a step that only one side runs as a graph shows that setting, not a change of speed.
+func (r *Run) withLimitsOf(other *Run) *model.Cost {
+	spec := r.spec
+	if spec.TokenBudget == other.spec.TokenBudget && spec.MaxRequests == other.spec.MaxRequests {
+		return nil
+	}
+	spec.TokenBudget, spec.MaxRequests, spec.GraphTokens = other.spec.TokenBudget, other.spec.MaxRequests, other.spec.GraphTokens
+	var limited Run
+	limited.describe(spec, model.Spec{})
+	return limited.cost
+}
+
+// yardstick returns what takes the effect of the load out of windows.
+func (r *Run) yardstick() projector.Projector {
+	if r.cost != nil {
+		return r.cost
+	}
+	return constantTime{}
+}
+
+// constantTime leaves the level a measure of ITL alone.
+type constantTime struct{}
+
+func (constantTime) Project(context.Context, model.Batch) (model.Estimate, error) {
+	return model.Estimate{Seconds: 1}, nil
+}
+
+// windowSpeed compares the levels of two logs of windows. Its interval is widened for what the yardstick
+// may get wrong of the difference in their loads.
+func windowSpeed(a, b *Run) Change {
+	x, y := a.summary, b.summary
+	if x.EfficiencyWithin == nil || y.EfficiencyWithin == nil {
+		return Change{}
+	}
+	away := func(a, b float64) float64 { return math.Abs(math.Log(b / a)) }
+	ratio := math.Log(x.Efficiency / y.Efficiency)
+	margin := math.Hypot(away(x.Efficiency, x.EfficiencyWithin[1]), away(y.Efficiency, y.EfficiencyWithin[1]))
+	u, v := x.Serving, y.Serving
+	if a.cost != nil {
+		const modelError = 0.25
+		margin += modelError * away(x.Efficiency*u.TokenGapMS.Value.Mean, y.Efficiency*v.TokenGapMS.Value.Mean)
+	} else { // slower steps alone change either the requests that run or the tokens a second, as the load is open or closed
+		margin += min(away(u.BatchSize.Mean, v.BatchSize.Mean), away(u.DecodeTokensPerS, v.DecodeTokensPerS)) +
+			away((u.PrefillTokensPerS+1)/u.DecodeTokensPerS, (v.PrefillTokensPerS+1)/v.DecodeTokensPerS)
+	}
+	return Change{SlowdownPct: percent(ratio), LowPct: percent(ratio - margin), HighPct: percent(ratio + margin), StepsA: x.Windows, StepsB: y.Windows}
 }

@@ -13,7 +13,7 @@ const (
 	constant = iota
 	tokens
 	pairs // of a query and a key, in prefill attention
-	context
+	cached
 	requests
 
 	numFeatures
@@ -49,7 +49,7 @@ func (c cell) wider() cell {
 func shapeOf(batch model.Batch, t model.Totals) shape {
 	s := shape{phase: t.Phase(), class: stats.Half(stats.Size(t)), tokens: int32(min(t.Tokens(), math.MaxInt32))}
 	s.features = [numFeatures]float64{
-		constant: 1, tokens: float64(t.Tokens()), context: float64(t.DecodeContext), requests: float64(t.Requests()),
+		constant: 1, tokens: float64(t.Tokens()), cached: float64(t.DecodeContext), requests: float64(t.Requests()),
 	}
 	if s.phase == model.Decode {
 		s.cell = cell{class: int32(s.class), requests: bin(t.Requests(), 3), tokens: bin(t.Tokens(), 3), context: bin(t.Context(), 2)}

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/model/stats"
@@ -20,8 +22,6 @@ const (
 	fewCompared = 0.5
 	// Below this share of the time, the steps that were not compared deserve a note.
 	mostCompared = 0.95
-	// A mean that differs by this factor makes a different workload.
-	otherWorkload = 1.25
 )
 
 const all = "all"
@@ -60,80 +60,120 @@ func (c Change) clear() bool {
 	return c.LowPct.Known && c.LowPct.Value*c.HighPct.Value > 0 && math.Abs(c.SlowdownPct.Value) > materialPct
 }
 
-func (c Change) slowdown() string {
-	if !c.SlowdownPct.Known {
-		return "not comparable"
-	}
-	return human.Signed(c.SlowdownPct.Value)
+func (c Change) interval() string {
+	return human.Signed(c.LowPct.Value) + " to " + human.Signed(c.HighPct.Value)
 }
 
-func (c Change) interval() string {
-	if !c.LowPct.Known {
-		return human.Missing
-	}
-	return human.Signed(c.LowPct.Value) + " to " + human.Signed(c.HighPct.Value)
+func (c *Comparison) sizeRows() []row {
+	return slices.DeleteFunc(c.rows(), func(r row) bool { return r.size == "" })
 }
 
 // changedSizes returns the sizes that clearly changed, those that cost or saved most first.
 func (c *Comparison) changedSizes() []row {
-	rows := slices.DeleteFunc(c.rows(), func(r row) bool { return r.size == "" || !r.clear() || r.Compared < minVotes })
+	rows := slices.DeleteFunc(c.sizeRows(), func(r row) bool { return !r.clear() || r.Compared < minVotes })
 	slices.SortStableFunc(rows, func(a, b row) int { return cmp.Compare(math.Abs(b.SpeedS), math.Abs(a.SpeedS)) })
 	return rows
 }
 
+// verdict leads with what users felt, and goes on to the causes.
 func (c *Comparison) verdict() (string, report.Tone) {
-	text, tone := c.speedVerdict()
-	sizes := c.changedSizes()
-	if len(sizes) > 0 {
-		text += fmt.Sprintf(" By size, most time is gained or lost in %s: %s.", sizes[0].name(), sizes[0].slowdown())
-		if tone == report.Good && sizes[0].SpeedS > 0 {
-			tone = report.Warn
-		}
+	speed, tone := c.speedVerdict()
+	switch moved := c.Latency.mostMoved(); {
+	case moved != "" && c.Latency.ratio(moved) > 1:
+		tone = report.Bad
+	case c.Compared > 0 && c.ComparedShare < fewCompared && tone == report.Good:
+		tone = report.Warn
+	}
+	sentences := []string{c.Latency.verdict(), c.causeVerdict(), speed}
+	if c.Compared > 0 && c.ComparedShare < fewCompared {
+		sentences = append(sentences, fmt.Sprintf("Only %s of B's steps have a comparable step in A.", human.Percent(100*c.ComparedShare)))
+	}
+	largest := lo.MaxBy(c.sizeRows(), func(a, b row) bool { return math.Abs(a.SpeedS) > math.Abs(b.SpeedS) })
+	if largest.clear() && largest.Compared >= minVotes && math.Abs(largest.SpeedS) > materialPct/100.0*c.B.ActualS {
+		sentences = append(sentences, fmt.Sprintf("By size, most time is gained or lost in %s: %s.", largest.name(), human.Signed(largest.SlowdownPct.Value)))
 	}
 	if c.ExpectedPct.Known {
-		text += fmt.Sprintf(" The built-in model expects %s from the change of deployment.", human.Signed(c.ExpectedPct.Value))
+		sentences = append(sentences, fmt.Sprintf("The built-in model expects %s from the change of deployment.", human.Signed(c.ExpectedPct.Value)))
 	}
-	if c.Compared > 0 && c.ComparedShare < fewCompared {
-		return fmt.Sprintf("%sOnly %s of B's steps have a comparable step in A. %s", c.workloadVerdict(), human.Percent(100*c.ComparedShare), text), report.Warn
+	return strings.Join(lo.Compact(sentences), " "), tone
+}
+
+func (c *Comparison) causeVerdict() string {
+	const most = 3
+	phrases := func(kind string) string {
+		all := lo.FilterMap(c.Changes, func(cause Cause, _ int) (string, bool) { return cause.phrase(), cause.Kind == kind })
+		if len(all) > most {
+			all = append(all[:most], fmt.Sprintf("and %d more", len(all)-most))
+		}
+		return strings.Join(all, ", ")
 	}
-	return c.workloadVerdict() + text, tone
+	var sentences []string
+	if phrases("setting") != "" {
+		sentences = append(sentences, "Settings differ: "+phrases("setting")+".")
+	}
+	switch {
+	case phrases("load") != "":
+		sentences = append(sentences, "The load differs: "+phrases("load")+".")
+	case c.loadKnown:
+		sentences = append(sentences, "The requests are alike.")
+	}
+	if c.Explained != "" {
+		main := lo.MaxBy(c.Changes, func(a, b Cause) bool { return a.ExplainsPct.Value > b.ExplainsPct.Value })
+		if main.ExplainsPct.Value > 0 {
+			sentences = append(sentences, fmt.Sprintf("Alone, %s explains %.0f%% of the change in %s.", main.name(), main.ExplainsPct.Value, nameOf(c.Explained)))
+		}
+	}
+	return strings.Join(sentences, " ")
+}
+
+func (c Cause) name() string {
+	return cmp.Or(map[string]string{
+		"max-num-batched-tokens": "the token budget (max-num-batched-tokens)", "enable-prefix-caching": "prefix caching", "server-version": "the release",
+		cacheBlocks: "the KV cache's blocks", rate: "the rate", promptTokens: "the mean prompt", outputTokens: "the mean output",
+		prefixHits: "the prefix hit rate", stepTime: "the time of comparable steps",
+	}[c.Setting], c.Setting)
+}
+
+func (c Cause) phrase() string {
+	return c.name() + " went from " + c.spell(c.A) + " to " + c.spell(c.B)
+}
+
+func (c Cause) spell(value any) string {
+	switch v := value.(type) {
+	case nil:
+		return "the default"
+	case bool:
+		return map[bool]string{true: "on", false: "off"}[v]
+	case float64:
+		if c.Kind == "setting" {
+			return human.Whole(v)
+		}
+		return human.Number(v) + map[string]string{rate: "/s", prefixHits: "%", stepTime: "x"}[c.Setting]
+	}
+	return fmt.Sprint(value)
 }
 
 func (c *Comparison) speedVerdict() (string, report.Tone) {
 	pct := c.SlowdownPct.Value
 	switch {
+	case !c.SlowdownPct.Known && (c.A.windows() || c.B.windows()):
+		return "The speed of steps cannot be compared: that needs steps on both sides, or a minute of windows on both.", report.Warn
 	case !c.SlowdownPct.Known:
 		return "Not comparable: no step of B is similar to a step of A.", report.Warn
 	case !c.LowPct.Known:
-		return fmt.Sprintf("On comparable steps B's time differs by %s, but they are too few for an interval.", c.slowdown()), report.Warn
-	case math.Abs(pct) <= materialPct:
-		return fmt.Sprintf("On comparable steps B is within %d%% of A overall: %s (%s).", materialPct, c.slowdown(), c.interval()), report.Good
+		return fmt.Sprintf("On comparable steps B's time differs by %s, but they are too few for an interval.", human.Signed(pct)), report.Warn
+	case !c.clear() && c.HighPct.Value-c.LowPct.Value > 4*feltPct:
+		return fmt.Sprintf("The logs do not tell whether comparable steps changed their speed (%s).", c.interval()), report.Warn
 	case !c.clear():
-		return fmt.Sprintf("On comparable steps B shows no clear change of speed overall: %s (%s).", c.slowdown(), c.interval()), report.Good
+		return fmt.Sprintf("Comparable steps show no clear change of speed: %s (%s).", human.Signed(pct), c.interval()), report.Good
 	case pct > 0:
 		return fmt.Sprintf("On comparable steps B takes %s longer than A (%s).", human.Percent(pct), c.interval()), report.Bad
 	}
 	return fmt.Sprintf("On comparable steps B takes %s less time than A (%s).", human.Percent(-pct), c.interval()), report.Good
 }
 
-func (c *Comparison) workloadVerdict() string {
-	var changes []string
-	differ := func(what string, a, b float64) {
-		if max(a, b) > otherWorkload*min(a, b) {
-			changes = append(changes, fmt.Sprintf("%s %s against %s", human.Number(b), what, human.Number(a)))
-		}
-	}
-	differ("requests a step", c.A.RequestsPerStep, c.B.RequestsPerStep)
-	differ("tokens a step", c.A.TokensPerStep, c.B.TokensPerStep)
-	differ("tokens of context a request", c.A.ContextPerRequest, c.B.ContextPerRequest)
-	if len(changes) == 0 {
-		return ""
-	}
-	return "B's workload differs: " + strings.Join(changes, ", ") + ". "
-}
-
 func (c *Comparison) split() string {
-	return fmt.Sprintf("B's steps took %s against %s: %s from a different workload, %s from the speed of comparable steps, %s from stalls.",
+	return fmt.Sprintf("B's steps took %s against %s: %s from other batches, %s from the speed of comparable steps, %s from stalls.",
 		human.Seconds(c.B.ActualS), human.Seconds(c.A.ActualS), signedSeconds(c.WorkloadS), signedSeconds(c.SpeedS), signedSeconds(c.StallsS))
 }
 
@@ -147,25 +187,17 @@ func signedSeconds(s float64) string {
 	return human.Seconds(s)
 }
 
-// caveats takes B's time in stalls, which no compared step counts.
-func (c *Comparison) caveats(stalledS float64) []string {
-	notes := []string{}
-	left := (c.B.ActualS - stalledS - c.ComparedS) / c.B.ActualS
-	if c.Compared < c.StepsB && left > 1-mostCompared {
-		notes = append(notes, fmt.Sprintf("Not comparable: %s of B, about %.0f%% of its time, with sizes or contexts that A lacks. Any change in their speed is counted as workload.",
-			human.Plural(c.StepsB-c.Compared, "step"), 100*left))
+func (c *Comparison) noteLimits() {
+	note := func(applies bool, format string, args ...any) {
+		if applies {
+			c.Notes = append(c.Notes, fmt.Sprintf(format, args...))
+		}
 	}
-	if c.A.Clock != c.B.Clock {
-		notes = append(notes, fmt.Sprintf("The clocks differ (A: %s, B: %s), and what one spans and the other does not looks like a change of speed.",
-			c.A.Clock, c.B.Clock))
-	}
+	note(c.A.Clock != c.B.Clock && c.Compared > 0,
+		"The clocks differ (A: %s, B: %s), and what one spans and the other does not looks like a change of speed.", c.A.Clock, c.B.Clock)
+	note(c.A.windows() && c.B.windows() && c.A.Deployment == "", "With --device, the model would tell the effect of the load from the speed of steps.")
 	for i, side := range []Side{c.A, c.B} {
-		if side.Detail != model.DetailRequests {
-			notes = append(notes, fmt.Sprintf("%c has the detail %q, so its batches are known only roughly.", 'A'+i, side.Detail))
-		}
-		if side.Skipped > 0 {
-			notes = append(notes, fmt.Sprintf("%c leaves out %s: %s.", 'A'+i, human.Plural(side.Skipped, "skipped step"), human.Causes(side.SkippedFor)))
-		}
+		note(side.Detail != model.DetailRequests && !side.windows(), "%c has the detail %q, so its batches are known only roughly.", 'A'+i, side.Detail)
+		note(side.Skipped > 0, "%c leaves out %s: %s.", 'A'+i, human.Plural(side.Skipped, "skipped step"), human.Causes(side.SkippedFor))
 	}
-	return notes
 }

@@ -35,6 +35,7 @@ func NewOverview(runs []*Summary) *Overview {
 func fleetOf(r *Summary) string {
 	d := r.Deployment
 	d.TokenBudget, d.MaxRequests, d.MaxModelLen, d.NumGPUBlocks, d.MemoryShare = 0, 0, 0, 0, 0
+	d.EnablePrefixCaching = model.Optional[bool]{}
 	return fmt.Sprint(d, r.Described, r.Projector, r.Clock, r.Detail)
 }
 

@@ -106,6 +106,7 @@ func New(options Options) (b *Builder, err error) {
 			return nil, err
 		}
 		b.options.Run.Spec = options.Deployment.Spec()
+		b.options.Run.Spec.EnablePrefixCaching = options.Run.Spec.EnablePrefixCaching
 	}
 	b.options.Run.Spec.Config = nil
 	if options.Window > 0 {

@@ -1,0 +1,199 @@
+package compare
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/model/stats"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/scenario"
+)
+
+// A Cause is something that differs between the runs.
+type Cause struct {
+	Kind    string `json:"kind"`    // "setting", "load" or "speed"
+	Setting string `json:"setting"` // a flag's name, or one of the constants below
+	A       any    `json:"a"`       // null for a default that is not known
+	B       any    `json:"b"`
+
+	// ExplainsPct is how much of the change in latency it gives alone, when A's requests are served again.
+	ExplainsPct model.Optional[float64] `json:"explains_pct"`
+}
+
+// The causes that are no flag of a deployment.
+const (
+	cacheBlocks  = "num-gpu-blocks"
+	rate         = "rate"
+	promptTokens = "prompt-tokens"
+	outputTokens = "output-tokens"
+	prefixHits   = "prefix-hit-pct"
+	stepTime     = "step-time" // of comparable steps, with A's as 1
+)
+
+// followers are the settings that vLLM derives from others, and so come after them.
+var followers = []string{"max-cudagraph-capture-size", "block-size", "max-model-len"}
+
+// settings returns the run's, by their flags. resolved spells them one way, and adds the checkpoint's.
+func (r *Run) settings(resolved bool) map[string]string {
+	spec := r.spec
+	if resolved {
+		spec = r.deployment.Spec().Over(spec)
+	}
+	if r.logged {
+		spec = spec.Over(model.Spec{TP: 1, DP: 1, PP: 1, Eager: model.Some(false), ExpertParallel: model.Some(false), EnablePrefixCaching: model.Some(true)})
+	}
+	spec.TokenBudget = cmp.Or(spec.TokenBudget, r.summary.Serving.TokenBudget.Value)
+	return spec.Stated()
+}
+
+func settingCauses(a, b *Run) (causes []Cause) {
+	resolved := a.deployment != nil && b.deployment != nil
+	x, y := a.settings(resolved), b.settings(resolved)
+	for _, name := range append(lo.Without(model.SettingNames(), followers...), followers...) {
+		if x[name] != y[name] && (x[name] != "" && y[name] != "" || onlyOneStates(name, a, b)) {
+			causes = append(causes, Cause{Kind: "setting", Setting: name, A: typed(x[name]), B: typed(y[name])})
+		}
+	}
+	const betweenStarts = 1.05
+	from, to := a.spec.NumGPUBlocks, b.spec.NumGPUBlocks
+	if from > 0 && to > 0 && float64(max(from, to)) > betweenStarts*float64(min(from, to)) && x["num-gpu-blocks-override"] == y["num-gpu-blocks-override"] {
+		causes = append(causes, Cause{Kind: "setting", Setting: cacheBlocks, A: float64(from), B: float64(to)})
+	}
+	return causes
+}
+
+// onlyOneStates reports whether a setting that one side lacks is a change, and not just unknown.
+func onlyOneStates(name string, a, b *Run) bool {
+	if name == "max-num-batched-tokens" { // a side that never reached its budget may have passed the other's
+		budget := max(a.summary.Serving.TokenBudget.Value, b.summary.Serving.TokenBudget.Value)
+		if budget > 0 {
+			return max(a.mostTokens, b.mostTokens) > budget
+		}
+	}
+	unlogged := append([]string{"device", "scheduling", "server-version", "dtype"}, followers...) // by some releases, or some formats
+	return a.logged && b.logged && a.log.Format == b.log.Format && !slices.Contains(unlogged, name)
+}
+
+// typed returns a setting's value as JSON would have it.
+func typed(text string) any {
+	number, err := strconv.ParseFloat(text, 64)
+	switch {
+	case text == "":
+		return nil
+	case text == "true" || text == "false":
+		return text == "true"
+	case err == nil && strconv.FormatFloat(number, 'f', -1, 64) == text:
+		return number
+	}
+	return text
+}
+
+// loadCauses returns what differs by more than chance would, and by enough to matter.
+func loadCauses(a, b *Run) (causes []Cause) {
+	const standardErrors, leastShare, leastPoints = 3, 0.05, 5
+	x, y := a.summary.Load, b.summary.Load
+	add := func(name string, from, to model.Optional[float64], change, least, noise float64) {
+		if from.Known && to.Known && math.Abs(change) > max(least, standardErrors*noise) {
+			causes = append(causes, Cause{Kind: "load", Setting: name, A: stats.Round(from.Value, 4), B: stats.Round(to.Value, 4)})
+		}
+	}
+	grows := func(name string, from, to model.Optional[float64], noiseA, noiseB float64) {
+		add(name, from, to, math.Log(to.Value/from.Value), leastShare, math.Hypot(noiseA, noiseB))
+	}
+	grows(promptTokens, x.PromptTokens, y.PromptTokens, x.Noise.Prompt, y.Noise.Prompt)
+	grows(outputTokens, x.OutputTokens, y.OutputTokens, x.Noise.Output, y.Noise.Output)
+	grows(rate, x.RequestsPerS, y.RequestsPerS, x.Noise.Rate, y.Noise.Rate)
+	add(prefixHits, x.PrefixHitPct, y.PrefixHitPct, y.PrefixHitPct.Value-x.PrefixHitPct.Value, leastPoints, math.Hypot(x.Noise.Hits, y.Noise.Hits))
+	return causes
+}
+
+// causes lists the settings, the load and the speed, in that order. A rate that fell while latency rose, or
+// the reverse, comes last: it is an effect, of clients that wait for their answers.
+func (c *Comparison) causes(a, b *Run) []Cause {
+	const leastPct = 2 // two starts of one server differ by about this
+	causes := append(append([]Cause{}, settingCauses(a, b)...), loadCauses(a, b)...)
+	if c.clear() && math.Abs(c.SlowdownPct.Value) > leastPct {
+		causes = append(causes, Cause{Kind: "speed", Setting: stepTime, A: 1.0, B: stats.Round(1+c.SlowdownPct.Value/100, 4)})
+	}
+	effects, rest := lo.FilterReject(causes, func(cause Cause, _ int) bool {
+		return cause.Setting == rate && (cause.factor()-1)*(c.Latency.ratio("mean_itl_ms")-1) < 0
+	})
+	return append(rest, effects...)
+}
+
+// factor returns B over A, or NaN if they are not numbers.
+func (c Cause) factor() float64 {
+	a, isNumber := c.A.(float64)
+	b, isToo := c.B.(float64)
+	if !isNumber || !isToo {
+		return math.NaN()
+	}
+	return b / a
+}
+
+// NeedsExplaining reports whether latency moved, and several causes could have moved it.
+func (c *Comparison) NeedsExplaining() bool {
+	return c.Latency.mostMoved() != "" && lo.CountBy(c.Changes, func(cause Cause) bool { return cause.Setting != prefixHits }) > 1
+}
+
+// Explain serves A's requests with each change alone, and puts first, within each kind, those that explain most.
+// The source is A's, before its requests are read.
+func (c *Comparison) Explain(ctx context.Context, source *scenario.Source) error {
+	err := source.ReadRequests(ctx, metrics.Options{})
+	if err != nil {
+		return err
+	}
+	c.Explained = c.Latency.mostMoved()
+	for i := range c.Changes {
+		answer, err := c.Changes[i].serve(ctx, source)
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		if err != nil { // such as a release or a default, which no simulation knows
+			continue
+		}
+		share := math.Log(answer.Figure(c.Explained)/source.Baseline.Figure(c.Explained)) / math.Log(c.Latency.ratio(c.Explained))
+		c.Changes[i].ExplainsPct = model.Optional[float64]{Value: math.Round(100*share) + 0, Known: !math.IsNaN(share) && !math.IsInf(share, 0)}
+	}
+	for _, kind := range lo.PartitionBy(lo.Range(len(c.Changes)), func(i int) string { return c.Changes[i].Kind }) {
+		if kind[len(kind)-1]-kind[0] < len(kind) {
+			slices.SortStableFunc(c.Changes[kind[0]:][:len(kind)], func(a, b Cause) int { return cmp.Compare(b.ExplainsPct.Value, a.ExplainsPct.Value) })
+		}
+	}
+	return nil
+}
+
+var errNotServed = errors.New("it cannot be served alone")
+
+// serve returns what A's requests would have seen with this change alone.
+func (c Cause) serve(ctx context.Context, source *scenario.Source) (*scenario.Answer, error) {
+	job, text := source.Job(metrics.Options{}), fmt.Sprint(c.Setting, "=", c.B)
+	switch c.Setting {
+	case stepTime:
+		server, err := source.Open(scenario.Target{}, func(model.Warning) error { return nil })
+		if err != nil {
+			return nil, err
+		}
+		answer, _, err := server.Scaled(c.factor()).Serve(ctx, job)
+		return answer, errors.Join(err, server.Close())
+	case promptTokens, outputTokens, prefixHits, "server-version":
+		return nil, errNotServed
+	case rate:
+		text = fmt.Sprintf("load=%gx", c.factor())
+	case cacheBlocks:
+		text = fmt.Sprintf("num-gpu-blocks-override=%.0f", c.B)
+	}
+	target, err := scenario.ParseTarget(text)
+	if err != nil || c.B == nil {
+		return nil, errNotServed
+	}
+	return source.Serve(ctx, target, job)
+}

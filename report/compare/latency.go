@@ -1,0 +1,125 @@
+package compare
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"strings"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/report/replay"
+)
+
+// Latency is what each run's users felt, by the keys of whatif's JSON, such as "p99_itl_ms".
+// What a log does not show is null.
+type Latency struct {
+	A map[string]model.Optional[float64] `json:"a"`
+	B map[string]model.Optional[float64] `json:"b"`
+
+	noise   float64 // the standard error of the ratio of the mean ITLs, where they are estimates
+	few     bool    // a run has too few requests for a p99 of its TTFTs
+	onlyITL bool
+}
+
+func latencyOf(a, b *replay.Summary) Latency {
+	const leastRequests = 100
+	noise := func(s *replay.Summary) float64 {
+		itl := s.Serving.TokenGapMS.Value
+		return math.Log(cmp.Or(itl.MeanWithin, &[2]float64{1: itl.Mean})[1]/itl.Mean) / 1.96
+	}
+	return Latency{A: figuresOf(a), B: figuresOf(b), noise: math.Hypot(noise(a), noise(b)), few: min(a.Latency.Requests, b.Latency.Requests) < leastRequests}
+}
+
+func figuresOf(s *replay.Summary) map[string]model.Optional[float64] {
+	v := s.Serving
+	figures := map[string]model.Optional[float64]{
+		"request_throughput": s.Load.RequestsPerS, "mean_input_tokens": s.Load.PromptTokens, "mean_output_tokens": s.Load.OutputTokens,
+		"prefix_hit_pct": s.Load.PrefixHitPct, "preemptions": model.Some(float64(s.Latency.Preemptions)),
+	}
+	for name, d := range map[string]model.Optional[replay.Distribution]{"ttft": v.TTFTMS, "tpot": v.TPOTMS, "itl": v.TokenGapMS, "e2el": v.E2ELMS} {
+		for statistic, value := range map[string]float64{"mean": d.Value.Mean, "median": d.Value.P50, "p90": d.Value.P90, "p99": d.Value.P99, "max": d.Value.Max} {
+			figures[statistic+"_"+name+"_ms"] = model.Optional[float64]{Value: value, Known: d.Known && !math.IsNaN(value)}
+		}
+	}
+	return figures
+}
+
+// ratio returns B's figure over A's, or NaN.
+func (l Latency) ratio(key string) float64 { return l.B[key].Or(math.NaN()) / l.A[key].Or(math.NaN()) }
+
+// judged returns the keys that both runs tell well enough.
+func (l Latency) judged() []string {
+	return lo.Filter([]string{"p99_ttft_ms", "mean_ttft_ms", "p99_itl_ms", "mean_itl_ms"}, func(key string, _ int) bool {
+		return l.ratio(key) > 0 && !(l.few && key == "p99_ttft_ms") && !(l.onlyITL && strings.Contains(key, "ttft"))
+	})
+}
+
+// feltPct is the least change in latency that is worth a word.
+const feltPct = 5
+
+// sure reports whether a figure differs by more than the noise of its estimates.
+func (l Latency) sure(key string) bool {
+	return key != "mean_itl_ms" || math.Abs(math.Log(l.ratio(key))) > 1.96*l.noise
+}
+
+func (l Latency) moved() []string {
+	return lo.Filter(l.judged(), func(key string, _ int) bool { return math.Abs(l.ratio(key)-1) > feltPct/100.0 && l.sure(key) })
+}
+
+// mostMoved returns the figure that rose most, or else fell most, or "".
+func (l Latency) mostMoved() string {
+	highest := lo.MaxBy(l.moved(), func(a, b string) bool { return l.ratio(a) > l.ratio(b) })
+	if l.ratio(highest) > 1 {
+		return highest
+	}
+	return lo.MinBy(l.moved(), func(a, b string) bool { return l.ratio(a) < l.ratio(b) })
+}
+
+// nameOf returns "p99 ITL" for "p99_itl_ms".
+func nameOf(key string) string {
+	words := strings.Split(key, "_")
+	return words[0] + " " + strings.ToUpper(words[1])
+}
+
+func (l Latency) phrase(key string) string {
+	way := "fell"
+	if l.ratio(key) > 1 {
+		way = "rose"
+	}
+	return fmt.Sprintf("%s %s from %s to %s", nameOf(key), way, human.Millis(l.A[key].Value), human.Millis(l.B[key].Value))
+}
+
+// verdict says what moved: of TTFT and of ITL the p99, unless only the mean did, and first what got worse.
+func (l Latency) verdict() string {
+	kind := func(key string) string { return strings.Fields(nameOf(key))[1] }
+	worse, better := lo.FilterReject(l.moved(), func(key string, _ int) bool { return l.ratio(key) > 1 })
+	phrases := lo.Map(lo.UniqBy(append(worse, better...), kind), func(key string, _ int) string { return l.phrase(key) })
+	known := strings.Join(lo.Uniq(lo.Map(l.judged(), func(key string, _ int) string { return kind(key) })), " or ")
+	switch {
+	case len(phrases) > 0:
+		return "In B, " + strings.Join(phrases, ", and ") + "."
+	case l.noise > 0:
+		return fmt.Sprintf("Mean ITL shows no clear change: %s against %s.", human.Millis(l.B["mean_itl_ms"].Value), human.Millis(l.A["mean_itl_ms"].Value))
+	case known != "":
+		return fmt.Sprintf("No change in %s is over %d%%.", known, feltPct)
+	}
+	return ""
+}
+
+// Over describes each of the mean and p99 of TTFT and ITL that rose by more than limitPct, and apart
+// from those an estimate that did so within its noise. judged is false if the runs have none of them.
+func (l Latency) Over(limitPct float64) (over, unsure []string, judged bool) {
+	for _, key := range l.judged() {
+		pct := 100 * (l.ratio(key) - 1)
+		text := l.phrase(key) + " (" + human.Signed(pct) + ")"
+		if pct > limitPct && l.sure(key) {
+			over = append(over, text)
+		} else if pct > limitPct {
+			unsure = append(unsure, text)
+		}
+	}
+	return over, unsure, len(l.judged()) > 0
+}
