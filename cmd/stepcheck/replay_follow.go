@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"os"
 	"slices"
 	"time"
 
@@ -15,12 +16,13 @@ import (
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/parse"
+	"stepcheck/report"
 	"stepcheck/report/replay"
 )
 
 // follow replays a growing log, or every log in a folder, until ctx ends.
 func (j *replayJob) follow(ctx context.Context, run suite.Run) ([]*replay.Summary, error) {
-	j.monitor = &monitor{}
+	j.monitor = &monitor{logs: map[string]*watchedLog{}}
 	if j.Prometheus != "" {
 		server, err := j.monitor.Serve(j.Prometheus)
 		if err != nil {
@@ -34,77 +36,140 @@ func (j *replayJob) follow(ctx context.Context, run suite.Run) ([]*replay.Summar
 	if input.IsFolder(run.Log[0]) {
 		return j.followFolder(ctx, run)
 	}
-	summary, err := j.replay(ctx, run, "")
+	summary, err := j.replay(ctx, run, j.creator(""))
 	return []*replay.Summary{summary}, err
 }
 
 const (
 	scanEvery   = time.Second
-	missesToEnd = 30 // a rotation may leave no file for a moment
+	missesToEnd = 30  // a rotation may leave no file for a moment
+	quietToRest = 600 // scans without growth, after which a log is let go
 )
 
-// A followedLog is one of a folder's logs.
-type followedLog struct {
-	stop    context.CancelFunc
-	missed  int           // scans in a row that did not find it
-	done    chan struct{} // closed once the rest is set
+// A folderLog is one of a folder's logs. It is followed only while it grows. One at rest keeps just its
+// last figures, and is read again from its start if it grows again.
+type folderLog struct {
+	suite.Run
+	size, read    int64 // its bytes at the last scan, and when it was last read; -1 before that
+	quiet, missed int   // scans in a row in which it did not grow, or was not there
+
+	stop    context.CancelFunc // nil unless it is followed
+	done    chan struct{}      // closed once the rest is set
 	summary *replay.Summary
 	err     error
 }
 
-// followFolder follows each log from when it appears until its last file is deleted. One that
+// followFolder watches each log from when it appears until its last file is deleted. One that
 // cannot be replayed is a warning, so long as another can.
-func (j *replayJob) followFolder(ctx context.Context, run suite.Run) ([]*replay.Summary, error) {
-	logs := map[string]*followedLog{}
-	var scanErr error
-	for last := false; !last; {
+func (j *replayJob) followFolder(ctx context.Context, run suite.Run) (runs []*replay.Summary, err error) {
+	logs := map[string]*folderLog{}
+	for last := false; !last && err == nil; {
 		last = ctx.Err() != nil
-		var found map[string][]string
-		found, scanErr = parse.LogsIn(run.Log[0])
-		for name, parts := range found {
-			if logs[name] == nil || logs[name].lost() {
-				run.Name = name
-				logs[name] = j.startFollowing(ctx, run, parts[0])
-			}
-			logs[name].missed = -1
-		}
-		for _, l := range logs {
-			l.missed++
-			if l.missed == missesToEnd && j.folder == nil { // a log's report can be written only once
-				l.stop()
-				<-l.done
+		next := time.Now().Add(scanEvery)
+		err = j.scan(ctx, run, logs)
+		for _, l := range logs { // one at a time, so that many take no more memory than one
+			if l.stop == nil && l.read != l.size && l.quiet > 0 && time.Now().Before(next) && !last {
+				j.start(ctx, l, nil)
+				l.rest()
 			}
 		}
-		if scanErr != nil || len(logs) > 0 && lo.EveryBy(lo.Values(logs), (*followedLog).refused) {
+		if len(logs) > 0 && lo.EveryBy(lo.Values(logs), (*folderLog).refused) {
 			break
 		}
 		select {
 		case <-ctx.Done():
-		case <-time.After(scanEvery):
+		case <-time.After(time.Until(next)):
 		}
 	}
-	runs := endFollowing(logs)
-	if len(runs) == 0 {
-		return nil, errors.Join(scanErr, fmt.Errorf("no log in %s could be replayed", run.Log[0]))
+	for _, name := range slices.Sorted(maps.Keys(logs)) {
+		l := logs[name]
+		if l.stop == nil && !l.refused() && (l.read != l.size || j.folder != nil) {
+			j.start(ctx, l, j.creator(name))
+		}
+		l.rest()
+		if l.err == nil {
+			runs = append(runs, l.summary)
+		}
 	}
-	return runs, scanErr
+	if len(runs) == 0 {
+		return nil, errors.Join(err, fmt.Errorf("no log in %s could be replayed", run.Log[0]))
+	}
+	return runs, err
 }
 
-func (j *replayJob) startFollowing(ctx context.Context, run suite.Run, path string) *followedLog {
-	l := &followedLog{done: make(chan struct{})}
+// scan follows the logs that have grown, and lets go of those that have stopped or gone.
+func (j *replayJob) scan(ctx context.Context, run suite.Run, logs map[string]*folderLog) error {
+	found, err := parse.LogsIn(run.Log[0])
+	for name, parts := range found {
+		if logs[name] == nil {
+			logs[name] = &folderLog{Run: run, size: -1, read: -1}
+		}
+		l, size := logs[name], sizeOf(parts)
+		l.Name, l.Log, l.missed, l.quiet = name, suite.Paths{parts[0]}, -1, l.quiet+1
+		if size < l.size && len(parts) == 1 && l.stop == nil {
+			j.monitor.Forget(name) // the file has been replaced
+		}
+		if size != l.size {
+			l.quiet = 0
+		}
+		if l.stop != nil && l.ended() && harmless(l.err) {
+			l.rest()
+		}
+		if size != l.size && l.size >= 0 && l.stop == nil && !l.refused() {
+			j.start(ctx, l, j.creator(name))
+		}
+		l.size = size
+	}
+	for name, l := range logs {
+		l.missed++
+		if j.folder == nil && (l.missed == missesToEnd || l.quiet == quietToRest) { // a log's files can be written only once
+			l.rest()
+		}
+		if l.missed == missesToEnd && l.stop == nil {
+			j.monitor.Forget(name)
+			delete(logs, name)
+		}
+	}
+	return err
+}
+
+func sizeOf(paths []string) (bytes int64) {
+	for _, path := range paths {
+		info, err := os.Stat(path)
+		if err == nil { // else it has just been rotated away
+			bytes += info.Size()
+		}
+	}
+	return bytes
+}
+
+func (j *replayJob) start(ctx context.Context, l *folderLog, create report.CreateFunc) {
 	ctx, l.stop = context.WithCancel(ctx)
-	run.Log = suite.Paths{path}
+	l.done = make(chan struct{})
+	run := l.Run
 	go func() {
 		defer close(l.done)
-		l.summary, l.err = j.replay(ctx, run, run.Name)
-		if l.err != nil && !harmless(l.err) {
+		l.summary, l.err = j.replay(ctx, run, create)
+		if l.err == nil {
+			l.summary.Name = run.Name
+			j.monitor.Keep(l.summary)
+		} else if !harmless(l.err) {
+			j.monitor.Forget(run.Name)
 			j.env.Warnf("%s is not followed: %v", run.Name, l.err)
 		}
 	}()
-	return l
 }
 
-func (l *followedLog) ended() bool {
+// rest reads the log to its present end, if it is followed, and stops there.
+func (l *folderLog) rest() {
+	if l.stop != nil {
+		l.stop()
+		<-l.done
+		l.stop, l.read = nil, l.size
+	}
+}
+
+func (l *folderLog) ended() bool {
 	select {
 	case <-l.done:
 		return true
@@ -113,27 +178,9 @@ func (l *followedLog) ended() bool {
 	}
 }
 
-// lost reports whether the log has ended for want of a file: its oldest part may go at any
-// time, and all of them may go before a server starts again under that name.
-func (l *followedLog) lost() bool {
-	return l.ended() && (l.missed >= missesToEnd || errors.Is(l.err, fs.ErrNotExist))
-}
+func (l *folderLog) refused() bool { return l.ended() && l.err != nil && !harmless(l.err) }
 
-func (l *followedLog) refused() bool { return l.ended() && l.err != nil && !harmless(l.err) }
-
+// harmless reports whether a log may yet be read: its oldest part may go at any time.
 func harmless(err error) bool {
 	return errors.Is(err, parse.ErrNoSteps) || errors.Is(err, fs.ErrNotExist)
-}
-
-// endFollowing returns the summaries, in the order of their names.
-func endFollowing(logs map[string]*followedLog) (runs []*replay.Summary) {
-	for _, name := range slices.Sorted(maps.Keys(logs)) {
-		l := logs[name]
-		l.stop()
-		<-l.done
-		if l.err == nil {
-			l.summary.Name, runs = name, append(runs, l.summary)
-		}
-	}
-	return runs
 }

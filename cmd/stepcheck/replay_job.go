@@ -67,12 +67,12 @@ func (j *replayJob) creator(subfolder string) report.CreateFunc {
 }
 
 // write writes a document's files, if any are written.
-func (j *replayJob) write(d *report.Document, subfolder string) error {
-	if j.folder == nil {
+func (j *replayJob) write(d *report.Document, create report.CreateFunc) error {
+	if create == nil {
 		return nil
 	}
 	j.env.Sign(d)
-	return d.WriteFiles(j.creator(subfolder))
+	return d.WriteFiles(create)
 }
 
 // traced runs work, with the trace's file open if there is to be one.
@@ -92,11 +92,11 @@ func (j *replayJob) replayAll(ctx context.Context, runs []suite.Run) (done []*re
 		return j.follow(ctx, runs[0])
 	}
 	if len(runs) == 1 {
-		summary, err := j.replay(ctx, runs[0], "")
+		summary, err := j.replay(ctx, runs[0], j.creator(""))
 		return []*replay.Summary{summary}, err
 	}
 	for i, name := range folderNames(runs) {
-		summary, err := j.replay(ctx, runs[i], name)
+		summary, err := j.replay(ctx, runs[i], j.creator(name))
 		if err != nil {
 			return nil, fmt.Errorf("run %s: %w", name, err)
 		}
@@ -110,7 +110,7 @@ func (j *replayJob) deliver(done []*replay.Summary) (err error) {
 	d := report.OfReplay(done[0])
 	if done[0].Name != "" {
 		d = report.OfOverview(replay.NewOverview(done))
-		err = j.write(d, "")
+		err = j.write(d, j.creator(""))
 	}
 	if err == nil && j.folder != nil {
 		err = j.folder.Commit(j.stale...)
@@ -125,10 +125,10 @@ func (j *replayJob) deliver(done []*replay.Summary) (err error) {
 	return err
 }
 
-// replay makes one run's report, with its files in a subfolder.
-func (j *replayJob) replay(ctx context.Context, run suite.Run, subfolder string) (_ *replay.Summary, err error) {
+// replay makes one run's report, and its files unless create is nil.
+func (j *replayJob) replay(ctx context.Context, run suite.Run, create report.CreateFunc) (_ *replay.Summary, err error) {
 	options := replay.Options{
-		Create: j.creator(subfolder), WhatIf: whatIfCommand(run, j.Follow), Diagnose: diagnoseCommand(run, j.Follow), Window: j.Window, Perfetto: j.trace,
+		Create: create, WhatIf: whatIfCommand(run, j.Follow), Diagnose: diagnoseCommand(run, j.Follow), Window: j.Window, Perfetto: j.trace,
 	}
 	if j.client != nil {
 		options.Client = j.client.find
@@ -175,7 +175,7 @@ func (j *replayJob) replay(ctx context.Context, run suite.Run, subfolder string)
 	if err != nil {
 		return nil, err
 	}
-	err = j.write(report.OfReplay(summary), subfolder)
+	err = j.write(report.OfReplay(summary), create)
 	summary.Plots.Errors = nil // they are too heavy for a page of many runs
 	return summary, err
 }
@@ -186,7 +186,7 @@ func (j *replayJob) feed(ctx context.Context, name string, r *suite.Replay, buil
 		return r.Run(ctx, builder.Add)
 	}
 	log := j.monitor.Watch(name, builder)
-	defer j.monitor.Forget(log)
+	defer log.Release()
 	return r.Run(context.WithoutCancel(ctx), log.Add)
 }
 

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
+	"math"
 	"net/http"
 	"slices"
 	"strconv"
@@ -15,87 +17,114 @@ import (
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/model"
 	"stepcheck/model/human"
-	"stepcheck/model/stats"
 	"stepcheck/projector"
 	"stepcheck/report/replay"
 )
 
-// A monitor shows the figures of logs that are still growing, on a terminal and to Prometheus.
+// A monitor shows the figures of logs that may still grow, on a terminal and to Prometheus.
 // It is safe for concurrent use.
 type monitor struct {
 	mu   sync.Mutex
-	logs []*watchedLog
+	logs map[string]*watchedLog
 }
 
-// A watchedLog is one growing log's report.
+// A watchedLog is one log's figures.
 type watchedLog struct {
-	name string
-
 	mu      sync.Mutex
-	builder *replay.Builder
+	builder *replay.Builder // nil while it is at rest
+	summary *replay.Summary // of its window; nil once that has moved
 	engines map[int]*engineTotals
+
+	last      model.Position // of the latest step that was counted
+	rereading bool           // the steps up to that one
 }
 
 // engineTotals count an engine's steps from the start of its log.
 type engineTotals struct {
-	scored stats.Accuracy
-	failed int
+	steps, failed     int
+	actual, projected float64 // seconds, of the scored steps
 }
 
-// Watch adds a log. Until Forget, its builder may be used only through the result.
+// Watch starts a reading of a log. Until Release, its builder may be used only through the result.
 func (m *monitor) Watch(name string, builder *replay.Builder) *watchedLog {
-	l := &watchedLog{name: name, builder: builder, engines: map[int]*engineTotals{}}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.logs = append(m.logs, l)
+	l := cmp.Or(m.logs[name], &watchedLog{engines: map[int]*engineTotals{}})
+	m.logs[name], l.builder, l.rereading = l, builder, true
 	return l
 }
 
-// Forget removes a log.
-func (m *monitor) Forget(l *watchedLog) {
+// Release ends a reading.
+func (l *watchedLog) Release() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.builder = nil
+}
+
+// Keep shows a log's last figures while it is at rest.
+func (m *monitor) Keep(s *replay.Summary) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.logs = slices.DeleteFunc(m.logs, func(other *watchedLog) bool { return other == l })
+	m.logs[s.Name].summary = s
+}
+
+// Forget removes a log.
+func (m *monitor) Forget(name string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(m.logs, name)
 }
 
 // Add is [replay.Builder.Add].
 func (l *watchedLog) Add(r *projector.Result) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	at := r.Step.Source
+	l.rereading = l.rereading && cmp.Or(cmp.Compare(at.File, l.last.File), cmp.Compare(at.Line, l.last.Line)) <= 0 // parts sort by name
+	if !l.rereading {
+		l.last, l.summary = at, nil
+		l.count(r)
+	}
+	return l.builder.Add(r)
+}
+
+func (l *watchedLog) count(r *projector.Result) {
 	t := l.engines[r.Step.Engine]
 	if t == nil {
 		t = &engineTotals{}
 		l.engines[r.Step.Engine] = t
 	}
+	t.steps++
+	projected, actual := r.Estimate.Seconds, r.Step.Seconds
+	if r.Step.Window != nil {
+		projected, actual = r.Decoding()
+	}
 	if r.Scored() {
-		t.scored.Add(r.Estimate.Seconds, r.Step.Seconds)
-	} else {
+		t.projected, t.actual = t.projected+projected, t.actual+actual
+	} else if r.Err != nil {
 		t.failed++
 	}
-	return l.builder.Add(r)
 }
 
 // Status returns the figures so far on one line.
 func (m *monitor) Status() string {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	var all stats.Accuracy
+	var all engineTotals
 	for _, l := range m.logs {
 		l.mu.Lock()
 		for _, t := range l.engines {
-			all.Merge(&t.scored)
+			all.steps, all.actual, all.projected = all.steps+t.steps, all.actual+t.actual, all.projected+t.projected
 		}
 		l.mu.Unlock()
 	}
-	f := all.Figures()
 	switch {
-	case f.Steps == 0:
+	case all.steps == 0:
 		return "waiting for steps"
-	case len(m.logs) > 1:
-		return human.Plural(len(m.logs), "log") + ", " + human.Plural(f.Steps, "step")
+	case len(m.logs) > 1 || all.actual == 0:
+		return human.Plural(len(m.logs), "log") + ", " + human.Plural(all.steps, "step")
 	}
-	return fmt.Sprintf("%s, %s: efficiency %s, MAPE %s, bias %s", human.Plural(f.Steps, "step"),
-		human.Seconds(f.ActualS), human.Ratio(f.Efficiency), human.Percent(f.MAPEPct), human.Signed(f.BiasPct))
+	return fmt.Sprintf("%s, %s: efficiency %s", human.Plural(all.steps, "step"), human.Seconds(all.actual), human.Ratio(all.projected/all.actual))
 }
 
 // Serve gives the logs' figures to Prometheus at [HOST:]PORT. Their reports must have a window.
@@ -114,15 +143,19 @@ func (m *monitor) Collect(out chan<- prometheus.Metric) {
 	defer m.mu.Unlock()
 	var runs []*replay.Summary
 	onlyEngine := map[string]int{}
-	for _, l := range m.logs {
+	for name, l := range m.logs {
 		l.mu.Lock()
 		for engine, t := range l.engines {
-			metricSeries{out, l.name, strconv.Itoa(engine)}.counters(t)
-			onlyEngine[l.name] = engine
+			metricSeries{out, name, strconv.Itoa(engine)}.counters(t)
+			onlyEngine[name] = engine
 		}
-		summary := l.builder.Window()
-		if summary != nil {
-			summary.Name, runs = l.name, append(runs, summary)
+		if l.summary == nil && l.builder != nil {
+			l.summary = l.builder.Window()
+		}
+		if l.summary != nil {
+			copied := *l.summary // since the overview adds findings
+			copied.Name, copied.Findings = name, slices.Clone(copied.Findings)
+			runs = append(runs, &copied)
 		}
 		l.mu.Unlock()
 	}
@@ -154,6 +187,9 @@ type metricSeries struct {
 }
 
 func (s metricSeries) send(name, help string, value float64, more prometheus.Labels) {
+	if math.IsNaN(value) { // windows do not tell it
+		return
+	}
 	kind := prometheus.GaugeValue
 	if strings.HasSuffix(name, "_total") {
 		kind = prometheus.CounterValue
@@ -163,11 +199,10 @@ func (s metricSeries) send(name, help string, value float64, more prometheus.Lab
 }
 
 func (s metricSeries) counters(t *engineTotals) {
-	f := t.scored.Figures()
-	s.send("steps_total", "Steps read.", float64(f.Steps+t.failed), nil)
+	s.send("steps_total", "Steps read.", float64(t.steps), nil)
 	s.send("failed_projections_total", "Steps whose projection failed.", float64(t.failed), nil)
-	s.send("actual_seconds_total", "Measured time of the scored steps.", f.ActualS, nil)
-	s.send("projected_seconds_total", "Projected time of the scored steps.", f.ProjectedS, nil)
+	s.send("actual_seconds_total", "Measured time of the scored steps.", t.actual, nil)
+	s.send("projected_seconds_total", "Projected time of the scored steps.", t.projected, nil)
 }
 
 func (s metricSeries) gauges(e replay.EngineFigures) {
@@ -177,6 +212,7 @@ func (s metricSeries) gauges(e replay.EngineFigures) {
 	}
 	latency := func(name string, ms model.Optional[replay.Distribution]) {
 		if ms.Known {
+			s.send(strings.ToLower(name)+"_mean_seconds", "Mean "+name+" in the window.", ms.Value.Mean/1e3, nil)
 			s.send(strings.ToLower(name)+"_p50_seconds", "Median "+name+" in the window.", ms.Value.P50/1e3, nil)
 			s.send(strings.ToLower(name)+"_p99_seconds", "99th percentile of "+name+" in the window.", ms.Value.P99/1e3, nil)
 		}
