@@ -117,6 +117,7 @@ func TestAsyncSteps(t *testing.T) {
 func TestWarnsOnceAndKeepsWhatItHas(t *testing.T) {
 	for scenario, cause := range map[string]string{
 		"changed_interface": "scheduled_cached_reqs",
+		"changed_request":   "without their prefixes",
 		"unlisted_request":  "does not list every",
 		"full_disk":         "No space left",
 		"filling_disk":      "has only 3 MiB free",

@@ -124,7 +124,7 @@ class Recorder:
         self.preempted: list[str] = []  # since the last step that had a batch
         self.last_end = float("-inf")
         self.recording = True
-        self.prefixes = Prefixes(config)
+        self.prefixes: Prefixes | None = Prefixes(config)
         self.log = Log(header(config, engine_index(config)))
         warn_of_blurred_times(config)
         warn_of_context_parallelism(config)
@@ -155,37 +155,44 @@ class Recorder:
 
     def begin(self, output: Any, now: float) -> None:
         self.preempted += sorted(getattr(output, "preempted_req_ids", None) or ())
-        for name in output.finished_req_ids:
-            self.prefixes.end(name)
+        new = self.newcomers(output) if output.scheduled_new_reqs else []
+        fields = by_id("arrivals", new, lambda r: f"{r.arrival_time:.6f}") + self.shared(output, new)
         if not output.num_scheduled_tokens:
             return
         if len(self.in_flight) >= MAX_IN_FLIGHT:
             raise RuntimeError("steps are scheduled but never end")
-        self.in_flight[id(output)] = (now, self.state(output))
+        self.in_flight[id(output)] = (now, self.state() + fields)
 
-    def state(self, output: Any) -> str:
+    def state(self) -> str:
         """Returns, as JSON fields, what only the moment of scheduling shows."""
         fields = f'"queue":{self.scheduler.get_request_counts()[1]:d}'
         usage = getattr(getattr(self.scheduler, "kv_cache_manager", None), "usage", None)
         if usage is not None:
             fields += f',"kv_usage":{usage:.4f}'
-        if output.scheduled_new_reqs:
-            fields += self.newcomers(output)
         if self.preempted:
             fields += ',"preempted":' + encode_ids(self.preempted)
             self.preempted = []
         return fields
 
-    def newcomers(self, output: Any) -> str:
-        """Returns JSON fields after a comma, or nothing. A resumed request may be listed as new again."""
-        times, prefixes = [], []
-        for new in output.scheduled_new_reqs:
-            request = self.scheduler.requests.get(new.req_id)
-            if request is not None and new.req_id not in self.prefixes.live:
-                name = encode(new.req_id)
-                times.append(f"{name}:{request.arrival_time:.6f}")
-                prefixes.append(f"{name}:{self.prefixes.begin(request)}")
-        return f',"arrivals":{{{",".join(times)}}},"prefixes":{{{",".join(prefixes)}}}' if times else ""
+    def newcomers(self, output: Any) -> list[Any]:
+        """Returns the requests that run for the first time. A resumed one may be listed as new again."""
+        new = (self.scheduler.requests.get(request.req_id) for request in output.scheduled_new_reqs)
+        return [
+            request for request in new if request is not None and not getattr(request, "num_preemptions", 0)
+        ]
+
+    def shared(self, output: Any, new: list[Any]) -> str:
+        """Returns a JSON field, or nothing. It reads much of vLLM, so a fault here spares the steps."""
+        if self.prefixes is None or not (new or getattr(output, "finished_req_ids", None)):
+            return ""
+        try:
+            for name in output.finished_req_ids:
+                self.prefixes.end(name)
+            return by_id("prefixes", new, self.prefixes.begin)
+        except Exception as error:
+            self.prefixes = None
+            warn(f"recording the steps without their prefixes: {error!r}")
+            return ""
 
     def end(self, output: Any, arrived: float) -> None:
         if not output.num_scheduled_tokens:
@@ -362,6 +369,13 @@ def setting(variable: str, default: int) -> int:
     if not text.isdecimal():
         raise ValueError(f"{variable} must be a whole number, not {text!r}")
     return int(text)
+
+
+def by_id(key: str, requests: list[Any], value: Callable[[Any], str]) -> str:
+    """Returns a JSON field after a comma, with each request's value, or nothing without requests."""
+    if not requests:
+        return ""
+    return f',"{key}":{{' + ",".join([f"{encode(r.request_id)}:{value(r)}" for r in requests]) + "}"
 
 
 def batch(output: Any) -> str:

@@ -159,6 +159,7 @@ def admit(scheduler, name, arrival, prompt=(1,) * 5, reply=(), salt=None, lora=N
     scheduler.requests[name] = Fields(
         request_id=name,
         arrival_time=1e9 + arrival,
+        num_preemptions=0,
         num_prompt_tokens=len(prompt),
         prompt_token_ids=list(prompt),
         all_token_ids=[*prompt, *reply],
@@ -193,6 +194,7 @@ def full_cache():
     step(scheduler, output(preempted={'b"'}))
     scheduler.kv_cache_manager.usage = 1
     step(scheduler, output([("a", 5, 1, 1)]))
+    scheduler.requests['b"'].num_preemptions = 1
     step(scheduler, output(new=[('b"', 0, 6)]))
 
 
@@ -296,6 +298,13 @@ def with_fault(fault):
 
 def changed_interface():
     with_fault(lambda upcoming: delattr(upcoming, "scheduled_cached_reqs"))
+
+
+def changed_request():
+    scheduler = start()
+    admit(scheduler, "a", 0)
+    del scheduler.requests["a"].mm_features
+    step(scheduler, output(new=[("a", 0, 5)]))
 
 
 def unlisted_request():
