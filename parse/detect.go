@@ -41,7 +41,7 @@ type format struct {
 func builtIn() []format {
 	return []format{
 		nativeFormat(), xpuFormat(), schedulerFormat(), vllmRecordsFormat(), vllmFormat(), forwardFormat(),
-		trtllmStatsFormat(), trtllmFormat(), sglangFormat(), fpmFormat(), fpmCSVFormat(), vllmStatsFormat(),
+		trtllmStatsFormat(), trtllmFormat(), sglangFormat(), fpmFormat(), fpmCSVFormat(), vllmStatsFormat(), pagesFormat(),
 	}
 }
 

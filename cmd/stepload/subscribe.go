@@ -5,44 +5,71 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
-	"path/filepath"
 	"time"
 
+	prometheus "github.com/prometheus/common/model"
+
 	"stepcheck/cmd/internal/cli"
+	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/stepload/internal/subscribe"
 	"stepcheck/model"
 	"stepcheck/model/human"
 )
 
 type subscribeCmd struct {
-	Addresses []string      `arg:"" name:"address" help:"The ZMQ socket of each of SGLang's or Dynamo's engines (ipc://PATH or tcp://HOST:PORT), or the URL of trtllm-serve."`
-	Out       string        `short:"o" default:"steps.jsonl" placeholder:"FILE" help:"The new step log (default: ${default}), or - for standard output."`
+	Addresses []string      `arg:"" optional:"" name:"address" help:"The URL of each vLLM, SGLang or trtllm-serve; or the ZMQ socket of each of SGLang's or Dynamo's engines (ipc://PATH or tcp://HOST:PORT); or saved /metrics pages."`
+	Out       string        `short:"o" default:"steps.jsonl" placeholder:"FILE" help:"The new log (default: ${default}), or - for standard output."`
 	Duration  time.Duration `placeholder:"D" help:"Stop after this long (default: at Ctrl-C)."`
+	Every     time.Duration `placeholder:"D" help:"The length of a window (default: 10s; for a history, what gives up to about 2,000)."`
 	Format    string        `enum:",sglang-fpm,fpm" default:"" placeholder:"sglang-fpm|fpm" help:"Whether a socket is SGLang's or Dynamo's, whose contexts differ by one token (default: by its first message)."`
+
+	Prometheus string              `group:"History" placeholder:"URL" help:"Take the servers' history from this Prometheus server."`
+	Since      prometheus.Duration `group:"History" placeholder:"D" help:"How far back, such as 90m or 14d."`
+	Select     string              `group:"History" placeholder:"LABELS" help:"Only the series with these labels, as in job=vllm,namespace=prod. =~ takes a pattern."`
 
 	Deployment model.Spec `settings:"Deployment"`
 }
 
 func (*subscribeCmd) Help() string {
-	return `Writes the steps that a server publishes as a native step log, and counts those that were dropped on the way. It waits for a server that is not there yet. The deployment flags go into the log's header.
+	return `Writes a native log of what a server publishes: windows from the /metrics of a stock vLLM or SGLang, or steps from TensorRT-LLM, SGLang or Dynamo. It counts what was lost on the way, and waits for a server that is not there yet. The deployment flags go into the log's header.
 
 Examples:
 
+  stepload subscribe http://localhost:8000 -d h100-sxm --duration 10m
+  stepload subscribe --prometheus http://localhost:9090 --since 14d --select job=vllm
   python -m sglang.launch_server --model-path Qwen/Qwen3-8B --enable-forward-pass-metrics --forward-pass-metrics-ipc-name ipc://fpm &
   stepload subscribe ipc://fpm.0 -m qwen3-8b -d h100-sxm
-  stepload subscribe tcp://localhost:20380 --duration 10m --out dynamo.jsonl
-  stepload subscribe http://localhost:8000 --out trtllm.jsonl`
+  stepload subscribe tcp://localhost:20380 --out dynamo.jsonl`
+}
+
+func (c *subscribeCmd) sources() ([]subscribe.Source, error) {
+	const usual, windows = 10 * time.Second, 2000
+	since := time.Duration(c.Since)
+	if since > 0 {
+		c.Every = cmp.Or(c.Every, (since / windows).Round(time.Minute), (since / windows).Round(time.Second), time.Second)
+	}
+	c.Every = cmp.Or(c.Every, usual)
+	switch {
+	case c.Duration < 0:
+		return nil, errors.New("--duration cannot be negative")
+	case c.Every < 100*time.Millisecond || c.Every > 12*time.Hour:
+		return nil, errors.New("--every must be from 100ms to 12h")
+	case (c.Prometheus == "") == (len(c.Addresses) == 0):
+		return nil, errors.New("name either a server's address, or --prometheus URL")
+	case c.Prometheus == "" && (since != 0 || c.Select != ""):
+		return nil, errors.New("--since and --select are for --prometheus")
+	case c.Prometheus == "":
+		return subscribe.Sources(c.Addresses, c.Format)
+	case since < c.Every:
+		return nil, errors.New("--prometheus needs --since, such as 14d, of at least --every")
+	}
+	source, err := subscribe.History(c.Prometheus, since, c.Select)
+	return []subscribe.Source{source}, err
 }
 
 func (c *subscribeCmd) Run(ctx context.Context, env *cli.Env) error {
-	settings := c.Deployment
-	sources, err := subscribe.Sources(c.Addresses, c.Format)
-	if c.Duration < 0 {
-		err = errors.New("--duration cannot be negative")
-	}
-	err = cmp.Or(err, settings.Check())
+	sources, err := c.sources()
+	err = cmp.Or(err, c.Deployment.Check())
 	if err != nil {
 		return err
 	}
@@ -53,20 +80,20 @@ func (c *subscribeCmd) Run(ctx context.Context, env *cli.Env) error {
 	}
 	warnings := env.Warnings(false)
 	defer warnings.Flush()
-	log := &subscribe.Log{Out: env.Stdout, Spec: settings, Warn: warnings.Add, Say: func(text string) {
+	log := &subscribe.Log{Out: env.Stdout, Spec: c.Deployment, Every: c.Every, Warn: warnings.Add, Say: func(text string) {
 		fmt.Fprintln(env.Stderr, cli.SafeLines(text))
 	}}
 	if c.Out == "-" {
 		return logSteps(ctx, log, sources)
 	}
-	file, err := createNew(c.Out)
+	file, err := outdir.Start(env.Command, c.Out)
 	if err != nil {
 		return err
 	}
 	log.Out = file
 	err = cmp.Or(logSteps(ctx, log, sources), file.Close())
 	if log.Steps == 0 {
-		_ = os.Remove(c.Out) // it holds nothing
+		_ = outdir.Remove(env.Command, c.Out) // it holds nothing
 	}
 	return err
 }
@@ -74,22 +101,15 @@ func (c *subscribeCmd) Run(ctx context.Context, env *cli.Env) error {
 func logSteps(ctx context.Context, log *subscribe.Log, sources []subscribe.Source) error {
 	err := log.Record(ctx, sources)
 	if log.Steps == 0 {
-		return cmp.Or(err, errors.New("no step came; the server publishes steps only while it has requests"))
+		return cmp.Or(err, errors.New("no step came; "+log.WhyNone))
 	}
 	text := fmt.Sprintf("Wrote %s. Dropped on the way: %s.", human.Plural(log.Steps, "step"), human.Count(log.Dropped))
+	if log.Windows {
+		text = fmt.Sprintf("Wrote %s.", human.Plural(log.Steps, "window"))
+	}
 	if len(log.Unusable) > 0 {
 		text += " Left out: " + human.Causes(log.Unusable) + "."
 	}
 	log.Say(text)
 	return err
-}
-
-// createNew never replaces a file, since that would be a measurement.
-func createNew(path string) (*os.File, error) {
-	_ = os.MkdirAll(filepath.Dir(path), 0o777) // OpenFile says what is wrong
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
-	if errors.Is(err, fs.ErrExist) {
-		return nil, fmt.Errorf("%s exists; name another --out, or delete it", path)
-	}
-	return file, err
 }

@@ -10,6 +10,8 @@ import (
 	"sync"
 	"time"
 
+	"stepcheck/parse"
+
 	"github.com/samber/lo"
 
 	"stepcheck/cmd/stepload/internal/backend"
@@ -48,7 +50,7 @@ type server struct {
 
 type sample struct {
 	at time.Duration
-	reading
+	parse.Counts
 }
 
 // newWatcher returns a watcher whose times count from origin.
@@ -108,7 +110,7 @@ func (s *server) settle(ctx context.Context) bool {
 		before := latest
 		time.Sleep(settlePause)
 		latest, ok = s.scrape(ctx)
-		if latest.reading[outputTokens] == before.reading[outputTokens] {
+		if latest.Counts[parse.OutputTokens] == before.Counts[parse.OutputTokens] {
 			break
 		}
 	}
@@ -119,10 +121,12 @@ func (s *server) settle(ctx context.Context) bool {
 }
 
 func (s *server) scrape(ctx context.Context) (latest sample, ok bool) {
-	page, err := s.config.Scrape(ctx)
+	text, err := s.config.Scrape(ctx)
 	latest.at = time.Since(s.origin)
 	if err == nil {
-		latest.reading, err = parse(page)
+		var page *parse.Page
+		page, err = parse.ReadPage(text)
+		latest.Counts = cmp.Or(page, &parse.Page{}).Counts()
 	}
 	if s.err == nil && ctx.Err() == nil {
 		s.err = err
@@ -137,7 +141,7 @@ const mostStored = 2000
 // Call it after Stop.
 func (w *watcher) Report(s *metrics.Summary) []record.Figure {
 	var all []record.ServerSample
-	var counts []reading // of each server whose counts are those of the whole run
+	var counts []parse.Counts // of each server whose counts are those of the whole run
 	for _, srv := range w.servers {
 		samples := srv.relative()
 		all = append(all, samples...)
@@ -157,14 +161,14 @@ func (w *watcher) Report(s *metrics.Summary) []record.Figure {
 // relative returns the samples with their counts from the first one.
 func (srv *server) relative() (samples []record.ServerSample) {
 	for _, s := range srv.samples {
-		r, ok := s.since(srv.samples[0].reading)
-		stored := record.ServerSample{At: s.at.Seconds(), Replica: srv.replica, KVUsage: r[kvUsage], Running: r[running], Waiting: r[waiting]}
+		r, ok := s.Since(srv.samples[0].Counts)
+		stored := record.ServerSample{At: s.at.Seconds(), Replica: srv.replica, KVUsage: r[parse.KVUsage], Running: r[parse.Running], Waiting: r[parse.Waiting]}
 		if ok {
-			stored.Preemptions, stored.PrefixHits = r[preemptions], ratio(r[prefixHits], r[prefixQueries])
-			stored.Acceptance = ratio(r[acceptedTokens], r[draftTokens])
+			stored.Preemptions, stored.PrefixHits = r[parse.Preemptions], ratio(r[parse.PrefixHits], r[parse.PrefixQueries])
+			stored.Acceptance = ratio(r[parse.AcceptedTokens], r[parse.DraftTokens])
 		}
-		if r[acceptance].Value > 0 { // it is 0 without speculation
-			stored.Acceptance = r[acceptance]
+		if r[parse.Acceptance].Value > 0 { // it is 0 without speculation
+			stored.Acceptance = r[parse.Acceptance]
 		}
 		samples = append(samples, stored)
 	}
@@ -173,24 +177,24 @@ func (srv *server) relative() (samples []record.ServerSample) {
 
 // totals returns what the server counted during the run, if that is known, and compares it
 // with what the client sent there.
-func (srv *server) totals() (total []reading, warnings []model.Warning) {
+func (srv *server) totals() (total []parse.Counts, warnings []model.Warning) {
 	if srv.err != nil {
 		warnings = append(warnings, srv.failure())
 	}
 	if !srv.whole {
 		return nil, warnings
 	}
-	counted, ok := srv.samples[len(srv.samples)-1].since(srv.samples[0].reading)
+	counted, ok := srv.samples[len(srv.samples)-1].Since(srv.samples[0].Counts)
 	if !ok {
 		return nil, append(warnings, model.Warning{Kind: "server_restarted", Message: fmt.Sprintf(
 			"the counters of %s fell during the run, so it started again, or several servers answer at that address", srv.config.Address())})
 	}
-	if srv.prompts.excludes(counted[promptTokens]) || srv.outputs.excludes(counted[outputTokens]) {
+	if srv.prompts.excludes(counted[parse.PromptTokens]) || srv.outputs.excludes(counted[parse.OutputTokens]) {
 		warnings = append(warnings, model.Warning{Kind: "server_tokens", Message: fmt.Sprintf(
 			"%s counted %s prompt and %s output tokens, and the client %s and %s; someone else may be using the server, or its /metrics may cover other replicas than those that answered",
-			srv.config.Address(), human.Whole(counted[promptTokens].Or(math.NaN())), human.Whole(counted[outputTokens].Or(math.NaN())), human.Count(srv.prompts.least), human.Count(srv.outputs.least))})
+			srv.config.Address(), human.Whole(counted[parse.PromptTokens].Or(math.NaN())), human.Whole(counted[parse.OutputTokens].Or(math.NaN())), human.Count(srv.prompts.least), human.Count(srv.outputs.least))})
 	}
-	return []reading{counted}, warnings
+	return []parse.Counts{counted}, warnings
 }
 
 func (srv *server) failure() model.Warning {
@@ -230,28 +234,28 @@ func (w *watcher) count(r *record.Record) {
 	srv.outputs.add(r.OutputTokens, r.AskedOutput, r.Cause == "")
 }
 
-func figures(samples []record.ServerSample, counts []reading) (all []record.Figure) {
+func figures(samples []record.ServerSample, counts []parse.Counts) (all []record.Figure) {
 	add := func(key, label string, v model.Optional[float64], scale float64) {
 		if v.Known {
 			all = append(all, record.Figure{Key: "server_" + key, Label: "Server: " + label, Value: scale * v.Value})
 		}
 	}
-	sum := func(q quantity) model.Optional[float64] {
-		return over(counts, func(r reading) model.Optional[float64] { return r[q] }, lo.Sum)
+	sum := func(q parse.Quantity) model.Optional[float64] {
+		return over(counts, func(r parse.Counts) model.Optional[float64] { return r[q] }, lo.Sum)
 	}
 	usage := func(s record.ServerSample) model.Optional[float64] { return s.KVUsage }
 	queue := func(s record.ServerSample) model.Optional[float64] { return s.Waiting }
-	accepted := ratio(sum(acceptedTokens), sum(draftTokens))
+	accepted := ratio(sum(parse.AcceptedTokens), sum(parse.DraftTokens))
 	if !accepted.Known {
 		accepted = over(samples, func(s record.ServerSample) model.Optional[float64] { return s.Acceptance }, lo.Mean)
 	}
-	add("input_tokens", "input tokens", sum(promptTokens), 1)
-	add("cached_tokens", "cached tokens", sum(cachedTokens), 1)
-	add("output_tokens", "output tokens", sum(outputTokens), 1)
-	add("prefix_hit_pct", "prefix cache hit rate (%)", ratio(sum(prefixHits), sum(prefixQueries)), 100)
+	add("input_tokens", "input tokens", sum(parse.PromptTokens), 1)
+	add("cached_tokens", "cached tokens", sum(parse.CachedTokens), 1)
+	add("output_tokens", "output tokens", sum(parse.OutputTokens), 1)
+	add("prefix_hit_pct", "prefix cache hit rate (%)", ratio(sum(parse.PrefixHits), sum(parse.PrefixQueries)), 100)
 	add("peak_kv_pct", "peak KV usage (%)", over(samples, usage, slices.Max), 100)
 	add("peak_waiting", "longest queue", over(samples, queue, slices.Max), 1)
-	add("preemptions", "preemptions", sum(preemptions), 1)
+	add("preemptions", "preemptions", sum(parse.Preemptions), 1)
 	add("acceptance_pct", "draft tokens accepted (%)", accepted, 100)
 	return all
 }
@@ -263,4 +267,11 @@ func over[T any](items []T, value func(T) model.Optional[float64], reduce func([
 		return model.Optional[float64]{}
 	}
 	return model.Some(reduce(known))
+}
+
+func ratio(part, whole model.Optional[float64]) model.Optional[float64] {
+	if !part.Known || whole.Value <= 0 {
+		return model.Optional[float64]{}
+	}
+	return model.Some(part.Value / whole.Value)
 }

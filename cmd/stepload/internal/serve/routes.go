@@ -11,6 +11,8 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 )
 
 // largestBody has room for a prompt of several million token ids.
@@ -19,7 +21,7 @@ const largestBody = 64 << 20
 func (s *Server) routes() http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /health", func(http.ResponseWriter, *http.Request) {})
-	mux.HandleFunc("GET /metrics", s.metrics)
+	mux.Handle("GET /metrics", promhttp.HandlerFor(s.meter.registry, promhttp.HandlerOpts{}))
 	mux.HandleFunc("GET /v1/models", s.models)
 	mux.Handle("POST /v1/completions", s.post(s.complete))
 	mux.Handle("POST /v1/chat/completions", s.post(s.chat))
@@ -89,37 +91,6 @@ func (s *Server) tokenize(w http.ResponseWriter, _ *http.Request, b *body) error
 		writeJSON(w, http.StatusOK, map[string]any{"count": len(tokens), "tokens": tokens, "max_model_len": s.maxLength()})
 	}
 	return err
-}
-
-var labelEscapes = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
-
-// metrics gives the counts under vLLM's names, in Prometheus's text format.
-func (s *Server) metrics(w http.ResponseWriter, _ *http.Request) {
-	s.mu.Lock()
-	totals, counts := s.totals, s.engine.Counts()
-	running, waiting := s.engine.Load()
-	usage := s.engine.KVUsage()
-	s.mu.Unlock()
-	w.Header().Set("Content-Type", "text/plain; version=0.0.4")
-	for _, m := range []struct {
-		name, kind string
-		value      any
-	}{
-		{"num_requests_running", "gauge", running},
-		{"num_requests_waiting", "gauge", waiting},
-		{"kv_cache_usage_perc", "gauge", usage},
-		{"request_success_total", "counter", totals.Finished},
-		{"prompt_tokens_total", "counter", totals.PromptTokens},
-		{"generation_tokens_total", "counter", totals.OutputTokens},
-		{"num_preemptions_total", "counter", counts.Preemptions},
-		{"prefix_cache_queries_total", "counter", counts.PromptTokens},
-		{"prefix_cache_hits_total", "counter", counts.CachedTokens},
-		{"spec_decode_num_draft_tokens_total", "counter", counts.DraftTokens},
-		{"spec_decode_num_accepted_tokens_total", "counter", counts.AcceptedTokens},
-	} {
-		fmt.Fprintf(w, "# TYPE vllm:%[1]s %[2]s\nvllm:%[1]s{model_name=\"%[3]s\",simulated=\"true\"} %[4]v\n",
-			m.name, m.kind, labelEscapes.Replace(s.name), m.value)
-	}
 }
 
 // maxLength falls back on what the KV cache holds, where the model's limit is not known.

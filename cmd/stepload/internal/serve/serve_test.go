@@ -88,7 +88,7 @@ func TestAnswers(t *testing.T) {
 		{"/v1/chat/completions", `{"messages":[{"content":[{"type":"image_url"}]}]}`, 400, `only text`},
 
 		// The six that were served: 5+5+5+2+3+1 in, 16+2+1+1+128+1 out.
-		{"/metrics", "", 200, `(?s)success_total\S* 6\n.*prompt_tokens_total\S* 21\n.*generation_tokens_total\S* 149\n`},
+		{"/metrics", "", 200, `(?s)generation_tokens_total\S* 149\n.*inter_token_latency_seconds_count\S* 143\n.*prompt_tokens_total\S* 21\n.*success_total\S* 6\n`},
 	} {
 		if status, text := call(t, url+c.route, c.body); status != c.status || !regexp.MustCompile(c.want).MatchString(text) {
 			t.Errorf("%s %s:\n got %d %s\nwant %d %s", c.route, c.body, status, text, c.status, c.want)

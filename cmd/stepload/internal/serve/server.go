@@ -23,6 +23,7 @@ type Server struct {
 	limits  serving.Limits
 	log     func(*model.Step) error
 	started time.Time
+	meter   *meter
 	serial  atomic.Uint32
 	wake    chan struct{} // a request has come
 
@@ -40,7 +41,9 @@ type Totals struct {
 
 // New returns a server that calls its model name. The log may be nil.
 func New(engine *serving.Engine, name string, log func(*model.Step) error) *Server {
-	return &Server{name: name, limits: engine.Limits(), log: log, started: time.Now(), wake: make(chan struct{}, 1), engine: engine}
+	s := &Server{name: name, limits: engine.Limits(), log: log, started: time.Now(), wake: make(chan struct{}, 1), engine: engine}
+	s.meter = newMeter(s)
+	return s
 }
 
 // Totals returns the counts so far.
@@ -123,8 +126,10 @@ func wait[T any](ctx context.Context, event <-chan T) error {
 func (s *Server) endStep() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	now, before := time.Now(), s.totals
 	for _, r := range s.engine.End() {
 		j, _ := r.Owner.(*job) // submit is the engine's only source
+		s.meter.observe(j, now)
 		if j.counted == 0 {
 			s.totals.PromptTokens += r.Prompt
 		}
@@ -138,20 +143,22 @@ func (s *Server) endStep() {
 			signal(j.progress)
 		}
 	}
+	s.meter.stepTokens.Observe(float64(s.totals.PromptTokens + s.totals.OutputTokens - before.PromptTokens - before.OutputTokens))
 }
 
 // A job is a request as its handler sees it. The engine only moves its counter, so a
 // client that reads slowly delays nobody, and gets several tokens in one event.
 type job struct {
-	request   serving.Request
-	streamed  bool
-	counted   int // of its output tokens, in the totals
-	generated atomic.Int64
-	progress  chan struct{}
+	request                serving.Request
+	streamed               bool
+	counted                int       // of its output tokens, in the totals
+	arrived, first, latest time.Time // the last two are of its tokens
+	generated              atomic.Int64
+	progress               chan struct{}
 }
 
 func (s *Server) submit(r serving.Request, streamed bool) (*job, error) {
-	j := &job{request: r, streamed: streamed, progress: make(chan struct{}, 1)}
+	j := &job{request: r, streamed: streamed, arrived: time.Now(), progress: make(chan struct{}, 1)}
 	j.request.Owner = j
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -28,7 +28,7 @@ func zmqSource(scheme, address, format string) (Source, error) {
 			return Source{}, fmt.Errorf("tcp://%s should name the server's host and port, as in tcp://localhost:20380", address)
 		}
 	}
-	return Source{name: scheme + "://" + address, format: format, read: func(ctx context.Context, lines io.Writer) error {
+	return Source{name: scheme + "://" + address, format: format, read: func(ctx context.Context, lines io.Writer, _ *Log) error {
 		socket, err := (&net.Dialer{Timeout: handshakeLimit}).DialContext(ctx, network, address)
 		if errors.Is(err, fs.ErrNotExist) && !strings.HasSuffix(address, ".0") {
 			err = fmt.Errorf("%w (SGLang adds the rank to the name, as in ipc://fpm.0)", err)

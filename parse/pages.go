@@ -1,0 +1,213 @@
+package parse
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"maps"
+	"regexp"
+	"slices"
+
+	"stepcheck/model"
+	"stepcheck/parse/internal/stream"
+)
+
+// Pages turns the /metrics pages of some servers into windows: one for each engine, between two of its server's pages.
+type Pages struct {
+	Every float64        // the seconds that are expected between two pages, or 0
+	Lost  map[string]int // the stretches that gave no window, by cause
+
+	servers map[string]*pagedServer
+	engines map[[2]string]int // the number of each server's each engine
+}
+
+type pagedServer struct {
+	last    *Page
+	seconds float64 // since the page before that
+}
+
+// Run returns what a log of such windows says of itself.
+func (p *Page) Run() model.Run {
+	spec := p.Spec
+	if len(p.engines) > 1 {
+		spec.DP, spec.NumGPUBlocks = len(p.engines), 0 // the front end adds up the engines' blocks
+	}
+	return model.Run{Format: pagesName, Clock: "server", Detail: model.DetailWindows, Simulated: p.Simulated, Spec: spec}
+}
+
+// Add returns the windows that end with a server's page. After a restart, or a gap of several
+// pages, there is none, and lost has the engines.
+func (ps *Pages) Add(server string, page *Page) (windows []model.Step, lost []int) {
+	const longestGap = 4.5 // pages
+	if ps.servers == nil {
+		ps.servers, ps.engines, ps.Lost = map[string]*pagedServer{}, map[[2]string]int{}, map[string]int{}
+	}
+	s := ps.servers[server]
+	if s == nil {
+		ps.servers[server] = &pagedServer{last: page}
+		return nil, nil
+	}
+	before, seconds := s.last, page.At.Value-s.last.At.Value
+	usual, known := max(ps.Every, s.seconds), s.seconds > 0 // Prometheus may scrape less often than it is asked about
+	if page.At.Known && seconds <= 0 {
+		return nil, nil // the same page again
+	}
+	s.last, s.seconds = page, seconds
+	_, continuous := page.Counts().Since(before.Counts())
+	gap := ps.Every > 0 && known && seconds > longestGap*usual
+	if !continuous {
+		ps.Lost["restart"]++
+	} else if gap {
+		ps.Lost["gap"]++
+	}
+	for _, label := range slices.Sorted(maps.Keys(page.engines)) {
+		if gap || !continuous {
+			lost = append(lost, ps.number(server, label))
+			continue
+		}
+		step := page.engines[label].windowSince(before.engines[label])
+		step.Engine, step.Segment, step.Start, step.Seconds = ps.number(server, label), server, before.At, seconds
+		windows = append(windows, step)
+	}
+	return windows, lost
+}
+
+func (ps *Pages) number(server, engine string) int {
+	key := [2]string{server, engine}
+	_, known := ps.engines[key]
+	if !known {
+		ps.engines[key] = len(ps.engines)
+	}
+	return ps.engines[key]
+}
+
+func (r seriesSums) windowSince(before seriesSums) model.Step {
+	c, _ := countsOf(r).Since(countsOf(before))
+	w := &model.Window{
+		Running: c[Running].Value, PromptTokens: max(c[PromptTokens].Value-c[CachedTokens].Value, 0), OutputTokens: c[OutputTokens].Value,
+		CachedTokens: c[CachedTokens], Requests: c[requestsEnded], Steps: c[stepsRun], Preemptions: c[Preemptions].Value,
+		Drafts: c[draftsMade].Value, DraftTokens: c[DraftTokens].Value, AcceptedTokens: c[AcceptedTokens].Value,
+	}
+	for _, h := range histogramNames {
+		*h.in(w) = r.histogramSince(before, h.names)
+	}
+	return model.Step{Window: w, KVUsage: c[KVUsage], Queue: model.Optional[int]{Value: int(c[Waiting].Value), Known: c[Waiting].Known}}
+}
+
+const pagesName = "metrics"
+
+var metricLine = regexp.MustCompile(`^((?:vllm|sglang)[:_]\w+(?:\{.*\})?) +\S+(?: \d+)? *$`)
+
+func pagesFormat() format {
+	isMetric := func(line []byte) bool {
+		return (bytes.HasPrefix(line, []byte("vllm")) || bytes.HasPrefix(line, []byte("sglang"))) && metricLine.Match(line)
+	}
+	return format{
+		Format: Format{Name: pagesName, Description: "saved pages of vLLM's or SGLang's /metrics", Detail: model.DetailWindows, Clocks: []string{"server"}},
+		starts: isMetric, sure: true, message: markedBy("vllm", "sglang"),
+		open: func(l *log) (decoder, error) {
+			s := &savedPages{log: l}
+			s.peek()
+			return decoder{record: s.record, finish: s.finish}, nil
+		},
+	}
+}
+
+// savedPages gathers pages to the end, since their order is that of their counters and not of their files' names.
+type savedPages struct {
+	*log
+	pages  []*Page
+	text   []byte
+	series map[string]bool // of the page in text
+}
+
+// add reports false for a line that starts the next page.
+func (s *savedPages) add(line []byte) bool {
+	match := metricLine.FindSubmatch(line)
+	switch {
+	case match == nil:
+		return true
+	case s.series[string(match[1])]:
+		return false
+	case s.series == nil:
+		s.series = map[string]bool{}
+	}
+	s.series[string(match[1])] = true
+	s.text = append(append(s.text, match[0]...), '\n')
+	return true
+}
+
+// peek learns the deployment from the first page.
+func (s *savedPages) peek() {
+	for r := range s.scanner.Ahead() {
+		if !s.add(r.Text) {
+			break
+		}
+	}
+	page, err := ReadPage(s.text)
+	if err == nil {
+		s.run.Spec, s.run.Simulated = page.Run().Spec, page.Simulated
+		s.resolve()
+	}
+	s.text, s.series = nil, nil
+}
+
+func (s *savedPages) record(r *stream.Record) {
+	const mostPages, mostSeries = 10_000, 1 << 20
+	if !s.add(r.Text) {
+		s.endPage(r.Line)
+		s.add(r.Text)
+	}
+	s.within(r.Line, len(s.pages), mostPages, "saved pages")
+	s.within(r.Line, len(s.series), mostSeries, "series in a page")
+}
+
+func (s *savedPages) endPage(line int) {
+	page, err := ReadPage(s.text)
+	if err != nil {
+		s.fail(line, err)
+		return
+	}
+	s.pages, s.text, s.series = append(s.pages, page), s.text[:0], nil
+}
+
+var errUntimed = errors.New("these pages have no times, and count no steps; 'stepload subscribe URL' reads them with their times")
+
+func (s *savedPages) finish() {
+	s.endPage(0)
+	slices.SortStableFunc(s.pages, func(a, b *Page) int {
+		x, y := a.Counts(), b.Counts()
+		return cmp.Or(cmp.Compare(a.At.Value, b.At.Value), cmp.Compare(x[serverStart].Value, y[serverStart].Value), cmp.Compare(x[OutputTokens].Value, y[OutputTokens].Value))
+	})
+	if len(s.pages) == 1 {
+		s.warn(0, "one page", "one page tells of all since the server's start; with --join, two tell of the time between them")
+		s.pages[0].At = model.Optional[float64]{}
+		s.pages = slices.Insert(s.pages, 0, &Page{})
+	}
+	var pages Pages
+	for _, page := range s.pages {
+		windows, lost := pages.Add("", page)
+		if len(lost) > 0 {
+			s.skipMany(1, 0, "restart", "the server started again between two pages, so that time is left out")
+		}
+		for _, step := range windows {
+			if !step.Start.Known || !page.At.Known {
+				s.timeBySteps(&step)
+			}
+			s.emitWindow(&queued{Step: step})
+		}
+	}
+}
+
+// timeBySteps makes a window as long as its steps took.
+func (s *savedPages) timeBySteps(step *model.Step) {
+	w := step.Window
+	step.Start, step.Seconds = model.Optional[float64]{}, 1 // which an idle window keeps
+	switch {
+	case w.ITL.Count > 0 && w.Steps.Value > 0:
+		step.Seconds = w.Steps.Value * w.ITL.Mean()
+		s.warnOnce(0, "untimed pages", "the pages have no times, so rates are those while the server had work")
+	case w.OutputTokens > 0:
+		s.fail(0, errUntimed)
+	}
+}
