@@ -79,10 +79,13 @@ func (n *native) object(r *stream.Record, data []byte) (rest []byte) {
 	default:
 		n.checkExtras(line)
 		n.step.Engine = l.engineNumber(line, r.Origin.Container, n.engine.Or(l.startup.engine))
-		if n.step.Window != nil {
-			l.emitWindow(&n.step)
-		} else {
+		if n.step.Window == nil {
 			n.lists.emit(l, &n.step, n.number, n.timed)
+			break
+		}
+		isNew, _ := l.admit(markOf(&n.step, n.number))
+		if isNew {
+			l.emitWindow(&n.step)
 		}
 	}
 	return rest

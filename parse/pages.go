@@ -191,23 +191,28 @@ func (s *savedPages) finish() {
 			s.skipMany(1, 0, "restart", "the server started again between two pages, so that time is left out")
 		}
 		for _, step := range windows {
-			if !step.Start.Known || !page.At.Known {
-				s.timeBySteps(&step)
+			if step.Start.Known && page.At.Known {
+				s.emitWindow(&queued{Step: step})
+			} else {
+				s.emitUntimed(step)
 			}
-			s.emitWindow(&queued{Step: step})
 		}
 	}
 }
 
-// timeBySteps makes a window as long as its steps took.
-func (s *savedPages) timeBySteps(step *model.Step) {
+// emitUntimed makes a window as long as its steps took.
+func (s *savedPages) emitUntimed(step model.Step) {
 	w := step.Window
-	step.Start, step.Seconds = model.Optional[float64]{}, 1 // which an idle window keeps
+	step.Start, step.Seconds = model.Optional[float64]{}, w.Steps.Value*w.ITL.Mean()
 	switch {
-	case w.ITL.Count > 0 && w.Steps.Value > 0:
-		step.Seconds = w.Steps.Value * w.ITL.Mean()
-		s.warnOnce(0, "untimed pages", "the pages have no times, so rates are those while the server had work")
-	case w.OutputTokens > 0:
+	case w.PromptTokens+w.OutputTokens == 0:
+		s.run.Idle++
+	case !w.Steps.Known:
 		s.fail(0, errUntimed)
+	case !(step.Seconds > 0):
+		s.skipMany(1, 0, noTime, "nothing was decoded between two pages, so nothing tells how long that took")
+	default:
+		s.warnOnce(0, "untimed pages", "the pages have no times, so rates are those while the server had work")
+		s.emitWindow(&queued{Step: step})
 	}
 }

@@ -94,7 +94,8 @@ func startPrometheus(t *testing.T, target string) string {
 	}
 	address := listener.Addr().String()
 	_ = listener.Close()
-	server := exec.CommandContext(t.Context(), need.Program(t, "prometheus"), "--web.listen-address", address, "--query.max-samples", "900")
+	server := exec.CommandContext(t.Context(), need.Program(t, "prometheus"), "--config.file", "prometheus.yml", "--storage.tsdb.path", "data",
+		"--web.listen-address", address, "--query.max-samples", "900")
 	server.Dir = dir
 	if err := server.Start(); err != nil {
 		t.Fatal(err)
