@@ -271,16 +271,26 @@ func (c Cell) Object() *Row {
 	return &row
 }
 
+// Items yields the items of a list as they are written. The cell may be text that holds one.
+func (c Cell) Items(yield func(string) bool) {
+	list := gjson.Parse(c.Text())
+	if !list.IsArray() || !c.IsList() && !gjson.Valid(list.Raw) {
+		c.Fail(errors.New("it must be a list such as [0, 1]"))
+		return
+	}
+	list.ForEach(func(_, item gjson.Result) bool { return yield(item.Raw) })
+}
+
 // Objects returns the items of a cell that is a list of objects, and else none.
 func (c Cell) Objects() (rows []*Row) {
 	if !c.IsList() {
 		return nil
 	}
-	for _, item := range gjson.Parse(c.raw()).Array() {
-		if !item.IsObject() {
+	for item := range c.Items {
+		if item[0] != '{' {
 			return nil
 		}
-		rows = append(rows, new(c.row.reader.split(item.Raw)))
+		rows = append(rows, new(c.row.reader.split(item)))
 	}
 	return rows
 }

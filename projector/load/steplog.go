@@ -26,7 +26,7 @@ func (o Options) WithRequests(name string, logged []requests.Logged) Options {
 // withStepLog reads the trace if it is a step log, or a folder of them. Any other is left to the readers of traces, with its faults.
 func (o Options) withStepLog(ctx context.Context) (Options, error) {
 	info, err := os.Stat(o.Trace)
-	if len(o.Rows) > 0 || o.loaded != nil || o.TraceMap != "" || err != nil || !info.Mode().IsRegular() && !info.IsDir() {
+	if len(o.Rows) > 0 || o.loaded != nil || o.TraceMap != "" || err != nil || !info.Mode().IsRegular() && !info.IsDir() || isTable(ctx, o.Trace) {
 		return o, nil
 	}
 	open := func(path string) (io.ReadCloser, string, error) {

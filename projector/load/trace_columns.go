@@ -32,7 +32,11 @@ var traceColumns = table.Columns[entry]{
 	{Name: "delay", Like: `delay|think`, Timed: true, Read: func(e *entry, c table.Cell) { e.delay = c }},
 	{Name: "tool_duration", Timed: true, Read: func(e *entry, c table.Cell) { e.toolTime = c }},
 	{Name: "hash_id_scope"},
+	{Name: nestedColumn, Also: "requests turns"},
 }
+
+// nestedColumn is the list in which a conversation holds its requests.
+const nestedColumn = "sub_requests"
 
 // mapKeys are what --trace-map calls the columns.
 var mapKeys = []string{"prompt", "output", "time", "hashes", "token-ids", "session", "delay"}

@@ -3,7 +3,6 @@ package load
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"math"
@@ -39,6 +38,25 @@ type traceReader struct {
 	usualUnit  string    // the format's, if nothing states another
 	sparse     bool      // the format's requests may be minutes apart
 	fractional bool      // a time is no whole number
+}
+
+// isTable reports whether a file starts as a trace does. To learn that it is no step log would take all of it.
+func isTable(ctx context.Context, path string) bool {
+	file, err := table.Open(ctx, path)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	rows, err := file.Rows(table.Options{Header: traceColumns[:2].Names()})
+	if err != nil || rows.Next() != nil {
+		return false
+	}
+	row := rows.Row()
+	calls := traceColumns.Cell(row, nestedColumn).Objects()
+	if len(calls) > 0 {
+		row = calls[0]
+	}
+	return traceColumns.Check(row) == nil
 }
 
 // read fills the trace from its file.
@@ -87,9 +105,9 @@ func (r *traceReader) readRow(row *table.Row) error {
 }
 
 func (r *traceReader) readNested(row *table.Row) error {
-	size, list := row.Cell("blocksize"), row.Cell("subrequests", "requests", "turns")
-	if size.Has() && r.first == nil {
-		r.block = cmp.Or(r.block, size.Int(1, maxLength))
+	list := r.columns.Cell(row, nestedColumn)
+	if r.first == nil && row.Cell("block_size").Has() {
+		r.block = cmp.Or(r.block, row.Cell("block_size").Int(1, maxLength))
 	}
 	calls := list.Objects()
 	if len(calls) == 0 && list.IsList() && !r.columns.Cell(row, r.columns[0].Name).Has() {
@@ -305,17 +323,17 @@ func (r *traceReader) prefixBlocks(e entry) (blocks []uint64) {
 	if !list.Has() {
 		return nil
 	}
-	var ids []json.RawMessage // small numbers, or hashes of any width
-	list.Decode(&ids, "a list such as [0, 1]")
-	for block := range slices.Chunk(ids, size) {
-		hash := r.scope
-		for _, id := range block {
-			hash = mix(hash, Hash(strings.TrimSuffix(strings.Trim(string(id), `"`), ".0")))
+	ids := 0 // small numbers, or hashes of any width
+	for id := range list.Items {
+		if ids%size == 0 {
+			blocks = append(blocks, r.scope)
 		}
-		blocks = append(blocks, hash)
+		last := &blocks[len(blocks)-1]
+		*last = mix(*last, Hash(strings.TrimSuffix(strings.Trim(id, `"`), ".0")))
+		ids++
 	}
 	if len(blocks) > (e.prompt+r.blockTokens-1)/r.blockTokens+1 {
-		list.Fail(fmt.Errorf("%d for %d tokens, but each stands for %d; give another size with --trace-map block=N", len(ids), e.prompt, r.blockTokens/size))
+		list.Fail(fmt.Errorf("%d for %d tokens, but each stands for %d; give another size with --trace-map block=N", ids, e.prompt, r.blockTokens/size))
 	}
 	return blocks
 }
