@@ -11,6 +11,7 @@ import (
 	"stepcheck/model/document"
 	"stepcheck/model/internal/arch"
 	"stepcheck/model/internal/cost"
+	"stepcheck/model/internal/vllm"
 )
 
 // A Deployment is a model on a device, with its parallelism, precision and scheduling.
@@ -52,7 +53,7 @@ func NewDeployment(model Architecture, device Device, spec Spec) (Deployment, []
 		Model: model, Device: device,
 		TP: cmp.Or(spec.TP, 1), DP: cmp.Or(spec.DP, 1), PP: cmp.Or(spec.PP, 1),
 		ExpertParallel: spec.ExpertParallel.Value, AllToAll: strings.ToLower(spec.AllToAll),
-		Scheduling: cmp.Or(strings.ToLower(spec.Scheduling), "async"), Eager: spec.Eager.Value, NoHostTime: spec.NoHostTime,
+		Scheduling: strings.ToLower(spec.Scheduling), Eager: spec.Eager.Value, NoHostTime: spec.NoHostTime,
 		TokenBudget: spec.TokenBudget, MaxRequests: spec.MaxRequests, MaxLength: spec.MaxModelLen,
 		serverVersion: vllmVersion(spec), graphTokens: spec.GraphTokens, MemoryShare: spec.MemoryShare,
 	}
@@ -64,6 +65,7 @@ func NewDeployment(model Architecture, device Device, spec Spec) (Deployment, []
 	if err != nil {
 		return Deployment{}, nil, err
 	}
+	d.Scheduling = cmp.Or(d.Scheduling, scheduling(d.server()))
 	err = d.validate()
 	if err != nil {
 		return Deployment{}, nil, err
@@ -81,11 +83,11 @@ func (d Deployment) split() arch.Split {
 func (d Deployment) plain() *cost.Deployment {
 	q, _ := d.quantization()
 	family, _ := cost.LookupFamily(d.Device.Family)
+	picks := d.server().Picks()
 	return &cost.Deployment{
 		Model: d.Model.shape, Quantization: q, Device: cost.Device(d.Device), Family: family, Split: d.split(),
-		KVBits: d.KVBits, ActivationBits: d.ActivationBits, Sync: d.Scheduling == "sync", Eager: d.Eager, MaxRequests: d.MaxRequests,
-		Release: d.release(), GraphTokens: d.graphTokens, NoHostTime: d.NoHostTime,
-		KV: d.kvFormat(), PP: d.stages(), AllToAll: d.allToAll(), Draft: d.drafter(), Drafted: d.Speculation.Tokens,
+		KVBits: d.KVBits, ActivationBits: d.ActivationBits, Sync: d.Scheduling == "sync", Eager: d.Eager, NoHostTime: d.NoHostTime,
+		KV: d.kvFormat(), PP: d.stages(), AllToAll: picks.AllToAll, Draft: d.drafter(), Drafted: d.Speculation.Tokens, Picks: picks,
 	}
 }
 
@@ -179,20 +181,6 @@ func (d Deployment) usesLink() bool { return d.linked() > 1 }
 
 func (d Deployment) spansNodes() bool { return d.Device.NodeSize > 0 && d.linked() > d.Device.NodeSize }
 
-// allToAll returns the modelled back end that is nearest to the deployment's, or "" for an unknown one.
-func (d Deployment) allToAll() string {
-	switch d.AllToAll {
-	case "", "naive", "pplx", cost.AllGather: // vLLM runs its default in place of those two
-		return cost.AllGather
-	case cost.DeepEPLowLatency, "deepep_v2", "mori_low_latency", "nixl_ep", "moonep",
-		"flashinfer_all2allv", "flashinfer_nvlink_one_sided", "flashinfer_nvlink_two_sided":
-		return cost.DeepEPLowLatency
-	case cost.DeepEPHighThroughput, "mori_high_throughput":
-		return cost.DeepEPHighThroughput
-	}
-	return ""
-}
-
 // validateLayout checks that the model splits over the devices, and that they can reach each other.
 func (d Deployment) validateLayout() error {
 	m, device := d.Model.shape, d.Device
@@ -205,8 +193,8 @@ func (d Deployment) validateLayout() error {
 		return fmt.Errorf("%s has no link_gbs, so it cannot be modelled on several devices", device.ID)
 	case d.spansNodes() && device.NetworkGBs == 0:
 		return fmt.Errorf("%d devices take several nodes of %d, and %s has no network_gbs", d.linked(), device.NodeSize, device.ID)
-	case d.Lockstep() && d.allToAll() == "":
-		return document.Unknown("all-to-all back end", d.AllToAll, []string{cost.AllGather, cost.DeepEPLowLatency, cost.DeepEPHighThroughput})
+	case !slices.Contains(vllm.AllToAllNames(), d.AllToAll):
+		return document.Unknown("all-to-all back end", d.AllToAll, vllm.AllToAllNames())
 	}
 	return cmp.Or(d.Model.splitsOver(d.TP), d.Speculation.draft.splitsOver(d.TP))
 }
@@ -248,8 +236,9 @@ func (d Deployment) warnings() []Warning {
 		"float32 is modelled at half the 16-bit rate, as TF32 runs; without it, prefill is several times slower")
 	w.addIf(d.linked() > 8 && device.NodeSize == 0 && device.Link != cost.LinkTorus, rough,
 		"%d devices are modelled as one node; a network between nodes is slower, so give a device file with node_size and network_gbs", d.linked())
-	w.addIf(d.Lockstep() && d.AllToAll != d.allToAll() && d.allToAll() != cost.AllGather, rough,
-		"the all-to-all back end %s is modelled as %s", d.AllToAll, d.allToAll())
+	way := d.Exchange()
+	w.addIf(way != "" && way != vllm.AllGather && !slices.Contains([]string{way, "", "auto"}, d.AllToAll), rough,
+		"the all-to-all back end %s is modelled as %s", d.AllToAll, way)
 	w.addIf(s.Method == "mtp" && !m.HasMTP, rough, "the config of %s states no MTP head; one is modelled as one more of its layers", d.Model.Name)
 	w.addIf((s.Method == "eagle" || s.Method == "eagle3") && s.draft.shape == nil, rough,
 		"the drafter is taken to be a usual %s head, of one layer; name its config.json or another method, as in --speculative %d,draft=PATH", s.Method, s.Tokens)

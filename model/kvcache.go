@@ -8,6 +8,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model/internal/arch"
+	"stepcheck/model/internal/vllm"
 )
 
 // A KVCache is vLLM's pool of blocks on one device. vLLM puts the layers in groups of one kind
@@ -202,10 +203,7 @@ func (d Deployment) kvCapacity(m Memory) int {
 	if len(c.groups) == 1 && c.groups[0].window == 0 && c.stateBlocks == 0 {
 		return int(m.CacheBytes / max(1, m.KVBytesPerToken))
 	}
-	length, steps := cmp.Or(d.MaxLength, d.Model.MaxLength(), usualLength), d.stages()
-	if d.Scheduling == "async" {
-		steps = max(2, steps)
-	}
+	length, steps := cmp.Or(d.MaxLength, d.Model.MaxLength(), usualLength), vllm.StepsInFlight(d.stages(), d.Scheduling == "async")
 	return int(float64(c.Blocks) / float64(max(1, c.Peak(length, steps*cmp.Or(d.TokenBudget, usualBudget)))) * float64(length))
 }
 

@@ -78,9 +78,7 @@ func Show(d model.Deployment, blockSize int, warnings []model.Warning) *report.D
 	}
 	s.DeviceSource, s.PP, s.Devices, s.KVFormat = d.Device.Source(), d.PP, d.Devices(), d.KVFormat
 	s.SpeculativeTokens, s.SpeculativeMethod, s.Acceptance = d.Speculation.Tokens, d.Speculation.Method, d.Speculation.Acceptance
-	if d.Lockstep() {
-		s.AllToAll = cmp.Or(d.AllToAll, "allgather_reducescatter")
-	}
+	s.AllToAll = d.Exchange()
 	s.sizeRequests(d, blockSize)
 	s.Parameters, s.ActiveParameters = d.Model.Parameters()
 	return &report.Document{Facts: s.facts(), Data: s}

@@ -16,12 +16,14 @@ type Model struct {
 
 	// WideQKNorm is a norm over all of a layer's query and key heads, whose sums cross the devices.
 	WideQKNorm bool
+	Sinks      bool // each attention head has a learned sink, which FlashAttention 2 lacks
 
 	Attention []Attention
 	Recurrent Recurrent
 	MLP       MLP
 	Experts   Experts
 	Linears   []Linear
+	Vision    Vision
 
 	// Vectors counts the parameters outside the matrices and the embedding table:
 	// norms, biases, convolutions and learned positions.
@@ -31,6 +33,12 @@ type Model struct {
 	DraftVocab   int  // tokens that an EAGLE head chooses from, if this is one and they are not all
 	Quantization Quantization
 	Caveats      []string // features that are modelled only roughly, or not at all
+}
+
+// Vision is an image encoder, which takes memory but no part in a step of text.
+type Vision struct {
+	Parameters  int64
+	WholeTokens int // of the largest image or video, if its prefill cannot be cut into chunks
 }
 
 // Attention is a group of like attention layers.
@@ -151,12 +159,13 @@ func (m *Model) MTP() *Model {
 		head.Experts = m.Experts
 		head.Experts.Layers = 1
 	} else {
-		head.MLP = MLP{Layers: 1, Widths: []Width{{1, m.widestMLP()}}, Gated: m.MLP.Gated}
+		head.MLP = MLP{Layers: 1, Widths: []Width{{1, m.WidestMLP()}}, Gated: m.MLP.Gated}
 	}
 	return head
 }
 
-func (m *Model) widestMLP() (width int) {
+// WidestMLP is the largest width of a dense feed-forward layer, or 0.
+func (m *Model) WidestMLP() (width int) {
 	for _, w := range m.MLP.Widths {
 		width = max(width, w.Width)
 	}
@@ -176,7 +185,7 @@ func (m *Model) EAGLE(config *Model, layersRead, usualVocab int) *Model {
 			a.Heads, a.KVHeads, a.KeyDim, a.ValueDim = own.Heads, own.KVHeads, own.KeyDim, own.KeyDim
 		}
 		head.Attention = []Attention{a}
-		head.MLP = MLP{Layers: 1, Widths: []Width{{1, max(m.widestMLP(), 3*m.Hidden)}}, Gated: true}
+		head.MLP = MLP{Layers: 1, Widths: []Width{{1, max(m.WidestMLP(), 3*m.Hidden)}}, Gated: true}
 	}
 	head.Vocab, head.TiedHead = cmp.Or(head.DraftVocab, m.Vocab), true
 	head.Linears = []Linear{{1, (layersRead + 1) * m.Hidden, head.Hidden}}

@@ -15,6 +15,7 @@ func (r *reader) readAttention(layers []layer) {
 		r.m.Vectors += int64(r.attentionVectors(a))
 		r.m.addAttention(a)
 	}
+	r.m.Sinks = r.modelType == "gpt_oss"
 	r.m.WideQKNorm = r.text("qk_norm_type") == "per_layer"
 	slices.SortStableFunc(r.m.Attention, func(a, b Attention) int { return cmp.Compare(a.Window, b.Window) })
 }

@@ -61,6 +61,7 @@ func read(outer config) (*Model, error) {
 	r.readRecurrent(layers)
 	r.readFeedForward(layers)
 	r.countVectors()
+	r.readVision(outer.object("vision_config"))
 	if r.m.tooLarge() {
 		r.failf("the sizes make a model of over 10^15 parameters; one of them is wrong")
 	}
@@ -126,6 +127,20 @@ func (r *reader) refusal() error {
 		}
 	}
 	return nil
+}
+
+// readVision sizes the encoder as a usual one, with a projector that merges four patches.
+func (r *reader) readVision(c config) {
+	c.err = new(error) // it does not enter a projection, so a bad value is only unknown
+	layers, hidden := c.count(0, "num_hidden_layers", "depth", "vt_num_hidden_layers"), c.count(0, "embed_dim", "vt_hidden_size", "hidden_size")
+	width := c.count(4*hidden, "intermediate_size", "vt_intermediate_size")
+	if layers == 0 || layers > maxLayers {
+		return
+	}
+	r.m.Vision = Vision{
+		Parameters:  int64(layers)*int64(hidden)*int64(4*hidden+2*width) + 4*int64(hidden)*int64(4*hidden+r.m.Hidden),
+		WholeTokens: map[string]int{"gemma3_text": 260, "gemma4_text": 2496, "gemma4_unified_text": 2496}[r.modelType],
+	}
 }
 
 // maxLength does not enter a projection, so a bad value is only unknown.

@@ -1,6 +1,9 @@
 package cost
 
-import "stepcheck/model/internal/arch"
+import (
+	"stepcheck/model/internal/arch"
+	"stepcheck/model/internal/vllm"
+)
 
 // A Deployment is what a step's time depends on besides its batch. Package model documents its settings.
 type Deployment struct {
@@ -10,10 +13,9 @@ type Deployment struct {
 	Family       Family
 	arch.Split
 
-	KVBits, ActivationBits   int
-	Sync, Eager, NoHostTime  bool
-	MaxRequests, GraphTokens int
-	Release                  Release
+	KVBits, ActivationBits  int
+	Sync, Eager, NoHostTime bool
+	Picks                   vllm.Picks
 
 	KV       arch.KVFormat
 	PP       int

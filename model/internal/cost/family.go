@@ -1,8 +1,6 @@
 package cost
 
 import (
-	"slices"
-
 	"stepcheck/model/document"
 )
 
@@ -109,9 +107,4 @@ func (f Family) Priors(sync bool) Parameters {
 		p[RequestTime] = 40 * us
 	}
 	return p
-}
-
-// MeasuresMemory reports whether vLLM can size the cache from measured memory, as on CUDA and ROCm.
-func (f Family) MeasuresMemory() bool {
-	return !slices.Contains([]string{"battlemage", "gaudi", "tpu", CPUFamily, GenericFamily}, f.Name)
 }

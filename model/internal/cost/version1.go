@@ -5,7 +5,7 @@ package cost
 func Version1(d Deployment) (*Operators, Parameters) {
 	m := *d.Model
 	m.WideQKNorm = false
-	d.Model, d.Quantization.Blocks, d.GraphTokens = &m, false, 0
+	d.Model, d.Quantization.Blocks, d.Picks.Graphs = &m, false, d.Picks.Graphs.Within(512)
 	d.Family.traits &^= nativeMXFP4 | quantisedReduce | largeGraphs | evenLatency | fusedExperts
 
 	d.kernels = &kernelSet{prefill: 1, decode: 1, read: 1}

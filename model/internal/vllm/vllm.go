@@ -1,0 +1,282 @@
+// Package vllm is what vLLM does when it is left to choose, by release and device: its limits, its
+// share of memory, its CUDA graphs and kernels, and what it refuses. It is read from vLLM's source, up to 0.36.
+package vllm
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"stepcheck/model/internal/arch"
+)
+
+// A Release is 1,000 times a release's major number plus its minor one. Zero is unknown.
+type Release int
+
+// assumed stands for an unknown release.
+const assumed Release = 32
+
+// The first releases that do each thing.
+const (
+	asyncByDefault  Release = 14
+	leanSampler     Release = 16 // top-p sorts no copy of the logits
+	fusedAllReduce  Release = 21
+	batchedBudget   Release = 21 // a small budget for batched all-to-all
+	graphsInProfile Release = 21 // the share is 0.92, and CUDA graphs come out of it
+	tokensByPeak    Release = 21 // the cache's size is printed in requests of the greatest length
+	hybridPrefixes  Release = 26
+	largerGraphs    Release = 27 // on Blackwell
+	largestBudget   Release = 28
+	smallGB10Budget Release = 33
+	measuredCache   Release = 34 // the cache takes all that warm-up leaves
+	asyncNgrams     Release = 35
+	prefillGraphs   Release = 35 // on Blackwell
+	oneSidedDefault Release = 35 // on Blackwell
+	pipelineChunks  Release = 35
+	noPPOnConsumer  Release = 35
+	noConvLayout    Release = 36 // NIXL needs no setting for recurrent state
+)
+
+// ParseRelease reads "0.32.0". A version such as "nightly" is unknown, and so is the "0.1.dev" of a build without tags.
+func ParseRelease(version string) Release {
+	var major, minor int
+	_, err := fmt.Sscanf(strings.TrimPrefix(version, "v"), "%d.%d", &major, &minor)
+	if err != nil || strings.Contains(version, "0.1.dev") {
+		return 0
+	}
+	return Release(1000*major + minor)
+}
+
+func (r Release) from(first Release) bool { return cmp.Or(r, assumed) >= first }
+
+// mayBeFrom is for what a command must allow for, since it may be given to any release.
+func (r Release) mayBeFrom(first Release) bool { return r == 0 || r >= first }
+
+// A platform is the devices for which vLLM makes the same choices.
+type platform int
+
+const (
+	otherPlatform platform = iota
+	olderCUDA              // Ampere, Ada and RTX Blackwell
+	hopper
+	blackwell
+	rocm
+	tpu
+	cpu
+)
+
+var platforms = map[string]platform{
+	"ampere": olderCUDA, "ampere-gddr": olderCUDA, "ada": olderCUDA, "geforce": olderCUDA, "blackwell-gddr": olderCUDA, "gb10": olderCUDA,
+	"hopper": hopper, "h20": hopper, "blackwell": blackwell, "cdna": rocm, "cdna4": rocm, "tpu": tpu, "cpu": cpu,
+}
+
+// A Device is what vLLM asks of one.
+type Device struct {
+	Name, Family   string
+	MemoryGB       float64
+	PCIe, FP8, FP4 bool
+	NodeSize       int
+}
+
+func (d Device) platform() platform { return platforms[d.Family] }
+
+// is reports whether the device's name has any of the words, which is how vLLM tells too.
+func (d Device) is(words ...string) bool {
+	name := strings.ToLower(d.Name)
+	return slices.ContainsFunc(words, func(word string) bool { return strings.Contains(name, word) })
+}
+
+// A Server is what vLLM is started with. A zero limit is left to it.
+type Server struct {
+	Release Release
+	Device  Device
+
+	Model        *arch.Model // may be nil for Limits, Async and CachesPrefixes
+	Quantization *arch.Quantization
+	KV           arch.KVFormat
+
+	TP, DP, PP     int
+	ExpertParallel bool
+	AllToAll       string
+
+	TokenBudget, MaxRequests, MaxLength, GraphTokens int
+
+	Eager       bool
+	Drafted     int
+	DraftMethod string
+}
+
+func (s *Server) devices() int { return s.TP * s.DP * s.PP }
+
+// Limits returns the token budget and the most requests in a step of "vllm serve".
+func (s *Server) Limits() (tokens, requests int) {
+	d := s.Device
+	switch {
+	case d.platform() == cpu:
+		tokens, requests = 2048*s.TP*s.PP, 128*s.TP*s.PP
+	case d.platform() == tpu && d.is("v6e"):
+		tokens, requests = 1024, 256
+	case d.platform() == tpu && d.is("v5e"):
+		tokens, requests = 512, 256
+	case d.MemoryGB >= 160 && s.Release.from(largestBudget):
+		tokens, requests = 16384, 1024
+	case d.MemoryGB >= 70 && !d.is("a100") && (!d.is("gb10") || !s.Release.mayBeFrom(smallGB10Budget)):
+		tokens, requests = 8192, 1024
+	default:
+		tokens, requests = 2048, 256
+	}
+	if s.ExpertParallel && s.DP > 1 && backends[s.AllToAll].batched && s.Release.from(batchedBudget) {
+		tokens = 256
+	}
+	if s.Model != nil {
+		tokens = max(tokens, s.Model.Vision.WholeTokens)
+	}
+	tokens = cmp.Or(s.TokenBudget, tokens)
+	return tokens, cmp.Or(s.MaxRequests, min(requests, tokens))
+}
+
+// Async reports whether scheduling overlaps the steps by default.
+func (s *Server) Async() bool {
+	onHost := s.Drafted > 0 && (s.DraftMethod == "ngram" || s.DraftMethod == "suffix")
+	return s.Release.from(asyncByDefault) && (!onHost || s.Release.mayBeFrom(asyncNgrams))
+}
+
+// CachesPrefixes reports whether the prefix cache is on by default.
+func (s *Server) CachesPrefixes() bool {
+	return s.Model == nil || s.Model.Recurrent.Layers == 0 || s.Release.from(hybridPrefixes)
+}
+
+// PipelineChunks reports whether a pipeline cuts its backlog of prefills into a chunk for each stage.
+func (r Release) PipelineChunks() bool { return r.from(pipelineChunks) }
+
+// StepsInFlight is how many steps may be scheduled and not yet done.
+func StepsInFlight(stages int, async bool) int {
+	if async {
+		return stages + 1
+	}
+	return stages
+}
+
+// CountsTokensByPeak reports whether the cache's size is printed in requests of the greatest
+// length. Before, every layer was taken to keep every token.
+func (r Release) CountsTokensByPeak() bool { return r.from(tokensByPeak) }
+
+const gib = 1 << 30
+
+// UsableBytes is what a share of a device leaves for the weights and the cache. The default share, for 0, is the
+// lowest of any release if that is unknown. The figures are fitted to the sizes that 36 servers logged.
+func (s *Server) UsableBytes(share float64) float64 {
+	measured := s.Release >= measuredCache && slices.Contains([]platform{olderCUDA, hopper, blackwell, rocm}, s.Device.platform())
+	usual := 0.9
+	switch {
+	case measured:
+		usual = 1
+	case s.Release >= graphsInProfile:
+		usual = 0.92
+	}
+	size := s.Device.MemoryGB * gib
+	size -= min(0.5*gib, 0.02*size) // that the driver keeps
+	reserve := s.workspaceBytes()
+	if measured {
+		reserve += min(2*gib, 0.04*size) // the runtime and the graphs, which the rest of the device held before
+	}
+	return size*cmp.Or(share, usual) - min(reserve, size/8)
+}
+
+// workspaceBytes is the activations of the profiling run, and the buffers of the collectives.
+func (s *Server) workspaceBytes() float64 {
+	const runtime, encoder = 0.33 * gib, 0.3 * gib
+	logitBytes, collectives := 14.6, 1.85*gib
+	switch {
+	case s.Release >= graphsInProfile:
+		logitBytes, collectives = 8, 0.8*gib
+	case !s.Release.from(leanSampler):
+		logitBytes = 37
+	}
+	m := s.Model
+	tokens, requests := s.Limits()
+	widest := max(m.WidestMLP(), m.Experts.TopK*m.Experts.Width)
+	layer := 2 * float64(tokens) * float64(3*widest/s.TP+4*m.Hidden)
+	bytes := runtime + max(layer, logitBytes*float64(requests)*float64(m.Vocab))
+	if m.Vision.Parameters > 0 {
+		bytes += encoder
+	}
+	if s.TP > 1 || s.DP > 1 && m.Experts.Layers > 0 {
+		if s.Device.PCIe {
+			collectives /= 4 // NCCL opens fewer channels, and has no multicast buffers
+		}
+		bytes += collectives
+	}
+	return bytes
+}
+
+// Hosts is how many machines a replica takes. vLLM gives each the same number of its devices.
+func (s *Server) Hosts() int {
+	hosts := (s.devices() + s.Device.PerHost() - 1) / s.Device.PerHost()
+	for s.devices()%hosts != 0 {
+		hosts++
+	}
+	return hosts
+}
+
+// PerHost is how many devices one machine has. A rack's NVLink joins many machines of four.
+func (d Device) PerHost() int {
+	if d.NodeSize > 16 && d.platform() == blackwell {
+		return 4
+	}
+	return cmp.Or(d.NodeSize, 8)
+}
+
+// Refusal says why vLLM would not start, or is empty. A consumer gets its KV cache from prefill replicas.
+func (s *Server) Refusal(consumer bool) string {
+	m := s.Model
+	tokens, requests := s.Limits()
+	latent := slices.ContainsFunc(m.Attention, func(a arch.Attention) bool { return a.Latent() || a.Compressed() })
+	sparse := latent && slices.ContainsFunc(m.Attention, arch.Attention.Sparse)
+	perHost := s.devices() / s.Hosts()
+	switch {
+	case requests > tokens:
+		return fmt.Sprintf("max-num-seqs is %d, over the token budget of %d", requests, tokens)
+	case m.MaxLength > 0 && s.MaxLength > m.MaxLength:
+		return fmt.Sprintf("max-model-len is %d, over the model's limit of %d", s.MaxLength, m.MaxLength)
+	case consumer && s.PP > 1 && s.Release.mayBeFrom(noPPOnConsumer):
+		return "a replica that decodes for prefill replicas cannot have pipeline stages"
+	case latent && s.KV.Bits < 8 && (!sparse || s.Device.platform() != blackwell):
+		return "latent attention has no KV cache under 8 bits, unless it is sparse and on Blackwell"
+	case m.Quantization.Method.Name == "mxfp4" && s.Quantization.Name() == "fp8":
+		return "an MXFP4 checkpoint is loaded as it is, whatever --quantization says"
+	case s.Drafted > 0 && s.DraftMethod == "mtp" && !m.HasMTP:
+		return "the checkpoint has no head for multi-token prediction"
+	case perHost%(s.TP*s.PP) != 0 && (s.TP*s.PP)%perHost != 0:
+		return fmt.Sprintf("engines of %d devices do not divide among hosts of %d", s.TP*s.PP, perHost)
+	}
+	return ""
+}
+
+// Environment lists the variables without which the server is not the one that is modelled, as NAME=VALUE.
+// A disaggregated one sends or receives KV caches.
+func (s *Server) Environment(disaggregated bool) (variables []string) {
+	if s.Device.platform() == rocm {
+		variables = append(variables, "VLLM_ROCM_USE_AITER=1")
+	}
+	if disaggregated && s.Model.Recurrent.Layers > 0 && !s.Release.from(noConvLayout) {
+		variables = append(variables, "VLLM_SSM_CONV_STATE_LAYOUT=DS")
+	}
+	return variables
+}
+
+// KVCacheDType is vLLM's name for the cache's format, or empty for the type of the activations.
+func (s *Server) KVCacheDType() string {
+	switch {
+	case s.KV.Bits >= 16:
+		return ""
+	case s.KV.Bits == 8:
+		return cmp.Or(s.KV.Name, "fp8")
+	case slices.ContainsFunc(s.Model.Attention, func(a arch.Attention) bool { return a.Latent() || a.Compressed() }):
+		return "nvfp4_ds_mla"
+	case s.Device.platform() == blackwell:
+		return cmp.Or(s.KV.Name, "nvfp4")
+	}
+	return cmp.Or(s.KV.Name, "int4_per_token_head")
+}

@@ -1,0 +1,100 @@
+package model
+
+import (
+	"cmp"
+	"strings"
+
+	"stepcheck/model/internal/cost"
+	"stepcheck/model/internal/vllm"
+)
+
+// vllmVersion is empty for another server, whose numbers say nothing of vLLM's defaults.
+func vllmVersion(spec Spec) string {
+	if spec.Server != "" && !strings.EqualFold(spec.Server, "vllm") {
+		return ""
+	}
+	return spec.ServerVersion
+}
+
+func (d Device) forVLLM() vllm.Device {
+	return vllm.Device{
+		Name: d.ID + " " + d.Name, Family: d.Family, MemoryGB: d.MemoryGB, NodeSize: d.NodeSize,
+		PCIe: d.Link == cost.LinkPCIe, FP8: d.FP8TFLOPS > 0, FP4: d.FP4TFLOPS > 0,
+	}
+}
+
+// server is the deployment as the table of vLLM's choices takes it.
+func (d Deployment) server() *vllm.Server {
+	s := &vllm.Server{
+		Release: vllm.ParseRelease(d.serverVersion), Device: d.Device.forVLLM(), Model: d.Model.shape, KV: d.kvFormat(),
+		TP: d.TP, DP: d.DP, PP: d.stages(), ExpertParallel: d.ExpertParallel, AllToAll: d.AllToAll,
+		TokenBudget: d.TokenBudget, MaxRequests: d.MaxRequests, MaxLength: d.MaxLength, GraphTokens: d.graphTokens,
+		Eager: d.Eager, Drafted: d.Speculation.Tokens, DraftMethod: d.Speculation.Method,
+	}
+	if s.Model != nil {
+		q, _ := d.quantization() // validate reports a format that is not known
+		s.Quantization = &q
+	}
+	return s
+}
+
+func scheduling(s *vllm.Server) string {
+	if s.Async() {
+		return "async"
+	}
+	return "sync"
+}
+
+// WithDefaults fills in what "vllm serve" would choose for its scheduler, as far as the model
+// and the device are known. A projector depends on that, so open it with the result.
+func (s Spec) WithDefaults() Spec {
+	d := Deployment{
+		TP: cmp.Or(s.TP, 1), DP: s.DP, PP: s.PP, ExpertParallel: s.ExpertParallel.Value, AllToAll: strings.ToLower(s.AllToAll),
+		TokenBudget: s.TokenBudget, MaxRequests: s.MaxRequests, serverVersion: vllmVersion(s),
+		Speculation: Speculation{Tokens: s.SpeculativeTokens.Value, Method: strings.ToLower(s.SpeculativeMethod)},
+	}
+	d.Device, _ = FindDevice(s.Device) // an external model may know names that we do not
+	if s.TokenBudget == 0 || !s.EnablePrefixCaching.Known {
+		d.Model, _ = findModel(s)
+	}
+	server := d.server()
+	s.TokenBudget, s.MaxRequests = server.Limits()
+	if !server.Async() {
+		s.Scheduling = cmp.Or(s.Scheduling, "sync")
+	}
+	if !server.CachesPrefixes() {
+		s.EnablePrefixCaching = cmp.Or(s.EnablePrefixCaching, Some(false))
+	}
+	return s
+}
+
+// PipelineChunks reports whether a pipeline cuts its backlog of prefills into a chunk for each stage.
+func (s Spec) PipelineChunks() bool { return vllm.ParseRelease(vllmVersion(s)).PipelineChunks() }
+
+// Exchange names the all-to-all that is modelled between engines in lockstep. It is empty for other deployments.
+func (d Deployment) Exchange() string {
+	if !d.Lockstep() {
+		return ""
+	}
+	return d.server().Picks().AllToAll
+}
+
+// Hosts is how many machines a replica takes.
+func (d Deployment) Hosts() int { return d.server().Hosts() }
+
+// PerHost is how many devices one machine has: 8 if the device does not say. A rack's NVLink joins many machines.
+func (d Device) PerHost() int { return d.forVLLM().PerHost() }
+
+// A RefusedError is a deployment that vLLM would not start.
+type RefusedError struct{ Reason string }
+
+func (e *RefusedError) Error() string { return "vLLM would not start it: " + e.Reason }
+
+// Refusal returns a *RefusedError, or nil. A consumer is a replica that gets its KV cache from prefill replicas.
+func (d Deployment) Refusal(consumer bool) error {
+	reason := d.server().Refusal(consumer)
+	if reason == "" {
+		return nil
+	}
+	return &RefusedError{reason}
+}
