@@ -1,6 +1,7 @@
 package model
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"strings"
@@ -20,18 +21,35 @@ type Architecture struct {
 	Name  string
 	shape *arch.Model
 	draft *Architecture
+
+	checkpoint, checkpointFormat string // what vLLM can load for it, if that is known, and the format of those weights
+	shapeOnly, guessedFormat     bool   // as in arch.Match
 }
 
 // Models lists the catalogue.
 func Models() []Architecture {
-	return lo.Map(arch.Catalogue(), func(e arch.Entry, _ int) Architecture { return Architecture{Name: e.Name, shape: e.Model()} })
+	return lo.Map(arch.Catalogue(), func(e arch.Entry, _ int) Architecture {
+		return Architecture{Name: e.Name, shape: e.Model()}.from(cmp.Or(e.Checkpoints...))
+	})
 }
 
-// LookupModel finds a model in the catalogue, by its name or its Hugging Face id.
+func (a Architecture) from(checkpoint string) Architecture {
+	a.checkpoint, a.checkpointFormat = checkpoint, a.shape.Quantization.Name()
+	return a
+}
+
+// Checkpoint is the Hugging Face id or the folder that has the model, or empty if none is known.
+func (a Architecture) Checkpoint() string { return a.checkpoint }
+
+// LookupModel finds a model in the catalogue, by its name or its Hugging Face id. An id that only
+// resembles a known one gets its shapes, but no limit on a request's length.
 func LookupModel(name string) (Architecture, error) {
-	found, shape, ok := arch.Find(name)
+	m, ok := arch.Find(name)
 	if ok {
-		return Architecture{Name: found, shape: shape}, nil
+		return Architecture{
+			Name: m.Name, shape: m.Model, checkpoint: m.Checkpoint, checkpointFormat: m.CheckpointFormat,
+			shapeOnly: m.ShapeOnly, guessedFormat: m.GuessedFormat,
+		}, nil
 	}
 	names := lo.Map(arch.Catalogue(), func(e arch.Entry, _ int) string { return e.Name })
 	return Architecture{}, document.Unknown("model", name, names)
@@ -121,6 +139,9 @@ func describeAttention(a arch.Attention) string {
 		fmt.Fprintf(&b, "; an indexer of %d heads picks %d keys", a.Index.Heads, a.Index.TopK)
 	} else if a.Index.TopK > 0 {
 		fmt.Fprintf(&b, "; an earlier layer's indexer picks %d keys", a.Index.TopK)
+	}
+	if a.Borrowed {
+		b.WriteString("; reads an earlier layer's cache")
 	}
 	return b.String()
 }

@@ -43,6 +43,7 @@ type Deployment struct {
 
 	serverVersion string // vLLM's release, which decides the defaults of MemoryShare and graphTokens; empty if unknown
 	graphTokens   int    // the largest step that runs in a CUDA graph; 0 for the default
+	logged        *loggedSizes
 }
 
 // NewDeployment joins a model and a device with the rest of spec, whose Model, Config and
@@ -60,6 +61,10 @@ func NewDeployment(model Architecture, device Device, spec Spec) (Deployment, []
 	if model.shape == nil {
 		return Deployment{}, nil, errNoModel
 	}
+	lost := slices.DeleteFunc(slices.Clone(spec.Lost), func(name string) bool { return spec.Stated()[name] != "" })
+	if len(lost) > 0 {
+		return Deployment{}, nil, fmt.Errorf("the log's start-up lines are cut off, and nothing else in it tells %s; give --%s", strings.Join(lost, ", "), strings.Join(lost, " and --"))
+	}
 	d.Speculation = newSpeculation(model, spec)
 	err := d.setPrecision(spec)
 	if err != nil {
@@ -70,7 +75,8 @@ func NewDeployment(model Architecture, device Device, spec Spec) (Deployment, []
 	if err != nil {
 		return Deployment{}, nil, err
 	}
-	return d, d.warnings(), nil
+	d.keepSizes(spec)
+	return d, d.warnings(spec), nil
 }
 
 var errNoModel = errors.New("the deployment has no model")
@@ -222,13 +228,17 @@ func (w *warnings) addIf(applies bool, kind, format string, args ...any) {
 	}
 }
 
-func (d Deployment) warnings() []Warning {
+func (d Deployment) warnings(spec Spec) []Warning {
 	const rough = "modelled roughly"
 	var w warnings
 	m, s, device := d.Model.shape, d.Speculation, d.Device
 	for _, caveat := range m.Caveats {
 		w.addIf(true, rough, "%s: %s", d.Model.Name, caveat)
 	}
+	const byName, advice = "known by name only", "; give its config.json, or state it with"
+	w.addIf(d.Model.shapeOnly && d.MaxLength == 0, byName, "%s only resembles %s, whose shapes it is given, so its context limit is not known"+advice+" --max-model-len", d.Model.checkpoint, d.Model.Name)
+	w.addIf(d.Model.guessedFormat && spec.WeightBits == "" && spec.WeightBytes == 0, byName,
+		"the precision of %s is not known, and is taken to be that of %s (%s)"+advice+" --weight-bits", d.Model.checkpoint, d.Model.Name, d.WeightBits)
 	w.addIf(d.ExpertParallel && m.Experts.Layers == 0, "no experts", "%s has no experts, so expert parallelism changes nothing", d.Model.Name)
 	w.addIf(d.ExpertParallel && m.Experts.Layers > 0 && d.TP*d.DP > m.Experts.Count, rough,
 		"%d devices share only %d experts; each is modelled as holding one", d.TP*d.DP, m.Experts.Count)

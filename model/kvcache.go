@@ -62,7 +62,7 @@ func (c KVCache) Lasting(tokens int) int {
 }
 
 // Peak is the blocks that vLLM allows for a request of the greatest length, with at most inFlight of
-// its tokens in unfinished steps. The "maximum concurrency" that it prints is Blocks over this.
+// its tokens in unfinished steps.
 func (c KVCache) Peak(maxLength, inFlight int) int {
 	blocks := c.stateBlocks
 	for _, g := range c.groups {
@@ -168,13 +168,17 @@ func (d Deployment) cacheKinds() (kinds []cacheKind, layers []int) {
 	return kinds, layers
 }
 
-// cachedAttention lists the attention layers of the model and its drafter.
+// cachedAttention lists the attention layers that have a cache, of the model and its drafter.
 func (d Deployment) cachedAttention() []arch.Attention {
-	drafter := d.drafter()
+	all, drafter := d.Model.shape.Attention, d.drafter()
 	if drafter != nil {
-		return slices.Concat(d.Model.shape.Attention, drafter.Attention)
+		all = slices.Concat(all, drafter.Attention)
 	}
-	return d.Model.shape.Attention
+	keepsNothing := func(a arch.Attention) bool { return a.Borrowed && !a.Compressed() }
+	if slices.ContainsFunc(all, keepsNothing) {
+		return slices.DeleteFunc(slices.Clone(all), keepsNothing)
+	}
+	return all
 }
 
 // tokenBytes is what a token takes in every layer, on one device of each pipeline stage.
@@ -198,13 +202,32 @@ func (d Deployment) stageShare() float64 {
 
 // kvCapacity is the size that vLLM prints: the tokens that the cache holds in requests of the greatest length.
 func (d Deployment) kvCapacity(m Memory) int {
-	const usualBudget, usualLength = 8192, 131072
 	c := d.kvCache(0, m.CacheBytes)
 	if len(c.groups) == 1 && c.groups[0].window == 0 && c.stateBlocks == 0 {
 		return int(m.CacheBytes / max(1, m.KVBytesPerToken))
 	}
-	length, steps := cmp.Or(d.MaxLength, d.Model.MaxLength(), usualLength), vllm.StepsInFlight(d.stages(), d.Scheduling == "async")
-	return int(float64(c.Blocks) / float64(max(1, c.Peak(length, steps*cmp.Or(d.TokenBudget, usualBudget)))) * float64(length))
+	return d.KVTokens(c)
+}
+
+// KVTokens is the size that vLLM prints for a cache of the deployment.
+func (d Deployment) KVTokens(c KVCache) int {
+	if !d.server().Release.CountsTokensByPeak() {
+		groups := lo.SumBy(c.groups, func(g cacheGroups) int { return g.count }) + c.stateBlocks/(1+d.Speculation.Tokens)
+		return c.Blocks / max(1, groups) * c.BlockSize
+	}
+	return int(float64(c.Blocks) / float64(d.PeakBlocks(c)) * float64(d.longest()))
+}
+
+func (d Deployment) longest() int {
+	const usualLength = 131072
+	return cmp.Or(d.MaxLength, d.Model.MaxLength(), usualLength)
+}
+
+// PeakBlocks is the blocks that vLLM allows for a request of the greatest length.
+// The "maximum concurrency" that it prints is the cache's blocks over this.
+func (d Deployment) PeakBlocks(c KVCache) int {
+	budget, _ := d.server().Limits()
+	return max(1, c.Peak(d.longest(), budget*vllm.StepsInFlight(d.stages(), d.Scheduling == "async")))
 }
 
 // KVBytes is the cache that the batch's requests hold on one device after its step. It counts a shared

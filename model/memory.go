@@ -1,6 +1,8 @@
 package model
 
 import (
+	"cmp"
+
 	"stepcheck/model/internal/arch"
 )
 
@@ -16,6 +18,31 @@ type Memory struct {
 	// KVCapacity is the tokens that CacheBytes holds in requests of the model's greatest length, as
 	// vLLM prints it. With windows or recurrent layers it depends on that length: see [KVCache].
 	KVCapacity int
+
+	LoggedWeights, LoggedCache bool // the server's log states them; otherwise they are estimates
+}
+
+// loggedSizes is what a server found. It holds for one deployment, and not for an edited copy.
+type loggedSizes struct {
+	of                      Deployment
+	weightBytes, cacheBytes int64
+	kvTokens                int
+}
+
+func (d *Deployment) keepSizes(spec Spec) {
+	if spec.hasSizes() {
+		blockBytes := d.kvCache(spec.BlockSize, 0).BlockBytes
+		d.logged = &loggedSizes{*d, spec.WeightBytes, int64(spec.NumGPUBlocks) * blockBytes, spec.KVTokens}
+	}
+}
+
+func (d Deployment) loggedSizes() loggedSizes {
+	logged := d.logged
+	d.logged = nil
+	if logged == nil || logged.of != d {
+		return loggedSizes{}
+	}
+	return *logged
 }
 
 // Memory sizes the deployment's weights and cache. It is zero for one that is not valid.
@@ -23,10 +50,11 @@ func (d Deployment) Memory() Memory {
 	if d.validate() != nil {
 		return Memory{}
 	}
-	m := Memory{WeightBytes: int64(d.weightBytes())}
+	logged := d.loggedSizes()
+	m := Memory{WeightBytes: cmp.Or(logged.weightBytes, int64(d.weightBytes())), LoggedWeights: logged.weightBytes > 0}
 	m.KVBytesPerToken, m.StateBytes = int64(d.tokenBytes()*d.stageShare()), int64(d.stateBytes()*d.stageShare())
-	m.CacheBytes = max(0, int64(d.server().UsableBytes(d.MemoryShare))-m.WeightBytes)
-	m.KVCapacity = d.kvCapacity(m)
+	m.CacheBytes = cmp.Or(logged.cacheBytes, max(0, int64(d.server().UsableBytes(d.MemoryShare))-m.WeightBytes))
+	m.KVCapacity, m.LoggedCache = cmp.Or(logged.kvTokens, d.kvCapacity(m)), logged.kvTokens > 0 || logged.cacheBytes > 0
 	return m
 }
 
@@ -49,10 +77,12 @@ func (d Deployment) weightBytes() float64 {
 			head += ownHead + ownTable
 		}
 	}
-	if d.PP > 1 { // the first stage has the table, and the last the head and the drafter
-		return layers*d.stageShare() + max(head, table)
+	m := d.Model.shape
+	table += float64(m.Vision.Parameters) * 2 / float64(d.TP)
+	if d.PP > 1 { // the first stage has the table and the encoder, and the last the head and the drafter
+		return layers*d.stageShare() + max(head, table) + m.RotationBytes()
 	}
-	return layers + head + table
+	return layers + head + table + m.RotationBytes()
 }
 
 // weightsOf sizes a model's layers, its head, and its embedding table if that is not the head.
@@ -61,6 +91,9 @@ func (d Deployment) weightsOf(m *arch.Model, q *arch.Quantization) (layers, head
 	layers = float64(m.Vectors) * plain
 	for _, matrix := range m.Matrices(d.split()) {
 		bytes := float64(matrix.Size()) * q.Bytes(matrix.Role, plain)
+		if matrix.Role == arch.RoleExpert && q.Main(arch.RoleExpert).Name == "mxfp4" {
+			bytes *= m.Experts.MXFP4Padding(d.split())
+		}
 		if matrix.Role == arch.RoleHead {
 			head = bytes
 		} else {

@@ -75,18 +75,18 @@ func findModel(spec Spec) (Architecture, error) {
 	if len(spec.Config) > 0 {
 		architecture, err := ReadConfig(cmp.Or(name, "the log's model"), bytes.NewReader(spec.Config), nil)
 		if err != nil {
-			err = fmt.Errorf("the model in the log's header: %w", err)
+			return architecture, fmt.Errorf("the model in the log's header: %w", err)
 		}
-		return architecture, err
+		return architecture.from(name), nil
 	}
 	path := configPath(name)
 	if path != "" {
-		return readConfig(modelName(path), path)
+		return readConfig(modelName(path), path, checkpointAt(path))
 	}
 	id := repositoryID(name)
 	path = cachedConfig(id)
 	if path != "" {
-		return readConfig(id, path)
+		return readConfig(id, path, id)
 	}
 	architecture, err := LookupModel(id)
 	switch {
@@ -111,7 +111,7 @@ func configPath(name string) string {
 	return ""
 }
 
-func readConfig(name, path string) (architecture Architecture, err error) {
+func readConfig(name, path, checkpoint string) (architecture Architecture, err error) {
 	var sidecar io.Reader
 	beside := strings.TrimSuffix(path, ".json") + ".hf_quant_config.json"
 	if filepath.Base(path) == "config.json" {
@@ -130,7 +130,15 @@ func readConfig(name, path string) (architecture Architecture, err error) {
 	if err != nil {
 		return architecture, fmt.Errorf("model %s: %w", path, err)
 	}
-	return architecture, nil
+	return architecture.from(checkpoint), nil
+}
+
+// checkpointAt returns the folder of a checkpoint's config, or "" for a config that stands alone.
+func checkpointAt(path string) string {
+	if filepath.Base(path) != "config.json" {
+		return ""
+	}
+	return filepath.Dir(path)
 }
 
 func modelName(path string) string {
@@ -234,7 +242,7 @@ func cachedConfig(id string) string {
 }
 
 // OverLog is Over for what a log says of itself, which may be the zero Spec.
-// It warns of each contradiction, in which s wins.
+// It warns of each contradiction, in which s wins. Without one, s only adds to the log, whose sizes hold.
 func (s Spec) OverLog(log Spec) (Spec, []Warning) {
 	var found []Warning
 	for _, row := range settings {
@@ -243,10 +251,13 @@ func (s Spec) OverLog(log Spec) (Spec, []Warning) {
 			found = append(found, Warning{Kind: "contradicts the log", Message: fmt.Sprintf("using %s %s, but the log says %s", row.Name, given, said)})
 		}
 	}
+	if len(found) > 0 {
+		log = log.WithoutSizes()
+	}
 	if s.Model != "" && s.Model != log.Model {
 		found = append(found, missingCheckpoint(s.Model)...)
 	}
-	return s.Over(log), found
+	return s.over(log), found
 }
 
 // agrees reports whether two spellings of a setting mean the same.

@@ -79,6 +79,9 @@ func (d Deployment) Exchange() string {
 	return d.server().Picks().AllToAll
 }
 
+// Limits returns the token budget and the most requests in a step: those that are stated, or else vLLM's.
+func (d Deployment) Limits() (tokens, requests int) { return d.server().Limits() }
+
 // Hosts is how many machines a replica takes.
 func (d Deployment) Hosts() int { return d.server().Hosts() }
 
@@ -97,4 +100,38 @@ func (d Deployment) Refusal(consumer bool) error {
 		return nil
 	}
 	return &RefusedError{reason}
+}
+
+// A Launch is what a command line needs, beyond the settings, to start the server that is modelled.
+type Launch struct {
+	Checkpoint   string // empty if none is known that has these weights
+	Quantization string // that vLLM applies as it loads the checkpoint
+	KVCacheDType string
+	Environment  []string // as NAME=VALUE
+
+	MaxRequests int  // the deployment's own, or fewer if vLLM would refuse so many
+	TextOnly    bool // the token budget is too small for the model's largest image
+
+	Draft string // the checkpoint of the draft model or the EAGLE head, if it is known
+}
+
+// Launch takes the blocks of the deployment's cache, and whether it sends or receives KV caches.
+func (d Deployment) Launch(blocks int, disaggregated bool) Launch {
+	s := d.server()
+	tokens, requests := s.Limits()
+	l := Launch{
+		KVCacheDType: s.KVCacheDType(), Environment: s.Environment(disaggregated), Draft: d.Speculation.draft.checkpoint,
+		MaxRequests: requests, TextOnly: tokens < s.Model.Vision.WholeTokens,
+	}
+	if s.Model.Recurrent.Layers > 0 {
+		// vLLM wants a block for each request. One that runs takes at least two, so this limits nothing.
+		l.MaxRequests = min(requests, max(1, blocks*2/3))
+	}
+	switch format := s.Quantization.Name(); {
+	case format == d.Model.checkpointFormat:
+		l.Checkpoint = d.Model.checkpoint
+	case format == "fp8" && d.Model.checkpointFormat == "":
+		l.Checkpoint, l.Quantization = d.Model.checkpoint, format
+	}
+	return l
 }

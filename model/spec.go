@@ -40,7 +40,6 @@ type Spec struct {
 
 	MaxModelLen         int            `json:"max_model_len,omitempty"`
 	BlockSize           int            `json:"block_size,omitempty"`
-	NumGPUBlocks        int            `json:"num_gpu_blocks,omitempty"` // that the server found room for
 	BlocksOverride      int            `json:"num_gpu_blocks_override,omitempty"`
 	EnablePrefixCaching Optional[bool] `json:"enable_prefix_caching,omitzero"`
 
@@ -56,6 +55,14 @@ type Spec struct {
 	PrefillReplicas Optional[int] `json:"prefill_replicas,omitzero"`
 	PrefillTP       int           `json:"prefill_tp,omitempty"`
 	PrefillDP       int           `json:"prefill_dp,omitempty"`
+
+	// The sizes that the server found, on one device. They beat our estimates.
+	NumGPUBlocks int   `json:"num_gpu_blocks,omitempty"`
+	KVTokens     int   `json:"kv_cache_tokens,omitempty"` // as vLLM prints them
+	WeightBytes  int64 `json:"weight_bytes,omitempty"`
+
+	// Lost names the settings that a log's lines were cut off before. They have no default.
+	Lost []string `json:"lost,omitempty"`
 }
 
 // A Route is a way to spread requests over replicas. The zero Route is RoundRobin.
@@ -79,17 +86,38 @@ func (r *Route) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// Over returns s, with what it leaves out taken from base: target.Over(flags).Over(logged).
+// Over returns s, with what it leaves out taken from base: target.Over(source). If that changes
+// base's server, the sizes that it found no longer hold.
 func (s Spec) Over(base Spec) Spec {
+	changes := func(row Setting) bool {
+		return row.Group != ClusterGroup && row.text(&s) != "" && row.text(&s) != row.text(&base)
+	}
+	if base.hasSizes() && slices.ContainsFunc(settings, changes) {
+		base = base.WithoutSizes()
+	}
+	return s.over(base)
+}
+
+func (s Spec) over(base Spec) Spec {
 	if len(s.Config) > 0 || s.Model != "" && s.Model != base.Model {
 		base.Config = s.Config
 	}
-	base.NoHostTime = base.NoHostTime || s.NoHostTime
-	base.Server, base.NumGPUBlocks = cmp.Or(s.Server, base.Server), cmp.Or(s.NumGPUBlocks, base.NumGPUBlocks)
+	if s.hasSizes() {
+		base.NumGPUBlocks, base.KVTokens, base.WeightBytes = s.NumGPUBlocks, s.KVTokens, s.WeightBytes
+	}
+	base.NoHostTime, base.Server, base.Lost = base.NoHostTime || s.NoHostTime, cmp.Or(s.Server, base.Server), slices.Concat(s.Lost, base.Lost)
 	for _, row := range settings {
 		row.lay(&s, &base)
 	}
 	return base
+}
+
+func (s Spec) hasSizes() bool { return s.NumGPUBlocks > 0 || s.KVTokens > 0 || s.WeightBytes > 0 }
+
+// WithoutSizes returns s without what its server found, which varies from start to start.
+func (s Spec) WithoutSizes() Spec {
+	s.NumGPUBlocks, s.KVTokens, s.WeightBytes = 0, 0, 0
+	return s
 }
 
 // Only returns the settings of some groups.

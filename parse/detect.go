@@ -99,7 +99,7 @@ func (l *log) detect(candidates []format) (format, error) {
 		r, err := l.scanner.Peek()
 		if err != nil {
 			if l.endsInput(err) {
-				return format{}, l.errorAt(0, l.noSteps(candidates))
+				return format{}, l.startOnly(l.errorAt(0, l.noSteps(candidates)))
 			}
 			break
 		}

@@ -97,10 +97,9 @@ func (l *log) warnDeployment(line int) {
 	l.warn(line, "another deployment", "from here on the log names another deployment, but all steps are projected as the first; split the log, or select with --where")
 }
 
-// sameDeployment leaves out the size of the KV cache, which varies from start to start.
+// sameDeployment leaves out the sizes in memory, which vary from start to start.
 func sameDeployment(a, b model.Spec) bool {
-	a.NumGPUBlocks = b.NumGPUBlocks
-	return reflect.DeepEqual(a, b)
+	return reflect.DeepEqual(a.WithoutSizes(), b.WithoutSizes())
 }
 
 // maxKeys bounds the unknown keys of a log that are looked at.

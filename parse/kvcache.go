@@ -14,25 +14,18 @@ import (
 type loggedCache struct {
 	tokens      int // in requests of the greatest length, which with windows or states is not what it holds of shorter ones
 	bytes       float64
+	length      int     // that greatest length
 	concurrency float64 // of such requests
 	hybrid      bool    // it has recurrent states
 	spread      bool    // contexts are spread over several devices
 }
 
 func (c *loggedCache) read(line []byte) {
-	size, ok := stream.After(line, " KV cache size: ")
+	c.tokens = cmp.Or(tokensAfter(line, " KV cache size: "), c.tokens)
+	c.length = cmp.Or(min(tokensAfter(line, "Maximum concurrency for "), maxTokens), c.length)
+	size, ok := stream.After(line, "Available KV cache memory: ")
 	if ok {
-		n, rest, _ := stream.Count(bytes.ReplaceAll(size, []byte(","), nil))
-		if bytes.HasPrefix(rest, []byte(" tokens")) {
-			c.tokens = n
-		}
-	}
-	size, ok = stream.After(line, "Available KV cache memory: ")
-	if ok {
-		gib, rest, _ := stream.Float(size)
-		if bytes.HasPrefix(rest, []byte(" GiB")) && gib > 0 && gib < 1e6 {
-			c.bytes = gib * (1 << 30)
-		}
+		c.bytes = cmp.Or(gibibytes(size), c.bytes)
 	}
 	times, ok := stream.After(line, " tokens per request: ")
 	if ok {
@@ -41,6 +34,28 @@ func (c *loggedCache) read(line []byte) {
 			c.concurrency = x
 		}
 	}
+}
+
+// tokensAfter reads "1,234 tokens", or returns 0.
+func tokensAfter(line []byte, key string) int {
+	text, ok := stream.After(line, key)
+	if !ok {
+		return 0
+	}
+	n, rest, _ := stream.Count(bytes.ReplaceAll(text, []byte(","), nil))
+	if !bytes.HasPrefix(rest, []byte(" tokens")) {
+		return 0
+	}
+	return n
+}
+
+// gibibytes reads "1.5 GiB" as bytes, or returns 0. Early releases wrote GB for the same unit.
+func gibibytes(text []byte) float64 {
+	gib, rest, _ := stream.Float(text)
+	if gib > 0 && gib < 1e6 && (bytes.HasPrefix(rest, []byte(" GiB")) || bytes.HasPrefix(rest, []byte(" GB"))) {
+		return gib * (1 << 30)
+	}
+	return 0
 }
 
 // A pool is an engine's KV cache, of which vLLM logs the share that is in use.
@@ -55,14 +70,49 @@ type pool struct {
 
 // resolve completes what the log says of its deployment with what the user and the model add.
 func (l *log) resolve() {
+	s, spec := &l.startup, &l.run.Spec
 	l.deployment = model.Deployment{}
+	l.recoverLayout()
 	if l.options.Deployment != nil {
-		l.deployment = l.options.Deployment(l.run.Spec)
+		l.deployment = l.options.Deployment(*spec)
+		l.correctWeights()
 		l.correctKVType()
 	}
-	l.drafts = cmp.Or(l.deployment.Speculation.Tokens, l.run.Spec.SpeculativeTokens.Value)
+	if s.cutArgs || s.lost("enforce_eager") {
+		l.warnOnce(0, "cut start-up lines", "the start-up lines are cut off, as by a terminal's width; give as flags any "+
+			"other settings that the server had, such as --eager, --expert-parallel or --speculative")
+	}
+	l.drafts = cmp.Or(l.deployment.Speculation.Tokens, spec.SpeculativeTokens.Value)
 	blocks := l.sizePool()
-	l.run.Spec.NumGPUBlocks = cmp.Or(l.run.Spec.NumGPUBlocks, int(min(blocks, maxTokens)))
+	spec.NumGPUBlocks, spec.KVTokens = cmp.Or(spec.NumGPUBlocks, int(min(blocks, maxTokens))), cmp.Or(spec.KVTokens, s.cache.tokens)
+}
+
+// correctWeights takes the weights' format from their logged size, where the banner has lost it, or
+// says that there is none although the model's name has one.
+func (l *log) correctWeights() {
+	const tolerance = 0.15 // a checkpoint keeps some layers wide
+	spec, lost := l.run.Spec, l.startup.lost("quantization")
+	explains := func(d model.Deployment) bool {
+		return math.Abs(float64(d.Memory().WeightBytes)/float64(spec.WeightBytes)-1) < tolerance
+	}
+	if spec.WeightBits != "" || explains(l.deployment) {
+		return
+	}
+	formats := []string{"16"}
+	if lost {
+		formats = append(formats, "fp8", "int4")
+	}
+	for _, spec.WeightBits = range formats {
+		other := l.options.Deployment(spec)
+		if explains(other) {
+			l.run.Spec, l.deployment = spec, other
+			l.warnOnce(0, "weight format", "the weights' %.1f GiB are those of the format %s, so that is taken; --weight-bits states it", float64(spec.WeightBytes)/(1<<30), spec.WeightBits)
+			return
+		}
+	}
+	if lost {
+		l.run.Spec.Lost = append(l.run.Spec.Lost, "weight-bits")
+	}
 }
 
 // knowsLayout reports whether the deployment tells how the logged cache is laid out.
@@ -74,14 +124,18 @@ func (l *log) knowsLayout() bool {
 // correctKVType notices a checkpoint that has turned the banner's "auto" into fp8 without a word.
 func (l *log) correctKVType() {
 	spec := l.run.Spec
-	if !l.knowsLayout() || spec.KVBits != "" || spec.NumGPUBlocks > 0 || l.explainsCache(l.deployment) {
+	checkable := l.knowsLayout() && spec.NumGPUBlocks == 0
+	if spec.KVBits != "" || checkable && l.explainsCache(l.deployment) {
 		return
 	}
 	spec.KVBits = "fp8"
 	other := l.options.Deployment(spec)
-	if l.explainsCache(other) {
+	switch {
+	case checkable && l.explainsCache(other):
 		l.run.Spec, l.deployment = spec, other
 		l.warnOnce(0, "KV type", "the KV cache's memory holds its %d tokens only in fp8, so that is taken for its type; --kv-bits states it", l.startup.cache.tokens)
+	case l.startup.lost("kv_cache_dtype"):
+		l.run.Spec.Lost = append(l.run.Spec.Lost, "kv-bits")
 	}
 }
 
@@ -108,29 +162,20 @@ func isUniform(c model.KVCache) bool {
 	return c.Held(blocks*c.BlockSize, 0) == blocks && c.Lasting(blocks*c.BlockSize) == blocks
 }
 
-// peak returns the greatest length of a request, and the blocks that vLLM allows for one.
-func peak(d model.Deployment, c model.KVCache) (length, blocks float64) {
-	const usualBudget = 8192
-	tokens, inFlight := cmp.Or(d.MaxLength, d.Model.MaxLength()), cmp.Or(d.TokenBudget, usualBudget)
-	if d.Scheduling == "async" {
-		inFlight *= 2
-	}
-	return float64(tokens), float64(c.Peak(tokens, inFlight))
-}
-
 // explainsCache reports whether the logged memory holds the logged tokens in the deployment's KV type.
 func (l *log) explainsCache(d model.Deployment) bool {
 	const tolerance = 0.1
 	logged, c := l.startup.cache, d.KVCache(l.run.Spec.BlockSize)
-	length, blocks := peak(d, c)
-	tokens := logged.bytes / float64(c.BlockBytes) / blocks * length
-	return math.Abs(tokens/float64(logged.tokens)-1) < tolerance
+	if c.BlockBytes == 0 {
+		return false
+	}
+	c.Blocks = int(logged.bytes / float64(c.BlockBytes))
+	return math.Abs(float64(d.KVTokens(c))/float64(logged.tokens)-1) < tolerance
 }
 
 // poolBlocks returns the blocks of the pool, or 0.
 func (l *log) poolBlocks(d model.Deployment, c model.KVCache) float64 {
 	logged := l.startup.cache
-	length, blocks := peak(d, c)
 	switch {
 	case l.startup.spec.NumGPUBlocks > 0:
 		return float64(l.startup.spec.NumGPUBlocks)
@@ -139,11 +184,11 @@ func (l *log) poolBlocks(d model.Deployment, c model.KVCache) float64 {
 	case logged.bytes > 0 && (logged.concurrency == 0 || l.explainsCache(d)):
 		return math.Floor(logged.bytes / float64(c.BlockBytes))
 	case logged.concurrency > 0:
-		return math.Floor(logged.concurrency * blocks)
-	case length > 0:
-		return math.Floor(float64(logged.tokens) / length * blocks)
+		return math.Floor(logged.concurrency * float64(d.PeakBlocks(c)))
 	}
-	return 0
+	const many = 1 << 24
+	c.Blocks = many
+	return math.Floor(float64(logged.tokens) * many / float64(max(1, d.KVTokens(c))))
 }
 
 // usageResolution is half of the last digit to which vLLM prints the usage.

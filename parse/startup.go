@@ -2,9 +2,14 @@ package parse
 
 import (
 	"bytes"
+	"cmp"
+	"math/bits"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
@@ -28,6 +33,11 @@ type startup struct {
 
 	requests int // that the web server has logged since the last window
 
+	said               []string // the keys that the arguments and the banner have given
+	cutArgs, cutBanner bool     // the line ends early, as when it was copied from a terminal
+	wholeArgs          bool     // so what they leave out has its default
+	workers            workers
+
 	clues clues
 }
 
@@ -47,17 +57,18 @@ func (l *log) other(r *stream.Record) {
 	}
 	args, ok := stream.After(line, keyArguments)
 	if ok {
-		s.spec, s.cache = model.Spec{}, loggedCache{} // a server's first words; they may hold secrets, so none is echoed
-		s.readSettings(args, ':')
-	} else if banner, ok := stream.After(line, keyBanner); ok && !r.Cut {
-		s.readBanner(banner)
+		s.spec, s.cache, s.said, s.workers = model.Spec{}, loggedCache{}, nil, workers{} // a server's first words; they may hold secrets, so none is echoed
+		s.wholeArgs = s.readSettings(args, ':')
+		s.cutArgs = !s.wholeArgs
+	} else if banner, ok := stream.After(line, keyBanner); ok {
+		s.readBanner(banner, r.Cut)
 		ranks, _ := stream.CountAfter(banner, "decode_context_parallel_size=")
 		if ranks > 1 {
 			s.cache.spread = true
 			l.warnOnce(r.Line, "context parallelism", "the server spreads each context over %d GPUs, which the built-in model "+
 				"does not know of: it overstates attention's time and the KV memory; use an external model", ranks)
 		}
-		if l.run.Format != "" && l.run.Spec.Model != "" && !sameEngine(s.spec, l.run.Spec) {
+		if l.run.Format != "" && l.run.Spec.Model != "" && !s.cutBanner && !sameEngine(s.spec, l.run.Spec) {
 			l.warnDeployment(r.Line)
 		}
 		if l.run.Format != "" {
@@ -72,7 +83,74 @@ func (l *log) other(r *stream.Record) {
 		}
 	}
 	if l.run.Format == "" && !s.header.Known {
+		s.readWorker(r)
 		l.run.Spec = s.spec
+	}
+}
+
+// A StartOnlyError is the error for a log that has no step, but does say what server it is of.
+type StartOnlyError struct {
+	error
+	Spec model.Spec
+}
+
+func (e *StartOnlyError) Unwrap() error { return e.error }
+
+func (l *log) startOnly(noSteps error) error {
+	if l.run.Spec.Model == "" {
+		return noSteps
+	}
+	l.resolve()
+	return &StartOnlyError{noSteps, l.run.Spec}
+}
+
+// workers is what a log shows of an engine's processes, where no line states their number.
+type workers struct {
+	tp, pp, all int // each one more than the highest rank
+}
+
+// readWorker takes the size of a worker's weights, and its rank.
+func (s *startup) readWorker(r *stream.Record) {
+	w, name := &s.workers, []byte(r.Origin.Name)
+	for marker, size := range map[string]*int{"TP": &w.tp, "PP": &w.pp, "rank=": &w.all} {
+		rank, ok := stream.CountAfter(name, marker)
+		if ok {
+			*size = max(*size, min(rank, maxRequests)+1)
+		}
+	}
+	size, ok := stream.After(r.Text, "Model loading took ")
+	if !ok || r.Cut {
+		return
+	}
+	s.spec.WeightBytes = max(s.spec.WeightBytes, int64(gibibytes(size)))
+	if strings.HasPrefix(r.Origin.Name, "EngineCore") || r.Origin.Name == "Worker" { // it has the one device
+		w.all = max(w.all, 1)
+	}
+}
+
+// lost reports whether the lines were cut off before they gave a key.
+func (s *startup) lost(key string) bool {
+	return (s.cutBanner || s.cutArgs && s.starts == 0) && !slices.Contains(s.said, key) && !s.wholeArgs
+}
+
+// recoverLayout takes what cut lines have lost of the parallelism from the workers' names.
+func (l *log) recoverLayout() {
+	s, spec := &l.startup, &l.run.Spec
+	if s.lost("pipeline_parallel_size") && s.workers.pp > 1 {
+		spec.PP = s.workers.pp
+	}
+	if !s.lost("tensor_parallel_size") {
+		return
+	}
+	switch w := s.workers; {
+	case w.tp > 1:
+		spec.TP = 1 << bits.Len(uint(w.tp-1)) // the last ranks may have said nothing
+	case w.tp == 0 && w.pp > 1:
+		spec.TP = 1
+	case w.tp == 0 && w.all > 0:
+		spec.TP = max(1, w.all/max(1, spec.PP))
+	default:
+		spec.Lost = append(spec.Lost, "tp")
 	}
 }
 
@@ -84,7 +162,7 @@ func sameEngine(a, b model.Spec) bool {
 }
 
 // readBanner reads "0.25.1) with config: model='...', ...".
-func (s *startup) readBanner(banner []byte) {
+func (s *startup) readBanner(banner []byte, cut bool) {
 	config, ok := stream.After(banner, "with config: ")
 	if !ok {
 		return
@@ -93,12 +171,25 @@ func (s *startup) readBanner(banner []byte) {
 	minor, _ := stream.CountAfter(rest, ".")
 	s.version = 1000*min(major, 1000) + min(minor, 999)
 	s.starts++
+	// A whole banner goes on from the tokenizer to the device, and far beyond.
+	last := lo.LastOrEmpty(splitPython(config))
+	s.cutBanner = cut || s.cutArgs && !stream.Has(config, "device_config=") || isOpen(last) ||
+		stream.Has(config, "skip_tokenizer_init=") && !stream.Has(config, "device_config=")
+	if s.cutBanner {
+		config = config[:len(config)-len(last)]
+	}
 	s.readSettings(config, '=')
 	version, _, ok := bytes.Cut(banner[:min(len(banner), 64)], []byte(")"))
 	if ok {
 		s.spec.ServerVersion = string(version)
 	}
 	s.spec.GraphTokens, _ = stream.CountAfter(config, "'max_cudagraph_capture_size': ")
+}
+
+// isOpen reports whether a setting ends before its value, or inside a quote.
+func isOpen(item []byte) bool {
+	_, value, _ := bytes.Cut(item, []byte("="))
+	return len(value) == 0 || value[0] == '\'' && bytes.Count(value, []byte("'")) == 1
 }
 
 func (s *startup) readNotice(line []byte) {
@@ -111,6 +202,7 @@ func (s *startup) readNotice(line []byte) {
 		s.spec.BlockSize, s.cache.hybrid = min(n, maxTokens), s.cache.hybrid || stream.Has(line, "mamba")
 	}
 	s.cache.read(line)
+	s.spec.MaxModelLen = cmp.Or(s.spec.MaxModelLen, s.cache.length)
 	s.readKVType(line)
 	// Later releases print neither line, so silence says nothing.
 	if stream.Has(line, "Asynchronous scheduling is enabled") {
@@ -165,13 +257,20 @@ func (s *startup) readSpeculation(config string) {
 	}
 }
 
-func (s *startup) readSettings(settings []byte, separator byte) {
-	for _, item := range splitPython(settings) {
+// readSettings reports whether a bracket closes the list. A dictionary that has none is cut, and loses its last item.
+func (s *startup) readSettings(settings []byte, separator byte) (closed bool) {
+	items := splitPython(settings)
+	closed = lo.SumBy(items, func(item []byte) int { return len(item) + 1 }) <= len(settings)
+	if !closed && separator == ':' {
+		items = items[:len(items)-1]
+	}
+	for _, item := range items {
 		key, value, ok := bytes.Cut(item, []byte{separator})
 		if ok && len(value) <= maxName {
 			s.set(strings.Trim(string(key), ` '"`), strings.Trim(string(value), ` '"`))
 		}
 	}
+	return closed
 }
 
 func (s *startup) set(key, value string) {
@@ -182,7 +281,7 @@ func (s *startup) set(key, value string) {
 		value = ""
 	}
 	switch key {
-	case "model":
+	case "model", "model_tag":
 		spec.Model = modelName(value)
 	case "dtype":
 		spec.DType = strings.TrimPrefix(value, "torch.")
@@ -223,6 +322,11 @@ func (s *startup) set(key, value string) {
 		s.readSpeculation(value)
 	case "async_scheduling":
 		spec.Scheduling = map[string]string{"True": "async", "False": "sync"}[value]
+	default:
+		return
+	}
+	if !slices.Contains(s.said, key) {
+		s.said = append(s.said, key)
 	}
 }
 

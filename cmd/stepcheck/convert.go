@@ -61,7 +61,7 @@ func (c *convertCmd) convert(log *input.Log, w io.Writer) error {
 		return err
 	}
 	run := log.Run()
-	run.Spec = c.Deploy.Over(run.Spec)
+	run.Spec, _ = c.Deploy.OverLog(run.Spec)
 	out, err := parse.NewWriter(w, run, c.As)
 	for err == nil {
 		err = out.Write(&step)

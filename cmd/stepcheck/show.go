@@ -2,22 +2,24 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
 	"stepcheck/model"
+	"stepcheck/parse"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 	"stepcheck/report/describe"
 )
 
 type showCmd struct {
-	Log          string `arg:"" optional:"" help:"A log that names its deployment. A flag beats it."`
+	Log          string `arg:"" optional:"" help:"A log that names its deployment; its start-up lines are enough. The sizes that it states beat estimates."`
 	JSON         bool   `name:"json" xor:"output" help:"Print JSON."`
 	ForwardCases bool   `xor:"output" help:"Print the 'vllm bench forward' command whose cases calibrate this deployment."`
 
-	Deploy model.Spec `settings:"Deployment"`
+	Deploy model.Spec `settings:"Deployment Scheduler"`
 }
 
 func (showCmd) Help() string {
@@ -32,17 +34,9 @@ Examples:
 }
 
 func (c *showCmd) Run(ctx context.Context, env *cli.Env) error {
-	var logged model.Spec
-	if c.Log != "" {
-		log, err := input.Flags{Given: c.Deploy}.Open(ctx, env, c.Log)
-		_, unknown := model.LookupModel(c.Log)
-		if err != nil && unknown == nil {
-			return fmt.Errorf("%w; name a model with --model", err)
-		} else if err != nil {
-			return err
-		}
-		defer log.Close()
-		logged = log.Run().Spec
+	logged, err := c.logged(ctx, env)
+	if err != nil {
+		return err
 	}
 	spec, warnings := c.Deploy.OverLog(logged)
 	if c.ForwardCases {
@@ -57,6 +51,27 @@ func (c *showCmd) Run(ctx context.Context, env *cli.Env) error {
 		env.Warnf("%s", w)
 	}
 	return env.Print(describe.Show(d, spec.BlockSize, warnings), c.JSON)
+}
+
+// logged returns what the log, if there is one, says of its server.
+func (c *showCmd) logged(ctx context.Context, env *cli.Env) (model.Spec, error) {
+	if c.Log == "" {
+		return model.Spec{}, nil
+	}
+	log, err := input.Flags{Given: c.Deploy}.Open(ctx, env, c.Log)
+	if err == nil {
+		defer log.Close()
+		return log.Run().Spec, nil
+	}
+	start, ok := errors.AsType[*parse.StartOnlyError](err)
+	if ok {
+		return start.Spec, nil
+	}
+	_, unknown := model.LookupModel(c.Log)
+	if unknown == nil {
+		err = fmt.Errorf("%w; name a model with --model", err)
+	}
+	return model.Spec{}, err
 }
 
 func printForward(env *cli.Env, spec model.Spec, warnings []model.Warning) error {

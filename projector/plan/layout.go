@@ -220,7 +220,7 @@ func (p *planner) overSource(s model.Spec) model.Spec {
 		defaults.ExpertParallel = model.Some(false)
 	}
 	if source.MaxRequests > 0 {
-		defaults.MaxRequests = scenario.WithBudgets(s).MaxRequests
+		defaults.MaxRequests = s.WithDefaults().MaxRequests
 	}
 	return s.Over(defaults)
 }

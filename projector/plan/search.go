@@ -8,7 +8,6 @@ import (
 	"slices"
 
 	"stepcheck/model"
-	"stepcheck/projector/scenario"
 
 	"github.com/samber/lo"
 )
@@ -149,7 +148,7 @@ func (p *planner) budgets(o *offer) []int {
 	case len(p.Budgets) > 0:
 		return p.Budgets
 	}
-	usual := scenario.WithBudgets(model.Spec{Device: o.given.Device}).TokenBudget
+	usual := model.Spec{Device: o.given.Device}.WithDefaults().TokenBudget
 	all := lo.Union([]int{usual}, []int{16384, 8192, 4096, 2048, 1024, 512, 256})
 	return lo.Filter(all, func(tokens, i int) bool { return i == 0 || tokens >= o.given.MaxRequests }) // as vLLM demands
 }

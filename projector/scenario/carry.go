@@ -35,6 +35,9 @@ type pair struct {
 
 // side opens the model for spec, which is what t makes of the source. Close its Model after use.
 func (s *Source) side(t Target, spec model.Spec, warn perfmodel.Warn) (side, error) {
+	if len(t.Extra) > 0 {
+		spec = spec.WithoutSizes()
+	}
 	family := s.familyFor(t)
 	p, err := s.flags.OpenWith(spec, perfmodel.Edits{Extra: t.Extra, Family: family}, warn)
 	if err != nil {
@@ -150,12 +153,14 @@ func (s *Source) blocksOf(t Target, to side) int {
 	switch {
 	case to.Spec.BlocksOverride > 0 || had == 0:
 		return to.Spec.BlocksOverride
+	case to.Spec.NumGPUBlocks > 0: // it is the source's own server
+		return had
 	case t.MemoryShare > 0 && s.Spec.MemoryShare == 0: // the source's unstated share may be that reason
 		return 0
 	case s.deployment == nil || to.Model.Deployment == nil:
 		return had
 	}
-	source, _, err := model.Resolve(WithBudgets(s.Spec))
+	source, _, err := model.Resolve(s.Spec.WithoutSizes().WithDefaults())
 	if err != nil {
 		return had
 	}

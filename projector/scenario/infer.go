@@ -43,7 +43,7 @@ func (s *Source) inferLimits() {
 		s.Spec.TokenBudget = tokens
 		s.notef("The token budget is taken to be %s, where the steps stop; --max-num-batched-tokens states it.", human.Count(tokens))
 	default:
-		s.Spec.TokenBudget = max(tokens, WithBudgets(s.Spec).TokenBudget)
+		s.Spec.TokenBudget = max(tokens, s.Spec.WithDefaults().TokenBudget)
 		s.notef("No step shows the token budget, so it is taken to be %s; --max-num-batched-tokens states it.", human.Count(s.Spec.TokenBudget))
 	}
 	switch most, isLimit := s.Traffic.Scheduler.LargestBatch(); {
@@ -51,7 +51,7 @@ func (s *Source) inferLimits() {
 	case isLimit:
 		s.Spec.MaxRequests = most
 		s.notef("The sequence limit is taken to be %d, at which requests had to wait; --max-num-seqs states it.", most)
-	case most > WithBudgets(s.Spec).MaxRequests:
+	case most > s.Spec.WithDefaults().MaxRequests:
 		s.Spec.MaxRequests = most
 	}
 	longest := lo.Max(lo.Map(s.Traffic.Requests, func(r requests.Logged, _ int) int { return r.Prompt + r.Output }))

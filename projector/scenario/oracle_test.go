@@ -179,7 +179,7 @@ func TestOracle(t *testing.T) {
 	for seed := *oracleFirst; logs[0].cases < *oracleCases; seed++ {
 		rng := rand.New(rand.NewPCG(uint64(seed), 1))
 		from, kind := oracleSources[rng.IntN(len(oracleSources))], oracleWorkloads[seed%len(oracleWorkloads)]
-		spec := scenario.WithBudgets(lo.Must(scenario.ParseTarget(from)).Spec)
+		spec := lo.Must(scenario.ParseTarget(from)).WithDefaults()
 		target := lo.Must(scenario.ParseTarget(oracleTargets[seed%len(oracleTargets)]))
 		w := drawWorkload(t, rng, kind, spec)
 		truth, _, err := simulate(t, spec, target, w)

@@ -81,7 +81,7 @@ func (s *Source) Open(t Target, warn perfmodel.Warn) (*Server, error) {
 }
 
 func (s *Source) openPool(t Target, warn perfmodel.Warn) (*Server, error) {
-	spec := WithBudgets(t.Over(s.Spec))
+	spec := t.Over(s.Spec).WithDefaults()
 	to, err := s.side(t, spec, func(w model.Warning) error {
 		if w.Kind == "does not fit" && spec.BlocksOverride == 0 {
 			return nil // a NoRoomError says so
@@ -118,22 +118,6 @@ func (s *Server) Close() error {
 		return s.Model.Close()
 	}
 	return errors.Join(s.Model.Close(), s.Prefill.Close())
-}
-
-// WithBudgets fills in the token budget and the sequence limit of "vllm serve", which go by the
-// device's memory. A projector depends on them, so open it with the result.
-func WithBudgets(spec model.Spec) model.Spec {
-	tokens, requests := 2048, 256
-	switch device, err := model.FindDevice(spec.Device); {
-	case err != nil:
-	case device.MemoryGB >= 160:
-		tokens, requests = 16384, 1024
-	case device.MemoryGB >= 70 && !strings.Contains(strings.ToLower(device.Name), "a100"):
-		tokens, requests = 8192, 1024
-	}
-	spec.TokenBudget = cmp.Or(spec.TokenBudget, tokens)
-	spec.MaxRequests = cmp.Or(spec.MaxRequests, min(requests, spec.TokenBudget))
-	return spec
 }
 
 const (
@@ -180,11 +164,8 @@ func (s *Server) sizeCache(blocks int, warn perfmodel.Warn) error {
 	}
 	s.KVTokens = l.Blocks * l.BlockSize
 	if l.WindowBlocks+l.StateBlocks > 0 && l.MaxLength > 0 {
-		inFlight := max(l.Stages, 1)
-		if l.Async {
-			inFlight = max(inFlight, 2)
-		}
-		s.KVTokens = int(float64(s.KVBlocks) / float64(cache.Peak(l.MaxLength, l.TokenBudget*inFlight)) * float64(l.MaxLength))
+		cache.Blocks = s.KVBlocks
+		s.KVTokens = s.Deployment.KVTokens(cache)
 	}
 	return nil
 }

@@ -76,7 +76,7 @@ func OpenSource(log Log, given model.Spec, flags perfmodel.Flags) (*Source, erro
 		return nil, err
 	}
 	if log.Run().Spec.BlocksOverride == 0 && given.BlocksOverride > 0 { // the flag states the size that the server had
-		spec.NumGPUBlocks, spec.BlocksOverride = given.BlocksOverride, 0
+		spec.NumGPUBlocks, spec.BlocksOverride, spec.KVTokens = given.BlocksOverride, 0, 0
 	}
 	p, err := flags.Open(spec, log.Warn)
 	if err != nil {

@@ -163,7 +163,7 @@ type Change struct {
 
 // Changes returns the keys in which a target differs from the source.
 func (s *Source) Changes(t Target) (all []Change) {
-	own := WithBudgets(s.Spec)
+	own := s.Spec.WithDefaults()
 	d := s.deployment
 	if d != nil {
 		own = own.Over(d.Spec()).Over(model.Spec{MemoryShare: d.MemoryShare, MaxModelLen: d.Model.MaxLength()})

@@ -50,6 +50,14 @@ type deployment struct {
 	KVCapacity            int   `json:"kv_capacity_tokens"`
 	Fits                  bool  `json:"fits"`
 
+	WeightsLogged bool `json:"weights_logged"` // the log states them; otherwise they are estimates
+	CacheLogged   bool `json:"cache_logged"`
+
+	MaxLength   model.Optional[int] `json:"max_model_len"`
+	TokenBudget int                 `json:"max_num_batched_tokens"`
+	MaxRequests int                 `json:"max_num_seqs"`
+	Hosts       int                 `json:"hosts"`
+
 	BlockSize   int           `json:"block_size"`
 	Blocks      int           `json:"blocks"`
 	Concurrency []concurrency `json:"concurrency"`
@@ -79,13 +87,17 @@ func Show(d model.Deployment, blockSize int, warnings []model.Warning) *report.D
 	s.DeviceSource, s.PP, s.Devices, s.KVFormat = d.Device.Source(), d.PP, d.Devices(), d.KVFormat
 	s.SpeculativeTokens, s.SpeculativeMethod, s.Acceptance = d.Speculation.Tokens, d.Speculation.Method, d.Speculation.Acceptance
 	s.AllToAll = d.Exchange()
+	s.WeightsLogged, s.CacheLogged, s.Hosts = memory.LoggedWeights, memory.LoggedCache, d.Hosts()
+	s.TokenBudget, s.MaxRequests = d.Limits()
+	longest := cmp.Or(d.MaxLength, d.Model.MaxLength())
+	s.MaxLength = model.Optional[int]{Value: longest, Known: longest > 0}
 	s.sizeRequests(d, blockSize)
 	s.Parameters, s.ActiveParameters = d.Model.Parameters()
 	return &report.Document{Facts: s.facts(), Data: s}
 }
 
 func (s *deployment) sizeRequests(d model.Deployment, blockSize int) {
-	cache, longest := d.KVCache(blockSize), cmp.Or(d.MaxLength, d.Model.MaxLength(), 131072)
+	cache, longest := d.KVCache(blockSize), s.MaxLength.Or(131072)
 	s.BlockSize, s.Blocks = cache.BlockSize, cache.Blocks
 	for _, tokens := range lo.Uniq([]int{min(1024, longest), min(8192, longest), min(32768, longest), longest}) {
 		held := max(1, cache.Held(tokens-1, 1))
@@ -110,7 +122,7 @@ func (s deployment) facts() (t facts) {
 	d := s.Device
 	t.add("device", d.ID+": "+d.Name)
 	t.add("", rates(d))
-	t.add("", fmt.Sprintf("%g GB at %g GB/s; link: %s", d.MemoryGB, d.BandwidthGBs, cmp.Or(link(d), "none")))
+	t.add("", fmt.Sprintf("%g GiB at %g GB/s; link: %s", d.MemoryGB, d.BandwidthGBs, cmp.Or(link(d), "none")))
 	if d.NodeSize > 0 {
 		t.add("", fmt.Sprintf("%d to a node; network: %g GB/s one way for each", d.NodeSize, d.NetworkGBs))
 	}
@@ -123,9 +135,12 @@ func (s deployment) facts() (t facts) {
 	if s.SpeculativeTokens > 0 {
 		t.add("speculation", s.speculation())
 	}
-	t.add("scheduling", s.Scheduling)
+	t.add("scheduling", fmt.Sprintf("%s; up to %s tokens and %s requests a step", s.Scheduling, count(s.TokenBudget), count(s.MaxRequests)))
 	if s.Eager {
 		t.add("", "eager: no CUDA graphs")
+	}
+	if s.MaxLength.Known {
+		t.add("context", "up to "+count(s.MaxLength.Value)+" tokens a request")
 	}
 	s.addMemory(&t)
 	return t
@@ -142,8 +157,11 @@ func (s deployment) parallelism() string {
 	if s.ExpertParallel {
 		text += ", expert-parallel"
 	}
-	if s.Devices > s.TP {
+	if s.Devices > s.TP || s.Hosts > 1 {
 		text += fmt.Sprintf(": %d GPUs", s.Devices)
+	}
+	if s.Hosts > 1 {
+		text += fmt.Sprintf(" in %d hosts", s.Hosts)
 	}
 	if s.AllToAll != "" {
 		text += ", in lockstep, with all-to-all by " + s.AllToAll
@@ -160,7 +178,7 @@ func (s deployment) speculation() string {
 }
 
 func (s deployment) addMemory(t *facts) {
-	t.add("weights", human.Bytes(s.WeightBytesPerGPU)+" per GPU")
+	t.add("weights", sized(s.WeightsLogged, human.Bytes(s.WeightBytesPerGPU)+" per GPU"))
 	t.add("KV a token", fmt.Sprintf("%s bytes per GPU, %s for the whole model", count(s.KVBytesPerTokenPerGPU), count(s.KVBytesPerToken)))
 	if s.StateBytesPerGPU > 0 {
 		t.add("state a request", human.Bytes(s.StateBytesPerGPU)+" per GPU, from the same memory as the KV")
@@ -169,10 +187,17 @@ func (s deployment) addMemory(t *facts) {
 		t.add("KV capacity", "none: the model does not fit")
 		return
 	}
-	t.add("KV capacity", fmt.Sprintf("about %s tokens an engine, in %s per GPU", count(s.KVCapacity), human.Bytes(s.CacheBytesPerGPU)))
+	t.add("KV capacity", sized(s.CacheLogged, fmt.Sprintf("%s tokens an engine, in %s per GPU", count(s.KVCapacity), human.Bytes(s.CacheBytesPerGPU))))
 	for _, c := range s.Concurrency {
 		t.add("", fmt.Sprintf("%s of %s tokens, at %s each", human.Plural(c.Requests, "request"), count(c.Tokens), human.Bytes(c.BytesPerGPU)))
 	}
+}
+
+func sized(logged bool, size string) string {
+	if logged {
+		return size + ", as logged"
+	}
+	return "about " + size
 }
 
 func rates(d model.Device) string {

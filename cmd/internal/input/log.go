@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strconv"
 
 	"stepcheck/cmd/internal/cli"
@@ -207,8 +208,9 @@ func (f Flags) For(given model.Spec) Flags {
 
 // deployment resolves as much as a reader needs. Whoever projects the steps reports what fails here.
 func (f Flags) deployment(logged model.Spec) model.Deployment {
-	spec := f.Given.Over(logged)
-	spec.Device = cmp.Or(spec.Device, "h200") // the layout of the KV cache is the same on any
+	spec := f.Given.Over(logged.WithoutSizes())
+	spec.Device = cmp.Or(spec.Device, "h200")                                                              // the layout of the KV cache is the same on any
+	spec.Lost = slices.DeleteFunc(slices.Clone(spec.Lost), func(name string) bool { return name != "tp" }) // the reader tries formats for the rest
 	d, _, err := model.Resolve(spec)
 	if err != nil { // nor does it depend on the weights, whose width the log may not tell
 		spec.WeightBits = "16"

@@ -50,6 +50,7 @@ type Attention struct {
 	Chunked          bool // Window is a fixed chunk, not a sliding one
 	Gated            bool // a further projection yields an output gate
 	KeysAreValues    bool // one projection serves both
+	Borrowed         bool // the layers read an earlier layer's cache, or its compressed vectors, and add nothing to it
 
 	// Latent attention (MLA) caches one vector of KVRank+RopeDim values a token.
 	KVRank, QueryRank, RopeDim int
@@ -152,7 +153,7 @@ func (m *Model) MTP() *Model {
 		} else {
 			a = slices.MaxFunc(m.Attention, func(a, b Attention) int { return cmp.Compare(a.Index.Heads, b.Index.Heads) })
 		}
-		a.Layers = 1
+		a.Layers, a.Borrowed = 1, false
 		head.Attention = []Attention{a}
 	}
 	if m.Experts.Layers > 0 {

@@ -43,6 +43,7 @@ func (r *reader) attention(i int, l layer) Attention {
 	default:
 		r.readGrouped(&a, l)
 		r.readBlockIndexer(&a, i)
+		a.Borrowed = i > 0 && i >= r.m.Layers-r.count(0, "num_kv_shared_layers")
 	}
 	if l&local != 0 {
 		a.Window, a.Chunked = r.window()
@@ -129,10 +130,16 @@ func (r *reader) readCompressed(a *Attention, i int) {
 	kind, _ := r.entry("layer_types", i).(string)
 	ratio := r.with(map[string]any{"compress_ratios": r.entry("compress_ratios", i)})
 	a.Compression = ratio.count(r.object("compress_rates").count(0, kind), "compress_ratios")
-	if a.Compression == 1 { // another way to write none
+	among := func(key string) bool { return slices.Contains(r.list(key), any(float64(i))) }
+	switch {
+	case a.Compression > 0 && r.has("kv_source_layer_ids"): // DeepSeek-V4.1, where a few layers compress and choose for the rest
+		a.Borrowed, a.Index = !among("kv_source_layer_ids"), r.indexer(a.Compression)
+		if !among("index_source_layer_ids") {
+			a.Index = Indexer{TopK: a.Index.TopK}
+		}
+	case a.Compression == 1: // another way to write none
 		a.Compression = 0
-	}
-	if a.Compression == indexedRatio || kind == "compressed_sparse_attention" {
+	case a.Compression == indexedRatio || kind == "compressed_sparse_attention":
 		a.Index = r.indexer(a.Compression)
 	}
 }

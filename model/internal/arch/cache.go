@@ -88,6 +88,9 @@ func (x Indexer) KeyBytes() float64 {
 // SummaryBytes is what a token adds to one layer's cache besides its own key and value:
 // its share of the compressed vectors and of the indexer's keys. No window frees them.
 func (a Attention) SummaryBytes(f KVFormat) float64 {
+	if a.Borrowed {
+		return 0
+	}
 	bytes := a.Index.KeyBytes() / float64(max(1, a.Index.Pool))
 	if a.Compression > 0 {
 		bytes += a.KeyBytes(1, f) / float64(a.Compression)
@@ -103,13 +106,16 @@ func (a Attention) TokenBytes(tp int, f KVFormat) float64 {
 // CompressorBytes is a request's state in all the layers' compressors: in 32 bits, a value and a
 // gate for each token that waits to be pooled.
 func (a Attention) CompressorBytes() float64 {
+	if a.Borrowed {
+		return 0
+	}
 	overlap := a.overlap()
 	return float64(a.Layers * overlap * a.Compression * 2 * overlap * (a.KeyDim + a.Index.Dim) * 4)
 }
 
-// overlap is how many compressed vectors a token goes into. Those that an indexer chooses from overlap.
+// overlap is how many compressed vectors a token goes into. Those of four tokens, which an indexer chooses from, overlap.
 func (a Attention) overlap() int {
-	if a.Index.TopK > 0 {
+	if a.Index.TopK > 0 && a.Compression > 2 {
 		return 2
 	}
 	return 1

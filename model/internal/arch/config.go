@@ -5,8 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"regexp"
 	"strings"
+
+	"stepcheck/model/document"
 )
 
 // maxDimension is far above any real size.
@@ -19,16 +20,8 @@ type config struct {
 	err    *error
 }
 
-// Python writes Infinity and NaN bare. Strings are matched too, so that their text is passed over.
-var stringOrNonFinite = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|-?Infinity|NaN`)
-
 func decodeConfig(data []byte) (config, error) {
-	data = stringOrNonFinite.ReplaceAllFunc(data, func(match []byte) []byte {
-		if match[0] == '"' {
-			return match
-		}
-		return []byte("null")
-	})
+	data = document.ValidJSON(data)
 	c := config{err: new(error)}
 	err := json.Unmarshal(data, &c.values)
 	var syntax *json.SyntaxError

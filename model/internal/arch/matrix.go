@@ -33,6 +33,25 @@ func (m Matrix) Size() int64 {
 	return int64(m.Layers) * int64(m.Copies) * int64(m.In) * int64(m.Out)
 }
 
+// MXFP4Padding is how much larger vLLM stores such experts for its kernels: with the hidden size
+// in 256s, and the width on a device in 128s.
+func (e Experts) MXFP4Padding(s Split) float64 {
+	width := e.Width
+	if !s.ExpertParallel {
+		width = share(width, s.TP*s.DP)
+	}
+	return float64(share(e.Hidden, 256)*256) / float64(e.Hidden) * float64(share(width, 128)*128) / float64(width)
+}
+
+// RotationBytes is the table of sines and cosines, which every device has for every position that the model allows.
+func (m *Model) RotationBytes() float64 {
+	if len(m.Attention) == 0 {
+		return 0
+	}
+	a := m.Attention[0]
+	return 2 * float64(m.MaxLength) * float64(cmp.Or(a.RopeDim, min(a.KeyDim, 128)))
+}
+
 // A Split says how a model is spread over devices.
 type Split struct {
 	TP             int  // devices that share each dense matrix
@@ -123,7 +142,7 @@ func (a Attention) gateShapes(hidden int) []shape {
 	if a.Index.Block == 0 {
 		shapes = append(shapes, shape{hidden, a.Index.Heads})
 	}
-	if a.Compression > 0 {
+	if a.Compression > 0 && !a.Borrowed {
 		shapes = append(shapes, shape{hidden, 2 * a.overlap() * (a.KeyDim + a.Index.Dim)})
 	}
 	return shapes

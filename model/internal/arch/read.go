@@ -1,6 +1,7 @@
 package arch
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -112,8 +113,7 @@ func (r *reader) refusal() error {
 		{"this kind of sparse attention", true, []string{"sparse_config", "blocksparse_block_size", "indexer_budget"}},
 		{"an indexer without latent or compressed attention", !r.has("kv_lora_rank") && !r.compressed(), []string{"index_topk"}},
 		{"this kind of sparse attention", !r.object("sparse_attention_config").has("sparse_topk_blocks"), []string{"sparse_attention_config"}},
-		{"compressed vectors that layers share", true, []string{"kv_source_layer_ids"}},
-		{"a table of n-gram embeddings", true, []string{"engram_layer_ids", "engram_config", "ngram_vocab_size_base"}},
+		{"a table of n-gram embeddings", true, []string{"engram_config", "ngram_vocab_size_base"}},
 		{"lightning attention", true, []string{"linear_attn_alpha_factor"}},
 		{"this kind of convolution layer", true, []string{"conv_L_cache"}},
 		{"this layout of recurrent layers", r.singleBlocks() == nil, []string{"attn_layer_period", "layers_block_type", "mamba_d_state", "state_size"}},
@@ -143,11 +143,22 @@ func (r *reader) readVision(c config) {
 	}
 }
 
-// maxLength does not enter a projection, so a bad value is only unknown.
+// maxLength is stretched by the scaling of positions, as vLLM has it. It does not enter a projection, so a bad value is only unknown.
 func (r *reader) maxLength() int {
 	_, value := r.find("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
-	length, ok := value.(float64)
-	if ok && length >= 1 && length < 1<<31 {
+	length, _ := value.(float64)
+	rope := r.object("rope_scaling", "rope_parameters")
+	factor, _ := rope.values["factor"].(float64)
+	original, _ := rope.values["original_max_position_embeddings"].(float64)
+	switch scaling := rope.text("rope_type", "type"); {
+	case r.modelType == "gemma3_text": // whose limit has its scaling in it
+		length = cmp.Or(length, 131072)
+	case scaling == "yarn":
+		length = max(length, cmp.Or(original, length)*factor)
+	case scaling == "linear" || scaling == "dynamic":
+		length *= max(1, factor)
+	}
+	if length >= 1 && length < 1<<31 {
 		return int(length)
 	}
 	return 0
@@ -159,7 +170,6 @@ func (r *reader) caveatf(format string, args ...any) {
 
 func (r *reader) noteApproximations() {
 	for _, feature := range [][2]string{
-		{"num_kv_shared_layers", "layers that share a KV cache are modelled as if each had its own"},
 		{"hidden_size_per_layer_input", "per-layer embeddings count as weights, but their time is not modelled"},
 		{"attn_res_block_size", "the mixing of earlier layers' outputs into the residual is not modelled"},
 		{"zero_expert_num", "zero-computation experts are modelled as real ones"},
@@ -167,6 +177,9 @@ func (r *reader) noteApproximations() {
 		if r.count(0, feature[0]) > 0 {
 			r.caveatf("%s (%s)", feature[1], feature[0])
 		}
+	}
+	if len(r.list("engram_layer_ids")) > 0 {
+		r.caveatf("the tables of n-gram embeddings, which vLLM keeps in the host's memory, are left out (engram_layer_ids)")
 	}
 	if len(r.list("cross_attention_layers")) > 0 {
 		r.caveatf("cross-attention layers are modelled as self-attention (cross_attention_layers)")
@@ -221,7 +234,7 @@ func kindOf(modelType string) (k kind, known bool) {
 	case "llama", "mistral", "ministral", "ministral3", "mixtral", "phi3", "granite", "granitemoe", "internlm2", "internlm3",
 		"deepseek", "deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "mimo_v2_flash", "chatglm", "dbrx",
 		"glm", "glm4_moe", "baichuan", "exaone", "smollm3", "olmo", "olmo2", "olmoe", "seed_oss", "minimax_m2",
-		"deepseek_v4", "deepseek_ref", "glm_moe_dsa", "kimi_linear", "nemotron-nas", "deci",
+		"deepseek_v4", "deepseek_v41", "deepseek_v41_text", "deepseek_ref", "glm_moe_dsa", "kimi_linear", "nemotron-nas", "deci",
 		"glm4_moe_lite", "glm4v_moe_text", "glm5_next_text", "mistral4", "olmo3", "phimoe", "ernie4_5_moe":
 		return kind{}, true
 	case "qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen2_vl_text", "qwen2_5_vl_text", "mimo":

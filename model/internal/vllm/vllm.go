@@ -269,6 +269,8 @@ func (s *Server) Environment(disaggregated bool) (variables []string) {
 // KVCacheDType is vLLM's name for the cache's format, or empty for the type of the activations.
 func (s *Server) KVCacheDType() string {
 	switch {
+	case s.KV.Bits == 16 && s.Model.Quantization.KV8:
+		return "bfloat16"
 	case s.KV.Bits >= 16:
 		return ""
 	case s.KV.Bits == 8:
