@@ -38,9 +38,6 @@ func (a Architecture) from(checkpoint string) Architecture {
 	return a
 }
 
-// Checkpoint is the Hugging Face id or the folder that has the model, or empty if none is known.
-func (a Architecture) Checkpoint() string { return a.checkpoint }
-
 // LookupModel finds a model in the catalogue, by its name or its Hugging Face id. An id that only
 // resembles a known one gets its shapes, but no limit on a request's length.
 func LookupModel(name string) (Architecture, error) {

@@ -109,10 +109,16 @@ type Launch struct {
 	KVCacheDType string
 	Environment  []string // as NAME=VALUE
 
-	MaxRequests int  // the deployment's own, or fewer if vLLM would refuse so many
-	TextOnly    bool // the token budget is too small for the model's largest image
+	VisibleDevices string // the variable that gives a server some of a host's devices
 
-	Draft string // the checkpoint of the draft model or the EAGLE head, if it is known
+	MaxRequests    int  // the deployment's own, or fewer if vLLM would refuse so many
+	TextOnly       bool // the token budget is too small for the model's largest image
+	AskForAsync    bool // since the release's default is not
+	ExpertParallel bool // which vLLM refuses for a model without experts
+	AllToAll       string
+
+	DraftMethod string
+	Draft       string // the checkpoint of the draft model or the EAGLE head, if it is known
 }
 
 // Launch takes the blocks of the deployment's cache, and whether it sends or receives KV caches.
@@ -121,7 +127,14 @@ func (d Deployment) Launch(blocks int, disaggregated bool) Launch {
 	tokens, requests := s.Limits()
 	l := Launch{
 		KVCacheDType: s.KVCacheDType(), Environment: s.Environment(disaggregated), Draft: d.Speculation.draft.checkpoint,
-		MaxRequests: requests, TextOnly: tokens < s.Model.Vision.WholeTokens,
+		MaxRequests: requests, TextOnly: tokens < s.Model.Vision.WholeTokens, VisibleDevices: s.Device.Selector(),
+		ExpertParallel: d.ExpertParallel && s.Model.Experts.Layers > 0, DraftMethod: d.Speculation.Method,
+	}
+	if l.ExpertParallel && d.Lockstep() {
+		l.AllToAll = cmp.Or(d.AllToAll, d.Exchange()) // releases differ in their default
+	}
+	if d.Scheduling == "async" {
+		l.DraftMethod, l.AskForAsync = s.AsyncLaunch()
 	}
 	if s.Model.Recurrent.Layers > 0 {
 		// vLLM wants a block for each request. One that runs takes at least two, so this limits nothing.

@@ -159,7 +159,7 @@ func (l *log) sizePool() (blocks float64) {
 
 func isUniform(c model.KVCache) bool {
 	const blocks = 1 << 16
-	return c.Held(blocks*c.BlockSize, 0) == blocks && c.Lasting(blocks*c.BlockSize) == blocks
+	return c.Held(blocks*c.BlockSize-1, 1) == blocks && c.Lasting(blocks*c.BlockSize) == blocks
 }
 
 // explainsCache reports whether the logged memory holds the logged tokens in the deployment's KV type.

@@ -88,6 +88,6 @@ func printForward(env *cli.Env, spec model.Spec, warnings []model.Warning) error
 		return err
 	}
 	defer server.Close()
-	_, err = fmt.Fprintln(env.Stdout, describe.Forward(spec, *server))
+	_, err = fmt.Fprintln(env.Stdout, describe.Forward(server))
 	return err
 }

@@ -36,134 +36,116 @@ func (c *Line) Add(flag string, value any) {
 	}
 }
 
-// addSwitch appends --flag or --no-flag, if either is stated.
-func (c *Line) addSwitch(flag string, on model.Optional[bool]) {
-	if on.Known {
-		c.Add(lo.Ternary(on.Value, "", "no-")+flag, true)
-	}
-}
-
 func asJSON(object map[string]any) string {
 	text, _ := json.Marshal(object) // plain values
 	return string(text)
 }
 
-// Serve returns the command of one of a server's replicas.
-func Serve(s model.Spec, server scenario.Server) Line {
-	return append(Line{"vllm", "serve", Checkpoint(s.Model)}, engineFlags(s, server)...)
+// Placeholders stand in a command for what only the user knows.
+const (
+	unknownCheckpoint = "CHECKPOINT"
+	unknownDraft      = "DRAFT"
+)
+
+// launchOf says what it can of a server whose model only an external projector knows.
+func launchOf(server *scenario.Server, disaggregated bool) model.Launch {
+	if server.Deployment != nil {
+		return server.Deployment.Launch(server.KVBlocks, disaggregated)
+	}
+	fp8 := map[string]string{"8": "fp8", "fp8": "fp8"}
+	return model.Launch{
+		Checkpoint: server.Spec.Model, Quantization: fp8[server.Spec.WeightBits], KVCacheDType: fp8[server.Spec.KVBits],
+		MaxRequests: server.Limits.MaxRequests, Draft: server.Spec.DraftModel, DraftMethod: server.Spec.SpeculativeMethod,
+		AllToAll: server.Spec.AllToAll, ExpertParallel: server.Spec.ExpertParallel.Value, VisibleDevices: "CUDA_VISIBLE_DEVICES",
+	}
 }
 
-// WithKVRole returns c for a replica that sends or receives KV caches: "kv_producer" or "kv_consumer".
-func (c Line) WithKVRole(role string) Line {
-	return append(c, "--kv-transfer-config", asJSON(map[string]any{"kv_connector": "NixlConnector", "kv_role": role}))
+// checkpoint is a name that cannot pass for a flag.
+func checkpoint(l model.Launch) string {
+	if strings.HasPrefix(l.Checkpoint, "-") {
+		return "./" + l.Checkpoint
+	}
+	return cmp.Or(l.Checkpoint, unknownCheckpoint)
 }
 
-func engineFlags(s model.Spec, server scenario.Server) (c Line) {
+// engineFlags start one replica, whose requests have at most longest tokens if that is not 0.
+func engineFlags(server *scenario.Server, l model.Launch, longest int) (c Line) {
 	spec := server.Spec
 	c.Add("tensor-parallel-size", cmp.Or(spec.TP, 1))
-	c.Add("data-parallel-size", lo.Ternary(spec.DP > 1, spec.DP, 0))
-	c.Add("pipeline-parallel-size", lo.Ternary(spec.PP > 1, spec.PP, 0))
-	c.Add("enable-expert-parallel", s.ExpertParallel.Value)
-	c.Add("all2all-backend", s.AllToAll)
-	c.Add("max-num-batched-tokens", server.Limits.TokenBudget)
-	c.Add("max-num-seqs", server.Limits.MaxRequests)
-	c.Add("max-model-len", maxModelLen(s, server))
-	c.Add("quantization", quantization(s, server.Deployment))
-	c.Add("kv-cache-dtype", kvCacheDType(s.KVBits))
-	c.Add("dtype", dtype(s.DType))
-	c.Add("block-size", s.BlockSize)
-	c.Add("gpu-memory-utilization", s.MemoryShare)
-	c.Add("num-gpu-blocks-override", s.BlocksOverride)
-	c.addSwitch("enable-prefix-caching", s.EnablePrefixCaching)
-	c.Add("no-async-scheduling", !server.Limits.Async)
-	c.Add("enforce-eager", s.Eager.Value)
-	c.Add("max-cudagraph-capture-size", s.GraphTokens)
-	c.Add("speculative-config", speculativeConfig(server))
-	return c
-}
-
-// Checkpoint returns a model's name as vLLM takes it: a folder, and not the config.json in it.
-func Checkpoint(name string) string {
-	name = cmp.Or(strings.TrimSuffix(name, "/config.json"), "MODEL")
-	switch {
-	case name == "config.json":
-		return "."
-	case strings.HasPrefix(name, "-"):
-		return "./" + name
+	if spec.DP > 1 {
+		c.Add("data-parallel-size", spec.DP)
 	}
-	return name
+	if spec.PP > 1 {
+		c.Add("pipeline-parallel-size", spec.PP)
+	}
+	c.Add("enable-expert-parallel", l.ExpertParallel)
+	c.Add("all2all-backend", l.AllToAll)
+	c.Add("max-num-batched-tokens", server.Limits.TokenBudget)
+	c.Add("max-num-seqs", l.MaxRequests)
+	c.Add("max-model-len", maxModelLen(server, longest))
+	c.Add("language-model-only", l.TextOnly)
+	c.Add("quantization", l.Quantization)
+	c.Add("kv-cache-dtype", l.KVCacheDType)
+	c.Add("dtype", dtype(spec))
+	c.Add("block-size", spec.BlockSize)
+	c.Add("gpu-memory-utilization", spec.MemoryShare)
+	c.Add("num-gpu-blocks-override", spec.BlocksOverride)
+	c.Add("enable-prefix-caching", spec.EnablePrefixCaching == model.Some(true))
+	c.Add("no-enable-prefix-caching", spec.EnablePrefixCaching == model.Some(false))
+	c.Add("async-scheduling", l.AskForAsync)
+	c.Add("no-async-scheduling", !server.Limits.Async)
+	c.Add("enforce-eager", spec.Eager.Value)
+	c.Add("max-cudagraph-capture-size", spec.GraphTokens)
+	c.Add("speculative-config", speculativeConfig(spec, l))
+	return c
 }
 
 // maxModelLen is the stated limit, or a lower one if the KV cache cannot hold a request of that
 // length, since vLLM would then refuse to start.
-func maxModelLen(s model.Spec, server scenario.Server) int {
+func maxModelLen(server *scenario.Server, longest int) any {
 	const margin = 0.9 // the real cache may be a little smaller
 	l := server.Limits
 	limit := l.MaxLength
 	l.MaxLength = 0
-	room := int(margin * float64(l.Longest()))
-	if room < limit {
+	switch room := max(longest, int(margin*float64(l.Longest()))); {
+	case room < limit:
 		return room
+	case limit == 0 && server.Deployment != nil:
+		return "auto" // the checkpoint's limit, or what the cache holds
 	}
-	return s.MaxModelLen
+	return server.Spec.MaxModelLen
 }
 
-// quantization names FP8 if the checkpoint lacks it, since vLLM can then quantise as it loads.
-func quantization(s model.Spec, d *model.Deployment) string {
-	return lo.Ternary(OtherWeights(s, d) == "fp8", "fp8", "")
-}
-
-// OtherWeights returns the format of the weights, unless it is the checkpoint's own.
-func OtherWeights(s model.Spec, d *model.Deployment) string {
-	if d == nil {
-		return lo.Ternary(s.WeightBits == "16", "", s.WeightBits)
+func dtype(spec model.Spec) string {
+	if spec.WeightBits == "32" {
+		return "float32"
 	}
-	own, _, err := model.NewDeployment(d.Model, d.Device, model.Spec{DType: s.DType})
-	if err == nil && own.WeightBits == d.WeightBits {
-		return ""
-	}
-	return d.WeightBits
-}
-
-func kvCacheDType(bits string) string {
-	bits = strings.ToLower(bits)
-	if slices.Contains([]string{"auto", "16", "bf16", "fp16", "32", "float32"}, bits) {
-		return ""
-	}
-	return cmp.Or(map[string]string{"8": "fp8", "int8": "int8_per_token_head", "4": "nvfp4", "fp4": "nvfp4", "int4": "int4_per_token_head"}[bits], bits)
-}
-
-func dtype(name string) string {
-	name = strings.TrimPrefix(strings.ToLower(name), "torch.")
+	name := strings.TrimPrefix(strings.ToLower(spec.DType), "torch.")
 	return cmp.Or(map[string]string{"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[name], name)
 }
 
-func speculativeConfig(server scenario.Server) string {
-	spec := server.Spec
+func speculativeConfig(spec model.Spec, l model.Launch) string {
 	if spec.SpeculativeTokens.Value == 0 {
 		return ""
 	}
-	method := spec.SpeculativeMethod
-	if server.Deployment != nil {
-		method = cmp.Or(method, server.Deployment.Speculation.Method)
-	}
-	config := map[string]any{"num_speculative_tokens": spec.SpeculativeTokens.Value, "method": method, "model": spec.DraftModel}
-	if strings.HasPrefix(method, "eagle") {
-		config["model"] = cmp.Or(spec.DraftModel, "DRAFT")
+	config := map[string]any{"num_speculative_tokens": spec.SpeculativeTokens.Value, "method": l.DraftMethod}
+	if !strings.HasSuffix(l.DraftMethod, "mtp") && !strings.HasPrefix(l.DraftMethod, "ngram") && l.DraftMethod != "suffix" {
+		config["model"] = cmp.Or(l.Draft, spec.DraftModel, unknownDraft)
 	}
 	return asJSON(lo.OmitByValues(config, []any{""}))
 }
 
 // Forward returns the "vllm bench forward" command whose results calibrate a server of the built-in model.
-func Forward(s model.Spec, server scenario.Server) Line {
+func Forward(server *scenario.Server) Line {
 	c := Line{"vllm"}
 	devices := server.Deployment.Devices()
 	if devices > 1 {
 		c = Line{"torchrun", "--nproc-per-node", strconv.Itoa(devices), "-m", "vllm.entrypoints.cli.main"}
 	}
 	c = append(c, "bench", "forward")
-	c.Add("model", Checkpoint(s.Model))
-	c = append(c, engineFlags(s, server)...)
+	launch := launchOf(server, false)
+	c.Add("model", checkpoint(launch))
+	c = append(c, engineFlags(server, launch, 0)...)
 	c.Add("output-json", "forward.json")
 	for i, batch := range forwardCases(server) {
 		c.Add("case", fmt.Sprintf("case%d=%s", i+1, batch))
@@ -180,7 +162,7 @@ const (
 
 // forwardCases returns batches that each put most of their time into one operator, so that a fit
 // can tell the operators apart, and then some that mix them. All are within the server's limits.
-func forwardCases(server scenario.Server) (cases []string) {
+func forwardCases(server *scenario.Server) (cases []string) {
 	l := server.Limits
 	longest := min(longContext, l.Longest()/contextRoom)
 	cached := l.Blocks * l.BlockSize / contextRoom

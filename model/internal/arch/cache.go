@@ -62,6 +62,8 @@ func (a Attention) KeyBytes(tp int, f KVFormat) float64 {
 	values, rope, bits := float64(a.CachedValues(tp)), float64(a.RopeDim), float64(f.Bits)
 	if f.exactBits > 0 {
 		bits = f.exactBits
+	} else if f == (KVFormat{Bits: 4}) { // no such cache does without scales
+		bits = nvfp4.Bits
 	}
 	switch {
 	case a.Compressed() && f.Bits == 8: // the rotated part stays in 16 bits, and the rest has 8 bytes of scales

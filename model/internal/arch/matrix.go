@@ -44,12 +44,17 @@ func (e Experts) MXFP4Padding(s Split) float64 {
 }
 
 // RotationBytes is the table of sines and cosines, which every device has for every position that the model allows.
+// Only a large one counts, such as Llama 4's 2.5 GiB; a usual one is part of what the runtime takes.
 func (m *Model) RotationBytes() float64 {
 	if len(m.Attention) == 0 {
 		return 0
 	}
 	a := m.Attention[0]
-	return 2 * float64(m.MaxLength) * float64(cmp.Or(a.RopeDim, min(a.KeyDim, 128)))
+	bytes := 2 * float64(m.MaxLength) * float64(cmp.Or(a.RopeDim, min(a.KeyDim, 128)))
+	if bytes < 128<<20 {
+		return 0
+	}
+	return bytes
 }
 
 // A Split says how a model is spread over devices.

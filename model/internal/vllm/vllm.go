@@ -142,6 +142,14 @@ func (s *Server) Async() bool {
 	return s.Release.from(asyncByDefault) && (!onHost || s.Release.mayBeFrom(asyncNgrams))
 }
 
+// AsyncLaunch returns the draft method with which the server overlaps its steps, and whether it has to be told to.
+func (s *Server) AsyncLaunch() (method string, ask bool) {
+	if s.DraftMethod == "ngram" && !s.Release.from(asyncNgrams) {
+		return "ngram_gpu", false
+	}
+	return s.DraftMethod, !s.Async()
+}
+
 // CachesPrefixes reports whether the prefix cache is on by default.
 func (s *Server) CachesPrefixes() bool {
 	return s.Model == nil || s.Model.Recurrent.Layers == 0 || s.Release.from(hybridPrefixes)
@@ -164,15 +172,15 @@ func (r Release) CountsTokensByPeak() bool { return r.from(tokensByPeak) }
 
 const gib = 1 << 30
 
-// UsableBytes is what a share of a device leaves for the weights and the cache. The default share, for 0, is the
-// lowest of any release if that is unknown. The figures are fitted to the sizes that 36 servers logged.
+// UsableBytes is what a share of a device leaves for the weights and the cache. A share of 0 is the default.
+// The figures are fitted to the sizes that 36 servers logged.
 func (s *Server) UsableBytes(share float64) float64 {
-	measured := s.Release >= measuredCache && slices.Contains([]platform{olderCUDA, hopper, blackwell, rocm}, s.Device.platform())
+	measured := s.Release.from(measuredCache) && slices.Contains([]platform{olderCUDA, hopper, blackwell, rocm}, s.Device.platform())
 	usual := 0.9
 	switch {
 	case measured:
 		usual = 1
-	case s.Release >= graphsInProfile:
+	case s.Release.from(graphsInProfile):
 		usual = 0.92
 	}
 	size := s.Device.MemoryGB * gib
@@ -189,7 +197,7 @@ func (s *Server) workspaceBytes() float64 {
 	const runtime, encoder = 0.33 * gib, 0.3 * gib
 	logitBytes, collectives := 14.6, 1.85*gib
 	switch {
-	case s.Release >= graphsInProfile:
+	case s.Release.from(graphsInProfile):
 		logitBytes, collectives = 8, 0.8*gib
 	case !s.Release.from(leanSampler):
 		logitBytes = 37
@@ -226,6 +234,12 @@ func (d Device) PerHost() int {
 		return 4
 	}
 	return cmp.Or(d.NodeSize, 8)
+}
+
+// Selector is the variable that gives a server some of a host's devices.
+func (d Device) Selector() string {
+	others := map[string]string{"battlemage": "ZE_AFFINITY_MASK", "gaudi": "HABANA_VISIBLE_MODULES", "tpu": "TPU_VISIBLE_CHIPS"}
+	return cmp.Or(others[d.Family], "CUDA_VISIBLE_DEVICES")
 }
 
 // Refusal says why vLLM would not start, or is empty. A consumer gets its KV cache from prefill replicas.
