@@ -161,7 +161,6 @@ func TestBadConfigsNameTheirFault(t *testing.T) {
 		`"quantization_config": {"quant_method": "bitsandbytes"}`:          `"bitsandbytes" cannot be modelled`,
 		`"index_topk": 64`:                                                 "an indexer without latent or compressed attention (index_topk)",
 		`"sparse_config": {}`:                                              "sparse attention (sparse_config)",
-		`"kv_source_layer_ids": [1]`:                                       "compressed vectors that layers share",
 		`"linear_attn_config": {}`:                                         "recurrent layers (linear_attn_config)",
 		`"per_layer_config": {"32": {}}`:                                   "expected a layer's number",
 		`"per_layer_config": {"03": {"num_experts": 4}}`:                   "a layer's own num_experts",

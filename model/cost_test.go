@@ -149,13 +149,11 @@ func BenchmarkPrice(b *testing.B) {
 }
 
 func TestFitsCountsWeightsAndCache(t *testing.T) {
-	// 0.9 of 80 GiB, less 4 GiB for buffers and 16.06 GB of weights, holds 434,523 tokens.
+	// 0.92 of 79.1 GiB, less 0.33 GiB, 8 bytes for each logit of 1,024 requests, and 16.06 GB of weights.
 	d := deploy(t, llama("h100", 1))
-	if got, want := d.Memory().KVCapacity, (68<<30-2*8030261248)/llamaKV; got != want {
-		t.Errorf("capacity is %d, want %d", got, want)
-	}
-	if !d.Fits(batch(43, 9999, 1)) || d.Fits(batch(44, 9999, 1)) {
-		t.Error("43 requests of 10,000 tokens fit, and 44 do not")
+	within(t, "capacity", float64(d.Memory().KVCapacity), ((0.92*79.1-0.33)*(1<<30)-8*1024*128256-2*8030261248)/llamaKV, 1e-5)
+	if !d.Fits(batch(46, 9999, 1)) || d.Fits(batch(47, 9999, 1)) {
+		t.Error("46 requests of 10,000 tokens fit, and 47 do not")
 	}
 	d.MemoryShare = 0.2
 	if d.Fits(nil) {
@@ -178,7 +176,7 @@ func TestNewDeploymentRefusesOrWarns(t *testing.T) {
 		{spec: model.Spec{WeightBits: "compressed-tensors"}, err: "does not tell the weights' width"},
 		{spec: model.Spec{KVBits: "7"}, err: "unknown KV format"},
 		{spec: model.Spec{DType: "int3"}, err: "unknown dtype"},
-		{spec: model.Spec{DP: 2, AllToAll: "mori_low_latency"}, warning: "modelled roughly"},
+		{spec: model.Spec{DP: 2, ExpertParallel: model.Some(true), AllToAll: "mori_low_latency"}, warning: "modelled roughly"},
 		{spec: model.Spec{DP: 2, AllToAll: "deepep"}, err: "unknown all-to-all back end"},
 		{spec: model.Spec{TP: 16}, warning: "not measured"},
 		{spec: model.Spec{DType: "torch.float32"}, warning: "does not fit"},

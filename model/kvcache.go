@@ -8,7 +8,6 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model/internal/arch"
-	"stepcheck/model/internal/vllm"
 )
 
 // A KVCache is vLLM's pool of blocks on one device. vLLM puts the layers in groups of one kind
@@ -226,8 +225,7 @@ func (d Deployment) longest() int {
 // PeakBlocks is the blocks that vLLM allows for a request of the greatest length.
 // The "maximum concurrency" that it prints is the cache's blocks over this.
 func (d Deployment) PeakBlocks(c KVCache) int {
-	budget, _ := d.server().Limits()
-	return max(1, c.Peak(d.longest(), budget*vllm.StepsInFlight(d.stages(), d.Scheduling == "async")))
+	return max(1, c.Peak(d.longest(), d.server().TokensInFlight(d.Scheduling == "async")))
 }
 
 // KVBytes is the cache that the batch's requests hold on one device after its step. It counts a shared

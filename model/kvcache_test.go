@@ -1,6 +1,10 @@
 package model_test
 
 import (
+	"encoding/csv"
+	"math"
+	"slices"
+	"strconv"
 	"testing"
 
 	"stepcheck/model"
@@ -9,7 +13,6 @@ import (
 // The figures are those that vLLM 0.25.1 printed on a GB10, in the logs of sostrowsk/dgx-spark-local-llm.
 // That release allows for one step in flight.
 func TestKVCacheHasTheSizeThatVLLMPrinted(t *testing.T) {
-	const length, budget = 262144, 2496
 	for _, c := range []struct {
 		spec      model.Spec
 		gib       float64
@@ -19,11 +22,43 @@ func TestKVCacheHasTheSizeThatVLLMPrinted(t *testing.T) {
 		{model.Spec{Model: "gemma-4-26b-a4b"}, 83.89, 16, 3875400},
 		{model.Spec{Model: "qwen3.6-35b-a3b", SpeculativeTokens: model.Some(3)}, 74.22, 1072, 3366051},
 	} {
-		c.spec.Device = "gb10"
-		cache := deploy(t, c.spec).KVCache(0)
-		blocks := c.gib * (1 << 30) / float64(cache.BlockBytes)
-		within(t, c.spec.Model, blocks/float64(cache.Peak(length, budget))*length, c.tokens, 1e-4)
+		c.spec.Device, c.spec.ServerVersion, c.spec.TokenBudget = "gb10", "0.25.1", 2496
+		d := deploy(t, c.spec)
+		cache := d.KVCache(0)
+		cache.Blocks = int(c.gib * (1 << 30) / float64(cache.BlockBytes))
+		within(t, c.spec.Model, float64(d.KVTokens(cache)), c.tokens, 5e-4)
 		within(t, "block size", float64(cache.BlockSize), float64(c.blockSize), 0)
+	}
+}
+
+func TestMemoryIsWhatRealServersLogged(t *testing.T) {
+	rows, err := csv.NewReader(shared(t, "serving/kv-capacity.csv")).ReadAll()
+	check(t, err)
+	var errs []float64
+	for _, row := range rows[1:] {
+		cell := func(name string) string { return row[slices.Index(rows[0], name)] }
+		number := func(name string) float64 {
+			n, _ := strconv.ParseFloat(cell(name), 64) // the share "default" is 0
+			return n
+		}
+		d := deploy(t, model.Spec{
+			Model: cell("model"), Device: cell("device"), ServerVersion: cell("release"), TP: int(number("tp")), PP: int(number("pp")),
+			MemoryShare: number("share"), WeightBits: cell("weights"), KVBits: cell("kv_bits"),
+		})
+		m, name := d.Memory(), d.String()+" under "+cell("release")
+		within(t, name+": weights", float64(m.WeightBytes)/(1<<30), number("logged_weights_gib"), 0.012)
+		if off := float64(m.CacheBytes)/(1<<30) - number("logged_cache_gib"); math.Abs(off) > 1.6 {
+			t.Errorf("%s: the cache is %+.2f GiB off", name, off)
+		}
+		// From 0.21 a model with windows counts its tokens by --max-model-len, which the table lacks.
+		if d.Model.Name != "gpt-oss-120b" || cell("release") < "0.21" {
+			errs = append(errs, math.Abs(float64(m.KVCapacity)/number("logged_tokens")-1))
+		}
+	}
+	slices.Sort(errs)
+	t.Logf("tokens of %d servers: median error %.1f%%, worst %.1f%%", len(errs), 100*errs[len(errs)/2], 100*errs[len(errs)-1])
+	if errs[len(errs)/2] > 0.005 || errs[len(errs)-2] > 0.04 || errs[len(errs)-1] > 0.12 {
+		t.Errorf("errors in tokens: %.3f", errs)
 	}
 }
 

@@ -24,7 +24,7 @@ func TestStartupLines(t *testing.T) {
 	want := model.Spec{
 		Model: "org/big-8b", TP: 4, PP: 1, DP: 1, DType: "bfloat16", WeightBits: "fp8", KVBits: "fp8_e4m3",
 		ExpertParallel: model.Some(true), Scheduling: "sync", Eager: model.Some(false), TokenBudget: 2048, MaxRequests: 32,
-		SpeculativeTokens: model.Some(2), SpeculativeMethod: "mtp", DraftModel: "org/draft", ServerVersion: "0.25.1",
+		SpeculativeTokens: model.Some(2), SpeculativeMethod: "mtp", DraftModel: "org/draft", ServerVersion: "0.25.1", KVTokens: 1_000_000,
 	}
 	failedStart := "non-default args: {'async_scheduling': True}\n" + strings.Replace(banner, "size=4", "size=2", 1)
 	got := mustRead(t, failedStart+startupLines+steps+startupLines+later, parse.Options{})
@@ -53,6 +53,7 @@ func TestRealStartupLines(t *testing.T) {
 		Model: "RedHatAI/Qwen3.6-35B-A3B-NVFP4", TP: 1, PP: 1, DP: 1, DType: "bfloat16", WeightBits: "compressed-tensors",
 		Scheduling: "async", Eager: model.Some(false), MaxRequests: 32, SpeculativeTokens: model.Some(3), SpeculativeMethod: "mtp",
 		GraphTokens: 256, MemoryShare: 0.85, ServerVersion: "0.25.1", MaxModelLen: 262144, BlockSize: 1072, EnablePrefixCaching: model.Some(false),
+		KVTokens: 3_366_051, WeightBytes: 25_179_245_772, // 23.45 GiB
 	}
 	if !reflect.DeepEqual(got.run.Spec, want) {
 		t.Errorf("got %+v\nwant %+v", got.run.Spec, want)

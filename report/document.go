@@ -62,7 +62,10 @@ const (
 type Fact struct{ Name, Value string }
 
 // An Action is something to do, with a command that can be pasted if there is one.
-type Action struct{ Text, Command string }
+type Action struct {
+	Text    string `json:"text"`
+	Command string `json:"command,omitempty"`
+}
 
 // A Figure is a headline number. It is left out if the value is missing.
 type Figure struct{ Label, Value, Hint string }

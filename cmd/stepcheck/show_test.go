@@ -37,7 +37,7 @@ func forwardBatches(command string) (batches []model.Batch) {
 func TestForwardCasesCalibrateADeployment(t *testing.T) {
 	flags := []string{"-m", "llama-3.1-8b", "-d", "h100-sxm"}
 	command := outputOf(t, 0, append([]string{"show", "--forward-cases"}, flags...)...)
-	if !strings.HasPrefix(command, "vllm bench forward --model llama-3.1-8b ") {
+	if !strings.HasPrefix(command, "vllm bench forward --model meta-llama/Llama-3.1-8B-Instruct ") {
 		t.Fatal(command)
 	}
 	d, _, err := model.Resolve(model.Spec{Model: "llama-3.1-8b", Device: "h100-sxm"})

@@ -187,6 +187,8 @@ func (c *cluster) script(s slot) string {
 		switch {
 		case s.count == 1:
 			return strconv.Itoa(first)
+		case step == 1 && first == 0:
+			return "$i"
 		case step == 1:
 			return fmt.Sprintf("$((%d+i))", first)
 		}

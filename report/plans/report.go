@@ -39,7 +39,6 @@ func Document(a *plan.Answer) *report.Document {
 	if a.Nearest != nil {
 		r.Nearest = &row{a.Nearest, newCommands(a.Nearest, a.Job), 1}
 	}
-	r.Notes = lo.Union(r.Notes, r.commandNotes())
 	d := &report.Document{
 		Title: "What to deploy", Subtitle: r.Model, Facts: r.facts(), Simulated: r.Simulated,
 		Verdict: r.verdict(), Tone: report.Good, Notes: r.Notes, Next: r.actions(), Data: r, DataFile: "plan.json",

@@ -6,7 +6,7 @@ import "stepcheck/model/internal/vllm"
 type graphs struct{ vllm.Graphs }
 
 func newGraphs(d *Deployment) graphs {
-	if d.Family.has(noGraphs) || d.NoHostTime { // or a graph of each step's own size, with no padding
+	if d.Eager || d.Family.has(noGraphs) || d.NoHostTime { // or a graph of each step's own size, with no padding
 		return graphs{}
 	}
 	return graphs{d.Picks.Graphs}

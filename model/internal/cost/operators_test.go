@@ -8,6 +8,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model/internal/arch"
+	"stepcheck/model/internal/vllm"
 )
 
 // These tests work out each operator's FLOPs, bytes and time for a toy: two layers of 1024, with 8 heads of 128
@@ -33,6 +34,7 @@ func toy(keys string) *Deployment {
 	m := lo.Must(arch.Read([]byte(`{"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 1024, "num_attention_heads": 8,
 		"num_key_value_heads": 2, "intermediate_size": 4096, "vocab_size": 32768`+keys+"}"), nil))
 	return &Deployment{
+		Picks: (&vllm.Server{Model: m, Quantization: &m.Quantization, TP: 1, DP: 1, PP: 1}).Picks(),
 		Model: m, Split: arch.Split{TP: 1, DP: 1}, PP: 1, KVBits: 16, KV: arch.KVFormat{Bits: 16}, ActivationBits: 16,
 		Device: Device{BF16TFLOPS: 100, FP8TFLOPS: 200, BandwidthGBs: 1000, Link: LinkSwitch, LinkGBs: 100, NodeSize: 4, NetworkGBs: 10},
 	}

@@ -27,6 +27,7 @@ const (
 	tokensByPeak    Release = 21 // the cache's size is printed in requests of the greatest length
 	hybridPrefixes  Release = 26
 	largerGraphs    Release = 27 // on Blackwell
+	peakInFlight    Release = 28
 	largestBudget   Release = 28
 	smallGB10Budget Release = 33
 	measuredCache   Release = 34 // the cache takes all that warm-up leaves
@@ -158,12 +159,17 @@ func (s *Server) CachesPrefixes() bool {
 // PipelineChunks reports whether a pipeline cuts its backlog of prefills into a chunk for each stage.
 func (r Release) PipelineChunks() bool { return r.from(pipelineChunks) }
 
-// StepsInFlight is how many steps may be scheduled and not yet done.
-func StepsInFlight(stages int, async bool) int {
-	if async {
-		return stages + 1
+// TokensInFlight is how many tokens vLLM allows for in unfinished steps, when it sizes a window's cache.
+// There is a step for each stage, and one more if scheduling is asynchronous.
+func (s *Server) TokensInFlight(async bool) int {
+	budget, _ := s.Limits()
+	switch {
+	case !s.Release.from(peakInFlight):
+		return budget
+	case async:
+		return budget * (s.PP + 1)
 	}
-	return stages
+	return budget * s.PP
 }
 
 // CountsTokensByPeak reports whether the cache's size is printed in requests of the greatest
