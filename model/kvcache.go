@@ -217,6 +217,13 @@ func (d Deployment) KVTokens(c KVCache) int {
 	return int(float64(c.Blocks) / float64(d.PeakBlocks(c)) * float64(d.longest()))
 }
 
+// BlocksFor is the inverse of KVTokens.
+func (d Deployment) BlocksFor(tokens int, c KVCache) int {
+	const many = 1 << 24
+	c.Blocks = many
+	return int(math.Round(min(many*float64(tokens)/float64(max(1, d.KVTokens(c))), math.MaxInt32)))
+}
+
 func (d Deployment) longest() int {
 	const usualLength = 131072
 	return cmp.Or(d.MaxLength, d.Model.MaxLength(), usualLength)

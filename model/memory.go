@@ -31,8 +31,9 @@ type loggedSizes struct {
 
 func (d *Deployment) keepSizes(spec Spec) {
 	if spec.hasSizes() {
-		blockBytes := d.kvCache(spec.BlockSize, 0).BlockBytes
-		d.logged = &loggedSizes{*d, spec.WeightBytes, int64(spec.NumGPUBlocks) * blockBytes, spec.KVTokens}
+		c := d.kvCache(spec.BlockSize, 0)
+		blocks := cmp.Or(spec.NumGPUBlocks, d.BlocksFor(spec.KVTokens, c))
+		d.logged = &loggedSizes{*d, spec.WeightBytes, int64(blocks) * c.BlockBytes, spec.KVTokens}
 	}
 }
 

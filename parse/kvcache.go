@@ -186,9 +186,7 @@ func (l *log) poolBlocks(d model.Deployment, c model.KVCache) float64 {
 	case logged.concurrency > 0:
 		return math.Floor(logged.concurrency * float64(d.PeakBlocks(c)))
 	}
-	const many = 1 << 24
-	c.Blocks = many
-	return math.Floor(float64(logged.tokens) * many / float64(max(1, d.KVTokens(c))))
+	return float64(d.BlocksFor(logged.tokens, c))
 }
 
 // usageResolution is half of the last digit to which vLLM prints the usage.

@@ -39,7 +39,7 @@ func (r *run) takeServer(row *table.Row) {
 	s := &r.Settings
 	r.Labels["model"] = cmp.Or(r.Labels["model"], r.Labels["model_id"], r.Labels["config"], s.Model)
 	*s = s.RelativeTo(filepath.Dir(r.Source.File))
-	s.BlocksOverride = cmp.Or(s.BlocksOverride, r.loggedKVTokens/cmp.Or(s.BlockSize, 16))
+	s.KVTokens = r.loggedKVTokens
 	if strings.EqualFold(cmp.Or(r.Labels["engine"], "vllm"), "vllm") && s.Server == "" {
 		s.ServerVersion = cmp.Or(s.ServerVersion, r.version)
 	}

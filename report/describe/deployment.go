@@ -187,7 +187,11 @@ func (s deployment) addMemory(t *facts) {
 		t.add("KV capacity", "none: the model does not fit")
 		return
 	}
-	t.add("KV capacity", sized(s.CacheLogged, fmt.Sprintf("%s tokens an engine, in %s per GPU", count(s.KVCapacity), human.Bytes(s.CacheBytesPerGPU))))
+	capacity := count(s.KVCapacity) + " tokens an engine"
+	if float64(s.CacheBytesPerGPU) < s.Device.MemoryGB*(1<<30) { // not so if the server spreads each context over devices
+		capacity += ", in " + human.Bytes(s.CacheBytesPerGPU) + " per GPU"
+	}
+	t.add("KV capacity", sized(s.CacheLogged, capacity))
 	for _, c := range s.Concurrency {
 		t.add("", fmt.Sprintf("%s of %s tokens, at %s each", human.Plural(c.Requests, "request"), count(c.Tokens), human.Bytes(c.BytesPerGPU)))
 	}
