@@ -44,12 +44,15 @@ func TestRoutes(t *testing.T) {
 // One user sends four requests and another two, which in turn would be three and three.
 func TestRoutesOnATraceAndOnTexts(t *testing.T) {
 	urls, dir := twoReplicas(t, nil)+" -c 1 ", t.TempDir()
-	var trace, texts string
+	var trace, chats, texts string
 	for i, user := range "abaaba" {
 		trace += fmt.Sprintf(`{"timestamp":%d,"session_id":"%c","input_length":1100,"output_length":2,"hash_ids":[%d,%[3]d0,%[1]d]}`+"\n", i, user, user)
+		chats += fmt.Sprintf(`{"timestamp":%d,"chat_id":%d,"parent_chat_id":%d,"input_length":9,"output_length":2}`+"\n", 0, i, strings.LastIndex("abaaba"[:i], string(user)))
 		texts += strings.Repeat(string(user)+" ", 600) + fmt.Sprintln(i)
 	}
-	for flag, content := range map[string]string{"--route prefix --trace": trace, "--route prefix -n 6 --prompts": texts} {
+	for flag, content := range map[string]string{
+		"--route sticky --trace": trace, "--route=sticky --trace": chats, "--route prefix --trace": trace, "--route prefix -n 6 --prompts": texts,
+	} {
 		path := filepath.Join(dir, "input")
 		lo.Must0(os.WriteFile(path, []byte(content), 0o600))
 		runLine(t, urls+flag+" "+path).expectColumn(t, "by_replica", "completed", "4 2")

@@ -66,7 +66,8 @@ func (w *Workload) Conversations() bool {
 
 // CheckRoute refuses a route over several replicas that could do nothing with these requests.
 func (w *Workload) CheckRoute(route model.Route) error {
-	if route == model.Sticky && !w.Conversations() && w.opts.PrefixTokens == 0 && !slices.ContainsFunc(w.opts.Rows, func(r Row) bool { return r.Group > 0 }) {
+	grouped := w.trace != nil && slices.ContainsFunc(w.trace.rows, func(r row) bool { return r.group > 0 })
+	if route == model.Sticky && !w.Conversations() && w.opts.PrefixTokens == 0 && !grouped {
 		return errors.New("the route sticky keeps a conversation, or one of --prefixes, on its replica, and these requests have neither; " +
 			"the route prefix goes by what the prompts share")
 	}

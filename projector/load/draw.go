@@ -76,13 +76,13 @@ func (w *Workload) fromTrace(r *Request, n int) bool {
 	if w.oneLap && lap > 0 || w.late(r.At) {
 		return false
 	}
-	r.PromptTokens, r.OutputTokens, r.later = int(row.prompt), int(row.output), row.later
+	r.PromptTokens, r.OutputTokens, r.later, r.group = int(row.prompt), int(row.output), row.later, row.group
 	salt := mix(^w.prefixSalt, uint64(lap))
 	for _, id := range row.blocks {
 		r.prefix = append(r.prefix, Part{Seed: mix(salt, id), Tokens: w.trace.blockTokens})
 	}
 	if len(w.opts.Rows) > 0 {
-		r.prefix, r.group, r.rowSalt = salted(row.prefix, salt), row.group, model.Some(salt)
+		r.prefix, r.rowSalt = salted(row.prefix, salt), model.Some(salt)
 	}
 	return true
 }

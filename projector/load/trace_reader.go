@@ -27,6 +27,7 @@ type traceReader struct {
 	traceMap
 	first    []string       // the keys of the first entry; nil before it
 	sessions map[string]int // the row of each one's first turn
+	chats    map[string]int // in Bailian's trace, where a row names the one that it follows, the row of each
 
 	// Of the file's current entry:
 	entries uint64  // its number
@@ -194,6 +195,9 @@ var notTime = regexp.MustCompile(`id$|idx|index|^(n|row|turn)?$|^unnamed|tok|len
 // learnFormat takes what the first entry's keys tell of the others.
 func (r *traceReader) learnFormat(row *table.Row, e entry) {
 	prompt, bailian := table.Fold(r.columns.Cell(row, r.columns[0].Name).Key()), row.Cell("parent_chat_id").Key() != ""
+	if bailian && row.Cell("chat_id").Has() {
+		r.chats = map[string]int{}
+	}
 	r.first, r.timed, r.sparse = row.Keys, e.time.Has(), prompt == "requesttokens" || r.scope > 0
 	r.blockTokens = cmp.Or(r.block, mooncakeBlock)
 	if bailian || prompt == "inputtoks" || e.tokenIDs.Has() {
@@ -236,8 +240,19 @@ func (r *traceReader) readRequest(fields *table.Row) (entry, error) {
 		return e, fields.Err()
 	}
 	err = r.add(next)
-	if e.session != "" && len(r.rows) > before {
+	if len(r.rows) == before {
+		return e, err
+	}
+	if e.session != "" {
 		r.sessions[e.session], r.scattered = before, true
+	}
+	if r.chats != nil {
+		first, known = r.chats[fields.Cell("parent_chat_id").Text()]
+		r.chats[fields.Cell("chat_id").Text()] = before
+	}
+	if known { // the route sticky keeps them together
+		r.rows[first].group = cmp.Or(r.rows[first].group, first+1)
+		r.rows[before].group = r.rows[first].group
 	}
 	return e, err
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"stepcheck/model"
+	"stepcheck/model/document"
 	"stepcheck/projector/load/record"
 )
 
@@ -136,7 +137,7 @@ func parseJSON(data []byte) (gjson.Result, error) {
 	m := gjson.ParseBytes(data)
 	valid := len(data) <= smallBuffer && gjson.ValidBytes(data) // which is quick, but has no limit on depth
 	switch {
-	case !valid && !json.Valid([]byte(pythonNumbers.Replace(m.Raw))):
+	case !valid && !json.Valid(data) && !json.Valid(document.ValidJSON(data)):
 		return m, malformed(string(data))
 	case m.Get("error").Type != gjson.Null || m.Get("object").Str == "error":
 		return m, Failf(record.ServerError, "%s", errorText(m.Raw))
@@ -158,9 +159,6 @@ func errorText(body string) string {
 	}
 	return excerpt(value.String())
 }
-
-// pythonNumbers makes JSON of the log-probabilities that Python writes.
-var pythonNumbers = strings.NewReplacer("NaN", "0", "Infinity", "1")
 
 // countOf returns a number of tokens, if value is one.
 func countOf(value gjson.Result) model.Optional[int] {
