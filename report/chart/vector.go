@@ -99,6 +99,9 @@ func (v *vector) FillString(f font.Face, at vg.Point, text string) {
 	if v.color != hex(rgb(muted)) {
 		attributes += ` fill="` + v.color + `"`
 	}
+	if len(text) > len("-0.25") { // the reader's font may be wider than the one that the layout measured
+		attributes += fmt.Sprintf(` textLength="%.0f" lengthAdjust="spacingAndGlyphs"`, f.Width(text)*units)
+	}
 	fmt.Fprintf(&v.text, `<text x="%d" y="%d"%s>%s</text>`, p.X, p.Y, attributes, escaped(text))
 }
 
