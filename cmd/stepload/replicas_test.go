@@ -50,8 +50,11 @@ func TestRoutesOnATraceAndOnTexts(t *testing.T) {
 		chats += fmt.Sprintf(`{"timestamp":%d,"chat_id":%d,"parent_chat_id":%d,"input_length":9,"output_length":2}`+"\n", 0, i, strings.LastIndex("abaaba"[:i], string(user)))
 		texts += strings.Repeat(string(user)+" ", 600) + fmt.Sprintln(i)
 	}
+	const call = `{"t":0,"in":9,"out":2}`
+	nested := `{"requests":[` + strings.Repeat(call+",", 3) + call + "]}\n" + `{"requests":[` + call + "," + call + "]}\n"
 	for flag, content := range map[string]string{
-		"--route sticky --trace": trace, "--route=sticky --trace": chats, "--route prefix --trace": trace, "--route prefix -n 6 --prompts": texts,
+		"--route sticky --trace": trace, "--route=sticky --trace": chats, "--route sticky -n 6 --trace": nested,
+		"--route prefix --trace": trace, "--route prefix -n 6 --prompts": texts,
 	} {
 		path := filepath.Join(dir, "input")
 		lo.Must0(os.WriteFile(path, []byte(content), 0o600))

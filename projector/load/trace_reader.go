@@ -144,9 +144,12 @@ func (r *traceReader) readTimed(row *table.Row, calls []*table.Row) error {
 		r.offset = start
 	}
 	r.scattered = true
-	err := row.Err()
+	first, err := len(r.rows), row.Err()
 	for i := 0; i < len(calls) && err == nil; i++ {
 		err = r.readNested(calls[i])
+	}
+	for i := first; i < len(r.rows); i++ {
+		r.rows[i].group = first + 1
 	}
 	return err
 }

@@ -93,43 +93,43 @@ func (w *watcher) each(do func(*server)) {
 	all.Wait()
 }
 
-func (s *server) watch(ctx context.Context) {
+func (srv *server) watch(ctx context.Context) {
 	for backend.Pause(ctx, period) {
-		latest, ok := s.scrape(ctx)
+		latest, ok := srv.scrape(ctx)
 		if ok {
-			s.samples = append(s.samples, latest)
+			srv.samples = append(srv.samples, latest)
 		}
 	}
 }
 
 // settle adds a sample once the token counts stand still. It gives up waiting on a server
 // that has other work, and is false if the server does not answer.
-func (s *server) settle(ctx context.Context) bool {
-	latest, ok := s.scrape(ctx)
+func (srv *server) settle(ctx context.Context) bool {
+	latest, ok := srv.scrape(ctx)
 	for try := 0; ok && try < settleTries; try++ {
 		before := latest
 		time.Sleep(settlePause)
-		latest, ok = s.scrape(ctx)
+		latest, ok = srv.scrape(ctx)
 		if latest.Counts[parse.OutputTokens] == before.Counts[parse.OutputTokens] {
 			break
 		}
 	}
 	if ok {
-		s.samples = append(s.samples, latest)
+		srv.samples = append(srv.samples, latest)
 	}
 	return ok
 }
 
-func (s *server) scrape(ctx context.Context) (latest sample, ok bool) {
-	text, err := s.config.Scrape(ctx)
-	latest.at = time.Since(s.origin)
+func (srv *server) scrape(ctx context.Context) (latest sample, ok bool) {
+	text, err := srv.config.Scrape(ctx)
+	latest.at = time.Since(srv.origin)
 	if err == nil {
 		var page *parse.Page
 		page, err = parse.ReadPage(text)
 		latest.Counts = cmp.Or(page, &parse.Page{}).Counts()
 	}
-	if s.err == nil && ctx.Err() == nil {
-		s.err = err
+	if srv.err == nil && ctx.Err() == nil {
+		srv.err = err
 	}
 	return latest, err == nil
 }
