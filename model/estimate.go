@@ -27,7 +27,10 @@ type Breakdown struct {
 	Attention     float64
 	Head          float64
 	Communication float64
-	Overhead      float64 // kernel launches, and host time that the device does not hide
+	Overhead      float64 // host time that the device does not hide
+
+	// Parts of Linear, whose rest is the dense matrix products. Elementwise has the norms, the activations and the sampler.
+	Experts, Elementwise float64
 }
 
 // Total is the sum of the parts; it is zero if there is no breakdown.

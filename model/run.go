@@ -23,6 +23,8 @@ type Run struct {
 	// Restarted is what it has said of a later start of the server, as far as it has been read.
 	Restarted *Spec
 
+	Kernels []KernelSum // of a profiler's trace, the largest first
+
 	Idle       int            // steps with no request
 	Skipped    int            // steps that could not be read or have no usable time
 	SkippedFor map[string]int // Skipped, by the warning's kind

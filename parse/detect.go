@@ -51,7 +51,7 @@ func Formats() []Format {
 	for _, f := range builtIn() {
 		list = append(list, f.Format)
 	}
-	return append(list, mapDescription(), patternDescription())
+	return append(list, profileDescription(), mapDescription(), patternDescription())
 }
 
 // candidates returns the formats that the options leave to choose from.
@@ -74,7 +74,7 @@ func (l *log) candidates() ([]format, error) {
 	case name == "":
 		return builtIn(), nil
 	}
-	var names []string
+	names := []string{profileName}
 	for _, f := range builtIn() {
 		if f.Name == name {
 			f.detects = nil

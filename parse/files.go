@@ -147,6 +147,10 @@ func (s *series) close() {
 
 // byEngine sorts the paths into a series for each engine, or else leaves them as one.
 func byEngine(paths []string, options Options) [][]string {
+	_, traces := ranksOf(paths)
+	if traces {
+		return [][]string{paths}
+	}
 	options.Warn = nil
 	var groups [][]string
 	var engines []int
@@ -286,7 +290,8 @@ func partOf(path string) (name string, number int) {
 	return cmp.Or(match[1], match[3]), number
 }
 
-// LogsIn returns the logs in a folder by their names, each as the paths of its parts in order.
+// LogsIn returns the logs in a folder by their names, each as the paths of its parts in order. In a
+// folder without any, the profiler traces are one.
 func LogsIn(folder string) (map[string][]string, error) {
 	entries, err := os.ReadDir(folder) // sorted by name, which is the order of the parts
 	logs := map[string][]string{}
@@ -294,6 +299,14 @@ func LogsIn(folder string) (map[string][]string, error) {
 		name, _ := partOf(entry.Name())
 		if name != "" && !entry.IsDir() {
 			logs[name] = append(logs[name], filepath.Join(folder, entry.Name()))
+		}
+	}
+	if len(logs) > 0 {
+		return logs, err
+	}
+	for _, entry := range entries {
+		if strings.Contains(entry.Name(), ".trace.json") {
+			logs["trace"] = append(logs["trace"], filepath.Join(folder, entry.Name()))
 		}
 	}
 	return logs, err

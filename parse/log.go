@@ -35,6 +35,7 @@ const (
 type log struct {
 	options Options
 	scanner *stream.Scanner
+	trace   io.Reader // the input, if it is a profiler's trace
 	run     model.Run
 	startup startup
 

@@ -6,11 +6,13 @@
 package parse
 
 import (
+	"bufio"
 	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
+	"strings"
 
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
@@ -38,6 +40,12 @@ type Options struct {
 	// contexts. It may return a deployment that has only its Speculation.
 	Deployment func(logged model.Spec) model.Deployment
 
+	// For a profiler's trace. KernelPatterns are tried before the built-in ones. Where its marks lack contexts, they
+	// come from the steps that ContextLog visits, or else each decode has Context cached tokens, if that is not 0.
+	KernelPatterns []KernelPattern
+	ContextLog     func(visit func(*model.Step)) error
+	Context        int
+
 	// NextPart, if set, is called at the end of the input for the run's next file, and returns
 	// io.EOF after the last. A step may span two parts, and one that is in both is read once.
 	NextPart func() (r io.Reader, name string, err error)
@@ -58,6 +66,10 @@ func NewReader(r io.Reader, options Options) (*Reader, error) {
 	l := &log{options: options, run: model.Run{Name: options.Name}, warned: map[string]bool{}}
 	reader := &Reader{log: l}
 	err := l.setInput(r)
+	if err == nil && (l.trace != nil || strings.EqualFold(options.Format, profileName)) {
+		reader.decoder, err = l.openProfile()
+		return reader, err
+	}
 	if err == nil {
 		err = reader.openPart()
 	}
@@ -79,7 +91,11 @@ func (l *log) setInput(r io.Reader) error {
 	if err != nil {
 		return l.errorAt(0, err)
 	}
-	l.scanner = stream.NewScanner(decoded)
+	text := bufio.NewReader(decoded)
+	l.scanner, l.trace = stream.NewScanner(text), nil
+	if traceStart.Match(startOf(text)) {
+		l.trace = text
+	}
 	return nil
 }
 

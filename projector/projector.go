@@ -36,6 +36,10 @@ type Result struct {
 	Estimate model.Estimate
 	Err      error // the projection failed, and the step is left out of both sums
 
+	// Matches set the estimate's terms beside the measured ones, if the step is from a profiler's trace. They may
+	// be kept. The estimate's Seconds are then the device's alone, as the step's are.
+	Matches []Match
+
 	// Unsampled marks a step that sampling passed over. It has no estimate and
 	// is not scored, but its measurement still counts for the serving figures.
 	Unsampled bool

@@ -27,6 +27,8 @@ type Options struct {
 
 	// Sample, if not nil, limits projection to its steps. The others are delivered as Unsampled.
 	Sample *Sample
+
+	Terms TermMap // for a profiler's trace
 }
 
 // Replay projects each step of source and passes the result to deliver, in log order and
@@ -44,7 +46,7 @@ type Options struct {
 func Replay(ctx context.Context, source Source, p Projector, options Options, deliver func(*Result) error) error {
 	blocks := blocksPerCall * max(options.Parallel, 2)
 	r := &replay{
-		source: source, projector: p, deliver: deliver, picks: options.Sample.picker(),
+		source: source, projector: p, deliver: deliver, terms: options.Terms, picks: options.Sample.picker(),
 		free: make(chan *block, blocks), queue: make(chan *block, blocks),
 	}
 	for range blocks {
@@ -82,6 +84,7 @@ type replay struct {
 	source    Source
 	projector Projector
 	deliver   func(*Result) error
+	terms     TermMap
 	picks     func() bool
 
 	free, queue chan *block
@@ -143,6 +146,9 @@ func (r *replay) project(ctx context.Context, result *Result) {
 		return
 	}
 	result.Estimate, result.Err = Ask(ctx, r.projector, result.Step.Batch, result.Step.Peers...)
+	if result.Step.Kernels != nil && result.Err == nil {
+		r.terms.match(result)
+	}
 }
 
 // call projects the last step of each block that it is given, and seals the block.

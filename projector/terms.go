@@ -1,7 +1,16 @@
 package projector
 
 import (
+	"errors"
+	"fmt"
+	"maps"
 	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model/document"
 
 	"stepcheck/model"
 )
@@ -38,4 +47,104 @@ func (m TermMap) Classes(term string) ([]model.Class, bool) {
 		}
 	}
 	return nil, false
+}
+
+// ParseTermMap reads each term's classes from text such as "gemm+head", or "host" for none.
+func ParseTermMap(texts map[string]string) (TermMap, error) {
+	m := TermMap{}
+	for term, text := range texts {
+		m[term] = nil
+		for _, name := range lo.Without(strings.Split(text, "+"), "host") {
+			class, err := model.ParseClass(name)
+			if err != nil {
+				return nil, fmt.Errorf("--term %s: %w", term, err)
+			}
+			m[term] = append(m[term], class)
+		}
+	}
+	return m, nil
+}
+
+// Misfit says why not all of an estimate's terms can be set beside measured ones, or returns nil.
+func (m TermMap) Misfit(e *model.Estimate) error {
+	names := lo.Map(termsOf(e), func(t model.Term, _ int) string { return t.Name })
+	for _, name := range names {
+		_, known := m.Classes(name)
+		if !known {
+			return fmt.Errorf("the model's term %q counts only in the total, since its name is no class of kernel; say which it is with --term %[1]s=CLASS", name)
+		}
+	}
+	unused := lo.Without(slices.Sorted(maps.Keys(m)), names...)
+	if len(unused) > 0 {
+		return fmt.Errorf("--term: for a step, the model gives an %w", document.Unknown("term", unused[0], names))
+	}
+	return nil
+}
+
+// termsOf returns an estimate's terms, by class if its breakdown tells the classes apart.
+func termsOf(e *model.Estimate) (terms []model.Term) {
+	if e.Breakdown.Experts+e.Breakdown.Elementwise > 0 {
+		for class, seconds := range e.Breakdown.ByClass() {
+			terms = append(terms, model.Term{Name: model.Class(class).String(), Seconds: seconds})
+		}
+		return append(terms, model.Term{Name: "overhead", Seconds: e.Breakdown.Overhead})
+	}
+	for name, seconds := range e.Terms() {
+		terms = append(terms, model.Term{Name: name, Seconds: seconds})
+	}
+	return terms
+}
+
+// A Match is some of a model's terms, and the classes of a step's kernels that they stand for together.
+type Match struct {
+	Terms             []model.Term
+	Classes           []model.Class // in order
+	Projected, Actual float64
+}
+
+// Name returns "experts" or "gemm+head".
+func (m Match) Name() string {
+	return strings.Join(lo.Map(m.Classes, func(c model.Class, _ int) string { return c.String() }), "+")
+}
+
+// group joins the terms that share a class, and returns the host's seconds apart.
+func (m TermMap) group(e *model.Estimate) (matches []Match, host float64) {
+	for _, term := range termsOf(e) {
+		classes, known := m.Classes(term.Name)
+		if len(classes) == 0 {
+			if known {
+				host += term.Seconds
+			}
+			continue
+		}
+		joined := Match{Terms: []model.Term{term}, Classes: classes, Projected: term.Seconds}
+		matches = slices.DeleteFunc(matches, func(other Match) bool {
+			shares := lo.Some(other.Classes, classes)
+			if shares {
+				joined = Match{Terms: append(other.Terms, joined.Terms...), Classes: lo.Union(other.Classes, joined.Classes), Projected: other.Projected + joined.Projected}
+			}
+			return shares
+		})
+		joined.Classes = slices.Compact(slices.Sorted(slices.Values(joined.Classes)))
+		matches = append(matches, joined)
+	}
+	slices.SortFunc(matches, func(a, b Match) int { return int(a.Classes[0] - b.Classes[0]) })
+	return matches, host
+}
+
+// match fills in a traced step's Matches. Attention without contexts has none, and counts as it was measured.
+func (m TermMap) match(r *Result) {
+	matches, host := m.group(&r.Estimate)
+	r.Estimate.Seconds -= host
+	for _, match := range matches {
+		match.Actual = lo.SumBy(match.Classes, func(c model.Class) float64 { return r.Step.Kernels.Seconds[c] })
+		if r.Step.Kernels.NoContexts && slices.Contains(match.Classes, model.Attention) {
+			r.Estimate.Seconds += match.Actual - match.Projected
+		} else if match.Actual > 0 || match.Projected > 0 {
+			r.Matches = append(r.Matches, match)
+		}
+	}
+	if r.Estimate.Seconds <= 0 {
+		r.Err = errors.New("all the model's time is the host's, and a trace has only the device's")
+	}
 }

@@ -47,6 +47,9 @@ func OfReplay(s *Summary) *Document {
 	for _, failure := range s.Failures {
 		d.Notes = append(d.Notes, failure.String())
 	}
+	if s.Profile != nil {
+		return ofProfile(d, s)
+	}
 	slowest := slowestSection(s)
 	if s.Latency.Arrivals[string(replay.FromClient)] > 0 {
 		slowest.Reach = Everywhere

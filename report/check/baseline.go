@@ -181,7 +181,7 @@ func (l Limits) changes(now, then *Score) (worse, moved []Finding) {
 	if reread(now, then) {
 		moved = append(moved, now.whole().finding(kindMoved, "this release reads some batches more exactly than the baseline's did, which can move the figures; save it again"))
 	}
-	for _, g := range now.Groups {
+	for _, g := range slices.Concat(now.Groups, now.Measured) {
 		was := then.find(g)
 		figures := l.worse(now, then, g, was)
 		switch {

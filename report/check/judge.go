@@ -200,6 +200,9 @@ func (s *Score) caveats(name string) (caveats []string) {
 		caveats = append(caveats, fmt.Sprintf("%s has windows, so its only error is that of the model's level. The efficiency lies between %s and %s.",
 			name, human.Ratio(s.EfficiencyRange[0]), human.Ratio(s.EfficiencyRange[1])))
 	}
+	if s.noContexts {
+		caveats = append(caveats, name+" is a trace without contexts, so attention is not judged; see --contexts.")
+	}
 	if s.InSample {
 		caveats = append(caveats, name+" was in the model's fit, so its error understates that on other runs.")
 	}
@@ -239,7 +242,7 @@ func (l Limits) any() bool {
 // enough reports whether a figure made from so many of a group's steps is judged. A sample judges
 // every phase that the whole log would.
 func (l Limits) enough(g Group, steps int) bool {
-	return steps > 0 && (g.isWhole() || steps+g.Unsampled >= l.MinSteps.Or(defaultMinSteps))
+	return steps > 0 && (g.isWhole() || g.isTerm || steps+g.Unsampled >= l.MinSteps.Or(defaultMinSteps))
 }
 
 // exceeded returns a finding for each limit that the whole or a group does not meet.

@@ -6,6 +6,9 @@ import (
 	"encoding/hex"
 	"fmt"
 	"maps"
+	"math"
+	"path"
+	"path/filepath"
 	"slices"
 	"strconv"
 
@@ -36,8 +39,31 @@ type ResultsReport struct {
 	Errors   []LabelError        `json:"errors"`
 	Results  []benchmarks.Played `json:"results"`
 
+	// Both go by the first figure that the results have, which is mostly TPOT.
+	Worst    Worst     `json:"worst"`
+	Outliers []Outlier `json:"outliers"` // the worst first
+
 	pairs []point
 	by    []string
+}
+
+// Worst is the device and model with the largest MAPE: among those with a few results, if any has them.
+type Worst struct {
+	Figure  string  `json:"figure"`
+	Device  string  `json:"device"`
+	Model   string  `json:"model"`
+	Results int     `json:"results"`
+	MAPEPct float64 `json:"mape_pct"`
+	BiasPct float64 `json:"bias_pct"`
+}
+
+// An Outlier is a result that the model misses by far more than the others.
+type Outlier struct {
+	Source    model.Position `json:"source"`
+	Setting   string         `json:"setting"`
+	Measured  float64        `json:"measured"`
+	Projected float64        `json:"projected"`
+	ErrorPct  float64        `json:"error_pct"`
 }
 
 // A LabelError is the accuracy of each figure on the results that have one value of a label.
@@ -70,6 +96,7 @@ type point struct {
 	device, model       string
 	experiment          string
 	measured, projected float64
+	result              *benchmarks.Played // nil for a speed-up
 }
 
 // JudgeResults scores TPOT, TTFT, throughput and the speed-ups in TPOT between devices, and holds
@@ -79,7 +106,7 @@ func JudgeResults(results []benchmarks.Played, o ResultOptions) (*ResultsReport,
 	if err != nil {
 		return nil, err
 	}
-	r := &ResultsReport{Results: results, pairs: pairs(figures[0].points(results)), by: o.By}
+	r := &ResultsReport{Results: results, pairs: pairs(figures[0].points(results)), by: append([]string{sourceLabel}, o.By...)}
 	var runs []Run
 	add := func(key, name string, points []point) {
 		if len(points) > 0 {
@@ -96,7 +123,9 @@ func JudgeResults(results []benchmarks.Played, o ResultOptions) (*ResultsReport,
 	}
 	r.Report = Judge(runs, o.Baseline)
 	r.Winners, r.Speedups = winners(r.pairs), speedups(r.pairs)
-	r.Errors = labelErrors(results, lo.Uniq(slices.Concat(o.By, usualLabels)))
+	r.Errors = labelErrors(results, lo.Uniq(slices.Concat(r.by, usualLabels)))
+	r.Worst = worst(&r.Runs[0].Score)
+	r.Outliers = outliers(r.lead().points(results))
 	n := lo.CountBy(results, func(r benchmarks.Played) bool { return r.Simulated })
 	if n > 0 {
 		r.Notes = append(r.Notes, "Simulated, not measured: "+human.Plural(n, "result")+". That proves nothing about a model's accuracy.")
@@ -108,6 +137,42 @@ func JudgeResults(results []benchmarks.Played, o ResultOptions) (*ResultsReport,
 	return r, nil
 }
 
+// lead returns the first figure that the results have.
+func (r *ResultsReport) lead() figure {
+	return lo.FindOrElse(figures[:], figures[0], func(f figure) bool { return f.name == r.Runs[0].Name })
+}
+
+func worst(s *Score) Worst {
+	const few = 3
+	g := lo.MaxBy(lo.Filter(s.Groups, func(g Group, _ int) bool { return g.Part != "" }), func(a, b Group) bool {
+		return cmp.Or(cmp.Compare(min(a.Count, few), min(b.Count, few)), cmp.Compare(a.MAPEPct, b.MAPEPct)) > 0
+	})
+	return Worst{s.Name, g.Name, g.Part, g.Count, g.MAPEPct, g.BiasPct}
+}
+
+// outliers returns the worst few of the points that are off by a quarter, and by four times as much as the median one.
+func outliers(points []point) []Outlier {
+	const most = 20
+	miss := func(p point) float64 { return math.Abs(math.Log(p.projected / p.measured)) }
+	points = projectedOnly(points)
+	slices.SortStableFunc(points, func(a, b point) int { return cmp.Compare(miss(b), miss(a)) })
+	return lo.FilterMap(lo.Slice(points, 0, most), func(p point, _ int) (Outlier, bool) {
+		o := Outlier{p.result.Source, p.setting(), p.measured, p.projected, 100 * (p.projected/p.measured - 1)}
+		return o, miss(p) > max(math.Log(1.25), 4*miss(points[len(points)/2]))
+	})
+}
+
+// setting says what ran, as in "qwen3-32b on h200, TP 2, 1024 in, 128 out, 64 at once".
+func (p point) setting() string {
+	text := path.Base(p.model) + " on " + p.device
+	for _, part := range [][2]string{{"tp", ", TP %s"}, {"isl", ", %s in"}, {"osl", ", %s out"}, {"concurrency", ", %s at once"}} {
+		if p.result != nil && p.result.Labels[part[0]] != "" {
+			text += fmt.Sprintf(part[1], p.result.Labels[part[0]])
+		}
+	}
+	return text
+}
+
 func (o ResultOptions) check(results []benchmarks.Played) error {
 	keys := append(lo.Map(figures[:], func(f figure, _ int) string { return f.key }), speedupKey)
 	unknown := lo.Without(o.Judged, keys...)
@@ -116,7 +181,7 @@ func (o ResultOptions) check(results []benchmarks.Played) error {
 	}
 	labels := lo.UniqKeys(lo.Map(results, func(r benchmarks.Played, _ int) map[string]string { return r.Labels })...)
 	slices.Sort(labels)
-	unknown = lo.Without(o.By, labels...)
+	unknown = lo.Without(o.By, append(labels, sourceLabel)...)
 	if len(unknown) > 0 {
 		return document.Unknown("column", unknown[0], labels)
 	}
@@ -124,10 +189,10 @@ func (o ResultOptions) check(results []benchmarks.Played) error {
 }
 
 func (f figure) points(results []benchmarks.Played) (points []point) {
-	for _, r := range results {
+	for i, r := range results {
 		measured := f.of(r.Measured)
 		if measured.Known {
-			points = append(points, point{r.Device, r.Model, r.Experiment, measured.Value, f.of(r.Projected).Or(0)})
+			points = append(points, point{r.Device, r.Model, r.Experiment, measured.Value, f.of(r.Projected).Or(0), &results[i]})
 		}
 	}
 	return points
@@ -184,13 +249,21 @@ func compareLabels(a, b string) int {
 	return cmp.Or(cmp.Compare(x, y), cmp.Compare(a, b))
 }
 
+// sourceLabel groups the results by their data source.
+const sourceLabel = "source"
+
 var usualLabels = []string{"model", "weights_dtype", "tp", "concurrency", "isl", "engine"}
 
 // labelErrors groups the results by each of the labels that tells some of them apart.
 func labelErrors(results []benchmarks.Played, labels []string) []LabelError {
 	rows := []LabelError{}
 	for _, label := range labels {
-		byValue := errorsBy(results, label, func(r benchmarks.Played) string { return r.Labels[label] })
+		byValue := errorsBy(results, label, func(r benchmarks.Played) string {
+			if label == sourceLabel {
+				return cmp.Or(r.Labels[label], filepath.Base(r.Source.File))
+			}
+			return r.Labels[label]
+		})
 		if len(byValue) > 1 {
 			rows = append(rows, byValue...)
 		}
@@ -240,7 +313,7 @@ func pairs(tpot []point) (found []point) {
 		for device, repeats := range sorted(lo.GroupBy(alike, func(p point) string { return p.device })) {
 			from := meanOf(repeats)
 			for _, to := range seen {
-				found = append(found, point{device + " -> " + to.device, from.model, experiment, from.measured / to.measured, from.projected / to.projected})
+				found = append(found, point{device + " -> " + to.device, from.model, experiment, from.measured / to.measured, from.projected / to.projected, nil})
 			}
 			seen = append(seen, from)
 		}

@@ -2,6 +2,7 @@ package check
 
 import (
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -17,13 +18,13 @@ import (
 // Document returns the report for people, with check.json, results.csv and a plot of each figure.
 func (r *ResultsReport) Document() *report.Document {
 	d := r.Report.Document()
-	d.Title, d.Subtitle, d.Verdict, d.Data = "A model against benchmark results", r.Runs[0].Projector, r.verdict()+" "+d.Verdict, r
+	d.Title, d.Subtitle, d.Verdict, d.Data = "A model against benchmark results", r.subtitle(), r.verdict()+" "+d.Verdict, r
 	devices := errorsBy(r.Results, "device", func(r benchmarks.Played) string { return r.Device })
 	if len(devices) > 1 {
 		devices = append(devices, errorsBy(r.Results, "device", func(benchmarks.Played) string { return whole })...)
 	}
 	decisive, others := r.findings()
-	d.Sections = append(decisive, errorSection(devices, report.Everywhere), r.speedupSection(), report.Section{Plots: r.plots()})
+	d.Sections = append(decisive, errorSection(devices, report.Everywhere), r.outlierSection(), r.speedupSection(), report.Section{Plots: r.plots()})
 	for _, rows := range lo.PartitionBy(r.Errors, func(e LabelError) string { return e.Label }) {
 		reach := report.OnPage
 		if slices.Contains(r.by, rows[0].Label) {
@@ -33,6 +34,14 @@ func (r *ResultsReport) Document() *report.Document {
 	}
 	d.Sections = append(append(d.Sections, others...), r.resultsFile())
 	return d
+}
+
+func (r *ResultsReport) subtitle() string {
+	files := lo.UniqMap(r.Results, func(p benchmarks.Played, _ int) string { return filepath.Base(p.Source.File) })
+	if len(files) > 2 {
+		files = []string{human.Plural(len(files), "file")}
+	}
+	return strings.Join(files, " and ") + "; projector: " + r.Runs[0].Projector
 }
 
 func (r *ResultsReport) verdict() string {
@@ -47,6 +56,15 @@ func (r *ResultsReport) verdict() string {
 		return "No result could be projected."
 	}
 	text := fmt.Sprintf("On %s, the MAPE is %s.", human.Plural(len(r.Results), "result"), strings.Join(parts, ", "))
+	sources := lo.Filter(r.Errors, func(e LabelError, _ int) bool { return e.Label == sourceLabel && e.Figures[r.lead().key].Count > 0 })
+	if len(sources) > 1 {
+		mean := lo.MeanBy(sources, func(e LabelError) float64 { return e.Figures[r.lead().key].MAPEPct })
+		text += fmt.Sprintf(" With each of %d data sources counting alike, it is %s for %s.", len(sources), human.Percent(mean), r.Worst.Figure)
+	}
+	if w := r.Worst; w.Results > 0 && w.Results < r.Runs[0].whole().Count {
+		text += fmt.Sprintf(" %s is worst for %s on %s: a MAPE of %s and a bias of %s, in %s.",
+			w.Figure, w.Model, w.Device, human.Percent(w.MAPEPct), human.Signed(w.BiasPct), human.Plural(w.Results, "result"))
+	}
 	if r.Winners.Clear > 0 {
 		text += fmt.Sprintf(" The model picks the slower device in %d of %s with a clear winner.", r.Winners.Wrong, human.Plural(r.Winners.Clear, "pair"))
 	}
@@ -65,6 +83,18 @@ func errorSection(rows []LabelError, reach report.Reach) report.Section {
 			report.Number("", "bias", human.Signed, func(e LabelError) float64 { return e.Figures[f.key].bias() }))
 	}
 	return report.Section{Title: "By " + rows[0].Label, Reach: reach, Table: report.NewTable(rows, columns...)}
+}
+
+func (r *ResultsReport) outlierSection() report.Section {
+	f := r.lead()
+	return report.Section{Title: "Outliers in " + f.name, Most: 5, Table: report.NewTable(r.Outliers,
+		report.Text("", "result", func(o Outlier) string {
+			return model.Position{File: filepath.Base(o.Source.File), Line: o.Source.Line}.String()
+		}),
+		report.Number("", "measured ("+f.unit+")", human.Number, func(o Outlier) float64 { return o.Measured }).Only(report.OnPage),
+		report.Number("", "projected", human.Number, func(o Outlier) float64 { return o.Projected }).Only(report.OnPage),
+		report.Number("", "error", human.Signed, func(o Outlier) float64 { return o.ErrorPct }),
+		report.Text("", "setting", func(o Outlier) string { return o.Setting }))}
 }
 
 func (r *ResultsReport) speedupSection() report.Section {
@@ -132,6 +162,11 @@ func appendPlot(plots []chart.Plot, f figure, points []point, colourBy func(poin
 		s := chart.Series{Name: name, Kind: chart.Dots}
 		for _, p := range alike {
 			s.Points = append(s.Points, chart.Point{X: p.measured, Y: p.projected})
+			tip := fmt.Sprintf("%s: measured %s, projected %s", p.setting(), human.Number(p.measured), human.Number(p.projected))
+			if p.result != nil {
+				tip += " (" + p.result.Source.String() + ")"
+			}
+			s.Tips = append(s.Tips, tip)
 		}
 		c.Series = append(c.Series, s)
 	}

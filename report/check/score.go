@@ -8,6 +8,7 @@
 package check
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/binary"
 	"encoding/hex"
@@ -63,6 +64,11 @@ type Score struct {
 
 	// Groups has the whole run first, and then each group followed by its parts.
 	Groups []Group `json:"groups,omitempty" yaml:"groups"`
+
+	// Measured has a group for each of a profiler trace's terms that the model has, unless it is very small.
+	Measured []Group `json:"measured_terms,omitempty" yaml:"measured_terms"`
+
+	noContexts bool // so attention is not among them
 }
 
 // A Group is the accuracy on the whole of a run, on a named group of it, or on a part of that group:
@@ -82,6 +88,8 @@ type Group struct {
 	MAPEPct    float64 `json:"mape_pct" yaml:"mape_pct"`
 	BiasPct    float64 `json:"bias_pct" yaml:"bias_pct"`
 	P95APEPct  float64 `json:"p95_ape_pct" yaml:"p95_ape_pct"`
+
+	isTerm bool // it is judged however few its steps
 }
 
 const whole = "all"
@@ -106,6 +114,9 @@ func (s *Score) words() words {
 	if s.Detail == model.DetailWindows {
 		return words{"run", "phase", "window", "efficiency"}
 	}
+	if s.Measured != nil {
+		return words{"run", "phase or term", "step", "efficiency"}
+	}
 	return words{"run", "phase", "step", "efficiency"}
 }
 
@@ -115,15 +126,15 @@ func (s *Score) whole() Group { return s.find(Group{Name: whole}) }
 // find returns the group with the name and part of like, which is empty if the run has none.
 func (s *Score) find(like Group) Group {
 	empty := Group{Name: like.Name, Part: like.Part}
-	return lo.FindOrElse(s.Groups, empty, func(g Group) bool { return g.Name == like.Name && g.Part == like.Part })
+	return lo.FindOrElse(slices.Concat(s.Groups, s.Measured), empty, func(g Group) bool { return g.Name == like.Name && g.Part == like.Part })
 }
 
-// mainGroups returns the whole and each group, without their parts.
+// mainGroups returns the whole, each group and each measured term.
 func (s *Score) mainGroups() []Group {
 	if len(s.Groups) == 0 {
 		return []Group{s.whole()}
 	}
-	return slices.DeleteFunc(slices.Clone(s.Groups), func(g Group) bool { return g.Part != "" })
+	return slices.DeleteFunc(slices.Concat(s.Groups, s.Measured), func(g Group) bool { return g.Part != "" })
 }
 
 // scoredPct is the share of a group's steps that were scored, of those that sampling did
@@ -146,6 +157,8 @@ type Scorer struct {
 	unsampled      [model.NumPhases]int
 	terms          stats.Terms
 	termless       bool // some scored step has no terms
+	measured       map[string]*tally
+	noContexts     bool
 	windows        windowTally
 	batches, times hash.Hash
 	scratch        []byte
@@ -157,7 +170,9 @@ type tally struct {
 }
 
 // NewScorer returns a Scorer that has seen no step.
-func NewScorer() *Scorer { return &Scorer{batches: sha256.New(), times: sha256.New()} }
+func NewScorer() *Scorer {
+	return &Scorer{measured: map[string]*tally{}, batches: sha256.New(), times: sha256.New()}
+}
 
 // Add counts the run's next result.
 func (s *Scorer) Add(r *projector.Result) {
@@ -176,6 +191,26 @@ func (s *Scorer) Add(r *projector.Result) {
 		t.Add(r.Estimate.Seconds, r.Step.Seconds)
 		s.termless = !s.terms.Add(&r.Estimate) || s.termless
 	}
+	s.noContexts = s.noContexts || r.Step.Kernels != nil && r.Step.Kernels.NoContexts
+	for _, m := range r.Matches {
+		if m.Actual > 0 {
+			s.measured[m.Name()] = cmp.Or(s.measured[m.Name()], &tally{})
+			s.measured[m.Name()].Add(m.Projected, m.Actual)
+		}
+	}
+}
+
+// measuredTerms leaves out those that are too small a part of the steps' seconds to be timed well, or to matter.
+func (s *Scorer) measuredTerms(seconds float64) (groups []Group) {
+	const leastShare = 0.02
+	for name, t := range sorted(s.measured) {
+		g := t.group(name, "")
+		g.isTerm = true
+		if max(g.ActualS, g.ProjectedS) >= leastShare*seconds {
+			groups = append(groups, g)
+		}
+	}
+	return groups
 }
 
 // reading must rise with each release that makes other batches of an unchanged log.
@@ -225,7 +260,8 @@ func (s *Scorer) Score(run model.Run) Score {
 		Name: run.Name, Clock: run.Clock, Detail: run.Detail, Simulated: run.Simulated, Reading: reading,
 		Batches: hex.EncodeToString(s.batches.Sum(nil)[:8]), Times: hex.EncodeToString(s.times.Sum(nil)[:8]),
 		Idle: run.Idle, Skipped: run.Skipped, Unsampled: lo.Sum(s.unsampled[:]),
-		Groups: append([]Group{newGroup(whole, "", all, failed)}, groups...),
+		Groups:   append([]Group{newGroup(whole, "", all, failed)}, groups...),
+		Measured: s.measuredTerms(all.ActualS), noContexts: s.noContexts,
 	}
 	if run.Detail == model.DetailWindows {
 		s.windows.fill(&score)

@@ -128,9 +128,12 @@ func (e *evidence) measure(col *column, sound bool) bool {
 }
 
 func (e *evidence) means(seconds func(*point) float64) [2]float64 {
-	decodes := e.mean(only(seconds, func(p *point) bool { return p.totals.Phase() == model.Decode }))
-	return [2]float64{decodes, e.mean(seconds) - decodes}
+	decodes := e.mean(only(seconds, isDecode))
+	return [2]float64{decodes, e.mean(only(seconds, hasPrefill))}
 }
+
+func isDecode(p *point) bool   { return p.totals.Phase() == model.Decode }
+func hasPrefill(p *point) bool { return !isDecode(p) }
 
 // only returns f for the steps that keep accepts, and 0 for the others.
 func only(f func(*point) float64, keep func(*point) bool) func(*point) float64 {

@@ -62,8 +62,27 @@ type Term struct {
 	FactorHigh float64 `json:"factor_high"`
 }
 
-// New diagnoses the runs' projector. The runs are one body of evidence.
-func New(runs []*Run) (*Diagnosis, error) {
+// New diagnoses the runs' projector. The runs are one body of evidence: either all profiler traces, or none.
+func New(runs []*Run) (d *Diagnosis, err error) {
+	traces := lo.CountBy(runs, func(r *Run) bool { return r.Log.Kernels != nil })
+	switch {
+	case slices.ContainsFunc(runs, func(r *Run) bool { return r.Log.Detail == model.DetailWindows }):
+		return nil, errors.New("a log of windows tells only the model's level, which 'stepcheck check' judges; diagnose needs steps or a profiler trace")
+	case traces > 0 && traces < len(runs):
+		return nil, errors.New("diagnose profiler traces and other logs apart; a recorder's log of a traced run goes in --contexts")
+	case traces > 0:
+		d, err = ofTraces(runs)
+	default:
+		d, err = ofTotals(runs)
+	}
+	if err == nil {
+		slices.SortStableFunc(d.Suspects, func(a, b Suspect) int { return cmp.Compare(b.harm, a.harm) })
+	}
+	return d, err
+}
+
+// ofTotals infers the faults from the steps' totals.
+func ofTotals(runs []*Run) (*Diagnosis, error) {
 	e := newEvidence(runs)
 	if len(e.points) < leastSteps {
 		return nil, fmt.Errorf("a diagnosis needs at least %d scored steps, and there are %d", leastSteps, len(e.points))
@@ -77,9 +96,8 @@ func New(runs []*Run) (*Diagnosis, error) {
 	d := e.diagnosis(chosen.mean())
 	d.Notes = slices.Insert(d.Notes, 0, underFloors(floors, d.correction)...)
 	for _, subject := range lo.UniqMap(chosen.faults, func(c *change, _ int) any { return c.subject() }) {
-		d.Suspects = append(d.Suspects, e.suspect(subject, chosen, readings))
+		d.Suspects = append(d.Suspects, e.inferredSuspect(subject, chosen, readings))
 	}
-	slices.SortStableFunc(d.Suspects, func(a, b Suspect) int { return cmp.Compare(b.harm, a.harm) })
 	for i, t := range d.Terms {
 		low, high := e.span(t.Term, readings)
 		// A fault that the logs cannot show is within the range too.
@@ -139,6 +157,9 @@ func (d *Diagnosis) notes() []string {
 	skipped := lo.SumBy(d.Runs, func(r RunFigures) int { return r.Skipped })
 	add(d.Failed() > 0, "Left out: %s whose projection failed.", human.Plural(d.Failed(), "step"))
 	add(skipped > 0, "Left out: %s that the logs do not tell in full.", human.Plural(skipped, "skipped step"))
+	if e.runs[0].Log.Kernels != nil {
+		return append(notes, e.traceNotes()...)
+	}
 	add(e.termless > 0, "Left out: %s for which the model gave no terms.", human.Plural(e.termless, "step"))
 	add(e.onlyTotal(), `The model gives only a total. To learn which term is wrong, print lines such as "kv_read time: 0.0031" before it, or reply with a "breakdown".`)
 	add(e.ignored != nil, "Ignored, as longer than the total: %s.", list(e.ignored, "and"))

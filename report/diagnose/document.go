@@ -18,7 +18,7 @@ import (
 // Bounds on what a page shows.
 const (
 	maxPlots = 8
-	maxDots  = 3000
+	maxDots  = 1000
 )
 
 // Document returns the diagnosis for people.
@@ -35,10 +35,11 @@ func (d *Diagnosis) Document() *report.Document {
 			item.Details = []string{s.Message + ".", s.steps() + " Corrected alone, MAPE " + d.move(s.CorrectedMAPEPct) + "."}
 		}
 		suspects.Items = append(suspects.Items, item)
-		if s.Advice != "" && doc.Next == nil {
-			doc.Next = []report.Action{{Text: s.Advice, Command: "stepload run URL --profile"}}
+		if s.Advice != "" {
+			doc.Next = lo.Union(doc.Next, []report.Action{{Text: s.Advice}})
 		}
 	}
+	doc.Next = lo.Slice(doc.Next, 0, 2)
 	switch {
 	case len(d.Suspects) > 0:
 		doc.Tone = report.Bad
@@ -167,6 +168,8 @@ func (d *Diagnosis) errors(title string, x chart.Axis, place func(*point) float6
 		for i := 0; i < len(points); i += 1 + len(points)/maxDots {
 			p := &points[i]
 			s.Points = append(s.Points, chart.Point{X: place(p), Y: 100 * (c.project(p)/p.Seconds - 1)})
+			s.Tips = append(s.Tips, fmt.Sprintf("%s, %s in %s: %s, projected %s", p.run.Log.Name, human.Plural(p.totals.Tokens(), "token"),
+				human.Plural(p.totals.Requests(), "request"), human.Seconds(p.Seconds), human.Seconds(c.project(p))))
 		}
 		return s
 	}

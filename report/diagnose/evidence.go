@@ -35,6 +35,7 @@ type Step struct {
 	Batch    model.Batch
 	Seconds  float64
 	Kernels  *model.Kernels
+	Matches  []projector.Match
 	Estimate model.Estimate
 	Weight   float64 // how many of the log's steps it stands for
 }
@@ -51,7 +52,7 @@ func (r *Run) Add(result *projector.Result) error {
 		r.failed++
 	case result.Scored():
 		r.sampled[phase]++
-		r.steps = append(r.steps, Step{Batch: slices.Clone(step.Batch), Seconds: step.Seconds, Kernels: step.Kernels, Estimate: result.Estimate})
+		r.steps = append(r.steps, Step{Batch: slices.Clone(step.Batch), Seconds: step.Seconds, Kernels: step.Kernels, Matches: result.Matches, Estimate: result.Estimate})
 	}
 	return nil
 }

@@ -105,28 +105,34 @@ func (e *evidence) span(term string, readings []*reading) (low, high float64) {
 	return stat.Quantile(rangeTail, stat.Empirical, factors, weights) / betweenRuns, stat.Quantile(1-rangeTail, stat.Empirical, factors, weights) * betweenRuns
 }
 
-// suspect describes what the chosen reading says of one subject.
-func (e *evidence) suspect(subject any, chosen *reading, readings []*reading) Suspect {
-	all := chosen.mean()
-	alone := all.only(func(c *change) bool { return c.subject() == subject })
-	others := all.only(func(c *change) bool { return c.subject() != subject })
+// suspect describes one part of a correction, but for its range and its ties.
+func (e *evidence) suspect(alone, all correction) Suspect {
+	others := all.only(func(c *change) bool { return !slices.Contains(alone.changes, c) })
 	first := alone.changes[0]
-	s := Suspect{Term: first.term, Kind: kindShape, CorrectedMAPEPct: e.mape(alone), harm: e.mape(others)}
+	s := Suspect{Term: first.term, Kind: kindShape, Message: e.describe(alone), CorrectedMAPEPct: e.mape(alone), harm: e.mape(others)}
 	switch {
-	case len(alone.values) == 1 && first.part == nil:
+	case lo.EveryBy(alone.changes, func(c *change) bool { return c.part == nil && len(c.columns) == 1 }):
 		s.Kind = kindScale
 	case e.size(s.Term) == 0:
 		s.Kind = kindMissing
-	}
-	if s.Kind != kindMissing {
-		s.Factor = factor(s.Term, e.size(s.Term), alone)
-		s.FactorLow, s.FactorHigh = e.span(s.Term, readings)
 	}
 	for _, c := range alone.changes {
 		s.GrowsWith = cmp.Or(c.growsWith, s.GrowsWith)
 	}
 	s.ErrorPct = e.errorsByPhase(func(p *point) float64 { return others.project(p) - all.project(p) })
-	s.Message = e.describe(alone) + between(s)
+	return s
+}
+
+// inferredSuspect describes what the chosen reading says of one subject.
+func (e *evidence) inferredSuspect(subject any, chosen *reading, readings []*reading) Suspect {
+	all := chosen.mean()
+	alone := all.only(func(c *change) bool { return c.subject() == subject })
+	s := e.suspect(alone, all)
+	if s.Kind != kindMissing {
+		s.Factor = factor(s.Term, e.size(s.Term), alone)
+		s.FactorLow, s.FactorHigh = e.span(s.Term, readings)
+	}
+	s.Message += between(s)
 	e.addTies(&s, subject, chosen, readings)
 	return s
 }
@@ -167,7 +173,7 @@ func (e *evidence) addTies(s *Suspect, subject any, chosen *reading, readings []
 	if len(s.TiedWith) > 0 {
 		s.Message = s.names() + " is wrong: " + s.Message
 	}
-	s.Advice = "Steps' totals cannot tell these faults apart. Diagnose a profiler trace, which measures each term" + e.decidingRun(chosen.mean(), rivals[0].mean()) + "."
+	s.Advice = "Steps' totals cannot tell these faults apart. Diagnose a profiler trace (stepload run --profile), which measures each term" + e.decidingRun(chosen.mean(), rivals[0].mean()) + "."
 }
 
 // decidingRun names the run on which two corrections differ most, if there is one.

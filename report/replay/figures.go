@@ -90,7 +90,7 @@ func (s *Summary) noteLimits(scattered bool) {
 	s.note(s.Windows > 0 && !s.Serving.TokenGapMS.Known, "No window caught a request running, so the log does not show ITL or the speed of steps. "+
 		"The server's /metrics do: record them with stepload subscribe.")
 	s.note(s.Detail == model.DetailTotals, "The log has only each step's totals, which are spread evenly over its requests.")
-	s.note(s.Detail == model.DetailEstimated, "The log has no context lengths. They are estimated, so part of the error is the estimate's.")
+	s.note(s.Detail == model.DetailEstimated && s.Clock != "kernels", "The log has no context lengths. They are estimated, so part of the error is the estimate's.")
 	s.note(scattered, "The steps are picked out by phase, so the serving figures are theirs and not the server's. Overload is not judged, and requests are not followed.")
 }
 

@@ -28,7 +28,12 @@ type plotter struct {
 
 func plotsOf(t *tally, s *Summary, d *model.Deployment) Plots {
 	p := plotter{tally: t, summary: s}
-	course := append(p.latency(), p.load())
+	var course []chart.Plot
+	if s.Profile != nil {
+		course = []chart.Plot{s.Profile.plot()}
+	} else {
+		course = append(p.latency(), p.load())
+	}
 	if t.Traffic != nil {
 		return Plots{Course: course, Errors: p.level()}
 	}

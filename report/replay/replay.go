@@ -84,6 +84,7 @@ type Builder struct {
 	iterations *iterationRows
 	requests   *requestRows // from the first request
 	trace      *perfettoTrace
+	profile    *Profile // nil unless the log is a profiler's trace
 
 	origin model.Optional[float64] // the first step's start
 	ends   []ending                // by engine
@@ -117,12 +118,16 @@ func New(options Options) (b *Builder, err error) {
 	if options.Perfetto != nil {
 		b.trace = newPerfettoTrace(options.Perfetto, options.Run.Name, options.Run.Simulated)
 	}
+	if options.Run.Kernels != nil {
+		b.profile = newProfile(options.Run.Kernels)
+	}
 	if options.Create != nil {
 		w, err := options.Create("iterations.csv")
 		if err != nil {
 			return nil, err
 		}
 		b.iterations = newIterationRows(w, options.Run.Detail, options.Run.Simulated)
+		b.iterations.traced = b.profile != nil
 	}
 	return b, nil
 }
@@ -148,6 +153,9 @@ func (b *Builder) Add(r *projector.Result) error {
 		b.recent.Add(&b.entry)
 	} else {
 		b.tally.Add(&b.entry)
+	}
+	if b.profile != nil && r.Scored() {
+		b.profile.add(r, b.entry.ideal)
 	}
 	if b.trace != nil {
 		b.trace.AddStep(&b.entry)
@@ -201,9 +209,9 @@ func (b *Builder) addFailure(r *projector.Result) {
 	}
 }
 
-// followed returns the step as the tracker may see it: without ids, if its neighbours are left out.
+// followed returns the step as the tracker may see it: without ids, if its neighbours are left out or its time is the kernels' alone.
 func (b *Builder) followed(step *model.Step) *model.Step {
-	if !b.options.Scattered {
+	if !b.options.Scattered && b.profile == nil {
 		return step
 	}
 	b.alone = *step
@@ -303,6 +311,9 @@ func (b *Builder) Finish(run model.Run, unselected int) (*Summary, error) {
 	}
 	s := b.summary(t, run, unselected)
 	s.note(note != "", "%s", note)
+	if b.profile != nil {
+		b.profile.finish(s)
+	}
 	if b.trace != nil {
 		s.note(b.trace.Full, "The Perfetto trace ends after %s. Choose a later stretch with --where.", human.Plural(mostTracedSteps, "step"))
 		err = b.trace.Close()

@@ -22,13 +22,15 @@ type iterationRows struct {
 	parts                  [5]recurring // of the breakdown
 
 	windows bool
+	traced  bool
 	started bool      // the header is written
 	held    []heldRow // until then, the rows of failed projections: the header needs an estimate
 }
 
 type heldRow struct {
-	text string
-	step step
+	text    string
+	step    step
+	kernels *model.Kernels
 }
 
 const (
@@ -53,11 +55,16 @@ func (f *iterationRows) start(first *model.Estimate) {
 	}
 	var titles string
 	f.terms, titles = newTermColumns(first, iterationsHeader+totalsHeader)
-	f.buf = append(f.buf[:0], iterationsHeader+titles+totalsHeader+"\n"...)
+	titles += totalsHeader
+	if f.traced {
+		titles += kernelsHeader()
+	}
+	f.buf = append(f.buf[:0], iterationsHeader+titles+"\n"...)
 	for _, row := range f.held {
 		f.buf = append(f.buf, row.text...)
 		f.terms.write(&f.rowFile, &model.Estimate{})
 		f.totals(&row.step)
+		f.kernels(row.kernels, nil)
 		f.buf[len(f.buf)-1] = '\n'
 	}
 	f.started, f.held = true, nil
@@ -98,11 +105,12 @@ func (f *iterationRows) Add(r *projector.Result, s *entry) error {
 	f.raw(f.source.of(step.Source.File))
 	f.raw(f.ending)
 	if !f.started {
-		f.held = append(f.held, heldRow{string(f.buf[begin:]), s.step})
+		f.held = append(f.held, heldRow{string(f.buf[begin:]), s.step, step.Kernels})
 		return nil
 	}
 	f.terms.write(&f.rowFile, estimate)
 	f.totals(&s.step)
+	f.kernels(step.Kernels, r.Matches)
 	return f.end()
 }
 

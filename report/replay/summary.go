@@ -54,6 +54,8 @@ type Summary struct {
 	// Terms has the seconds of each of an external model's own terms: by phase, and "all".
 	Terms map[string]map[string]float64 `json:"terms,omitempty"`
 
+	Profile *Profile `json:"-"` // of a profiler's trace; its keys join the others, and it has the terms
+
 	Described string `json:"-"` // the deployment in words
 	Diagnose  string `json:"-"` // the advice on the user's own model, if it needs any; as a finding's
 	Plots     Plots  `json:"-"`
@@ -83,6 +85,13 @@ func levelOnlyOf(f Figures) levelOnly {
 // MarshalJSON writes NaN as null.
 func (s *Summary) MarshalJSON() ([]byte, error) {
 	type plain Summary
+	if s.Profile != nil {
+		return marshal(struct {
+			*plain
+			*Profile
+			Terms any `json:"terms"`
+		}{(*plain)(s), s.Profile, s.Profile.Terms})
+	}
 	if s.Windows == 0 {
 		return marshal((*plain)(s))
 	}

@@ -3,6 +3,7 @@
 package input
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -79,9 +80,38 @@ func (l *Log) begin() (err error) {
 	options := parse.Options{
 		Format: f.Format, Clock: f.Clock, Map: f.Map, Pattern: f.Pattern, NumberFormat: f.Numbers, Deployment: f.deployment, Warn: l.warnInFirstPass,
 	}
+	err = l.addTraceOptions(&options)
+	if err != nil {
+		return err
+	}
 	files, err := parse.OpenFiles(l.paths, options, l.open, l.follows)
 	l.files = cmp.Or(files, l.files)
 	return err
+}
+
+func (l *Log) addTraceOptions(options *parse.Options) error {
+	context, err := strconv.ParseUint(l.flags.Contexts, 10, 26)
+	options.Context = int(context)
+	if err != nil && l.flags.Contexts != "" {
+		options.ContextLog = func(visit func(*model.Step)) error {
+			log, err := Flags{}.Open(l.ctx, l.env, l.flags.Contexts)
+			if err != nil {
+				return fmt.Errorf("--contexts: %w", err)
+			}
+			return errors.Join(log.Each(visit), log.Close())
+		}
+	}
+	if l.flags.Classes == "" {
+		return nil
+	}
+	text, err := os.ReadFile(l.flags.Classes)
+	if err == nil {
+		options.KernelPatterns, err = parse.ReadKernelPatterns(bytes.NewReader(text))
+	}
+	if err != nil {
+		return fmt.Errorf("--kernel-classes %s: %w", l.flags.Classes, err)
+	}
+	return nil
 }
 
 // Rewind starts the log over. The second pass repeats no warning.
@@ -187,14 +217,16 @@ func (l *Log) Each(visit func(*model.Step)) error {
 
 // Flags say how to read a log. A suite has the same keys.
 type Flags struct {
-	Format  string `group:"Input" yaml:"format,omitempty" placeholder:"NAME" help:"The log's format (default: detected; see 'stepcheck list formats')."`
-	Clock   string `group:"Input" yaml:"clock,omitempty" placeholder:"NAME" help:"Which of the log's timers is the actual time (default: the best that it has)."`
-	Map     string `group:"Input" yaml:"map,omitempty" placeholder:"KEY=FIELD,..." help:"Read your own CSV or JSON lines: context=FIELD,tokens=FIELD,time_ms=FIELD, or totals such as decodes=FIELD."`
-	Pattern string `group:"Input" yaml:"pattern,omitempty" placeholder:"REGEXP" help:"Read your own text: a pattern with the named groups context, tokens and time_ms."`
-	Numbers string `group:"Input" yaml:"number-format,omitempty" name:"number-format" placeholder:"EXAMPLE" help:"How a table writes 1234.5, where it leaves that ambiguous: 1,234.5 or 1.234,5 or the like."`
-	Where   string `group:"Input" yaml:"where,omitempty" placeholder:"KEY=VALUE,..." help:"Use only some steps: step=100..500, time=30s..2m, engine=1, phase=decode, segment=real."`
-	Warmup  int    `group:"Input" yaml:"warmup,omitempty" placeholder:"N" help:"Leave out the first N steps of each engine."`
-	Strict  bool   `group:"Input" yaml:"strict,omitempty" help:"Make every warning an error."`
+	Format   string `group:"Input" yaml:"format,omitempty" placeholder:"NAME" help:"The log's format (default: detected; see 'stepcheck list formats')."`
+	Clock    string `group:"Input" yaml:"clock,omitempty" placeholder:"NAME" help:"Which of the log's timers is the actual time (default: the best that it has)."`
+	Map      string `group:"Input" yaml:"map,omitempty" placeholder:"KEY=FIELD,..." help:"Read your own CSV or JSON lines: context=FIELD,tokens=FIELD,time_ms=FIELD, or totals such as decodes=FIELD."`
+	Pattern  string `group:"Input" yaml:"pattern,omitempty" placeholder:"REGEXP" help:"Read your own text: a pattern with the named groups context, tokens and time_ms."`
+	Numbers  string `group:"Input" yaml:"number-format,omitempty" name:"number-format" placeholder:"EXAMPLE" help:"How a table writes 1234.5, where it leaves that ambiguous: 1,234.5 or 1.234,5 or the like."`
+	Where    string `group:"Input" yaml:"where,omitempty" placeholder:"KEY=VALUE,..." help:"Use only some steps: step=100..500, time=30s..2m, engine=1, phase=decode, segment=real."`
+	Warmup   int    `group:"Input" yaml:"warmup,omitempty" placeholder:"N" help:"Leave out the first N steps of each engine."`
+	Contexts string `group:"Profiler traces" yaml:"contexts,omitempty" placeholder:"LOG|N" help:"For marks without contexts: a recorder's log of the same run, or the mean context of a decode."`
+	Classes  string `group:"Profiler traces" yaml:"kernel-classes,omitempty" name:"kernel-classes" placeholder:"FILE" help:"Patterns for your own kernels' names, tried before the built-in ones."`
+	Strict   bool   `group:"Input" yaml:"strict,omitempty" help:"Make every warning an error."`
 
 	// Given is what the user has said of the deployment. It is no flag of this group.
 	Given model.Spec `kong:"-" yaml:"-"`

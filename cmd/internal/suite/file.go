@@ -102,6 +102,11 @@ func (r *Run) complete(d defaults, dir string, flags Flags) error {
 			r.Log[i] = filepath.Join(dir, path)
 		}
 	}
+	for _, path := range []*string{&r.Input.Classes, &r.Input.Contexts} {
+		if strings.Trim(*path, "0123456789") != "" && !filepath.IsAbs(*path) {
+			*path = filepath.Join(dir, *path)
+		}
+	}
 	// The suite's own external model runs in dir, where its paths are right as they stand.
 	if !r.PerfModel.External() || flags.PerfModel.Replaces(r.PerfModel) {
 		r.Deploy = r.Deploy.RelativeTo(dir)

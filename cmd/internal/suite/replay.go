@@ -86,6 +86,7 @@ func Warner(log *input.Log) perfmodel.Warn {
 // projections as warnings, folded, with the model's stderr. Deliver must not touch Log.
 func (r *Replay) Run(ctx context.Context, deliver func(*projector.Result) error) error {
 	options := projector.Options{Parallel: r.Projector.Parallel}
+	options.Terms, _ = projector.ParseTermMap(r.run.Terms) // the flags have been checked
 	if r.run.Sample > 0 {
 		var err error
 		options.Sample, err = projector.NewSample(ctx, r.Log, r.run.Sample, r.run.Shares)
@@ -105,7 +106,7 @@ func (r *Replay) Run(ctx context.Context, deliver func(*projector.Result) error)
 		if result.Err != nil {
 			held = append(held, model.Warning{Position: result.Step.Source, Kind: "projection failed", Message: result.Err.Error()})
 		}
-		checkTerms = checkTerms && r.termsAddUp(result)
+		checkTerms = checkTerms && r.termsAddUp(result, options.Terms)
 		worked = worked || result.Scored()
 		if worked && held != nil {
 			err := perfmodel.Warn(r.failures.Add).All(held)
@@ -122,8 +123,15 @@ func (r *Replay) Run(ctx context.Context, deliver func(*projector.Result) error)
 	return perfmodel.Warn(r.failures.Add).All(held)
 }
 
-// termsAddUp warns if a result's terms do not add up. That never fails a model, even under --strict.
-func (r *Replay) termsAddUp(result *projector.Result) bool {
+// termsAddUp warns if a result's terms do not add up, or cannot be set beside a trace's. That never fails a model, even under --strict.
+func (r *Replay) termsAddUp(result *projector.Result, classes projector.TermMap) bool {
+	if result.Step.Kernels != nil && result.Scored() {
+		misfit := classes.Misfit(&result.Estimate)
+		if misfit != nil {
+			r.env.Warnf("%v", misfit)
+		}
+		return misfit == nil
+	}
 	const slack = 0.01 // for rounding
 	sum, total := 0.0, result.Estimate.Seconds
 	for _, seconds := range result.Estimate.Terms() {

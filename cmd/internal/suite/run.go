@@ -10,25 +10,30 @@ import (
 	"reflect"
 	"slices"
 
+	"github.com/samber/lo"
+
 	"stepcheck/cmd/internal/input"
 	"stepcheck/model"
 	"stepcheck/model/sample"
+	"stepcheck/parse"
+	"stepcheck/projector"
 	"stepcheck/projector/perfmodel"
 )
 
 // Flags say how to read and project a run, on the command line or in a suite.
 type Flags struct {
-	Deploy    model.Spec      `settings:"Deployment" yaml:",inline"`
-	Input     input.Flags     `embed:"" yaml:",inline"`
-	PerfModel perfmodel.Flags `embed:"" yaml:",inline"`
-	Sample    int             `group:"External model" placeholder:"N" yaml:"sample,omitempty" help:"Score only N steps, spread over phases, sizes and time."`
+	Deploy    model.Spec        `settings:"Deployment" yaml:",inline"`
+	Input     input.Flags       `embed:"" yaml:",inline"`
+	PerfModel perfmodel.Flags   `embed:"" yaml:",inline"`
+	Sample    int               `group:"External model" placeholder:"N" yaml:"sample,omitempty" help:"Score only N steps, spread over phases, sizes and time."`
+	Terms     map[string]string `name:"term" group:"Profiler traces" mapsep:"none" placeholder:"MINE=CLASS[+CLASS]" yaml:"term,omitempty" help:"Which measured terms one of your model's is: gemm, experts, attention, head, communication or other; or host. Repeatable."`
 }
 
 // over returns f, with what it leaves out taken from base.
 func (f Flags) over(base Flags) Flags {
 	return Flags{
 		Deploy: f.Deploy.Over(base.Deploy), Input: overlay(f.Input, base.Input),
-		PerfModel: f.PerfModel.Over(base.PerfModel), Sample: cmp.Or(f.Sample, base.Sample),
+		PerfModel: f.PerfModel.Over(base.PerfModel), Sample: cmp.Or(f.Sample, base.Sample), Terms: lo.Assign(base.Terms, f.Terms),
 	}
 }
 
@@ -90,9 +95,10 @@ func (a Args) Inputs(runs []Run) []string {
 	return inputs
 }
 
-// FromLogs returns a run for each log, or one for all if join is set.
+// FromLogs returns a run for each log, or one for all if join is set or they are the traces of its ranks.
 func FromLogs(logs []string, join bool, flags Flags) ([]Run, error) {
 	var runs []Run
+	join = join || len(logs) > 1 && parse.AreRanks(logs)
 	for i, log := range logs {
 		if join && i > 0 {
 			runs[0].Log = append(runs[0].Log, log)
@@ -107,7 +113,8 @@ func (f Flags) check() error {
 	if f.Sample < 0 {
 		return errors.New("--sample must be at least 1")
 	}
-	return f.PerfModel.Check()
+	_, err := projector.ParseTermMap(f.Terms)
+	return errors.Join(err, f.PerfModel.Check())
 }
 
 // name gives each run that has no name its log's, with a number if that is taken.
