@@ -31,9 +31,12 @@ type Flags struct {
 
 // over returns f, with what it leaves out taken from base.
 func (f Flags) over(base Flags) Flags {
+	if len(base.Terms) > 0 {
+		f.Terms = lo.Assign(base.Terms, f.Terms)
+	}
 	return Flags{
 		Deploy: f.Deploy.Over(base.Deploy), Input: overlay(f.Input, base.Input),
-		PerfModel: f.PerfModel.Over(base.PerfModel), Sample: cmp.Or(f.Sample, base.Sample), Terms: lo.Assign(base.Terms, f.Terms),
+		PerfModel: f.PerfModel.Over(base.PerfModel), Sample: cmp.Or(f.Sample, base.Sample), Terms: f.Terms,
 	}
 }
 
