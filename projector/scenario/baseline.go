@@ -41,7 +41,7 @@ func (s *Source) errorOn(ctx context.Context, p projector.Projector) (bias, size
 
 // gradeModel grades a model that the flags have chosen by its error on the log.
 func (s *Source) gradeModel(ctx context.Context) error {
-	p, err := s.flags.Open(s.Spec, func(model.Warning) error { return nil }) // opening the source gave them
+	p, err := s.flags.Open(s.Spec, ignore) // opening the source gave them
 	if err != nil {
 		return err
 	}
@@ -55,14 +55,11 @@ func (s *Source) gradeModel(ctx context.Context) error {
 
 // serveAsItRan simulates the source itself, and grades it by how near that comes to the log.
 func (s *Source) serveAsItRan(ctx context.Context, job Job) error {
-	a, err := s.serve(ctx, Target{Text: "source"}, job, func(server *Server, _ *Job) Grade {
-		server.Margin = model.Margin{}
-		return Grade{}
-	})
+	err := s.serveBaseline(ctx, job)
 	if err != nil {
 		return fmt.Errorf("the log's own deployment: %w", err)
 	}
-	s.Baseline = a
+	a := s.Baseline
 	if a.Evidence == Withheld {
 		s.withhold("the source cannot serve its own log: %s%s", a.Error, s.likelySettings(ctx))
 		return nil
@@ -89,17 +86,36 @@ func (s *Source) serveAsItRan(ctx context.Context, job Job) error {
 	return nil
 }
 
+// serveBaseline also moves a level that windows gave, within bounds, until the drawn requests have their mean ITL.
+func (s *Source) serveBaseline(ctx context.Context, job Job) (err error) {
+	const tries, damping = 4, 0.6 // slower steps also make larger batches
+	level := s.level
+	for try := 1; ; try++ {
+		s.Baseline, err = s.serve(ctx, Target{Text: "source"}, job, func(server *Server, _ *Job) Grade {
+			server.Margin = model.Margin{}
+			return Grade{}
+		})
+		if err != nil || level == 0 || try == tries || math.Abs(s.Miss("mean_itl_ms").Value) < leastError || !s.Miss("mean_itl_ms").Known {
+			return err
+		}
+		s.level = lo.Clamp(s.level/math.Pow(1+s.Miss("mean_itl_ms").Value, damping), level/(1+largeMiss), level*(1+largeMiss))
+	}
+}
+
 // missed names the first latency in which a simulated source, with its ranges, is too far from the log.
 func (s *Source) missed(a *Answer) string {
 	for _, limit := range []struct {
-		key, name string
-		factor    float64
-	}{{"mean_e2el_ms", "mean E2EL", 1.3}, {"mean_tpot_ms", "mean TPOT", 1 + largeMiss}, {"mean_ttft_ms", "mean TTFT", 1.5}} {
+		key, name     string
+		factor, drawn float64
+	}{{"mean_e2el_ms", "mean E2EL", 1.3, 0.2}, {"mean_itl_ms", "mean ITL", 1 + largeMiss, 0}, {"mean_ttft_ms", "mean TTFT", 1.5, 1.5}} {
 		measured, simulated := s.measured(limit.key), a.Figure(limit.key)
 		ends := reach(*cmp.Or(a.Range(limit.key), &[2]float64{simulated, simulated}), simulated)
 		slack := 0.0
 		if limit.key == "mean_ttft_ms" && s.Traffic.ArrivalFrom != requests.Recorded {
 			slack = s.Measured.figures["p99_itl_ms"]
+		}
+		if s.windows != nil { // other draws would differ, and a queue most
+			limit.factor += 2*s.windows.sums.ITLNoise() + limit.drawn
 		}
 		if ends[0] > measured*limit.factor+slack || ends[1] < measured/limit.factor-slack {
 			return fmt.Sprintf("%s (%s for %s)", limit.name, human.Millis(simulated), human.Millis(measured))
@@ -110,6 +126,9 @@ func (s *Source) missed(a *Answer) string {
 
 // measured returns a figure of the log. Where that has no arrival times, TTFT and E2EL get the wait that it leaves out.
 func (s *Source) measured(key string) float64 {
+	if key == "mean_e2el_ms" && s.windows != nil && s.windows.sums.E2EL.Count == 0 {
+		return s.windows.e2elMS()
+	}
 	if strings.HasSuffix(key, "_ttft_ms") || strings.HasSuffix(key, "_e2el_ms") {
 		return s.Measured.Figure(key) + s.unseenMS()
 	}
@@ -134,7 +153,7 @@ func (s *Source) likelySettings(ctx context.Context) string {
 		perFlag   = 0.02 // the error that a further flag must remove
 		mostNamed = 2
 	)
-	if s.flags.Chosen() {
+	if s.flags.Chosen() || s.windows != nil {
 		return check + ", and the model ('stepcheck replay')"
 	}
 	specs := []model.Spec{{}}
@@ -145,7 +164,7 @@ func (s *Source) likelySettings(ctx context.Context) string {
 	}
 	errs := map[string]float64{}
 	for _, spec := range specs {
-		p, err := s.flags.Open(spec.Over(s.Spec), func(model.Warning) error { return nil })
+		p, err := s.flags.Open(spec.Over(s.Spec), ignore)
 		if err != nil || !p.Deployment.Fits(s.Traffic.Scheduler.PeakBatch()) {
 			continue
 		}

@@ -92,7 +92,11 @@ func (s *Source) pair(d model.Deployment) (p pair, err error) {
 		return p, err
 	}
 	p.from = s.cost
-	p.to, err = model.NewIdealCost(d)
+	if s.flags.Ideal {
+		p.to, err = model.NewIdealCost(d)
+	} else {
+		p.to, err = model.NewCost(d)
+	}
 	return p, err
 }
 
@@ -102,7 +106,7 @@ func (s *Source) times(to side) projector.Projector {
 	if s.log == nil {
 		return to.Model.Projector
 	}
-	times := scaled{Projector: to.Model.Projector, factor: 1}
+	times := scaled{Projector: to.Model.Projector, factor: cmp.Or(s.level, 1)}
 	if s.Traffic != nil && (s.Spec.Scheduling != "sync" || to.Spec.Scheduling != "async") { // or the scheduler now works during the step before
 		times.pauseS = s.Traffic.Scheduler.PauseS()
 	}

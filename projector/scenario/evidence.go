@@ -57,6 +57,8 @@ func (g *Grade) join(other Grade) {
 const (
 	// leastError is what a range allows for at least. docs/whatif.md has the evidence.
 	leastError = 0.02
+	// windowsError takes its place where a log of windows gives only the model's level.
+	windowsError = 0.08
 	// sameKernelsError is allowed where a target runs the source's kernels on the source's device, perhaps with
 	// other figures in its datasheet. No benchmark measures such a pair, so it is a judgement.
 	sameKernelsError = 0.05

@@ -5,6 +5,7 @@ package scenario
 import (
 	"cmp"
 	"fmt"
+	"math"
 
 	"github.com/samber/lo"
 
@@ -25,14 +26,16 @@ func (s *Source) infer() error {
 	s.inferSpeculation()
 	s.noteTraffic()
 	s.inferEngines()
-	server, err := s.Open(Target{}, func(model.Warning) error { return nil }) // serving the source gives them
-	if IsNoRoom(err) {                                                        // which serving it reports too
+	server, err := s.Open(Target{}, ignore) // serving the source gives them
+	if IsNoRoom(err) {                      // which serving it reports too
 		return nil
 	} else if err != nil {
 		return err
 	}
 	s.kvTokens = float64(server.KVTokens)
-	s.inferClient()
+	if s.windows == nil {
+		s.inferClient()
+	}
 	return server.Close()
 }
 
@@ -54,10 +57,18 @@ func (s *Source) inferLimits() {
 	case most > s.Spec.WithDefaults().MaxRequests:
 		s.Spec.MaxRequests = most
 	}
-	longest := lo.Max(lo.Map(s.Traffic.Requests, func(r requests.Logged, _ int) int { return r.Prompt + r.Output }))
-	if s.Spec.MaxModelLen == 0 && s.deployment != nil && longest > s.deployment.Model.MaxLength() && s.deployment.Model.MaxLength() > 0 {
-		s.Spec.MaxModelLen = longest
+	s.Longest = lo.Max(lo.Map(s.Traffic.Requests, func(r requests.Logged, _ int) int { return r.Prompt + r.Output }))
+	if s.Spec.MaxModelLen == 0 && s.Longest > s.maxLength() {
+		s.Spec.MaxModelLen = s.Longest
 	}
+}
+
+// maxLength returns the most tokens that the source takes in a request.
+func (s *Source) maxLength() int {
+	if s.deployment == nil {
+		return cmp.Or(s.Spec.MaxModelLen, math.MaxInt32)
+	}
+	return cmp.Or(s.Spec.MaxModelLen, s.deployment.Model.MaxLength(), math.MaxInt32)
 }
 
 // inferClient finds a closed loop, whose arrivals would follow a target's replies.
@@ -103,6 +114,9 @@ func (s *Source) inferSpeculation() {
 // inferEngines makes the log's engines and the deployment's agree.
 func (s *Source) inferEngines() {
 	inLog, dp := s.Traffic.Scheduler.Engines(), cmp.Or(s.Spec.DP, 1)
+	if s.windows != nil {
+		inLog = s.windows.engines()
+	}
 	switch stated := dp * cmp.Or(s.Spec.Replicas, 1); {
 	case inLog > stated && s.Spec.Replicas == 0:
 		s.Spec.Replicas = (inLog + dp - 1) / dp

@@ -116,6 +116,9 @@ type Phase struct {
 // Project holds the log's batches fixed, and projects them on each target: all of them, or a sample of so many.
 // A step that the model fails on is a warning, and is left out of every sum.
 func (s *Source) Project(ctx context.Context, targets []Target, steps int) (_ *Projection, err error) {
+	if s.log.Run().Detail == model.DetailWindows {
+		return nil, errors.New("a log of windows has no batches to project; 'stepcheck whatif' takes it")
+	}
 	if !s.flags.Chosen() {
 		err = s.ReadSteps(ctx)
 		if err == nil {

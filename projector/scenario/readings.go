@@ -36,24 +36,32 @@ const (
 func (s *Source) readings(server *Server, logged []requests.Logged, job Job) (all []reading) {
 	add := func(other []requests.Logged, slower bool, lacks string) {
 		slices.SortStableFunc(other, func(a, b requests.Logged) int { return cmp.Compare(a.At, b.At) })
-		all = append(all, reading{s.jobOf(other, job.Figures), slower, lacks + "; " + recordIt})
+		all = append(all, reading{s.jobOf(other, job.Figures), slower, lacks})
+	}
+	if w := s.windows; w != nil && s.copies == 0 {
+		const lacks = "windows show too little of how the requests' lengths and arrivals vary; " + recordIt
+		add(w.draw(0.5*w.spread(), 2*w.burstiness(), s.maxLength()), false, lacks)
+		add(w.draw(1.2*w.spread()+0.1, w.burstiness()/2, s.maxLength()), true, lacks)
 	}
 	if s.Traffic.ArrivalFrom == requests.FirstStep && s.concurrency == 0 {
-		add(s.earliest(logged), true, "the server was full, and the log does not show how long requests waited")
+		add(s.earliest(logged), true, "the server was full, and the log does not show how long requests waited; "+recordIt)
 	}
 	if !s.Traffic.Timed && lo.CountBy(logged, func(r requests.Logged) bool { return r.Alone }) > 1 {
-		add(withIdleTime(logged), false, "the log has no wall time, so it does not show how long the server stood idle")
+		add(withIdleTime(logged), false, "the log has no wall time, so it does not show how long the server stood idle; "+recordIt)
 	}
 	if s.hasUnknownHits() && server.Limits.PrefixCaching && s.resizes(server) < 1 {
-		uncached := lo.Map(logged, func(r requests.Logged, _ int) requests.Logged {
-			if !r.CutAtStart {
-				r.Cached = 0
-			}
-			return r
-		})
-		add(uncached, true, "the KV cache is smaller, and the log does not show which prompts share their cached prefixes")
+		add(uncached(logged), true, "the KV cache is smaller, and "+unknownPrefixes)
 	}
 	return all
+}
+
+func uncached(logged []requests.Logged) []requests.Logged {
+	return lo.Map(logged, func(r requests.Logged, _ int) requests.Logged {
+		if !r.CutAtStart {
+			r.Cached, r.Prefix = 0, model.Sharing{}
+		}
+		return r
+	})
 }
 
 // earliest returns the requests of a log that shows no queue, each with the earliest time that it may have
@@ -95,7 +103,15 @@ func withIdleTime(logged []requests.Logged) []requests.Logged {
 }
 
 func (s *Source) hasUnknownHits() bool {
-	return !s.Traffic.KnowsPrefixes() && s.Traffic.HitRate() >= leastHitRate
+	return !s.knowsPrefixes() && s.Traffic.HitRate() >= leastHitRate
+}
+
+func (s *Source) knowsPrefixes() bool { return s.windows == nil && s.Traffic.KnowsPrefixes() }
+
+const unknownPrefixes = "the log does not show which prompts share a prefix; " + recordIt
+
+func (s *Source) unknownHits() string {
+	return human.Percent(100*s.Traffic.HitRate()) + " of the prompt tokens were cached, which this would change, and " + unknownPrefixes
 }
 
 // resizes returns a server's KV cache over the source's, or 1 if that makes no difference to what they keep.
@@ -120,18 +136,17 @@ func (s *Source) gradeTraffic(t Target, server *Server) (g Grade) {
 	if t.Load > 1 && s.conversationsLast() {
 		g.doubt("load= only brings conversations closer together, and most of these last through the log")
 	}
-	if s.Traffic.KnowsPrefixes() || !server.Limits.PrefixCaching {
+	if s.knowsPrefixes() || !server.Limits.PrefixCaching {
 		return g
 	}
-	const unknown = "the log does not show which prompts share a prefix; " + recordIt
 	hits := s.hasUnknownHits()
 	_, scalesMemory := t.Extra["memory"]
 	resized := s.resizes(server) != 1 && (scalesMemory || among("num-gpu-blocks-override", "gpu-memory-utilization", "kv-bits"))
 	switch {
 	case hits && (spreads || resized || among("block-size")):
-		g.withhold("%s of the prompt tokens were cached, which this would change, and "+unknown, human.Percent(100*s.Traffic.HitRate()))
+		g.withhold("%s", s.unknownHits())
 	case !hits && t.EnablePrefixCaching.Value && !s.Spec.EnablePrefixCaching.Value, among("route") && t.Route != model.LeastLoaded && t.Route != model.RoundRobin:
-		g.withhold(unknown)
+		g.withhold(unknownPrefixes)
 	case hits && s.Traffic.HitRate() > muchCached && s.resizes(server) > 1:
 		g.doubt("its larger KV cache may keep more prefixes than the log shows")
 	}

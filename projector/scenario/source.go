@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/model/sample"
 	"stepcheck/projector"
 	"stepcheck/projector/load"
@@ -42,6 +43,8 @@ type Source struct {
 	Simulated bool       // the log or the calibration comes from an emulator
 	Notes     []string   // what was taken from the log's steps
 
+	Longest int // tokens of its longest request, which evidence depends on; ReadRequests sets it
+
 	Grade // that every answer starts from
 
 	// ReadRequests fills these.
@@ -56,11 +59,15 @@ type Source struct {
 	cost        *model.Cost        // the built-in model, with all of the calibration
 	offBy       float64            // the model's relative error on the log
 	sample      sample.Sample[model.Step]
+	windows     *windows // nil unless the log has those
+	level       float64  // the factor on the model that they call for, or 0
 	kvTokens    float64  // that its cache holds
 	copies      int      // of the log's requests in Traffic, if it lacks some engines
 	concurrency int      // of the client, if it ran a closed loop
 	doubts      []string // reasons not to rely on the calibration
 }
+
+func ignore(model.Warning) error { return nil }
 
 // NewSource returns a source that no log is behind. Its targets may supply what spec leaves out.
 func NewSource(spec model.Spec, flags perfmodel.Flags) *Source {
@@ -93,6 +100,9 @@ func OpenSource(log Log, given model.Spec, flags perfmodel.Flags) (*Source, erro
 
 // ReadSteps reads the log for a caller that brings its own traffic. It needs no request ids.
 func (s *Source) ReadSteps(ctx context.Context) error {
+	if s.log.Run().Detail == model.DetailWindows {
+		return s.readWindows(ctx)
+	}
 	return s.calibrate(ctx, func(steps projector.Source) error {
 		var step model.Step
 		for {
@@ -111,7 +121,25 @@ func (s *Source) ReadRequests(ctx context.Context, figures metrics.Options) erro
 	if s.log.Scattered() {
 		return errors.New("requests cannot be rebuilt from steps that --where picks out from between others; select by step, time or engine")
 	}
+	err := s.rebuild(ctx, figures)
+	if err == nil {
+		err = s.infer()
+	}
+	if err != nil {
+		return err
+	}
+	return s.serveAsItRan(ctx, s.Job(figures))
+}
+
+func (s *Source) rebuild(ctx context.Context, figures metrics.Options) error {
 	run := s.log.Run()
+	if run.Detail == model.DetailWindows {
+		err := s.readWindows(ctx)
+		if err != nil {
+			return err
+		}
+		return s.drawRequests()
+	}
 	measured := metrics.New(record.Header{Start: time.Unix(0, 0).UTC(), Backend: "log", Model: run.Spec.Model, Simulated: run.Simulated}, figures)
 	err := s.calibrate(ctx, func(steps projector.Source) (err error) {
 		s.Traffic, err = requests.Read(steps, !strings.EqualFold(s.Spec.Scheduling, "sync"), measured)
@@ -127,11 +155,7 @@ func (s *Source) ReadRequests(ctx context.Context, figures metrics.Options) erro
 		{Key: "steps", Value: float64(s.Traffic.Scheduler.Steps)}, {Key: "preemptions", Value: float64(s.Traffic.Preemptions)},
 	}})
 	s.Measured = newAnswer("measured", measured.Summary())
-	err = s.infer()
-	if err != nil {
-		return err
-	}
-	return s.serveAsItRan(ctx, s.Job(figures))
+	return nil
 }
 
 // calibrate has read go through the log, and fits the built-in model to its steps if no flag chooses a model.
@@ -187,11 +211,20 @@ func (o observed) Read(step *model.Step) error {
 }
 
 // ForgetLayout keeps targets from taking over the source's replicas, and a limit that was set on its KV cache.
+// Call it before Job: it also settles what other layouts get of cache hits that the log does not explain.
 func (s *Source) ForgetLayout() {
 	spec := &s.Spec
 	spec.Replicas, spec.PrefillReplicas, spec.PrefillTP, spec.PrefillDP = 0, model.Optional[int]{}, 0, 0
 	if spec.BlocksOverride > 0 {
 		spec.BlocksOverride, spec.NumGPUBlocks = 0, 0
+	}
+	switch {
+	case s.Traffic == nil || !s.hasUnknownHits():
+	case s.Traffic.HitRate() > muchCached:
+		s.withhold("%s", s.unknownHits())
+	default:
+		s.doubt("it does without the log's cache hits (%s of the prompt tokens), since the log does not show which prompts share them", human.Percent(100*s.Traffic.HitRate()))
+		s.Traffic.Requests = uncached(s.Traffic.Requests)
 	}
 }
 
@@ -218,7 +251,7 @@ func (s *Source) jobOf(logged []requests.Logged, figures metrics.Options) Job {
 func (s *Source) stretch() []requests.Logged {
 	all, first := s.Traffic.Requests, 0
 	n := max(stretchRequests, 4*s.concurrency)
-	if len(all) <= max(longRun, n) {
+	if len(all) <= max(longRun, n) || s.windows != nil {
 		return all
 	}
 	for i := range len(all) - n + 1 {

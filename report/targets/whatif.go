@@ -33,7 +33,7 @@ var figures = []figure{
 	{"p99_ttft_ms", "p99 TTFT", human.Millis, report.Everywhere},
 	{"mean_tpot_ms", "mean TPOT", human.Millis, report.Everywhere},
 	{"p99_tpot_ms", "p99 TPOT", human.Millis, report.OnPage},
-	{"mean_itl_ms", "mean ITL", human.Millis, report.InFile},
+	{"mean_itl_ms", "mean ITL", human.Millis, report.OnPage},
 	{"p99_itl_ms", "p99 ITL", human.Millis, report.Everywhere},
 	{"mean_e2el_ms", "mean E2EL", human.Millis, report.Everywhere},
 	{"p99_e2el_ms", "p99 E2EL", human.Millis, report.InFile},
@@ -114,10 +114,14 @@ func (w *WhatIf) Document() *report.Document {
 		report.Text("error", "", func(a answer) string { return a.Error }),
 		report.Flag("simulated_log", "", func(answer) bool { return w.Simulated }),
 	)
+	extent := human.Whole(w.Measured.Figure("steps")) + " steps"
+	if windows := w.Measured.Figure("windows"); windows > 0 {
+		extent = human.Plural(int(windows), "window") + ", with a mean ITL of " + figureOf("mean_itl_ms").of(w.Measured)
+	}
 	return &report.Document{
 		Title: "The same requests under other settings", Subtitle: w.Log, Simulated: w.Simulated, Data: w, DataFile: "whatif.json",
 		Facts: []report.Fact{
-			{Name: "log", Value: w.Log + ": " + figureOf("steps").of(w.Measured) + " steps"},
+			{Name: "log", Value: w.Log + ": " + extent},
 			{Name: "source", Value: w.Source.Deployment},
 			{Name: "it has", Value: w.sourceValues()},
 			{Name: "projector", Value: w.Projector},
@@ -298,9 +302,9 @@ func costClass(a answer) string {
 
 // trust says how near the simulated source comes to the measurement.
 func (w *WhatIf) trust() []string {
-	misses := lo.FilterMap(latencies, func(f figure, _ int) (string, bool) {
+	misses := lo.FilterMap(append(latencies[:len(latencies):len(latencies)], figureOf("mean_itl_ms")), func(f figure, _ int) (string, bool) {
 		miss := w.source.Miss(f.key)
-		return f.name + " " + human.Signed(100*miss.Value), miss.Known
+		return f.name + " " + human.Signed(100*miss.Value), miss.Known && (f.key != "mean_itl_ms" || !w.source.Miss("mean_tpot_ms").Known)
 	})
 	if len(misses) == 0 || w.source.Evidence == scenario.Withheld {
 		return nil

@@ -1,0 +1,292 @@
+package scenario
+
+// A log of windows as a source: it gives the model's level, and requests are drawn with its rates, lengths and hit rate.
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"maps"
+	"math"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/samber/lo"
+	"gonum.org/v1/gonum/floats"
+	"gonum.org/v1/gonum/stat"
+	"gonum.org/v1/gonum/stat/distuv"
+
+	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/projector"
+	"stepcheck/projector/load/requests"
+)
+
+const (
+	spanS        = 120    // a long log is played in spans of so many seconds, evenly spread over it
+	mostSpans    = 256    // that are kept
+	outputSpread = 0.3    // see spread; nothing shows that of outputs
+	mostRequests = 12_000 // that are drawn, unless one span has more
+)
+
+// windows keeps an even choice of a log's spans, in memory that does not grow with it.
+type windows struct {
+	spans  map[int][]model.Step
+	every  int             // span is kept
+	origin float64         // the first window's start
+	clock  map[int]float64 // by engine, for windows that do not say when they start
+
+	played [][]model.Step // with the gaps between the spans closed
+	sums   model.Traffic  // of those
+	queued float64        // requests times seconds
+}
+
+func (w *windows) add(step *model.Step) {
+	kept := *step
+	kept.Batch, kept.Window, kept.Start = nil, new(*step.Window), model.Some(step.Start.Or(w.clock[step.Engine]))
+	kept.Window.Mix = nil
+	if len(w.clock) == 0 {
+		w.origin = kept.Start.Value
+	}
+	kept.Start.Value -= w.origin
+	w.clock[step.Engine] += step.Seconds
+	span := int(math.Floor(kept.Start.Value/max(spanS, step.Seconds) + 1e-3))
+	if span%w.every == 0 {
+		w.spans[span] = append(w.spans[span], kept)
+	}
+	for len(w.spans) > mostSpans {
+		w.thin()
+	}
+}
+
+func (w *windows) thin() {
+	w.every *= 2
+	maps.DeleteFunc(w.spans, func(span int, _ []model.Step) bool { return span%w.every != 0 })
+}
+
+// choose thins the spans until their requests are few enough, and closes the gaps between them.
+// Of a window that is longer than a span, only so much is played.
+func (w *windows) choose() {
+	for {
+		w.played, w.sums, w.queued = nil, model.Traffic{}, 0
+		end, output := 0.0, 0.0
+		for _, span := range slices.Sorted(maps.Keys(w.spans)) {
+			shift := end - lo.Min(lo.Map(w.spans[span], func(s model.Step, _ int) float64 { return s.Start.Value }))
+			steps := slices.Clone(w.spans[span])
+			for i := range steps {
+				step := &steps[i]
+				w.sums.Add(step)
+				w.queued += float64(step.Queue.Value) * step.Seconds
+				step.Start.Value += shift
+				end, output = max(end, step.Start.Value+min(step.Seconds, spanS)), output+step.Window.OutputTokens*min(1, spanS/step.Seconds)
+			}
+			w.played = append(w.played, steps)
+		}
+		if len(w.spans) == 1 || !(output/w.sums.OutputLength() > mostRequests) {
+			return
+		}
+		w.thin()
+	}
+}
+
+// engines returns the most that have windows in one span.
+func (w *windows) engines() int {
+	return lo.Max(lo.MapToSlice(w.spans, func(_ int, steps []model.Step) int {
+		return len(lo.UniqBy(steps, func(s model.Step) int { return s.Engine }))
+	}))
+}
+
+// spread returns the standard deviation of the logarithms of the prompts' lengths, for a log that has only their mean.
+// The KV usage shows it: the mean context of n running requests varies by that of one, over the root of n.
+func (w *windows) spread() float64 {
+	const usual, leastWindows = 0.6, 10
+	var squares, freedom float64
+	for _, span := range w.played {
+		var contexts, running []float64
+		for _, step := range span {
+			if step.Window.Context > 0 {
+				contexts, running = append(contexts, step.Window.Context), append(running, step.Window.Running)
+			}
+		}
+		if len(contexts) > 1 {
+			squares += stat.PopVariance(contexts, running) * floats.Sum(running)
+			freedom += float64(len(contexts) - 1)
+		}
+	}
+	if freedom < leastWindows {
+		return usual
+	}
+	computed := w.sums.PromptLength() * w.sums.PromptTokens / (w.sums.PromptTokens + w.sums.CachedTokens.Value)
+	ofPrompts := max(squares/freedom-math.Pow(w.sums.OutputLength(), 2)/12, 0) // the rest is how far their outputs have come
+	return min(math.Sqrt(math.Log1p(ofPrompts/(computed*computed))), 2*usual)
+}
+
+// burstiness returns the shape of the gamma distribution of the gaps between arrivals, which is 1 for Poisson's. The
+// prompt tokens of a window vary by its requests, times the squared variation of their gaps and that of their lengths.
+func (w *windows) burstiness() float64 {
+	const leastRequests, least, most = 100, 0.1, 8
+	var squares, sum float64
+	for _, span := range w.played {
+		before := map[int]*model.Step{}
+		for i := range span {
+			step, last := &span[i], before[span[i].Engine]
+			if last != nil && step.Seconds < spanS/2 {
+				a, b := admitted(last, &w.sums), admitted(step, &w.sums)
+				squares, sum = squares+(a-b)*(a-b), sum+a+b
+			}
+			before[step.Engine] = step
+		}
+	}
+	if sum < leastRequests {
+		return 1
+	}
+	return 1 / lo.Clamp(squares/sum-math.Expm1(math.Pow(w.spread(), 2)), 1.0/most, 1/least)
+}
+
+// admitted returns how many of the traffic's mean requests have as many prompt tokens as a window.
+func admitted(step *model.Step, t *model.Traffic) float64 {
+	return (step.Window.PromptTokens + step.Window.CachedTokens.Value) / t.PromptLength()
+}
+
+// scatter returns n times within a stretch, whose gaps are drawn from a distribution.
+func scatter(n int, start, seconds float64, gap distuv.Gamma, rng *rand.Rand) []float64 {
+	if n <= 0 {
+		return nil
+	}
+	times, turn := floats.CumSum(make([]float64, n), lo.Times(n, func(int) float64 { return gap.Rand() + 1e-9 })), rng.Float64()
+	return lo.Map(times, func(t float64, _ int) float64 { return start + seconds*math.Mod(t/times[n-1]+turn, 1) })
+}
+
+// draw returns requests that bring each window's prompt tokens, and the change in its queue, at random times within it.
+// None has more than longest tokens.
+func (w *windows) draw(spread, burstiness float64, longest int) (drawn []requests.Logged) {
+	const enough = 50 // requests, for a span to have lengths of its own
+	rng := rand.New(rand.NewPCG(1, 1))
+	due, queues := 0.5, map[int]int{}
+	for _, span := range w.played {
+		t := new(model.Traffic)
+		for i := range span {
+			t.Add(&span[i])
+		}
+		if !(t.OutputTokens/t.OutputLength() >= enough && t.PromptLength() >= 1) {
+			t = &w.sums
+		}
+		var times []float64
+		for _, step := range span {
+			seconds := min(step.Seconds, spanS)
+			due += (admitted(&step, t) + float64(step.Queue.Value-queues[step.Engine])) * seconds / step.Seconds
+			arrivals := scatter(int(due), step.Start.Value, seconds, distuv.Gamma{Alpha: burstiness, Beta: 1, Src: rng}, rng)
+			times, due, queues[step.Engine] = append(times, arrivals...), due-float64(len(arrivals)), step.Queue.Value
+		}
+		prompts := lengths(rng, len(times), &t.Prompts, t.PromptLength(), spread)
+		outputs := lengths(rng, len(times), &t.Outputs, t.OutputLength(), outputSpread)
+		hitRate := t.CachedTokens.Value / (t.PromptTokens + t.CachedTokens.Value)
+		for i, at := range times {
+			r := requests.Logged{At: at, Start: at, End: at, Output: min(outputs[i], longest/2)}
+			r.Prompt = min(prompts[i], longest-r.Output)
+			r.Cached = min(int(hitRate*float64(r.Prompt)/defaultBlockSize+rng.Float64()), (r.Prompt-1)/defaultBlockSize) * defaultBlockSize
+			r.Prefix = model.Sharing{Number: len(drawn) + 2, From: 1, Tokens: r.Cached} // one text, from before the log
+			drawn = append(drawn, r)
+		}
+	}
+	slices.SortStableFunc(drawn, func(a, b requests.Logged) int { return cmp.Compare(a.At, b.At) })
+	return drawn
+}
+
+// lengths returns n in a random order, with that mean: the quantiles of a histogram, or else of a log-normal distribution.
+func lengths(rng *rand.Rand, n int, h *model.Histogram, mean, spread float64) []int {
+	all := lo.Times(n, func(i int) float64 {
+		q := (float64(i) + 0.5) / float64(n)
+		if len(h.Buckets) == 0 {
+			return math.Exp(spread * distuv.UnitNormal.Quantile(q))
+		}
+		low, high := h.Quantile(q)
+		return low + (min(high, 2.5*max(low, 1))-low)*rng.Float64()
+	})
+	floats.Scale(mean*float64(n)/floats.Sum(all), all)
+	rng.Shuffle(n, func(i, j int) { all[i], all[j] = all[j], all[i] })
+	return lo.Map(all, func(length float64, _ int) int { return max(int(length+rng.Float64()), 1) })
+}
+
+// measured returns the figures that the windows show.
+func (w *windows) measured() *Answer {
+	t := &w.sums
+	known := lo.OmitBy(figures{
+		"mean_ttft_ms": 1e3 * t.TTFT.Mean(), "mean_tpot_ms": 1e3 * t.TPOT.Mean(), "mean_itl_ms": 1e3 * t.MeanITL(), "mean_e2el_ms": 1e3 * t.E2EL.Mean(),
+		"output_throughput": t.OutputTokens / t.Duration(), "windows": float64(t.Windows),
+	}, func(_ string, value float64) bool { return math.IsNaN(value) })
+	summary, _ := json.Marshal(known)
+	return &Answer{Label: "measured", Grade: Grade{Supported, []string{}}, summary: summary, figures: known}
+}
+
+// e2elMS is the mean latency by Little's law.
+func (w *windows) e2elMS() float64 {
+	return 1e3 * (w.sums.MeanRunning()*w.sums.Seconds + w.queued) / (w.sums.Rate() * w.sums.Duration())
+}
+
+// readWindows takes the level of the model from the log, unless a flag chooses the model.
+func (s *Source) readWindows(ctx context.Context) error {
+	p, err := s.flags.Open(s.Spec, ignore)
+	if err != nil {
+		return err
+	}
+	s.windows = &windows{spans: map[int][]model.Step{}, every: 1, clock: map[int]float64{}}
+	level, err := projector.Level(ctx, observed{s.log, s.windows.add}, p.Projector)
+	err = errors.Join(err, p.Close())
+	if err != nil {
+		return err
+	}
+	s.windows.choose()
+	miss := math.Abs(level.Efficiency - 1)
+	switch {
+	case !s.flags.Chosen():
+		s.level, s.Projector = 1/level.Efficiency, "built-in, at the level of this log"
+		if miss > 2*largeMiss {
+			s.doubt("the model's steps take %s times as long as the log's, and windows cannot tell which part is off; check the device, tp and precision", human.Number(level.Efficiency))
+		}
+	case miss > largeMiss:
+		s.doubt("the model is off by %s on the log's windows", human.Percent(100*miss))
+		fallthrough
+	default:
+		s.offBy = max(s.offBy, miss)
+	}
+	if level.High > level.Low {
+		s.offBy = math.Hypot(s.offBy, (level.High-level.Low)/2/level.Efficiency)
+	}
+	s.offBy = max(s.offBy, windowsError)
+	return nil
+}
+
+// drawRequests gives the source traffic like that of its windows.
+func (s *Source) drawRequests() error {
+	w := s.windows
+	if !(w.sums.OutputLength() >= 1 && w.sums.PromptLength() >= 1) {
+		return errors.New("the log counts no requests, and without the size of the KV cache its usage does not show their lengths; " +
+			"include the server's start-up lines, or give --num-gpu-blocks-override")
+	}
+	s.Traffic = &requests.Traffic{Requests: w.draw(w.spread(), w.burstiness(), s.maxLength()), ArrivalFrom: requests.Recorded, Timed: true}
+	if len(s.Traffic.Requests) == 0 {
+		return errors.New("no request arrives within the log; give a longer one")
+	}
+	s.Measured = w.measured()
+	s.notef("The log has windows, so %s are drawn with its rates and its hit rate, and with %s tokens in and %s out on average.",
+		human.Plural(len(s.Traffic.Requests), "request"), human.Number(w.sums.PromptLength()), human.Number(w.sums.OutputLength()))
+	if !w.sums.CountsRequests() {
+		s.doubt("the log counts no requests, so their mean lengths come from the KV usage; /metrics has them ('stepload subscribe')")
+	} else if len(w.sums.Prompts.Buckets) == 0 {
+		s.doubt("the log does not show how the requests' lengths vary")
+	}
+	if w.sums.AcceptedTokens > 0 {
+		s.Traffic.Scheduler.Drafts.Count, s.Traffic.Scheduler.Drafts.Proposed, s.Traffic.Scheduler.Drafts.Accepted =
+			max(int(cmp.Or(w.sums.Drafts, w.sums.Decodes())), 1), int(w.sums.DraftTokens), int(w.sums.AcceptedTokens)
+	}
+	most := lo.Max(lo.Map(lo.Flatten(w.played), func(step model.Step, _ int) int { return int(step.Window.Running) }))
+	waited := lo.Filter(lo.Flatten(w.played), func(step model.Step, _ int) bool { return step.Queue.Value > 0 })
+	atMost := lo.CountBy(waited, func(step model.Step) bool { return int(step.Window.Running) == most })
+	if s.Spec.MaxRequests == 0 && (atMost >= 3 && 2*atMost > len(waited) || most > WithBudgets(s.Spec).MaxRequests) {
+		s.Spec.MaxRequests = most
+		s.notef("The sequence limit is taken to be %d, the most that ran; --max-num-seqs states it.", most)
+	}
+	return nil
+}
