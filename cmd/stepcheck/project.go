@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -13,9 +14,10 @@ import (
 )
 
 type projectCmd struct {
-	Log   string                `arg:"" help:"A log, or - for standard input."`
+	Logs  []string              `arg:"" name:"log" help:"A log, or - for standard input."`
 	To    []scenario.TargetList `required:"" sep:"none" placeholder:"DEVICE[,KEY=VALUE]" help:"A device or settings to try, as in h200,tp=2. Repeatable."`
 	Price scenario.Price        `placeholder:"PRICE" help:"The hourly price of one device of the log's own deployment."`
+	Join  bool                  `help:"Read several logs as the parts of one run."`
 
 	Output outputFlags `embed:"" set:"folder=stepcheck-projection"`
 	suite.Flags
@@ -34,6 +36,9 @@ Examples:
 }
 
 func (c *projectCmd) Run(ctx context.Context, env *cli.Env) error {
+	if len(c.Logs) > 1 && !c.Join {
+		return errors.New("project takes one run; --join reads several logs as its parts")
+	}
 	var projection *scenario.Projection
 	err := c.Output.publish(env, func() (_ *report.Document, err error) {
 		projection, err = c.project(ctx, env)
@@ -52,11 +57,11 @@ func (c *projectCmd) Run(ctx context.Context, env *cli.Env) error {
 }
 
 func (c *projectCmd) project(ctx context.Context, env *cli.Env) (*scenario.Projection, error) {
-	runs, err := suite.FromLogs([]string{c.Log}, false, c.Flags)
+	runs, err := suite.FromLogs(c.Logs, true, c.Flags)
 	if err != nil {
 		return nil, err
 	}
-	log, err := c.Input.For(runs[0].Deploy).OpenTwice(ctx, env, c.Log)
+	log, err := c.Input.For(runs[0].Deploy).OpenTwice(ctx, env, c.Logs...)
 	if err != nil {
 		return nil, err
 	}

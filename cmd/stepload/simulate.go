@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"regexp"
+	"slices"
 
 	"github.com/samber/lo"
 
@@ -68,7 +69,7 @@ func (c *simulateCmd) Run(ctx context.Context, env *cli.Env) error {
 	case len(variants) > 1:
 		return c.compare(ctx, env, job, variants)
 	}
-	return c.with(env, job, variants[0], func(s *scenario.Server, job scenario.Job) error {
+	err = c.with(env, job, variants[0], func(s *scenario.Server, job scenario.Job) error {
 		_, summary, err := c.serve(ctx, env, s, job, c.Out)
 		if err == nil {
 			err = results.Print(env, summary, c.JSON)
@@ -79,6 +80,11 @@ func (c *simulateCmd) Run(ctx context.Context, env *cli.Env) error {
 		c.sayWhere(env, summary.Completed > 0)
 		return results.Verdict(summary, c.FailOnError)
 	})
+	full, ok := errors.AsType[*scenario.NoRoomError](err)
+	if ok && c.JSON {
+		return errors.Join(err, env.Print(&report.Document{Data: full.Answer(variants[0])}, true))
+	}
+	return err
 }
 
 func (c *simulateCmd) job(ctx context.Context, env *cli.Env, searches bool) (scenario.Job, error) {
@@ -166,6 +172,9 @@ func (c *simulateCmd) search(ctx context.Context, env *cli.Env, job scenario.Job
 		err = results.Write(env.Command, c.Out, d, files...)
 	}
 	c.sayWhere(env, err == nil)
+	if err == nil && !slices.ContainsFunc(all.Targets, func(c scenario.Capacity) bool { return c.Evidence != scenario.Withheld }) {
+		return errors.New("every answer is withheld; the report says why")
+	}
 	_, met := all.Fastest()
 	if err == nil && !met {
 		return cli.Failedf("no target meets the objective at any rate")
@@ -227,17 +236,22 @@ func (c *simulateCmd) compare(ctx context.Context, env *cli.Env, job scenario.Jo
 			return err
 		})
 		full, ok := errors.AsType[*scenario.NoRoomError](err)
-		if ok && (len(runs) > 0 || i < len(variants)-1) {
+		if ok {
 			answers = append(answers, full.Answer(v))
 		} else if err != nil {
 			return err
 		}
 	}
-	shown := results.Comparison(runs)
-	shown.Sections = []report.Section{targets.Served(answers)}
-	err = results.Show(env, shown, c.JSON)
+	d := &report.Document{Data: map[string]string{"schema": "stepload.comparison/1"}}
+	if len(runs) > 0 {
+		d = results.Comparison(runs)
+	}
+	err = cmp.Or(targets.Served(d, answers), results.Show(env, d, c.JSON))
+	if err == nil && len(runs) == 0 {
+		return errors.New("no target leaves room for a KV cache; use more devices (tp) or fewer bits (weight-bits)")
+	}
 	if err == nil && !c.NoFiles {
-		err = results.WriteComparison(env.Command, c.Out, runs)
+		err = results.Write(env.Command, c.Out, d, "plots/comparison-*.png")
 	}
 	c.sayWhere(env, err == nil)
 	for _, run := range runs {

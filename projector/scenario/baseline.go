@@ -21,8 +21,10 @@ import (
 	"stepcheck/projector/load/requests"
 )
 
-// sampleSteps is how many of a log's steps tell a model's error.
-const sampleSteps = 100
+const (
+	sampleSteps = 100  // of a log, to tell a model's error
+	roughMiss   = 0.25 // on a latency that is hard to match
+)
 
 // errorOn returns how far a projector is off on a sample of the log: in its sum, and in the mean of its steps, weighted by time.
 func (s *Source) errorOn(ctx context.Context, p projector.Projector) (bias, size float64, _ error) {
@@ -39,16 +41,34 @@ func (s *Source) errorOn(ctx context.Context, p projector.Projector) (bias, size
 	return bias / actual, size / actual, nil
 }
 
+// levelTo scales a model that the flags have chosen to the log, as a projection does, unless it is too far off
+// to describe that server. efficiency is its time over the log's.
+func (s *Source) levelTo(efficiency float64) {
+	switch miss := math.Abs(math.Log(efficiency)); {
+	case miss > 2*largeMiss:
+		s.withhold("the model's steps take %s times as long as the log's; check the deployment's flags, and calibrate the model", human.Number(efficiency))
+	case miss > leastError:
+		s.level = 1 / efficiency
+		s.Projector += ", times " + human.Number(s.level) + " to match this log"
+	}
+}
+
 // gradeModel grades a model that the flags have chosen by its error on the log.
 func (s *Source) gradeModel(ctx context.Context) error {
-	p, err := s.flags.Open(s.Spec, ignore) // opening the source gave them
+	p, err := s.flags.Open(s.Spec, ignore) // opening the source gave the warnings
 	if err != nil {
 		return err
 	}
 	bias, size, err := s.errorOn(ctx, p.Projector)
-	s.offBy = max(s.offBy, math.Abs(bias))
+	if err == nil {
+		s.levelTo(1 + bias)
+		s.offBy = max(s.offBy, size/2) // much of it evens out over a request's steps
+	}
 	if size > largeMiss {
 		s.doubt("the model is off by %s on the log's steps", human.Percent(100*size))
+	}
+	if err == nil && s.Traffic != nil {
+		err = s.tryTable(ctx, p)
 	}
 	return errors.Join(err, p.Close())
 }
@@ -65,8 +85,14 @@ func (s *Source) serveAsItRan(ctx context.Context, job Job) error {
 		return nil
 	}
 	s.offBy = max(s.offBy, math.Abs(s.Miss("mean_itl_ms").Or(0)))
-	missed := s.missed(a)
-	if missed == "" {
+	for _, f := range [][2]string{{"mean_ttft_ms", "mean TTFT"}, {"p99_itl_ms", "p99 ITL"}} {
+		miss := s.Miss(f[0])
+		if miss.Known && math.Abs(miss.Value) > roughMiss {
+			s.doubt("the source's simulation is off by %s on the log's %s", human.Signed(100*miss.Value), f[1])
+		}
+	}
+	missed := s.missed(a, a)
+	if missed == "" || s.Evidence == Withheld {
 		return nil
 	}
 	// Near saturation the least error in step times makes a large one in latency, which a range shows.
@@ -77,7 +103,7 @@ func (s *Source) serveAsItRan(ctx context.Context, job Job) error {
 	if err != nil {
 		return err
 	}
-	if s.missed(ranged) == "" {
+	if s.missed(a, ranged) == "" {
 		s.doubt("the source is so near saturation that its simulation misses the log's %s", missed)
 	} else {
 		s.withhold("the source's simulation misses the log's %s%s", missed, s.likelySettings(ctx))
@@ -92,32 +118,34 @@ func (s *Source) serveBaseline(ctx context.Context, job Job) (err error) {
 	level := s.level
 	for try := 1; ; try++ {
 		s.Baseline, err = s.serve(ctx, Target{Text: "source"}, job, func(server *Server, _ *Job) Grade {
-			server.Margin = model.Margin{}
+			server.Margin, server.Grade = model.Margin{}, Grade{Supported, []string{}}
 			return Grade{}
 		})
-		if err != nil || level == 0 || try == tries || math.Abs(s.Miss("mean_itl_ms").Value) < leastError || !s.Miss("mean_itl_ms").Known {
+		if err != nil || level == 0 || s.windows == nil || try == tries || math.Abs(s.Miss("mean_itl_ms").Value) < leastError || !s.Miss("mean_itl_ms").Known {
 			return err
 		}
 		s.level = lo.Clamp(s.level/math.Pow(1+s.Miss("mean_itl_ms").Value, damping), level/(1+largeMiss), level*(1+largeMiss))
 	}
 }
 
-// missed names the first latency in which a simulated source, with its ranges, is too far from the log.
-func (s *Source) missed(a *Answer) string {
+// missed names the first latency in which a simulated source is too far from the log, unless ranged has a range that holds the log's.
+func (s *Source) missed(a, ranged *Answer) string {
+	const frontEndMS = 50 // which the latencies of /metrics include
 	for _, limit := range []struct {
 		key, name     string
 		factor, drawn float64
 	}{{"mean_e2el_ms", "mean E2EL", 1.3, 0.2}, {"mean_itl_ms", "mean ITL", 1 + largeMiss, 0}, {"mean_ttft_ms", "mean TTFT", 1.5, 1.5}} {
 		measured, simulated := s.measured(limit.key), a.Figure(limit.key)
-		ends := reach(*cmp.Or(a.Range(limit.key), &[2]float64{simulated, simulated}), simulated)
+		ends := ranged.Ranges[limit.key]
 		slack := 0.0
 		if limit.key == "mean_ttft_ms" && s.Traffic.ArrivalFrom != requests.Recorded {
 			slack = s.Measured.figures["p99_itl_ms"]
 		}
 		if s.windows != nil { // other draws would differ, and a queue most
-			limit.factor += 2*s.windows.sums.ITLNoise() + limit.drawn
+			limit.factor, slack = limit.factor+2*s.windows.sums.ITLNoise()+limit.drawn, limit.drawn*frontEndMS
 		}
-		if ends[0] > measured*limit.factor+slack || ends[1] < measured/limit.factor-slack {
+		far := simulated > measured*limit.factor+slack || simulated < measured/limit.factor-slack
+		if far && (measured < ends[0] || measured > ends[1]) {
 			return fmt.Sprintf("%s (%s for %s)", limit.name, human.Millis(simulated), human.Millis(measured))
 		}
 	}
@@ -153,7 +181,9 @@ func (s *Source) likelySettings(ctx context.Context) string {
 		perFlag   = 0.02 // the error that a further flag must remove
 		mostNamed = 2
 	)
-	if s.flags.Chosen() || s.windows != nil {
+	if s.windows != nil {
+		return check + ", or pick a steadier stretch with --where time=FROM..TO"
+	} else if s.flags.Chosen() {
 		return check + ", and the model ('stepcheck replay')"
 	}
 	specs := []model.Spec{{}}

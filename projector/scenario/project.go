@@ -72,7 +72,7 @@ func (o *Outcome) MarshalJSON() ([]byte, error) {
 	for field := range reflect.TypeFor[Times]().Fields() {
 		keys = append(keys, field.Tag.Get("json"))
 	}
-	return joinJSON((*plain)(o), nulls(keys))
+	return JoinJSON((*plain)(o), nulls(keys))
 }
 
 // Times are the figures of an outcome.
@@ -154,15 +154,7 @@ func (s *Source) Project(ctx context.Context, targets []Target, steps int) (_ *P
 // addColumns opens the source and each target. Targets that get the same share of the calibration share
 // a column for the source.
 func (s *Source) addColumns(all *sums, targets []Target) error {
-	seen := map[model.Warning]bool{} // opening the source has given its warnings, and an outcome tells whether it fits
-	warnOnce := func(w model.Warning) error {
-		if seen[w] || w.Kind == "does not fit" {
-			return nil
-		}
-		seen[w] = true
-		return s.log.Warn(w)
-	}
-	source, err := s.column(Target{Text: "source"}, func(w model.Warning) error { seen[w] = true; return nil })
+	source, err := s.column(Target{Text: "source"})
 	if err != nil {
 		return err
 	}
@@ -170,7 +162,7 @@ func (s *Source) addColumns(all *sums, targets []Target) error {
 	all.add(source)
 	before := map[model.Transfer]*column{source.pair.transfer: source}
 	for _, t := range targets {
-		c, err := s.column(t, warnOnce)
+		c, err := s.column(t)
 		if err != nil {
 			return t.blame(err)
 		}
@@ -188,11 +180,11 @@ func (s *Source) addColumns(all *sums, targets []Target) error {
 	return nil
 }
 
-func (s *Source) column(t Target, warn perfmodel.Warn) (*column, error) {
+func (s *Source) column(t Target) (*column, error) {
 	if !t.KeepsBatches(s.Spec) {
 		return nil, errors.New("project holds the batches fixed, so this would change nothing; 'stepcheck whatif' serves the requests again")
 	}
-	to, err := s.side(t, t.Over(s.Spec), warn)
+	to, err := s.side(t, t.Over(s.Spec), unlessUnfit(s.warn))
 	if err != nil {
 		return nil, err
 	}

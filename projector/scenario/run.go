@@ -110,6 +110,7 @@ func (job Job) header(s Server, w *load.Workload) record.Header {
 	h := record.Header{
 		Start: time.Unix(0, 0).UTC(), Version: model.Version(), Label: job.Label, Simulated: true,
 		Backend: "simulate", Model: s.ModelName(), Traffic: w.Traffic(), Metadata: job.Metadata,
+		Evidence: string(s.Evidence), Because: s.Because,
 	}
 	identity, _ := json.Marshal([]any{h, s.Spec, s.Limits, s.Title(), s.Spec.Route}) // plain values
 	sum := sha256.Sum256(identity)

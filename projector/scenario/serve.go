@@ -60,7 +60,9 @@ func figuresOf(s *metrics.Summary) figures {
 }
 
 func newAnswer(label string, s *metrics.Summary) *Answer {
-	summary, _ := json.Marshal(s) // it leaves out what is not finite
+	ungraded := *s
+	ungraded.Header.Evidence = ""
+	summary, _ := json.Marshal(&ungraded) // it leaves out what is not finite
 	return &Answer{Label: label, Grade: Grade{Supported, []string{}}, summary: summary, figures: figuresOf(s)}
 }
 
@@ -106,14 +108,14 @@ func (a *Answer) MarshalJSON() ([]byte, error) {
 	type plain Answer
 	own := plain(*a)
 	if a.Evidence != Withheld {
-		return joinJSON(own, a.summary)
+		return JoinJSON(own, a.summary)
 	}
 	own.Ranges = nil
-	return joinJSON(own, nulls(rangedKeys))
+	return JoinJSON(own, nulls(rangedKeys))
 }
 
-// joinJSON returns the keys of two objects in one.
-func joinJSON(first, second any) ([]byte, error) {
+// JoinJSON returns the keys of two objects in one.
+func JoinJSON(first, second any) ([]byte, error) {
 	a, errA := json.Marshal(first)
 	b, errB := json.Marshal(second)
 	if errA != nil || errB != nil {
@@ -150,6 +152,7 @@ func (s Server) Serve(ctx context.Context, job Job) (*Answer, *metrics.Summary, 
 	if 2*a.figures["extrapolated_steps"] > a.figures["steps"] {
 		a.doubt("most steps lie outside the batches that the model was fitted on")
 	}
+	summary.Header.Evidence, summary.Header.Because = string(a.Evidence), a.Because
 	return a, summary, nil
 }
 
@@ -190,7 +193,7 @@ func (s *Source) Serve(ctx context.Context, t Target, job Job) (*Answer, error) 
 
 // serve lets prepare see the server and the job first, and withhold the answer.
 func (s *Source) serve(ctx context.Context, t Target, job Job, prepare func(*Server, *Job) Grade) (_ *Answer, err error) {
-	server, err := s.Open(t, s.log.Warn)
+	server, err := s.Open(t, s.warn)
 	full, ok := errors.AsType[*NoRoomError](err)
 	if ok {
 		return full.Answer(t), nil
@@ -202,7 +205,7 @@ func (s *Source) serve(ctx context.Context, t Target, job Job, prepare func(*Ser
 	if server.Evidence == Withheld {
 		return server.describe(&Answer{Label: t.Text}), nil
 	}
-	server.tabulate()
+	s.tabulate(server)
 	job, err = t.Apply(job)
 	if err != nil {
 		return nil, err

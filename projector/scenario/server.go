@@ -82,12 +82,10 @@ func (s *Source) Open(t Target, warn perfmodel.Warn) (*Server, error) {
 
 func (s *Source) openPool(t Target, warn perfmodel.Warn) (*Server, error) {
 	spec := t.Over(s.Spec).WithDefaults()
-	to, err := s.side(t, spec, func(w model.Warning) error {
-		if w.Kind == "does not fit" && spec.BlocksOverride == 0 {
-			return nil // a NoRoomError says so
-		}
-		return warn(w)
-	})
+	if spec.BlocksOverride == 0 {
+		warn = unlessUnfit(warn)
+	}
+	to, err := s.side(t, spec, warn)
 	if err != nil {
 		return nil, err
 	}
@@ -110,6 +108,16 @@ func (s *Source) openPool(t Target, warn perfmodel.Warn) (*Server, error) {
 		return nil, errors.Join(err, server.Close())
 	}
 	return server, nil
+}
+
+// unlessUnfit drops the warning that a deployment does not fit, for a caller whose answer says so.
+func unlessUnfit(warn perfmodel.Warn) perfmodel.Warn {
+	return func(w model.Warning) error {
+		if w.Kind == "does not fit" {
+			return nil
+		}
+		return warn(w)
+	}
 }
 
 // Close ends an external model's processes.

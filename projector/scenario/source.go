@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"sync"
 	"time"
 
 	"stepcheck/model"
@@ -59,15 +60,29 @@ type Source struct {
 	cost        *model.Cost        // the built-in model, with all of the calibration
 	offBy       float64            // the model's relative error on the log
 	sample      sample.Sample[model.Step]
-	windows     *windows // nil unless the log has those
-	level       float64  // the factor on the model that they call for, or 0
-	kvTokens    float64  // that its cache holds
-	copies      int      // of the log's requests in Traffic, if it lacks some engines
-	concurrency int      // of the client, if it ran a closed loop
-	doubts      []string // reasons not to rely on the calibration
+	windows     *windows       // nil unless the log has those
+	level       float64        // the factor that brings a model which is not fitted to the log to its times, or 0
+	tabulated   bool           // a Table may stand in for its external model
+	warn        perfmodel.Warn // the log's
+	kvTokens    float64        // that its cache holds
+	copies      int            // of the log's requests in Traffic, if it lacks some engines
+	concurrency int            // of the client, if it ran a closed loop
+	doubts      []string       // reasons not to rely on the calibration
 }
 
 func ignore(model.Warning) error { return nil }
+
+// once passes on each warning once, however many targets have it.
+func once(warn perfmodel.Warn) perfmodel.Warn {
+	var seen sync.Map
+	return func(w model.Warning) error {
+		_, again := seen.LoadOrStore(w, true)
+		if again {
+			return nil
+		}
+		return warn(w)
+	}
+}
 
 // NewSource returns a source that no log is behind. Its targets may supply what spec leaves out.
 func NewSource(spec model.Spec, flags perfmodel.Flags) *Source {
@@ -85,7 +100,8 @@ func OpenSource(log Log, given model.Spec, flags perfmodel.Flags) (*Source, erro
 	if log.Run().Spec.BlocksOverride == 0 && given.BlocksOverride > 0 { // the flag states the size that the server had
 		spec.NumGPUBlocks, spec.BlocksOverride, spec.KVTokens = given.BlocksOverride, 0, 0
 	}
-	p, err := flags.Open(spec, log.Warn)
+	warn := once(log.Warn)
+	p, err := flags.Open(spec, warn)
 	if err != nil {
 		return nil, err
 	}
@@ -94,7 +110,7 @@ func OpenSource(log Log, given model.Spec, flags perfmodel.Flags) (*Source, erro
 	}
 	return &Source{
 		Spec: spec, Projector: p.Name, Simulated: log.Run().Simulated || p.Calibration != nil && p.Calibration.Simulated(),
-		Grade: Grade{Supported, []string{}}, sample: sample.Sample[model.Step]{Most: sampleSteps}, flags: flags, log: log, deployment: p.Deployment, calibration: p.Calibration, cost: p.Cost, offBy: leastError,
+		Grade: Grade{Supported, []string{}}, sample: sample.Sample[model.Step]{Most: sampleSteps}, flags: flags, log: log, warn: warn, deployment: p.Deployment, calibration: p.Calibration, cost: p.Cost, offBy: leastError,
 	}, p.Close()
 }
 

@@ -2,11 +2,15 @@ package scenario
 
 import (
 	"context"
+	"math"
 	"math/bits"
 	"slices"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/model/sample"
 	"stepcheck/projector"
+	"stepcheck/projector/perfmodel"
 )
 
 // A Table stands in for an external model, which could not answer a search's millions of steps.
@@ -81,6 +85,38 @@ func prompts(tokens, length int) (batch model.Batch) {
 	return batch
 }
 
-// tabulate has a table stand in for the server's external model, if it has one.
-func (s *Server) tabulate() {
+// tryTable lets tables stand in for an external model, if the log is long enough to gain by that and its steps show little loss.
+func (s *Source) tryTable(ctx context.Context, p *perfmodel.Projector) error {
+	const leastSteps = 2000
+	if p.Cost != nil || s.sample.Steps() < leastSteps {
+		return nil
+	}
+	table := NewTable(p.Projector)
+	var asked, missed float64
+	for _, pick := range s.sample.Thin(sampleSteps, sample.Shares{}) {
+		direct, err := projector.Ask(ctx, p.Projector, pick.Step.Batch)
+		if err != nil {
+			return err
+		}
+		between, err := table.Project(ctx, pick.Step.Batch)
+		if err != nil {
+			return nil //nolint:nilerr // a model may know only real batches
+		}
+		asked, missed = asked+pick.Weight*direct.Seconds, missed+pick.Weight*math.Abs(between.Seconds-direct.Seconds)
+	}
+	if missed <= leastError*asked {
+		s.tabulated, s.offBy = true, math.Hypot(s.offBy, missed/asked)
+		s.notef("The external model is asked about a grid of batches. Interpolating between them is off by %s on the log's steps, which the ranges allow for.",
+			human.Percent(100*missed/asked))
+	}
+	return nil
+}
+
+// tabulate has tables stand in for a server's external model, if the source has found that they may.
+func (s *Source) tabulate(server *Server) {
+	for pool := server; pool != nil && s.tabulated; pool = pool.Prefill {
+		times, _ := pool.Projector.(scaled)
+		times.Projector = NewTable(times.Projector)
+		pool.Projector, pool.Interpolate = times, true
+	}
 }

@@ -84,9 +84,24 @@ func (w *windows) choose() {
 			w.played = append(w.played, steps)
 		}
 		if len(w.spans) == 1 || !(output/w.sums.OutputLength() > mostRequests) {
+			w.repeat(end, output/w.sums.OutputLength())
 			return
 		}
 		w.thin()
+	}
+}
+
+// repeat plays a short log again and again, so that chance has less of a say. A queue at its end would grow with each lap.
+func (w *windows) repeat(seconds, requests float64) {
+	const leastRequests, mostLaps = 2000, 10
+	lap := w.played
+	for n := 1.0; n < mostLaps && n*requests < leastRequests && lo.LastOrEmpty(lo.LastOrEmpty(lap)).Queue.Value <= 1; n++ {
+		for _, span := range lap {
+			w.played = append(w.played, lo.Map(span, func(step model.Step, _ int) model.Step {
+				step.Start.Value += n * seconds
+				return step
+			}))
+		}
 	}
 }
 
@@ -238,18 +253,15 @@ func (s *Source) readWindows(ctx context.Context) error {
 		return err
 	}
 	s.windows.choose()
+	s.tabulated = p.Cost == nil // whose error is small beside that of windows
 	miss := math.Abs(level.Efficiency - 1)
-	switch {
-	case !s.flags.Chosen():
+	if s.flags.Chosen() {
+		s.levelTo(level.Efficiency)
+	} else {
 		s.level, s.Projector = 1/level.Efficiency, "built-in, at the level of this log"
-		if miss > 2*largeMiss {
-			s.doubt("the model's steps take %s times as long as the log's, and windows cannot tell which part is off; check the device, tp and precision", human.Number(level.Efficiency))
-		}
-	case miss > largeMiss:
-		s.doubt("the model is off by %s on the log's windows", human.Percent(100*miss))
-		fallthrough
-	default:
-		s.offBy = max(s.offBy, miss)
+	}
+	if miss > 2*largeMiss || s.flags.Chosen() && miss > largeMiss {
+		s.doubt("the model's steps take %s times as long as the log's, and windows cannot tell which part is off", human.Number(level.Efficiency))
 	}
 	if level.High > level.Low {
 		s.offBy = math.Hypot(s.offBy, (level.High-level.Low)/2/level.Efficiency)
@@ -284,7 +296,7 @@ func (s *Source) drawRequests() error {
 	most := lo.Max(lo.Map(lo.Flatten(w.played), func(step model.Step, _ int) int { return int(step.Window.Running) }))
 	waited := lo.Filter(lo.Flatten(w.played), func(step model.Step, _ int) bool { return step.Queue.Value > 0 })
 	atMost := lo.CountBy(waited, func(step model.Step) bool { return int(step.Window.Running) == most })
-	if s.Spec.MaxRequests == 0 && (atMost >= 3 && 2*atMost > len(waited) || most > WithBudgets(s.Spec).MaxRequests) {
+	if s.Spec.MaxRequests == 0 && (atMost >= 3 && 2*atMost > len(waited) || most > s.Spec.WithDefaults().MaxRequests) {
 		s.Spec.MaxRequests = most
 		s.notef("The sequence limit is taken to be %d, the most that ran; --max-num-seqs states it.", most)
 	}

@@ -82,7 +82,7 @@ func TestOracleOfWindows(t *testing.T) {
 	for seed := *oracleFirst; s.cases < *oracleCases/4; seed++ {
 		rng := rand.New(rand.NewPCG(uint64(seed), 2))
 		from, kind := oracleSources[rng.IntN(len(oracleSources))], []string{"plain", "shared prefixes", "bursts", "long prompts"}[seed%4]
-		spec := scenario.WithBudgets(lo.Must(scenario.ParseTarget(from)).Spec)
+		spec := lo.Must(scenario.ParseTarget(from)).Spec.WithDefaults()
 		target := lo.Must(scenario.ParseTarget(oracleTargets[rng.IntN(len(oracleTargets))]))
 		w := drawWorkload(t, rng, kind, spec)
 		w.Requests = int(300 * w.Rate)

@@ -2,6 +2,7 @@ package targets
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"math"
 	"slices"
@@ -75,10 +76,22 @@ func answerColumns(name func(answer) string, own ...report.Column[answer]) []rep
 	return append(columns, gradeColumns(func(a answer) scenario.Grade { return a.Grade })...)
 }
 
-// Served is the table of one workload on several targets.
-func Served(answers []*scenario.Answer) report.Section {
+// Served puts first in a comparison of simulated runs what each target would give, and adds that to its JSON.
+func Served(d *report.Document, answers []*scenario.Answer) error {
 	names := newNames(lo.Map(answers, func(a answer, _ int) string { return a.Label }))
-	return report.Section{Title: names.title(), Table: report.NewTable(answers, answerColumns(func(a answer) string { return names.of(a.Label) })...)}
+	name := func(a answer) string { return names.of(a.Label) }
+	for i := range d.Sections {
+		d.Sections[i].Reach = max(d.Sections[i].Reach, report.OnPage)
+	}
+	d.Sections = slices.Insert(d.Sections, 0, report.Section{Title: names.title(), Table: report.NewTable(answers, answerColumns(name)...)})
+	usable := answered(answers)
+	d.Verdict, d.Tone = withheld(lo.Map(answers, func(a answer, _ int) scenario.Grade { return a.Grade })), toneOf(usable)
+	if len(usable) > 0 {
+		d.Verdict = extremes(usable, nil, name) + othersWithheld(len(answers)-len(usable))
+	}
+	data, err := scenario.JoinJSON(d.Data, map[string]any{"targets": answers})
+	d.Data = json.RawMessage(data)
+	return err
 }
 
 // A WhatIf is a log's own requests, served again on some targets. It marshals to whatif.json.
@@ -194,7 +207,7 @@ func (w *WhatIf) verdict() string {
 	case !w.objective.IsZero():
 		return w.verdictOnSLO(usable) + othersWithheld(len(w.Targets)-len(usable))
 	case len(usable) > mostTold:
-		return w.extremes(usable) + othersWithheld(len(w.Targets)-len(usable))
+		return extremes(usable, w.Source, w.name) + " With --objective, those of equal cost are ranked." + othersWithheld(len(w.Targets)-len(usable))
 	}
 	trades := lo.Map(usable, func(a answer, _ int) string {
 		return fmt.Sprintf("With %s (%s), %s.", w.name(a), w.terms(a), w.trade(a))
@@ -212,15 +225,18 @@ func (w *WhatIf) terms(a answer) string {
 	return fmt.Sprintf("%s; %s for %d", a.Evidence, human.Plural(a.GPUs, "GPU"), w.Source.GPUs)
 }
 
-// extremes says between which targets the main latencies lie. Without an SLO, none is the best.
-func (w *WhatIf) extremes(usable []answer) string {
+// extremes says between which targets the main latencies lie. Without an SLO, none is the best. The source may be nil.
+func extremes(usable []answer, source answer, name func(answer) string) string {
 	var spans []string
 	for _, f := range []figure{figureOf("mean_ttft_ms"), figureOf("p99_itl_ms")} {
 		byValue := func(a, b answer) int { return cmp.Compare(a.Figure(f.key), b.Figure(f.key)) }
 		low, high := slices.MinFunc(usable, byValue), slices.MaxFunc(usable, byValue)
-		span := fmt.Sprintf("%s goes from %s (%s) to %s (%s), where the source has %s", f.name, f.of(low), w.name(low), f.of(high), w.name(high), f.of(w.Source))
+		span := fmt.Sprintf("%s goes from %s (%s) to %s (%s)", f.name, f.of(low), name(low), f.of(high), name(high))
 		if f.of(low) == f.of(high) {
-			span = fmt.Sprintf("%s is %s on each, where the source has %s", f.name, f.of(low), f.of(w.Source))
+			span = f.name + " is " + f.of(low)
+		}
+		if source != nil {
+			span += ", where the source has " + f.of(source)
 		}
 		spans = append(spans, span)
 	}
@@ -228,7 +244,7 @@ func (w *WhatIf) extremes(usable []answer) string {
 	grades := lo.FilterMap([]scenario.Evidence{scenario.Supported, scenario.Rough}, func(e scenario.Evidence, _ int) (string, bool) {
 		return fmt.Sprint(counts[e], " ", e), counts[e] > 0
 	})
-	return fmt.Sprintf("Over the targets (%s), %s. With --objective, those of equal cost are ranked.", strings.Join(grades, ", "), strings.Join(spans, "; "))
+	return fmt.Sprintf("Over the targets (%s), %s.", strings.Join(grades, ", "), strings.Join(spans, "; "))
 }
 
 // trade says which latencies a target lowers, and which it raises.

@@ -251,6 +251,9 @@ func (s *Summary) setupJSON() object {
 	if t.Arrival == "uniform" {
 		o[len(o)-2].value = "inf"
 	}
+	if h.Evidence != "" {
+		o = append(o, object{{"evidence", h.Evidence}, {"because", append([]string{}, h.Because...)}}...)
+	}
 	if t.RampTo > 0 {
 		o = append(o, object{{"ramp_up_strategy", t.Ramp}, {"ramp_up_start_rps", t.Rate}, {"ramp_up_end_rps", t.RampTo}}...)
 	}

@@ -23,6 +23,9 @@ type Header struct {
 	Version   string    `json:"version,omitempty"`
 	Label     string    `json:"label,omitempty"`
 	Simulated bool      `json:"simulated,omitempty"`
+	// Evidence says how far a simulated run can be relied on, and Because why no further.
+	Evidence string   `json:"evidence,omitempty"`
+	Because  []string `json:"because,omitempty"`
 
 	Backend string `json:"backend"`
 	URL     string `json:"url,omitempty"`

@@ -74,6 +74,11 @@ func withoutPlots(s *metrics.Summary) *report.Document {
 		d.Sections = append(d.Sections, report.Section{Reach: report.InFile, File: serverFile, Table: serverTable(s)})
 	}
 	d.Verdict, d.Tone = runVerdict(s)
+	if len(h.Because) > 0 {
+		d.Verdict += " This is " + h.Evidence + ": " + strings.Join(h.Because, "; ") + "."
+	} else if h.Evidence != "" {
+		d.Verdict += " This is " + h.Evidence + " by measurements."
+	}
 	return d
 }
 
