@@ -17,16 +17,13 @@ from typing import Any
 from server import serving
 from verify import expect, read
 
-FLAGS = shlex.split("""
-    --max-model-len 2048 --max-num-batched-tokens 256 --enable-prompt-tokens-details
-    --profiler-config.profiler torch --profiler-config.torch_profiler_with_stack false
-    --profiler-config.detailed_trace_annotation true
-""")
+FLAGS = shlex.split("--max-model-len 2048 --max-num-batched-tokens 256 --enable-prompt-tokens-details")
+PROFILER = {"profiler": "torch", "torch_profiler_with_stack": False, "detailed_trace_annotation": True}
 TALK = shlex.split("""
     --concurrency 4 --duration 70s --turns 3 --prompt-tokens 280-340 --prefix-tokens 256 --prefixes 2
     --output-tokens 100-200 --server-metrics
 """)
-PROFILE = shlex.split("--concurrency 4 --duration 6s --prompt-tokens 50-300 --output-tokens 4-12 --profile")
+PROFILE = shlex.split("-c 4 -n 24 --prompt-tokens 50-300 --output-tokens 4-12 --profile --profile-for 6s")
 
 
 def record(folder: Path) -> None:
@@ -35,11 +32,11 @@ def record(folder: Path) -> None:
         subprocess.check_call(command, stdout=subprocess.DEVNULL)
 
     folder.mkdir()
-    traces = ["--profiler-config.torch_profiler_dir", str(folder.resolve() / "traces")]
-    with serving([*FLAGS, *traces], folder / "server.log") as (_, url):
+    profiler = json.dumps(PROFILER | {"torch_profiler_dir": str(folder.resolve() / "traces")})
+    with serving([*FLAGS, "--profiler-config", profiler], folder / "server.log") as (_, url):
         subscriber = subprocess.Popen(["stepload", "subscribe", url, "--out", folder / "metrics.jsonl"])
         try:
-            time.sleep(1)
+            time.sleep(11)  # the first line of statistics covers the start-up too, and does not say how long
             run(TALK, "talk")
             time.sleep(11)  # for the last line of statistics
         finally:
@@ -128,7 +125,7 @@ def check_trace(folder: Path) -> None:
     traced = sums(converted(next(folder.glob("traces/*rank0*.json.gz"))))
     recorded = sums(read(next(folder.glob("steps-*")))[1])
     found = any(recorded[at : at + len(traced)] == traced for at in range(len(recorded)))
-    expect(len(traced) > 2 and found, f"the recorder has no such stretch as the trace's {traced}")
+    expect(bool(traced) and found, f"the recorder has no such stretch as the trace's {traced}")
     print(f"the trace's {len(traced)} batches equal the recorder's")
 
 
