@@ -98,6 +98,7 @@ type profile struct {
 	log     *log
 	classes *classifier
 	ranks   map[place]map[int][]rankStep
+	world   int  // ranks that the server has
 	onHost  bool // no trace has a kernel, as on a CPU
 }
 
@@ -134,8 +135,11 @@ func (p *profile) read() error {
 	if err != nil || len(e.marks) == 0 {
 		return err
 	}
+	if len(e.kernels) == 0 && len(e.Devices) > 0 {
+		return errors.New("the trace has a GPU and none of its kernels; take it with the profiler's CUDA activity on")
+	}
 	if len(p.ranks) == 0 {
-		l.run.Name, l.run.Spec = l.options.Name, e.spec()
+		l.run.Name, l.run.Spec, p.world = l.options.Name, e.spec(), e.Distributed.World
 	}
 	at, rank := placeOf(l.options.Name), e.Distributed.Rank
 	if p.ranks[at] == nil {
@@ -177,9 +181,7 @@ func (p *profile) open(l *log) (decoder, error) {
 		}
 		steps = append(steps, own...)
 	}
-	if len(places) > len(engines) {
-		l.run.Spec.PP = len(engines[0])
-	}
+	p.placeRanks(len(engines), len(engines[0]))
 	l.run.Kernels = p.classes.largest(len(p.ranks[places[0]]))
 	slices.SortStableFunc(steps, func(a, b *queued) int { return cmp.Compare(a.logged.Value, b.logged.Value) })
 	return decoder{row: func() error {
@@ -190,6 +192,20 @@ func (p *profile) open(l *log) (decoder, error) {
 		steps = steps[1:]
 		return nil
 	}}, nil
+}
+
+// placeRanks says what the ranks beyond one TP group are, if the files' names tell.
+func (p *profile) placeRanks(engines, stages int) {
+	spec, given := &p.log.run.Spec, p.log.deployment
+	groups := p.world / max(spec.TP, 1) / stages
+	if stages > 1 {
+		spec.PP = stages
+	}
+	if groups > 1 && engines > 1 {
+		spec.DP = groups
+	} else if groups > max(given.DP, 1) {
+		p.log.warn(0, "other ranks", "the server has %d ranks at TP %d; give all their traces under the server's file names, or --dp", p.world, spec.TP)
+	}
 }
 
 // engine returns the steps of one engine: the mean of a stage's ranks, and the sum of the stages.

@@ -7,7 +7,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"slices"
+	"sort"
+
+	"github.com/samber/lo"
 
 	"stepcheck/model/document"
 	"stepcheck/parse/internal/stream"
@@ -18,7 +22,6 @@ import (
 const (
 	maxEvent       = 1 << 20 // bytes of an event, or of any other value of the trace
 	maxKernels     = 1 << 26
-	maxKernelNames = 1 << 16
 	kernelsInChunk = 1 << 14
 )
 
@@ -42,6 +45,7 @@ type events struct {
 	marks    []markEvent
 	launches []launch
 	kernels  [][]kernel // in chunks, since a slice that grows needs twice its size
+	bursts   []burst
 	classes  *classifier
 }
 
@@ -57,12 +61,14 @@ type launch struct {
 }
 
 type kernel struct {
-	start       float64
-	length      float32
-	correlation uint32
-	name        uint32 // among the classifier's
-	rows        uint32 // the first dimension of its grid
+	start  float64
+	length float32
+	name   uint16 // among the classifier's
+	rows   uint16 // the first dimension of its grid; 0 if that is larger
 }
+
+// A burst is the kernels from first up to end, which one launch started, as a graph's does hundreds.
+type burst struct{ correlation, first, end uint32 }
 
 // A traceWindow is the part of a stream that is in memory: at least maxEvent bytes, but for its end.
 type traceWindow struct {
@@ -192,6 +198,7 @@ func (e *events) add(text []byte) error {
 	var category, name []byte
 	var k kernel
 	var length float64
+	var correlation uint32
 	j := stream.NewJSON(text)
 	for key := range j.Object() {
 		switch string(key) {
@@ -204,7 +211,7 @@ func (e *events) add(text []byte) error {
 		case "dur":
 			length = j.Float()
 		case "args":
-			k.readArguments(&j)
+			correlation, k.rows = readKernelArguments(&j)
 		default:
 			j.Skip()
 		}
@@ -220,36 +227,45 @@ func (e *events) add(text []byte) error {
 			e.marks = append(e.marks, markEvent{m, k.start, length})
 		}
 	case "cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver", "privateuse1_runtime", "privateuse1_driver":
-		e.launches = append(e.launches, launch{k.start, k.correlation})
+		e.launches = append(e.launches, launch{k.start, correlation})
 	case "kernel", "gpu_memcpy", "gpu_memset":
-		k.length, k.name = float32(max(length, 0)), e.classes.number(name)
-		return e.addKernel(k)
+		k.length = float32(max(length, 0))
+		return e.addKernel(k, name, correlation)
 	}
 	return nil
 }
 
-func (k *kernel) readArguments(j *stream.JSON) {
+func readKernelArguments(j *stream.JSON) (correlation uint32, rows uint16) {
 	if j.Null() {
-		return
+		return 0, 0
 	}
 	for key := range j.Object() {
 		switch {
 		case string(key) == "correlation":
-			k.correlation = uint32(j.Count())
+			correlation = uint32(j.Count())
 		case string(key) == "grid" && j.Peek() == '[':
 			var grid [1]int
 			j.Counts(grid[:0], 1)
-			k.rows = uint32(grid[0])
+			rows = uint16(min(grid[0], math.MaxUint16+1))
 		default:
 			j.Skip()
 		}
 	}
+	return correlation, rows
 }
 
-func (e *events) addKernel(k kernel) error {
-	if len(e.kernels)*kernelsInChunk > maxKernels || k.name >= maxKernelNames {
-		return fmt.Errorf("the trace is over the limit of %d kernels, or of %d names for them", maxKernels, maxKernelNames)
+func (e *events) addKernel(k kernel, name []byte, correlation uint32) error {
+	number, at := e.classes.number(name), lo.LastOrEmpty(e.bursts).end
+	switch {
+	case at == maxKernels || number > math.MaxUint16:
+		return fmt.Errorf("the trace is over the limit of %d kernels, or of %d names for them", maxKernels, math.MaxUint16)
+	case !(math.Abs(k.start) < 1e6*maxStart && k.length < 1e6*maxSeconds):
+		return fmt.Errorf("a kernel starts at %g us and takes %g us, which none does", k.start, k.length)
+	case at == 0 || e.bursts[len(e.bursts)-1].correlation != correlation:
+		e.bursts = append(e.bursts, burst{correlation, at, at})
 	}
+	k.name = uint16(number)
+	e.bursts[len(e.bursts)-1].end++
 	if len(e.kernels) == 0 || len(e.kernels[len(e.kernels)-1]) == kernelsInChunk {
 		e.kernels = append(e.kernels, make([]kernel, 0, kernelsInChunk))
 	}
@@ -258,23 +274,18 @@ func (e *events) addKernel(k kernel) error {
 	return nil
 }
 
-// byStep returns the numbers of the kernels that were launched from each mark until the next. A kernel may
-// run long after its mark has ended, and sampling is launched outside any.
-func (e *events) byStep() [][]uint32 {
-	steps := make([][]uint32, len(e.marks))
-	for c, chunk := range e.kernels {
-		for i, k := range chunk {
-			at, found := slices.BinarySearchFunc(e.launches, k.correlation, func(l launch, c uint32) int { return cmp.Compare(l.correlation, c) })
-			if !found {
-				continue // it was launched before the trace began
-			}
-			later, exact := slices.BinarySearchFunc(e.marks, e.launches[at].at, func(m markEvent, t float64) int { return cmp.Compare(m.start, t) })
-			if exact {
-				later++
-			}
-			if later > 0 {
-				steps[later-1] = append(steps[later-1], uint32(c*kernelsInChunk+i))
-			}
+// byStep returns the bursts that were launched from each mark until the next. A kernel may run long
+// after its mark has ended, and sampling is launched outside any.
+func (e *events) byStep() [][]burst {
+	steps := make([][]burst, len(e.marks))
+	for _, b := range e.bursts {
+		at, found := slices.BinarySearchFunc(e.launches, b.correlation, func(l launch, c uint32) int { return cmp.Compare(l.correlation, c) })
+		if !found {
+			continue // it was launched before the trace began
+		}
+		later := sort.Search(len(e.marks), func(i int) bool { return e.marks[i].start > e.launches[at].at })
+		if later > 0 {
+			steps[later-1] = append(steps[later-1], b)
 		}
 	}
 	return steps

@@ -104,10 +104,12 @@ type rankStep struct {
 // steps reduces the events to a step for each mark.
 func (e *events) steps() (steps []rankStep) {
 	var kernels []kernel
-	for i, numbers := range e.byStep() {
+	for i, bursts := range e.byStep() {
 		kernels = kernels[:0]
-		for _, n := range numbers {
-			kernels = append(kernels, e.kernels[n/kernelsInChunk][n%kernelsInChunk])
+		for _, b := range bursts {
+			for n := b.first; n < b.end; n++ {
+				kernels = append(kernels, e.kernels[n/kernelsInChunk][n%kernelsInChunk])
+			}
 		}
 		slices.SortStableFunc(kernels, func(a, b kernel) int { return cmp.Compare(a.start, b.start) })
 		m := e.marks[i]

@@ -149,7 +149,7 @@ func TestMarksGiveTheirBatches(t *testing.T) {
 }
 
 func TestKernelsGoToTheStepThatLaunchedThemAndOverlapsCountOnce(t *testing.T) {
-	own := lo.Must(parse.ReadKernelPatterns(strings.NewReader("classes: [{class: attention, names: [^acme_]}]")))
+	own := lo.Must(parse.ReadKernelPatterns(bytes.NewReader(lo.Must(os.ReadFile("../testdata/compat/kernel-classes-v1.yaml")))))
 	steps := stepsOf(t, parse.Options{KernelPatterns: own}, new(trace).
 		step(twoDecodes, ran{"nvjet_a", 0, 100}, ran{"fused_moe_kernel", 60, 100}, ran{"ACME_gemm", 200, 10}, ran{"nvjet_a", 210, 300}, ran{"mystery", 510, 7}).
 		step("execute_context_0(0)_generation_0(0)", ran{"Memcpy HtoD", 0, 1}).
@@ -246,6 +246,7 @@ func TestATraceThatCannotBeReadSaysWhy(t *testing.T) {
 	whole := new(trace).step(twoDecodes, ran{"fmha", 0, 5}).json()
 	for want, text := range map[string][]byte{
 		"was not written to its end": whole[:len(whole)-40],
+		"none of its kernels":        new(trace).step(twoDecodes).json(),
 		"marks no step":              new(trace).step("forward", ran{"fmha", 0, 5}).json(),
 		"does not tell its tokens":   new(trace).step("step[MIXED bs=2]", ran{"fmha", 0, 5}).json(),
 	} {

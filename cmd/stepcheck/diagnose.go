@@ -28,11 +28,12 @@ type diagnoseCmd struct {
 }
 
 func (*diagnoseCmd) Help() string {
-	return `Says which of a model's terms are wrong, by what factor and on which steps, and finds terms that are missing or have the wrong shape. A model names its terms in lines such as 'kv_read time: 0.0031' before 'total time:', or in a worker's breakdown. The logs are one body of evidence, of which 600 steps are sampled; --sample sets the number for each log. A suite's informational runs are left out.
+	return `Says which of a model's terms are wrong, by what factor and on which steps, and finds terms that are missing or have the wrong shape. A model names its terms in lines such as 'kv_read time: 0.0031' before 'total time:', or in a worker's breakdown. The logs are one body of evidence, of which 600 steps are sampled; --sample sets the number for each log. A suite's informational runs are left out. A profiler trace measures each term, so one step is enough.
 
 Examples:
 
   stepcheck diagnose server.log --worker 'python3 model.py -c {context} -t {tokens}'
+  stepcheck diagnose rank0.pt.trace.json.gz --worker 'python3 model.py' --term ffn=gemm+experts
   stepcheck diagnose --suite suite.yaml --calibration knobs.json`
 }
 
