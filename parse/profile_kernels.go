@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/samber/lo"
 
@@ -18,6 +19,8 @@ import (
 
 //go:embed kernels.yaml
 var builtInClasses string
+
+var builtInPatterns = sync.OnceValue(func() []KernelPattern { return lo.Must(ReadKernelPatterns(strings.NewReader(builtInClasses))) })
 
 // A KernelPattern gives a class to the kernels in whose names it is found.
 type KernelPattern struct {
@@ -62,8 +65,7 @@ type classifier struct {
 }
 
 func newClassifier(own []KernelPattern) *classifier {
-	patterns := slices.Concat(own, lo.Must(ReadKernelPatterns(strings.NewReader(builtInClasses))))
-	return &classifier{patterns: patterns, numbers: map[string]uint32{}, sums: map[model.KernelSum]*model.KernelSum{}}
+	return &classifier{patterns: slices.Concat(own, builtInPatterns()), numbers: map[string]uint32{}, sums: map[model.KernelSum]*model.KernelSum{}}
 }
 
 func (c *classifier) number(name []byte) uint32 {

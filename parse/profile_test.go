@@ -177,7 +177,7 @@ func TestKernelsAreClassedByName(t *testing.T) {
 		},
 		model.Communication: {"void flashinfer::trtllm_allreduce_fusion::allreduce_fusion_kernel_oneshot_lamport<RMSNorm>", "void deep_ep::internode_ll::dispatch<T>"},
 		model.Other: {
-			"triton_red_fused_all_reduce_marlin_gemm_0", "void vllm::moe::moe_sum_kernel<T>", "_silu_mul_fp8_quant_deep_gemm",
+			"triton_red_fused_all_reduce_marlin_gemm_0", "void vllm::moe::moe_sum_kernel<T>", "_silu_mul_fp8_quant_deep_gemm", "_gemma4_routing_kernel", "_fwd_kernel_ep_gather",
 			"void vllm::concat_and_cache_mla_kernel<T>", "void flash::prepare_varlen_num_blocks_kernel<1>", "void flashinfer::norm::FusedAddRMSNormKernel<8u>",
 		},
 	} {
