@@ -78,6 +78,7 @@ func (w *Workload) fromTrace(r *Request, n int) bool {
 	}
 	r.PromptTokens, r.OutputTokens, r.later, r.group = int(row.prompt), int(row.output), row.later, row.group
 	salt := mix(^w.prefixSalt, uint64(lap))
+	r.prefix = make([]Part, 0, len(row.blocks)+len(row.prefix))
 	for _, id := range row.blocks {
 		r.prefix = append(r.prefix, Part{Seed: mix(salt, id), Tokens: w.trace.blockTokens})
 	}

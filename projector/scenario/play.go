@@ -27,6 +27,7 @@ type player struct {
 	job      *Job
 	run      string // its id
 	recorder recorder
+	watch    *watch // in place of the recorder, in a trial
 
 	serial   int
 	inFlight int // requests
@@ -46,6 +47,8 @@ type pass struct {
 
 	unsent, abandoned int
 	refused           int // in a row
+
+	watch *watch // nil unless it is the run proper of a trial
 }
 
 type turn struct {
@@ -57,8 +60,23 @@ type turn struct {
 type flight struct {
 	request   serving.Request
 	asked     load.Request
+	serial    int // in a trial
 	due, sent time.Duration
 	events    []record.Event // only for a job that stores its records
+}
+
+// playAll plays any warm-up and then the workload, and returns the pass of that.
+func (p *player) playAll(ctx context.Context, w *load.Workload) (*pass, error) {
+	warmup := w.Warmup()
+	if warmup != nil {
+		err := p.play(ctx, &pass{Workload: warmup, warmup: true})
+		if err != nil {
+			return nil, err
+		}
+		p.cluster.TakeCounts()
+	}
+	measured := &pass{Workload: w, watch: p.watch}
+	return measured, p.play(ctx, measured)
 }
 
 // play returns once the pass is over and its requests have ended.
@@ -66,6 +84,9 @@ func (p *player) play(ctx context.Context, s *pass) error {
 	s.start = p.cluster.Now()
 	err := s.advance()
 	for err == nil && (s.due() < never || p.inFlight > 0) {
+		if s.watch != nil && s.watch.done {
+			return nil
+		}
 		var finished []*serving.Request
 		finished, err = p.cluster.Advance(ctx, s.due())
 		if err == nil && len(finished) == 0 {
@@ -118,9 +139,14 @@ const mostRefused = 10_000
 func (p *player) send(s *pass, q *load.Request, due time.Duration) error {
 	f := p.newFlight()
 	f.asked, f.due, f.sent = *q, due.Truncate(time.Microsecond), p.cluster.Now().Truncate(time.Microsecond)
-	f.request = serving.Request{ID: record.ID(p.run, p.serial), Prompt: q.PromptTokens, Output: q.OutputTokens,
+	f.request = serving.Request{Prompt: q.PromptTokens, Output: q.OutputTokens,
 		Shared: p.shared(q), Session: q.Session(), Owner: f,
 		Untallied: s.warmup || p.job.LeaveOut != nil && p.job.LeaveOut(q.Index)}
+	if p.watch == nil {
+		f.request.ID = record.ID(p.run, p.serial)
+	} else if s.watch != nil {
+		f.serial = s.watch.send(s.places)
+	}
 	p.serial++
 	refusal := p.cluster.Add(&f.request)
 	if refusal == nil {
@@ -133,6 +159,10 @@ func (p *player) send(s *pass, q *load.Request, due time.Duration) error {
 	s.abandoned += q.TurnsLeft()
 	if s.refused > mostRefused && s.Closed() && s.Requests() == 0 {
 		return fmt.Errorf("every request is refused: %w", refusal)
+	}
+	if p.watch != nil {
+		s.tell(f, f.sent)
+		return nil
 	}
 	r := f.record()
 	r.End, r.Cause, r.Error = f.sent, record.HTTPStatus(http.StatusBadRequest), refusal.Error()
@@ -159,14 +189,24 @@ func (p *player) finish(s *pass, done *serving.Request) error {
 	now := p.cluster.Now()
 	p.inFlight--
 	s.follow(&f.asked, now)
+	p.spare = append(p.spare, f)
+	if p.watch != nil {
+		s.tell(f, now)
+		return nil
+	}
 	r := f.record()
 	r.Events, r.End, r.Finish = f.events, now.Truncate(time.Microsecond), "length"
 	r.PromptTokens, r.OutputTokens, r.CachedTokens = model.Some(done.Prompt), model.Some(done.Output), model.Some(done.Cached())
 	if p.server.Replicas > 1 && !p.job.NoITL {
 		r.Replica = done.Replica() + 1
 	}
-	p.spare = append(p.spare, f)
 	return p.recorder.add(&r, done)
+}
+
+func (s *pass) tell(ended *flight, now time.Duration) {
+	if s.watch != nil {
+		s.watch.finish(ended, now)
+	}
 }
 
 // newFlight reuses one that has ended, with its room for events.
@@ -188,6 +228,9 @@ func (s *pass) follow(ended *load.Request, now time.Duration) {
 	}
 	next, _ := ended.Follow(ended.OutputTokens)
 	due := now + next.Think
+	if s.watch != nil {
+		due = now + min(next.Think, s.watch.longestPause)
+	}
 	if !s.late(due) {
 		i := sort.Search(len(s.turns), func(i int) bool { return s.turns[i].due > due })
 		s.turns = slices.Insert(s.turns, i, turn{due, &next})

@@ -24,6 +24,10 @@ type Job struct {
 	Label    string
 	Metadata map[string]string
 
+	// Effort and Profile are for a search, and come from [Prepare].
+	Effort  Effort
+	Profile load.Profile
+
 	// AtEngine says that the arrivals are those at an engine's queue, as a step log's are, so
 	// that the server's front end adds no time.
 	AtEngine bool
@@ -61,11 +65,7 @@ type Recorder interface {
 // Run serves the job's workload. The summary has each request, and marshals to the JSON of
 // "stepload simulate". Runs may go on side by side.
 func Run(ctx context.Context, s Server, job Job) (*metrics.Summary, error) {
-	job.Setup.MaxLength = s.Limits.MaxLength
-	if job.Texts != nil {
-		job.Setup.Source = job.Texts.Source()
-	}
-	w, err := load.New(ctx, job.Workload, job.Setup)
+	w, err := job.draw(ctx, s)
 	if err != nil {
 		return nil, err
 	}
@@ -80,16 +80,7 @@ func Run(ctx context.Context, s Server, job Job) (*metrics.Summary, error) {
 		return nil, err
 	}
 	p := &player{cluster: cluster, server: s, job: &job, run: header.Run, recorder: recorder}
-	warmup := w.Warmup()
-	if warmup != nil {
-		err := p.play(ctx, &pass{Workload: warmup, warmup: true})
-		if err != nil {
-			return nil, err
-		}
-		cluster.TakeCounts()
-	}
-	measured := &pass{Workload: w}
-	err = p.play(ctx, measured)
+	measured, err := p.playAll(ctx, w)
 	if err != nil {
 		return nil, err
 	}
@@ -102,6 +93,23 @@ func Run(ctx context.Context, s Server, job Job) (*metrics.Summary, error) {
 		}
 		return append(s.costs(summary), job.More(summary)...)
 	})
+}
+
+// draw returns the job's workload for a server.
+func (job Job) draw(ctx context.Context, s Server) (*load.Workload, error) {
+	job.Setup.MaxLength = s.Limits.MaxLength
+	w, err := load.New(ctx, job.Workload, job.setup())
+	if err == nil && s.Replicas > 1 {
+		err = w.CheckRoute(s.Spec.Route)
+	}
+	return w, err
+}
+
+func (job Job) setup() load.Setup {
+	if job.Texts != nil {
+		job.Setup.Source = job.Texts.Source()
+	}
+	return job.Setup
 }
 
 // header takes nothing from the wall clock: virtual time starts at the Unix epoch, and
@@ -150,4 +158,48 @@ func (s Server) costs(summary *metrics.Summary) []record.Figure {
 		{Key: "cost_per_million_output_tokens", Label: "Cost per million output tokens", Value: s.CostPerMillion(summary.OutputRate().Value).Value},
 		{Key: "cost_per_million_tokens", Label: "Cost per million tokens, in and out", Value: s.CostPerMillion(summary.TokenRate().Value).Value},
 	}
+}
+
+// A recorder makes a run's figures. Records that are stored need the time of each token. Otherwise the
+// cluster's tally gives the same figures, at no cost for each token.
+type recorder struct {
+	stored  Recorder
+	figures *metrics.Accumulator // if none are stored
+}
+
+// newRecorder has the layout tell it what it needs.
+func newRecorder(job Job, h record.Header, layout *serving.Layout) (recorder, error) {
+	if job.Record != nil {
+		layout.Output = func(r *serving.Request, at time.Duration, tokens int) {
+			f, _ := r.Owner.(*flight)
+			f.events = append(f.events, record.Event{At: at.Truncate(time.Microsecond), Tokens: tokens})
+		}
+		stored, err := job.Record(h)
+		return recorder{stored: stored}, err
+	}
+	figures := metrics.New(h, job.Figures)
+	figures.Expect(job.Workload.Requests)
+	if !job.NoITL {
+		layout.Tally = func(o serving.Outputs) { figures.AddEvents(o.Before, o.At, o.Requests, o.Tokens) }
+	}
+	return recorder{figures: figures}, nil
+}
+
+func (c recorder) add(r *record.Record, served *serving.Request) error {
+	if c.stored != nil {
+		return c.stored.Add(r)
+	}
+	events, first := served.Outputs()
+	c.figures.AddWithoutEvents(r, events, first.Truncate(time.Microsecond))
+	return nil
+}
+
+func (c recorder) finish(end record.End, more func(*metrics.Summary) []record.Figure) (*metrics.Summary, error) {
+	if c.stored != nil {
+		return c.stored.Finish(end, more)
+	}
+	c.figures.End(end)
+	s := c.figures.Summary()
+	s.Ending.Figures = append(s.Ending.Figures, more(s)...)
+	return s, nil
 }

@@ -237,21 +237,3 @@ func (s *Source) ServeAll(ctx context.Context, targets []Target, job Job) ([]*An
 	}
 	return answers, group.Wait()
 }
-
-// Capacity returns the highest rate at which a target meets the SLO of a job from [Prepare], with its range.
-func (s Server) Capacity(ctx context.Context, job Job) (Capacity, error) {
-	c, err := FindCapacity(ctx, s, job, Hint{})
-	if err != nil || !c.Rate.Known {
-		return c, err
-	}
-	c.RateRange, err = RateRange(ctx, s, job, c.Rate.Value, 1)
-	if err == nil {
-		err = job.Workload.SetRate(c.Rate.Value)
-	}
-	if err != nil {
-		return c, err
-	}
-	spread, err := s.spread(ctx, job)
-	c.Summary.Ending.Figures = append(c.Summary.Ending.Figures, spread.means(c.Summary)...)
-	return c, err
-}

@@ -272,6 +272,14 @@ func (s Server) Devices() int {
 	return devices
 }
 
+func (s Server) engines() int {
+	engines := s.Replicas * cmp.Or(s.Spec.DP, 1)
+	if s.Prefill != nil {
+		engines += s.Prefill.engines()
+	}
+	return engines
+}
+
 // Title names the hardware in a few words.
 func (s Server) Title() string {
 	return fmt.Sprintf("%d x %s", s.Devices(), cmp.Or(s.Spec.Device, "device"))

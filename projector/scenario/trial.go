@@ -1,35 +1,56 @@
 package scenario
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
-	"github.com/samber/lo"
+	"gonum.org/v1/gonum/stat"
 
 	"stepcheck/model"
+	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
-	"stepcheck/projector/load/record"
+	"stepcheck/projector/serving"
 )
 
-// A Trial is one simulated run of a search.
+// An Effort says how long a trial of a steady state is. Such a trial measures the requests after a
+// warm-up, and keeps up the load until they have ended, so that its figures are those of a long run.
+// The zero Effort stands for the workload's own length, from an idle server to an idle one.
+type Effort struct {
+	Requests int     // the fewest that are measured
+	Turnover float64 // and so many times those that are in flight at once, with all their turns
+	Caution  float64 // standard errors by which the attainment must pass
+}
+
+// The efforts. Each is right to about 5%, 2% and 1% of a rate.
+var (
+	Quick = Effort{Requests: 500, Turnover: 1}
+	Fine  = Effort{Requests: 2000, Turnover: 3, Caution: 1}
+	Full  = Effort{Requests: 8000, Turnover: 8, Caution: 1}
+)
+
+// A Trial is one simulated run of a search. One that cannot meet the SLO ends as soon as that is certain.
 type Trial struct {
 	Rate       float64 `json:"rate"`
 	Attainment float64 `json:"attainment_pct"`
 
-	Met    bool    `json:"-"`
-	Limit  string  `json:"-"` // what fails, or would first: "TTFT", "TPOT", "E2EL" or one of the constants
-	Excess float64 `json:"-"` // the largest ratio of a latency to its limit
+	Met      bool    `json:"-"`
+	Requests int     `json:"-"` // that were measured
+	Error    float64 `json:"-"` // the standard error of Attainment
+	Limit    string  `json:"-"` // what fails, or would first: "TTFT", "TPOT", "E2EL" or one of the constants
+	Excess   float64 `json:"-"` // the factor on the SLO's limits at which the attainment would be just right
 
-	Latencies   `json:"-"`
-	ArrivalRate float64 `json:"-"` // as it came out by chance
-	OutputRate  float64 `json:"-"` // tokens a second, if the load is kept up
-	TokenRate   float64 `json:"-"` // the same, in and out
-	UserRate    float64 `json:"-"` // output tokens a second of each request, or 0
+	Latencies  `json:"-"`
+	InFlight   float64 `json:"-"` // mean requests, with the conversations that are between turns
+	OutputRate float64 `json:"-"` // tokens a second, if the load is kept up
+	TokenRate  float64 `json:"-"` // the same, in and out
+	UserRate   float64 `json:"-"` // output tokens a second of each request, or 0
+	Overloaded bool    `json:"-"` // requests come faster than they end
 
-	Overloaded bool `json:"-"` // conversations come faster than they end
-
+	sent      int
 	cacheFull bool
 }
 
@@ -45,72 +66,268 @@ type Latencies struct {
 	E2EL model.Optional[float64] `json:"e2el_ms"`
 }
 
-// Try serves a job from [Prepare] at a rate.
-func Try(ctx context.Context, server Server, job Job, rate float64) (Trial, *metrics.Summary, error) {
-	err := job.Workload.SetRate(rate)
+// try serves a job from [Prepare] at a rate.
+func try(ctx context.Context, server Server, job Job, rate float64) (Trial, error) {
+	err := job.setRate(rate)
 	if err != nil {
-		return Trial{}, nil, err
+		return Trial{}, err
 	}
-	s, err := Run(ctx, server, job)
+	w := newWatch(server, job, rate)
+	if w.steady() {
+		job.Workload.Requests, job.Workload.Duration, job.Setup.Endless = 0, 0, true
+	}
+	workload, err := job.draw(ctx, server)
 	if err != nil {
-		return Trial{}, nil, err
+		return Trial{}, err
 	}
-	if len(s.Requests) == 0 {
-		return Trial{}, nil, fmt.Errorf("at %g req/s no whole request arrives; raise --duration", rate)
+	w.cluster, err = serving.NewCluster(server.layout(job))
+	if err != nil {
+		return Trial{}, err
 	}
-	t := Trial{Rate: rate, Attainment: s.Attainment().Value, Met: s.Meets(job.Figures.Attainment), cacheFull: cacheFull(s)}
-	t.addLatencies(s)
-	arrivals := s.Requests
-	if s.Header.Traffic.Turns != "" {
-		arrivals = lo.Filter(arrivals, func(r metrics.Request, _ int) bool { return r.Turn <= 1 })
-		t.Overloaded = Overloaded(arrivals)
+	p := &player{cluster: w.cluster, server: server, job: &job, watch: w}
+	_, err = p.playAll(ctx, workload)
+	if err != nil {
+		return Trial{}, err
 	}
-	if t.Met && t.Overloaded {
+	if w.sent == 0 {
+		return Trial{}, fmt.Errorf("at %g req/s no whole request arrives; raise --duration", rate)
+	}
+	return w.trial(), nil
+}
+
+// setRate holds the arrivals of a steady trial to the rate, which takes most of the chance out of it.
+func (job *Job) setRate(rate float64) error {
+	if job.Effort != (Effort{}) {
+		job.Setup.HeldArrivals = int(float64(job.Effort.Requests) / job.Profile.Turns)
+	}
+	return job.Workload.SetRate(rate)
+}
+
+// A watch takes the place of a recorder in a trial. It keeps only what the verdict needs.
+type watch struct {
+	Effort
+	cluster *serving.Cluster
+	profile load.Profile
+	rate    float64
+	limits  [3]float64 // on TTFT, TPOT and E2EL, in milliseconds; 0 for none
+	share   float64    // of the requests that must keep them
+
+	chance       float64 // how uneven the work that arrives is: 1 for Poisson arrivals of equal requests
+	engines      int
+	longestPause time.Duration
+
+	sent, first, end int       // the requests from first to end are measured, in order of sending
+	warmed           int       // requests, or conversations, that ended in the warm-up
+	outcomes         []outcome // of the measured requests, and until then of the warm-up
+	misses, refused  int
+	waiting          []float64 // samples
+	overloaded       bool
+	done             bool
+}
+
+// An outcome is what became of a request.
+type outcome struct {
+	serial         int
+	latencies      [3]float64 // as the limits; a TPOT is 0 if there is none
+	excess         float64    // the largest ratio of one to its limit
+	prompt, output int
+}
+
+var limitNames = [3]string{"TTFT", "TPOT", "E2EL"}
+
+func newWatch(server Server, job Job, rate float64) *watch {
+	slo, profile := job.Figures.Objective, job.Profile
+	w := &watch{
+		Effort: job.Effort, profile: profile, rate: rate, share: job.Figures.Attainment / 100, end: math.MaxInt, longestPause: never,
+		limits:  [3]float64{metrics.Milliseconds(slo.TTFT), metrics.Milliseconds(slo.TPOT), metrics.Milliseconds(slo.E2EL)},
+		engines: server.engines(),
+	}
+	if !w.steady() {
+		return w
+	}
+	w.first = math.MaxInt
+	gaps := 1 / cmp.Or(job.Workload.Burstiness, 1)
+	if job.Workload.Arrival == "uniform" {
+		gaps = 0
+	}
+	w.chance = math.Sqrt(gaps + max(profile.WorkSpread*profile.WorkSpread, 0.25))
+	// Where nearly every history has left the cache before its next turn, a pause in which the cache is
+	// overwritten twice is as good as any longer one, and far fewer conversations are then open at once.
+	overwritten := 2 * float64(server.KVTokens*w.engines) / (rate * profile.Turns * profile.Tokens())
+	if profile.Conversations && profile.Think.Seconds()/(profile.Turns-1) > 2*overwritten {
+		w.longestPause = seconds(overwritten)
+	}
+	return w
+}
+
+func (w *watch) steady() bool { return w.Effort != Effort{} }
+
+const (
+	sampleEvery  = 8       // requests
+	mostMeasured = 200_000 // unless more are in flight at once
+)
+
+// send counts a request and returns its serial number. So many requests, or conversations, are open.
+func (w *watch) send(open int) int {
+	w.sent++
+	if !w.steady() || w.sent%sampleEvery != 0 {
+		return w.sent - 1
+	}
+	waiting := float64(w.cluster.Waiting())
+	if waiting > max(200, 4*w.longestQueue()) {
+		w.overloaded, w.done = true, true
+	}
+	switch {
+	case w.first < w.sent && w.sent <= w.end:
+		w.waiting = append(w.waiting, waiting)
+	// The fuller the server, the slower its steps, so it fills for longer than a request takes; the
+	// more so, the longer the tail of the lengths.
+	case w.warming() && w.sent > w.Requests/10 && float64(w.warmed) > float64(open)*min(1+w.Turnover/4+w.profile.OutputSpread, 4):
+		turns := float64(open) * w.profile.Turns
+		w.first, w.end = w.sent, w.sent+max(w.Requests, int(min(w.Turnover*turns, max(turns, mostMeasured))))
+		w.outcomes, w.misses = slices.Grow(w.outcomes[:0], w.end-w.first), 0
+	}
+	return w.sent - 1
+}
+
+// measured is the number of requests that a steady trial measures, as far as that is known yet.
+func (w *watch) measured() int { return max(w.Requests, w.end-w.first) }
+
+// longestQueue is the mean number of waiting requests above which a trial cannot vouch for its rate. Close
+// to its throughput, a server's queue wanders like a random walk, and takes about the square of
+// its length to settle. A longer one may just as well be growing for ever.
+func (w *watch) longestQueue() float64 {
+	return float64(w.engines) + w.chance*math.Sqrt(float64(w.measured()))/2.5
+}
+
+// finish takes a request that has ended, or was refused if it has no tokens.
+func (w *watch) finish(f *flight, now time.Duration) {
+	if !w.warming() && (f.serial < w.first || f.serial >= w.end) {
+		return
+	}
+	o := w.judge(f, now)
+	w.outcomes = append(w.outcomes, o)
+	if o.excess > 1 {
+		w.misses++
+	}
+	allowed := (1 - w.share) * float64(w.measured())
+	if w.warming() {
+		// A warm-up is easier than what follows but for its cold caches, so its misses end a trial too.
+		const cold = 100 // requests
+		allowed = cold + max(allowed, (1-w.share)*float64(w.sent))
+		if f.asked.TurnsLeft() == 0 || o.output == 0 {
+			w.warmed++
+		}
+	}
+	w.done = w.done || w.steady() && (w.complete() || float64(w.misses) > allowed)
+}
+
+func (w *watch) warming() bool  { return w.first == math.MaxInt }
+func (w *watch) complete() bool { return !w.warming() && len(w.outcomes) == w.end-w.first }
+
+func (w *watch) judge(f *flight, now time.Duration) outcome {
+	r := &f.request
+	o := outcome{serial: f.serial, prompt: r.Prompt, output: r.Generated()}
+	if o.output == 0 {
+		w.refused++
+		o.excess = math.Inf(1)
+		return o
+	}
+	_, first := r.Outputs()
+	o.latencies = [3]float64{metrics.Milliseconds(first - f.due), metrics.Milliseconds(now-first) / float64(max(o.output-1, 1)), metrics.Milliseconds(now - f.due)}
+	for i, limit := range w.limits {
+		if limit > 0 {
+			o.excess = max(o.excess, o.latencies[i]/limit)
+		}
+	}
+	return o
+}
+
+func (w *watch) trial() Trial {
+	const fullShare = 0.95 // the rest may be too little for a waiting prompt
+	t := Trial{Rate: w.rate, Requests: len(w.outcomes), Excess: math.Inf(1), Limit: throughputLimit, sent: w.sent}
+	t.cacheFull = w.cluster.TakeCounts().PeakKVUsage > fullShare
+	late := w.waiting[2*len(w.waiting)/3:]
+	t.Overloaded = w.overloaded || len(late) > 0 && stat.Mean(late, nil) > w.longestQueue() || !w.steady() && w.conversationsPileUp()
+	if t.Requests == 0 {
+		return t
+	}
+	t.Attainment, t.Error = 100*(1-float64(w.misses)/float64(t.Requests)), w.standardError()
+	w.addFigures(&t)
+	t.Met = t.Attainment-w.Caution*t.Error >= 100*w.share-1e-9
+	switch {
+	case float64(w.refused) > (1-w.share)*float64(w.sent):
+		t.Limit = refusalLimit
+	case t.Met && (t.Overloaded || w.steady() && !w.complete()):
 		t.Met, t.Limit = false, throughputLimit
 	}
-	if 100*float64(s.Failed) > (100-job.Figures.Attainment)*float64(s.Count()) {
-		t.Limit = refusalLimit
+	return t
+}
+
+// conversationsPileUp tests a trial of the workload's own length. The burst that bounds its rate says
+// little of conversations, since it defeats the prefix cache.
+func (w *watch) conversationsPileUp() bool {
+	n := len(w.outcomes) / 4
+	if !w.profile.Conversations || n < leastQuarter {
+		return false
 	}
-	seconds := arrivalSeconds(arrivals, s.Duration)
-	t.ArrivalRate = float64(len(arrivals)) / seconds
-	t.OutputRate = float64(s.OutputTokens.Value) / seconds
-	t.TokenRate = t.OutputRate + float64(s.InputTokens.Value)/seconds
-	return t, s, nil
+	slices.SortFunc(w.outcomes, func(a, b outcome) int { return a.serial - b.serial })
+	ttft := func(o outcome) float64 { return o.latencies[0] / 1e3 }
+	between := 3 * float64(n) / (w.rate * w.profile.Turns)
+	return grew(quantile(w.outcomes[:n], 0.5, ttft), quantile(w.outcomes[len(w.outcomes)-n:], 0.5, ttft), between)
 }
 
-func cacheFull(s *metrics.Summary) bool {
-	const fullPct = 95 // the rest may be too little for a waiting prompt
-	return slices.ContainsFunc(s.Ending.Figures, func(f record.Figure) bool { return f.Key == "peak_kv_pct" && f.Value > fullPct })
-}
-
-func (t *Trial) addLatencies(s *metrics.Summary) {
-	at := func(name string, d *metrics.Distribution, limit time.Duration) model.Optional[float64] {
-		if d.Count() == 0 {
-			return model.Optional[float64]{}
+// standardError comes from the attainments of some stretches of the trial, since misses come in bunches.
+func (w *watch) standardError() float64 {
+	const stretches = 12
+	if !w.complete() {
+		return 0
+	}
+	missed := make([]float64, stretches)
+	for _, o := range w.outcomes {
+		if o.excess > 1 {
+			missed[(o.serial-w.first)*stretches/len(w.outcomes)] += 100 * stretches / float64(len(w.outcomes))
 		}
-		ms := d.Percentile(s.Options.Attainment)
-		excess := ms / metrics.Milliseconds(limit)
-		if limit > 0 && excess > t.Excess {
-			t.Limit, t.Excess = name, excess
-		}
-		return model.Some(ms)
 	}
-	slo := s.Options.Objective
-	t.TTFT = at("TTFT", &s.TTFTScheduled, slo.TTFT)
-	t.TPOT = at("TPOT", &s.TPOT, slo.TPOT)
-	t.E2EL = at("E2EL", &s.E2ELScheduled, slo.E2EL)
-	if s.TPOT.Count() > 0 {
-		t.UserRate = 1e3 / s.TPOT.Mean()
+	return stat.StdDev(missed, nil) / math.Sqrt(stretches)
+}
+
+func (w *watch) addFigures(t *Trial) {
+	var tokens, output, e2el, tpot, decoded float64
+	for _, o := range w.outcomes {
+		tokens, output, e2el, tpot = tokens+float64(o.prompt+o.output), output+float64(o.output), e2el+o.latencies[2], tpot+o.latencies[1]
+		if o.output > 1 {
+			decoded++
+		}
+	}
+	perSecond := t.Rate * w.profile.Turns / float64(t.Requests)
+	t.OutputRate, t.TokenRate, t.InFlight = perSecond*output, perSecond*tokens, perSecond*e2el/1e3+t.Rate*w.profile.Think.Seconds()
+	if tpot > 0 {
+		t.UserRate = 1e3 * decoded / tpot
+	}
+	t.Excess = quantile(w.outcomes, w.share, func(o outcome) float64 { return o.excess })
+	tightest := 0.0
+	for i, figure := range []*model.Optional[float64]{&t.TTFT, &t.TPOT, &t.E2EL} {
+		ms := quantile(w.outcomes, w.share, func(o outcome) float64 { return o.latencies[i] })
+		*figure = model.Optional[float64]{Value: ms, Known: ms > 0}
+		if w.limits[i] > 0 && ms/w.limits[i] > tightest {
+			t.Limit, tightest = limitNames[i], ms/w.limits[i]
+		}
 	}
 }
 
-// arrivalSeconds is the time that requests took to arrive, with a gap after the last. The rest
-// of a run only drains the engine, which takes the longer the larger its batches are.
-func arrivalSeconds(requests []metrics.Request, run time.Duration) float64 {
-	n := len(requests)
-	span := requests[n-1].Scheduled - requests[0].Scheduled
-	if span > 0 {
-		return (span + span/time.Duration(n-1)).Seconds()
+// quantile leaves out zeros, which are missing values. It is 0 if all are.
+func quantile(outcomes []outcome, share float64, value func(outcome) float64) float64 {
+	values := make([]float64, 0, len(outcomes))
+	for _, o := range outcomes {
+		v := value(o)
+		if v > 0 {
+			values = append(values, v)
+		}
 	}
-	return run.Seconds()
+	if len(values) == 0 {
+		return 0
+	}
+	slices.Sort(values)
+	return stat.Quantile(share, stat.Empirical, values, nil)
 }

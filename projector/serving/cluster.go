@@ -97,6 +97,17 @@ func NewCluster(layout Layout) (c *Cluster, err error) {
 // Now returns the cluster's time.
 func (c *Cluster) Now() time.Duration { return c.now }
 
+// Waiting returns the number of requests that are in some queue, or on their way to one.
+func (c *Cluster) Waiting() int {
+	n := len(c.underway)
+	for _, g := range c.groups {
+		for _, e := range g.engines {
+			n += e.waiting.Len()
+		}
+	}
+	return n
+}
+
 // Add sends a request now, or refuses one that could never be served.
 func (c *Cluster) Add(r *Request) error {
 	err := c.serving.check(r)

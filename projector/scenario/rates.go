@@ -1,0 +1,192 @@
+package scenario
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"time"
+
+	"stepcheck/model/human"
+)
+
+// A Search tries rates on one server, and remembers its trials.
+type Search struct {
+	server Server
+	job    Job
+	trials []Trial // by rate
+	sent   int
+
+	// highest is the server's throughput, once known, if the trials have the workload's own length. Beyond
+	// it the queue grows without end, even if such a trial, or an SLO that ignores the queue, does not show it.
+	highest float64
+}
+
+// NewSearch takes a job from [Prepare]. The effort counts only if that has one.
+func NewSearch(server Server, job Job, e Effort) *Search {
+	if job.Effort != (Effort{}) {
+		job.Effort = e
+	}
+	return &Search{server: server, job: job}
+}
+
+// Trials returns those so far, by rate.
+func (s *Search) Trials() []Trial { return s.trials }
+
+// Sent is the number of requests that have been simulated.
+func (s *Search) Sent() int { return s.sent }
+
+// Try serves the job at a rate.
+func (s *Search) Try(ctx context.Context, rate float64) (Trial, error) {
+	i, tried := slices.BinarySearchFunc(s.trials, rate, func(t Trial, rate float64) int { return cmp.Compare(t.Rate, rate) })
+	if tried {
+		return s.trials[i], nil
+	}
+	t, err := try(ctx, s.server, s.job, rate)
+	if err == nil {
+		s.trials, s.sent = slices.Insert(s.trials, i, t), s.sent+t.sent
+	}
+	return t, err
+}
+
+// Found is the trial at the highest rate that meets the SLO or, if none does, at the lowest that was
+// tried. Its Limit is what gives way above that rate.
+type Found struct {
+	Trial
+	Estimate float64 // of where the SLO is just met, between this trial and the next; 0 if it never is
+}
+
+// lowestShare of its guess is as far down as a search looks.
+const lowestShare = 100
+
+// Find strides out from a guess, which may be off by about that share, twice as far each time. It then
+// narrows down until the answer is known within a share of it, or to the next rate of the grid.
+func (s *Search) Find(ctx context.Context, guess, off, within float64) (Found, error) {
+	highest, err := s.ceiling(ctx)
+	if err != nil {
+		return Found{}, err
+	}
+	guess = min(guess, highest)
+	lowest := onGrid(guess/lowestShare, 0)
+	for stride := 1 + off; err == nil; {
+		met, missed := s.bracket(highest)
+		var rate float64
+		switch {
+		case met == nil && missed == nil:
+			rate = onGrid(guess, 0)
+		case missed == nil && met.Rate < highest:
+			rate, stride = min(max(onGrid(max(met.Rate*stride, guess), 0), onGrid(met.Rate, 1)), highest), stride*stride
+		case met == nil && missed.Rate > lowest:
+			rate, stride = max(onGrid(min(missed.Rate/stride, guess), 0), lowest), stride*stride
+		case met != nil && missed != nil && missed.Rate > max(met.Rate*(1+within), onGrid(met.Rate, 1)):
+			rate = max(onGrid(between(met, missed, 0.25), 0), onGrid(met.Rate, 1))
+		default:
+			return conclude(met, missed), nil
+		}
+		_, err = s.Try(ctx, rate)
+	}
+	return Found{}, err
+}
+
+func (s *Search) ceiling(ctx context.Context) (_ float64, err error) {
+	if s.job.Effort != (Effort{}) {
+		return math.Inf(1), nil
+	}
+	if s.highest == 0 {
+		s.highest, _, err = throughput(ctx, s.server, s.job)
+	}
+	return cmp.Or(s.highest, math.Inf(1)), err
+}
+
+// bracket returns the trial at the lowest rate that misses the SLO, and the one before it. Either may be nil.
+func (s *Search) bracket(highest float64) (met, missed *Trial) {
+	for i := range s.trials {
+		t := &s.trials[i]
+		if t.Rate > highest {
+			break
+		}
+		if !t.Met {
+			return met, t
+		}
+		met = t
+	}
+	return met, nil
+}
+
+// between guesses where the SLO is just met, at least a share of the way from either trial. Latencies
+// follow a power of the rate until the queue takes over.
+func between(met, missed *Trial, least float64) float64 {
+	share := 0.5
+	below, above := -math.Log(met.Excess), math.Log(missed.Excess)
+	if !missed.Overloaded && below >= 0 && above > 0 && below+above < 1 {
+		share = min(max(below/(below+above), least), 1-least)
+	}
+	return met.Rate * math.Pow(missed.Rate/met.Rate, share)
+}
+
+func conclude(met, missed *Trial) (f Found) {
+	switch {
+	case met == nil:
+		return Found{Trial: *missed}
+	case missed == nil:
+		f = Found{*met, met.Rate}
+		f.Limit = throughputLimit
+	default:
+		f = Found{*met, between(met, missed, 0)}
+		f.Limit, f.cacheFull = missed.Limit, met.cacheFull || missed.cacheFull
+	}
+	if f.cacheFull {
+		f.Limit += ", KV cache full"
+	}
+	return f
+}
+
+// onGrid returns the rate of a search that is so many places above the highest one within a rate. They are
+// round numbers about 1% apart, and since they are fixed, the answer does not depend on where a search starts.
+func onGrid(rate float64, places int) float64 {
+	unit := math.Pow(10, math.Floor(math.Log10(rate)+1e-9)-2)
+	digits := int(rate/unit + 1e-6) // from 100 to 999
+	step := 5
+	if digits < 400 {
+		step = digits/200 + 1
+	}
+	return RoundDown((float64((digits/step+places)*step) + 0.01) * unit)
+}
+
+// Range returns the range of a highest rate, or nil if the server has no margin. It searches again
+// with every step slower, and faster, by that margin, and with the rest of TTFT's taken from its limit.
+// The lower end is 0 if the SLO is then never met.
+//
+// Only the ratios of those searches to this one count, so this one may be rough, and of a part of the server.
+func (s *Search) Range(ctx context.Context, rate float64) (*[2]float64, error) {
+	const off, within = 0.1, 0.12
+	margin := s.server.Margin
+	if margin.Time == 0 {
+		return nil, nil
+	}
+	base, err := s.Find(ctx, rate, off, within)
+	ratio := func(steps, ttft, guess float64) float64 {
+		scaled := &Search{server: s.server.Scaled(steps), job: s.job}
+		slo := &scaled.job.Figures.Objective
+		slo.TTFT = time.Duration(float64(slo.TTFT) * steps / ttft)
+		found, failed := scaled.Find(ctx, guess*base.Rate, off, within)
+		err, s.sent = cmp.Or(err, failed), s.sent+scaled.sent
+		return found.Estimate / cmp.Or(base.Estimate, base.Rate)
+	}
+	if err != nil {
+		return nil, err
+	}
+	ttft := max(margin.TTFT, margin.Time)
+	low := min(ratio(margin.Time, ttft, 1/ttft), 1)
+	high := max(ratio(1/margin.Time, 1/ttft, margin.Time), 1)
+	return &[2]float64{RoundDown(rate * low), RoundDown(rate * high)}, err
+}
+
+// FormatRange returns "5.77 to 9.15".
+func FormatRange(rates *[2]float64) string {
+	if rates == nil {
+		return human.Missing
+	}
+	return fmt.Sprintf("%g to %g", rates[0], rates[1])
+}
