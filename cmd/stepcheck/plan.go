@@ -31,6 +31,7 @@ type planCmd struct {
 	Log        string                `arg:"" optional:"" help:"A step log, or - for standard input. It calibrates the model, and gives the requests unless flags do."`
 	On         []scenario.TargetList `group:"Question" sep:"none" placeholder:"DEVICE[,price=P][,KEY=VALUE]" help:"Hardware to plan on, with the price of one device for an hour. A setting that it states is not searched. Repeatable (default: --device, or the log's)."`
 	GPUs       int                   `group:"Question" name:"gpus" placeholder:"N" help:"Find the most traffic for this many GPUs. Or give --rate, to find the cheapest plan that carries it."`
+	WholeNodes bool                  `group:"Question" help:"Buy GPUs by the node: 8 at a time for most devices, and 4 in a GB200 or GB300 rack."`
 	Objective  record.Objectives     `group:"Question" required:"" placeholder:"LIMITS" help:"The SLO: limits on TTFT, TPOT and E2EL, such as ttft=1s,tpot=25ms."`
 	Attainment float64               `group:"Question" placeholder:"PCT" help:"The share of requests that must meet the SLO (default: 90)."`
 
@@ -46,7 +47,7 @@ type planCmd struct {
 }
 
 func (*planCmd) Help() string {
-	return `Searches TP, DP, EP, PP, replicas, the split between prefill and decode, and the token budget, by simulating the workload on each. It prints the best plans, the winner's 'vllm serve' command, and the 'stepload run' command that would confirm it. The exit status is 1 if nothing meets the SLO.
+	return `Searches TP, DP, EP, PP, replicas, the split between prefill and decode, the token budget and the route, by simulating the workload on each. It prints the best plans, the winner's 'vllm serve' command, and the 'stepload run' command that would confirm it. The exit status is 1 if nothing meets the SLO.
 
 With a log, the deployment flags describe the log's server. Without one, a setting that they state is not searched.
 
@@ -84,10 +85,13 @@ func (c *planCmd) Run(ctx context.Context, env *cli.Env) error {
 		}
 		return plans.Document(answer), nil
 	})
-	if err == nil && len(answer.Plans) == 0 {
-		return cli.Failedf("no plan meets the SLO: %s", answer.Failure)
+	switch {
+	case err != nil || len(answer.Plans) > 0:
+		return err
+	case answer.Evidence == scenario.Withheld:
+		return fmt.Errorf("the answer is withheld: %s", answer.Failure)
 	}
-	return err
+	return cli.Failedf("no plan meets the SLO: %s", answer.Failure)
 }
 
 func (c *planCmd) check() error {
@@ -118,7 +122,7 @@ func (c *planCmd) settings() model.Spec {
 func (c *planCmd) search(ctx context.Context, env *cli.Env) (*plan.Answer, error) {
 	defer env.Status("")
 	q := plan.Question{
-		On: scenario.AllTargets(c.On), Budgets: c.Budgets, GPUs: c.GPUs, Rate: c.Workload.Rate, Front: !c.Output.NoFiles,
+		On: scenario.AllTargets(c.On), Budgets: c.Budgets, GPUs: c.GPUs, Rate: c.Workload.Rate, WholeNodes: c.WholeNodes, Front: !c.Output.NoFiles,
 		Job:      scenario.Job{Workload: c.Workload, Figures: c.figures()},
 		Progress: func(layouts int) { env.Status(fmt.Sprintf("simulating layout %d", layouts)) },
 	}
@@ -129,8 +133,7 @@ func (c *planCmd) search(ctx context.Context, env *cli.Env) (*plan.Answer, error
 	if c.Log != "" {
 		return c.searchFromLog(ctx, env, q)
 	}
-	q.Given = c.settings()
-	q.Open = scenario.NewSource(model.Spec{Model: c.Spec.Model}, c.PerfModel).Open
+	q.Source = scenario.NewSource(c.settings(), c.PerfModel)
 	return q.Answer(ctx)
 }
 
@@ -145,13 +148,12 @@ func (c *planCmd) searchFromLog(ctx context.Context, env *cli.Env, q plan.Questi
 	if err != nil {
 		return nil, err
 	}
-	q.Source, q.Given, q.Open = source.Spec, plan.Kept(source.Spec), source.Open
-	source.ForgetLayout()
+	q.Source, q.Log = source, log.Run().Name
 	notes = slices.Concat(notes, unselected("", log))
-	if q.Given.Eager.Value {
+	if source.Spec.Eager.Value {
 		notes = append(notes, "The log's server ran without CUDA graphs, and so do the plans, unless --on says eager=false.")
 	}
-	if q.Given.Scheduling == "sync" {
+	if source.Spec.Scheduling == "sync" {
 		notes = append(notes, "The log's server ran without async scheduling, and so do the plans, unless --on says scheduling=async.")
 	}
 	if !c.PerfModel.Chosen() {
@@ -161,7 +163,7 @@ func (c *planCmd) searchFromLog(ctx context.Context, env *cli.Env, q plan.Questi
 	if err != nil {
 		return nil, err
 	}
-	a.Projector, a.Log, a.Simulated, a.Notes = source.Projector, log.Run().Name, source.Simulated, append(a.Notes, notes...)
+	a.Notes = append(a.Notes, notes...)
 	return a, nil
 }
 

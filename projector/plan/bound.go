@@ -3,42 +3,41 @@ package plan
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"io"
 	"slices"
 	"sort"
 	"time"
 
-	"github.com/samber/lo"
-
 	"stepcheck/model"
-	"stepcheck/model/human"
 	"stepcheck/projector/load"
+	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
 	"stepcheck/projector/scenario"
-	"stepcheck/projector/serving"
 )
 
 // A bound is what a replica would carry if every request were the mean one, they came evenly,
-// and their prompts were batched in the best way. Real traffic gets less.
+// their prompts were batched in the best way, and the prefix cache lost nothing. Real traffic gets less.
 type bound struct {
-	rate     float64 // requests, or conversations, a second; 0 if even one alone misses the SLO
-	inFlight float64 // at that rate, with the conversations that are between turns
-	tight    bool    // it is short of KV cache
+	rate    float64 // requests, or conversations, a second; 0 if even one alone misses the SLO
+	running float64 // requests, at that rate
 }
 
 // bounds has a replica's bound in each role, and with no SLO.
 type bounds struct {
-	whole, prefillOnly, decodeOnly, unlimited bound
+	whole, decodeOnly, unlimited bound
 
-	promptRate map[int]float64 // by token budget: the rate whose prompts alone would fill every step
+	promptRate  map[int]float64 // by token budget: the rate whose prompts alone would fill every step
+	prefillRate float64         // the highest of those
+
+	// The token budgets to start from, for a replica that does all the work and for one that only computes prompts.
+	wholeBudget, prefillBudget int
 }
 
 // An estimator works out the bounds of one replica.
 type estimator struct {
-	traffic
-	server  scenario.Server
+	load.Profile
+	usualPrompt, usualOutput int // more requests are at least this long than may miss the SLO
+
+	server  *scenario.Server
 	slo     record.Objectives
 	seconds func(model.Batch) float64
 }
@@ -46,32 +45,53 @@ type estimator struct {
 // largeStep is a number of prompt tokens that keeps any device busy.
 const largeStep = 16384
 
-func (t traffic) bounds(ctx context.Context, server scenario.Server, slo record.Objectives, budgets []int) (b bounds, err error) {
-	e := estimator{t, server, slo, func(batch model.Batch) float64 {
+func (o *offer) bounds(ctx context.Context, server *scenario.Server, figures metrics.Options) (b bounds, err error) {
+	e := estimator{Profile: o.profile, server: server, seconds: func(batch model.Batch) float64 {
 		estimate, failed := server.Projector.Project(ctx, batch)
 		err = cmp.Or(err, failed)
 		return estimate.Seconds
 	}}
-	b.whole, b.decodeOnly = e.serving(t.prompt), e.serving(0)
-	b.unlimited = estimator{traffic: t, server: server, seconds: e.seconds}.serving(t.prompt)
-	stages := float64(max(server.Limits.Stages, 1))
-	promptS := e.seconds(prefills(t.usualPrompt, t.usualPrompt, 0)) / stages
-	if over(promptS, slo.TTFT) || over(promptS, slo.E2EL) {
+	e.usualPrompt, e.usualOutput = e.Quantile(0.8 * figures.Attainment / 100)
+	b.unlimited = e.serving(e.Prompt)
+	e.slo = figures.Objective
+	b.whole, b.decodeOnly = e.serving(e.Prompt), e.serving(0)
+	b.wholeBudget, b.prefillBudget = e.wholeBudget(o.budgets, b.whole), o.budgets[0]
+	promptS := e.seconds(prefills(e.usualPrompt, e.usualPrompt, 0)) / e.stages()
+	if over(promptS, e.slo.TTFT) || over(promptS, e.slo.E2EL) {
 		b.whole.rate = 0
 		return b, err
 	}
 	b.promptRate = map[int]float64{}
-	for _, tokens := range budgets {
-		stepS := e.seconds(prefills(tokens, int(t.prompt), int(t.cached))) / stages
-		b.promptRate[tokens] = e.engines() * float64(tokens) / stepS / t.prompt / t.turns
+	for _, tokens := range o.budgets {
+		stepS := e.seconds(prefills(tokens, int(e.Prompt), int(e.Cached))) / e.stages()
+		b.promptRate[tokens] = e.engines() * float64(tokens) / stepS / e.Prompt / e.Turns
+		if b.promptRate[tokens] > 1.03*b.promptRate[b.prefillBudget] { // a larger step must earn the wait for its end
+			b.prefillBudget = tokens
+		}
+		b.prefillRate = max(b.prefillRate, b.promptRate[tokens])
 	}
-	b.prefillOnly.rate = lo.Max(lo.Values(b.promptRate))
 	return b, err
+}
+
+// wholeBudget is the largest token budget whose full steps would about keep the limit on TPOT, so that no run of
+// prompts can break it. If the prompts would then be too slow, it is the smallest that has room for them.
+func (e estimator) wholeBudget(budgets []int, b bound) int {
+	decodes := e.decodes(int(0.75 * b.running / e.engines() / e.stages()))
+	for i, tokens := range budgets {
+		stepS := e.seconds(slices.Concat(decodes, prefills(tokens-len(decodes), int(e.Prompt), int(e.Cached))))
+		room := float64(tokens-len(decodes)) * e.stages() / stepS // prompt tokens a second
+		fast := room*e.engines() > 0.8*b.rate*e.Turns*e.Prompt && room > 0 && !over(2*float64(e.usualPrompt)/room, e.slo.TTFT)
+		if fast && (over(1.7*stepS, e.slo.TPOT) || tokens >= largeStep/2) || i == len(budgets)-1 {
+			return tokens
+		}
+	}
+	return 0
 }
 
 func over(seconds float64, limit time.Duration) bool { return limit > 0 && seconds > limit.Seconds() }
 
 func (e estimator) engines() float64 { return float64(cmp.Or(e.server.Spec.DP, 1)) }
+func (e estimator) stages() float64  { return float64(max(e.server.Limits.Stages, 1)) }
 
 // prefills returns so many tokens of prompts of one length, or of the middle of a longer one.
 func prefills(tokens, prompt, cached int) (batch model.Batch) {
@@ -83,24 +103,26 @@ func prefills(tokens, prompt, cached int) (batch model.Batch) {
 	return batch
 }
 
+func (e estimator) decodes(requests int) model.Batch {
+	return slices.Repeat(model.Batch{{Context: int(e.Context), Tokens: 1 + e.server.Limits.Drafts, Decoding: true}}, requests)
+}
+
 // serving finds the best batch that keeps the SLO, where each request brings so many tokens to prefill.
-func (e estimator) serving(prompt float64) bound {
+func (e estimator) serving(prompt float64) (b bound) {
 	if e.misses(0.9 * e.tpot(1, 0)) { // short contexts are a little faster than the mean
-		return bound{}
+		return b
 	}
 	l := e.server.Limits
-	stages := max(l.Stages, 1)
-	room := int(float64(l.Blocks) / (max(e.context-e.cached, 1)/float64(l.BlockSize) + float64(l.StateBlocks)))
-	most := max(1, min(l.MaxRequests, room)/stages)
+	room := int(float64(l.Blocks) / (max(e.Context-e.Cached, 1)/float64(l.BlockSize) + float64(l.StateBlocks)))
+	most := max(1, min(l.MaxRequests, room)/int(e.stages()))
 	largest := sort.Search(most, func(n int) bool { return e.misses(e.tpot(n+1, prompt)) })
 	largest = min(largest+1, most) // a mean batch lies between two whole ones
-	b := bound{tight: 2*largest*stages > room}
 	// A smaller batch may be more efficient, if its steps fit in a CUDA graph.
 	for batch := largest; batch > largest/8; batch -= 1 + batch/16 {
-		running := float64(batch*stages) * e.engines()
-		rate := running / (e.output * e.tpot(batch, prompt)) / e.turns
+		running := float64(batch) * e.stages() * e.engines()
+		rate := running / (e.Output * e.tpot(batch, prompt)) / e.Turns
 		if rate > b.rate {
-			b.rate, b.inFlight = rate, running+rate*e.thinkS
+			b = bound{rate, running}
 		}
 	}
 	return b
@@ -115,11 +137,12 @@ func (e estimator) misses(tpot float64) bool {
 func (e estimator) tpot(requests int, prompt float64) float64 {
 	l := e.server.Limits
 	gain := 1 + float64(l.Drafts)*l.Acceptance
-	decodes := slices.Repeat(model.Batch{{Context: int(e.context), Tokens: 1 + l.Drafts, Decoding: true}}, requests)
+	batch := e.decodes(requests)
 	step := func(tokens int) float64 {
-		return e.seconds(slices.Concat(decodes, prefills(tokens, int(prompt), int(e.cached))))
+		batch = append(batch[:requests], prefills(tokens, int(prompt), int(e.Cached))...)
+		return e.seconds(batch)
 	}
-	tokens, alone := float64(requests)*gain*prompt/e.output, step(0)
+	tokens, alone := float64(requests)*gain*prompt/e.Output, step(0)
 	if tokens < 1 {
 		return alone / gain
 	}
@@ -128,86 +151,4 @@ func (e estimator) tpot(requests int, prompt float64) float64 {
 		return gathered / gain
 	}
 	return min(gathered, step(int(tokens))) / gain
-}
-
-// A traffic describes a workload's requests, with a prefix cache that loses nothing.
-type traffic struct {
-	conversations bool
-	turns, thinkS float64 // means of a conversation
-
-	cached, prompt, output float64 // mean tokens; the prompt's are those to compute
-	context                float64 // mean of a decode
-
-	// More requests are at least this long than may miss the SLO.
-	usualPrompt, usualOutput int
-}
-
-func (t traffic) String() string {
-	text := fmt.Sprintf("a mean request has %s tokens in and %s out", human.Number(t.cached+t.prompt), human.Number(t.output))
-	if t.cached >= 1 {
-		text += fmt.Sprintf(", and could find %s in the prefix cache", human.Number(t.cached))
-	}
-	if t.conversations {
-		text += fmt.Sprintf("; a conversation has %.3g turns", t.turns)
-	}
-	return text
-}
-
-const sampleRequests = 2000
-
-func describeTraffic(ctx context.Context, job scenario.Job, caching bool) (traffic, error) {
-	requests, err := sample(ctx, job)
-	if err != nil {
-		return traffic{}, err
-	}
-	var t traffic
-	var prompts, outputs []int
-	var firstTurns float64
-	const blockSize = 16
-	cache := serving.History{}
-	for _, r := range requests {
-		cached := 0
-		if caching {
-			cached = min(cache.Add(r.Shared(), blockSize), r.PromptTokens-1)
-		}
-		if r.Turn <= 1 {
-			firstTurns++
-		}
-		prompts, outputs = append(prompts, r.PromptTokens-cached), append(outputs, r.OutputTokens)
-		t.thinkS += r.Think.Seconds()
-		t.cached += float64(cached)
-		t.prompt += float64(r.PromptTokens - cached)
-		t.output += float64(r.OutputTokens)
-		t.context += float64(r.OutputTokens) * (float64(r.PromptTokens) + float64(r.OutputTokens)/2)
-	}
-	n := float64(len(requests))
-	usual := int(n * job.Figures.Attainment / 100 * 0.8)
-	slices.Sort(prompts)
-	slices.Sort(outputs)
-	t.usualPrompt, t.usualOutput = prompts[usual], outputs[usual]
-	t.conversations, t.turns, t.thinkS = n > firstTurns, n/firstTurns, t.thinkS/firstTurns
-	t.context /= t.output
-	t.cached, t.prompt, t.output = t.cached/n, t.prompt/n, t.output/n
-	return t, nil
-}
-
-// sample returns a workload's first requests, each followed by its later turns.
-func sample(ctx context.Context, job scenario.Job) (requests []load.Request, _ error) {
-	o := job.Workload
-	o.Arrival, o.Burstiness, o.Duration, o.Requests = "burst", 0, 0, min(cmp.Or(o.Requests, sampleRequests), sampleRequests)
-	w, err := load.New(ctx, o, job.Setup)
-	if err != nil {
-		return nil, err
-	}
-	for {
-		r, err := w.Next()
-		if errors.Is(err, io.EOF) {
-			return requests, nil
-		} else if err != nil {
-			return nil, err
-		}
-		for more := true; more; r, more = r.Follow(r.OutputTokens) {
-			requests = append(requests, r)
-		}
-	}
 }

@@ -11,11 +11,10 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 )
 
-// A family is the layouts that differ only in their numbers of replicas and their token budget.
+// A family is the layouts that differ only in their numbers of replicas, their token budget and their route.
 type family struct {
 	offer            *offer
 	serving, prefill *replica // prefill is nil if the others compute their own prompts
@@ -25,7 +24,27 @@ type family struct {
 type layout struct {
 	family
 	replicas, prefillReplicas int
-	budget                    int // 0 for vLLM's default
+	budget                    int
+	route                     model.Route
+}
+
+// first returns the family's smallest layout, with the choices that the search starts from.
+func (f family) first() layout {
+	l := layout{family: f, replicas: cmp.Or(f.offer.given.Replicas, 1), budget: f.serving.wholeBudget, route: f.offer.routes()[0]}
+	if f.prefill != nil {
+		l.prefillReplicas, l.budget = cmp.Or(f.offer.given.PrefillReplicas.Value, 1), f.prefill.prefillBudget
+		for _, budget := range f.offer.budgets { // the two pools share it, and it bounds the decodes too
+			if l.budget < budget && float64(l.budget) < f.serving.decodeOnly.running/float64(f.serving.dp) {
+				l.budget = budget
+			}
+		}
+	}
+	return l
+}
+
+func (l layout) with(budget int, route model.Route) layout {
+	l.budget, l.route = budget, route
+	return l
 }
 
 func (l layout) gpus() int {
@@ -35,8 +54,11 @@ func (l layout) gpus() int {
 	return l.replicas*l.serving.gpus() + l.prefillReplicas*l.prefill.gpus()
 }
 
-// optionalStages reports whether the family has a pipeline that it could do without.
-func (f family) optionalStages() bool { return !f.offer.needsStages(f.serving.shape) }
+// paid is the number of GPUs that have to be bought for it.
+func (l layout) paid() int { return l.offer.paidFor(l.gpus()) }
+
+// routed reports whether a router has anything to choose.
+func (l layout) routed() bool { return max(l.replicas, l.prefillReplicas) > 1 }
 
 // servingBound is that of each replica that decodes.
 func (f family) servingBound() bound {
@@ -52,7 +74,7 @@ func (l layout) bound() float64 {
 	if l.prefill == nil {
 		return rate
 	}
-	return min(rate, float64(l.prefillReplicas)*l.prefill.prefillOnly.rate)
+	return min(rate, float64(l.prefillReplicas)*l.prefill.prefillRate)
 }
 
 // budgetBound is the bound that the token budget sets. It may be a little low for a budget that is
@@ -64,50 +86,30 @@ func (l layout) budgetBound() float64 {
 	return float64(l.prefillReplicas) * l.prefill.promptRate[l.budget]
 }
 
-// inFlight is how many requests, or conversations, the layout holds at its bound.
-func (l layout) inFlight() float64 {
-	each := l.servingBound()
-	if each.rate == 0 {
-		return 0
-	}
-	return each.inFlight * l.bound() / each.rate
-}
-
 // complexity orders layouts by how much there is to set up, and to go wrong.
 func (l layout) complexity() (n int) {
-	for weight, has := range map[int]bool{8: l.prefill != nil, 4: l.serving.pp > 1, 2: l.serving.dp > 1, 1: l.serving.expertParallel} {
+	for _, has := range [...]bool{l.prefill != nil, l.serving.pp > 1, l.serving.dp > 1, l.serving.expertParallel} {
+		n *= 2
 		if has {
-			n += weight
+			n++
 		}
 	}
 	return n
 }
 
-// splits returns the layouts within so many GPUs that have no room for another replica, by
+// splits returns the layouts like l within so many GPUs that have no room for another replica, by
 // their prefill replicas.
-func (f family) splits(gpus int) []layout {
-	// A large cluster with prefill replicas is made of equal parts, so that a trial need not be of all of it.
-	const largestPart = 32 // replicas
-	parts := 1
-	if f.prefill != nil && f.offer.given.Replicas+f.offer.given.PrefillReplicas.Value == 0 {
-		size := max(largestPart*min(f.serving.gpus(), f.prefill.gpus()), 2*(f.serving.gpus()+f.prefill.gpus()))
-		parts = max(1, (gpus+size-1)/size)
-	}
-	return lo.Map(f.splitsOfPart(gpus/parts), func(l layout, _ int) layout {
-		return layout{family: f, replicas: parts * l.replicas, prefillReplicas: parts * l.prefillReplicas}
-	})
-}
-
-func (f family) splitsOfPart(gpus int) (all []layout) {
+func (l layout) splits(gpus int) (all []layout) {
 	fill := func(fixed, gpus int, r *replica) int { return min(cmp.Or(fixed, gpus), gpus/r.gpus()) }
-	given := f.offer.given
-	if f.prefill == nil {
-		all = append(all, layout{family: f, replicas: fill(given.Replicas, gpus, f.serving)})
+	given := l.offer.given
+	if l.prefill == nil {
+		l.replicas = fill(given.Replicas, gpus, l.serving)
+		all = append(all, l)
 	}
-	for n := 1; f.prefill != nil && n*f.prefill.gpus() < gpus; n++ {
-		replicas := fill(given.Replicas, gpus-n*f.prefill.gpus(), f.serving)
-		if n == fill(given.PrefillReplicas.Value, gpus-replicas*f.serving.gpus(), f.prefill) {
-			all = append(all, layout{family: f, replicas: replicas, prefillReplicas: n})
+	for n := 1; l.prefill != nil && n*l.prefill.gpus() < gpus; n++ {
+		l.prefillReplicas, l.replicas = n, fill(given.Replicas, gpus-n*l.prefill.gpus(), l.serving)
+		if n == fill(given.PrefillReplicas.Value, gpus-l.replicas*l.serving.gpus(), l.prefill) {
+			all = append(all, l)
 		}
 	}
 	return slices.DeleteFunc(all, func(l layout) bool {
@@ -115,78 +117,56 @@ func (f family) splitsOfPart(gpus int) (all []layout) {
 	})
 }
 
-// bestSplit returns the layout with the highest bound, with that token budget.
-func bestSplit(splits []layout, budget int) (best layout, exists bool) {
-	best = lo.MaxBy(splits, func(a, b layout) bool { return a.bound() > b.bound() })
-	best.budget = budget
-	return best, len(splits) > 0
+// bestSplit returns the layout with the highest bound.
+func bestSplit(splits []layout) (best layout, exists bool) {
+	return lo.MaxBy(splits, func(a, b layout) bool { return a.bound() > b.bound() }), len(splits) > 0
 }
 
 // larger returns the layout that adds replicas to l, on about so many GPUs.
 func (l layout) larger(gpus int) (layout, bool) {
-	least := min(max(gpus, l.gpus()+1), mostGPUs)
-	for gpus = least; gpus <= min(2*least+2*largestReplica, mostGPUs); gpus++ {
+	least := l.offer.paidFor(min(max(gpus, l.gpus()+1), mostGPUs))
+	for gpus = least; gpus <= min(2*least+2*largestReplica, mostGPUs); gpus += l.offer.lot {
 		splits := lo.Filter(l.splits(gpus), func(s layout, _ int) bool {
 			return s.gpus() > l.gpus() && (s.replicas >= l.replicas && s.prefillReplicas >= l.prefillReplicas || s.bound() > l.bound())
 		})
 		if len(splits) > 0 {
-			return bestSplit(splits, l.budget)
+			return bestSplit(splits)
 		}
 	}
 	return l, false
 }
 
-// settings returns what the search has chosen. A zero field is at vLLM's default.
-func (l layout) settings() (chosen model.Spec) {
-	unlessOne := func(n int) int { return lo.Ternary(n > 1, n, 0) }
-	s := l.serving.shape
-	chosen.TP, chosen.DP, chosen.PP = s.tp, unlessOne(s.dp), unlessOne(s.pp)
-	chosen.Replicas, chosen.TokenBudget = unlessOne(l.replicas), l.budget
-	if s.expertParallel {
-		chosen.ExpertParallel = model.Some(true)
+// settings returns all that a layout needs but the model. It states one of vLLM's defaults only
+// where the source has another value.
+func (l layout) settings() model.Spec {
+	o, shape := l.offer, l.serving.shape
+	count := func(n, inSource int) int {
+		if n > 1 || inSource > 1 {
+			return n
+		}
+		return 0
+	}
+	s := o.given.Only(model.DeploymentGroup, model.SchedulerGroup)
+	s.Model, s.TokenBudget = o.Model, l.budget
+	s.TP, s.DP, s.PP, s.Replicas = shape.tp, count(shape.dp, o.source.DP), count(shape.pp, o.source.PP), count(l.replicas, o.source.Replicas)
+	if shape.expertParallel || o.source.ExpertParallel.Value {
+		s.ExpertParallel = model.Some(shape.expertParallel)
+	}
+	if o.source.MaxRequests > 0 {
+		s.MaxRequests = s.WithDefaults().MaxRequests
 	}
 	if l.prefill != nil {
-		chosen.PrefillReplicas, chosen.PrefillTP, chosen.PrefillDP = model.Some(l.prefillReplicas), l.prefill.tp, unlessOne(l.prefill.dp)
+		s.PrefillReplicas, s.PrefillTP, s.PrefillDP = model.Some(l.prefillReplicas), l.prefill.tp, count(l.prefill.dp, 0)
 	}
-	return chosen
+	if l.routed() && (l.route != model.RoundRobin || o.source.Route != "") {
+		s.Route = l.route
+	}
+	return s
 }
 
-// String returns "2 x TP4", or "4 x TP1 prefill + 1 x TP4 decode".
-func (l layout) String() string {
-	serving := fmt.Sprintf("%d x %s", l.replicas, l.serving.shape)
-	if l.prefill == nil {
-		return serving
-	}
-	return fmt.Sprintf("%d x %s prefill + %s decode", l.prefillReplicas, l.prefill.shape, serving)
-}
-
-func ignore(model.Warning) error { return nil }
-
-// open returns the layout's server. It need not be closed, since its replica's table answers for an external model.
-func (p *planner) open(l layout, warn perfmodel.Warn) (*scenario.Server, error) {
-	t, err := p.target(l.offer, l.settings())
-	if err != nil {
-		return nil, err
-	}
-	server, err := p.Open(t, warn)
-	if err != nil || l.serving.table == nil {
-		return server, err
-	}
-	server.Projector, server.Interpolate = l.serving.table, true
-	if l.prefill != nil {
-		server.Prefill.Projector = l.prefill.table
-	}
-	return server, nil
-}
-
-// target names a layout as --to takes it. It states all that the layout needs but the model.
-func (p *planner) target(o *offer, chosen model.Spec) (scenario.Target, error) {
-	given := o.given.Only(model.DeploymentGroup, model.SchedulerGroup)
-	given.Model = o.Model
-	if chosen.Replicas+chosen.PrefillReplicas.Value > 1 {
-		given.Route = cmp.Or(o.given.Route, lo.Ternary(p.traffic.conversations, model.Sticky, ""))
-	}
-	stated := p.overSource(chosen.Over(given)).Stated()
+// target names the layout as --to takes it.
+func (l layout) target() (scenario.Target, error) {
+	stated := l.settings().Stated()
 	var parts []string
 	for _, key := range lo.Union([]string{"device"}, model.SettingNames()) {
 		setting, _ := model.LookupSetting(key)
@@ -200,36 +180,20 @@ func (p *planner) target(o *offer, chosen model.Spec) (scenario.Target, error) {
 			parts = append(parts, key+"="+value)
 		}
 	}
-	for _, key := range slices.Sorted(maps.Keys(o.Extra)) {
-		parts = append(parts, key+"="+o.Extra[key])
+	for _, key := range slices.Sorted(maps.Keys(l.offer.Extra)) {
+		parts = append(parts, key+"="+l.offer.Extra[key])
 	}
-	if o.Price > 0 {
-		parts = append(parts, "price="+strconv.FormatFloat(float64(o.Price), 'f', -1, 64))
+	if l.offer.Price > 0 {
+		parts = append(parts, "price="+strconv.FormatFloat(float64(l.offer.Price), 'f', -1, 64))
 	}
 	return scenario.ParseTarget(strings.Join(parts, ","))
 }
 
-// overSource states vLLM's defaults where a target would otherwise keep the layout of the log's server.
-func (p *planner) overSource(s model.Spec) model.Spec {
-	var defaults model.Spec
-	source := p.Source
-	defaults.DP = lo.Ternary(source.DP > 1, 1, 0)
-	defaults.PP = lo.Ternary(source.PP > 1, 1, 0)
-	defaults.Replicas = lo.Ternary(source.Replicas > 1, 1, 0)
-	if source.ExpertParallel.Value {
-		defaults.ExpertParallel = model.Some(false)
+// String returns "2 x TP4", or "4 x TP1 prefill + 1 x TP4 decode".
+func (l layout) String() string {
+	serving := fmt.Sprintf("%d x %s", l.replicas, l.serving.shape)
+	if l.prefill == nil {
+		return serving
 	}
-	if source.MaxRequests > 0 {
-		defaults.MaxRequests = s.WithDefaults().MaxRequests
-	}
-	return s.Over(defaults)
-}
-
-// Kept returns the settings of a log's server that every plan keeps.
-func Kept(source model.Spec) model.Spec {
-	kept := source.Only(model.DeploymentGroup, model.SchedulerGroup)
-	kept.TP, kept.DP, kept.PP, kept.ExpertParallel = 0, 0, 0, model.Optional[bool]{}
-	kept.TokenBudget, kept.MaxRequests, kept.BlocksOverride = 0, 0, 0
-	kept.Route = source.Route
-	return kept
+	return fmt.Sprintf("%d x %s prefill + %s decode", l.prefillReplicas, l.prefill.shape, serving)
 }

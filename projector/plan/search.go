@@ -7,243 +7,273 @@ import (
 	"math"
 	"slices"
 
-	"stepcheck/model"
-
 	"github.com/samber/lo"
 )
 
-// Screening is limited by the requests that it simulates on one target, with prefill replicas and without.
-const (
-	thoroughWork = 100_000 // beyond this, a family must pass a single trial to be searched
-	mostWork     = 600_000
-)
-
-// screen returns the best layout of each family that may be among the plans, the best first.
-func (p *planner) screen(ctx context.Context, layouts []layout) (found []candidate, _ error) {
-	type kind struct {
-		offer         *offer
-		disaggregated bool
-	}
-	work := map[kind]int{}
-	for _, l := range layouts {
-		k, least, before := kind{l.offer, l.prefill != nil}, p.toBeListed(found, l), p.work
-		own, has := rival(found, l)
-		switch {
-		case p.mostScore(l) < least:
-			continue
-		case has && work[k] > mostWork:
-			if p.mostScore(l) > p.scoreOf(own) {
-				p.notef("On %s there are too many large layouts to simulate, so those with the lowest bounds are left out. "+
-					"Settings in --on narrow the search.", l.offer.name())
-			}
-			continue
-		}
-		var err error
-		promising := true
-		if has && work[k] > thoroughWork {
-			l.budget = own.budget
-			promising, err = p.carries(ctx, l, rough, 0.9*p.rateFor(l, p.scoreOf(own)))
-		}
-		var c candidate
-		if promising && err == nil {
-			c, err = p.searchRoughly(ctx, l, least)
-		}
-		if err != nil {
-			return nil, err
-		}
-		work[k] += p.work - before
-		found = p.rank(append(found, c))
-	}
-	return found, nil
-}
-
-// screenPipelines returns those of the layouts with optional stages that beat the best on their
-// target. They take ten times as long to simulate as others, and seldom do, so a few trials decide.
-func (p *planner) screenPipelines(ctx context.Context, layouts []layout, found []candidate) (passed []candidate, err error) {
-	for _, l := range layouts {
-		var c candidate
-		colocated, has := rival(found, l)
-		if has {
-			best, _ := lo.Find(found, func(c candidate) bool { return c.offer == l.offer })
-			c, err = p.beating(ctx, l, colocated.budget, p.scoreOf(best)/tie)
-		} else {
-			c, err = p.searchRoughly(ctx, l, 0)
-		}
-		if err != nil {
-			return nil, err
-		}
-		passed = p.rank(append(passed, c))
-	}
-	return passed, nil
-}
-
-// beating returns a layout as a candidate if it reaches a score with that token budget, or half of it for each stage.
-func (p *planner) beating(ctx context.Context, l layout, budget int, score float64) (candidate, error) {
-	rate := p.rateFor(l, score)
-	for _, l.budget = range lo.Intersect(p.budgets(l.offer), []int{budget, budget / 2}) {
-		carries, err := p.carries(ctx, l, rough, 0.98*rate)
-		if carries {
-			carries, err = p.carries(ctx, l, fine, rate)
-		}
-		if err != nil || carries {
-			return candidate{layout: l, rate: rate}, err
-		}
-	}
-	return candidate{}, nil
-}
-
-func (p *planner) searchRoughly(ctx context.Context, l layout, least float64) (candidate, error) {
-	c, err := p.measure(ctx, l, rough, 0.8*l.bound())
-	if err == nil {
-		c, err = p.tune(ctx, c, rough)
-	}
-	if err != nil {
-		return c, err
-	}
-	return p.grow(ctx, c, rough, least)
-}
-
-// reachingRate drops the layouts that would need too many GPUs for the wanted rate. It is an error if all would.
-func (p *planner) reachingRate(layouts []layout) ([]layout, error) {
-	left := lo.Reject(layouts, func(l layout, _ int) bool { return l.gpus() > mostGPUs/2 && p.mostRate(l) < p.Rate })
-	if len(left) == 0 && len(layouts) > 0 {
-		return nil, fmt.Errorf("--rate %g would take more than the limit of %d GPUs", p.Rate, mostGPUs)
-	}
-	return left, nil
-}
-
-// firstLayouts returns each family's layout with the highest bound, the most promising first.
-func (p *planner) firstLayouts() (all []layout) {
+// firstLayouts returns each family's layout with the highest bound: the most promising first, and pipelines last.
+func (p *planner) firstLayouts() (all []layout, _ error) {
+	tooLarge := false
 	for _, o := range p.offers {
 		for _, f := range o.families() {
-			l, exists := bestSplit(f.splits(cmp.Or(p.GPUs, p.fewestGPUs(f))), p.budgets(o)[0])
-			if exists && l.bound() > 0 {
+			l, exists := bestSplit(f.first().splits(cmp.Or(o.gpus, p.fewestGPUs(f))))
+			switch {
+			case !exists || l.bound() == 0:
+			case l.gpus() > mostGPUs/2 && p.mostRate(l) < p.Rate:
+				tooLarge = true
+			default:
 				all = append(all, l)
 			}
 		}
 	}
+	if len(all) == 0 && tooLarge {
+		return nil, fmt.Errorf("--rate %g would take more than the limit of %d GPUs", p.Rate, mostGPUs)
+	}
+	promise := func(l layout) float64 { return l.bound() / p.cost(l) }
 	slices.SortStableFunc(all, func(a, b layout) int {
-		return cmp.Or(cmp.Compare(p.mostScore(b), p.mostScore(a)), a.complexity()-b.complexity())
+		return cmp.Or(min(a.serving.pp, 2)-min(b.serving.pp, 2), cmp.Compare(promise(b), promise(a)), a.complexity()-b.complexity())
 	})
-	return all
+	return all, nil
 }
 
 // fewestGPUs is what the bounds ask for the wanted rate.
 func (p *planner) fewestGPUs(f family) int {
-	need := func(fixed int, r *replica, b bound) int {
-		return cmp.Or(fixed, int(min(math.Ceil(p.Rate/1.05/b.rate), mostGPUs))) * r.gpus()
+	need := func(fixed int, r *replica, rate float64) int {
+		return cmp.Or(fixed, int(min(math.Ceil(p.Rate/1.05/rate), mostGPUs))) * r.gpus()
 	}
-	gpus := need(f.offer.given.Replicas, f.serving, f.servingBound())
+	gpus := need(f.offer.given.Replicas, f.serving, f.servingBound().rate)
 	if f.prefill != nil {
-		gpus += need(f.offer.given.PrefillReplicas.Value, f.prefill, f.prefill.prefillOnly)
+		gpus += need(f.offer.given.PrefillReplicas.Value, f.prefill, f.prefill.prefillRate)
 	}
-	return min(gpus, mostGPUs)
+	return f.offer.paidFor(min(gpus, mostGPUs))
 }
 
-// budgets returns the token budgets to try, vLLM's default first.
-func (p *planner) budgets(o *offer) []int {
+// A class is the layouts on one target that have prefill replicas, or those that have none.
+type class struct {
+	offer         *offer
+	disaggregated bool
+}
+
+// An experience is what the race has shown of a class.
+type experience struct {
+	work, searched int     // requests, and families
+	reached        float64 // the highest share of its bound that a layout carries
+}
+
+// Past so many simulated requests in its class, a family is tried only if it could be its target's best,
+// and then not at all.
+const (
+	thoroughWork = 30_000
+	mostWork     = 150_000
+)
+
+// screen returns the best layout of each family that may be among the plans, the best first.
+func (p *planner) screen(ctx context.Context, layouts []layout) (found []candidate, _ error) {
+	classes := map[class]experience{}
+	for _, l := range layouts {
+		k, before := class{l.offer, l.prefill != nil}, p.work()
+		seen := classes[k]
+		least, err := p.toRace(found, l, seen)
+		if err != nil {
+			return nil, err
+		}
+		if p.score(l, p.hopedRate(l, seen)) <= least || seen.work > mostWork && least > 0 {
+			continue
+		}
+		c, err := p.race(ctx, p.warmStart(l, found), cmp.Or(seen.reached, 0.8), least)
+		if err != nil {
+			return nil, err
+		}
+		seen.work += p.work() - before
+		if c.rate > 0 {
+			seen.searched, seen.reached = seen.searched+1, max(seen.reached, c.rate/c.bound())
+		}
+		classes[k], found = seen, p.rank(append(found, c))
+	}
+	return found, nil
+}
+
+// toRace returns the score that a layout must beat. A pipeline that was not asked for takes long
+// to simulate and seldom wins, so it is listed only if it does.
+func (p *planner) toRace(found []candidate, l layout, seen experience) (float64, error) {
+	rival, has := lo.Find(found, func(c candidate) bool { return c.offer == l.offer })
 	switch {
-	case o.given.TokenBudget > 0:
-		return []int{o.given.TokenBudget}
-	case len(p.Budgets) > 0:
-		return p.Budgets
+	case has && l.serving.pp > 1 && l.offer.given.PP == 0 && rival.serving.pp == 1:
+		server, err := p.open(l)
+		if server != nil && doubtedMore(server.Because, rival.because) {
+			return p.scoreOf(rival) * max(server.Margin.Time, 1), nil
+		}
+		return p.scoreOf(rival), err
+	case seen.work > thoroughWork:
+		return p.rivalScore(found, l), nil
 	}
-	usual := model.Spec{Device: o.given.Device}.WithDefaults().TokenBudget
-	all := lo.Union([]int{usual}, []int{16384, 8192, 4096, 2048, 1024, 512, 256})
-	return lo.Filter(all, func(tokens, i int) bool { return i == 0 || tokens >= o.given.MaxRequests }) // as vLLM demands
+	return p.toBeListed(found, l), nil
 }
 
-// tune tries other token budgets, and then moves GPUs between prefill and decode.
-func (p *planner) tune(ctx context.Context, c candidate, e effort) (_ candidate, err error) {
-	left := lo.Without(p.budgets(c.offer), c.budget)
+// hopedRate is a layout's bound or, once its class has cost much, what the others reached of theirs with a margin.
+func (p *planner) hopedRate(l layout, seen experience) float64 {
+	if seen.work > thoroughWork && seen.searched >= 3 {
+		return min(p.mostRate(l), 1.15*seen.reached*l.bound())
+	}
+	return p.mostRate(l)
+}
+
+// warmStart gives a layout the route of the best on its target, and the token budget of the best with the same prefill replicas.
+func (p *planner) warmStart(l layout, found []candidate) layout {
+	for _, c := range slices.Backward(found) {
+		if c.offer == l.offer && c.routed() && (c.prefill == nil) == (l.prefill == nil) {
+			l.route = c.route
+		}
+		if l.prefill != nil && c.prefill == l.prefill {
+			l.budget = c.budget
+		}
+	}
+	return l
+}
+
+// race measures a layout that is expected to reach a share of its bound. It returns no rate if that cannot get a score.
+func (p *planner) race(ctx context.Context, l layout, share, least float64) (candidate, error) {
+	const tunable = 0.85 // of the score; other budgets, routes and splits may make up the rest
+	needed := tunable * least * p.cost(l)
+	if needed > 0 {
+		carries, err := p.carries(ctx, l, quick, needed)
+		if err != nil || !carries {
+			return candidate{}, err
+		}
+	}
+	c, err := p.measure(ctx, l, quick, max(share*l.bound(), needed))
+	if err == nil {
+		c, err = p.tune(ctx, c)
+	}
+	if err == nil {
+		c, err = p.grow(ctx, c, least)
+	}
+	if l.serving.pp > 1 && p.scoreOf(c) <= least {
+		return candidate{}, err
+	}
+	return c, err
+}
+
+// settle measures ever better those that would be listed, and returns them.
+func (p *planner) settle(ctx context.Context, found []candidate) ([]candidate, error) {
+	for {
+		shown := p.list(found)
+		c, unsure := lo.Find(shown, func(c candidate) bool { return p.deserves(c, found[0]).level > c.effort.level })
+		if !unsure {
+			return shown, nil
+		}
+		i := slices.IndexFunc(found, func(other candidate) bool { return other.layout == c.layout })
+		var err error
+		found[i], err = p.refine(ctx, c, found[0])
+		if err != nil {
+			return nil, err
+		}
+		found = p.rank(found)
+	}
+}
+
+// deserves returns the next effort for a candidate. Only one that could be first, or that just
+// misses a wanted rate, is measured in full, and only once the first has had a fine look.
+func (p *planner) deserves(c, first candidate) effort {
+	if c.effort != quick && (c.layout == first.layout || c.rate < p.Rate || p.GPUs > 0 && p.contends(c, first, 1.025)) {
+		return full
+	}
+	return fine
+}
+
+// contends reports whether a candidate would come first with its rate times a factor.
+func (p *planner) contends(c, first candidate, factor float64) bool {
+	c.rate *= factor
+	return c.layout == first.layout || p.outranks(c, first) || p.Rate > 0 && p.scoreOf(c)*factor > p.scoreOf(first)
+}
+
+func (p *planner) refine(ctx context.Context, c, first candidate) (candidate, error) {
+	e := p.deserves(c, first)
+	contends := p.contends(c, first, 1.06)
+	c, err := p.measure(ctx, c.layout, e, c.rate)
+	if err == nil && e == fine && contends && (p.GPUs > 0 || c.rate < 1.25*p.Rate) {
+		c, err = p.tune(ctx, c)
+	}
+	if err == nil {
+		c, err = p.resize(ctx, c)
+	}
+	if err != nil {
+		return c, err
+	}
+	return p.addRange(ctx, c)
+}
+
+// tune climbs from a candidate to the best route, token budget and split between prefill and decode.
+func (p *planner) tune(ctx context.Context, c candidate) (_ candidate, err error) {
+	tried := map[layout]bool{c.layout: true}
 	for err == nil {
-		i := slices.IndexFunc(left, func(budget int) bool { return p.worthTrying(c, budget, e) })
-		if i < 0 {
-			return p.rebalance(ctx, c, e)
+		next, has := lo.Find(c.neighbours(), func(l layout) bool { return !tried[l] })
+		if !has {
+			break
 		}
-		other := c.layout
-		other.budget = left[i]
-		left = slices.Delete(left, i, i+1)
-		c, err = p.better(ctx, c, other, e)
+		tried[next] = true
+		c, err = p.better(ctx, c, next)
 	}
 	return c, err
 }
 
-// worthTrying reports whether to try a budget in place of a candidate's. A rough search takes long
-// strides, and looks closer once one has helped. A finer one tries all the smaller budgets again: they
-// keep TPOT down as the batch builds up, which a short run hardly shows.
-func (p *planner) worthTrying(c candidate, budget int, e effort) bool {
-	adjacent := max(budget, c.budget) <= 2*min(budget, c.budget)
-	switch {
-	case len(p.Budgets) > 0:
-		return true
-	case e == rough:
-		return c.rate == 0 || budget == 512 || budget == 2048 || adjacent && c.budget != p.budgets(c.offer)[0]
-	}
-	return adjacent || c.prefill == nil && budget < c.budget
-}
-
-// borrowBudget tries the token budget of a better candidate with the same prefill replicas.
-func (p *planner) borrowBudget(ctx context.Context, c candidate, found []candidate) (candidate, error) {
-	alike, has := lo.Find(found, func(other candidate) bool { return other.prefill != nil && other.prefill == c.prefill })
-	if !has || alike.budget == c.budget {
-		return c, nil
-	}
-	other := c.layout
-	other.budget = alike.budget
-	return p.better(ctx, c, other, fine)
-}
-
-// rebalance moves GPUs to prefill, or to decode, for as long as that helps.
-func (p *planner) rebalance(ctx context.Context, c candidate, e effort) (_ candidate, err error) {
-	splits := c.splits(cmp.Or(p.GPUs, c.gpus()))
-	start := slices.IndexFunc(splits, func(l layout) bool { return l.prefillReplicas == c.prefillReplicas })
-	if start < 0 {
-		return c, nil
-	}
+// neighbours returns the layouts that differ from a candidate's in one choice.
+func (c candidate) neighbours() (all []layout) {
+	splits := c.splits(cmp.Or(c.offer.gpus, c.paid()))
+	at := slices.IndexFunc(splits, func(l layout) bool { return l.prefillReplicas == c.prefillReplicas })
 	stride := 1 + len(splits)/32
-	for _, step := range []int{stride, -stride} {
-		for i := start + step; i >= 0 && i < len(splits) && err == nil; i += step {
-			splits[i].budget = c.budget
-			c, err = p.better(ctx, c, splits[i], e)
-			if c.layout != splits[i] {
-				break
-			}
+	for _, i := range []int{at + stride, at - stride} {
+		if at >= 0 && i >= 0 && i < len(splits) {
+			all = append(all, splits[i])
 		}
 	}
-	return c, err
+	// The rate may peak twice: where small steps keep TPOT down, and where large ones save time on prompts.
+	budgets := c.offer.budgets
+	at = slices.Index(budgets, c.budget)
+	for i, budget := range budgets {
+		far := c.rate == 0 || c.prefill == nil && c.effort == quick && i%3 == 1 && c.budget == c.first().budget
+		if i == at-1 || i == at+1 || far {
+			all = append(all, c.with(budget, c.route))
+		}
+	}
+	for _, route := range c.offer.routes() {
+		if c.routed() {
+			all = append(all, c.with(c.budget, route))
+		}
+	}
+	return all
 }
 
 // grow adds replicas until a candidate carries the wanted rate. It
-// returns one with no rate if that cannot be done with at least the given score.
-func (p *planner) grow(ctx context.Context, c candidate, e effort, least float64) (_ candidate, err error) {
-	wanted := p.Rate * e.enough
+// returns one with no rate if that cannot be done with more than the given score.
+func (p *planner) grow(ctx context.Context, c candidate, least float64) (_ candidate, err error) {
+	wanted := p.Rate * c.effort.enough
 	for err == nil && c.rate > 0 && c.rate < wanted {
 		// A replica carries more in a larger cluster, which evens out the arrivals, so go only part of the way.
-		larger, exists := c.larger(int(min(float64(c.gpus())*math.Pow(wanted/c.rate, 0.7), mostGPUs)))
+		larger, exists := c.larger(int(min(float64(c.gpus())*math.Pow(wanted/c.rate, 0.8), mostGPUs)))
 		if !exists && c.rate > p.short.rate {
 			p.short = c
 		}
 		if !exists || p.score(larger, p.Rate) < least {
 			return candidate{}, nil
 		}
-		c, err = p.measure(ctx, larger, e, c.rate*larger.bound()/c.bound())
-		if err == nil && c.rate < wanted {
-			c, err = p.rebalance(ctx, c, e)
+		before := c
+		c, err = p.measure(ctx, larger, c.effort, c.rate*larger.bound()/c.bound())
+		if err == nil && c.rate < wanted && c.effort != full && (c.prefill != nil || !before.routed()) {
+			c, err = p.tune(ctx, c)
 		}
 	}
 	return c, err
 }
 
 // resize gives a candidate the fewest replicas that carry the wanted rate.
-func (p *planner) resize(ctx context.Context, c candidate, e effort) (candidate, error) {
-	wanted := p.Rate * e.enough
+func (p *planner) resize(ctx context.Context, c candidate) (candidate, error) {
+	wanted := p.Rate * c.effort.enough
 	if p.GPUs > 0 || c.rate < wanted {
-		return p.grow(ctx, c, e, 0)
+		return p.grow(ctx, c, 0)
 	}
 	for {
-		gpus := min(c.gpus()-1, int(math.Ceil(float64(c.gpus())*math.Sqrt(p.Rate/c.rate))))
-		smaller, exists := bestSplit(c.splits(gpus), c.budget)
+		gpus := min(c.paid()-c.offer.lot, c.offer.paidFor(int(math.Ceil(float64(c.gpus())*math.Sqrt(p.Rate/c.rate)))))
+		smaller, exists := bestSplit(c.splits(gpus))
 		if !exists {
 			return c, nil
 		}
@@ -251,7 +281,7 @@ func (p *planner) resize(ctx context.Context, c candidate, e effort) (candidate,
 		if guess < 0.96*wanted {
 			return c, nil
 		}
-		measured, err := p.measure(ctx, smaller, e, guess)
+		measured, err := p.measure(ctx, smaller, c.effort, guess)
 		if err != nil || measured.rate < wanted {
 			return c, err
 		}

@@ -89,8 +89,8 @@ func (s Server) Capacity(ctx context.Context, job Job) (Capacity, error) {
 		c.Note, c.Limit = refusal, refusalLimit
 		return c, err
 	}
-	rough := NewSearch(s, job, Quick)
-	found, err := rough.Find(ctx, guess, 0.3, 0.04)
+	quick := NewSearch(s, job, Quick)
+	found, err := quick.Find(ctx, guess, 0.3, 0.04)
 	if err != nil {
 		return c, err
 	}
@@ -104,7 +104,8 @@ func (s Server) Capacity(ctx context.Context, job Job) (Capacity, error) {
 		c.Note = fmt.Sprintf("even at %g req/s only %.1f%% of the requests are good", c.Trials[0].Rate, c.Trials[0].Attainment)
 		return c, nil
 	}
-	c.RateRange, err = rough.Range(ctx, found.Rate)
+	shares, err := quick.Range(ctx, found.Rate)
+	c.RateRange = shares.Of(found.Rate)
 	if err != nil {
 		return c, err
 	}

@@ -17,6 +17,7 @@ type Search struct {
 	job    Job
 	trials []Trial // by rate
 	sent   int
+	shares *Shares
 
 	// highest is the server's throughput, once known, if the trials have the workload's own length. Beyond
 	// it the queue grows without end, even if such a trial, or an SLO that ignores the queue, does not show it.
@@ -36,6 +37,9 @@ func (s *Search) Trials() []Trial { return s.trials }
 
 // Sent is the number of requests that have been simulated.
 func (s *Search) Sent() int { return s.sent }
+
+// Chance says how uneven the work that arrives is: about 1 for Poisson arrivals of equal requests, and 0 if nothing is drawn.
+func (s *Search) Chance() float64 { return s.job.chance() }
 
 // Try serves the job at a rate.
 func (s *Search) Try(ctx context.Context, rate float64) (Trial, error) {
@@ -68,19 +72,19 @@ func (s *Search) Find(ctx context.Context, guess, off, within float64) (Found, e
 		return Found{}, err
 	}
 	guess = min(guess, highest)
-	lowest := onGrid(guess/lowestShare, 0)
+	lowest := OnGrid(guess/lowestShare, 0)
 	for stride := 1 + off; err == nil; {
 		met, missed := s.bracket(highest)
 		var rate float64
 		switch {
 		case met == nil && missed == nil:
-			rate = onGrid(guess, 0)
+			rate = OnGrid(guess, 0)
 		case missed == nil && met.Rate < highest:
-			rate, stride = min(max(onGrid(max(met.Rate*stride, guess), 0), onGrid(met.Rate, 1)), highest), stride*stride
+			rate, stride = min(max(OnGrid(max(met.Rate*stride, guess), 0), OnGrid(met.Rate, 1)), highest), stride*stride
 		case met == nil && missed.Rate > lowest:
-			rate, stride = max(onGrid(min(missed.Rate/stride, guess), 0), lowest), stride*stride
-		case met != nil && missed != nil && missed.Rate > max(met.Rate*(1+within), onGrid(met.Rate, 1)):
-			rate = max(onGrid(between(met, missed, 0.25), 0), onGrid(met.Rate, 1))
+			rate, stride = max(OnGrid(min(missed.Rate/stride, guess), 0), lowest), stride*stride
+		case met != nil && missed != nil && missed.Rate > max(met.Rate*(1+within), OnGrid(met.Rate, 1)):
+			rate = max(OnGrid(between(met, missed, 0.25), 0), OnGrid(met.Rate, 1))
 		default:
 			return conclude(met, missed), nil
 		}
@@ -142,9 +146,9 @@ func conclude(met, missed *Trial) (f Found) {
 	return f
 }
 
-// onGrid returns the rate of a search that is so many places above the highest one within a rate. They are
+// OnGrid returns the rate of a search that is so many places above the highest one within a rate. They are
 // round numbers about 1% apart, and since they are fixed, the answer does not depend on where a search starts.
-func onGrid(rate float64, places int) float64 {
+func OnGrid(rate float64, places int) float64 {
 	unit := math.Pow(10, math.Floor(math.Log10(rate)+1e-9)-2)
 	digits := int(rate/unit + 1e-6) // from 100 to 999
 	step := 5
@@ -154,23 +158,32 @@ func onGrid(rate float64, places int) float64 {
 	return RoundDown((float64((digits/step+places)*step) + 0.01) * unit)
 }
 
-// Range returns the range of a highest rate, or nil if the server has no margin. It searches again
-// with every step slower, and faster, by that margin, and with the rest of TTFT's taken from its limit.
-// The lower end is 0 if the SLO is then never met.
-//
-// Only the ratios of those searches to this one count, so this one may be rough, and of a part of the server.
-func (s *Search) Range(ctx context.Context, rate float64) (*[2]float64, error) {
+// Shares are the two ends of a range, as factors on a rate.
+type Shares [2]float64
+
+// Of returns the range of a rate, or nil if there are no shares.
+func (s *Shares) Of(rate float64) *[2]float64 {
+	if s == nil {
+		return nil
+	}
+	return &[2]float64{RoundDown(rate * s[0]), RoundDown(rate * s[1])}
+}
+
+// Range returns the range of the highest rate, which is near the guess, or nil if the server has no margin. It searches
+// again with every step slower, and faster, by that margin, and with the rest of TTFT's taken from its limit.
+// The lower end is 0 if the SLO is then never met. Only the ratios of the searches count, so they may be quick ones.
+func (s *Search) Range(ctx context.Context, guess float64) (*Shares, error) {
 	const off, within = 0.1, 0.12
 	margin := s.server.Margin
-	if margin.Time == 0 {
-		return nil, nil
+	if margin.Time == 0 || s.shares != nil {
+		return s.shares, nil
 	}
-	base, err := s.Find(ctx, rate, off, within)
-	ratio := func(steps, ttft, guess float64) float64 {
+	base, err := s.Find(ctx, guess, off, within)
+	ratio := func(steps, ttft, expected float64) float64 {
 		scaled := &Search{server: s.server.Scaled(steps), job: s.job}
 		slo := &scaled.job.Figures.Objective
 		slo.TTFT = time.Duration(float64(slo.TTFT) * steps / ttft)
-		found, failed := scaled.Find(ctx, guess*base.Rate, off, within)
+		found, failed := scaled.Find(ctx, expected*base.Rate, off, within)
 		err, s.sent = cmp.Or(err, failed), s.sent+scaled.sent
 		return found.Estimate / cmp.Or(base.Estimate, base.Rate)
 	}
@@ -178,9 +191,8 @@ func (s *Search) Range(ctx context.Context, rate float64) (*[2]float64, error) {
 		return nil, err
 	}
 	ttft := max(margin.TTFT, margin.Time)
-	low := min(ratio(margin.Time, ttft, 1/ttft), 1)
-	high := max(ratio(1/margin.Time, 1/ttft, margin.Time), 1)
-	return &[2]float64{RoundDown(rate * low), RoundDown(rate * high)}, err
+	s.shares = &Shares{min(ratio(margin.Time, ttft, 1/ttft), 1), max(ratio(1/margin.Time, 1/ttft, margin.Time), 1)}
+	return s.shares, err
 }
 
 // FormatRange returns "5.77 to 9.15".

@@ -38,6 +38,7 @@ type Trial struct {
 	Attainment float64 `json:"attainment_pct"`
 
 	Met      bool    `json:"-"`
+	Whole    bool    `json:"-"` // it did not end early
 	Requests int     `json:"-"` // that were measured
 	Error    float64 `json:"-"` // the standard error of Attainment
 	Limit    string  `json:"-"` // what fails, or would first: "TTFT", "TPOT", "E2EL" or one of the constants
@@ -112,7 +113,7 @@ type watch struct {
 	limits  [3]float64 // on TTFT, TPOT and E2EL, in milliseconds; 0 for none
 	share   float64    // of the requests that must keep them
 
-	chance       float64 // how uneven the work that arrives is: 1 for Poisson arrivals of equal requests
+	chance       float64
 	engines      int
 	longestPause time.Duration
 
@@ -146,11 +147,7 @@ func newWatch(server Server, job Job, rate float64) *watch {
 		return w
 	}
 	w.first = math.MaxInt
-	gaps := 1 / cmp.Or(job.Workload.Burstiness, 1)
-	if job.Workload.Arrival == "uniform" {
-		gaps = 0
-	}
-	w.chance = math.Sqrt(gaps + max(profile.WorkSpread*profile.WorkSpread, 0.25))
+	w.chance = max(job.chance(), 0.5)
 	// Where nearly every history has left the cache before its next turn, a pause in which the cache is
 	// overwritten twice is as good as any longer one, and far fewer conversations are then open at once.
 	overwritten := 2 * float64(server.KVTokens*w.engines) / (rate * profile.Turns * profile.Tokens())
@@ -158,6 +155,13 @@ func newWatch(server Server, job Job, rate float64) *watch {
 		w.longestPause = seconds(overwritten)
 	}
 	return w
+}
+
+func (job Job) chance() float64 {
+	if job.Workload.Arrival == "uniform" {
+		return job.Profile.WorkSpread
+	}
+	return math.Sqrt(1/cmp.Or(job.Workload.Burstiness, 1) + job.Profile.WorkSpread*job.Profile.WorkSpread)
 }
 
 func (w *watch) steady() bool { return w.Effort != Effort{} }
@@ -245,7 +249,7 @@ func (w *watch) judge(f *flight, now time.Duration) outcome {
 
 func (w *watch) trial() Trial {
 	const fullShare = 0.95 // the rest may be too little for a waiting prompt
-	t := Trial{Rate: w.rate, Requests: len(w.outcomes), Excess: math.Inf(1), Limit: throughputLimit, sent: w.sent}
+	t := Trial{Rate: w.rate, Requests: len(w.outcomes), Excess: math.Inf(1), Limit: throughputLimit, Whole: !w.steady() || w.complete(), sent: w.sent}
 	t.cacheFull = w.cluster.TakeCounts().PeakKVUsage > fullShare
 	late := w.waiting[2*len(w.waiting)/3:]
 	t.Overloaded = w.overloaded || len(late) > 0 && stat.Mean(late, nil) > w.longestQueue() || !w.steady() && w.conversationsPileUp()
@@ -258,7 +262,7 @@ func (w *watch) trial() Trial {
 	switch {
 	case float64(w.refused) > (1-w.share)*float64(w.sent):
 		t.Limit = refusalLimit
-	case t.Met && (t.Overloaded || w.steady() && !w.complete()):
+	case t.Met && (t.Overloaded || !t.Whole):
 		t.Met, t.Limit = false, throughputLimit
 	}
 	return t

@@ -1,6 +1,7 @@
 package serving
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"sort"
@@ -52,6 +53,13 @@ func (l Limits) Longest() int {
 		return fit
 	}
 	return min(fit, l.MaxLength)
+}
+
+// SafeLength is Longest on a real server, whose KV cache may be a little smaller than ours.
+func (l Limits) SafeLength() int {
+	const share = 0.9
+	safe := int(share * float64(l.room()+1))
+	return min(safe, cmp.Or(l.MaxLength, safe))
 }
 
 // room is the tokens that the KV cache holds for a request that is alone.

@@ -35,8 +35,8 @@ func confirm(p *plan.Plan, job scenario.Job, urls []string) describe.Line {
 		c.Add("route", p.Settings.Route)
 	}
 	w := job.Workload
-	_ = w.SetRate(p.Load) // the search has done the same
-	w.Requests = p.Requests
+	_ = w.SetRate(p.ConfirmRate) // the search has done the same
+	w.Requests = p.ConfirmRequests
 	addWorkload(&c, w)
 	c.Add("objective", job.Figures.Objective)
 	c.Add("attainment", job.Figures.Attainment)

@@ -192,5 +192,8 @@ func (p row) label() string {
 }
 
 func (p row) caveat() string {
-	return strings.Join(lo.Map(p.Warnings, func(w model.Warning, _ int) string { return w.Message }), "; ")
+	if len(p.Because) == 0 {
+		return ""
+	}
+	return "rough: " + strings.Join(p.Because, "; ")
 }

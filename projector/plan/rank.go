@@ -1,0 +1,82 @@
+package plan
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/samber/lo"
+)
+
+// cost is what a layout's GPUs cost in an hour, or else their number. A budget of GPUs is paid
+// for whether a layout uses it all or not.
+func (p *planner) cost(l layout) float64 {
+	gpus := float64(cmp.Or(l.offer.gpus, l.paid()))
+	if p.priced {
+		return gpus * float64(l.offer.Price)
+	}
+	return gpus
+}
+
+// score is the traffic for the cost. Capacity beyond a wanted rate earns nothing.
+func (p *planner) score(l layout, rate float64) float64 {
+	return min(rate, cmp.Or(p.Rate, rate)) / p.cost(l)
+}
+
+func (p *planner) scoreOf(c candidate) float64 { return p.score(c.layout, c.rate) }
+
+// outranks reports whether a comes before b. One that has all of another's doubts and more
+// must beat that one even at the low end of its range.
+func (p *planner) outranks(a, b candidate) bool {
+	scoreA, scoreB := p.scoreOf(a), p.scoreOf(b)
+	switch {
+	case doubtedMore(a.because, b.because):
+		return p.score(a.layout, a.rate*a.low) > scoreB
+	case doubtedMore(b.because, a.because):
+		return p.score(b.layout, b.rate*b.low) <= scoreA
+	}
+	return cmp.Or(cmp.Compare(scoreA, scoreB), b.complexity()-a.complexity(), cmp.Compare(a.rate, b.rate)) > 0
+}
+
+func doubtedMore(a, b []string) bool { return len(a) > len(b) && lo.Every(a, b) }
+
+// rank drops the candidates with no rate, and sorts the others. Since outranks is not transitive, each
+// place goes to the one that fewest of the rest outrank.
+func (p *planner) rank(all []candidate) []candidate {
+	all = slices.DeleteFunc(all, func(c candidate) bool { return c.rate == 0 })
+	slices.SortStableFunc(all, func(a, b candidate) int { return cmp.Compare(p.scoreOf(b), p.scoreOf(a)) })
+	for i := range all {
+		rest := all[i:]
+		defeats := lo.Map(rest, func(c candidate, _ int) int {
+			return lo.CountBy(rest, func(other candidate) bool { return p.outranks(other, c) })
+		})
+		first := slices.Index(defeats, slices.Min(defeats))
+		winner := rest[first]
+		copy(rest[1:first+1], rest[:first])
+		rest[0] = winner
+	}
+	return all
+}
+
+// rivalScore is the highest score among those that would keep a layout from being listed as the best on its
+// target, or as the best there without prefill replicas.
+func (p *planner) rivalScore(found []candidate, l layout) (score float64) {
+	for _, c := range found {
+		if c.offer == l.offer && (c.prefill == nil || l.prefill != nil) {
+			score = max(score, p.scoreOf(c))
+		}
+	}
+	return score
+}
+
+// toBeListed is the score that a further layout needs.
+func (p *planner) toBeListed(ranked []candidate, l layout) float64 {
+	if len(ranked) < listed {
+		return 0
+	}
+	return min(p.rivalScore(ranked, l), slices.Min(lo.Map(ranked[:listed], func(c candidate, _ int) float64 { return p.scoreOf(c) })))
+}
+
+// list returns the first few, and those that beat every rival before them.
+func (p *planner) list(ranked []candidate) []candidate {
+	return lo.Filter(ranked, func(c candidate, i int) bool { return i < listed || p.scoreOf(c) > p.rivalScore(ranked[:i], c.layout) })
+}
