@@ -2,6 +2,7 @@ package model
 
 import (
 	"context"
+	"slices"
 
 	"stepcheck/model/internal/cost"
 )
@@ -18,12 +19,16 @@ func (c *Cost) ProjectWithPeers(ctx context.Context, b Batch, peers []Batch) (Es
 	if err != nil || len(peers) == 0 || !c.deployment.Lockstep() {
 		return alone, err
 	}
-	var buffer cost.Buffer
-	w := c.slowest(b, peers, &buffer)
-	var e Estimate
-	c.estimate(&w, &e)
+	e := c.PriceWithPeers(b, peers)
 	e.Wait = max(0, e.Seconds-alone.Seconds)
 	return e, nil
+}
+
+// PriceWithPeers is [Cost.ProjectWithPeers] for engines in lockstep, without the error and the Wait.
+func (c *Cost) PriceWithPeers(b Batch, peers []Batch) (e Estimate) {
+	var buffer cost.Buffer
+	c.priceSlowest(b, peers, &buffer, &e)
+	return e
 }
 
 // slowest returns the work of the engine that a step waits for. It may point into the buffer.
@@ -31,33 +36,41 @@ func (c *Cost) slowest(b Batch, peers []Batch, buffer *cost.Buffer) cost.Work {
 	if len(peers) == 0 || !c.deployment.Lockstep() {
 		return cost.Measure(c.operators, b, buffer)
 	}
-	pool := poolOf(b, peers)
-	measure := func(b Batch) (cost.Work, float64) {
-		w := cost.Measure(c.operators, b, buffer)
-		w.Pool = pool
-		t := c.time(&w)
-		return w, t.Total()
-	}
-	_, longest := measure(b)
-	for _, peer := range peers {
-		if len(peer) == 0 {
-			continue
-		}
-		_, seconds := measure(peer)
-		if seconds > longest {
-			b, longest = peer, seconds
-		}
-	}
-	w, _ := measure(b)
+	b, pool := c.priceSlowest(b, peers, buffer, new(Estimate))
+	w := cost.Measure(c.operators, b, buffer)
+	w.Pool = pool
 	return w
 }
 
-func poolOf(b Batch, peers []Batch) cost.Pool {
-	most := b.Totals().Tokens()
-	sum := most
-	for _, peer := range peers {
-		tokens := max(1, peer.Totals().Tokens()) // an idle engine runs a dummy token
-		sum, most = sum+tokens, max(most, tokens)
+// priceSlowest fills e for the slowest of the batches, and returns that one. It prices none that
+// another matches in tokens and in context, for its prompts and in all.
+func (c *Cost) priceSlowest(b Batch, peers []Batch, buffer *cost.Buffer, e *Estimate) (slowest Batch, _ cost.Pool) {
+	type contender struct {
+		Totals
+		batch Batch
 	}
-	return cost.Pool{Mean: float64(sum) / float64(1+len(peers)), Most: float64(most)}
+	covers := func(a, b *contender) bool {
+		return a.Tokens() >= b.Tokens() && a.Context() >= b.Context() && a.PrefillTokens >= b.PrefillTokens && a.PrefillContext >= b.PrefillContext
+	}
+	contenders := append(make([]contender, 0, 8), contender{b.Totals(), b})
+	sum := contenders[0].Tokens()
+	most := sum
+	for _, peer := range peers {
+		next := contender{peer.Totals(), peer}
+		sum, most = sum+max(1, next.Tokens()), max(most, next.Tokens()) // an idle engine runs a dummy token
+		if !slices.ContainsFunc(contenders, func(other contender) bool { return covers(&other, &next) }) {
+			contenders = append(slices.DeleteFunc(contenders, func(other contender) bool { return covers(&next, &other) }), next)
+		}
+	}
+	pool := cost.Pool{Mean: float64(sum) / float64(1+len(peers)), Most: float64(most)}
+	for _, next := range contenders {
+		w := cost.Measure(c.operators, next.batch, buffer)
+		w.Pool = pool
+		var own Estimate
+		c.estimate(&w, &own)
+		if slowest == nil || own.Seconds > e.Seconds {
+			slowest, *e = next.batch, own
+		}
+	}
+	return slowest, pool
 }

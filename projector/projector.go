@@ -74,13 +74,17 @@ func Ask(ctx context.Context, p Projector, batch model.Batch, peers ...model.Bat
 	return estimate, nil
 }
 
-// Slowest projects a step that engines take together. Some of their batches may be empty, and it may
+// Slowest projects a step that engines take in lockstep. Some of their batches may be empty, and it may
 // reorder them. A projector that does not know how engines wait for each other is asked about each.
 func Slowest(ctx context.Context, p Projector, batches []model.Batch) (slowest model.Estimate, _ error) {
 	together, ok := p.(peerProjector)
 	if ok && len(batches) > 1 {
 		busy := slices.IndexFunc(batches, func(b model.Batch) bool { return len(b) > 0 })
 		batches[0], batches[busy] = batches[busy], batches[0]
+		cost, builtIn := p.(*model.Cost)
+		if builtIn { // which spares pricing the first batch alone
+			return cost.PriceWithPeers(batches[0], batches[1:]), nil
+		}
 		return together.ProjectWithPeers(ctx, batches[0], batches[1:])
 	}
 	for _, batch := range batches {

@@ -204,8 +204,11 @@ func (p *planner) addConfirmation(ctx context.Context, plan *Plan, s *search, tr
 	step, highest := s.Chance()*3/math.Sqrt(min(requests, float64(trial.Requests)*s.scale)), plan.Rate/s.scale
 	for rate := min(trial.Rate, highest/(1+step)); err == nil && rate > highest/4; rate /= 1 + step {
 		if rate < trial.Rate {
-			trial, err = s.Try(ctx, scenario.OnGrid(rate, 0))
-			plan.ConfirmRate = scenario.RoundDown(trial.Rate * s.scale)
+			rate = scenario.OnGrid(rate, 0)
+			plan.ConfirmRate = scenario.RoundDown(rate * s.scale)
+		}
+		if !safe(trial) {
+			trial, err = s.Try(ctx, rate)
 		}
 		if safe(trial) {
 			break

@@ -61,11 +61,12 @@ func (o *offer) bounds(ctx context.Context, server *scenario.Server, figures met
 		b.whole.rate = 0
 		return b, err
 	}
+	long, _ := e.Quantile(0.9)
 	b.promptRate = map[int]float64{}
 	for _, tokens := range o.budgets {
 		stepS := e.seconds(prefills(tokens, int(e.Prompt), int(e.Cached))) / e.stages()
 		b.promptRate[tokens] = e.engines() * float64(tokens) / stepS / e.Prompt / e.Turns
-		if b.promptRate[tokens] > 1.03*b.promptRate[b.prefillBudget] { // a larger step must earn the wait for its end
+		if b.promptRate[tokens] > 1.03*b.promptRate[b.prefillBudget] || tokens <= long { // a larger step must earn the wait for its end
 			b.prefillBudget = tokens
 		}
 		b.prefillRate = max(b.prefillRate, b.promptRate[tokens])

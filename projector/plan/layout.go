@@ -77,6 +77,16 @@ func (l layout) bound() float64 {
 	return min(rate, float64(l.prefillReplicas)*l.prefill.prefillRate)
 }
 
+// inFlight is how many requests the layout holds near its bound. An open conversation counts with all its turns.
+func (l layout) inFlight() float64 {
+	const usual = 0.75 // of the bound
+	each, traffic := l.servingBound(), l.offer.profile
+	if each.rate == 0 {
+		return 1
+	}
+	return usual * l.bound() * (each.running/each.rate + traffic.Think.Seconds()) * traffic.Turns
+}
+
 // budgetBound is the bound that the token budget sets. It may be a little low for a budget that is
 // no good size for the kernels.
 func (l layout) budgetBound() float64 {

@@ -6,6 +6,7 @@ import (
 	"math/bits"
 
 	"stepcheck/model"
+	"stepcheck/projector/load"
 	"stepcheck/projector/scenario"
 )
 
@@ -16,13 +17,12 @@ type effort struct {
 	off, within float64 // the share by which a guess at the highest rate is off as a rule, and by which the result may be
 	worthwhile  float64 // the factor on the rate for which a layout replaces a like one
 	enough      float64 // the share of a wanted rate that is too close to it to add a replica
-	replicas    int     // the most that a trial has behind a router that looks at their loads
 }
 
 var (
-	quick = effort{scenario.Quick, 0, 0.1, 0.08, 1.04, 0.93, 4}
-	fine  = effort{scenario.Fine, 1, 0.025, 0.025, 1.015, 0.97, 8}
-	full  = effort{scenario.Full, 2, 0.012, 0, 1, 1, 16}
+	quick = effort{scenario.Quick, 0, 0.1, 0.08, 1.04, 0.93}
+	fine  = effort{scenario.Fine, 1, 0.025, 0.025, 1.015, 0.97}
+	full  = effort{scenario.Full, 2, 0.012, 0, 1, 1}
 )
 
 // A candidate is a layout with its highest rate so far, which is 0 if none meets the SLO.
@@ -31,11 +31,15 @@ type candidate struct {
 	rate   float64
 	effort effort
 	found  scenario.Found // for a part of it
+	slow   bool           // as its search is
 
 	because []string    // the doubts about its figures
 	low     float64     // the share of its rate at the low end of its range; a guess until there is one
 	ends    *[2]float64 // of its range
 }
+
+// busy is the number of requests in flight above which a trial is long for having to settle, and not for its statistics.
+const busy = 1000
 
 // A part is a small layout that stands for one which is so many times as large.
 type part struct {
@@ -46,9 +50,10 @@ type part struct {
 
 // part returns what to simulate for a layout, and by what its rate is multiplied. Behind a router that takes
 // turns, the replicas are independent. Behind any other, a few of them do no better than many.
-func (p *planner) part(l layout, e effort) (_ part, scale float64) {
+func (p *planner) part(l layout) (_ part, scale float64) {
 	const (
 		mostTurn    = 32 // arrivals are then as good as even
+		mostRouted  = 16 // replicas behind a router that looks at their loads
 		fewestGPUs  = 9  // of a part with prefill replicas, whose KV caches must leave a node as they do in the whole
 		largestLoss = 0.02
 	)
@@ -59,17 +64,19 @@ func (p *planner) part(l layout, e effort) (_ part, scale float64) {
 		return part{l, 1}, 1
 	}
 	small := l
+	// The more requests each replica has, the less it gains from sharing a router with others.
+	enough := min(max(2, int(busy/l.inFlight()*float64(l.replicas))), mostRouted)
 	switch {
 	case l.prefill == nil && inTurn:
 		small.replicas = 1
 	case l.prefill == nil:
-		small.replicas = min(l.replicas, e.replicas)
+		small.replicas = min(l.replicas, enough)
 	default:
 		fewer := min(l.replicas, l.prefillReplicas)
 		for n := 1; n <= fewer; n++ {
 			small.replicas, small.prefillReplicas = l.replicas*n/fewer, l.prefillReplicas*n/fewer
 			lost := 1 - float64((small.replicas+small.prefillReplicas)*fewer)/float64((l.replicas+l.prefillReplicas)*n)
-			if lost <= largestLoss && small.gpus() >= fewestGPUs && (inTurn || small.replicas+small.prefillReplicas >= e.replicas) {
+			if lost <= largestLoss && small.gpus() >= fewestGPUs && (inTurn || small.replicas+small.prefillReplicas >= enough) {
 				break
 			}
 		}
@@ -97,7 +104,8 @@ type searchKey struct {
 type search struct {
 	*scenario.Search
 	layout layout
-	gpus   int // of the part
+	gpus   int  // of the part
+	slow   bool // its trials are so long that fewer must do
 	scale  float64
 }
 
@@ -111,10 +119,13 @@ func (p *planner) search(l layout, e effort) (*search, error) {
 	if p.Progress != nil {
 		p.Progress(len(p.tried))
 	}
-	small, scale := p.part(l, e)
+	small, scale := p.part(l)
 	key := searchKey{small, e.Effort}
-	if p.Job.Workload.Traced() { // every trial is the whole trace
+	switch {
+	case p.Job.Workload.Traced(): // every trial is the whole trace
 		key.effort = scenario.Effort{}
+	case e == quick && small.inFlight() > busy/2: // it would take nearly as long, and not settle
+		key.effort = fine.Effort
 	}
 	s := p.searches[key]
 	if s == nil {
@@ -128,19 +139,22 @@ func (p *planner) search(l layout, e effort) (*search, error) {
 		if small.turn > 1 && w.Arrival != "uniform" {
 			w.Arrival, w.Burstiness = "gamma", cmp.Or(w.Burstiness, 1)*float64(small.turn)
 		}
-		s = &search{Search: scenario.NewSearch(server, job, e.Effort), gpus: small.gpus()}
+		s = &search{Search: scenario.NewSearch(server, job, key.effort), gpus: small.gpus(), slow: small.inFlight()*weight(job.Profile) > 2*busy}
 		p.searches[key], p.order = s, append(p.order, s)
 	}
 	s.layout, s.scale = l, scale
 	return s, nil
 }
 
-// work is the number of requests simulated so far.
-func (p *planner) work() (requests int) {
+// weight is about how much longer a request takes to simulate than a short one.
+func weight(traffic load.Profile) float64 { return 1 + traffic.Output/1500 + traffic.Prompt/20_000 }
+
+// work is the weight of the requests simulated so far.
+func (p *planner) work() (sum float64) {
 	for _, s := range p.order {
-		requests += s.Sent()
+		sum += float64(s.Sent()) * weight(s.layout.offer.profile)
 	}
-	return requests
+	return sum
 }
 
 // measure finds a layout's highest rate, which is expected near the guess.
@@ -150,8 +164,12 @@ func (p *planner) measure(ctx context.Context, l layout, e effort, guess float64
 	if s == nil {
 		return c, err
 	}
+	if s.slow && e != quick {
+		e.off, e.within = e.off+0.015, e.within+0.015
+	}
 	c.found, err = s.Find(ctx, guess/s.scale, e.off, e.within)
 	server := p.servers[l]
+	c.slow = s.slow
 	c.because, c.low = server.Because, 1/max(server.Margin.Time, 1)
 	switch {
 	case !c.found.Met:
@@ -199,7 +217,6 @@ func (p *planner) mostRate(l layout) float64 {
 	return 1.05 * l.bound()
 }
 
-// addRange gives a candidate its range, unless it has one.
 func (p *planner) addRange(ctx context.Context, c candidate) (candidate, error) {
 	s, err := p.search(c.layout, quick)
 	if s == nil || c.rate == 0 {

@@ -83,7 +83,7 @@ func TestErrorWithPrefillReplicas(t *testing.T) {
 		}
 		text := os.Expand("$device,expert-parallel,tp=$decode_tp,dp=$decode_dp,replicas=$decode_replicas,"+
 			"prefill-replicas=$prefill_replicas,prefill-tp=$prefill_tp,prefill-dp=$prefill_dp", func(key string) string { return row[key] })
-		server := lo.Must(problem{model: filepath.Join(filepath.Dir(path), row["config"])}.open(lo.Must(scenario.ParseTarget(text)), ignore))
+		server := lo.Must(problem{model: filepath.Join(filepath.Dir(path), row["config"])}.source().Open(lo.Must(scenario.ParseTarget(text)), ignore))
 		concurrency := int(number("concurrency"))
 		s := lo.Must(scenario.Run(t.Context(), *server, scenario.Job{NoITL: true, Workload: load.Options{
 			Concurrency: concurrency, Requests: 10 * concurrency, PromptTokens: lengths("isl"), OutputTokens: lengths("osl"),

@@ -74,7 +74,7 @@ func (o *offer) paidFor(gpus int) int { return (gpus + o.lot - 1) / o.lot * o.lo
 // shares reports whether what a request finds in the prefix cache depends on its route.
 func (o *offer) shares() bool { return o.profile.Cached > 0.02*o.profile.Prompt && !o.onePrefix }
 
-// routes returns those that could be best for the requests, the simplest first.
+// routes returns those that could be best for the requests, the likeliest first.
 func (o *offer) routes() []model.Route {
 	switch traffic := o.profile; {
 	case o.given.Route != "":
@@ -85,6 +85,8 @@ func (o *offer) routes() []model.Route {
 		return []model.Route{model.Prefix}
 	case max(traffic.WorkSpread, traffic.OutputSpread) < 0.05 && !traffic.Conversations:
 		return []model.Route{model.RoundRobin} // equal requests load the replicas equally
+	case traffic.OutputSpread > 0.7:
+		return []model.Route{model.LeastLoaded, model.RoundRobin}
 	}
 	return []model.Route{model.RoundRobin, model.LeastLoaded}
 }

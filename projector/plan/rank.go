@@ -68,15 +68,25 @@ func (p *planner) rivalScore(found []candidate, l layout) (score float64) {
 	return score
 }
 
+// worthListing is the share of the best score that a plan needs, unless it has no rival.
+const worthListing = 0.75
+
 // toBeListed is the score that a further layout needs.
 func (p *planner) toBeListed(ranked []candidate, l layout) float64 {
-	if len(ranked) < listed {
+	if len(ranked) == 0 {
 		return 0
 	}
-	return min(p.rivalScore(ranked, l), slices.Min(lo.Map(ranked[:listed], func(c candidate, _ int) float64 { return p.scoreOf(c) })))
+	least := worthListing * p.scoreOf(ranked[0])
+	if len(ranked) >= listed {
+		least = max(least, slices.Min(lo.Map(ranked[:listed], func(c candidate, _ int) float64 { return p.scoreOf(c) })))
+	}
+	return min(p.rivalScore(ranked, l), least)
 }
 
 // list returns the first few, and those that beat every rival before them.
 func (p *planner) list(ranked []candidate) []candidate {
-	return lo.Filter(ranked, func(c candidate, i int) bool { return i < listed || p.scoreOf(c) > p.rivalScore(ranked[:i], c.layout) })
+	return lo.Filter(ranked, func(c candidate, i int) bool {
+		score := p.scoreOf(c)
+		return i < listed && score >= worthListing*p.scoreOf(ranked[0]) || score > p.rivalScore(ranked[:i], c.layout)
+	})
 }

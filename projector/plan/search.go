@@ -10,7 +10,8 @@ import (
 	"github.com/samber/lo"
 )
 
-// firstLayouts returns each family's layout with the highest bound: the most promising first, and pipelines last.
+// firstLayouts returns each family's layout with the highest bound: the most promising first, but those with
+// prefill replicas after the others, and pipelines last.
 func (p *planner) firstLayouts() (all []layout, _ error) {
 	tooLarge := false
 	for _, o := range p.offers {
@@ -30,9 +31,19 @@ func (p *planner) firstLayouts() (all []layout, _ error) {
 	}
 	promise := func(l layout) float64 { return l.bound() / p.cost(l) }
 	slices.SortStableFunc(all, func(a, b layout) int {
-		return cmp.Or(min(a.serving.pp, 2)-min(b.serving.pp, 2), cmp.Compare(promise(b), promise(a)), a.complexity()-b.complexity())
+		return cmp.Or(a.round()-b.round(), cmp.Compare(promise(b), promise(a)), a.complexity()-b.complexity())
 	})
 	return all, nil
+}
+
+func (f family) round() int {
+	switch {
+	case f.serving.pp > 1:
+		return 2
+	case f.prefill != nil:
+		return 1
+	}
+	return 0
 }
 
 // fewestGPUs is what the bounds ask for the wanted rate.
@@ -47,45 +58,65 @@ func (p *planner) fewestGPUs(f family) int {
 	return f.offer.paidFor(min(gpus, mostGPUs))
 }
 
-// A class is the layouts on one target that have prefill replicas, or those that have none.
+// A class is the layouts on one target that race in one round.
 type class struct {
-	offer         *offer
-	disaggregated bool
+	offer *offer
+	round int
 }
 
 // An experience is what the race has shown of a class.
 type experience struct {
-	work, searched int     // requests, and families
-	reached        float64 // the highest share of its bound that a layout carries
+	work    float64
+	raced   int     // families
+	reached float64 // the highest share of its bound that a layout carries
 }
 
-// Past so many simulated requests in its class, a family is tried only if it could be its target's best,
-// and then not at all.
+// The first few families of a class race for a place in the list. So do later ones while that costs little work.
+// Past that, a family races only if it could be its target's best, and in the end not at all.
 const (
-	thoroughWork = 30_000
-	mostWork     = 150_000
+	alwaysRaced  = 3
+	thoroughWork = 40_000
+	mostWork     = 200_000
 )
+
+func (p *planner) weary(e experience) bool {
+	return e.raced >= alwaysRaced && e.work*float64(len(p.offers)) > thoroughWork
+}
+
+func (p *planner) exhausted(e experience) bool {
+	return e.raced >= alwaysRaced && e.work*math.Sqrt(float64(len(p.offers))) > mostWork
+}
 
 // screen returns the best layout of each family that may be among the plans, the best first.
 func (p *planner) screen(ctx context.Context, layouts []layout) (found []candidate, _ error) {
 	classes := map[class]experience{}
 	for _, l := range layouts {
-		k, before := class{l.offer, l.prefill != nil}, p.work()
-		seen := classes[k]
-		least, err := p.toRace(found, l, seen)
+		k, before := class{l.offer, l.round()}, p.work()
+		seen, plain := classes[k], classes[class{l.offer, 0}]
+		weary := p.weary(seen) || k.round == 2 && plain.reached > 0
+		least, err := p.toRace(found, l, weary || k.round == 1 && p.exhausted(plain))
 		if err != nil {
 			return nil, err
 		}
-		if p.score(l, p.hopedRate(l, seen)) <= least || seen.work > mostWork && least > 0 {
+		hoped, tunable := p.mostRate(l), 0.85 // other budgets, routes and splits may make up the rest
+		share := cmp.Or(seen.reached, plain.reached, 0.8)
+		if weary {
+			hoped, tunable = min(hoped, 1.15*max(share, plain.reached)*l.bound()), 0.95
+		}
+		if least > 0 && (hoped/p.cost(l) < least || p.exhausted(seen)) {
 			continue
 		}
-		c, err := p.race(ctx, p.warmStart(l, found), cmp.Or(seen.reached, 0.8), least)
+		l = p.warmStart(p.firstSize(l, share, least), found)
+		if p.score(l, math.Inf(1)) < least {
+			continue
+		}
+		c, err := p.race(ctx, l, share*l.bound(), tunable*least*p.cost(l), least)
 		if err != nil {
 			return nil, err
 		}
-		seen.work += p.work() - before
+		seen.work, seen.raced = seen.work+p.work()-before, seen.raced+1
 		if c.rate > 0 {
-			seen.searched, seen.reached = seen.searched+1, max(seen.reached, c.rate/c.bound())
+			seen.reached = max(seen.reached, c.rate/c.bound())
 		}
 		classes[k], found = seen, p.rank(append(found, c))
 	}
@@ -94,7 +125,7 @@ func (p *planner) screen(ctx context.Context, layouts []layout) (found []candida
 
 // toRace returns the score that a layout must beat. A pipeline that was not asked for takes long
 // to simulate and seldom wins, so it is listed only if it does.
-func (p *planner) toRace(found []candidate, l layout, seen experience) (float64, error) {
+func (p *planner) toRace(found []candidate, l layout, mustWin bool) (float64, error) {
 	rival, has := lo.Find(found, func(c candidate) bool { return c.offer == l.offer })
 	switch {
 	case has && l.serving.pp > 1 && l.offer.given.PP == 0 && rival.serving.pp == 1:
@@ -103,51 +134,63 @@ func (p *planner) toRace(found []candidate, l layout, seen experience) (float64,
 			return p.scoreOf(rival) * max(server.Margin.Time, 1), nil
 		}
 		return p.scoreOf(rival), err
-	case seen.work > thoroughWork:
+	case mustWin:
 		return p.rivalScore(found, l), nil
 	}
 	return p.toBeListed(found, l), nil
 }
 
-// hopedRate is a layout's bound or, once its class has cost much, what the others reached of theirs with a margin.
-func (p *planner) hopedRate(l layout, seen experience) float64 {
-	if seen.work > thoroughWork && seen.searched >= 3 {
-		return min(p.mostRate(l), 1.15*seen.reached*l.bound())
+// firstSize grows a layout to carry the wanted rate at a share of its bound, but not past what could get a score.
+func (p *planner) firstSize(l layout, share, least float64) layout {
+	gpus := float64(l.gpus()) * p.Rate / (share * l.bound())
+	if least > 0 {
+		gpus = min(gpus, 1.001*p.Rate/least*float64(l.paid())/p.cost(l))
 	}
-	return p.mostRate(l)
+	sized, exists := bestSplit(l.splits(int(min(gpus, mostGPUs)) / l.offer.lot * l.offer.lot))
+	if !exists || sized.gpus() < l.gpus() {
+		return l
+	}
+	return sized
 }
 
-// warmStart gives a layout the route of the best on its target, and the token budget of the best with the same prefill replicas.
+// warmStart gives a layout the choices of the best like it: the route, and the token budget of
+// the same prefill replicas, or else one that is as far from where the search would start.
 func (p *planner) warmStart(l layout, found []candidate) layout {
+	budgets, first := l.offer.budgets, l.budget
 	for _, c := range slices.Backward(found) {
-		if c.offer == l.offer && c.routed() && (c.prefill == nil) == (l.prefill == nil) {
+		if c.offer != l.offer || (c.prefill == nil) != (l.prefill == nil) {
+			continue
+		}
+		if c.routed() {
 			l.route = c.route
 		}
-		if l.prefill != nil && c.prefill == l.prefill {
+		moved := slices.Index(budgets, c.budget) - slices.Index(budgets, c.first().budget)
+		switch {
+		case l.prefill == nil:
+			l.budget = budgets[min(max(slices.Index(budgets, first)+min(max(moved, -1), 1), 0), len(budgets)-1)]
+		case c.prefill == l.prefill:
 			l.budget = c.budget
 		}
 	}
 	return l
 }
 
-// race measures a layout that is expected to reach a share of its bound. It returns no rate if that cannot get a score.
-func (p *planner) race(ctx context.Context, l layout, share, least float64) (candidate, error) {
-	const tunable = 0.85 // of the score; other budgets, routes and splits may make up the rest
-	needed := tunable * least * p.cost(l)
+// race measures a layout, unless it fails one trial at a rate that it needs. It returns no rate if it cannot get a score.
+func (p *planner) race(ctx context.Context, l layout, guess, needed, least float64) (candidate, error) {
 	if needed > 0 {
 		carries, err := p.carries(ctx, l, quick, needed)
 		if err != nil || !carries {
 			return candidate{}, err
 		}
 	}
-	c, err := p.measure(ctx, l, quick, max(share*l.bound(), needed))
+	c, err := p.measure(ctx, l, quick, max(guess, needed))
 	if err == nil {
 		c, err = p.tune(ctx, c)
 	}
 	if err == nil {
 		c, err = p.grow(ctx, c, least)
 	}
-	if l.serving.pp > 1 && p.scoreOf(c) <= least {
+	if c.rate > 0 && l.serving.pp > 1 && p.scoreOf(c) < least {
 		return candidate{}, err
 	}
 	return c, err
@@ -174,7 +217,7 @@ func (p *planner) settle(ctx context.Context, found []candidate) ([]candidate, e
 // deserves returns the next effort for a candidate. Only one that could be first, or that just
 // misses a wanted rate, is measured in full, and only once the first has had a fine look.
 func (p *planner) deserves(c, first candidate) effort {
-	if c.effort != quick && (c.layout == first.layout || c.rate < p.Rate || p.GPUs > 0 && p.contends(c, first, 1.025)) {
+	if c.effort != quick && (c.layout == first.layout || c.rate < p.Rate || p.GPUs > 0 && !c.slow && p.contends(c, first, 1.025)) {
 		return full
 	}
 	return fine
@@ -231,16 +274,24 @@ func (c candidate) neighbours() (all []layout) {
 	at = slices.Index(budgets, c.budget)
 	for i, budget := range budgets {
 		far := c.rate == 0 || c.prefill == nil && c.effort == quick && i%3 == 1 && c.budget == c.first().budget
-		if i == at-1 || i == at+1 || far {
+		if (i == at-1 || i == at+1 || far) && c.budgetMatters(budget) {
 			all = append(all, c.with(budget, c.route))
 		}
 	}
 	for _, route := range c.offer.routes() {
-		if c.routed() {
+		if c.routed() && !c.slow {
 			all = append(all, c.with(c.budget, route))
 		}
 	}
 	return all
+}
+
+// budgetMatters is false for a layout that spends little time on prompts and is limited by its KV cache, unless
+// another budget would let it run more requests.
+func (c candidate) budgetMatters(other int) bool {
+	r := c.serving
+	moreSeats := other > c.budget && float64(c.budget) < 1.5*r.whole.running/float64(r.dp)
+	return moreSeats || c.rate == 0 || c.rate > 0.15*c.budgetBound() || !c.found.CacheFull
 }
 
 // grow adds replicas until a candidate carries the wanted rate. It

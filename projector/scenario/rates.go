@@ -27,7 +27,7 @@ type Search struct {
 // NewSearch takes a job from [Prepare]. The effort counts only if that has one.
 func NewSearch(server Server, job Job, e Effort) *Search {
 	if job.Effort != (Effort{}) {
-		job.Effort = e
+		job.Effort = e.on(job.Profile)
 	}
 	return &Search{server: server, job: job}
 }
@@ -86,7 +86,7 @@ func (s *Search) Find(ctx context.Context, guess, off, within float64) (Found, e
 		case met != nil && missed != nil && missed.Rate > max(met.Rate*(1+within), OnGrid(met.Rate, 1)):
 			rate = max(OnGrid(between(met, missed, 0.25), 0), OnGrid(met.Rate, 1))
 		default:
-			return conclude(met, missed), nil
+			return s.conclude(met, missed), nil
 		}
 		_, err = s.Try(ctx, rate)
 	}
@@ -129,7 +129,7 @@ func between(met, missed *Trial, least float64) float64 {
 	return met.Rate * math.Pow(missed.Rate/met.Rate, share)
 }
 
-func conclude(met, missed *Trial) (f Found) {
+func (s *Search) conclude(met, missed *Trial) (f Found) {
 	switch {
 	case met == nil:
 		return Found{Trial: *missed}
@@ -138,9 +138,15 @@ func conclude(met, missed *Trial) (f Found) {
 		f.Limit = throughputLimit
 	default:
 		f = Found{*met, between(met, missed, 0)}
-		f.Limit, f.cacheFull = missed.Limit, met.cacheFull || missed.cacheFull
+		f.Limit, f.CacheFull = missed.Limit, met.CacheFull || missed.CacheFull
 	}
-	if f.cacheFull {
+	// Where the rate ends at a cliff, the misses do not tell how lucky the trial's lengths were.
+	cliff := missed != nil && (missed.Overloaded || met.Error == 0)
+	if cliff && s.job.Workload.Trace == "" {
+		luck := s.job.Effort.Caution * max(s.job.Profile.WorkSpread, s.job.Profile.OutputSpread) / math.Sqrt(float64(met.Requests))
+		f.Rate = OnGrid(f.Rate*(1-luck), 0)
+	}
+	if f.CacheFull {
 		f.Limit += ", KV cache full"
 	}
 	return f
@@ -169,30 +175,49 @@ func (s *Shares) Of(rate float64) *[2]float64 {
 	return &[2]float64{RoundDown(rate * s[0]), RoundDown(rate * s[1])}
 }
 
-// Range returns the range of the highest rate, which is near the guess, or nil if the server has no margin. It searches
-// again with every step slower, and faster, by that margin, and with the rest of TTFT's taken from its limit.
-// The lower end is 0 if the SLO is then never met. Only the ratios of the searches count, so they may be quick ones.
+// Range returns the range of the highest rate, which is near the guess, or nil if the server has no margin: the highest rates with every
+// step slower, and faster, by that margin, and TTFT by its own. The lower end is 0 if the SLO is then never met.
+//
+// A slower server is the same one on a slower clock, so both ends are searches of this one under
+// other limits. They start from its trials. Only the ratios of the three count, so they may be quick ones.
 func (s *Search) Range(ctx context.Context, guess float64) (*Shares, error) {
-	const off, within = 0.1, 0.12
+	const off, within = 0.12, 0.13
 	margin := s.server.Margin
 	if margin.Time == 0 || s.shares != nil {
 		return s.shares, nil
 	}
-	base, err := s.Find(ctx, guess, off, within)
-	ratio := func(steps, ttft, expected float64) float64 {
-		scaled := &Search{server: s.server.Scaled(steps), job: s.job}
-		slo := &scaled.job.Figures.Objective
-		slo.TTFT = time.Duration(float64(slo.TTFT) * steps / ttft)
-		found, failed := scaled.Find(ctx, expected*base.Rate, off, within)
-		err, s.sent = cmp.Or(err, failed), s.sent+scaled.sent
-		return found.Estimate / cmp.Or(base.Estimate, base.Rate)
-	}
+	found, err := s.Find(ctx, guess, off, within)
 	if err != nil {
 		return nil, err
 	}
+	share := func(steps, ttft float64) float64 {
+		other := s.underLimits(1/steps, 1/ttft)
+		end, failed := other.Find(ctx, found.Rate, off, within)
+		err, s.sent = cmp.Or(err, failed), s.sent+other.sent
+		return end.Estimate / steps / cmp.Or(found.Estimate, found.Rate)
+	}
 	ttft := max(margin.TTFT, margin.Time)
-	s.shares = &Shares{min(ratio(margin.Time, ttft, 1/ttft), 1), max(ratio(1/margin.Time, 1/ttft, margin.Time), 1)}
+	s.shares = &Shares{min(share(margin.Time, ttft), 1/margin.Time), max(share(1/margin.Time, 1/ttft), margin.Time)}
 	return s.shares, err
+}
+
+// underLimits returns a search with the SLO's limits times a factor, and TTFT's times another. It has
+// the trials of this one that still tell something.
+func (s *Search) underLimits(factor, ttftFactor float64) *Search {
+	other := &Search{server: s.server, job: s.job, highest: s.highest}
+	scale := func(limit time.Duration, by float64) time.Duration { return time.Duration(float64(limit) * by) }
+	was, slo := s.job.Figures.Objective, &other.job.Figures.Objective
+	slo.TTFT, slo.TPOT, slo.E2EL = scale(was.TTFT, ttftFactor), scale(was.TPOT, factor), scale(was.E2EL, factor)
+	for _, t := range s.trials {
+		if t.Requests > 0 {
+			t.Excess *= t.tightest(*slo) / t.tightest(was)
+		}
+		t.Met = t.Excess <= 1 && !t.Overloaded
+		if t.Whole || !t.Met {
+			other.trials = append(other.trials, t)
+		}
+	}
+	return other
 }
 
 // FormatRange returns "5.77 to 9.15".

@@ -13,6 +13,7 @@ import (
 	"stepcheck/model"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 	"stepcheck/projector/serving"
 )
 
@@ -21,7 +22,7 @@ import (
 // The zero Effort stands for the workload's own length, from an idle server to an idle one.
 type Effort struct {
 	Requests int     // the fewest that are measured
-	Turnover float64 // and so many times those that are in flight at once, with all their turns
+	Turnover float64 // it measures so many times those that are in flight at once, with all their turns; past four times Requests, only once
 	Caution  float64 // standard errors by which the attainment must pass
 }
 
@@ -31,6 +32,12 @@ var (
 	Fine  = Effort{Requests: 2000, Turnover: 3, Caution: 1}
 	Full  = Effort{Requests: 8000, Turnover: 8, Caution: 1}
 )
+
+// on lengthens the shorter efforts for a workload with a long tail, of which a few requests would show too little.
+func (e Effort) on(traffic load.Profile) Effort {
+	e.Requests = max(e.Requests, min(int(float64(e.Requests)*traffic.WorkSpread*traffic.WorkSpread*2), 4*e.Requests, Full.Requests/2))
+	return e
+}
 
 // A Trial is one simulated run of a search. One that cannot meet the SLO ends as soon as that is certain.
 type Trial struct {
@@ -50,9 +57,9 @@ type Trial struct {
 	TokenRate  float64 `json:"-"` // the same, in and out
 	UserRate   float64 `json:"-"` // output tokens a second of each request, or 0
 	Overloaded bool    `json:"-"` // requests come faster than they end
+	CacheFull  bool    `json:"-"`
 
-	sent      int
-	cacheFull bool
+	sent int
 }
 
 const (
@@ -137,11 +144,10 @@ type outcome struct {
 var limitNames = [3]string{"TTFT", "TPOT", "E2EL"}
 
 func newWatch(server Server, job Job, rate float64) *watch {
-	slo, profile := job.Figures.Objective, job.Profile
+	profile := job.Profile
 	w := &watch{
 		Effort: job.Effort, profile: profile, rate: rate, share: job.Figures.Attainment / 100, end: math.MaxInt, longestPause: never,
-		limits:  [3]float64{metrics.Milliseconds(slo.TTFT), metrics.Milliseconds(slo.TPOT), metrics.Milliseconds(slo.E2EL)},
-		engines: server.engines(),
+		limits: limitsOf(job.Figures.Objective), engines: server.engines(),
 	}
 	if !w.steady() {
 		return w
@@ -166,10 +172,7 @@ func (job Job) chance() float64 {
 
 func (w *watch) steady() bool { return w.Effort != Effort{} }
 
-const (
-	sampleEvery  = 8       // requests
-	mostMeasured = 200_000 // unless more are in flight at once
-)
+const sampleEvery = 8 // requests
 
 // send counts a request and returns its serial number. So many requests, or conversations, are open.
 func (w *watch) send(open int) int {
@@ -188,7 +191,7 @@ func (w *watch) send(open int) int {
 	// more so, the longer the tail of the lengths.
 	case w.warming() && w.sent > w.Requests/10 && float64(w.warmed) > float64(open)*min(1+w.Turnover/4+w.profile.OutputSpread, 4):
 		turns := float64(open) * w.profile.Turns
-		w.first, w.end = w.sent, w.sent+max(w.Requests, int(min(w.Turnover*turns, max(turns, mostMeasured))))
+		w.first, w.end = w.sent, w.sent+max(w.Requests, int(min(w.Turnover*turns, max(turns, 4*float64(w.Requests)))))
 		w.outcomes, w.misses = slices.Grow(w.outcomes[:0], w.end-w.first), 0
 	}
 	return w.sent - 1
@@ -250,7 +253,7 @@ func (w *watch) judge(f *flight, now time.Duration) outcome {
 func (w *watch) trial() Trial {
 	const fullShare = 0.95 // the rest may be too little for a waiting prompt
 	t := Trial{Rate: w.rate, Requests: len(w.outcomes), Excess: math.Inf(1), Limit: throughputLimit, Whole: !w.steady() || w.complete(), sent: w.sent}
-	t.cacheFull = w.cluster.TakeCounts().PeakKVUsage > fullShare
+	t.CacheFull = w.cluster.TakeCounts().PeakKVUsage > fullShare
 	late := w.waiting[2*len(w.waiting)/3:]
 	t.Overloaded = w.overloaded || len(late) > 0 && stat.Mean(late, nil) > w.longestQueue() || !w.steady() && w.conversationsPileUp()
 	if t.Requests == 0 {
@@ -310,14 +313,32 @@ func (w *watch) addFigures(t *Trial) {
 		t.UserRate = 1e3 * decoded / tpot
 	}
 	t.Excess = quantile(w.outcomes, w.share, func(o outcome) float64 { return o.excess })
-	tightest := 0.0
 	for i, figure := range []*model.Optional[float64]{&t.TTFT, &t.TPOT, &t.E2EL} {
 		ms := quantile(w.outcomes, w.share, func(o outcome) float64 { return o.latencies[i] })
 		*figure = model.Optional[float64]{Value: ms, Known: ms > 0}
-		if w.limits[i] > 0 && ms/w.limits[i] > tightest {
-			t.Limit, tightest = limitNames[i], ms/w.limits[i]
+	}
+	ratios := t.over(w.limits)
+	t.Limit = limitNames[slices.Index(ratios, slices.Max(ratios))]
+}
+
+// over returns the ratio of each latency to its limit, or 0 if it has none.
+func (l Latencies) over(limits [3]float64) []float64 {
+	ratios := make([]float64, len(limits))
+	for i, ms := range []float64{l.TTFT.Value, l.TPOT.Value, l.E2EL.Value} {
+		if limits[i] > 0 {
+			ratios[i] = ms / limits[i]
 		}
 	}
+	return ratios
+}
+
+// tightest returns the largest ratio of a latency to its limit. It is never 0.
+func (l Latencies) tightest(slo record.Objectives) float64 {
+	return max(slices.Max(l.over(limitsOf(slo))), math.SmallestNonzeroFloat64)
+}
+
+func limitsOf(slo record.Objectives) [3]float64 {
+	return [3]float64{metrics.Milliseconds(slo.TTFT), metrics.Milliseconds(slo.TPOT), metrics.Milliseconds(slo.E2EL)}
 }
 
 // quantile leaves out zeros, which are missing values. It is 0 if all are.
