@@ -104,7 +104,8 @@ type treeNode struct {
 	first    int  // block
 	parent   *extent
 	children int
-	holders  int
+	holders  int       // in a KV cache
+	sent     *sighting // in a router
 }
 
 func (e *extent) end() int {
@@ -148,13 +149,19 @@ func (t prefixTree) extend(last *extent, p path, end int) *extent {
 		last.path, last.blocks = p, end-last.first
 		return last
 	}
-	first := last.end()
-	key := p.key(first)
-	if t[key] != nil {
+	if t[p.key(last.end())] != nil {
 		return last
 	}
-	added := &extent{blocks: end - first, treeNode: treeNode{path: p, first: first, parent: last, holders: 1}}
-	t[key] = added
+	added := t.add(last, p, end)
+	added.holders = 1
+	return added
+}
+
+// add returns a new extent, with a path's blocks after the last one up to an end.
+func (t prefixTree) add(last *extent, p path, end int) *extent {
+	first := last.end()
+	added := &extent{blocks: end - first, treeNode: treeNode{path: p, first: first, parent: last}}
+	t[p.key(first)] = added
 	if last != nil {
 		last.children++
 	}

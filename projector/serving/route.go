@@ -2,7 +2,6 @@ package serving
 
 import (
 	"slices"
-	"sort"
 
 	"stepcheck/model"
 )
@@ -15,18 +14,17 @@ type Router struct {
 	sessions    map[int]int
 
 	// The route Prefix does not ask the replicas what they hold: it remembers where it sent each
-	// part of a prompt. When recent is full, it takes the place of older.
-	recent, older map[uint64]sighting
+	// prompt, token by token. When recent is full, it takes the place of older.
+	recent, older prefixTree
 }
 
 // A sighting says where a part of a prompt was sent.
 type sighting struct {
-	home        int   // the first replica
-	others      []int // in order
+	replicas    []int // in order
 	uses, since int   // since counts the router's picks
 }
 
-const mostSightings = 1 << 16
+const mostSightings = 1 << 15
 
 // Pick returns an index of inFlight, which has each replica's requests, or a negative number
 // for one that is down. It returns -1 if all are. The session is 0 for a request that has none.
@@ -72,19 +70,19 @@ func (r *Router) inTurn(inFlight []int) int {
 // It takes the first such replica, so that few need to hold a prefix. For a prefix so common
 // that this would pile requests up, it takes the least busy of them.
 func (r *Router) byPrefix(p path, inFlight []int, idlest int) int {
-	matched := sort.Search(len(p), func(i int) bool { return r.sighting(p[i].id).uses == 0 })
-	if matched == 0 {
+	matched, last, _ := r.recent.match(p, p.blocks())
+	longer, older, _ := r.older.match(p, p.blocks())
+	if longer > matched {
+		last = older
+	}
+	if last == nil {
 		return idlest
 	}
 	const settled = 32 // uses, before their share says much
-	s := r.sighting(p[matched-1].id)
+	s := last.sent
 	common := s.uses >= settled && 2*len(inFlight)*s.uses > r.picks-s.since
 	picked, most := -1, mostInFlight(inFlight)
-	for n := range 1 + len(s.others) {
-		i := s.home
-		if n > 0 {
-			i = s.others[n-1]
-		}
+	for _, i := range s.replicas {
 		hasRoom := inFlight[i] >= 0 && inFlight[i] <= most
 		if hasRoom && (picked < 0 || common && (i == idlest || inFlight[i] < inFlight[picked])) {
 			picked = i
@@ -107,28 +105,24 @@ func mostInFlight(inFlight []int) int {
 	return 5*sum/(4*up) + 2
 }
 
-func (r *Router) sighting(id uint64) sighting {
-	s, ok := r.recent[id]
-	if !ok {
-		return r.older[id]
-	}
-	return s
-}
-
 func (r *Router) remember(p path, replica int) {
 	if r.recent == nil || len(r.recent) >= mostSightings {
-		r.older, r.recent = r.recent, map[uint64]sighting{}
+		r.older, r.recent = r.recent, prefixTree{}
 	}
-	for _, part := range p {
-		s := r.sighting(part.id)
-		switch {
-		case s.uses == 0:
-			s.home, s.since = replica, r.picks
-		case replica != s.home && !slices.Contains(s.others, replica):
-			s.others = append(s.others, replica)
+	matched, last, _ := r.recent.match(p, p.blocks())
+	if matched < last.end() {
+		last = r.recent.split(last, matched)
+		last.sent = &sighting{slices.Clone(last.sent.replicas), last.sent.uses, last.sent.since}
+	}
+	if matched < p.blocks() {
+		last = r.recent.add(last, p, p.blocks())
+		last.sent = &sighting{since: r.picks}
+	}
+	for ; last != nil; last = last.parent {
+		last.sent.uses++
+		if !slices.Contains(last.sent.replicas, replica) {
+			last.sent.replicas = append(last.sent.replicas, replica)
 		}
-		s.uses++
-		r.recent[part.id] = s
 	}
 	r.picks++
 }
