@@ -130,6 +130,7 @@ func (c *planCmd) search(ctx context.Context, env *cli.Env) (*plan.Answer, error
 	if len(q.On) == 0 {
 		q.On = []scenario.Target{{}}
 	}
+	c.PerfModel = scenario.FlagsFor(c.PerfModel, q.On)
 	if c.Log != "" {
 		return c.searchFromLog(ctx, env, q)
 	}

@@ -5,7 +5,6 @@ import (
 	"math/rand/v2"
 	"time"
 
-	"gonum.org/v1/gonum/floats"
 	"gonum.org/v1/gonum/stat/distuv"
 )
 
@@ -20,7 +19,7 @@ type pacer struct {
 	sum  float64
 }
 
-func newPacer(o Options, arrival string, rng *rand.Rand, held int) *pacer {
+func newPacer(o Options, arrival string, rng *rand.Rand) *pacer {
 	p := &pacer{gap: rng.ExpFloat64, ramp: newRamp(o)}
 	switch arrival {
 	case uniform:
@@ -28,26 +27,7 @@ func newPacer(o Options, arrival string, rng *rand.Rand, held int) *pacer {
 	case gamma:
 		p.gap = distuv.Gamma{Alpha: o.Burstiness, Beta: o.Burstiness, Src: rng}.Rand
 	}
-	if held > 1 {
-		p.gap = holdMean(p.gap, held)
-	}
 	return p
-}
-
-// holdMean scales each n gaps so that their mean is exactly 1.
-func holdMean(gap func() float64, n int) func() float64 {
-	gaps, next := make([]float64, n), n
-	return func() float64 {
-		if next == n {
-			for i := range gaps {
-				gaps[i] = gap()
-			}
-			floats.Scale(float64(n)/floats.Sum(gaps), gaps)
-			next = 0
-		}
-		next++
-		return gaps[next-1]
-	}
 }
 
 // next returns the time of the next arrival; the first is at 0.

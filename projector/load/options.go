@@ -10,6 +10,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/document"
+	"stepcheck/model/human"
 )
 
 // Options are a workload's flags, and its keys in a plan. A zero field takes the default.
@@ -63,7 +64,6 @@ const (
 	defaultRequests     = 100
 	defaultPromptTokens = 512
 	defaultOutputTokens = 128
-	maxConcurrency      = 1_000_000
 )
 
 // Check reports what is wrong with the options, as far as that can be told without
@@ -89,8 +89,8 @@ func (o Options) checkNumbers() error {
 			return fmt.Errorf("--%s must be from 0 to %d, not %g", n.flag, math.MaxInt32, n.value)
 		}
 	}
-	if o.Concurrency > maxConcurrency {
-		return fmt.Errorf("--concurrency must be at most %d", maxConcurrency)
+	if o.Concurrency > MostInFlight {
+		return fmt.Errorf("--concurrency must be at most %d", MostInFlight)
 	}
 	return nil
 }
@@ -185,6 +185,8 @@ func (o Options) arrival(traceHasTimes bool) string {
 const (
 	// maxRequests is more than a week of a public cloud's trace. The figures of as many take gigabytes.
 	maxRequests = 30_000_000
+	// MostInFlight is as many requests as a client, or a simulation, can hold in a few gigabytes.
+	MostInFlight = 1_000_000
 	// maxOutputTokens would take the largest cluster days, and its simulation weeks.
 	maxOutputTokens = 100e9
 	// slowRequest is what a request of a closed loop is taken to last, to count them in advance.
@@ -210,6 +212,8 @@ func (o Options) checkSize() error {
 	switch {
 	case max(requests, float64(o.Warmup)) > maxRequests:
 		return fmt.Errorf("%w; lower --requests, --warmup, --duration or --rate", errManyRequests)
+	case requests > MostInFlight && o.Trace == "" && o.Rate == 0 && o.Concurrency == 0:
+		return fmt.Errorf("more than %s requests cannot be sent at once; give --rate or --concurrency", human.Count(MostInFlight))
 	case requests*o.OutputTokens.average() > maxOutputTokens:
 		return fmt.Errorf("the run has more than the limit of %g billion output tokens; lower --requests or --output-tokens", maxOutputTokens/1e9)
 	case lasts > longestRun.Seconds():

@@ -1,7 +1,6 @@
 package load
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -33,17 +32,17 @@ type Profile struct {
 	prompts, outputs []float64 // ascending
 }
 
-// The means come from the first requests, and the longest from as many as a long run has.
+// The means and the longest come from as many requests as a long run has, and the rest from the first ones.
 const (
-	meanRequests    = 2000
-	longestRequests = 50_000
+	firstRequests = 2000
+	allRequests   = 50_000
 )
 
 // Describe draws a workload's requests. Without caching, no prompt is taken to be cached.
 func Describe(ctx context.Context, o Options, setup Setup, caching bool) (Profile, error) {
 	o.Arrival, o.Burstiness, o.Duration, o.Rate, o.Speed = burst, 0, 0, 0, 0
 	if o.Trace == "" && setup.Source == nil {
-		o.Requests = longestRequests
+		o.Requests = allRequests
 	}
 	w, err := New(ctx, o, setup)
 	if err != nil {
@@ -62,18 +61,23 @@ func Describe(ctx context.Context, o Options, setup Setup, caching bool) (Profil
 		} else if err != nil {
 			return p, err
 		}
-		length := r.PromptTokens + r.OutputTokens
+		length, output := r.PromptTokens+r.OutputTokens, r.OutputTokens
+		sums.tokens += length
 		for _, turn := range r.later {
-			length += turn.Tokens + turn.OutputTokens
+			length, output = length+turn.Tokens+turn.OutputTokens, output+turn.OutputTokens
+			sums.tokens += length
 		}
+		sums.conversations, sums.requests, sums.output = sums.conversations+1, sums.requests+1+len(r.later), sums.output+output
 		p.Longest = max(p.Longest, length)
-		if len(p.prompts) < meanRequests || len(sums.outputs) < meanRequests/10 {
+		if len(p.prompts) < firstRequests || len(sums.outputs) < firstRequests/10 {
 			p.add(r, &sums)
 		}
 	}
 }
 
 type profileSums struct {
+	conversations, requests, tokens, output int // of all that are drawn
+
 	cache   serving.History
 	outputs []float64 // of each conversation
 	work    []float64 // of each request
@@ -104,10 +108,11 @@ func (p *Profile) finish(sums profileSums) {
 		mean, deviation := stat.PopMeanStdDev(values, nil)
 		return deviation / mean
 	}
-	requests, conversations := float64(len(p.prompts)), len(sums.outputs)
-	p.Turns, p.Think = requests/float64(conversations), p.Think/time.Duration(cmp.Or(conversations, 1))
+	requests := float64(sums.requests)
+	p.Turns, p.Think = requests/float64(sums.conversations), p.Think/time.Duration(len(sums.outputs))
 	p.Conversations, p.Context = p.Turns > 1, p.Context/p.Output
-	p.Cached, p.Prompt, p.Output = p.Cached/requests, p.Prompt/requests, p.Output/requests
+	prompt, cachedShare := float64(sums.tokens-sums.output)/requests, p.Cached/max(p.Cached+p.Prompt, 1)
+	p.Cached, p.Prompt, p.Output = cachedShare*prompt, (1-cachedShare)*prompt, float64(sums.output)/requests
 	p.WorkSpread, p.OutputSpread = spread(sums.work), spread(sums.outputs)
 	slices.Sort(p.prompts)
 	slices.Sort(p.outputs)

@@ -37,8 +37,6 @@ type Setup struct {
 	// Endless drops the default count and a trace's times, for a caller that paces and
 	// stops the requests itself.
 	Endless bool
-	// HeldArrivals, if not 0, is a number of arrivals of which each so many have exactly the mean rate.
-	HeldArrivals int
 }
 
 // A Workload yields requests in order of time. It is not safe for concurrent use.
@@ -142,7 +140,7 @@ func (w *Workload) seed(seed, salt uint64) {
 	w.turns, w.pauses = stream(turnStream), stream(pauseStream)
 	w.prefixSalt, w.promptSalt = salt, mix(salt, seed)
 	if w.opts.Rate > 0 {
-		w.pacer = newPacer(w.opts, w.arrival, stream(timeStream), w.setup.HeldArrivals)
+		w.pacer = newPacer(w.opts, w.arrival, stream(timeStream))
 	}
 	if w.trace != nil && w.setup.Worker != 0 && !w.oneLap {
 		w.drawn = stream(traceStream).IntN(len(w.trace.rows))

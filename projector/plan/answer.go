@@ -67,6 +67,7 @@ type Plan struct {
 	Load       float64 `json:"at_rate"`
 	Attainment float64 `json:"attainment_pct"`
 	scenario.Latencies
+	Score      float64                 `json:"-"` // what ranks it: its rate for each GPU that is paid for, or for the cost of those
 	Goodput    float64                 `json:"goodput_per_gpu"`
 	OutputRate float64                 `json:"output_throughput"`
 	UserRate   float64                 `json:"tokens_per_second_per_user,omitempty"`
@@ -78,8 +79,8 @@ type Plan struct {
 	ConfirmRate     float64 `json:"confirm_rate"`
 	ConfirmRequests int     `json:"confirm_requests,omitempty"` // 0 if the workload has a duration, or times of its own
 
-	Settings model.Spec       `json:"-"` // the target's, with the model
-	Server   *scenario.Server `json:"-"`
+	Longest int              `json:"-"` // of the requests, in tokens
+	Server  *scenario.Server `json:"-"`
 }
 
 func (p *planner) answer(ctx context.Context, best []candidate) (_ *Answer, err error) {
@@ -140,15 +141,15 @@ func (p *planner) describe(ctx context.Context, c candidate) (*Plan, error) {
 	plan := &Plan{
 		Target: t.Text, On: c.offer.name(), Layout: c.String(), Budget: c.budget, GPUs: c.paid(), Hosts: hosts(server),
 		Rate: c.rate, RateRange: c.ends, Limit: c.found.Limit, Grade: server.Grade, Load: min(c.rate, cmp.Or(p.Rate, c.rate)),
-		TrialRequests: int(float64(c.found.Requests) * s.scale), Settings: t.Spec, Server: server,
+		TrialRequests: int(float64(c.found.Requests) * s.scale), Longest: c.offer.profile.Longest, Server: server,
 	}
-	plan.Settings.Model = c.offer.given.Model
 	if c.routed() {
 		plan.Route = c.route
 	}
+	plan.Score = p.scoreOf(c)
 	trial := c.found.Trial
 	if plan.Load < c.rate {
-		trial, err = s.Try(ctx, plan.Load/s.scale)
+		trial, err = s.Try(ctx, plan.Load/s.scale/s.Luck())
 		if err != nil {
 			return nil, err
 		}
@@ -201,14 +202,11 @@ func (p *planner) addConfirmation(ctx context.Context, plan *Plan, s *search, tr
 		return t.Met && t.Attainment-sure*t.Error*math.Sqrt(1+float64(t.Requests)*s.scale/requests) >= p.trialJob.Figures.Attainment
 	}
 	// A trial with no misses does not show how close the server is to its throughput, which a run's own rate may pass by chance.
-	step, highest := s.Chance()*3/math.Sqrt(min(requests, float64(trial.Requests)*s.scale)), plan.Rate/s.scale
-	for rate := min(trial.Rate, highest/(1+step)); err == nil && rate > highest/4; rate /= 1 + step {
-		if rate < trial.Rate {
-			rate = scenario.OnGrid(rate, 0)
-			plan.ConfirmRate = scenario.RoundDown(rate * s.scale)
-		}
-		if !safe(trial) {
-			trial, err = s.Try(ctx, rate)
+	step := 2 * s.Chance() / math.Sqrt(requests/s.scale)
+	for rate := min(plan.Load, plan.Rate/(1+step)); err == nil && rate > plan.Load/4; rate /= 1 + step {
+		plan.ConfirmRate = scenario.RoundDown(rate)
+		if !safe(trial) && rate < plan.Load {
+			trial, err = s.Try(ctx, rate/s.scale/s.Luck())
 		}
 		if safe(trial) {
 			break

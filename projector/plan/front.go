@@ -13,12 +13,13 @@ import (
 
 // A Point is one simulated run, of any layout at any load.
 type Point struct {
-	On        string  `json:"on"`
-	Layout    string  `json:"layout"`
-	Budget    int     `json:"max_num_batched_tokens"`
-	UserRate  float64 `json:"tokens_per_second_per_user"`
-	GPURate   float64 `json:"output_throughput_per_gpu"`
-	KeepsTTFT bool    `json:"-"`
+	On        string         `json:"on"`
+	Layout    string         `json:"layout"`
+	Budget    int            `json:"max_num_batched_tokens"`
+	UserRate  float64        `json:"tokens_per_second_per_user"`
+	GPURate   float64        `json:"output_throughput_per_gpu"`
+	Price     scenario.Price `json:"-"`
+	KeepsTTFT bool           `json:"-"`
 }
 
 // points returns the trials that ran to their end at a load that can be kept up.
@@ -28,7 +29,7 @@ func (p *planner) points() (all []Point) {
 		for _, t := range s.Trials() {
 			if t.UserRate > 0 && t.Whole && !t.Overloaded {
 				all = append(all, Point{
-					On: s.layout.offer.name(), Layout: s.layout.String(), Budget: s.layout.budget, UserRate: t.UserRate,
+					On: s.layout.offer.name(), Layout: s.layout.String(), Budget: s.layout.budget, UserRate: t.UserRate, Price: s.layout.offer.Price,
 					GPURate: t.OutputRate / float64(s.gpus), KeepsTTFT: limit == 0 || t.TTFT.Value <= limit,
 				})
 			}

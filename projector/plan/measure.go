@@ -190,7 +190,7 @@ func (p *planner) carries(ctx context.Context, l layout, e effort, rate float64)
 	if s == nil {
 		return false, err
 	}
-	trial, err := s.Try(ctx, scenario.OnGrid(rate/s.scale, 0))
+	trial, err := s.Try(ctx, scenario.OnGrid(rate/s.scale/s.Luck(), 0))
 	return trial.Met, err
 }
 

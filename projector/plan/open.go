@@ -114,9 +114,6 @@ func (p *planner) fitTraffic(ctx context.Context, o *offer, d *model.Deployment)
 	}
 	w := job.Workload
 	o.onePrefix = w.PrefixTokens > 0 && w.Prefixes <= 1 && !o.profile.Conversations
-	if o.given.Route == model.Sticky && !o.profile.Conversations && w.PrefixTokens == 0 && o.Route == "" && p.Log != "" {
-		o.given.Route = "" // the log's route has nothing to do with other traffic
-	}
 	return err
 }
 

@@ -21,7 +21,7 @@ import (
 // A Question has either GPUs or Rate.
 type Question struct {
 	// Source gives what no target states. Plans keep all of a source that is only described, but not
-	// the layout and the limits of one that wrote a log. Answer takes its layout away.
+	// the layout, the route and the limits of one that wrote a log. Answer takes its layout away.
 	Source *scenario.Source
 	Log    string // the name of that log, if there is one
 
@@ -111,7 +111,6 @@ func kept(source model.Spec) model.Spec {
 	s := source.Only(model.DeploymentGroup, model.SchedulerGroup)
 	s.TP, s.DP, s.PP, s.ExpertParallel = 0, 0, 0, model.Optional[bool]{}
 	s.TokenBudget, s.MaxRequests, s.BlocksOverride = 0, 0, 0
-	s.Route = source.Route
 	return s
 }
 

@@ -104,12 +104,13 @@ func (s Server) Capacity(ctx context.Context, job Job) (Capacity, error) {
 		c.Note = fmt.Sprintf("even at %g req/s only %.1f%% of the requests are good", c.Trials[0].Rate, c.Trials[0].Attainment)
 		return c, nil
 	}
-	shares, err := quick.Range(ctx, found.Rate)
-	c.RateRange = shares.Of(found.Rate)
+	err = c.describe(ctx, s, job, found.Trial)
 	if err != nil {
 		return c, err
 	}
-	return c, c.describe(ctx, s, job, found.Trial)
+	shares, err := quick.Range(ctx, found.Rate)
+	c.RateRange = shares.Of(c.Rate.Value)
+	return c, err
 }
 
 func (c *Capacity) describe(ctx context.Context, server Server, job Job, best Trial) error {
@@ -117,15 +118,25 @@ func (c *Capacity) describe(ctx context.Context, server Server, job Job, best Tr
 	if strings.HasPrefix(c.Limit, throughputLimit) {
 		c.LimitedBy = throughputLimit
 	}
-	c.Rate, c.Latencies, c.OutputRate = model.Some(best.Rate), best.Latencies, model.Some(best.OutputRate)
-	c.OutputCost, c.TotalCost = server.CostPerMillion(best.OutputRate), server.CostPerMillion(best.TokenRate)
-	err := job.setRate(best.Rate)
-	if err == nil {
-		c.Summary, err = Run(ctx, server, job)
+	rate := best.Rate
+	for c.Summary == nil {
+		err := job.Workload.SetRate(rate)
+		if err != nil {
+			return err
+		}
+		summary, err := Run(ctx, server, job)
+		if err != nil {
+			return err
+		}
+		if summary.Meets(job.Figures.Attainment) || rate < 0.9*best.Rate {
+			c.Summary = summary
+		} else { // the run that a user would repeat is to meet the SLO as well
+			rate = OnGrid(0.99*rate, 0)
+		}
 	}
-	if err != nil {
-		return err
-	}
+	share := rate / best.Rate
+	c.Rate, c.Latencies, c.OutputRate = model.Some(rate), best.Latencies, model.Some(share*best.OutputRate)
+	c.OutputCost, c.TotalCost = server.CostPerMillion(share*best.OutputRate), server.CostPerMillion(share*best.TokenRate)
 	if job.Effort == (Effort{}) {
 		c.Summary.Warnings = append(c.Summary.Warnings, Unsteady(c.Summary)...)
 	}

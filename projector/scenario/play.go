@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/record"
 	"stepcheck/projector/serving"
@@ -137,6 +138,9 @@ func (p *player) sendNext(s *pass) error {
 const mostRefused = 10_000
 
 func (p *player) send(s *pass, q *load.Request, due time.Duration) error {
+	if p.inFlight > load.MostInFlight {
+		return fmt.Errorf("over %s requests are waiting, so the load is far beyond what the server carries; lower --rate, or give --concurrency", human.Count(load.MostInFlight))
+	}
 	f := p.newFlight()
 	f.asked, f.due, f.sent = *q, due.Truncate(time.Microsecond), p.cluster.Now().Truncate(time.Microsecond)
 	f.request = serving.Request{Prompt: q.PromptTokens, Output: q.OutputTokens,
@@ -145,7 +149,7 @@ func (p *player) send(s *pass, q *load.Request, due time.Duration) error {
 	if p.watch == nil {
 		f.request.ID = record.ID(p.run, p.serial)
 	} else if s.watch != nil {
-		f.serial = s.watch.send(s.places)
+		f.serial = s.watch.send(f.due, s.places)
 	}
 	p.serial++
 	refusal := p.cluster.Add(&f.request)

@@ -41,6 +41,15 @@ func (s *Search) Sent() int { return s.sent }
 // Chance says how uneven the work that arrives is: about 1 for Poisson arrivals of equal requests, and 0 if nothing is drawn.
 func (s *Search) Chance() float64 { return s.job.chance() }
 
+// Luck is the factor by which the load of the trials has been above their rate, by chance. They all draw the same requests.
+func (s *Search) Luck() float64 {
+	met, _ := s.bracket(math.Inf(1))
+	if met == nil {
+		return 1
+	}
+	return met.luck
+}
+
 // Try serves the job at a rate.
 func (s *Search) Try(ctx context.Context, rate float64) (Trial, error) {
 	i, tried := slices.BinarySearchFunc(s.trials, rate, func(t Trial, rate float64) int { return cmp.Compare(t.Rate, rate) })
@@ -55,7 +64,7 @@ func (s *Search) Try(ctx context.Context, rate float64) (Trial, error) {
 }
 
 // Found is the trial at the highest rate that meets the SLO or, if none does, at the lowest that was
-// tried. Its Limit is what gives way above that rate.
+// tried. Its Limit is what gives way above that rate, and its Rate is that of the load which chance brought it.
 type Found struct {
 	Trial
 	Estimate float64 // of where the SLO is just met, between this trial and the next; 0 if it never is
@@ -71,7 +80,7 @@ func (s *Search) Find(ctx context.Context, guess, off, within float64) (Found, e
 	if err != nil {
 		return Found{}, err
 	}
-	guess = min(guess, highest)
+	guess = min(guess/s.Luck(), highest)
 	lowest := OnGrid(guess/lowestShare, 0)
 	for stride := 1 + off; err == nil; {
 		met, missed := s.bracket(highest)
@@ -140,11 +149,9 @@ func (s *Search) conclude(met, missed *Trial) (f Found) {
 		f = Found{*met, between(met, missed, 0)}
 		f.Limit, f.CacheFull = missed.Limit, met.CacheFull || missed.CacheFull
 	}
-	// Where the rate ends at a cliff, the misses do not tell how lucky the trial's lengths were.
-	cliff := missed != nil && (missed.Overloaded || met.Error == 0)
-	if cliff && s.job.Workload.Trace == "" {
-		luck := s.job.Effort.Caution * max(s.job.Profile.WorkSpread, s.job.Profile.OutputSpread) / math.Sqrt(float64(met.Requests))
-		f.Rate = OnGrid(f.Rate*(1-luck), 0)
+	if s.job.Effort != (Effort{}) {
+		f.Rate, f.Estimate = OnGrid(f.Rate*f.luck, 0), f.Estimate*f.luck
+		f.OutputRate, f.TokenRate = f.Rate*s.job.Profile.Turns*s.job.Profile.Output, f.Rate*s.job.Profile.Turns*s.job.Profile.Tokens()
 	}
 	if f.CacheFull {
 		f.Limit += ", KV cache full"

@@ -68,7 +68,11 @@ func (t *Table) at(ctx context.Context, p point) (float64, error) {
 	}
 	tokens, keys := p[0], p[1]
 	batch := slices.Repeat(model.Batch{{Context: p[3], Tokens: p[4], Decoding: true}}, p[2])
-	estimate, err := projector.Ask(ctx, t.model, append(batch, prompts(tokens, 2*keys)...))
+	batch = append(batch, prompts(tokens, 2*keys)...)
+	estimate, err := projector.Ask(ctx, t.model, batch)
+	if err != nil && ctx.Err() == nil { // a worker that died has been replaced, and no point can be left out
+		estimate, err = projector.Ask(ctx, t.model, batch)
+	}
 	if err == nil {
 		t.seconds[p] = estimate.Seconds
 	}

@@ -60,6 +60,7 @@ type Trial struct {
 	CacheFull  bool    `json:"-"`
 
 	sent int
+	luck float64 // the load that chance brought, as a share of the rate's; 1 unless it is a whole trial of a steady state
 }
 
 const (
@@ -76,7 +77,7 @@ type Latencies struct {
 
 // try serves a job from [Prepare] at a rate.
 func try(ctx context.Context, server Server, job Job, rate float64) (Trial, error) {
-	err := job.setRate(rate)
+	err := job.Workload.SetRate(rate)
 	if err != nil {
 		return Trial{}, err
 	}
@@ -103,14 +104,6 @@ func try(ctx context.Context, server Server, job Job, rate float64) (Trial, erro
 	return w.trial(), nil
 }
 
-// setRate holds the arrivals of a steady trial to the rate, which takes most of the chance out of it.
-func (job *Job) setRate(rate float64) error {
-	if job.Effort != (Effort{}) {
-		job.Setup.HeldArrivals = int(float64(job.Effort.Requests) / job.Profile.Turns)
-	}
-	return job.Workload.SetRate(rate)
-}
-
 // A watch takes the place of a recorder in a trial. It keeps only what the verdict needs.
 type watch struct {
 	Effort
@@ -124,9 +117,10 @@ type watch struct {
 	engines      int
 	longestPause time.Duration
 
-	sent, first, end int       // the requests from first to end are measured, in order of sending
-	warmed           int       // requests, or conversations, that ended in the warm-up
-	outcomes         []outcome // of the measured requests, and until then of the warm-up
+	sent, first, end int           // the requests from first to end are measured, in order of sending
+	from, to         time.Duration // when the first and the last of those were due
+	warmed           int           // requests, or conversations, that ended in the warm-up
+	outcomes         []outcome     // of the measured requests, and until then of the warm-up
 	misses, refused  int
 	waiting          []float64 // samples
 	overloaded       bool
@@ -175,7 +169,13 @@ func (w *watch) steady() bool { return w.Effort != Effort{} }
 const sampleEvery = 8 // requests
 
 // send counts a request and returns its serial number. So many requests, or conversations, are open.
-func (w *watch) send(open int) int {
+func (w *watch) send(due time.Duration, open int) int {
+	switch w.sent {
+	case w.first:
+		w.from = due
+	case w.end - 1:
+		w.to = due
+	}
 	w.sent++
 	if !w.steady() || w.sent%sampleEvery != 0 {
 		return w.sent - 1
@@ -252,7 +252,7 @@ func (w *watch) judge(f *flight, now time.Duration) outcome {
 
 func (w *watch) trial() Trial {
 	const fullShare = 0.95 // the rest may be too little for a waiting prompt
-	t := Trial{Rate: w.rate, Requests: len(w.outcomes), Excess: math.Inf(1), Limit: throughputLimit, Whole: !w.steady() || w.complete(), sent: w.sent}
+	t := Trial{Rate: w.rate, Requests: len(w.outcomes), Excess: math.Inf(1), Limit: throughputLimit, Whole: !w.steady() || w.complete(), sent: w.sent, luck: 1}
 	t.CacheFull = w.cluster.TakeCounts().PeakKVUsage > fullShare
 	late := w.waiting[2*len(w.waiting)/3:]
 	t.Overloaded = w.overloaded || len(late) > 0 && stat.Mean(late, nil) > w.longestQueue() || !w.steady() && w.conversationsPileUp()
@@ -309,6 +309,10 @@ func (w *watch) addFigures(t *Trial) {
 	}
 	perSecond := t.Rate * w.profile.Turns / float64(t.Requests)
 	t.OutputRate, t.TokenRate, t.InFlight = perSecond*output, perSecond*tokens, perSecond*e2el/1e3+t.Rate*w.profile.Think.Seconds()
+	if w.steady() && w.complete() { // either the prompts or the outputs may be what limits the rate
+		arrived := float64(t.Requests-1) / (w.to - w.from).Seconds() / (t.Rate * w.profile.Turns)
+		t.luck = arrived * min((tokens-output)/cmp.Or(w.profile.Cached+w.profile.Prompt, 1), output/w.profile.Output) / float64(t.Requests)
+	}
 	if tpot > 0 {
 		t.UserRate = 1e3 * decoded / tpot
 	}

@@ -140,7 +140,7 @@ func (t *timer) project(ctx context.Context, further int) (nanoseconds float64, 
 	for _, batch := range t.batches {
 		lengthen(batch, -further)
 	}
-	return max(1, seconds*float64(time.Second)), extrapolated, err
+	return seconds * float64(time.Second), extrapolated, err
 }
 
 // slowest returns only the two fields that it needs: copying whole estimates took a tenth of a search.
@@ -155,8 +155,8 @@ func (t *timer) slowest(ctx context.Context) (seconds float64, extrapolated bool
 }
 
 func checkTime(seconds float64, err error) error {
-	if err == nil && !(seconds > 0 && seconds <= longestStep.Seconds()) {
-		err = fmt.Errorf("the projector gave it %g s, and a step must take more than 0 s and at most an hour", seconds)
+	if err == nil && !(seconds >= time.Microsecond.Seconds() && seconds <= longestStep.Seconds()) {
+		err = fmt.Errorf("the projector gave it %g s, and a step must take from a microsecond to an hour", seconds)
 	}
 	return err
 }

@@ -1,6 +1,8 @@
 package plans
 
 import (
+	"fmt"
+	"math"
 	"reflect"
 	"slices"
 	"strconv"
@@ -21,7 +23,7 @@ type commands struct {
 }
 
 func newCommands(p *plan.Plan, job scenario.Job) commands {
-	start := describe.Start(p.Server, 0)
+	start := describe.Start(p.Server, p.Longest)
 	return commands{start, human.Quote(confirm(p, job, start.URLs))}
 }
 
@@ -32,7 +34,7 @@ func confirm(p *plan.Plan, job scenario.Job, urls []string) describe.Line {
 		c.Add("url", url)
 	}
 	if len(urls) > 1 {
-		c.Add("route", p.Settings.Route)
+		c.Add("route", p.Server.Spec.Route)
 	}
 	w := job.Workload
 	_ = w.SetRate(p.ConfirmRate) // the search has done the same
@@ -61,8 +63,11 @@ func (r *result) actions() []report.Action {
 	}
 	p := r.rows()[0]
 	test := report.Action{Text: "Confirm the plan", Command: p.Confirm}
-	if r.Nearest != nil {
+	switch {
+	case r.Nearest != nil:
 		test.Text = "Measure it"
+	case p.ConfirmRate < p.Load:
+		test.Text += fmt.Sprintf(", at %.0f%% of its rate, so that chance does not fail a run of this length", math.Floor(100*p.ConfirmRate/p.Load))
 	}
 	target := report.Action{Text: "As a target of 'stepload simulate' and 'stepcheck whatif'", Command: describe.Line{"--to", p.Target}.String()}
 	return append(slices.Clone(p.Actions), test, target)

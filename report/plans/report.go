@@ -12,6 +12,7 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/projector/plan"
+	"stepcheck/projector/scenario"
 	"stepcheck/report"
 )
 
@@ -48,8 +49,11 @@ func Document(a *plan.Answer) *report.Document {
 			{Title: "The Pareto front", Reach: report.OnPage, Note: "Each stretch of a line that one layout holds.", Table: r.frontTable()},
 		},
 	}
-	if len(r.Plans) == 0 {
+	switch {
+	case len(r.Plans) == 0:
 		d.Tone = report.Bad
+	case r.Evidence != scenario.Supported || r.mayFallShort(r.Plans[0]):
+		d.Tone = report.Warn
 	}
 	return d
 }
@@ -81,25 +85,64 @@ func (r *result) facts() []report.Fact {
 }
 
 func (r *result) verdict() string {
-	if len(r.Plans) == 0 {
-		return "No plan meets the SLO: " + r.Failure + "."
+	slo := fmt.Sprintf("%g%% of requests within %s", r.Attainment, r.Objectives)
+	switch {
+	case r.Evidence == scenario.Withheld:
+		return "The answer is withheld: " + r.Failure + "."
+	case len(r.Plans) == 0:
+		return fmt.Sprintf("No plan keeps %s: %s.", slo, r.Failure)
 	}
 	p := r.Plans[0]
-	text := fmt.Sprintf("Run %s on %s. Its %s carry up to %g %s", p.Layout, p.On, human.Plural(p.GPUs, "GPU"), p.Rate, r.RateUnit)
-	if p.GPUs == 1 {
-		text = fmt.Sprintf("Run one %s. It carries up to %g %s", p.On, p.Rate, r.RateUnit)
+	asked := "For the most traffic on " + human.Plural(r.GPUs, "GPU")
+	if r.Rate > 0 {
+		asked = fmt.Sprintf("For %g %s", r.Rate, r.RateUnit)
 	}
+	text := fmt.Sprintf("%s with %s, run %s on %s (%s). It carries up to %g %s", asked, slo, p.Layout, p.On, p.hardware(), p.Rate, r.RateUnit)
 	if p.RateRange != nil {
 		text += fmt.Sprintf(" (range %g to %g)", p.RateRange[0], p.RateRange[1])
 	}
+	text += ", which is " + string(p.Evidence)
+	if len(p.Because) > 0 {
+		text += ": " + strings.Join(p.Because, "; ")
+	}
+	text += "."
+	if r.mayFallShort(p) {
+		text += fmt.Sprintf(" The range starts below the %g that you need, so confirm it before you buy.", r.Rate)
+	}
 	if p.TotalCost.Known {
-		text += fmt.Sprintf(", at %s an hour, or %s for a million tokens", human.Number(p.HourlyCost.Value), human.Number(p.TotalCost.Value))
+		text += fmt.Sprintf(" At your prices its GPUs cost %s an hour, or %s for a million tokens in and out.", human.Number(p.HourlyCost.Value), human.Number(p.TotalCost.Value))
 	}
-	rivals := r.numbers(func(p row) bool { return p.TooClose })
-	if rivals == "" {
-		return text + "."
+	return text + r.rivals()
+}
+
+func (r *result) mayFallShort(p row) bool { return p.RateRange != nil && p.RateRange[0] < r.Rate }
+
+// hardware returns "28 GPUs in 7 hosts", and how requests are routed where that takes more than turns.
+func (p row) hardware() string {
+	text := human.Plural(p.GPUs, "GPU")
+	if p.Hosts > 1 {
+		text += fmt.Sprintf(" in %d hosts", p.Hosts)
 	}
-	return text + ". Too close to call: " + rivals + "."
+	if p.routed() {
+		text += ", route " + string(p.Route)
+	}
+	return text
+}
+
+func (p row) routed() bool { return p.Route != "" && p.Route != model.RoundRobin }
+
+// rivals names the plans that could be better than the first.
+func (r *result) rivals() (text string) {
+	ahead := func(p row) bool { return p.Score > r.Plans[0].Score }
+	names := r.numbers(ahead)
+	if names != "" {
+		text += " Projected better, but on less evidence and by less than the range: " + names + "."
+	}
+	names = r.numbers(func(p row) bool { return p.TooClose && !ahead(p) })
+	if names != "" {
+		text += " Too close to call: " + names + "."
+	}
+	return text
 }
 
 // numbers names the rows that have some property, as in "plans 2, 3", or returns "".
@@ -119,11 +162,13 @@ func (r *result) key() string {
 	if len(r.Plans) == 0 {
 		return "This is the nearest plan, and it does not meet the question."
 	}
-	text := "The rate is the highest that keeps the SLO. It has no range, since this model's error is not known."
+	text := "The rate is the highest that keeps the SLO in the long run."
 	first := r.Plans[0]
-	if first.RateRange != nil {
-		text = fmt.Sprintf("The rate is the highest that keeps the SLO. Its range allows for the model's error on %.0f%% of the "+
-			"benchmarks that were left out of its fit.", 100*first.Server.Margin.Held)
+	switch held := first.Server.Margin.Held; {
+	case first.RateRange == nil:
+		text += " It has no range, since this model's error is not known."
+	case held > 0:
+		text += fmt.Sprintf(" Its range allows for the model's error on %.0f%% of the benchmarks that were left out of its fit.", 100*held)
 	}
 	if r.Rate > 0 {
 		text += fmt.Sprintf(" The other figures are at %g %s.", r.Rate, r.RateUnit)
@@ -147,6 +192,7 @@ func (r *result) table() report.Table {
 		report.Text("", "on", func(p row) string { return p.On }).Only(inText(differ(func(p row) any { return p.On }))),
 		report.Text("layout", "layout", func(p row) string { return p.Layout }),
 		report.Number("", "budget", digits, func(p row) int { return p.Budget }),
+		report.Text("", "route", func(p row) string { return string(p.Route) }).Only(inText(slices.ContainsFunc(r.rows(), row.routed))),
 		report.Number("gpus", "GPUs", digits, func(p row) int { return p.GPUs }).Only(inText(r.GPUs == 0 || differ(func(p row) any { return p.GPUs }))),
 		report.Flag("meets_slo", "", func(row) bool { return r.Nearest == nil }),
 		report.Number("rate", r.RateUnit, digits, func(p row) float64 { return p.Rate }).Range(func(p row) *[2]float64 { return p.RateRange }),
@@ -160,6 +206,10 @@ func (r *result) table() report.Table {
 		report.Number("ttft_ms", percentile+"TTFT", human.Millis, func(p row) figure { return p.TTFT }),
 		report.Number("tpot_ms", percentile+"TPOT", human.Millis, func(p row) figure { return p.TPOT }),
 		report.Number("e2el_ms", percentile+"E2EL", human.Millis, func(p row) figure { return p.E2EL }).Only(inText(r.Objectives.E2EL > 0)),
+		report.Text("evidence", "", func(p row) string { return string(p.Evidence) }),
+		report.Text("because", "", func(p row) string { return strings.Join(p.Because, "; ") }),
+		report.Text("route", "", func(p row) string { return string(p.Route) }),
+		report.Number("hosts", "hosts", digits, func(p row) int { return p.Hosts }).Sparse().Only(report.OnPage),
 	)
 }
 
