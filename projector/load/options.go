@@ -212,10 +212,10 @@ func (o Options) checkSize() error {
 	switch {
 	case max(requests, float64(o.Warmup)) > maxRequests:
 		return fmt.Errorf("%w; lower --requests, --warmup, --duration or --rate", errManyRequests)
-	case requests > MostInFlight && o.Trace == "" && o.Rate == 0 && o.Concurrency == 0:
-		return fmt.Errorf("more than %s requests cannot be sent at once; give --rate or --concurrency", human.Count(MostInFlight))
 	case requests*o.OutputTokens.average() > maxOutputTokens:
 		return fmt.Errorf("the run has more than the limit of %g billion output tokens; lower --requests or --output-tokens", maxOutputTokens/1e9)
+	case requests > MostInFlight && o.Trace == "" && o.Rate == 0 && o.Concurrency == 0:
+		return fmt.Errorf("more than %s requests cannot be sent at once; give --rate or --concurrency", human.Count(MostInFlight))
 	case lasts > longestRun.Seconds():
 		return fmt.Errorf("the run would last longer than %s; see --duration, --rate and --think", longestRunText)
 	}

@@ -148,6 +148,9 @@ func (s *Search) conclude(met, missed *Trial) (f Found) {
 	default:
 		f = Found{*met, between(met, missed, 0)}
 		f.Limit, f.CacheFull = missed.Limit, met.CacheFull || missed.CacheFull
+		if missed.Overloaded && met.Excess < 0.5 { // the SLO had room to spare, up to a queue with no end
+			f.Limit = throughputLimit
+		}
 	}
 	if s.job.Effort != (Effort{}) {
 		f.Rate, f.Estimate = OnGrid(f.Rate*f.luck, 0), f.Estimate*f.luck
