@@ -10,7 +10,6 @@ import (
 	"slices"
 
 	"github.com/alecthomas/kong"
-	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
@@ -145,7 +144,7 @@ func (c *planCmd) searchFromLog(ctx context.Context, env *cli.Env, q plan.Questi
 		return nil, err
 	}
 	defer log.Close()
-	source, notes, err := c.readSource(ctx, log, &q.Job)
+	source, notes, err := c.readSource(ctx, log, &q)
 	if err != nil {
 		return nil, err
 	}
@@ -168,13 +167,13 @@ func (c *planCmd) searchFromLog(ctx context.Context, env *cli.Env, q plan.Questi
 	return a, nil
 }
 
-// readSource also gives the job the log's requests, unless flags describe others.
-func (c *planCmd) readSource(ctx context.Context, log *input.Log, job *scenario.Job) (_ *scenario.Source, notes []string, _ error) {
+// readSource also gives the question the log's requests, unless flags describe others.
+func (c *planCmd) readSource(ctx context.Context, log *input.Log, q *plan.Question) (_ *scenario.Source, notes []string, _ error) {
 	source, err := scenario.OpenSource(log, c.settings(), c.PerfModel)
 	if err != nil {
 		return nil, nil, err
 	}
-	w := job.Workload
+	w := q.Job.Workload
 	if w.Trace != "" || w.PrefixTokens > 0 || !w.PromptTokens.IsZero() || !w.Turns.IsZero() {
 		return source, nil, source.ReadSteps(ctx)
 	}
@@ -187,8 +186,11 @@ func (c *planCmd) readSource(ctx context.Context, log *input.Log, job *scenario.
 	notes = append(notes, fmt.Sprintf("The log gives the lengths and cached prefixes of %s, which are repeated. "+
 		"Their times are drawn anew; --arrival trace speeds up the log's own.", human.Plural(len(source.Traffic.Requests), "request")))
 	if w.Traced() {
-		*job, notes = source.Job(job.Figures), source.Notes
+		q.Job, notes = source.Job(q.Job.Figures), source.Notes
 	}
-	job.Workload = w.WithRequests(lo.Ternary(c.Log == "-", "LOG", c.Log), source.Traffic.Requests)
+	q.Job.Workload, q.Replay = w, c.Log
+	if c.Log == "-" {
+		q.Replay = "LOG"
+	}
 	return source, notes, nil
 }

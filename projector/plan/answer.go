@@ -202,7 +202,7 @@ func (p *planner) addConfirmation(ctx context.Context, plan *Plan, s *search, tr
 		return t.Met && t.Attainment-sure*t.Error*math.Sqrt(1+float64(t.Requests)*s.scale/requests) >= p.trialJob.Figures.Attainment
 	}
 	// A trial with no misses does not show how close the server is to its throughput, which a run's own rate may pass by chance.
-	step := 2 * s.Chance() / math.Sqrt(requests/s.scale)
+	step := sure * s.Chance() * math.Sqrt(s.scale/requests+1/float64(trial.Requests))
 	for rate := min(plan.Load, plan.Rate/(1+step)); err == nil && rate > plan.Load/4; rate /= 1 + step {
 		plan.ConfirmRate = scenario.RoundDown(rate)
 		if !safe(trial) && rate < plan.Load {

@@ -38,6 +38,9 @@ type candidate struct {
 	ends    *[2]float64 // of its range
 }
 
+// mostRouted is the most replicas that a trial has behind a router that looks at their loads.
+const mostRouted = 16
+
 // busy is the number of requests in flight above which a trial is long for having to settle, and not for its statistics.
 const busy = 1000
 
@@ -53,7 +56,6 @@ type part struct {
 func (p *planner) part(l layout) (_ part, scale float64) {
 	const (
 		mostTurn    = 32 // arrivals are then as good as even
-		mostRouted  = 16 // replicas behind a router that looks at their loads
 		fewestGPUs  = 9  // of a part with prefill replicas, whose KV caches must leave a node as they do in the whole
 		largestLoss = 0.02
 	)

@@ -24,8 +24,8 @@ type offer struct {
 	lot     int        // GPUs are bought so many at a time
 	gpus    int        // that may be used; 0 for any number
 
-	profile   load.Profile // of the requests
-	onePrefix bool         // they share only one, which every replica will soon have
+	profile  load.Profile // of the requests
+	prefixes int          // that each draws one of, if that is all that they share
 
 	replicas []*replica
 	refusal  error    // why a shape that was tried is none of them
@@ -71,8 +71,9 @@ const (
 // paidFor rounds a number of GPUs up to what can be bought.
 func (o *offer) paidFor(gpus int) int { return (gpus + o.lot - 1) / o.lot * o.lot }
 
-// shares reports whether what a request finds in the prefix cache depends on its route.
-func (o *offer) shares() bool { return o.profile.Cached > 0.02*o.profile.Prompt && !o.onePrefix }
+// shares reports whether requests find in the prefix cache what particular earlier ones left there. A replica that
+// gets every nth request then finds less than it would with a workload of its own.
+func (o *offer) shares() bool { return o.profile.Cached > 0.02*o.profile.Prompt && o.prefixes == 0 }
 
 // routes returns those that could be best for the requests, the likeliest first.
 func (o *offer) routes() []model.Route {
@@ -82,7 +83,11 @@ func (o *offer) routes() []model.Route {
 	case o.shares() && traffic.Conversations:
 		return []model.Route{model.Sticky, model.Prefix}
 	case o.shares():
-		return []model.Route{model.Prefix}
+		return []model.Route{model.Prefix, model.RoundRobin}
+	case o.prefixes > 16:
+		return []model.Route{model.Prefix, model.RoundRobin, model.LeastLoaded}
+	case o.prefixes > 1:
+		return []model.Route{model.RoundRobin, model.Prefix, model.LeastLoaded}
 	case max(traffic.WorkSpread, traffic.OutputSpread) < 0.05 && !traffic.Conversations:
 		return []model.Route{model.RoundRobin} // equal requests load the replicas equally
 	case traffic.OutputSpread > 0.7:

@@ -112,8 +112,9 @@ func (p *planner) fitTraffic(ctx context.Context, o *offer, d *model.Deployment)
 		job.Setup.MaxLength = limit
 		o.profile, err = load.Describe(ctx, job.Workload, job.Setup, caching)
 	}
-	w := job.Workload
-	o.onePrefix = w.PrefixTokens > 0 && w.Prefixes <= 1 && !o.profile.Conversations
+	if job.Workload.PrefixTokens > 0 && !o.profile.Conversations && caching {
+		o.prefixes = max(job.Workload.Prefixes, 1)
+	}
 	return err
 }
 
@@ -168,6 +169,7 @@ func (p *planner) openChecked(l layout) (*scenario.Server, error) {
 	if err != nil {
 		return nil, err
 	}
+	p.Source.Longest = l.offer.profile.Longest
 	server, err := p.Source.Open(t, ignore)
 	if err != nil {
 		return nil, err

@@ -24,6 +24,7 @@ type Question struct {
 	// the layout, the route and the limits of one that wrote a log. Answer takes its layout away.
 	Source *scenario.Source
 	Log    string // the name of that log, if there is one
+	Replay string // if not empty, the Job gets the log's requests, as a trace of this name
 
 	On         []scenario.Target // a setting that one states is not searched
 	Budgets    []int             // the token budgets to try, if not the usual ones
@@ -82,6 +83,14 @@ func (p *planner) prepare(ctx context.Context) (err error) {
 	if p.GPUs > mostGPUs {
 		return fmt.Errorf("--gpus must be at most %d", mostGPUs)
 	}
+	source, given := p.Source.Spec, p.Source.Spec
+	if p.Log != "" {
+		given = kept(source)
+	}
+	p.Source.ForgetLayout()
+	if p.Replay != "" {
+		p.Job.Workload = p.Job.Workload.WithRequests(p.Replay, p.Source.Traffic.Requests)
+	}
 	p.trialJob, err = scenario.Prepare(ctx, p.Job)
 	if err != nil {
 		return err
@@ -90,11 +99,6 @@ func (p *planner) prepare(ctx context.Context) (err error) {
 		p.trialJob.Effort = scenario.Full
 	}
 	p.priced = lo.EveryBy(p.On, func(t scenario.Target) bool { return t.Price > 0 })
-	source, given := p.Source.Spec, p.Source.Spec
-	if p.Log != "" {
-		given = kept(source)
-	}
-	p.Source.ForgetLayout()
 	for _, t := range p.On {
 		o := &offer{Target: t, given: t.Over(given), source: source, profile: p.trialJob.Profile}
 		p.offers = append(p.offers, o)

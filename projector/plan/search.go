@@ -7,6 +7,8 @@ import (
 	"math"
 	"slices"
 
+	"stepcheck/model"
+
 	"github.com/samber/lo"
 )
 
@@ -200,13 +202,16 @@ func (p *planner) race(ctx context.Context, l layout, guess, needed, least float
 func (p *planner) settle(ctx context.Context, found []candidate) ([]candidate, error) {
 	for {
 		shown := p.list(found)
-		c, unsure := lo.Find(shown, func(c candidate) bool { return p.deserves(c, found[0]).level > c.effort.level })
+		c, unsure := lo.Find(shown, func(c candidate) bool { return c.effort == quick })
+		if !unsure {
+			c, unsure = lo.Find(shown, func(c candidate) bool { return p.deserves(c, found).level > c.effort.level })
+		}
 		if !unsure {
 			return shown, nil
 		}
 		i := slices.IndexFunc(found, func(other candidate) bool { return other.layout == c.layout })
 		var err error
-		found[i], err = p.refine(ctx, c, found[0])
+		found[i], err = p.refine(ctx, c, found)
 		if err != nil {
 			return nil, err
 		}
@@ -214,10 +219,13 @@ func (p *planner) settle(ctx context.Context, found []candidate) ([]candidate, e
 	}
 }
 
-// deserves returns the next effort for a candidate. Only one that could be first, or that just
-// misses a wanted rate, is measured in full, and only once the first has had a fine look.
-func (p *planner) deserves(c, first candidate) effort {
-	if c.effort != quick && (c.layout == first.layout || c.rate < p.Rate || p.GPUs > 0 && !c.slow && p.contends(c, first, 1.025)) {
+// deserves returns the next effort for a candidate. After a fine look, these are measured in full: the
+// first, one that just misses a wanted rate, and the few closest that could be first.
+func (p *planner) deserves(c candidate, ranked []candidate) effort {
+	const mostInFull = 2
+	first, inFull := ranked[0], lo.CountBy(ranked, func(c candidate) bool { return c.effort == full })
+	rival := p.GPUs > 0 && !c.slow && inFull < mostInFull && p.contends(c, first, 1.03)
+	if c.effort != quick && (c.layout == first.layout || c.rate < p.Rate || rival) {
 		return full
 	}
 	return fine
@@ -229,9 +237,8 @@ func (p *planner) contends(c, first candidate, factor float64) bool {
 	return c.layout == first.layout || p.outranks(c, first) || p.Rate > 0 && p.scoreOf(c)*factor > p.scoreOf(first)
 }
 
-func (p *planner) refine(ctx context.Context, c, first candidate) (candidate, error) {
-	e := p.deserves(c, first)
-	contends := p.contends(c, first, 1.06)
+func (p *planner) refine(ctx context.Context, c candidate, ranked []candidate) (candidate, error) {
+	e, contends := p.deserves(c, ranked), p.contends(c, ranked[0], 1.06)
 	c, err := p.measure(ctx, c.layout, e, c.rate)
 	if err == nil && e == fine && contends && (p.GPUs > 0 || c.rate < 1.25*p.Rate) {
 		c, err = p.tune(ctx, c)
@@ -279,7 +286,7 @@ func (c candidate) neighbours() (all []layout) {
 		}
 	}
 	for _, route := range c.offer.routes() {
-		if c.routed() && !c.slow {
+		if c.routed() && !c.slow && (route != model.RoundRobin || !c.offer.shares() || c.replicas <= mostRouted) {
 			all = append(all, c.with(c.budget, route))
 		}
 	}

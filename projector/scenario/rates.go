@@ -68,14 +68,28 @@ func (s *Search) Try(ctx context.Context, rate float64) (Trial, error) {
 type Found struct {
 	Trial
 	Estimate float64 // of where the SLO is just met, between this trial and the next; 0 if it never is
+	atCliff  bool    // the attainment falls steeply above it, as where a queue or a batch runs away
 }
 
 // lowestShare of its guess is as far down as a search looks.
 const lowestShare = 100
 
-// Find strides out from a guess, which may be off by about that share, twice as far each time. It then
-// narrows down until the answer is known within a share of it, or to the next rate of the grid.
+// Find returns the highest rate. Close to a server's throughput a trial is at the mercy of a few long
+// queues, so there a full search goes on with longer trials, if those are cheap.
 func (s *Search) Find(ctx context.Context, guess, off, within float64) (Found, error) {
+	const longer, cheapOutput = 4, 2000
+	found, err := s.find(ctx, guess, off, within)
+	cheap := found.sent < 2*Full.Requests && s.job.Profile.Output < cheapOutput
+	if err != nil || s.job.Effort != Full || !found.Met || !found.atCliff || !cheap {
+		return found, err
+	}
+	s.job.Effort.Requests, s.trials = longer*Full.Requests, nil
+	return s.find(ctx, found.Rate, 0.015, 0.01)
+}
+
+// find strides out from a guess, which may be off by about that share, twice as far each time. It then
+// narrows down until the answer is known within a share of it, or to the next rate of the grid.
+func (s *Search) find(ctx context.Context, guess, off, within float64) (Found, error) {
 	highest, err := s.ceiling(ctx)
 	if err != nil {
 		return Found{}, err
@@ -143,17 +157,23 @@ func (s *Search) conclude(met, missed *Trial) (f Found) {
 	case met == nil:
 		return Found{Trial: *missed}
 	case missed == nil:
-		f = Found{*met, met.Rate}
+		f = Found{Trial: *met, Estimate: met.Rate}
 		f.Limit = throughputLimit
 	default:
-		f = Found{*met, between(met, missed, 0)}
+		f = Found{Trial: *met, Estimate: between(met, missed, 0)}
+		spare := met.Attainment > (100+s.job.Figures.Attainment)/2
+		f.atCliff = s.Chance() > 0 && (missed.Overloaded || met.queues || spare)
 		f.Limit, f.CacheFull = missed.Limit, met.CacheFull || missed.CacheFull
 		if missed.Overloaded && met.Excess < 0.5 { // the SLO had room to spare, up to a queue with no end
 			f.Limit = throughputLimit
 		}
 	}
 	if s.job.Effort != (Effort{}) {
-		f.Rate, f.Estimate = OnGrid(f.Rate*f.luck, 0), f.Estimate*f.luck
+		unknown := 0.0
+		if f.atCliff && s.job.Workload.Trace == "" { // mean lengths do not tell all of the luck, and at a cliff the misses tell nothing
+			unknown = s.job.Effort.Caution * max(s.job.Profile.WorkSpread, s.job.Profile.OutputSpread) / math.Sqrt(float64(f.Requests))
+		}
+		f.Rate, f.Estimate = OnGrid(f.Rate*f.luck*(1-unknown), 0), f.Estimate*f.luck
 		f.OutputRate, f.TokenRate = f.Rate*s.job.Profile.Turns*s.job.Profile.Output, f.Rate*s.job.Profile.Turns*s.job.Profile.Tokens()
 	}
 	if f.CacheFull {

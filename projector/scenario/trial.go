@@ -59,8 +59,9 @@ type Trial struct {
 	Overloaded bool    `json:"-"` // requests come faster than they end
 	CacheFull  bool    `json:"-"`
 
-	sent int
-	luck float64 // the load that chance brought, as a share of the rate's; 1 unless it is a whole trial of a steady state
+	sent   int
+	queues bool    // it is so close to the throughput that requests wait for long stretches
+	luck   float64 // the load that chance brought, as a share of the rate's; 1 unless it is a whole trial of a steady state
 }
 
 const (
@@ -204,7 +205,7 @@ func (w *watch) measured() int { return max(w.Requests, w.end-w.first) }
 // to its throughput, a server's queue wanders like a random walk, and takes about the square of
 // its length to settle. A longer one may just as well be growing for ever.
 func (w *watch) longestQueue() float64 {
-	return float64(w.engines) + w.chance*math.Sqrt(float64(w.measured()))/2.5
+	return float64(w.engines) + w.chance*math.Sqrt(float64(w.measured()))/(2.5+1.5*w.Caution)
 }
 
 // finish takes a request that has ended, or was refused if it has no tokens.
@@ -254,8 +255,11 @@ func (w *watch) trial() Trial {
 	const fullShare = 0.95 // the rest may be too little for a waiting prompt
 	t := Trial{Rate: w.rate, Requests: len(w.outcomes), Excess: math.Inf(1), Limit: throughputLimit, Whole: !w.steady() || w.complete(), sent: w.sent, luck: 1}
 	t.CacheFull = w.cluster.TakeCounts().PeakKVUsage > fullShare
-	late := w.waiting[2*len(w.waiting)/3:]
-	t.Overloaded = w.overloaded || len(late) > 0 && stat.Mean(late, nil) > w.longestQueue() || !w.steady() && w.conversationsPileUp()
+	if len(w.waiting) > 0 {
+		queue := max(stat.Mean(w.waiting, nil), stat.Mean(w.waiting[2*len(w.waiting)/3:], nil)) / w.longestQueue()
+		t.Overloaded, t.queues = queue > 1, queue > 0.25
+	}
+	t.Overloaded = t.Overloaded || w.overloaded || !w.steady() && w.conversationsPileUp()
 	if t.Requests == 0 {
 		return t
 	}
