@@ -76,7 +76,7 @@ func (s *Source) inferClient() {
 	all, running := s.Traffic.Requests, 0
 	if s.Traffic.ArrivalFrom == requests.FirstStep {
 		running = s.Traffic.Scheduler.Peak().Requests
-		if 3*lo.CountBy(all, s.metFullEngine) > 2*len(all) { // a queue would look the same
+		if running >= cmp.Or(s.Spec.MaxRequests, running) || 2*lo.CountBy(all, s.metFullEngine) > len(all) { // a queue would look the same
 			return
 		}
 	}

@@ -262,7 +262,7 @@ func (p *Projection) doubt(o *Outcome, c *column) {
 	case o.Fits.Or(true):
 	case !m.WeightsFit:
 		o.withhold("the weights alone take %s of each device, and leave no room for a KV cache", human.Bytes(m.WeightBytes))
-		o.Times = nil
+		o.Times, o.Notes = nil, nil
 		return
 	default:
 		o.doubt("the run's peak KV takes %s of each device, which has room for %s, so it would run smaller batches", human.Bytes(m.PeakKVBytes), human.Bytes(m.KVSpaceBytes))

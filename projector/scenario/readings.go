@@ -44,7 +44,11 @@ func (s *Source) readings(server *Server, logged []requests.Logged, job Job) (al
 		add(w.draw(1.2*w.spread()+0.1, w.burstiness()/2, s.maxLength()), true, lacks)
 	}
 	if s.Traffic.ArrivalFrom == requests.FirstStep && s.concurrency == 0 {
-		add(s.earliest(logged), true, "the server was full, and the log does not show how long requests waited; "+recordIt)
+		lacks := "the server was full, and the log does not show how long requests waited; " + recordIt
+		if s.Spec.MaxRequests == 0 && 2*lo.CountBy(logged, func(r requests.Logged) bool { return r.Before.Requests == s.Traffic.Scheduler.Peak().Requests }) > len(logged) {
+			lacks += ", or, if the client set the concurrency, give the server's --max-num-seqs"
+		}
+		add(s.earliest(logged), true, lacks)
 	}
 	if !s.Traffic.Timed && lo.CountBy(logged, func(r requests.Logged) bool { return r.Alone }) > 1 {
 		add(withIdleTime(logged), false, "the log has no wall time, so it does not show how long the server stood idle; "+recordIt)
