@@ -146,9 +146,9 @@ func textsOf(logged []requests.Logged) (texts []*loggedText, primers []Row) {
 func ClosedLoop(rows []Row, running int) int {
 	const leastSends, turnaroundS = 8, 0.05
 	ends := slices.Sorted(slices.Values(lo.Map(rows, func(r Row, _ int) float64 { return r.end })))
-	places := cmp.Or(running, lo.CountBy(rows, func(r Row) bool { return r.At < ends[0] }))
+	places := cmp.Or(running, lo.CountBy(rows, func(r Row) bool { return r.At < (rows[0].At+ends[0])/2 }))
 	sends := len(rows) - places
-	if places == 0 || sends < max(leastSends, places/2) || running == 0 && rows[places-1].At-rows[0].At > (ends[0]-rows[0].At)/3 {
+	if places == 0 || sends < max(leastSends, places/2) {
 		return 0
 	}
 	mostGap := turnaroundS + 0.03*float64(places)*(rows[len(rows)-1].At-rows[0].At)/float64(len(rows))

@@ -177,7 +177,8 @@ func (s *Source) Serve(ctx context.Context, t Target, job Job) (*Answer, error) 
 		return nil, err
 	}
 	a.Changes = s.Changes(t)
-	guess := s.unseenMS() / 5
+	const sharedSteps = 0.06
+	guess := s.unseenMS() / 4
 	for key, ends := range a.Ranges {
 		miss := s.Miss(key) // a latency may be as far off as the source's
 		if miss.Known && strings.HasSuffix(key, "_ms") {
@@ -185,6 +186,9 @@ func (s *Source) Serve(ctx context.Context, t Target, job Job) (*Answer, error) 
 		}
 		if strings.HasSuffix(key, "_ttft_ms") { // by as much as arrivals are a guess
 			ends = [2]float64{max(ends[0]-guess, ends[0]/2), ends[1] + guess}
+		}
+		if key == "p99_itl_ms" && guess > 0 { // and with them which prompts share a step
+			ends = [2]float64{ends[0] / (1 + sharedSteps), ends[1] * (1 + sharedSteps)}
 		}
 		a.Ranges[key] = ends
 	}

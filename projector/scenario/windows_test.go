@@ -4,25 +4,20 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"os"
-	"path/filepath"
 	"testing"
 	"time"
 
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/projector/load/metrics"
-	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
-	"stepcheck/testdata/need"
 )
 
 // defaultLog returns the lines that vLLM would have printed of a step log, one each ten seconds,
 // with or without a line for each request.
 func defaultLog(steps []byte, kvTokens int, access bool) []byte {
 	text := fmt.Appendf(nil, "INFO 07-20 01:59:00 [kv_cache_utils.py:1] GPU KV cache size: %d tokens\n", kvTokens)
-	log, seen := openLog(steps, func(*model.Step) {}), map[string]bool{}
+	log, seen := openLog(steps, whole), map[string]bool{}
 	var step model.Step
 	var prompt, output, cached, asked float64
 	for window := 1; log.Read(&step) == nil; {
@@ -53,20 +48,13 @@ func defaultLog(steps []byte, kvTokens int, access bool) []byte {
 	return text
 }
 
-func fromWindows(t *testing.T, log []byte, spec model.Spec, target scenario.Target) *scenario.Answer {
-	t.Helper()
-	source := lo.Must(scenario.OpenSource(openLog(log, func(*model.Step) {}), spec, perfmodel.Flags{}))
-	lo.Must0(source.ReadRequests(t.Context(), metrics.Options{}))
-	return lo.Must(source.Serve(t.Context(), target, source.Job(metrics.Options{})))
-}
-
 // The expected figures are those that the data's own README gives for the other two budgets.
 func TestDefaultLinesForetellMeasuredBudgets(t *testing.T) {
-	steps := lo.Must(os.ReadFile(filepath.Join(need.Shared(t, "data/steps/h100"), "chunk-1024.jsonl.gz")))
+	steps := measuredLog(t, "h100/chunk-1024.jsonl.gz")
 	spec := model.Spec{Model: "qwen2.5-32b", Device: "h100-sxm", WeightBits: "fp8", KVBits: "fp8", Scheduling: "sync", TokenBudget: 1024}
 	for _, access := range []bool{true, false} {
 		for budget, want := range map[int]float64{512: 54.0, 8196: 433.8} {
-			a := fromWindows(t, defaultLog(steps, 280_000, access), spec, scenario.Target{Spec: model.Spec{TokenBudget: budget}})
+			a := whatif(t, defaultLog(steps, 280_000, access), spec, whole, scenario.Target{Spec: model.Spec{TokenBudget: budget}})
 			got := a.Figure("p99_itl_ms")
 			t.Logf("access lines %t, budget %d: p99 ITL %.1f (%.1f), measured %.1f, %+.1f%%; %s", access, budget, got, a.Ranges["p99_itl_ms"], want, 100*(got/want-1), a.Grade)
 			if !(math.Abs(got/want-1) <= 0.2) || a.Evidence != scenario.Rough {
@@ -91,7 +79,7 @@ func TestOracleOfWindows(t *testing.T) {
 			continue
 		}
 		source, log, _ := simulate(t, spec, scenario.Target{}, w)
-		got := fromWindows(t, defaultLog(log, int(source.Figure("kv_capacity_tokens")), true), spec, target)
+		got := whatif(t, defaultLog(log, int(source.Figure("kv_capacity_tokens")), true), spec, whole, target)
 		if far, outside := s.add(got, truth); outside != "" || got.Evidence == scenario.Withheld {
 			t.Logf("seed %d, %s on %s to %s: %s", seed, kind, from, target.Text, lo.CoalesceOrEmpty(outside, far))
 		}

@@ -35,11 +35,12 @@ func Projection(p *scenario.Projection, lists []scenario.TargetList) *report.Doc
 		func(x, y chart.Axis, values [][]float64) chart.Picture {
 			return chart.RatioMap{Title: "Speed-up on the same batches", X: x, Y: y, Values: values}
 		})
+	source := cmp.Or(p.Source.Deployment, fmt.Sprintf("%d x %s", p.Source.TP, cmp.Or(p.Source.Device, "an unnamed device")))
 	return &report.Document{
-		Title: "Projection onto other hardware", Subtitle: p.Log, Simulated: p.Simulated, Data: p, DataFile: "projection.json",
+		Title: "Projection onto other hardware", Subtitle: source + ", from " + p.Log, Simulated: p.Simulated, Data: p, DataFile: "projection.json",
 		Facts: []report.Fact{
 			{Name: "log", Value: fmt.Sprintf("%s: %s, detail %s, clock %s", p.Log, human.Plural(p.Steps, "step"), p.Detail, p.Clock)},
-			{Name: "source", Value: cmp.Or(p.Source.Deployment, fmt.Sprintf("%d x %s", p.Source.TP, cmp.Or(p.Source.Device, "an unnamed device")))},
+			{Name: "source", Value: source},
 			{Name: "projector", Value: fmt.Sprintf("%s; off by %s on the source's steps", p.Projector, human.Percent(p.ErrorPct))},
 		},
 		Verdict: projectionVerdict(p), Tone: toneOf(lo.Filter(p.Targets, usable)), Notes: p.Notes,

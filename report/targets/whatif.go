@@ -132,7 +132,7 @@ func (w *WhatIf) Document() *report.Document {
 		extent = human.Plural(int(windows), "window") + ", with a mean ITL of " + figureOf("mean_itl_ms").of(w.Measured)
 	}
 	return &report.Document{
-		Title: "The same requests under other settings", Subtitle: w.Log, Simulated: w.Simulated, Data: w, DataFile: "whatif.json",
+		Title: "The same requests under other settings", Subtitle: w.Source.Deployment + ", from " + w.Log, Simulated: w.Simulated, Data: w, DataFile: "whatif.json",
 		Facts: []report.Fact{
 			{Name: "log", Value: w.Log + ": " + extent},
 			{Name: "source", Value: w.Source.Deployment},

@@ -106,7 +106,26 @@ func Read(log projector.Source, async bool, measured *metrics.Accumulator) (*Tra
 		return nil, errors.New("no request both starts and ends within it; give a longer log")
 	}
 	slices.SortStableFunc(t.Requests, func(a, b Logged) int { return cmp.Compare(a.At, b.At) })
+	t.spreadOut()
 	return t, nil
+}
+
+// spreadOut spaces evenly the requests that are only known to have arrived between the same two steps.
+func (t *Traffic) spreadOut() {
+	for rest := t.Requests; len(rest) > 0; {
+		first, n := rest[0], 1
+		for n < len(rest) && rest[n].Earliest == first.Earliest && rest[n].At-first.At < 2e-6 {
+			n++
+		}
+		for i := range n {
+			shift := (first.At - first.Earliest) * (float64(2*i+1)/float64(n) - 1)
+			if first.Unseen > 0 {
+				rest[i].At, rest[i].Unseen = rest[i].At+shift, rest[i].Unseen-shift
+			}
+		}
+		rest = rest[n:]
+	}
+	slices.SortStableFunc(t.Requests, func(a, b Logged) int { return cmp.Compare(a.At, b.At) }) // engines' steps overlap
 }
 
 // follow uses the replay loop for its reading ahead, which parses on another core. The log itself ends a cancelled read.

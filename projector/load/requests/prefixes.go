@@ -53,7 +53,9 @@ func prefixSource(earlier []Logged, r *Logged) (best *Logged, continues bool) {
 		case spare >= 0 && spare <= blockTokens && r.Cached > p.Prompt && p.End <= r.Start && !continued(earlier[i+1:], p):
 			return p, true
 		case alike:
-		case p.Cached == r.Cached:
+		case p.Cached == r.Cached && p.Prefix.Continues == 0:
+			return p, false
+		case p.Cached == r.Cached: // conversations may be of one shape
 			best, alike = p, true
 		case p.Prompt >= r.Cached && (best == nil || p.Prompt < best.Prompt):
 			best = p

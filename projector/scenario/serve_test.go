@@ -1,0 +1,74 @@
+package scenario_test
+
+import (
+	"math"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/projector/load"
+	"stepcheck/projector/scenario"
+	"stepcheck/testdata/need"
+)
+
+func to(text string) scenario.Target { return lo.Must(scenario.ParseTarget(text)) }
+
+func whole(*model.Step) {}
+
+// With the log's prefixes each answer is that of a simulation of the target. Without them there is none.
+func TestAChangeOfCacheOrRouteNeedsThePrefixes(t *testing.T) {
+	shared := load.Options{Rate: 8, Requests: 600, PromptTokens: load.Fixed(4000), PrefixTokens: 3500, Prefixes: 40, OutputTokens: load.Fixed(50)}
+	talk := load.Options{Rate: 1, Requests: 300, PromptTokens: load.Fixed(1500), OutputTokens: load.Fixed(100)}
+	lo.Must0(talk.Turns.UnmarshalText([]byte("6")))
+	for _, c := range []struct {
+		source, target string
+		workload       load.Options
+	}{
+		{"", "num-gpu-blocks-override=4000", shared},
+		{",enable-prefix-caching=false", "enable-prefix-caching=true", shared},
+		{"", "replicas=2,route=prefix", shared},
+		{"", "replicas=2,route=sticky", talk},
+	} {
+		spec := to("h100-sxm,model=llama-3.1-8b" + c.source).Spec
+		source, log, _ := simulate(t, spec, scenario.Target{}, c.workload)
+		truth, _, _ := simulate(t, spec, to(c.target), c.workload)
+		got, want := whatif(t, log, model.Spec{}, whole, to(c.target)).Figure("mean_ttft_ms"), truth.Figure("mean_ttft_ms")
+		if !(math.Abs(got/want-1) < 0.05) || math.Abs(source.Figure("mean_ttft_ms")/want-1) < 0.15 {
+			t.Errorf("%s: mean TTFT is %.1f ms, want %.1f; the source has %.1f", c.target, got, want, source.Figure("mean_ttft_ms"))
+		}
+		blind := whatif(t, log, model.Spec{}, func(s *model.Step) { s.Prefixes = nil }, to(c.target))
+		if blind.Evidence != scenario.Withheld || !math.IsNaN(blind.Figure("mean_ttft_ms")) {
+			t.Errorf("%s, without prefixes: %v", c.target, blind.Grade)
+		}
+	}
+}
+
+func measuredLog(t *testing.T, name string) []byte {
+	t.Helper()
+	return lo.Must(os.ReadFile(filepath.Join(need.Shared(t, "data/steps"), name)))
+}
+
+func TestMeasuredLogsThatCannotAnswer(t *testing.T) {
+	for _, c := range []struct{ log, source, because string }{
+		{"a6000/chunk-2048-3.log.gz", "rtx-a6000,model=llama-3.1-8b,tp=2,scheduling=sync", "does not show how long requests waited"},
+		{"h100/chunk-8196.log.gz", "h100-sxm,model=qwen2.5-32b", "--weight-bits fp8"},
+	} {
+		a := whatif(t, measuredLog(t, c.log), to(c.source).Spec, whole, to("max-num-batched-tokens=4096"))
+		if a.Evidence != scenario.Withheld || !strings.Contains(a.Because[0], c.because) {
+			t.Errorf("%s: %v", c.log, a.Grade)
+		}
+	}
+}
+
+// One device has no link, so a faster one must give the very figures of the source.
+func TestAChangeThatDoesNothingGivesTheSource(t *testing.T) {
+	log := measuredLog(t, "h100/chunk-1024.jsonl.gz")
+	source, link := whatif(t, log, model.Spec{}, whole, to("load=1x")), whatif(t, log, model.Spec{}, whole, to("link=2x"))
+	if got, want := link.Figure("mean_ttft_ms"), source.Figure("mean_ttft_ms"); !(math.Abs(got/want-1) < 1e-4) {
+		t.Errorf("mean TTFT is %g ms, and the source's %g", got, want)
+	}
+}
