@@ -76,11 +76,11 @@ func (s *Source) inferClient() {
 	all, running := s.Traffic.Requests, 0
 	if s.Traffic.ArrivalFrom == requests.FirstStep {
 		running = s.Traffic.Scheduler.Peak().Requests
-		if running >= cmp.Or(s.Spec.MaxRequests, running) || 2*lo.CountBy(all, s.metFullEngine) > len(all) { // a queue would look the same
-			return
-		}
 	}
 	s.concurrency = load.ClosedLoop(load.Options{}.WithRequests("", all).Rows, running)
+	if running > 0 && (running >= cmp.Or(s.Spec.MaxRequests, running) || 2*lo.CountBy(all, s.metFullEngine) > len(all)) { // a queue would look the same
+		s.concurrency, s.mayBeClosed = 0, s.concurrency
+	}
 	if s.concurrency > 0 {
 		s.notef("The client kept %s in flight, and does so on each target; load= multiplies that.", human.Plural(s.concurrency, "request"))
 	}

@@ -45,10 +45,15 @@ func (s *Source) readings(server *Server, logged []requests.Logged, job Job) (al
 	}
 	if s.Traffic.ArrivalFrom == requests.FirstStep && s.concurrency == 0 {
 		lacks := "the server was full, and the log does not show how long requests waited; " + recordIt
-		if s.Spec.MaxRequests == 0 && 2*lo.CountBy(logged, func(r requests.Logged) bool { return r.Before.Requests == s.Traffic.Scheduler.Peak().Requests }) > len(logged) {
+		if s.mayBeClosed > 0 && s.Spec.MaxRequests == 0 {
 			lacks += ", or, if the client set the concurrency, give the server's --max-num-seqs"
 		}
 		add(s.earliest(logged), true, lacks)
+		if s.mayBeClosed > 0 {
+			add(slices.Clone(logged), false, lacks)
+			w := &all[len(all)-1].job.Workload
+			w.Arrival, w.Concurrency = "burst", s.mayBeClosed
+		}
 	}
 	if !s.Traffic.Timed && lo.CountBy(logged, func(r requests.Logged) bool { return r.Alone }) > 1 {
 		add(withIdleTime(logged), false, "the log has no wall time, so it does not show how long the server stood idle; "+recordIt)

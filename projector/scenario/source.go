@@ -64,6 +64,7 @@ type Source struct {
 	level       float64        // the factor that brings a model which is not fitted to the log to its times, or 0
 	tabulated   bool           // a Table may stand in for its external model
 	warn        perfmodel.Warn // the log's
+	mayBeClosed int            // the concurrency of a closed loop that would have left the same log
 	kvTokens    float64        // that its cache holds
 	copies      int            // of the log's requests in Traffic, if it lacks some engines
 	concurrency int            // of the client, if it ran a closed loop

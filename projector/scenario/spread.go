@@ -54,7 +54,6 @@ func (s Server) spread(ctx context.Context, job Job) (p spread, err error) {
 	ends := map[bool]figures{false: serve(part, factors[false]), true: serve(part, factors[true])}
 	p.ends, p.steps, p.ttft = []figures{ends[false], ends[true]}, s.Margin.Time, max(s.Margin.TTFT/s.Margin.Time, 1)
 	for _, r := range job.readings {
-		r.job.Workload.Speed, r.job.Workload.Concurrency = part.Workload.Speed, part.Workload.Concurrency
 		read := lo.PickBy(serve(r.job, factors[r.slower]), func(key string, _ float64) bool { return strings.HasSuffix(key, "_ms") || key == "attainment_pct" })
 		p.ends = append(p.ends, read)
 		if math.Abs(math.Log(read["mean_e2el_ms"]/ends[r.slower]["mean_e2el_ms"])) > math.Log(mostDoubt) {

@@ -132,6 +132,9 @@ func (t Target) Apply(job Job) (_ Job, err error) {
 		job.Stretch = new(*job.Stretch)
 		*job.Stretch, err = t.Apply(*job.Stretch)
 	}
+	for i := 0; err == nil && i < len(job.readings); i++ { // which are made for one target
+		job.readings[i].job, err = t.Apply(job.readings[i].job)
+	}
 	return job, err
 }
 
