@@ -33,10 +33,11 @@ type Window struct {
 	Outputs  Histogram `json:"output_lengths,omitzero"`
 
 	// A reader estimates these, and the step's Batch: the requests that a token shared its step with.
-	Context  float64  `json:"context,omitempty"` // tokens that a running request has cached; 0 if nothing shows it
-	Decoding float64  `json:"-"`                 // seconds that requests waited for tokens after their first, summed
-	Busy     float64  `json:"-"`                 // seconds in which the engine had work
-	Mix      []Repeat `json:"-"`                 // steps that would do the window's work
+	Context     float64  `json:"context,omitempty"` // tokens that a running request has cached; 0 if nothing shows it
+	Decoding    float64  `json:"-"`                 // seconds that requests waited for tokens after their first, summed
+	FirstTokens float64  `json:"-"`                 // of OutputTokens, which end no ITL
+	Busy        float64  `json:"-"`                 // seconds in which the engine had work
+	Mix         []Repeat `json:"-"`                 // steps that would do the window's work
 }
 
 // A Repeat is so many steps of one batch.
@@ -47,7 +48,7 @@ type Repeat struct {
 
 // Decodes returns how often a request came out of a step with tokens, which is the number of ITLs.
 func (w *Window) Decodes() float64 {
-	return cmp.Or(w.ITL.Count, max(w.OutputTokens-w.AcceptedTokens, 0))
+	return cmp.Or(w.ITL.Count, max(w.OutputTokens-w.AcceptedTokens-w.FirstTokens, 0))
 }
 
 // A Histogram counts values. Those that no bucket holds are above all of them.
@@ -139,6 +140,7 @@ func (t *Traffic) Add(step *Step) {
 	t.DraftTokens += w.DraftTokens
 	t.AcceptedTokens += w.AcceptedTokens
 	t.Decoding += w.Decoding
+	t.FirstTokens += w.FirstTokens
 	t.Busy += w.Busy
 	addKnown(&t.CachedTokens, w.CachedTokens)
 	addKnown(&t.Requests, w.Requests)
@@ -190,7 +192,7 @@ func (t *Traffic) Duration() float64 {
 	return longest
 }
 
-// MeanITL returns seconds. Without a histogram it is the running requests over their tokens a second, by Little's law.
+// MeanITL returns seconds. Without a histogram it is the decoding requests over their tokens a second, by Little's law.
 func (t *Traffic) MeanITL() float64 {
 	if t.ITL.Count > 0 {
 		return t.ITL.Mean()

@@ -72,7 +72,6 @@ func FuzzWrappers(f *testing.F) {
 	f.Fuzz(func(t *testing.T, log string) { checkInvariants(t, read(log, parse.Options{})) })
 }
 
-
 // checkInvariants holds any input to the promises of model.Step, and to a round trip through both written forms.
 func checkInvariants(t *testing.T, got result) {
 	t.Helper()

@@ -118,16 +118,30 @@ func (l *log) mix(step *queued, size int) {
 	batch := slices.Repeat(model.Batch{{Context: int(min(context, maxTokens)), Tokens: 1 + l.drafts, Decoding: true}}, size+1)
 	batch[size] = model.Request{Context: int(min(max(prompt-(computed+chunk)/2, 0), maxTokens)), Tokens: int(chunk)}
 	step.Batch = append(step.Batch[:0], batch[:size]...)
-	// A request does not count as decoding during its own prompt, or at least during the first chunk.
-	own := 1 / chunks
-	if w.ITL.Count > 0 {
-		own = 1
+	if w.ITL.Count == 0 {
+		l.takeOutPrompts(w, float64(size), chunks, output)
 	}
-	mixed := w.PromptTokens / float64(int(chunk)) * (1 - own/float64(size))
+	mixed := w.PromptTokens / float64(int(chunk)) * (1 - 1/float64(size)) // a request's own prompt is no part of its ITLs
 	plain := max(w.Decodes()/float64(size)-mixed, leastSteps)
 	w.Mix = []model.Repeat{{Batch: batch[:size], Steps: plain}, {Batch: batch, Steps: mixed}}
 	if mixed == 0 {
 		w.Mix = w.Mix[:1]
+	}
+}
+
+// takeOutPrompts corrects for the running request that is still in its prompt, which matters where prompts are
+// long and requests few. The share of the time that goes to prompts follows from the tokens, near enough: on any
+// GPU, a few hundred tokens of a prompt take as long as a decode step.
+func (l *log) takeOutPrompts(w *model.Window, size, chunks, output float64) {
+	const tokensPerStep, most = 256, 0.6
+	prefill, steps := w.PromptTokens/tokensPerStep, w.Decodes()/size
+	unseen := 1 / size // chunks: vLLM reports after a step, and has by then scheduled the next, unless it was idle
+	if cmp.Or(l.deployment.Scheduling, l.run.Spec.Scheduling) == "sync" {
+		unseen = 1
+	}
+	w.Decoding *= 1 - min(prefill/max(prefill+steps, 1)*(1-unseen/chunks)/size, most)
+	if output >= 2 && l.windows.requests >= 1 {
+		w.FirstTokens = min(w.OutputTokens/output, w.Decodes()/2)
 	}
 }
 

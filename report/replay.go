@@ -218,7 +218,7 @@ func loadPhrase(s *Summary) string {
 	if l.Estimated && parts[0] != "" {
 		parts[len(parts)-1] += " (all from the KV usage)"
 	}
-	return strings.Join(lo.Compact(append(parts, hits)), "; ")
+	return strings.Join(lo.Compact(append(parts, ifKnown(l.Concurrency, "%s in flight"), hits)), "; ")
 }
 
 func ifKnown(v model.Optional[float64], format string) string {

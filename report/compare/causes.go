@@ -13,6 +13,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/stats"
+	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/scenario"
 )
@@ -32,6 +33,7 @@ type Cause struct {
 const (
 	cacheBlocks  = "num-gpu-blocks"
 	rate         = "rate"
+	concurrency  = "concurrency"
 	promptTokens = "prompt-tokens"
 	outputTokens = "output-tokens"
 	prefixHits   = "prefix-hit-pct"
@@ -110,6 +112,7 @@ func loadCauses(a, b *Run) (causes []Cause) {
 	}
 	grows(promptTokens, x.PromptTokens, y.PromptTokens, x.Noise.Prompt, y.Noise.Prompt)
 	grows(outputTokens, x.OutputTokens, y.OutputTokens, x.Noise.Output, y.Noise.Output)
+	grows(concurrency, x.Concurrency, y.Concurrency, leastShare, 0)
 	grows(rate, x.RequestsPerS, y.RequestsPerS, x.Noise.Rate, y.Noise.Rate)
 	add(prefixHits, x.PrefixHitPct, y.PrefixHitPct, y.PrefixHitPct.Value-x.PrefixHitPct.Value, leastPoints, math.Hypot(x.Noise.Hits, y.Noise.Hits))
 	return causes
@@ -123,8 +126,9 @@ func (c *Comparison) causes(a, b *Run) []Cause {
 	if c.clear() && math.Abs(c.SlowdownPct.Value) > leastPct {
 		causes = append(causes, Cause{Kind: "speed", Setting: stepTime, A: 1.0, B: stats.Round(1+c.SlowdownPct.Value/100, 4)})
 	}
+	closed := a.summary.Load.Concurrency.Known && b.summary.Load.Concurrency.Known
 	effects, rest := lo.FilterReject(causes, func(cause Cause, _ int) bool {
-		return cause.Setting == rate && (cause.factor()-1)*(c.Latency.ratio("mean_itl_ms")-1) < 0
+		return cause.Setting == rate && (closed || (cause.factor()-1)*(c.Latency.ratio("mean_itl_ms")-1) < 0)
 	})
 	return append(rest, effects...)
 }
@@ -184,9 +188,16 @@ func (c Cause) serve(ctx context.Context, source *scenario.Source) (*scenario.An
 		}
 		answer, _, err := server.Scaled(c.factor()).Serve(ctx, job)
 		return answer, errors.Join(err, server.Close())
-	case promptTokens, outputTokens, prefixHits, "server-version":
+	case promptTokens, outputTokens:
+		rows := job.Workload.Rows
+		if len(rows) == 0 || slices.ContainsFunc(rows, func(r load.Row) bool { return len(r.Later) > 0 }) {
+			return nil, errNotServed
+		}
+		job.Workload.Rows, job.Stretch = lo.Map(rows, c.lengthen), nil
+		return source.Serve(ctx, scenario.Target{Text: text}, job)
+	case prefixHits, "server-version":
 		return nil, errNotServed
-	case rate:
+	case rate, concurrency:
 		text = fmt.Sprintf("load=%gx", c.factor())
 	case cacheBlocks:
 		text = fmt.Sprintf("num-gpu-blocks-override=%.0f", c.B)
@@ -196,4 +207,13 @@ func (c Cause) serve(ctx context.Context, source *scenario.Source) (*scenario.An
 		return nil, errNotServed
 	}
 	return source.Serve(ctx, target, job)
+}
+
+func (c Cause) lengthen(r load.Row, _ int) load.Row {
+	length := &r.Prompt
+	if c.Setting == outputTokens {
+		length = &r.Output
+	}
+	*length = max(int(math.Round(c.factor()*float64(*length))), 1)
+	return r
 }

@@ -110,7 +110,7 @@ func TestTheIntervalHoldsTheTruth(t *testing.T) {
 		b := server{seed: 200 + seed, steps: 800, maxBatch: 8, maxChunk: 500, slow: func(int, model.Totals) float64 { return 1.05 }}
 		c := compare.Compare(a.run(), b.run())
 		if c.HighPct.Value-c.LowPct.Value > 2 {
-			t.Fatalf("%+v, %v", c)
+			t.Fatalf("%+v", c)
 		}
 		if c.LowPct.Value <= 5 && 5 <= c.HighPct.Value {
 			held++

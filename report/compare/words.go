@@ -129,7 +129,7 @@ func (c *Comparison) causeVerdict() string {
 func (c Cause) name() string {
 	return cmp.Or(map[string]string{
 		"max-num-batched-tokens": "the token budget (max-num-batched-tokens)", "enable-prefix-caching": "prefix caching", "server-version": "the release",
-		cacheBlocks: "the KV cache's blocks", rate: "the rate", promptTokens: "the mean prompt", outputTokens: "the mean output",
+		cacheBlocks: "the KV cache's blocks", rate: "the rate", concurrency: "the requests in flight", promptTokens: "the mean prompt", outputTokens: "the mean output",
 		prefixHits: "the prefix hit rate", stepTime: "the time of comparable steps",
 	}[c.Setting], c.Setting)
 }
@@ -145,7 +145,7 @@ func (c Cause) spell(value any) string {
 	case bool:
 		return map[bool]string{true: "on", false: "off"}[v]
 	case float64:
-		if c.Kind == "setting" {
+		if c.Kind == "setting" || c.Setting == concurrency {
 			return human.Whole(v)
 		}
 		return human.Number(v) + map[string]string{rate: "/s", prefixHits: "%", stepTime: "x"}[c.Setting]

@@ -25,6 +25,7 @@ type engine struct {
 	Decodes                     int          // requests, summed over the steps
 	Requests                    stats.Sketch // a step
 	Queue                       stats.Sketch // a step, where known
+	InFlight                    stats.Sketch // running and waiting, by time
 	Preemptions                 int          // that the log states
 
 	Drafts, DraftTokens, AcceptedTokens int // of the speculative decodes whose outcome is known
@@ -59,6 +60,7 @@ func (e *engine) addLoad(s *entry, maxRequests int) {
 	e.Requests.Add(float64(s.Requests), 1)
 	if s.Queue.Known {
 		e.Queue.Add(float64(s.Queue.Value), 1)
+		e.InFlight.Add(float64(s.Queue.Value+s.Requests), s.Actual)
 	}
 	e.Timeline.period(&s.step).add(s, maxRequests)
 }

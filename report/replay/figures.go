@@ -51,6 +51,7 @@ func (b *Builder) summary(t *tally, run model.Run, unselected int) *Summary {
 
 func (s *Summary) fillFromSteps(t *tally, classes *sizeClasses, budget int) {
 	s.Serving, s.Load = serving(t.Engines, budget), t.Requests.load(s.Latency.WallClock)
+	s.Load.Concurrency = concurrencyOf(t.Engines)
 	s.Figures, s.Phases = accuracy(classes, t.Unsampled)
 	for i := 0; i < len(t.Engines) && len(t.Engines) > 1; i++ {
 		s.Engines = append(s.Engines, engineFigures(t.Engines[i], budget))
@@ -133,6 +134,19 @@ func loadOf(engines []*engine) (s Serving) {
 	}
 	s.KVUsagePct = known(100 * sum.KVUsage / float64(sum.KVSteps))
 	return s
+}
+
+// concurrencyOf returns the requests in flight if they were as many for most of the time, as in a closed loop.
+func concurrencyOf(engines []*engine) model.Optional[float64] {
+	sum := 0.0
+	for _, e := range engines {
+		most := math.Floor(e.InFlight.Quantile(0.99))
+		if !(e.InFlight.Quantile(0.3) >= 0.9*most && most > 1) {
+			return model.Optional[float64]{}
+		}
+		sum += most
+	}
+	return model.Some(sum)
 }
 
 func serving(engines []*engine, budget int) Serving {

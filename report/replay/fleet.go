@@ -73,7 +73,7 @@ func (t *tally) members() (fleet []member) {
 			m.engine = model.Some(e.Number)
 		}
 		if e.Traffic != nil { // for the noise to fall to 1%
-			m.least = 50 * stepsPerStretch
+			m.least = 150 * stepsPerStretch
 		}
 		for key, g := range e.Speed.Groups {
 			if g.Steps >= leastInGroup {

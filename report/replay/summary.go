@@ -233,8 +233,9 @@ type Load struct {
 	RequestsPerS model.Optional[float64] `json:"requests_per_s"`
 	PromptTokens model.Optional[float64] `json:"prompt_tokens"` // the mean, with the cached ones
 	OutputTokens model.Optional[float64] `json:"output_tokens"`
-	PrefixHitPct model.Optional[float64] `json:"prefix_hit_pct"`      // of the prompts' tokens
-	Estimated    bool                    `json:"estimated,omitempty"` // nothing counts the requests, so the first three follow from the KV usage
+	PrefixHitPct model.Optional[float64] `json:"prefix_hit_pct"`       // of the prompts' tokens
+	Concurrency  model.Optional[float64] `json:"concurrency,omitzero"` // the requests in flight, if clients hold them fixed
+	Estimated    bool                    `json:"estimated,omitempty"`  // nothing counts the requests, so the first three follow from the KV usage
 	Noise        LoadNoise               `json:"-"`
 }
 

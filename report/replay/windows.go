@@ -62,18 +62,29 @@ type stretch struct {
 	projected, actual float64
 }
 
-// stepsPerStretch is how many steps a stretch counts as, in the search for slowdowns and slow engines.
-const stepsPerStretch = 10
+const (
+	stretchRequests = 60 // which leaves about 13% of noise
+	stepsPerStretch = 10 // that it counts as, in the search for slowdowns and slow engines
+)
+
+// beyondNoise reports whether a spell of windows is more than their noise would give in weeks.
+func (e *engine) beyondNoise(s spell) bool {
+	const quartile, deviations = 0.67, 4 // a stretch may be judged against the lower quartile of its peers
+	if e.Traffic == nil || e.Traffic.ITL.Count > 0 {
+		return true
+	}
+	return math.Log(s.Factor()) > (quartile+deviations/math.Sqrt(float64(s.Steps)/stepsPerStretch))/math.Sqrt(stretchRequests)
+}
 
 func (e *engine) addToStretch(s *entry) {
-	const leastWindows, leastRequests, mostWindows = 6, 200, 180 // which leaves about 7% of noise
+	const leastWindows, mostWindows = 3, 180
 	t := &e.stretch
 	if t.windows == 0 {
 		t.first = s.step
 	}
 	t.windows, t.requests, t.context = t.windows+1, t.requests+s.Requests, t.context+s.Requests*s.Context
 	t.projected, t.actual = t.projected+s.Projected, t.actual+s.Window.Decoding
-	if t.windows < mostWindows && (t.windows < leastWindows || t.requests < leastRequests && s.Window.ITL.Count == 0) {
+	if t.windows < mostWindows && (t.windows < leastWindows || t.requests < stretchRequests && s.Window.ITL.Count == 0) {
 		return
 	}
 	part := entry{step: t.first}
@@ -131,7 +142,7 @@ func windowServing(engines []*engine, t *model.Traffic) Serving {
 		s.Speculation = model.Some(Speculation{100 * t.AcceptedTokens / t.DraftTokens, 1 + t.AcceptedTokens/t.Drafts, s.DecodeTokensPerS})
 	}
 	if !s.TPOTMS.Known && t.Decoding > 0 && t.OutputTokens > 0 && s.Speculation.Known {
-		s.TPOTMS = model.Some(meanOnly(1e3 * t.Decoding / t.OutputTokens))
+		s.TPOTMS = model.Some(meanOnly(1e3 * t.Decoding / (t.OutputTokens - t.FirstTokens)))
 	}
 	return s
 }
@@ -189,6 +200,7 @@ func stretchesOf(t *tally) (all []Stretch) {
 func (s *Summary) fillFromWindows(t *tally) {
 	s.Figures, s.EfficiencyWithin = windowFigures(t.Engines, t.Traffic)
 	s.Serving, s.Load, s.Stretches = windowServing(t.Engines, t.Traffic), windowLoad(t.Traffic), stretchesOf(t)
+	s.Load.Concurrency = concurrencyOf(t.Engines)
 	s.Windows, s.Phases = t.Traffic.Windows, map[string]Figures{}
 	s.Latency.Requests = int(t.Traffic.Requests.Value)
 	for i := 0; i < len(t.Engines) && len(t.Engines) > 1; i++ {

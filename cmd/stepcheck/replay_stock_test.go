@@ -1,0 +1,140 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/samber/lo"
+
+	"stepcheck/model"
+	"stepcheck/parse"
+	"stepcheck/report/replay"
+	"stepcheck/testdata/need"
+)
+
+func saved(t testing.TB, name string, data []byte) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), name)
+	mustWork(t, os.WriteFile(path, data, 0o666))
+	return path
+}
+
+// defaultLog writes what vLLM would have printed during the steps of one engine, and returns its path.
+func defaultLog(t *testing.T, steps string) string {
+	t.Helper()
+	reader := lo.Must(parse.NewReader(bytes.NewReader(lo.Must(os.ReadFile(steps))), parse.Options{}))
+	spec := reader.Run().Spec
+	cache := cmp.Or(spec.NumGPUBlocks*16, 300_000)
+	var log bytes.Buffer
+	fmt.Fprintf(&log, "INFO non-default args: {'model': '%s', 'max_num_batched_tokens': %d}\nINFO GPU KV cache size: %d tokens\n", spec.Model, spec.TokenBudget, cache)
+	var step model.Step
+	var prompt, output int
+	var tick, end float64
+	prompts := map[string]int{} // counted, as vLLM does, with the first token
+	for err := reader.Read(&step); !errors.Is(err, io.EOF); err = reader.Read(&step) {
+		mustWork(t, err)
+		start := step.Start.Or(end)
+		for tick = cmp.Or(tick, start+10); start+step.Seconds > tick; tick += 10 {
+			running, held := len(step.Batch), step.Batch.Totals().Context()
+			if tick < start-0.01 { // it was idle
+				running, held = 0, 0
+			}
+			fmt.Fprintf(&log, "INFO %s [loggers.py:1] Engine 000: Avg prompt throughput: %.1f tokens/s, Avg generation throughput: %.1f tokens/s, "+
+				"Running: %d reqs, Waiting: %d reqs, GPU KV cache usage: %.1f%%, Prefix cache hit rate: 0.0%%\n",
+				time.Unix(int64(tick), 0).UTC().Format("01-02 15:04:05"), float64(prompt)/10, float64(output)/10, running, step.Queue.Value, 100*float64(held)/float64(cache))
+			prompt, output = 0, 0
+		}
+		for i, r := range step.Batch {
+			id := step.IDs[i]
+			tokens, known := prompts[id]
+			switch {
+			case !known && !r.Decoding:
+				log.WriteString(`INFO:     127.0.0.1:1 - "POST /v1/completions HTTP/1.1" 200 OK` + "\n")
+				fallthrough
+			case !r.Decoding:
+				prompts[id] += r.Tokens
+			case known:
+				prompt, output = prompt+tokens, output+1
+				delete(prompts, id)
+			}
+		}
+		output, end = output+step.Batch.Totals().Decodes, start+step.Seconds
+	}
+	return saved(t, "server.log", log.Bytes())
+}
+
+func kindsOf(s replay.Summary) string {
+	return strings.Join(lo.Map(s.Findings, func(f replay.Finding, _ int) string { return f.Kind }), " ")
+}
+
+func TestDefaultLinesGiveWhatTheStepsDo(t *testing.T) {
+	for _, budget := range []string{"512", "1024", "8196"} {
+		path := need.Shared(t, "data/steps/h100/chunk-"+budget+".jsonl.gz")
+		steps := resultOf[replay.Summary](t, 0, "replay", path)
+		windows := resultOf[replay.Summary](t, 0, "replay", defaultLog(t, path), "-d", "h100-sxm", "-w", "fp8", "--kv-bits", "8", "--scheduling", "sync")
+		itl := windows.Serving.TokenGapMS.Value
+		t.Logf("%s: ITL %.1f %.1f for %.1f, efficiency %.3f %.3f for %.3f", budget, itl.Mean, *itl.MeanWithin, steps.Serving.TokenGapMS.Value.Mean,
+			windows.Efficiency, *windows.EfficiencyWithin, steps.Efficiency)
+		between(t, budget+": ITL", model.Some(itl.Mean/steps.Serving.TokenGapMS.Value.Mean), 0.9, 1.1)
+		between(t, budget+": efficiency", model.Some(windows.Efficiency/steps.Efficiency), 0.9, 1.1)
+		between(t, budget+": prompts", model.Some(windows.Load.PromptTokens.Value/steps.Load.PromptTokens.Value), 0.9, 1.1)
+		between(t, budget+": rate", model.Some(windows.Load.RequestsPerS.Value/steps.Load.RequestsPerS.Value), 0.9, 1.1)
+		if len(windows.Findings) > 0 {
+			t.Errorf("%s: findings %s", budget, kindsOf(windows))
+		}
+	}
+}
+
+func TestWindowsClaimNoPercentileAndNeedNoDevice(t *testing.T) {
+	path := need.Shared(t, "data/stock-logs/rtx4090-qwen2.5-7b-int4.log")
+	got := resultOf[struct {
+		Efficiency *float64
+		Serving    struct {
+			ITL map[string]any `json:"token_gap_ms"`
+		}
+	}](t, 0, "replay", path)
+	// The sums of the lines' running requests and generation throughputs are 691 and 24,630.5. Some were in their prompts.
+	if itl := got.Serving.ITL; got.Efficiency != nil || itl["p99"] != nil || math.Abs(itl["mean"].(float64)/(691/24.6305)-0.985) > 0.015 {
+		t.Errorf("got %+v", got)
+	}
+}
+
+// The simulator's logs are exact, so the model's level on their windows is 1.
+func TestWindowsOfSimulatedLoads(t *testing.T) {
+	for name, c := range map[string]struct {
+		run      simulation
+		findings string
+	}{
+		"light":      {simulation{rate: 0.4, requests: 1500, prompt: "300-900"}, ""},
+		"busy":       {simulation{rate: 9, requests: 6000, prompt: "1000-3000"}, ""},
+		"long":       {simulation{rate: 0.7, requests: 1000, prompt: "10000-24000"}, ""},
+		"overloaded": {simulation{rate: 22, requests: 3000, prompt: "1000-3000", settings: "num-gpu-blocks-override=4000"}, "kv_full saturated"},
+		"slowdown":   {simulation{rate: 9, requests: 12000, prompt: "300-900", slowFrom: 60000, slowTo: 80000, factor: 1.4}, "slowdown"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			need.Time(t)
+			path := c.run.log(t)
+			steps := resultOf[replay.Summary](t, 0, "replay", path)
+			windows := resultOf[replay.Summary](t, 0, "replay", defaultLog(t, path), "-d", "h100-sxm")
+			itl := windows.Serving.TokenGapMS.Value
+			t.Logf("ITL %.1f %.1f for %.1f, efficiency %.3f %.3f for %.3f", itl.Mean, *itl.MeanWithin, steps.Serving.TokenGapMS.Value.Mean,
+				windows.Efficiency, *windows.EfficiencyWithin, steps.Efficiency)
+			between(t, "ITL", model.Some(itl.Mean/steps.Serving.TokenGapMS.Value.Mean), 0.88, 1.12)
+			between(t, "efficiency", model.Some(windows.Efficiency/steps.Efficiency), 0.88, 1.12)
+			kinds := strings.Join(slices.Sorted(strings.FieldsSeq(kindsOf(windows))), " ")
+			if kinds != c.findings {
+				t.Errorf("the findings are %q", kinds)
+			}
+		})
+	}
+}
