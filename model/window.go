@@ -209,7 +209,8 @@ func (t *Traffic) ITLNoise() float64 {
 	if t.ITL.Count > 0 {
 		return 0
 	}
-	return math.Sqrt(t.wobble/2) / t.Decoding
+	const ofMethod = 0.015 // such as the time in prompts, which is estimated
+	return math.Hypot(math.Sqrt(t.wobble/2)/t.Decoding, ofMethod)
 }
 
 // MeanRunning returns the requests that one engine runs.

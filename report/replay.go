@@ -229,6 +229,9 @@ func ifKnown(v model.Optional[float64], format string) string {
 }
 
 func countPhrase(d replay.Distribution, unit string) string {
+	if math.IsNaN(d.P99) {
+		return human.Number(d.Mean) + " " + unit + " on average"
+	}
 	return fmt.Sprintf("%s %s on average; p50 %s, p99 %s, most %s", human.Number(d.Mean), unit, human.Whole(d.P50), human.Whole(d.P99), human.Whole(d.Max))
 }
 
@@ -259,7 +262,7 @@ func shares(terms []term, total float64) string {
 func latencyNote(s *Summary) (note string) {
 	const leastPct = 5
 	if s.Windows > 0 && !s.Serving.TTFTMS.Known {
-		return "ITL is the running requests over their tokens a second. This log shows no percentile and no TTFT."
+		return "ITL is the decoding requests over their tokens a second. This log shows no percentile and no TTFT."
 	} else if s.Windows > 0 {
 		return "Percentiles are known only to within the buckets of the server's histograms."
 	}

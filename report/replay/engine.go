@@ -30,8 +30,9 @@ type engine struct {
 
 	Drafts, DraftTokens, AcceptedTokens int // of the speculative decodes whose outcome is known
 
-	Traffic *model.Traffic // nil unless the log has windows
-	stretch stretch
+	Traffic      *model.Traffic // nil unless the log has windows
+	stretch      stretch
+	byThroughput grouping // its stretches
 
 	earlier, last step // the two latest steps
 }

@@ -193,7 +193,8 @@ func findSpells(r inquiry) spells {
 	for _, e := range r.Engines {
 		long := lo.Filter(e.Speed.Found, func(s spell, _ int) bool {
 			lasts := s.Steps >= 100 || s.Steps >= 30 && s.Usual >= 5
-			return lasts && e.beyondNoise(s) && float64(s.SlowSteps) >= leastSlow*float64(s.Steps) && s.Excess() >= leastExcess && s.Lost() >= leastLost
+			return lasts && float64(s.SlowSteps) >= leastSlow*float64(s.Steps) && s.Excess() >= leastExcess && s.Lost() >= leastLost &&
+				(e.Traffic == nil || e.slowerThanPeers(s))
 		})
 		slices.SortFunc(long, func(a, b spell) int { return cmp.Compare(b.Lost(), a.Lost()) })
 		found[e.Number] = long

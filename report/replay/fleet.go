@@ -72,10 +72,11 @@ func (t *tally) members() (fleet []member) {
 		if len(t.Engines) > 1 {
 			m.engine = model.Some(e.Number)
 		}
+		groups := e.Speed.Groups
 		if e.Traffic != nil { // for the noise to fall to 1%
-			m.least = 150 * stepsPerStretch
+			m.least, groups = 150*stepsPerStretch, e.byThroughput.Groups
 		}
-		for key, g := range e.Speed.Groups {
+		for key, g := range groups {
 			if g.Steps >= leastInGroup {
 				m.groups[key] = g.groupSums
 			}

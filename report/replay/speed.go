@@ -20,6 +20,7 @@ type speed struct {
 
 	pending []pendingStep // a ring of the steps that are not yet judged
 	oldest  int
+	noisy   bool              // its steps are stretches of windows, whose lower quartile is only noise
 	usual   [numKinds]float64 // the ratio that the last step was judged against
 }
 
@@ -136,6 +137,9 @@ func (v *speed) judge(s *pendingStep) { v.addStep(s, s.projected*v.usualRatio(s.
 // into g's range. So a spell may be most of a group, and still show.
 func (v *speed) usualRatio(g *speedGroup) float64 {
 	const leastKnown = 32
+	if v.noisy {
+		return g.median
+	}
 	usual := &v.usual[g.key.kind]
 	if *usual == 0 { // the first step of its kind starts from the other kind's
 		*usual = max(v.usual[decodeOnly], v.usual[withPrefill])

@@ -29,6 +29,7 @@ func (e *entry) setWindow(r *projector.Result, start float64) {
 func (t *tally) addWindow(e *engine, s *entry) {
 	window := model.Step{Window: s.Window, Seconds: s.Actual, Start: s.Logged, Engine: s.Engine}
 	if e.Traffic == nil {
+		e.Speed.noisy = true
 		e.Traffic, t.Traffic = new(model.Traffic), cmp.Or(t.Traffic, new(model.Traffic))
 	}
 	t.Traffic.Add(&window)
@@ -58,7 +59,7 @@ func (p *period) addWindow(s *entry) {
 type stretch struct {
 	first             step
 	windows, requests int
-	context           int
+	decodes           float64
 	projected, actual float64
 }
 
@@ -67,13 +68,21 @@ const (
 	stepsPerStretch = 10 // that it counts as, in the search for slowdowns and slow engines
 )
 
-// beyondNoise reports whether a spell of windows is more than their noise would give in weeks.
-func (e *engine) beyondNoise(s spell) bool {
-	const quartile, deviations = 0.67, 4 // a stretch may be judged against the lower quartile of its peers
-	if e.Traffic == nil || e.Traffic.ITL.Count > 0 {
-		return true
-	}
-	return math.Log(s.Factor()) > (quartile+deviations/math.Sqrt(float64(s.Steps)/stepsPerStretch))/math.Sqrt(stretchRequests)
+// slowerThanPeers reports whether a spell of windows is slow beside the others that had about its tokens a second,
+// or its requests, and by more than their noise would give in weeks.
+func (e *engine) slowerThanPeers(s spell) bool {
+	const alike, deviations, leastSlower, leastWindows = 0.25, 5.5, 0.12, 6
+	inside, outside := lo.FilterReject(e.Timeline.Periods, func(p period, _ int) bool { return p.At+p.Seconds > s.From && p.At < s.To })
+	slow := merged(inside)
+	return slices.ContainsFunc([]func(period) float64{period.MeanRequests, func(p period) float64 { return p.ITLs / p.Seconds }}, func(load func(period) float64) bool {
+		peers := merged(lo.Filter(outside, func(p period, _ int) bool { return math.Abs(math.Log(load(p)/load(slow))) < alike }))
+		noise := math.Sqrt(stepsPerStretch/float64(s.Steps*stretchRequests) + 1/float64(peers.Requests))
+		if e.Traffic.ITL.Count > 0 {
+			noise = 0
+		}
+		return peers.Steps >= leastWindows && math.Log(s.Factor()) > max(leastSlower, deviations*noise) &&
+			math.Log(peers.Scored.Efficiency()/slow.Scored.Efficiency()) > leastSlower*min((s.To-s.From)/slow.Seconds, 1)
+	})
 }
 
 func (e *engine) addToStretch(s *entry) {
@@ -82,17 +91,20 @@ func (e *engine) addToStretch(s *entry) {
 	if t.windows == 0 {
 		t.first = s.step
 	}
-	t.windows, t.requests, t.context = t.windows+1, t.requests+s.Requests, t.context+s.Requests*s.Context
+	t.windows, t.requests, t.decodes = t.windows+1, t.requests+s.Requests, t.decodes+s.Window.Decodes()
 	t.projected, t.actual = t.projected+s.Projected, t.actual+s.Window.Decoding
 	if t.windows < mostWindows && (t.windows < leastWindows || t.requests < stretchRequests && s.Window.ITL.Count == 0) {
 		return
 	}
 	part := entry{step: t.first}
-	part.Tokens, part.Context = max(t.requests/t.windows, 1), t.context/t.windows
+	part.Tokens, part.Context = 1, 0 // all are peers: the requests that ran are what is noisy, and what a slowdown raises
 	part.Actual = (s.At + s.Actual - t.first.At) / stepsPerStretch
 	part.Projected, part.Service.End = part.Actual*t.projected/t.actual, s.Service.End
 	for i := 0; i < stepsPerStretch && t.actual > 0; i++ {
 		e.Speed.add(&part)
+		alike := part.step
+		alike.Tokens = 1 + int(t.decodes/part.Actual/stepsPerStretch)
+		e.byThroughput.groupOf(&alike).add(&alike)
 		part.At += part.Actual
 	}
 	*t = stretch{}
@@ -130,6 +142,11 @@ func windowFigures(engines []*engine, t *model.Traffic) (Figures, *[2]float64) {
 func windowServing(engines []*engine, t *model.Traffic) Serving {
 	s := loadOf(engines)
 	s.PrefillTokensPerS, s.DecodeTokensPerS = t.PromptTokens/t.Duration(), t.OutputTokens/t.Duration()
+	const leastWindows = 6
+	if t.Windows < leastWindows*len(engines) && t.ITL.Count > 0 { // the gauges may all have been read while it was idle
+		s = Serving{PrefillTokensPerS: s.PrefillTokensPerS, DecodeTokensPerS: s.DecodeTokensPerS, BatchSize: meanOnly(0)}
+		s.Queue = model.Optional[Distribution]{Value: meanOnly(t.Queueing.Sum / t.Seconds), Known: t.Queueing.Count > 0}
+	}
 	s.BatchSize.Mean = t.MeanRunning()
 	s.TokenGapMS, s.TTFTMS, s.TPOTMS = ofHistogram(&t.ITL), ofHistogram(&t.TTFT), ofHistogram(&t.TPOT)
 	s.E2ELMS, s.QueueingMS = ofHistogram(&t.E2EL), ofHistogram(&t.Queueing)
