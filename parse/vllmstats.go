@@ -160,6 +160,10 @@ func (v *vllmStats) statistics(r *stream.Record, s statistics) {
 	l, step := v.log, &v.held
 	engine := l.engineNumber(r.Line, r.Origin.Container, s.engine)
 	last := v.last[engine]
+	const year = 366 * 24 * 60 * 60 // as that which a timestamp without one is given
+	if r.Stamp.Known() {
+		r.Stamp.Seconds += year * max(math.Round((last.at-r.Stamp.Seconds)/year), 0)
+	}
 	if r.Stamp.Known() && last == (lastLine{r.Stamp.Seconds, s}) { // two handlers wrote it
 		return
 	}

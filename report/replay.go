@@ -159,7 +159,7 @@ func findingsSection(findings []replay.Finding, log, unit string) Section {
 	s := Section{Title: "Findings, by the time they account for", Most: 5, Empty: "No findings."}
 	for _, f := range findings {
 		places := lo.Map(f.At, func(m replay.Moment, _ int) string {
-			return strings.TrimSuffix(fmt.Sprintf("%s %s at %s, %s", unit, human.Count(m.Step), human.Seconds(m.AtS), place(m.Position, log)), ", ")
+			return strings.TrimSuffix(fmt.Sprintf("%s %s at %s, %s", unit, human.Count(m.Step), replay.Elapsed(m.AtS), place(m.Position, log)), ", ")
 		})
 		s.Items = append(s.Items, Item{
 			Label: f.Kind, Aside: human.Seconds(f.Seconds), Text: f.Message, Details: f.Evidence, Places: places, Action: action(f.Advice),

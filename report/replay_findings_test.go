@@ -329,3 +329,52 @@ func TestTelemetryThatCannotBeAlignedIsNotUsed(t *testing.T) {
 		}
 	}
 }
+
+func TestAPauseBetweenStepsIsFoundAndAnIdleSpellIsNot(t *testing.T) {
+	var results []projector.Result
+	for i := range 300 {
+		r, start := withIDs(result(0.01, 0.01, 100+i%150, 1), fmt.Sprint(i/150)), 0.01*float64(i)
+		if i >= 100 {
+			start += 0.4
+		}
+		if i >= 150 { // the first request has ended
+			start += 5
+		}
+		r.Step.Start = model.Some(start)
+		results = append(results, r)
+	}
+	s := summarise(t, report.Options{}, results)
+	if kinds(s) != "pause" || s.Findings[0].At[0].Step != 100 {
+		t.Fatalf("got %+v", s.Findings)
+	}
+	near(t, "its length", s.Findings[0].Seconds, 0.4, 1e-9)
+	near(t, "its place", s.Findings[0].At[0].AtS, 1.4, 1e-9)
+}
+
+// Twice the budget halves the steps, and saves at most a decode step's time for each that goes.
+func TestALargerBudgetIsAdvisedOnlyWhereItCanGain(t *testing.T) {
+	for full, want := range map[float64]string{0.03: "at most 50% to its capacity", 0.4: "would gain little"} {
+		var results []projector.Result
+		for i := range 400 {
+			results = append(results, result(full, full, 0, 511-i%3, 500, 1+i%3))
+		}
+		results = append(results, slices.Repeat([]projector.Result{result(0.02, 0.02, 500, 1)}, 20)...)
+		if s := summarise(t, report.Options{}, results); kinds(s) != "saturated" || !strings.Contains(s.Findings[0].Advice, want) {
+			t.Errorf("steps of %g s: %+v", full, s.Findings)
+		}
+	}
+}
+
+func TestALongWindowIsASampleThatKeepsItsStalls(t *testing.T) {
+	results := steady(150_000)
+	added := slow(results, 40, func(i int, _ model.Totals) bool { return i == 100_001 })
+	whole, window := summarise(t, report.Options{}, results), summarise(t, report.Options{Window: time.Hour}, results)
+	near(t, "steps", float64(window.Steps), float64(whole.Steps), 0.02)
+	near(t, "time", window.ActualS, whole.ActualS, 0.005)
+	near(t, "MAPE", window.MAPEPct, whole.MAPEPct, 0.05)
+	near(t, "p99 ITL", window.Serving.TokenGapMS.Value.P99, whole.Serving.TokenGapMS.Value.P99, 0.03)
+	if kinds(window) != "stall" || !strings.Contains(fmt.Sprint(window.Notes), "sample") {
+		t.Fatalf("got %+v, %v", window.Findings, window.Notes)
+	}
+	near(t, "the stall", window.Findings[0].Seconds, added, 0.05)
+}

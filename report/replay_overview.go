@@ -37,7 +37,9 @@ func OfOverview(o *replay.Overview) *Document {
 		summarySection(runs...),
 	}
 	for _, r := range runs {
-		part := OfReplay(r)
+		light := *r // for forty runs to make a page that can be sent
+		light.Plots = replay.Plots{Course: lo.Slice(r.Plots.Course, 0, 1)}
+		part := OfReplay(&light)
 		part.Title = r.Name
 		d.Parts = append(d.Parts, part)
 	}

@@ -84,14 +84,14 @@ func engineSection(s *Summary) Section {
 	type row = replay.EngineFigures
 	named, others := lo.FilterReject(s.Engines, func(e row, _ int) bool { return slices.Contains(s.NamedEngines(), e.Engine) })
 	return Section{Title: "By engine", Most: 8, Table: tableOf(append(named, others...),
-		Number("", "engine", human.Whole, func(e row) int { return e.Engine }),
+		Text("", "engine", func(e row) string { return strings.TrimSpace(strconv.Itoa(e.Engine) + " " + e.Name) }),
 		figureColumns(OnPage, func(e row) *replay.Figures { return e.Figures }), servingColumns(func(e row) *replay.Serving { return &e.Serving }))}
 }
 
 func stretchSection(s *Summary) Section {
 	type row = replay.Stretch
 	return Section{Table: NewTable(s.Stretches,
-		Number("", "from", human.Seconds, func(r row) float64 { return r.StartS }),
+		Number("", "from", replay.Elapsed, func(r row) float64 { return r.StartS }),
 		Number("", "running", human.Number, func(r row) float64 { return r.Running }),
 		Number("", "waiting", human.Number, func(r row) maybe { return r.Waiting }),
 		Number("", "mean ITL", human.Millis, func(r row) maybe { return r.ITLMS }),

@@ -11,7 +11,7 @@ import (
 
 type grammar struct {
 	Replay    replayCmd    `cmd:"" help:"Score a log against a model, and say where the time went." common:"model device tp calibration worker where follow out json"`
-	Compare   compareCmd   `cmd:"" help:"Say what changed between two runs: the workload or the speed." common:"model device tp max-slowdown out json"`
+	Compare   compareCmd   `cmd:"" help:"Say how latency changed between two runs, and why." common:"model device tp max-slowdown out json"`
 	Whatif    whatifCmd    `cmd:"" help:"Serve a log's own requests again under other settings." common:"to model device tp objective out json"`
 	Diagnose  diagnoseCmd  `cmd:"" help:"Say which of a model's terms are wrong, and by what factor." common:"worker command calibration model device tp suite out json"`
 	Calibrate calibrateCmd `cmd:"" help:"Fit the built-in model, or your model's knobs, to measured steps." common:"out model device tp suite results fit worker"`

@@ -176,7 +176,7 @@ func (j *replayJob) replay(ctx context.Context, run suite.Run, create report.Cre
 		return nil, err
 	}
 	err = j.write(report.OfReplay(summary), create)
-	summary.Plots.Errors = nil // they are too heavy for a page of many runs
+	summary.Plots.Errors = nil // a page of several runs does not show them
 	return summary, err
 }
 

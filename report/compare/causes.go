@@ -32,6 +32,7 @@ type Cause struct {
 // The causes that are no flag of a deployment.
 const (
 	cacheBlocks  = "num-gpu-blocks"
+	cacheTokens  = "kv-cache-tokens"
 	rate         = "rate"
 	concurrency  = "concurrency"
 	promptTokens = "prompt-tokens"
@@ -49,10 +50,13 @@ func (r *Run) settings(resolved bool) map[string]string {
 	if resolved {
 		spec = r.deployment.Spec().Over(spec)
 	}
+	spec.TokenBudget = cmp.Or(spec.TokenBudget, r.summary.Serving.TokenBudget.Value)
+	if resolved && r.spec.ServerVersion != "" && r.logged {
+		spec = spec.WithDefaults()
+	}
 	if r.logged {
 		spec = spec.Over(model.Spec{TP: 1, DP: 1, PP: 1, Eager: model.Some(false), ExpertParallel: model.Some(false), EnablePrefixCaching: model.Some(true)})
 	}
-	spec.TokenBudget = cmp.Or(spec.TokenBudget, r.summary.Serving.TokenBudget.Value)
 	return spec.Stated()
 }
 
@@ -65,9 +69,14 @@ func settingCauses(a, b *Run) (causes []Cause) {
 		}
 	}
 	const betweenStarts = 1.05
-	from, to := a.spec.NumGPUBlocks, b.spec.NumGPUBlocks
+	name, from, to := cacheBlocks, a.spec.NumGPUBlocks, b.spec.NumGPUBlocks
+	if a.spec.KVTokens > 0 && b.spec.KVTokens > 0 {
+		name, from, to = cacheTokens, a.spec.KVTokens, b.spec.KVTokens
+	} else if a.spec.BlockSize > 0 && b.spec.BlockSize > 0 {
+		to = to * b.spec.BlockSize / a.spec.BlockSize
+	}
 	if from > 0 && to > 0 && float64(max(from, to)) > betweenStarts*float64(min(from, to)) && x["num-gpu-blocks-override"] == y["num-gpu-blocks-override"] {
-		causes = append(causes, Cause{Kind: "setting", Setting: cacheBlocks, A: float64(from), B: float64(to)})
+		causes = append(causes, Cause{Kind: "setting", Setting: name, A: float64(from), B: float64(to)})
 	}
 	return causes
 }
@@ -199,8 +208,8 @@ func (c Cause) serve(ctx context.Context, source *scenario.Source) (*scenario.An
 		return nil, errNotServed
 	case rate, concurrency:
 		text = fmt.Sprintf("load=%gx", c.factor())
-	case cacheBlocks:
-		text = fmt.Sprintf("num-gpu-blocks-override=%.0f", c.B)
+	case cacheBlocks, cacheTokens:
+		text = fmt.Sprintf("num-gpu-blocks-override=%.0f", c.factor()*float64(source.Spec.NumGPUBlocks))
 	}
 	target, err := scenario.ParseTarget(text)
 	if err != nil || c.B == nil {

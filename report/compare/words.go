@@ -129,7 +129,7 @@ func (c *Comparison) causeVerdict() string {
 func (c Cause) name() string {
 	return cmp.Or(map[string]string{
 		"max-num-batched-tokens": "the token budget (max-num-batched-tokens)", "enable-prefix-caching": "prefix caching", "server-version": "the release",
-		cacheBlocks: "the KV cache's blocks", rate: "the rate", concurrency: "the requests in flight", promptTokens: "the mean prompt", outputTokens: "the mean output",
+		cacheBlocks: "the KV cache's blocks", cacheTokens: "the KV cache's tokens", rate: "the rate", concurrency: "the requests in flight", promptTokens: "the mean prompt", outputTokens: "the mean output",
 		prefixHits: "the prefix hit rate", stepTime: "the time of comparable steps",
 	}[c.Setting], c.Setting)
 }

@@ -1,6 +1,7 @@
 package replay
 
 import (
+	"fmt"
 	"slices"
 	"sort"
 
@@ -14,6 +15,7 @@ const kvFullShare = 0.97
 // An engine is one stream of steps. All but Sizes, Speed and Waits count unscored steps too.
 type engine struct {
 	Number   int
+	Name     string // of its replica, if the log has one
 	Sizes    sizeClasses
 	Timeline timeline
 	Latency  latencies
@@ -35,6 +37,14 @@ type engine struct {
 	byThroughput grouping // its stretches
 
 	earlier, last step // the two latest steps
+}
+
+// String returns "Engine 3 (pod-b)".
+func (e *engine) String() string {
+	if e.Name == "" {
+		return fmt.Sprint("Engine ", e.Number)
+	}
+	return fmt.Sprintf("Engine %d (%s)", e.Number, e.Name)
 }
 
 func (e *engine) add(s *entry, maxRequests int) {

@@ -138,10 +138,11 @@ func loadOf(engines []*engine) (s Serving) {
 
 // concurrencyOf returns the requests in flight if they were as many for most of the time, as in a closed loop.
 func concurrencyOf(engines []*engine) model.Optional[float64] {
+	const leastSteps = 12
 	sum := 0.0
 	for _, e := range engines {
 		most := math.Floor(e.InFlight.Quantile(0.99))
-		if !(e.InFlight.Quantile(0.3) >= 0.9*most && most > 1) {
+		if !(e.InFlight.Quantile(0.3) >= 0.9*most && most > 1 && e.Queue.Weight() >= leastSteps) {
 			return model.Optional[float64]{}
 		}
 		sum += most

@@ -99,7 +99,7 @@ func (r inquiry) byEngine(rule func(*engine) []Finding) (findings []Finding) {
 	for _, e := range r.Engines {
 		for _, f := range rule(e) {
 			if len(r.Engines) > 1 {
-				f.Engine, f.Message = model.Some(e.Number), fmt.Sprintf("Engine %d: %s", e.Number, f.Message)
+				f.Engine, f.Message = model.Some(e.Number), e.String()+": "+f.Message
 			}
 			findings = append(findings, f)
 		}

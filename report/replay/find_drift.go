@@ -9,7 +9,6 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/human"
 	"stepcheck/model/stats"
 )
 
@@ -242,7 +241,7 @@ func driftFinding(r inquiry, e *engine, kind stepKind, c course, evidence []stri
 	}
 	began, ended := c.onset(from, to)
 	at := func(block int) float64 { return float64(block) * e.Seconds.Value() / blocks }
-	start := func(block int) string { return human.Seconds(e.Timeline.Clock(at(block))) }
+	start := func(block int) string { return Elapsed(e.Timeline.Clock(at(block))) }
 	f := Finding{
 		Kind:    "drift",
 		Seconds: c.lost() * float64(r.Scored) / float64(len(r.Sample)),

@@ -120,7 +120,7 @@ func stretches(periods []period, budget int, seconds float64) []period {
 }
 
 func (r inquiry) saturationEvidence(whole, full, longest period, stretches int) []string {
-	where := fmt.Sprintf("from %s to %s into the run", human.Seconds(longest.Start), human.Seconds(longest.End))
+	where := fmt.Sprintf("from %s to %s into the run", Elapsed(longest.Start), Elapsed(longest.End))
 	evidence := []string{"It did so without a break " + where + "."}
 	if stretches > 1 {
 		evidence[0] = fmt.Sprintf("It did so in %d stretches; the longest ran %s.", stretches, where)

@@ -218,9 +218,9 @@ func slowdown(r inquiry, e *engine, found []spell) []Finding {
 		return nil
 	}
 	worst := found[0]
-	when := fmt.Sprintf("for %s, from %s into the run", human.Seconds(worst.End-worst.Start), human.Seconds(worst.Start))
+	when := fmt.Sprintf("for %s, from %s into the run", Elapsed(worst.End-worst.Start), Elapsed(worst.Start))
 	if e.Seconds.Value()-worst.To < (worst.To-worst.From)/20 {
-		when = fmt.Sprintf("for the last %s", human.Seconds(worst.End-worst.Start))
+		when = fmt.Sprintf("for the last %s", Elapsed(worst.End-worst.Start))
 	}
 	f := Finding{
 		Kind: "slowdown", Seconds: lo.SumBy(found, spell.Lost),
@@ -234,7 +234,7 @@ func slowdown(r inquiry, e *engine, found []spell) []Finding {
 	}
 	for _, s := range lo.Slice(found, 0, shownSteps) {
 		f.Evidence = append(f.Evidence, fmt.Sprintf("From %s to %s, the steps took %s where similar ones take %s.",
-			human.Seconds(s.Start), human.Seconds(s.End), human.Seconds(s.Usual+s.Lost()), human.Seconds(s.Usual)))
+			Elapsed(s.Start), Elapsed(s.End), human.Seconds(s.Usual+s.Lost()), human.Seconds(s.Usual)))
 	}
 	if len(r.Telemetry) > 0 {
 		cite(&f, r.Telemetry.Between(e, 0, worst.From), r.Telemetry.Between(e, worst.From, worst.To))

@@ -60,6 +60,7 @@ func findSlowRuns(runs []*Summary) {
 // A member is one engine of a fleet.
 type member struct {
 	engine model.Optional[int] // missing if it is its run's only one
+	name   string              // the subject of a sentence
 	first  Moment
 	least  int                    // steps that must be comparable
 	groups map[groupKey]groupSums // those with enough steps to judge
@@ -68,9 +69,9 @@ type member struct {
 func (t *tally) members() (fleet []member) {
 	const leastInGroup = 5
 	for _, e := range t.Engines {
-		m := member{least: 100, first: e.Timeline.Periods[0].First, groups: map[groupKey]groupSums{}}
+		m := member{name: "This run", least: 100, first: e.Timeline.Periods[0].First, groups: map[groupKey]groupSums{}}
 		if len(t.Engines) > 1 {
-			m.engine = model.Some(e.Number)
+			m.engine, m.name = model.Some(e.Number), e.String()
 		}
 		groups := e.Speed.Groups
 		if e.Traffic != nil { // for the noise to fall to 1%
@@ -146,16 +147,13 @@ func paceOf(m member, ratios map[groupKey][]float64) (p pace) {
 }
 
 func (p pace) finding(m member, others int) Finding {
-	name, rest := "This run", "other"
-	if m.engine.Known {
-		name = fmt.Sprint("Engine ", m.engine.Value)
-	}
+	rest := "other"
 	if others > 1 {
 		rest = fmt.Sprintf("median of the %d others", others)
 	}
 	return Finding{
 		Kind: "slow_engine", Engine: m.engine, Seconds: p.seconds * p.slower / (1 + p.slower),
-		Message: fmt.Sprintf("%s is %s slower on similar steps than the %s.", name, percent(p.slower), rest),
+		Message: fmt.Sprintf("%s is %s slower on similar steps than the %s.", m.name, percent(p.slower), rest),
 		Evidence: []string{fmt.Sprintf("%s could be compared. For the middle half of their time, they are %s to %s slower.",
 			human.Plural(p.steps, "step"), human.Percent(100*p.low), human.Percent(100*p.high))},
 		At: []Moment{m.first}, Lines: []model.Position{m.first.Position},

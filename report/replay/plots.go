@@ -39,7 +39,7 @@ func plotsOf(t *tally, s *Summary, d *model.Deployment) Plots {
 	}
 	p.steps = thin(t)
 	p.tips = lo.Map(p.steps, func(s step, _ int) string {
-		return "step " + human.Count(s.Iteration) + " at " + human.Seconds(s.Start) + ": " + human.Seconds(s.Actual) + ", projected " + human.Seconds(s.Projected)
+		return "step " + human.Count(s.Iteration) + " at " + Elapsed(s.Start) + ": " + human.Seconds(s.Actual) + ", projected " + human.Seconds(s.Projected)
 	})
 	errors := []chart.Plot{
 		p.projectedVsActual(), p.efficiency(), p.errorDistribution(),
@@ -131,11 +131,32 @@ const (
 	mostLines   = 32 // engines that are drawn
 )
 
-func (p plotter) timeAxis() chart.Axis {
-	if p.summary.Latency.WallClock {
-		return chart.Axis{Label: "wall time since the first step (s)"}
+// overTime gives charts whose points are at seconds into the run their axis.
+func (p plotter) overTime(stack chart.Stack) chart.Stack {
+	unit := "s"
+	if slices.ContainsFunc(p.Engines, func(e *engine) bool { return e.Timeline.Whole().End > longRun }) {
+		unit = "h"
+		for _, series := range lo.FlatMap(stack, func(c chart.Chart, _ int) []chart.Series { return c.Series }) {
+			for i := range series.Points {
+				series.Points[i].X /= 3600
+			}
+		}
 	}
-	return chart.Axis{Label: "step time so far (s), idle time left out"}
+	stack[0].X.Label = "step time so far (" + unit + "), idle time left out"
+	if p.summary.Latency.WallClock {
+		stack[0].X.Label = "time into the run (" + unit + ")"
+	}
+	return stack
+}
+
+const longRun = 7200 // seconds
+
+// Elapsed writes a time into a run, or a stretch of one: in hours if it is long.
+func Elapsed(seconds float64) string {
+	if seconds > longRun {
+		return fmt.Sprintf("%.2f h", seconds/3600)
+	}
+	return human.Seconds(seconds)
 }
 
 // line returns an engine's periods as a line. It runs on past those that have no value, and
@@ -156,7 +177,7 @@ func line(e *engine, name string, color chart.Color, value func(period) float64)
 		if math.IsNaN(v) {
 			continue
 		}
-		tip := fmt.Sprintf("%s: %s %s, from %s", human.Number(v), unit, stats.Range{Low: w.First.Step, High: w.Last.Step}, human.Seconds(w.Start))
+		tip := fmt.Sprintf("%s: %s %s, from %s", human.Number(v), unit, stats.Range{Low: w.First.Step, High: w.Last.Step}, Elapsed(w.Start))
 		if v == 1e3*w.LongestITL && v > 0 {
 			tip = fmt.Sprintf("%s, ended by step %s", human.Millis(v), human.Count(w.LongestAt))
 		}
@@ -171,7 +192,7 @@ func (p plotter) marks() chart.Series {
 	for _, f := range p.summary.Findings {
 		for _, m := range f.At {
 			s.Name, s.Points = "findings", append(s.Points, chart.Point{X: m.AtS})
-			s.Tips = append(s.Tips, fmt.Sprintf("%s: step %s at %s", f.Kind, human.Count(m.Step), human.Seconds(m.AtS)))
+			s.Tips = append(s.Tips, fmt.Sprintf("%s: step %s at %s", f.Kind, human.Count(m.Step), Elapsed(m.AtS)))
 		}
 	}
 	return s
@@ -221,7 +242,7 @@ func (p plotter) linesNote() string {
 	if len(p.Engines) > mostLines {
 		return p.note(fmt.Sprintf("%d of %d engines: those with findings, and the least efficient.", mostLines, len(p.Engines)))
 	}
-	return p.note("Means over periods of time.")
+	return p.note("")
 }
 
 // latency returns the plot of ITL and TTFT over the run, or none if the log shows neither.
@@ -258,8 +279,8 @@ func (p plotter) latency() []chart.Plot {
 	if len(stack) == 0 {
 		return nil
 	}
-	stack[0].Title, stack[0].Note, stack[0].X = "Latency over the run", p.linesNote(), p.timeAxis()
-	return []chart.Plot{{Name: "latency", Chart: stack, Caption: caption}}
+	stack[0].Title, stack[0].Note = "Latency over the run", p.linesNote()
+	return []chart.Plot{{Name: "latency", Chart: p.overTime(stack), Caption: caption}}
 }
 
 // level returns the plot of a model's efficiency on windows, if they make several stretches.
@@ -269,20 +290,20 @@ func (p plotter) level() []chart.Plot {
 		if part.EfficiencyWithin != nil {
 			s.Points = append(s.Points, chart.Point{X: (part.StartS + part.EndS) / 2, Y: part.Efficiency.Value})
 			s.Spans = append(s.Spans, chart.Span{Low: part.EfficiencyWithin[0], High: part.EfficiencyWithin[1]})
-			s.Tips = append(s.Tips, fmt.Sprintf("%s, from %s to %s", human.Ratio(part.Efficiency.Value), human.Seconds(part.StartS), human.Seconds(part.EndS)))
+			s.Tips = append(s.Tips, fmt.Sprintf("%s, from %s to %s", human.Ratio(part.Efficiency.Value), Elapsed(part.StartS), Elapsed(part.EndS)))
 		}
 	}
 	if len(s.Points) == 0 {
 		return nil
 	}
-	return []chart.Plot{{Name: "efficiency", Caption: "Below 1, steps took longer than projected. Whiskers are 95% intervals.", Chart: chart.Chart{
-		Title: "Efficiency over the run", Note: p.note(""), X: p.timeAxis(), Y: chart.Axis{Label: "projected / actual"}, Series: []chart.Series{chart.Level("", 1), s},
-	}}}
+	return []chart.Plot{{Name: "efficiency", Caption: "Below 1, steps took longer than projected. Whiskers are 95% intervals.", Chart: p.overTime(chart.Stack{{
+		Title: "Efficiency over the run", Note: p.note(""), Y: chart.Axis{Label: "projected / actual"}, Series: []chart.Series{chart.Level("", 1), s},
+	}})}}
 }
 
 func (p plotter) efficiencyChart() chart.Chart {
 	efficiency := func(s *step) float64 { return 1 / s.Ratio() }
-	c := chart.Chart{Title: "Efficiency over the run", X: p.timeAxis(), Y: chart.Axis{Label: "projected / actual"}, Note: p.linesNote()}
+	c := chart.Chart{Title: "Efficiency over the run", Y: chart.Axis{Label: "projected / actual"}, Note: p.linesNote()}
 	if len(p.Engines) == 1 { // else the colours are the engines'
 		c.Y, c.Note = p.zoomed(c.Y.Label, 1, efficiency)
 		c.Y.Min = max(c.Y.Min, 0)
@@ -294,13 +315,13 @@ func (p plotter) efficiencyChart() chart.Chart {
 }
 
 func (p plotter) efficiency() chart.Plot {
-	return chart.Plot{Name: "efficiency", Chart: p.efficiencyChart(), Caption: "Below 1, steps took longer than projected. A line is the ratio of the sums in each period of time."}
+	return chart.Plot{Name: "efficiency", Chart: p.overTime(chart.Stack{p.efficiencyChart()}), Caption: "Below 1, steps took longer than projected. A line is the ratio of the sums in each period of time."}
 }
 
 // load returns the plot of the batch, the queue and the cache over the run.
 func (p plotter) load() chart.Plot {
 	stack := chart.Stack{{
-		Title: "Load over the run", Note: p.linesNote(), X: p.timeAxis(), Y: chart.Axis{Label: "requests a step", Zero: true},
+		Title: "Load over the run", Note: p.linesNote(), Y: chart.Axis{Label: "requests a step", Zero: true},
 		Series: p.lines("", chart.Blue, period.MeanRequests),
 	}}
 	add := func(label string, color chart.Color, value func(period) float64) {
@@ -315,7 +336,7 @@ func (p plotter) load() chart.Plot {
 	add("requests waiting", chart.Red, period.MeanQueue)
 	add("KV cache in use (%)", chart.Purple, func(w period) float64 { return 100 * w.KVUsage / float64(w.KVSteps) })
 	add("prefix hits (%)", chart.Green, func(w period) float64 { return 100 * w.Cached / w.Prompt })
-	return chart.Plot{Name: "load", Chart: stack, Caption: "A level that climbs and stays is a server that does not keep up."}
+	return chart.Plot{Name: "load", Chart: p.overTime(stack), Caption: "A level that climbs and stays is a server that does not keep up."}
 }
 
 // telemetry lays the GPUs' readings under the efficiency, on the first engine's periods.
@@ -328,5 +349,5 @@ func (p plotter) telemetry() chart.Plot {
 			stack = append(stack, chart.Chart{Y: chart.Axis{Label: label}, Series: []chart.Series{s}})
 		}
 	}
-	return chart.Plot{Name: "telemetry", Chart: stack, Caption: fmt.Sprintf("Means over the GPUs that were at work: %v.", slices.Sorted(maps.Keys(p.Telemetry)))}
+	return chart.Plot{Name: "telemetry", Chart: p.overTime(stack), Caption: fmt.Sprintf("Means over the GPUs that were at work: %v.", slices.Sorted(maps.Keys(p.Telemetry)))}
 }

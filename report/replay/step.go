@@ -27,6 +27,7 @@ type entry struct {
 	step
 	Service requests.Step
 	Window  *model.Window // if it is one, Projected is of its Decoding
+	Replica string        // of a window
 	Pause   float64       // the seconds before it in which requests waited, and no step ran
 
 	Queue       model.Optional[int]

@@ -305,7 +305,8 @@ type Operators struct {
 
 // EngineFigures are those of one data-parallel engine. Figures is nil if none of its steps was scored.
 type EngineFigures struct {
-	Engine int `json:"engine"`
+	Engine int    `json:"engine"`
+	Name   string `json:"name,omitempty"` // of its replica
 	*Figures
 	Phases  map[string]Figures `json:"phases"`
 	Serving Serving            `json:"serving"`

@@ -18,7 +18,7 @@ import (
 // setWindow is Set for a window that starts so many seconds into the run.
 func (e *entry) setWindow(r *projector.Result, start float64) {
 	s, w := &r.Step, r.Step.Window
-	*e = entry{Window: w, Queue: s.Queue, KVUsage: s.KVUsage, Logged: s.Start, Unsampled: r.Unsampled, Preemptions: int(w.Preemptions)}
+	*e = entry{Window: w, Replica: s.Segment, Queue: s.Queue, KVUsage: s.KVUsage, Logged: s.Start, Unsampled: r.Unsampled, Preemptions: int(w.Preemptions)}
 	e.Source, e.Iteration, e.Engine, e.Start, e.Actual = s.Source, s.Iteration, s.Engine, start, s.Seconds
 	e.Requests, e.Context, e.Service.End = int(math.Round(w.Running)), int(w.Context), start+s.Seconds
 	if r.Scored() {
@@ -29,7 +29,7 @@ func (e *entry) setWindow(r *projector.Result, start float64) {
 func (t *tally) addWindow(e *engine, s *entry) {
 	window := model.Step{Window: s.Window, Seconds: s.Actual, Start: s.Logged, Engine: s.Engine}
 	if e.Traffic == nil {
-		e.Speed.noisy = true
+		e.Speed.noisy, e.Name = true, s.Replica
 		e.Traffic, t.Traffic = new(model.Traffic), cmp.Or(t.Traffic, new(model.Traffic))
 	}
 	t.Traffic.Add(&window)
@@ -223,6 +223,6 @@ func (s *Summary) fillFromWindows(t *tally) {
 	for i := 0; i < len(t.Engines) && len(t.Engines) > 1; i++ {
 		one := t.Engines[i : i+1]
 		figures, _ := windowFigures(one, one[0].Traffic)
-		s.Engines = append(s.Engines, EngineFigures{one[0].Number, &figures, s.Phases, windowServing(one, one[0].Traffic)})
+		s.Engines = append(s.Engines, EngineFigures{one[0].Number, one[0].Name, &figures, s.Phases, windowServing(one, one[0].Traffic)})
 	}
 }

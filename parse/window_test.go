@@ -1,0 +1,130 @@
+package parse_test
+
+import (
+	"bytes"
+	"fmt"
+	"math"
+	"reflect"
+	"strings"
+	"testing"
+
+	"stepcheck/model"
+	"stepcheck/parse"
+)
+
+// statistics returns a line for each ten seconds from 12:00:10, with the text before and after its throughputs.
+func statistics(n int, lead, rest string) (log string) {
+	for i := 1; i <= n; i++ {
+		log += fmt.Sprintf("INFO 03-01 12:%02d:%02d [loggers.py:1] %sAvg prompt throughput: 0.0 tokens/s, Avg generation throughput: 400.0 tokens/s, %s\n", i/6, i%6*10, lead, rest)
+	}
+	return log
+}
+
+func trafficOf(got result) (t model.Traffic) {
+	for i := range got.steps {
+		t.Add(&got.steps[i])
+	}
+	return t
+}
+
+// Eight requests at 400 tokens a second wait 20 ms for each.
+func TestEveryFormOfTheStatisticsLine(t *testing.T) {
+	const plain = "Running: 8 reqs, Waiting: 3 reqs, GPU KV cache usage: 25.0%"
+	for name, c := range map[string]struct {
+		log            string
+		windows, queue int
+		itl            float64
+	}{
+		"V0":         {statistics(4, "", "Running: 8 reqs, Swapped: 1 reqs, Pending: 2 reqs, GPU KV cache usage: 25.0%, CPU KV cache usage: 9.0%."), 4, 3, 0.02},
+		"0.8":        {statistics(4, "", plain+", Prefix cache hit rate: 0.0%"), 4, 3, 0.02},
+		"0.11":       {statistics(4, "Engine 000: ", plain+", Prefix cache hit rate: 5.0%, External prefix cache hit rate: 90.0%, MM cache hit rate: 1.0%"), 4, 3, 0.02},
+		"0.35":       {statistics(4, "Engine 000: ", "Running: 8 reqs, Waiting: 3 reqs, Deferred: 1 reqs, Finished: 0 reqs, KV fetch: 1 waiting to start, 0 in progress, 0 completed waiting, Preemptions: 2, CPU KV cache usage: 25.0%"), 4, 3, 0.02},
+		"aggregated": {statistics(4, "2 Engines Aggregated: ", "Running: 8 reqs, Waiting: 6 reqs, GPU KV cache usage: 25.0%"), 8, 3, 0.02},
+		"engines":    {statistics(4, "Engine 000: ", plain) + statistics(4, "Engine 001: ", plain), 8, 3, 0.02},
+		"doubled":    {strings.Repeat(statistics(1, "", plain), 2), 1, 3, 0.02},
+		"cut":        {statistics(4, "", plain) + statistics(1, "", "Running: 1"), 4, 3, 0.02},
+		"hung":       {statistics(4, "", plain) + strings.ReplaceAll(statistics(9, "", "Running: 1 reqs, Waiting: 0 reqs, GPU KV cache usage: 1.0%"), "400.0", "0.0"), 4, 3, 0.02},
+		// 2,400 of 4,000 tokens were drafts, so a step gives 2.5.
+		"speculation": {statistics(4, "Engine 000: ", plain+"\nINFO [metrics.py:1] SpecDecoding metrics: Mean acceptance length: 2.50, Accepted throughput: 240.00 tokens/s, "+
+			"Drafted throughput: 480.00 tokens/s, Accepted: 2400 tokens, Drafted: 4800 tokens"), 4, 3, 0.05},
+	} {
+		got := mustRead(t, c.log, parse.Options{})
+		traffic, first := trafficOf(got), got.steps[0]
+		if len(got.steps) != c.windows || first.Queue.Value != c.queue || first.KVUsage.Value != 0.25 || first.Seconds != 10 || math.Abs(traffic.MeanITL()-c.itl) > 1e-9 {
+			t.Errorf("%s: %d windows, ITL %g, the first %+v", name, len(got.steps), traffic.MeanITL(), first)
+		}
+	}
+}
+
+func TestIdleTimeIsNoPartOfAWindow(t *testing.T) {
+	busy := statistics(3, "", "Running: 8 reqs, Waiting: 0 reqs, GPU KV cache usage: 25.0%")
+	traffic := trafficOf(mustRead(t, busy+strings.ReplaceAll(busy, " 12:", " 15:"), parse.Options{}))
+	if traffic.Duration() != 60 || traffic.OutputTokens != 24000 {
+		t.Errorf("%g tokens in %g s", traffic.OutputTokens, traffic.Duration())
+	}
+}
+
+// Each window has 20 requests, 10,000 tokens of prompt throughput and a hit rate of 75%.
+func TestLengthsFollowFromAccessLinesAndTheRelease(t *testing.T) {
+	access := strings.Repeat(`INFO:     10.0.0.1:4 - "POST /v1/chat/completions HTTP/1.1" 200 OK`+"\n", 20) +
+		`INFO:     10.0.0.1:4 - "POST /v1/completions HTTP/1.1" 400 Bad Request` + "\n" + `INFO:     10.0.0.1:4 - "POST /tokenize HTTP/1.1" 200 OK` + "\n"
+	lines := statistics(4, "", "Running: 8 reqs, Waiting: 0 reqs, GPU KV cache usage: 25.0%, Prefix cache hit rate: 75.0%")
+	lines = strings.ReplaceAll(strings.ReplaceAll(lines, "INFO 03", access+"INFO 03"), "prompt throughput: 0.0", "prompt throughput: 1000.0")
+	for release, prompt := range map[string]float64{"0.10.2": 500, "0.25.1": 2000} {
+		traffic := trafficOf(mustRead(t, "INFO Initializing a V1 LLM engine (v"+release+") with config: model='m'\n"+lines, parse.Options{}))
+		if got := fmt.Sprint(traffic.Rate(), traffic.PromptLength(), traffic.OutputLength(), traffic.HitRate()); got != fmt.Sprint(2, prompt, 200, 0.75) {
+			t.Errorf("%s: rate, lengths and hits are %s", release, got)
+		}
+	}
+}
+
+func TestTimeGoesOnIntoTheNewYear(t *testing.T) {
+	lines := statistics(3, "", "Running: 8 reqs, Waiting: 0 reqs, GPU KV cache usage: 25.0%")
+	steps := mustRead(t, strings.ReplaceAll(lines, "03-01", "12-31")+strings.ReplaceAll(lines, "03-01", "01-01"), parse.Options{}).steps
+	if gap := steps[3].Start.Value - steps[0].Start.Value; gap != 24*60*60 {
+		t.Errorf("the next day is %g s later", gap)
+	}
+}
+
+func TestStepsBeatTheStatisticsAmongThem(t *testing.T) {
+	idle := strings.ReplaceAll(statistics(9, "", "Running: 0 reqs, Waiting: 0 reqs, GPU KV cache usage: 0.0%"), "400.0", "0.0")
+	if got := mustRead(t, idle+joinLines(vllmLines(traffic(1, 3))), parse.Options{}); got.run.Format != "vllm" {
+		t.Errorf("the format is %s", got.run.Format)
+	}
+}
+
+func TestNativeWindowsOpenWholeAndSurviveConversion(t *testing.T) {
+	log := fixture(t, "compat/windows-v1.jsonl")
+	got := mustRead(t, log, parse.Options{})
+	var out bytes.Buffer
+	writer, err := parse.NewWriter(&out, got.run, "jsonl")
+	for i := 0; i < len(got.steps) && err == nil; i++ {
+		err = writer.Write(&got.steps[i])
+	}
+	if err != nil || writer.Flush() != nil || out.String() != log || !reflect.DeepEqual(got.steps[1].Window.ITL.Buckets, []model.Bucket{{From: 0.01, UpTo: 0.025, Count: 990}}) {
+		t.Errorf("%v:\n%s", err, &out)
+	}
+	mixed := read(log+`{"context":[1],"tokens":[1],"time_ms":5}`+"\n", parse.Options{})
+	if mixed.err == nil || !strings.Contains(mixed.err.Error(), "either steps or windows") {
+		t.Errorf("a step among windows gives %v", mixed.err)
+	}
+}
+
+func FuzzStatistics(f *testing.F) {
+	f.Add(statistics(3, "2 Engines Aggregated: ", "Running: 8 reqs, Waiting: 6 reqs, Finished: 2 reqs, GPU KV cache usage: 25.0%, Prefix cache hit rate: 5.0%\n"+
+		"SpecDecoding metrics: Mean acceptance length: 2.50, Accepted: 2400 tokens, Drafted: 4800 tokens"))
+	f.Add(fixture(f, "compat/windows-v1.jsonl"))
+	f.Fuzz(func(t *testing.T, log string) {
+		for _, step := range read(log, parse.Options{}).steps {
+			w := step.Window
+			if w == nil {
+				continue
+			}
+			for _, repeat := range w.Mix {
+				if !(repeat.Steps > 0 && repeat.Steps < math.MaxFloat64 && w.Decoding >= 0 && w.Busy >= 0) || repeat.Batch[0].Context < 0 {
+					t.Fatalf("%+v", w)
+				}
+			}
+		}
+	})
+}
