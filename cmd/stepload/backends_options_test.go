@@ -12,7 +12,6 @@ import (
 	"testing"
 
 	"stepcheck/cmd/stepload/internal/drive"
-	"stepcheck/cmd/stepload/internal/openaitest"
 	"stepcheck/model"
 	"stepcheck/model/document"
 	"stepcheck/projector/load"
@@ -210,7 +209,7 @@ func TestCountingDelaysNoSend(t *testing.T) {
 }
 
 func TestJetStreamRefused(t *testing.T) {
-	if rec := send(t, options("jetstream", openaitest.ClosedAddress(t))); rec.Cause != record.Refused {
+	if rec := send(t, options("jetstream", closedAddress(t))); rec.Cause != record.Refused {
 		t.Errorf("got %s: %s", rec.Cause, rec.Error)
 	}
 }

@@ -12,8 +12,6 @@ import (
 	"testing"
 
 	"github.com/samber/lo"
-
-	"stepcheck/cmd/stepload/internal/openaitest"
 )
 
 // column returns one key of each object in a list of the JSON.
@@ -45,7 +43,7 @@ func runLine(t *testing.T, line string) invocation {
 func TestATurnCarriesTheRealReply(t *testing.T) {
 	var mu sync.Mutex
 	var bodies []string
-	server := httptest.NewServer(&openaitest.Server{Intercept: func(w http.ResponseWriter, r *openaitest.Request) bool {
+	server := httptest.NewServer(&openAIServer{Intercept: func(w http.ResponseWriter, r *openAIRequest) bool {
 		mu.Lock()
 		defer mu.Unlock()
 		bodies = append(bodies, string(r.JSON))
@@ -75,7 +73,7 @@ func TestATurnCarriesTheRealReply(t *testing.T) {
 
 func TestAFailedTurnEndsItsConversation(t *testing.T) {
 	// Of two conversations of three turns, the second turn of the first fails, and the second turn of the second.
-	result := runAgainst(t.Context(), failingEvery(2, func(*openaitest.Request) string { return "no" }), t.TempDir(), "--turns", "3", "-n", "6", "-c", "1")
+	result := runAgainst(t.Context(), failingEvery(2, func(*openAIRequest) string { return "no" }), t.TempDir(), "--turns", "3", "-n", "6", "-c", "1")
 	result.expect(t, 0, map[string]any{"completed": 2, "failed": 2, "conversations": 2, "abandoned_turns": 2})
 	result.expectColumn(t, "by_turn", "failed", "0 2")
 	if !strings.Contains(result.stderr, "2 later turns did not get sent") {
@@ -111,7 +109,7 @@ func TestTheEmulatorCountsEachAcceptedToken(t *testing.T) {
 }
 
 func TestAnotherUserOfTheServerIsNoticed(t *testing.T) {
-	standIn := &openaitest.Server{}
+	standIn := &openAIServer{}
 	mux := http.NewServeMux()
 	mux.Handle("/", standIn)
 	mux.HandleFunc("/metrics", func(w http.ResponseWriter, _ *http.Request) {

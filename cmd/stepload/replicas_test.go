@@ -16,16 +16,14 @@ import (
 	"time"
 
 	"github.com/samber/lo"
-
-	"stepcheck/cmd/stepload/internal/openaitest"
 )
 
 // twoReplicas returns the flags for two stand-ins, of which the second answers as told.
-func twoReplicas(t *testing.T, second func(http.ResponseWriter, *openaitest.Request) bool) string {
+func twoReplicas(t *testing.T, second func(http.ResponseWriter, *openAIRequest) bool) string {
 	unhealthy := http.NewServeMux() // so that once it is down, it stays so
-	unhealthy.Handle("/", &openaitest.Server{Intercept: second})
+	unhealthy.Handle("/", &openAIServer{Intercept: second})
 	unhealthy.HandleFunc("/health", func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusServiceUnavailable) })
-	a, b := httptest.NewServer(&openaitest.Server{}), httptest.NewServer(unhealthy)
+	a, b := httptest.NewServer(&openAIServer{}), httptest.NewServer(unhealthy)
 	t.Cleanup(a.Close)
 	t.Cleanup(b.Close)
 	return "--output-tokens 2 --url " + a.URL + " --url " + b.URL
@@ -65,13 +63,13 @@ func TestRoutesOnATraceAndOnTexts(t *testing.T) {
 func TestLeastLoadedAvoidsAReplicaThatIsBusy(t *testing.T) {
 	var served atomic.Int32
 	rest := make(chan struct{})
-	fast := httptest.NewServer(&openaitest.Server{Done: func(*openaitest.Request) {
+	fast := httptest.NewServer(&openAIServer{Done: func(*openAIRequest) {
 		if served.Add(1) == 5 {
 			close(rest)
 		}
 	}})
 	defer fast.Close()
-	slow := httptest.NewServer(&openaitest.Server{Intercept: func(http.ResponseWriter, *openaitest.Request) bool {
+	slow := httptest.NewServer(&openAIServer{Intercept: func(http.ResponseWriter, *openAIRequest) bool {
 		<-rest
 		return false
 	}})
@@ -81,7 +79,7 @@ func TestLeastLoadedAvoidsAReplicaThatIsBusy(t *testing.T) {
 
 func TestTheRunGoesOnWithoutAReplicaThatDies(t *testing.T) {
 	var seen atomic.Int32
-	result := runLine(t, "-c 1 -n 20 "+twoReplicas(t, func(w http.ResponseWriter, _ *openaitest.Request) bool {
+	result := runLine(t, "-c 1 -n 20 "+twoReplicas(t, func(w http.ResponseWriter, _ *openAIRequest) bool {
 		if seen.Add(1) <= 2 {
 			return false
 		}
@@ -94,8 +92,8 @@ func TestTheRunGoesOnWithoutAReplicaThatDies(t *testing.T) {
 		t.Errorf("got %s\n%s", kinds, result.stderr)
 	}
 
-	result = runLine(t, "-c 1 -n 6 --url "+openaitest.ClosedAddress(t)+" "+twoReplicas(t, nil))
-	result.expect(t, 0, map[string]any{"completed": 5, "failed": 1, "model_id": openaitest.Model})
+	result = runLine(t, "-c 1 -n 6 --url "+closedAddress(t)+" "+twoReplicas(t, nil))
+	result.expect(t, 0, map[string]any{"completed": 5, "failed": 1, "model_id": openAIModel})
 }
 
 func TestAReplicaComesBack(t *testing.T) {
@@ -103,8 +101,8 @@ func TestAReplicaComesBack(t *testing.T) {
 	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
 	defer stop()
 	var seen atomic.Int32
-	a, b := httptest.NewServer(&openaitest.Server{FirstToken: 50 * time.Millisecond}), httptest.NewServer(&openaitest.Server{
-		Intercept: func(w http.ResponseWriter, _ *openaitest.Request) bool {
+	a, b := httptest.NewServer(&openAIServer{FirstToken: 50 * time.Millisecond}), httptest.NewServer(&openAIServer{
+		Intercept: func(w http.ResponseWriter, _ *openAIRequest) bool {
 			if seen.Add(1) > 3 {
 				stop()
 			}
@@ -123,7 +121,7 @@ func TestABaselineAndACandidateTakeTurns(t *testing.T) {
 	var mu sync.Mutex
 	var order string
 	standIn := func(name string) string {
-		server := httptest.NewServer(&openaitest.Server{Intercept: func(http.ResponseWriter, *openaitest.Request) bool {
+		server := httptest.NewServer(&openAIServer{Intercept: func(http.ResponseWriter, *openAIRequest) bool {
 			mu.Lock()
 			defer mu.Unlock()
 			order += name

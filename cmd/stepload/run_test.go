@@ -20,7 +20,6 @@ import (
 	"time"
 
 	"stepcheck/cmd/internal/cli"
-	"stepcheck/cmd/stepload/internal/openaitest"
 )
 
 // An invocation is a command that has ended.
@@ -50,16 +49,16 @@ func (i invocation) expect(t *testing.T, status int, want map[string]any) {
 }
 
 // runAgainst runs a small workload against the stand-in.
-func runAgainst(ctx context.Context, standIn *openaitest.Server, out string, more ...string) invocation {
+func runAgainst(ctx context.Context, standIn *openAIServer, out string, more ...string) invocation {
 	server := httptest.NewServer(standIn)
 	defer server.Close()
 	return invoke(ctx, append([]string{"run", "--url", server.URL, "--prompt-tokens", "8", "--output-tokens", "4", "--json", "--out", out}, more...)...)
 }
 
 // failingEvery answers every nth request with status 500 and the message.
-func failingEvery(n int64, message func(*openaitest.Request) string) *openaitest.Server {
+func failingEvery(n int64, message func(*openAIRequest) string) *openAIServer {
 	var seen atomic.Int64
-	return &openaitest.Server{Intercept: func(w http.ResponseWriter, r *openaitest.Request) bool {
+	return &openAIServer{Intercept: func(w http.ResponseWriter, r *openAIRequest) bool {
 		fails := seen.Add(1)%n == 0
 		if fails {
 			http.Error(w, message(r), http.StatusInternalServerError)
@@ -86,10 +85,10 @@ func folderContents(t *testing.T, dir string) map[string]string {
 
 func TestReportRebuildsWhatRunWrote(t *testing.T) {
 	out, again := t.TempDir(), t.TempDir()
-	ran := runAgainst(t.Context(), &openaitest.Server{Gap: time.Millisecond}, out,
+	ran := runAgainst(t.Context(), &openAIServer{Gap: time.Millisecond}, out,
 		"--requests", "20", "--rate", "500", "--concurrency", "2", "--warmup", "3", "--objective", "e2el=1m", "--metadata", "gpu=none", "--label", "=1+1")
 	ran.expect(t, 0, map[string]any{"completed": 20, "failed": 0, "num_prompts": 20, "warmup_requests": 3, "total_input_tokens": 160, "total_output_tokens": 80,
-		"model_id": openaitest.Model, "request_rate": 500, "max_concurrency": 2, "attainment_pct": 100, "gpu": "none", "simulated": false})
+		"model_id": openAIModel, "request_rate": 500, "max_concurrency": 2, "attainment_pct": 100, "gpu": "none", "simulated": false})
 	if rebuilt := invoke(t.Context(), "report", out, "--json", "--out", again); rebuilt.stdout != ran.stdout {
 		t.Errorf("run printed\n%s\nand report\n%s%s", ran.stdout, rebuilt.stdout, rebuilt.stderr)
 	}
@@ -108,7 +107,7 @@ func TestReportRebuildsWhatRunWrote(t *testing.T) {
 }
 
 func TestRunExitStatus(t *testing.T) {
-	broken := func(*openaitest.Request) string { return "broken" }
+	broken := func(*openAIRequest) string { return "broken" }
 	for flags, status := range map[string]int{"": 0, "--fail-on-error": 1, "--objective e2el=1m --attainment 75": 0, "--objective e2el=1m --attainment 76": 1} {
 		runAgainst(t.Context(), failingEvery(4, broken), "", append(strings.Fields(flags), "-n", "8", "--no-files")...).
 			expect(t, status, map[string]any{"completed": 6, "failures": "[map[cause:http_500 count:2 example:HTTP 500: broken]]"})
@@ -117,13 +116,13 @@ func TestRunExitStatus(t *testing.T) {
 
 func TestAFailedRunLeavesTheEarlierResults(t *testing.T) {
 	out := t.TempDir()
-	runAgainst(t.Context(), &openaitest.Server{}, out, "-n", "2").expect(t, 0, nil)
-	runAgainst(t.Context(), &openaitest.Server{}, out, "-n", "3", "--no-stream").expect(t, 0, map[string]any{"mean_ttft_ms": nil})
+	runAgainst(t.Context(), &openAIServer{}, out, "-n", "2").expect(t, 0, nil)
+	runAgainst(t.Context(), &openAIServer{}, out, "-n", "3", "--no-stream").expect(t, 0, map[string]any{"mean_ttft_ms": nil})
 	before := folderContents(t, out)
 	if before["plots/ttft.png"] != "" {
 		t.Error("a plot of the first run is still there")
 	}
-	runAgainst(t.Context(), failingEvery(1, func(*openaitest.Request) string { return "" }), out, "-n", "4").expect(t, 2, map[string]any{"failed": 4})
+	runAgainst(t.Context(), failingEvery(1, func(*openAIRequest) string { return "" }), out, "-n", "4").expect(t, 2, map[string]any{"failed": 4})
 	after := folderContents(t, out)
 	for name, text := range before {
 		if after[name] != text && !strings.HasPrefix(name, ".") { // the manifest lists the new records
@@ -141,7 +140,7 @@ func TestAnInterruptedRunKeepsEverything(t *testing.T) {
 	defer interrupt()
 	out := t.TempDir()
 	var seen atomic.Int64
-	standIn := &openaitest.Server{Intercept: func(_ http.ResponseWriter, r *openaitest.Request) bool {
+	standIn := &openAIServer{Intercept: func(_ http.ResponseWriter, r *openAIRequest) bool {
 		if seen.Add(1) <= 5 {
 			return false
 		}
@@ -161,7 +160,7 @@ func TestAnInterruptedRunKeepsEverything(t *testing.T) {
 func TestSecretsAreInNoFileOrMessage(t *testing.T) {
 	t.Setenv("MY_KEY", "sk-hush1")
 	out := t.TempDir()
-	server := httptest.NewServer(failingEvery(2, func(r *openaitest.Request) string {
+	server := httptest.NewServer(failingEvery(2, func(r *openAIRequest) string {
 		return "bad key " + r.Header.Get("Authorization") + " " + r.Header.Get("X-Api-Key") + " " + r.URL.RawQuery
 	}))
 	defer server.Close()
@@ -182,7 +181,7 @@ func TestTheProfilerTracesAStretchInsideTheRun(t *testing.T) {
 	var mu sync.Mutex
 	var calls []string
 	mux := http.NewServeMux()
-	mux.Handle("/v1/", &openaitest.Server{FirstToken: 10 * time.Millisecond})
+	mux.Handle("/v1/", &openAIServer{FirstToken: 10 * time.Millisecond})
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Method == http.MethodPost {
 			mu.Lock()

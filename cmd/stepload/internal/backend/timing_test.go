@@ -2,6 +2,7 @@ package backend
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"net/http"
 	"slices"
@@ -11,7 +12,6 @@ import (
 
 	"google.golang.org/grpc/test/bufconn"
 
-	"stepcheck/cmd/stepload/internal/openaitest"
 	"stepcheck/projector/load/record"
 )
 
@@ -21,7 +21,18 @@ func TestTimesAreTheServersDelays(t *testing.T) {
 	const ms = time.Millisecond
 	synctest.Test(t, func(t *testing.T) {
 		listener := bufconn.Listen(1 << 16)
-		server := &http.Server{Handler: &openaitest.Server{FirstToken: 15 * ms, Gap: 5 * ms}}
+		server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			event := func(after time.Duration, delta string, tokens int) {
+				time.Sleep(after)
+				fmt.Fprintf(w, `data: {"choices":[{"delta":%s}],"usage":{"completion_tokens":%d}}`+"\n\n", delta, tokens)
+				_ = http.NewResponseController(w).Flush()
+			}
+			event(0, `{"role":"assistant","content":""}`, 0)
+			for i, after := range []time.Duration{15 * ms, 5 * ms, 5 * ms} {
+				event(after, `{"content":"a"}`, i+1)
+			}
+			fmt.Fprint(w, "data: [DONE]\n\n")
+		})}
 		go func() { _ = server.Serve(listener) }()
 		defer server.Close()
 		config, err := configure(Options{URL: "127.0.0.1/v1/chat/completions"})

@@ -10,13 +10,13 @@ import (
 	"sync"
 	"time"
 
-	"stepcheck/parse"
-
 	"github.com/samber/lo"
+	"github.com/samber/lo/parallel"
 
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/model"
 	"stepcheck/model/human"
+	"stepcheck/parse"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
 )
@@ -67,7 +67,7 @@ func newWatcher(configs []*backend.Config, origin time.Time, warn func(string, .
 
 // Start returns once it has the readings from before the run.
 func (w *watcher) Start(ctx context.Context) {
-	w.each(func(s *server) { s.whole = s.settle(ctx) })
+	parallel.ForEach(w.servers, func(s *server, _ int) { s.whole = s.settle(ctx) })
 	ctx, w.stop = context.WithCancel(ctx)
 	for _, s := range w.servers {
 		if !s.whole { // it is left alone: TensorRT-LLM's /metrics, for one, hands out what others want
@@ -82,15 +82,7 @@ func (w *watcher) Start(ctx context.Context) {
 func (w *watcher) Stop(ctx context.Context) {
 	w.stop()
 	w.reading.Wait()
-	w.each(func(s *server) { s.whole = s.whole && s.settle(ctx) })
-}
-
-func (w *watcher) each(do func(*server)) {
-	var all sync.WaitGroup
-	for _, s := range w.servers {
-		all.Go(func() { do(s) })
-	}
-	all.Wait()
+	parallel.ForEach(w.servers, func(s *server, _ int) { s.whole = s.whole && s.settle(ctx) })
 }
 
 func (srv *server) watch(ctx context.Context) {

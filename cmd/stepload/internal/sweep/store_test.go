@@ -40,3 +40,10 @@ workloads: [{duration: 5m, prompt-tokens: 100-900, rates: [1.5]}]`
 		}
 	}
 }
+
+func TestAPlanMayGainAKeyAndStillResume(t *testing.T) {
+	got := differingKeys(map[string]string{"rate": "a"}, map[string]string{"rate": "b", "api-key-env": "c"})
+	if len(got) != 1 || got[0] != "rate" {
+		t.Errorf("got %q", got)
+	}
+}

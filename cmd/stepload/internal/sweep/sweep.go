@@ -315,6 +315,7 @@ func readMarker(dir folder, p Point) (*marker, error) {
 	return &r, err
 }
 
+// differingKeys leaves out where the API key comes from, which shapes no measurement.
 func differingKeys(a, b map[string]string) []string {
-	return lo.Filter(slices.Sorted(maps.Keys(lo.Assign(a, b))), func(key string, _ int) bool { return a[key] != b[key] })
+	return lo.Filter(slices.Sorted(maps.Keys(lo.Assign(a, b))), func(key string, _ int) bool { return a[key] != b[key] && key != "api-key-env" })
 }

@@ -9,6 +9,8 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/parse"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/load/record"
 )
 
 const (
@@ -146,20 +148,6 @@ func (m *meter) Joules() (float64, error) {
 	return total, nil
 }
 
-// Idle returns the GPUs that ran no kernel in any sample of the window.
-func (m *meter) Idle() []int {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(m.worked)), func(index int) bool { return m.worked[index] })
-}
-
-// Hottest returns the highest temperature of any GPU, and of any GPU's memory.
-func (m *meter) Hottest() (gpu, memory model.Optional[float64]) { return m.hottest, m.hottestMemory }
-
-// Clock returns the mean clock of the multiprocessors.
-func (m *meter) Clock() model.Optional[float64] { return m.clock.value() }
-
-// Throttled returns the percentage of samples in which heat or power held a GPU back.
-func (m *meter) Throttled() model.Optional[float64] { return m.throttled.value() }
-
 func raise(highest *model.Optional[float64], v model.Optional[float64]) {
 	if v.Known && (!highest.Known || v.Value > highest.Value) {
 		*highest = v
@@ -175,4 +163,36 @@ func (m mean) value() model.Optional[float64] {
 		return model.Optional[float64]{}
 	}
 	return model.Some(m.sum / m.count)
+}
+
+// figures leaves out what the readings do not tell, and says why in the summary's warnings.
+func (m *meter) figures(s *metrics.Summary) (figures []record.Figure) {
+	add := func(key, label string, v model.Optional[float64]) {
+		if v.Known {
+			figures = append(figures, record.Figure{Key: key, Label: label, Value: v.Value})
+		}
+	}
+	joules, err := m.Joules()
+	if err == nil {
+		per := func(n float64) model.Optional[float64] {
+			return model.Optional[float64]{Value: joules / n, Known: n > 0}
+		}
+		add("energy_j", "GPU energy (J)", model.Some(joules))
+		add(JoulesPerToken, "  per output token", per(float64(s.OutputTokens.Or(0))))
+		add("joules_per_request", "  per request", per(float64(s.Completed)))
+		add(MeanPower, "Mean power of all GPUs (W)", per((s.To - s.From).Seconds()))
+		idle := slices.DeleteFunc(slices.Sorted(maps.Keys(m.worked)), func(index int) bool { return m.worked[index] })
+		if len(idle) > 0 {
+			add(IdleGPUs, "GPUs that were idle throughout", model.Some(float64(len(idle))))
+			s.Warnings = append(s.Warnings, model.Warning{Kind: "idle_gpus", Message: fmt.Sprintf(
+				"the energy includes GPUs that were idle throughout (%s); name the server's own with gpus, and sample its machine", ListGPUs(idle))})
+		}
+	} else if s.Completed > 0 && !s.Ending.Interrupted {
+		s.Warnings = append(s.Warnings, model.Warning{Kind: "no_energy", Message: fmt.Sprintf("energy is not reported: %v", err)})
+	}
+	add("max_gpu_temp_c", "Highest GPU temperature (C)", m.hottest)
+	add("max_memory_temp_c", "Highest memory temperature (C)", m.hottestMemory)
+	add("mean_sm_clock_mhz", "Mean GPU clock (MHz)", m.clock.value())
+	add("throttled_pct", "Throttled samples (%)", m.throttled.value())
+	return figures
 }

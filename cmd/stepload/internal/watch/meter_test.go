@@ -79,7 +79,7 @@ func TestMeterKeepsToItsWindow(t *testing.T) {
 		at := float64(i + 1)
 		m.Add(parse.Sample{Time: at, Temperature: model.Some(10 * at), Clock: model.Some(100 * at), Throttle: model.Some(throttle)})
 	}
-	if gpu, memory := m.Hottest(); gpu.Value != 50 || memory.Known || m.Clock().Value != 350 || m.Throttled().Value != 25 {
-		t.Errorf("got %v, %v, %v, %v", gpu, memory, m.Clock(), m.Throttled())
+	if gpu, memory := m.hottest, m.hottestMemory; gpu.Value != 50 || memory.Known || m.clock.value().Value != 350 || m.throttled.value().Value != 25 {
+		t.Errorf("got %v, %v, %v, %v", gpu, memory, m.clock.value(), m.throttled.value())
 	}
 }

@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"stepcheck/cmd/stepload/internal/backend"
-	"stepcheck/model"
 	"stepcheck/parse"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
@@ -130,7 +129,7 @@ func (m *Monitor) Record(w io.Writer, gpus []int) {
 
 // Finish ends the recording, and returns the figures of the run's stretch of it.
 func (m *Monitor) Finish(ctx context.Context, s *metrics.Summary) ([]record.Figure, error) {
-	_, end := s.Window()
+	from, end := s.Window()
 	m.awaitSamplesAfter(ctx, end)
 	m.mu.Lock()
 	r := m.recording
@@ -139,7 +138,11 @@ func (m *Monitor) Finish(ctx context.Context, s *metrics.Summary) ([]record.Figu
 	if r.err != nil {
 		r.err = fmt.Errorf("cannot write the telemetry: %w", r.err)
 	}
-	return m.figures(r, s), r.err
+	meter := newMeter(from, end, m.opts.Period(), r.gpus)
+	for _, sample := range r.samples {
+		meter.Add(sample)
+	}
+	return meter.figures(s), r.err
 }
 
 // awaitSamplesAfter gives up after two periods, since the sampler may be dead.
@@ -159,44 +162,6 @@ func (m *Monitor) sampledSince(t time.Time) bool {
 		}
 	}
 	return true
-}
-
-// figures leaves out what the readings do not tell, and says why in the summary's warnings.
-func (m *Monitor) figures(r *recording, s *metrics.Summary) (figures []record.Figure) {
-	add := func(key, label string, v model.Optional[float64]) {
-		if v.Known {
-			figures = append(figures, record.Figure{Key: key, Label: label, Value: v.Value})
-		}
-	}
-	from, to := s.Window()
-	meter := newMeter(from, to, m.opts.Period(), r.gpus)
-	for _, sample := range r.samples {
-		meter.Add(sample)
-	}
-	joules, err := meter.Joules()
-	if err == nil {
-		per := func(n float64) model.Optional[float64] {
-			return model.Optional[float64]{Value: joules / n, Known: n > 0}
-		}
-		add("energy_j", "GPU energy (J)", model.Some(joules))
-		add(JoulesPerToken, "  per output token", per(float64(s.OutputTokens.Or(0))))
-		add("joules_per_request", "  per request", per(float64(s.Completed)))
-		add(MeanPower, "Mean power of all GPUs (W)", per(to.Sub(from).Seconds()))
-		idle := meter.Idle()
-		if len(idle) > 0 {
-			add(IdleGPUs, "GPUs that were idle throughout", model.Some(float64(len(idle))))
-			s.Warnings = append(s.Warnings, model.Warning{Kind: "idle_gpus", Message: fmt.Sprintf(
-				"the energy includes GPUs that were idle throughout (%s); name the server's own with gpus, and sample its machine", ListGPUs(idle))})
-		}
-	} else if s.Completed > 0 && !s.Ending.Interrupted {
-		s.Warnings = append(s.Warnings, model.Warning{Kind: "no_energy", Message: fmt.Sprintf("energy is not reported: %v", err)})
-	}
-	hottest, hottestMemory := meter.Hottest()
-	add("max_gpu_temp_c", "Highest GPU temperature (C)", hottest)
-	add("max_memory_temp_c", "Highest memory temperature (C)", hottestMemory)
-	add("mean_sm_clock_mhz", "Mean GPU clock (MHz)", meter.Clock())
-	add("throttled_pct", "Throttled samples (%)", meter.Throttled())
-	return figures
 }
 
 // A recording is the samples of one run.

@@ -1,39 +1,40 @@
-// Package openaitest is a stand-in for an OpenAI-compatible server, for tests and
-// benchmarks. Its messages have the shape of vLLM's, and its delays are known.
-package openaitest
+package main
 
 import (
 	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"strconv"
 	"strings"
 	"sync/atomic"
+	"testing"
 	"time"
 )
 
-// Model is the name of the model that a Server lists.
-const Model = "stand-in"
+// openAIModel is the name of the model that an openAIServer lists.
+const openAIModel = "stand-in"
 
-// A Server is an http.Handler. Set its fields before it serves.
-type Server struct {
+// An openAIServer stands in for an OpenAI-compatible server. Its messages have the shape of
+// vLLM's, and its delays are known. Set its fields before it serves.
+type openAIServer struct {
 	FirstToken, Gap time.Duration
 	// Stepped sends the tokens of all requests together, once a Gap, as an engine does.
 	Stepped   bool
 	MaxLength int
 
 	// Intercept may answer a request for output in the server's place, and then returns true.
-	Intercept func(w http.ResponseWriter, r *Request) bool
+	Intercept func(w http.ResponseWriter, r *openAIRequest) bool
 	// Done sees each request that the server has answered.
-	Done func(r *Request)
+	Done func(r *openAIRequest)
 
 	Open, Tokens atomic.Int64 // requests in progress, and tokens sent
 }
 
-// A Request is a request for output.
-type Request struct {
+// An openAIRequest is a request for output.
+type openAIRequest struct {
 	*http.Request `json:"-"`
 	JSON          []byte      `json:"-"` // the body
 	Received      time.Time   `json:"-"`
@@ -51,7 +52,7 @@ type Request struct {
 }
 
 // PromptTokens counts a list's ids, or a text's words.
-func (r *Request) PromptTokens() int {
+func (r *openAIRequest) PromptTokens() int {
 	var text string
 	if len(r.Messages) > 0 {
 		text = r.Messages[0].Content
@@ -61,11 +62,11 @@ func (r *Request) PromptTokens() int {
 	return len(strings.Fields(text))
 }
 
-func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+func (s *openAIServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch r.URL.Path {
 	case "/health":
 	case "/v1/models":
-		fmt.Fprintf(w, `{"object":"list","data":[{"id":%q,"object":"model","max_model_len":%d}]}`, Model, cmp.Or(s.MaxLength, 1<<20))
+		fmt.Fprintf(w, `{"object":"list","data":[{"id":%q,"object":"model","max_model_len":%d}]}`, openAIModel, cmp.Or(s.MaxLength, 1<<20))
 	case "/v1/completions", "/v1/chat/completions":
 		s.generate(w, r)
 	default:
@@ -73,8 +74,8 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (s *Server) generate(w http.ResponseWriter, httpRequest *http.Request) {
-	r := &Request{Request: httpRequest, Received: time.Now()}
+func (s *openAIServer) generate(w http.ResponseWriter, httpRequest *http.Request) {
+	r := &openAIRequest{Request: httpRequest, Received: time.Now()}
 	s.Open.Add(1)
 	defer s.Open.Add(-1)
 	r.JSON, _ = io.ReadAll(r.Body) // a short body fails below
@@ -97,7 +98,7 @@ func (s *Server) generate(w http.ResponseWriter, httpRequest *http.Request) {
 	}
 }
 
-func (s *Server) whole(w http.ResponseWriter, r *Request) {
+func (s *openAIServer) whole(w http.ResponseWriter, r *openAIRequest) {
 	time.Sleep(s.FirstToken + time.Duration(r.MaxTokens-1)*s.Gap)
 	choice := `"text":"%s"`
 	if len(r.Messages) > 0 {
@@ -108,8 +109,8 @@ func (s *Server) whole(w http.ResponseWriter, r *Request) {
 		strings.Repeat(" word", r.MaxTokens), appendUsage(nil, r.PromptTokens(), r.MaxTokens))
 }
 
-func (s *Server) stream(w http.ResponseWriter, r *Request) {
-	const head = `data: {"id":"cmpl-0123456789abcdef0123456789abcdef","object":"text_completion","created":1798193216,"model":"` + Model + `","choices":[`
+func (s *openAIServer) stream(w http.ResponseWriter, r *openAIRequest) {
+	const head = `data: {"id":"cmpl-0123456789abcdef0123456789abcdef","object":"text_completion","created":1798193216,"model":"` + openAIModel + `","choices":[`
 	w.Header().Set("Content-Type", "text/event-stream")
 	out, prompt, choice := http.NewResponseController(w), r.PromptTokens(), `{"index":0,"text":" word"`
 	if len(r.Messages) > 0 {
@@ -153,4 +154,21 @@ func appendUsage(b []byte, prompt, output int) []byte {
 	b = strconv.AppendInt(append(b, `,"usage":{"prompt_tokens":`...), int64(prompt), 10)
 	b = strconv.AppendInt(append(b, `,"total_tokens":`...), int64(prompt+output), 10)
 	return append(strconv.AppendInt(append(b, `,"completion_tokens":`...), int64(output), 10), '}')
+}
+
+// closedAddress returns a HOST:PORT on loopback that refuses connections. It is the near end of
+// a connection that stays open until the test ends, so no other test's server can take the port.
+func closedAddress(t testing.TB) string {
+	t.Helper()
+	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = listener.Close() })
+	conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", listener.Addr().String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = conn.Close() })
+	return conn.LocalAddr().String()
 }

@@ -1,4 +1,4 @@
-package benchmark
+package main
 
 import (
 	"fmt"
@@ -10,8 +10,6 @@ import (
 	"syscall"
 	"testing"
 	"time"
-
-	"stepcheck/cmd/stepload/internal/openaitest"
 )
 
 // BenchmarkOpenStreams gives the client's peak memory, files and plots included, with
@@ -20,7 +18,7 @@ func BenchmarkOpenStreams(b *testing.B) {
 	const streams = 10_000
 	stepload := buildStepload(b)
 	var allOpen sync.WaitGroup
-	url := serve(b, &openaitest.Server{Gap: 200 * time.Millisecond, Intercept: func(w http.ResponseWriter, _ *openaitest.Request) bool {
+	url := servePinned(b, &openAIServer{Gap: 200 * time.Millisecond, Intercept: func(w http.ResponseWriter, _ *openAIRequest) bool {
 		w.Header().Set("Content-Type", "text/event-stream")
 		_ = http.NewResponseController(w).Flush()
 		allOpen.Done()
@@ -42,7 +40,7 @@ const lagRate, lagRequests = 1000, 10_000
 // requests a second with 16 tokens each, beside that of a loop that only sleeps.
 func BenchmarkSendLag(b *testing.B) {
 	stepload := buildStepload(b)
-	url := serve(b, &openaitest.Server{FirstToken: 20 * time.Millisecond, Gap: 10 * time.Millisecond}, false)
+	url := servePinned(b, &openAIServer{FirstToken: 20 * time.Millisecond, Gap: 10 * time.Millisecond}, false)
 	for b.Loop() {
 		bare := start(b, nil, self(b), "timer-loop")
 		bare.finish(b)
@@ -74,7 +72,7 @@ func BenchmarkOpenConversations(b *testing.B) {
 	stepload := buildStepload(b)
 	var allOpen sync.WaitGroup
 	var text atomic.Int64
-	url := serve(b, &openaitest.Server{Intercept: func(w http.ResponseWriter, r *openaitest.Request) bool {
+	url := servePinned(b, &openAIServer{Intercept: func(w http.ResponseWriter, r *openAIRequest) bool {
 		if len(r.Messages) > 1 {
 			text.Add(int64(len(r.JSON)))
 			_ = http.NewResponseController(w).Flush()

@@ -1,4 +1,4 @@
-package benchmark
+package main
 
 import (
 	"cmp"
@@ -12,15 +12,13 @@ import (
 	"sync"
 	"testing"
 	"time"
-
-	"stepcheck/cmd/stepload/internal/openaitest"
 )
 
 // The job of every client: a closed loop of streamed completions.
 const (
-	streams      = 256
-	promptTokens = 128
-	outputTokens = 256
+	streams     = 256
+	benchPrompt = 128
+	benchOutput = 256
 )
 
 const steploadArgs = "run --url URL --prompt-tokens PROMPT --output-tokens OUTPUT --requests REQUESTS --concurrency STREAMS --fail-on-error"
@@ -66,12 +64,12 @@ func BenchmarkTokensPerCPUSecond(b *testing.B) {
 		}
 	}
 	b.Run("backlog", func(b *testing.B) {
-		server := &openaitest.Server{}
-		compare(b, job{server, serve(b, server, true), 16 * streams}, 9, peers()) // stepload is done in a second or two
+		server := &openAIServer{}
+		compare(b, job{server, servePinned(b, server, true), 16 * streams}, 9, peers()) // stepload is done in a second or two
 	})
 	b.Run("paced", func(b *testing.B) {
-		server := &openaitest.Server{Gap: 20 * time.Millisecond, Stepped: true}
-		compare(b, job{server, serve(b, server, false), 2 * streams}, 1, append(peers(), peer{"bare-read", self(b), "URL REQUESTS read-loop"}))
+		server := &openAIServer{Gap: 20 * time.Millisecond, Stepped: true}
+		compare(b, job{server, servePinned(b, server, false), 2 * streams}, 1, append(peers(), peer{"bare-read", self(b), "URL REQUESTS read-loop"}))
 	})
 }
 
@@ -83,8 +81,8 @@ func BenchmarkBesideAnotherBuild(b *testing.B) {
 	if other.program == "" {
 		b.Skip("OTHER_STEPLOAD names no program")
 	}
-	stepload, server := peer{"stepload", buildStepload(b), steploadArgs}, &openaitest.Server{}
-	j := job{server, serve(b, server, true), 16 * streams}
+	stepload, server := peer{"stepload", buildStepload(b), steploadArgs}, &openAIServer{}
+	j := job{server, servePinned(b, server, true), 16 * streams}
 	for b.Loop() {
 		var middle, whole []float64
 		for range turns {
@@ -100,7 +98,7 @@ func BenchmarkBesideAnotherBuild(b *testing.B) {
 }
 
 type job struct {
-	server   *openaitest.Server
+	server   *openAIServer
 	url      string
 	requests int
 }
@@ -119,15 +117,15 @@ func (j job) measureTurns(b *testing.B, p peer, turns int) (middle, whole float6
 // measure returns a client's tokens per CPU-second over the middle four fifths of the
 // tokens, and over the whole command.
 func (j job) measure(b *testing.B, p peer) (middle, whole float64) {
-	fill := strings.NewReplacer("URL", j.url, "MODEL", openaitest.Model,
+	fill := strings.NewReplacer("URL", j.url, "MODEL", openAIModel,
 		"TOKENIZER", cmp.Or(os.Getenv("BENCH_TOKENIZER"), "HuggingFaceTB/SmolLM2-135M-Instruct"),
-		"PROMPT", strconv.Itoa(promptTokens), "OUTPUT", strconv.Itoa(outputTokens),
+		"PROMPT", strconv.Itoa(benchPrompt), "OUTPUT", strconv.Itoa(benchOutput),
 		"REQUESTS", strconv.Itoa(j.requests), "STREAMS", strconv.Itoa(streams))
 	args := []string{p.program}
 	for _, arg := range strings.Fields(p.args) {
 		args = append(args, fill.Replace(arg))
 	}
-	total := int64(j.requests * outputTokens)
+	total := int64(j.requests * benchOutput)
 	j.server.Tokens.Store(0)
 	c := start(b, []string{"VLLM_TARGET_DEVICE=cpu", "VLLM_NO_USAGE_STATS=1", "VLLM_USE_RUST_BENCH=0"}, args...)
 	reach := func(tokens int64) (int64, time.Duration) {
@@ -148,7 +146,7 @@ func (j job) measure(b *testing.B, p peer) (middle, whole float64) {
 // readLoop asks for the job's tokens, and throws the bytes away as they come.
 func readLoop(url, requests string) {
 	n, _ := strconv.Atoi(requests)
-	body := fmt.Sprintf(`{"prompt":[1],"stream":true,"max_tokens":%d}`, outputTokens*n/streams)
+	body := fmt.Sprintf(`{"prompt":[1],"stream":true,"max_tokens":%d}`, benchOutput*n/streams)
 	var all sync.WaitGroup
 	for range streams {
 		all.Go(func() {

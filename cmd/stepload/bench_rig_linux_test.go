@@ -1,4 +1,4 @@
-package benchmark
+package main
 
 import (
 	"bufio"
@@ -16,22 +16,23 @@ import (
 	"testing"
 	"time"
 
-	"stepcheck/cmd/stepload/internal/openaitest"
 	"stepcheck/testdata/need"
 )
 
+// These benchmarks measure the stepload program beside its peers, on Linux with at least
+// two cores. The server is a stand-in in the benchmark's own process, pinned to one core;
+// each client is a process pinned to another.
+//
+//	go test ./cmd/stepload -run ^$ -bench . -benchtime 1x -timeout 30m
+//
+// The peers are the programs that $GUIDELLM, $VLLM and $VLLM_RS name, or else guidellm, vllm
+// and vllm-rs on PATH. They need a tokenizer: $BENCH_TOKENIZER, a name or a folder.
+
 const clientCore, serverCore = "0", "1"
 
-// TestMain lets the test binary play the bare loops, which need a process of their own.
-func TestMain(m *testing.M) {
-	switch os.Args[len(os.Args)-1] {
-	case "timer-loop":
-		timerLoop()
-	case "read-loop":
-		readLoop(os.Args[1], os.Args[2])
-	default:
-		os.Exit(m.Run())
-	}
+func init() {
+	bareLoops["timer-loop"] = timerLoop
+	bareLoops["read-loop"] = func() { readLoop(os.Args[1], os.Args[2]) }
 }
 
 func self(b *testing.B) string {
@@ -51,8 +52,8 @@ func buildStepload(b *testing.B) string {
 	return path
 }
 
-// serve pins this process to the server's core until the benchmark ends, and returns the URL.
-func serve(b *testing.B, s *openaitest.Server, backlog bool) string {
+// servePinned pins this process to the server's core until the benchmark ends, and returns the URL.
+func servePinned(b *testing.B, s *openAIServer, backlog bool) string {
 	pin := func(cores string) {
 		if out, err := exec.Command(need.Program(b, "taskset"), "-apc", cores, strconv.Itoa(os.Getpid())).CombinedOutput(); err != nil {
 			b.Fatalf("%v\n%s", err, out)

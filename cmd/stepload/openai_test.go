@@ -1,4 +1,4 @@
-package drive_test
+package main
 
 import (
 	"encoding/json"
@@ -13,7 +13,6 @@ import (
 
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/drive"
-	"stepcheck/cmd/stepload/internal/openaitest"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
@@ -39,8 +38,8 @@ func perform(t testing.TB, o drive.Options) (*metrics.Summary, []*record.Record)
 	return s, all
 }
 
-func answering(answer func(w http.ResponseWriter, r *openaitest.Request)) *openaitest.Server {
-	return &openaitest.Server{Intercept: func(w http.ResponseWriter, r *openaitest.Request) bool {
+func answering(answer func(w http.ResponseWriter, r *openAIRequest)) *openAIServer {
+	return &openAIServer{Intercept: func(w http.ResponseWriter, r *openAIRequest) bool {
 		answer(w, r)
 		return true
 	}}
@@ -75,7 +74,7 @@ func TestWhatCountsAsAToken(t *testing.T) {
 		{"no last blank line", eventStream(counted("a", 4)) + "data: [DONE]", []int{4}, 4},
 		{"data over two lines", eventStream("{\"choices\":\ndata: [{\"text\":\"a\"}]}", usage, done), []int{0}, 4},
 	} {
-		_, all := perform(t, smallJob(t, answering(func(w http.ResponseWriter, _ *openaitest.Request) { fmt.Fprint(w, c.body) })))
+		_, all := perform(t, smallJob(t, answering(func(w http.ResponseWriter, _ *openAIRequest) { fmt.Fprint(w, c.body) })))
 		var events []int
 		for _, e := range all[0].Events {
 			events = append(events, e.Tokens)
@@ -88,8 +87,8 @@ func TestWhatCountsAsAToken(t *testing.T) {
 
 func TestTheRequestOnTheWire(t *testing.T) {
 	t.Setenv("OPENAI_API_KEY", "sk-secret")
-	seen := make(chan *openaitest.Request, 1)
-	o := smallJob(t, &openaitest.Server{Done: func(r *openaitest.Request) { seen <- r }})
+	seen := make(chan *openAIRequest, 1)
+	o := smallJob(t, &openAIServer{Done: func(r *openAIRequest) { seen <- r }})
 	o.Server.URL += "/v1/"
 	o.Server.Header, o.Server.TopK, o.Server.Temperature = []string{"X-Team: a=b", "Host: inner"}, new(5), new(0.7)
 	if err := o.Server.ExtraBody.UnmarshalText([]byte(`{"priority": 3, "ignore_eos": null, "stream_options": {"continuous_usage_stats": null}}`)); err != nil {
@@ -113,7 +112,7 @@ func TestTheRequestOnTheWire(t *testing.T) {
 func TestBothAPIsStreamedOrNot(t *testing.T) {
 	for _, route := range []string{"", "/v1/chat/completions"} {
 		for _, stream := range []bool{true, false} {
-			o := smallJob(t, &openaitest.Server{MaxLength: 10})
+			o := smallJob(t, &openAIServer{MaxLength: 10})
 			o.Server.URL, o.Server.Stream = o.Server.URL+route, &stream
 			s, all := perform(t, o)
 			if r := all[0]; r.PromptTokens.Value != 6 || r.OutputTokens.Value != 4 || (len(r.Events) == 4) != stream || r.Finish != "length" ||
@@ -131,8 +130,8 @@ func TestWhatTheServerListsIsUsedIfItListsAnything(t *testing.T) {
 		`{"data":[{"id":"m","owned_by":"sglang","max_model_len":11}]}`: "m 5",
 		`{"data":[{"id":"m","meta":{"n_ctx":11}}]}`:                    "m 6",
 	} {
-		seen, routes := make(chan *openaitest.Request, 1), http.NewServeMux()
-		routes.Handle("POST /", &openaitest.Server{Done: func(r *openaitest.Request) { seen <- r }})
+		seen, routes := make(chan *openAIRequest, 1), http.NewServeMux()
+		routes.Handle("POST /", &openAIServer{Done: func(r *openAIRequest) { seen <- r }})
 		if list != "" {
 			routes.HandleFunc("GET /v1/models", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, list) })
 		}
@@ -151,12 +150,12 @@ func TestWhatTheServerListsIsUsedIfItListsAnything(t *testing.T) {
 func BenchmarkTimingError(b *testing.B) {
 	const requests = 21
 	var firsts, gaps []time.Duration
-	seen := make(chan *openaitest.Request, requests)
-	o := smallJob(b, &openaitest.Server{FirstToken: 15 * time.Millisecond, Gap: 5 * time.Millisecond, Done: func(r *openaitest.Request) { seen <- r }})
+	seen := make(chan *openAIRequest, requests)
+	o := smallJob(b, &openAIServer{FirstToken: 15 * time.Millisecond, Gap: 5 * time.Millisecond, Done: func(r *openAIRequest) { seen <- r }})
 	o.Server.Backend, o.Workload.Requests, o.Workload.Concurrency = "openai-chat", requests, 1
 	for b.Loop() {
 		_, all := perform(b, o)
-		truths := map[string]*openaitest.Request{}
+		truths := map[string]*openAIRequest{}
 		for range all {
 			r := <-seen
 			truths[r.Header.Get("X-Request-Id")] = r

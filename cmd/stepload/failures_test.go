@@ -1,4 +1,4 @@
-package drive_test
+package main
 
 import (
 	"encoding/pem"
@@ -16,16 +16,15 @@ import (
 	"time"
 
 	"stepcheck/cmd/stepload/internal/drive"
-	"stepcheck/cmd/stepload/internal/openaitest"
 	"stepcheck/projector/load/record"
 )
 
-type misbehaviour = func(http.ResponseWriter, *openaitest.Request)
+type misbehaviour = func(http.ResponseWriter, *openAIRequest)
 
 const oneToken = `{"choices":[{"text":"a","finish_reason":null}]}`
 
 func replies(status int, body string) misbehaviour {
-	return func(w http.ResponseWriter, _ *openaitest.Request) {
+	return func(w http.ResponseWriter, _ *openAIRequest) {
 		if status/100 == 3 {
 			w.Header().Set("Location", "/elsewhere")
 		}
@@ -35,7 +34,7 @@ func replies(status int, body string) misbehaviour {
 }
 
 func repeats(status int, text string) misbehaviour {
-	return func(w http.ResponseWriter, _ *openaitest.Request) {
+	return func(w http.ResponseWriter, _ *openAIRequest) {
 		w.WriteHeader(status)
 		for block := strings.Repeat(text, 100); ; {
 			if _, err := io.WriteString(w, block); err != nil {
@@ -46,7 +45,7 @@ func repeats(status int, text string) misbehaviour {
 }
 
 func stalls(after string) misbehaviour {
-	return func(w http.ResponseWriter, r *openaitest.Request) {
+	return func(w http.ResponseWriter, r *openAIRequest) {
 		if after != "" {
 			fmt.Fprint(w, after)
 			_ = http.NewResponseController(w).Flush()
@@ -55,9 +54,9 @@ func stalls(after string) misbehaviour {
 	}
 }
 
-// hangsUp writes raw bytes, and then closes the connection or resets it.
-func hangsUp(raw string, reset bool) misbehaviour {
-	return func(w http.ResponseWriter, _ *openaitest.Request) {
+// dropsConnection writes raw bytes, and then closes the connection or resets it.
+func dropsConnection(raw string, reset bool) misbehaviour {
+	return func(w http.ResponseWriter, _ *openAIRequest) {
 		conn, _, _ := http.NewResponseController(w).Hijack()
 		fmt.Fprint(conn, raw)
 		if wrapped, ok := conn.(interface{ NetConn() net.Conn }); ok && reset {
@@ -93,18 +92,18 @@ func TestEveryFaultIsACountedFailure(t *testing.T) {
 		"ends early":         {replies(200, eventStream(oneToken)), record.Cut, "no finish reason"},
 		"ends in a message":  {replies(200, eventStream(oneToken)+`data: {"choi`), record.Cut, "middle"},
 		"empty":              {replies(200, ""), record.Cut, "no finish reason"},
-		"cut chunk":          {hangsUp(chunked+"ff\r\ndata: ", false), record.Cut, "closed the connection"},
-		"closed":             {hangsUp("", false), record.Reset, "closed the connection"},
-		"reset":              {hangsUp("", true), record.Reset, ""},
-		"reset in a stream":  {hangsUp(chunked, true), record.Reset, ""},
+		"cut chunk":          {dropsConnection(chunked+"ff\r\ndata: ", false), record.Cut, "closed the connection"},
+		"closed":             {dropsConnection("", false), record.Reset, "closed the connection"},
+		"reset":              {dropsConnection("", true), record.Reset, ""},
+		"reset in a stream":  {dropsConnection(chunked, true), record.Reset, ""},
 		"no headers":         {stalls(""), record.Timeout, "--timeout"},
 		"stall in a stream":  {stalls(eventStream(oneToken)), record.Timeout, "--timeout"},
 		"bad JSON":           {replies(200, eventStream(`{"choices":[{"text":oops}]}`, "[DONE]")), record.Malformed, "oops"},
 		"wrong types":        {replies(200, eventStream(`{"choices":"a"}`, "[DONE]")), record.Malformed, "choices"},
 		"only DONE":          {replies(200, eventStream("[DONE]")), record.Malformed, "no output"},
 		"a web page":         {replies(200, "<html>\n</html>"), record.Malformed, "<html>"},
-		"not HTTP":           {hangsUp("SSH-2.0\r\n", false), record.Malformed, "malformed"},
-		"endless headers":    {hangsUp("HTTP/1.1 200 OK\r\n"+strings.Repeat("A: b\r\n", 50_000), false), record.Malformed, ""},
+		"not HTTP":           {dropsConnection("SSH-2.0\r\n", false), record.Malformed, "malformed"},
+		"endless headers":    {dropsConnection("HTTP/1.1 200 OK\r\n"+strings.Repeat("A: b\r\n", 50_000), false), record.Malformed, ""},
 		"endless tokens":     {repeats(200, eventStream(oneToken)), record.Endless, ""},
 		"endless non-tokens": {repeats(200, eventStream("{}")), record.Endless, ""},
 		"endless line":       {repeats(200, "data: xxxx"), record.Endless, ""},
@@ -114,7 +113,7 @@ func TestEveryFaultIsACountedFailure(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			standIn := answering(c.answer)
 			o := smallJob(t, standIn)
-			o.Server.Model, o.Server.Insecure, o.Workload.Requests = openaitest.Model, true, 2
+			o.Server.Model, o.Server.Insecure, o.Workload.Requests = openAIModel, true, 2
 			if c.cause == record.Timeout {
 				o.Server.Timeout = 50 * time.Millisecond
 			}
@@ -141,15 +140,15 @@ func serveTLS(t *testing.T, handler http.Handler) *httptest.Server {
 
 func TestRefusedConnections(t *testing.T) {
 	o := smallJob(t, nil)
-	o.Server.URL, o.Workload.Requests = openaitest.ClosedAddress(t), 3
+	o.Server.URL, o.Workload.Requests = closedAddress(t), 3
 	if s, _ := perform(t, o); s.Failed != 3 || s.Failures[0].Cause != record.Refused {
 		t.Errorf("got %+v", s.Failures)
 	}
 }
 
 func TestCertificatesAreChecked(t *testing.T) {
-	server, o := serveTLS(t, &openaitest.Server{}), smallJob(t, nil)
-	o.Server.URL, o.Server.Model = server.URL, openaitest.Model
+	server, o := serveTLS(t, &openAIServer{}), smallJob(t, nil)
+	o.Server.URL, o.Server.Model = server.URL, openAIModel
 	if s, _ := perform(t, o); s.Failed != 1 || s.Failures[0].Cause != record.TLS {
 		t.Errorf("an unknown authority gave %+v", s.Failures)
 	}
@@ -170,7 +169,7 @@ func TestAStreamLeftOpenAfterItsEndSucceeds(t *testing.T) {
 
 func TestConnectionsAreUsedAgainOnlyWhileOpen(t *testing.T) {
 	var connections atomic.Int32
-	server := httptest.NewUnstartedServer(&openaitest.Server{})
+	server := httptest.NewUnstartedServer(&openAIServer{})
 	server.Config.ConnState = func(_ net.Conn, state http.ConnState) {
 		if state == http.StateNew {
 			connections.Add(1)
