@@ -41,6 +41,8 @@ func FuzzFormats(f *testing.F) {
 func FuzzStartup(f *testing.F) {
 	steps := joinLines(vllmLines(traffic(1, 3)))
 	f.Add(startOf("google/gemma-3-27b-it", 50, 460_675) + steps)
+	f.Add("non-default args: {'model': 'x/Qwen3-8B-GPTQ-4bit-0731', 'te\nInitializing a V1 LLM engine (v0.10.1) with config: model='x\n" +
+		"(Worker_PP1_TP1 pid=3) INFO 11-03 08:00:30 [a.py:1] Model loading took 7.12 GiB\nAvailable KV cache memory: 31.8 GiB\nGPU KV cache size: 1,192,160 tokens\n" + steps)
 	f.Add(startupLines + startOf("qwen3.6-35b-a3b", 74, 3_366_051) + "Setting attention block size to 1072 tokens\n" +
 		"Maximum concurrency for 262,144 tokens per request: 12.84x\n" + steps)
 	f.Fuzz(func(t *testing.T, log string) { checkInvariants(t, read(log, onH200())) })

@@ -133,13 +133,14 @@ func (s *startup) lost(key string) bool {
 	return (s.cutBanner || s.cutArgs && s.starts == 0) && !slices.Contains(s.said, key) && !s.wholeArgs
 }
 
-// recoverLayout takes what cut lines have lost of the parallelism from the workers' names.
+// recoverLayout takes what the lines do not state of the parallelism from the workers' names.
 func (l *log) recoverLayout() {
 	s, spec := &l.startup, &l.run.Spec
-	if s.lost("pipeline_parallel_size") && s.workers.pp > 1 {
+	lost := s.lost("tensor_parallel_size")
+	if spec.PP == 0 && spec.WeightBytes > 0 && s.workers.pp > 1 {
 		spec.PP = s.workers.pp
 	}
-	if !s.lost("tensor_parallel_size") {
+	if !lost && (spec.TP > 0 || spec.WeightBytes == 0) {
 		return
 	}
 	switch w := s.workers; {
@@ -149,7 +150,7 @@ func (l *log) recoverLayout() {
 		spec.TP = 1
 	case w.tp == 0 && w.all > 0:
 		spec.TP = max(1, w.all/max(1, spec.PP))
-	default:
+	case lost:
 		spec.Lost = append(spec.Lost, "tp")
 	}
 }
@@ -171,11 +172,11 @@ func (s *startup) readBanner(banner []byte, cut bool) {
 	minor, _ := stream.CountAfter(rest, ".")
 	s.version = 1000*min(major, 1000) + min(minor, 999)
 	s.starts++
-	// A whole banner goes on from the tokenizer to the device, and far beyond.
+	// vLLM's banner goes from the model by the tokenizer and the dtype to the device, and far beyond.
 	last := lo.LastOrEmpty(splitPython(config))
-	s.cutBanner = cut || s.cutArgs && !stream.Has(config, "device_config=") || isOpen(last) ||
-		stream.Has(config, "skip_tokenizer_init=") && !stream.Has(config, "device_config=")
-	if s.cutBanner {
+	endsEarly := !stream.Has(config, "device_config=") && (s.cutArgs || stream.Has(config, "tokenizer=") || !stream.Has(config, "dtype="))
+	s.cutBanner = cut || endsEarly || isOpen(last)
+	if s.cutBanner && !wholeValue.Match(last) {
 		config = config[:len(config)-len(last)]
 	}
 	s.readSettings(config, '=')
@@ -185,6 +186,8 @@ func (s *startup) readBanner(banner []byte, cut bool) {
 	}
 	s.spec.GraphTokens, _ = stream.CountAfter(config, "'max_cudagraph_capture_size': ")
 }
+
+var wholeValue = regexp.MustCompile(`=('.*'|None|True|False|auto)$`)
 
 // isOpen reports whether a setting ends before its value, or inside a quote.
 func isOpen(item []byte) bool {

@@ -189,6 +189,8 @@ func (c *cluster) script(s slot) string {
 			return strconv.Itoa(first)
 		case step == 1 && first == 0:
 			return "$i"
+		case first == 0:
+			return fmt.Sprintf("$((%d*i))", step)
 		case step == 1:
 			return fmt.Sprintf("$((%d+i))", first)
 		}
@@ -250,7 +252,7 @@ func (c *cluster) spread(p *pool) []report.Action {
 
 // router has the policy that is nearest to the simulated route.
 func (c *cluster) router() Line {
-	policies := map[model.Route]string{model.LeastLoaded: "power_of_two", model.Sticky: "consistent_hash", "prefix": "cache_aware"}
+	policies := map[model.Route]string{model.LeastLoaded: "power_of_two", model.Sticky: "consistent_hash", model.Prefix: "cache_aware"}
 	line := Line{"vllm-router"}
 	line.Add("port", clientPort)
 	line.Add("policy", cmp.Or(policies[c.pools[0].Spec.Route], "round_robin"))

@@ -34,7 +34,7 @@ func NewOverview(runs []*Summary) *Overview {
 // limits only decide which steps there are, and two starts of one server may get caches of different sizes.
 func fleetOf(r *Summary) string {
 	d := r.Deployment.WithoutSizes()
-	d.TokenBudget, d.MaxRequests, d.MaxModelLen, d.NumGPUBlocks, d.MemoryShare = 0, 0, 0, 0, 0
+	d.TokenBudget, d.MaxRequests, d.MaxModelLen, d.MemoryShare = 0, 0, 0, 0
 	d.EnablePrefixCaching = model.Optional[bool]{}
 	return fmt.Sprint(d, r.Described, r.Projector, r.Clock, r.Detail)
 }
