@@ -237,7 +237,7 @@ func (d Deployment) warnings(spec Spec) []Warning {
 	}
 	const byName, advice = "known by name only", "; give its config.json, or state it with"
 	w.addIf(d.Model.shapeOnly && d.MaxLength == 0, byName, "%s only resembles %s, whose shapes it is given, so its context limit is not known"+advice+" --max-model-len", d.Model.checkpoint, d.Model.Name)
-	w.addIf(d.Model.guessedFormat && spec.WeightBits == "" && spec.WeightBytes == 0, byName,
+	w.addIf(d.Model.guessedFormat && spec.WeightBits == "" && !d.Weighs(spec.WeightBytes), byName,
 		"the precision of %s is not known, and is taken to be that of %s (%s)"+advice+" --weight-bits", d.Model.checkpoint, d.Model.Name, d.WeightBits)
 	w.addIf(d.ExpertParallel && m.Experts.Layers == 0, "no experts", "%s has no experts, so expert parallelism changes nothing", d.Model.Name)
 	w.addIf(d.ExpertParallel && m.Experts.Layers > 0 && d.TP*d.DP > m.Experts.Count, rough,

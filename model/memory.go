@@ -2,6 +2,7 @@ package model
 
 import (
 	"cmp"
+	"math"
 
 	"stepcheck/model/internal/arch"
 )
@@ -65,6 +66,12 @@ func (d Deployment) Memory() Memory {
 func (d Deployment) Fits(b Batch) bool {
 	free := d.Memory().CacheBytes
 	return free > 0 && d.KVBytes(b) <= free
+}
+
+// Weighs reports whether a logged size of the weights is about what the deployment's format gives.
+func (d Deployment) Weighs(bytes int64) bool {
+	const tolerance = 0.15 // a checkpoint keeps some layers wide
+	return d.validate() == nil && math.Abs(d.weightBytes()/float64(bytes)-1) < tolerance
 }
 
 func (d Deployment) weightBytes() float64 {

@@ -46,7 +46,7 @@ func (d *Deployment) weightFormat(stated string) (string, error) {
 	switch {
 	case vague && own.Unread != nil:
 		return "", fmt.Errorf("%s: %w; state the nearest weight bits (-w 16, 8 or 4) to model it as that", d.Model.Name, own.Unread)
-	case own.Name() != "" && (vague || own.IsCalled(stated)):
+	case own.Name() != "" && (vague || own.IsCalled(stated)) && !(d.Model.guessedFormat && arch.HasAnyWidth(stated)):
 		return own.Name(), nil // the checkpoint is more exact
 	case unstated || stated == "32":
 		return plain, nil

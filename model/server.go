@@ -29,7 +29,7 @@ func (d Deployment) server() *vllm.Server {
 		Release: vllm.ParseRelease(d.serverVersion), Device: d.Device.forVLLM(), Model: d.Model.shape, KV: d.kvFormat(),
 		TP: d.TP, DP: d.DP, PP: d.stages(), ExpertParallel: d.ExpertParallel, AllToAll: d.AllToAll,
 		TokenBudget: d.TokenBudget, MaxRequests: d.MaxRequests, MaxLength: d.MaxLength, GraphTokens: d.graphTokens,
-		Eager: d.Eager, Drafted: d.Speculation.Tokens, DraftMethod: d.Speculation.Method,
+		Eager: d.Eager, Drafted: d.Speculation.Tokens, DraftMethod: d.Speculation.Method, DraftNamed: d.Speculation.named,
 	}
 	if s.Model != nil {
 		q, _ := d.quantization() // validate reports a format that is not known

@@ -74,7 +74,6 @@ func TestWhatVLLMRefuses(t *testing.T) {
 		"deepseek-v3 b200 tp=8 kv-bits=4":                            "latent attention",
 		"deepseek-v3.2 b200 tp=8 kv-bits=4":                          "",
 		"gpt-oss-120b h200 weight-bits=fp8":                          "MXFP4 checkpoint",
-		"qwen3-32b h200 max-model-len=65536":                         "over the model's limit of 40960",
 		"qwen3-32b h200 speculative=2,method=mtp":                    "no head",
 		"qwen3-32b h200 max-num-batched-tokens=256 max-num-seqs=512": "over the token budget",
 	} {

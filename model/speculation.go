@@ -20,6 +20,7 @@ type Speculation struct {
 	// Method is "mtp", "eagle", "eagle3", "draft_model", or "ngram" for a drafter that runs on the host.
 	Method string
 	draft  Architecture // of a draft model, or of an EAGLE head whose config is known
+	named  bool         // the drafter has a checkpoint of its own
 }
 
 // WithDraft returns a with the draft model or EAGLE head that a [Spec] names, for [NewDeployment].
@@ -33,6 +34,7 @@ func newSpeculation(model Architecture, spec Spec) Speculation {
 		return Speculation{}
 	}
 	s := Speculation{Tokens: spec.SpeculativeTokens.Value, Acceptance: spec.Acceptance, Method: draftMethod(model, spec)}
+	s.named = spec.DraftModel != "" && spec.DraftModel != spec.Model
 	switch {
 	case s.Method == "mtp" || s.Method == "ngram":
 	case model.draft != nil:

@@ -90,12 +90,8 @@ func (l *log) resolve() {
 // correctWeights takes the weights' format from their logged size, where the banner has lost it, or
 // says that there is none although the model's name has one.
 func (l *log) correctWeights() {
-	const tolerance = 0.15 // a checkpoint keeps some layers wide
 	spec, lost := l.run.Spec, l.startup.lost("quantization")
-	explains := func(d model.Deployment) bool {
-		return math.Abs(float64(d.Memory().WeightBytes)/float64(spec.WeightBytes)-1) < tolerance
-	}
-	if spec.WeightBits != "" || explains(l.deployment) {
+	if spec.WeightBits != "" || l.deployment.Weighs(spec.WeightBytes) {
 		return
 	}
 	formats := []string{"16"}
@@ -104,7 +100,7 @@ func (l *log) correctWeights() {
 	}
 	for _, spec.WeightBits = range formats {
 		other := l.options.Deployment(spec)
-		if explains(other) {
+		if other.Weighs(spec.WeightBytes) {
 			l.run.Spec, l.deployment = spec, other
 			l.warnOnce(0, "weight format", "the weights' %.1f GiB are those of the format %s, so that is taken; --weight-bits states it", float64(spec.WeightBytes)/(1<<30), spec.WeightBits)
 			return

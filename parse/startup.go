@@ -119,6 +119,9 @@ func (s *startup) readWorker(r *stream.Record) {
 		}
 	}
 	size, ok := stream.After(r.Text, "Model loading took ")
+	if !ok {
+		size, ok = stream.After(r.Text, "Loading model weights took ") // until 0.7
+	}
 	if !ok || r.Cut {
 		return
 	}

@@ -128,8 +128,11 @@ func speculativeConfig(spec model.Spec, l model.Launch) string {
 		return ""
 	}
 	config := map[string]any{"num_speculative_tokens": spec.SpeculativeTokens.Value, "method": l.DraftMethod}
-	if !strings.HasSuffix(l.DraftMethod, "mtp") && !strings.HasPrefix(l.DraftMethod, "ngram") && l.DraftMethod != "suffix" {
+	switch {
+	case strings.HasPrefix(l.DraftMethod, "eagle"):
 		config["model"] = cmp.Or(l.Draft, spec.DraftModel, unknownDraft)
+	case !strings.HasPrefix(l.DraftMethod, "ngram"):
+		config["model"] = cmp.Or(l.Draft, spec.DraftModel)
 	}
 	return asJSON(lo.OmitByValues(config, []any{""}))
 }

@@ -109,6 +109,9 @@ func (c *cluster) blanks() (actions []report.Action) {
 		}
 		actions = append(actions, report.Action{Text: fmt.Sprintf("For %s, put the Hugging Face id or the folder of %s", unknownCheckpoint, what)})
 	}
+	if p.Deployment != nil && p.Deployment.Model.MaxLength() > 0 && p.Spec.MaxModelLen > p.Deployment.Model.MaxLength() {
+		actions = append(actions, report.Action{Text: "Add the model's own rope scaling as --hf-overrides, since --max-model-len is over the limit in its config"})
+	}
 	if strings.Contains(p.line.String(), strconv.Quote(unknownDraft)) {
 		actions = append(actions, report.Action{Text: fmt.Sprintf("For %s, put the checkpoint of an %s head for this model", unknownDraft, p.launch.DraftMethod)})
 	}

@@ -106,6 +106,7 @@ type Server struct {
 	Eager       bool
 	Drafted     int
 	DraftMethod string
+	DraftNamed  bool // the drafter has a checkpoint of its own
 }
 
 func (s *Server) devices() int { return s.TP * s.DP * s.PP }
@@ -258,15 +259,13 @@ func (s *Server) Refusal(consumer bool) string {
 	switch {
 	case requests > tokens:
 		return fmt.Sprintf("max-num-seqs is %d, over the token budget of %d", requests, tokens)
-	case m.MaxLength > 0 && s.MaxLength > m.MaxLength:
-		return fmt.Sprintf("max-model-len is %d, over the model's limit of %d", s.MaxLength, m.MaxLength)
 	case consumer && s.PP > 1 && s.Release.mayBeFrom(noPPOnConsumer):
 		return "a replica that decodes for prefill replicas cannot have pipeline stages"
 	case latent && s.KV.Bits < 8 && (!sparse || s.Device.platform() != blackwell):
 		return "latent attention has no KV cache under 8 bits, unless it is sparse and on Blackwell"
 	case m.Quantization.Method.Name == "mxfp4" && s.Quantization.Name() == "fp8":
 		return "an MXFP4 checkpoint is loaded as it is, whatever --quantization says"
-	case s.Drafted > 0 && s.DraftMethod == "mtp" && !m.HasMTP:
+	case s.Drafted > 0 && s.DraftMethod == "mtp" && !m.HasMTP && !s.DraftNamed:
 		return "the checkpoint has no head for multi-token prediction"
 	case perHost%(s.TP*s.PP) != 0 && (s.TP*s.PP)%perHost != 0:
 		return fmt.Sprintf("engines of %d devices do not divide among hosts of %d", s.TP*s.PP, perHost)
@@ -279,6 +278,9 @@ func (s *Server) Refusal(consumer bool) string {
 func (s *Server) Environment(disaggregated bool) (variables []string) {
 	if s.Device.platform() == rocm {
 		variables = append(variables, "VLLM_ROCM_USE_AITER=1")
+	}
+	if s.Model.MaxLength > 0 && s.MaxLength > s.Model.MaxLength {
+		variables = append(variables, "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1")
 	}
 	if disaggregated && s.Model.Recurrent.Layers > 0 && !s.Release.from(noConvLayout) {
 		variables = append(variables, "VLLM_SSM_CONV_STATE_LAYOUT=DS")
