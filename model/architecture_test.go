@@ -223,8 +223,14 @@ func TestLookupModel(t *testing.T) {
 func FuzzReadConfig(f *testing.F) {
 	f.Add(llamaWith(`"num_experts": 8, "num_experts_per_tok": 2, "sliding_window": 9, "sliding_window_pattern": 2, "full_attention_interval": 0`))
 	f.Add(llamaWith(`"kv_lora_rank": 8, "qk_rope_head_dim": 2, "qk_nope_head_dim": 2, "v_head_dim": 2, "quantization_config": {"quant_method": "awq", "ignore": ["re:a"]}`))
+	f.Add(llamaWith(`"head_dim": 512, "q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 4, "sliding_window": 9, "num_hidden_layers": 2, "compress_ratios": [2, 1], "kv_source_layer_ids": [0],
+		"index_topk": 2, "index_n_heads": 2, "index_head_dim": 2, "num_kv_shared_layers": 1, "vision_config": {"depth": 2, "hidden_size": 8}, "rope_scaling": {"type": "yarn", "factor": 2}`))
+	f.Add([]byte("org/Hermes-Llama-3.1-8B-quantized.w8a8"))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		a, err := model.ReadConfig("m", bytes.NewReader(data), nil)
+		if err != nil {
+			a, err = model.LookupModel(string(data))
+		}
 		if err != nil {
 			return
 		}

@@ -55,7 +55,7 @@ func (d Deployment) Memory() Memory {
 	logged := d.loggedSizes()
 	m := Memory{WeightBytes: cmp.Or(logged.weightBytes, int64(d.weightBytes())), LoggedWeights: logged.weightBytes > 0}
 	m.KVBytesPerToken, m.StateBytes = int64(d.tokenBytes()*d.stageShare()), int64(d.stateBytes()*d.stageShare())
-	m.CacheBytes = cmp.Or(logged.cacheBytes, max(0, int64(d.server().UsableBytes(d.MemoryShare))-m.WeightBytes))
+	m.CacheBytes = cmp.Or(logged.cacheBytes, int64(d.server().CacheBytes(d.MemoryShare, float64(m.WeightBytes))))
 	m.KVCapacity, m.LoggedCache = cmp.Or(logged.kvTokens, d.kvCapacity(m)), logged.kvTokens > 0 || logged.cacheBytes > 0
 	return m
 }

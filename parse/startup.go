@@ -66,7 +66,7 @@ func (l *log) other(r *stream.Record) {
 		if ranks > 1 {
 			s.cache.spread = true
 			l.warnOnce(r.Line, "context parallelism", "the server spreads each context over %d GPUs, which the built-in model "+
-				"does not know of: it overstates attention's time and the KV memory; use an external model", ranks)
+				"does not know of: it overstates attention's time; use an external model", ranks)
 		}
 		if l.run.Format != "" && l.run.Spec.Model != "" && !s.cutBanner && !sameEngine(s.spec, l.run.Spec) {
 			l.warnDeployment(r.Line)

@@ -7,6 +7,7 @@
 package scenario
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -108,6 +109,12 @@ func OpenSource(log Log, given model.Spec, flags perfmodel.Flags) (*Source, erro
 	}
 	if p.Cost != nil {
 		log.MatchEngines(p.Deployment)
+	}
+	if spec.NumGPUBlocks == 0 && spec.KVTokens > 0 { // the reader could not lay them out
+		spec.NumGPUBlocks = spec.KVTokens / cmp.Or(spec.BlockSize, defaultBlockSize)
+		if p.Deployment != nil {
+			spec.NumGPUBlocks = p.Deployment.KVCache(spec.BlockSize).Blocks
+		}
 	}
 	return &Source{
 		Spec: spec, Projector: p.Name, Simulated: log.Run().Simulated || p.Calibration != nil && p.Calibration.Simulated(),

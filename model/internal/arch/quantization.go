@@ -7,6 +7,7 @@ import (
 	"maps"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -204,6 +205,7 @@ func groupFormat(group config) Format {
 // modules by name, by a part of the name, by glob, or as "re:" and a regular expression.
 func (r *reader) matcher(entries []any) func(module string) bool {
 	names := map[string]bool{}
+	var prefixes []string
 	var patterns []*regexp.Regexp
 	for _, entry := range entries {
 		name, _ := entry.(string)
@@ -211,8 +213,12 @@ func (r *reader) matcher(entries []any) func(module string) bool {
 		if !isPattern {
 			// Multimodal checkpoints put the decoder under one of two prefixes.
 			name = strings.Replace(name, "language_model.", "", 1)
-			if !strings.Contains(name, "*") {
+			switch strings.IndexByte(name, '*') {
+			case -1:
 				names[name] = true
+				continue
+			case len(name) - 1:
+				prefixes = append(prefixes, name[:len(name)-1])
 				continue
 			}
 			expression = strings.ReplaceAll(regexp.QuoteMeta(name), `\*`, ".*") + `(\.|$)`
@@ -225,16 +231,17 @@ func (r *reader) matcher(entries []any) func(module string) bool {
 		}
 	}
 	return func(module string) bool {
-		return hasPart(names, module) || slices.ContainsFunc(patterns, func(p *regexp.Regexp) bool { return p.MatchString(module) })
+		return len(names) > 0 && hasPart(names, module) ||
+			slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(module, prefix) }) ||
+			slices.ContainsFunc(patterns, func(p *regexp.Regexp) bool { return p.MatchString(module) })
 	}
 }
 
 // hasPart reports whether any run of a module's dotted words is in the set.
 func hasPart(set map[string]bool, module string) bool {
-	words := strings.Split(module, ".")
-	for first := range words {
-		for last := first; last < len(words); last++ {
-			if set[strings.Join(words[first:last+1], ".")] {
+	for rest, more := module, true; more; _, rest, more = strings.Cut(rest, ".") {
+		for end := range len(rest) + 1 {
+			if (end == len(rest) || rest[end] == '.') && set[rest[:end]] {
 				return true
 			}
 		}
@@ -286,9 +293,10 @@ func (r *reader) moduleNames(role Role, l layer) (parents, inputs, outputs strin
 
 func spell(layer int, parents, children string) (names []string) {
 	for _, root := range []string{"model", "backbone"} {
+		root += ".layers." + strconv.Itoa(layer) + "."
 		for parent := range strings.FieldsSeq(parents) {
 			for child := range strings.FieldsSeq(children) {
-				names = append(names, fmt.Sprintf("%s.layers.%d.%s.%s", root, layer, parent, child))
+				names = append(names, root+parent+"."+child)
 			}
 		}
 	}

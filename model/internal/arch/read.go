@@ -2,21 +2,46 @@ package arch
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 )
 
 const maxLayers = 4096
 
-// Read reads a Hugging Face config.json. sidecar is the hf_quant_config.json beside it, or nil.
+// recent has the models of the last configs, by the files' digests. A search reads one for each of
+// its layouts, and telling which layers are quantised takes milliseconds.
+var recent = struct {
+	sync.Mutex
+	models map[[2][sha256.Size]byte]*Model
+}{models: map[[2][sha256.Size]byte]*Model{}}
+
+// Read reads a Hugging Face config.json. sidecar is the hf_quant_config.json beside it, or empty.
 func Read(data, sidecar []byte) (*Model, error) {
+	const mostRecent = 64
+	key := [2][sha256.Size]byte{sha256.Sum256(data), sha256.Sum256(sidecar)}
+	recent.Lock()
+	defer recent.Unlock()
+	if recent.models[key] != nil {
+		return recent.models[key], nil
+	}
+	if len(recent.models) >= mostRecent {
+		clear(recent.models)
+	}
+	m, err := readFiles(data, sidecar)
+	recent.models[key] = m
+	return m, err
+}
+
+func readFiles(data, sidecar []byte) (*Model, error) {
 	c, err := decodeConfig(data)
 	if err != nil {
 		return nil, err
 	}
-	if sidecar != nil {
+	if len(sidecar) > 0 {
 		q, err := decodeConfig(sidecar)
 		if err != nil {
 			return nil, fmt.Errorf("hf_quant_config.json: %w", err)

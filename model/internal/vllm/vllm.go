@@ -179,9 +179,9 @@ func (r Release) CountsTokensByPeak() bool { return r.from(tokensByPeak) }
 
 const gib = 1 << 30
 
-// UsableBytes is what a share of a device leaves for the weights and the cache. A share of 0 is the default.
+// CacheBytes is what a share of a device leaves beside the weights, or 0. A share of 0 is the default.
 // The figures are fitted to the sizes that 36 servers logged.
-func (s *Server) UsableBytes(share float64) float64 {
+func (s *Server) CacheBytes(share, weightBytes float64) float64 {
 	measured := s.Release.from(measuredCache) && slices.Contains([]platform{olderCUDA, hopper, blackwell, rocm}, s.Device.platform())
 	usual := 0.9
 	switch {
@@ -192,23 +192,26 @@ func (s *Server) UsableBytes(share float64) float64 {
 	}
 	size := s.Device.MemoryGB * gib
 	size -= min(0.5*gib, 0.02*size) // that the driver keeps
-	reserve := s.workspaceBytes()
-	if measured {
-		reserve += min(2*gib, 0.04*size) // the runtime and the graphs, which the rest of the device held before
+	left := func(logitBytes, collectives float64) float64 {
+		reserve := s.workspaceBytes(logitBytes, collectives)
+		if measured {
+			reserve += min(2*gib, 0.04*size) // the runtime and the graphs, which the rest of the device held before
+		}
+		return max(0, size*cmp.Or(share, usual)-weightBytes-min(reserve, size/8))
 	}
-	return size*cmp.Or(share, usual) - min(reserve, size/8)
-}
-
-// workspaceBytes is the activations of the profiling run, and the buffers of the collectives.
-func (s *Server) workspaceBytes() float64 {
-	const runtime, encoder = 0.33 * gib, 0.3 * gib
-	logitBytes, collectives := 14.6, 1.85*gib
 	switch {
 	case s.Release.from(graphsInProfile):
-		logitBytes, collectives = 8, 0.8*gib
-	case !s.Release.from(leanSampler):
-		logitBytes = 37
+		return left(8, 0.8*gib)
+	case s.Release.from(leanSampler):
+		return left(14.6, 1.85*gib)
 	}
+	// Where the sort would crowd out the cache, servers ran FlashInfer's sampler, which has none.
+	return max(left(37, 1.85*gib), min(left(14.6, 1.85*gib), 8*gib))
+}
+
+// workspaceBytes is the activations of the profiling run, with so many bytes for each logit, and the buffers of the collectives.
+func (s *Server) workspaceBytes(logitBytes, collectives float64) float64 {
+	const runtime, encoder = 0.33 * gib, 0.3 * gib
 	m := s.Model
 	tokens, requests := s.Limits()
 	widest := max(m.WidestMLP(), m.Experts.TopK*m.Experts.Width)
