@@ -25,15 +25,17 @@ func Read(data, sidecar []byte) (*Model, error) {
 	key := [2][sha256.Size]byte{sha256.Sum256(data), sha256.Sum256(sidecar)}
 	recent.Lock()
 	defer recent.Unlock()
-	if recent.models[key] != nil {
-		return recent.models[key], nil
+	if recent.models[key] == nil {
+		m, err := readFiles(data, sidecar)
+		if err != nil {
+			return nil, err
+		}
+		if len(recent.models) >= mostRecent {
+			clear(recent.models)
+		}
+		recent.models[key] = m
 	}
-	if len(recent.models) >= mostRecent {
-		clear(recent.models)
-	}
-	m, err := readFiles(data, sidecar)
-	recent.models[key] = m
-	return m, err
+	return new(*recent.models[key]), nil
 }
 
 func readFiles(data, sidecar []byte) (*Model, error) {
