@@ -146,9 +146,7 @@ func (r *replay) project(ctx context.Context, result *Result) {
 		return
 	}
 	result.Estimate, result.Err = Ask(ctx, r.projector, result.Step.Batch, result.Step.Peers...)
-	if result.Step.Kernels != nil && result.Err == nil {
-		r.terms.match(result)
-	}
+	r.terms.Match(result)
 }
 
 // call projects the last step of each block that it is given, and seals the block.

@@ -132,8 +132,12 @@ func (m TermMap) group(e *model.Estimate) (matches []Match, host float64) {
 	return matches, host
 }
 
-// match fills in a traced step's Matches. Attention without contexts has none, and counts as it was measured.
-func (m TermMap) match(r *Result) {
+// Match fills in a traced step's Matches, and takes the host's time out of its estimate. Attention
+// without contexts has none, and counts as it was measured.
+func (m TermMap) Match(r *Result) {
+	if r.Step.Kernels == nil || r.Err != nil {
+		return
+	}
 	matches, host := m.group(&r.Estimate)
 	r.Estimate.Seconds -= host
 	for _, match := range matches {

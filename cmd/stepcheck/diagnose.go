@@ -13,6 +13,7 @@ import (
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
 	"stepcheck/model/human"
+	"stepcheck/projector"
 	"stepcheck/report"
 	"stepcheck/report/diagnose"
 )
@@ -90,10 +91,14 @@ func sampleRun(ctx context.Context, env *cli.Env, run suite.Run, project bool) (
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, replay.Close()) }()
+	if replay.Log.Run().Detail == model.DetailWindows {
+		return nil, fmt.Errorf("%s has windows, which tell only a model's level ('stepcheck check' judges it); its terms and knobs need steps or a profiler trace", run.Name)
+	}
 	if !project {
 		replay.Projector.Projector = nominal{}
 	}
 	sample := &diagnose.Run{Projector: replay.Projector.Name, Deployment: replay.Projector.Deployment}
+	sample.Terms, _ = projector.ParseTermMap(run.Terms) // the flags have been checked
 	if err := replay.Run(ctx, sample.Add); err != nil {
 		return nil, fmt.Errorf("%s: %w", run.Name, err)
 	}

@@ -11,6 +11,8 @@ import (
 	"os"
 	"os/exec"
 	"time"
+
+	"stepcheck/model/document"
 )
 
 // exitGrace is how long a worker has to exit by itself once its input has ended.
@@ -108,7 +110,7 @@ func (c *child) receive(reply any) error {
 	for c.replies.Scan() {
 		line := bytes.TrimSpace(c.replies.Bytes())
 		if bytes.HasPrefix(line, []byte("{")) {
-			return c.decode(line, reply)
+			return c.decode(document.ValidJSON(line), reply)
 		}
 		fmt.Fprintf(&ignored, "%s\n", line)
 	}

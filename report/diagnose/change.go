@@ -21,9 +21,10 @@ type change struct {
 	columns []*column
 	odds    float64 // that a model has this fault, before any log is seen
 
-	growsWith string // as in JSON
-	part      *part  // if not nil, this is added; otherwise 1 + a value multiplies the term
-	sound     bool   // it is only the small error that any term has
+	members   []string // if not nil, it rescales all these terms, and term is the largest
+	growsWith string   // as in JSON
+	part      *part    // if not nil, this is added; otherwise 1 + a value multiplies the term
+	sound     bool     // it is only the small error that any term has
 }
 
 // A column is one unknown of a change.
@@ -102,6 +103,9 @@ func (e *evidence) changes() (all []*change) {
 			}
 		}
 	}
+	for _, members := range append(lo.PartitionBy(e.terms, func(term string) role { return e.roles[term].broad() }), e.terms) {
+		all = append(all, e.jointly(members))
+	}
 	for i := range parts {
 		all = append(all, e.adding(&parts[i]))
 		if parts[i].growsWith == "requests" { // few models have all that a request costs
@@ -171,6 +175,19 @@ func (e *evidence) along(c change, a axis) *change {
 	return &c
 }
 
+// jointly returns the change that rescales several terms alike, as one wrong efficiency does; nil for one term.
+func (e *evidence) jointly(members []string) *change {
+	members = lo.Filter(members, func(term string, _ int) bool { return e.size(term) > 0 })
+	slices.SortStableFunc(members, func(a, b string) int { return cmp.Compare(e.size(b), e.size(a)) })
+	if len(members) < 2 {
+		return nil
+	}
+	sum := func(p *point) float64 { return lo.SumBy(members, p.seconds) }
+	// It is the less usual, the more the largest term could explain alone.
+	odds := oddsOfScale * (1 - e.size(members[0])/e.mean(sum))
+	return &change{term: members[0], members: members, odds: odds, columns: []*column{{seconds: sum}}}
+}
+
 // byDeployment returns c with a factor for each deployment.
 func (e *evidence) byDeployment(c change) *change {
 	own := c.columns[0].seconds
@@ -209,7 +226,11 @@ func (e *evidence) adding(part *part) *change {
 
 // excludes reports whether two changes cannot be in one reading: a term has one factor at most.
 func (c *change) excludes(other *change) bool {
-	return other == c || other.term == c.term && other.part == nil && c.part == nil
+	return other == c || c.rescales(other.term) && other.part == nil || other.rescales(c.term) && c.part == nil
+}
+
+func (c *change) rescales(term string) bool {
+	return c.part == nil && (c.term == term || slices.Contains(c.members, term))
 }
 
 // plausibility returns the log density of a fault's values, before any log is seen. A factor is
@@ -270,8 +291,10 @@ func (c correction) only(keep func(*change) bool) (kept correction) {
 func (c correction) term(term string, p *point) float64 {
 	seconds := p.seconds(term)
 	for change, values := range c.each {
-		for j, col := range change.columns {
-			if change.term == term || term == totalTerm {
+		if slices.Contains(change.members, term) {
+			seconds += values[0] * p.seconds(term)
+		} else if change.term == term || term == totalTerm {
+			for j, col := range change.columns {
 				seconds += values[j] * col.seconds(p)
 			}
 		}
@@ -281,11 +304,21 @@ func (c correction) term(term string, p *point) float64 {
 
 func (c correction) project(p *point) float64 { return c.term(totalTerm, p) }
 
-// added returns what the changes that keep accepts add to the mean step, as in column.means.
+// joint returns the share by which the correction raises a term together with others.
+func (c correction) joint(term string) float64 {
+	for change, values := range c.each {
+		if slices.Contains(change.members, term) {
+			return values[0]
+		}
+	}
+	return 0
+}
+
+// added returns what the changes that keep accepts add to the mean step, as in column.means. Joint ones are left out.
 func (c correction) added(keep func(*change) bool) (means [2]float64) {
 	for change, values := range c.each {
 		for j, col := range change.columns {
-			if keep(change) {
+			if change.members == nil && keep(change) {
 				means[0] += values[j] * col.means[0]
 				means[1] += values[j] * col.means[1]
 			}

@@ -20,6 +20,9 @@ import (
 // leastSteps are needed to infer anything from totals.
 const leastSteps = 30
 
+// wrongUnit is a factor by which no model is off.
+const wrongUnit = 50
+
 // A Diagnosis is what "stepcheck diagnose --json" prints. Its MAPEs are estimates for the whole logs.
 type Diagnosis struct {
 	Schema    string       `json:"schema"`
@@ -66,8 +69,6 @@ type Term struct {
 func New(runs []*Run) (d *Diagnosis, err error) {
 	traces := lo.CountBy(runs, func(r *Run) bool { return r.Log.Kernels != nil })
 	switch {
-	case slices.ContainsFunc(runs, func(r *Run) bool { return r.Log.Detail == model.DetailWindows }):
-		return nil, errors.New("a log of windows tells only the model's level, which 'stepcheck check' judges; diagnose needs steps or a profiler trace")
 	case traces > 0 && traces < len(runs):
 		return nil, errors.New("diagnose profiler traces and other logs apart; a recorder's log of a traced run goes in --contexts")
 	case traces > 0:
@@ -87,11 +88,12 @@ func ofTotals(runs []*Run) (*Diagnosis, error) {
 	if len(e.points) < leastSteps {
 		return nil, fmt.Errorf("a diagnosis needs at least %d scored steps, and there are %d", leastSteps, len(e.points))
 	}
-	floors := e.floors()
-	readings := lo.Filter(e.readings(floors), func(r *reading, _ int) bool { return r.draws != nil })
-	if len(readings) == 0 {
-		return nil, errors.New("the model's times are too far from the measured ones to diagnose; check their units")
+	ratio := e.quantile(0.5, func(p *point) float64 { return p.Estimate.Seconds / p.Seconds })
+	if ratio > wrongUnit || ratio < 1.0/wrongUnit {
+		return nil, fmt.Errorf("the model's time for a step is %s; check its unit, which is seconds unless one follows", offBy(ratio))
 	}
+	floors := e.floors()
+	readings := e.readings(floors)
 	chosen := e.choose(readings)
 	d := e.diagnosis(chosen.mean())
 	d.Notes = slices.Insert(d.Notes, 0, underFloors(floors, d.correction)...)
@@ -140,7 +142,7 @@ func (e *evidence) diagnosis(c correction) *Diagnosis {
 func (d *Diagnosis) Failed() int { return lo.SumBy(d.Runs, func(r RunFigures) int { return r.Failed }) }
 
 func (d *Diagnosis) suspects(term string) bool {
-	return slices.ContainsFunc(d.Suspects, func(s Suspect) bool { return s.Term == term })
+	return slices.ContainsFunc(d.Suspects, func(s Suspect) bool { return s.Term == term || slices.Contains(s.joint, term) })
 }
 
 // poorFit is the MAPE, in percent, above which what the suspects leave deserves a word.

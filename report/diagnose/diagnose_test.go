@@ -175,12 +175,45 @@ func TestACorrectionPastThePeakIsRuledOut(t *testing.T) {
 	r.knobs = []float64{1, 1, 1, 1, 1, 6, 1}
 	run.Deployment = new(lo.T2(lo.Must2(model.Resolve(model.Spec{Model: "llama-3.1-8b", Device: "rtx-a6000"}))).A)
 	d := diagnosed(t, r.on(run))
-	if len(d.Suspects) != 1 || d.Suspects[0].Term != "host" || d.Suspects[0].TiedWith != nil {
+	if len(d.Suspects) != 1 || d.Suspects[0].Term != "host" || len(d.Suspects[0].TiedWith) > 0 {
 		t.Errorf("got %q", messages(d))
 	}
 	run.Deployment = nil
 	if d := diagnosed(t, r.on(run)); len(d.Suspects[0].TiedWith) == 0 {
 		t.Errorf("on an unknown device, got %q", messages(d))
+	}
+}
+
+func TestOneWrongEfficiencyIsOneSuspect(t *testing.T) {
+	r := sound(2)
+	r.planted = map[int]float64{gemm: 0.5, kvRead: 0.5, prefill: 0.5, allReduce: 0.5, host: 0.5}
+	d := diagnosed(t, r.on(made(2, 300, serving)))
+	if len(d.Suspects) != 1 || !strings.HasPrefix(d.Suspects[0].Message, "each of gemm and 4 other terms is 2.0x too low") || d.CorrectedMAPEPct > 3 {
+		t.Errorf("got %q", messages(d))
+	}
+}
+
+// A timer that is read too early makes a step look many times too fast.
+func TestStepsThatAreFarTooShortAccuseNothing(t *testing.T) {
+	truth, n := sound(2), 0
+	truth.terms = func(m machine, l load, k []float64) [5]float64 {
+		n++
+		if n%60 == 0 {
+			return [5]float64{0.002}
+		}
+		return designs[0].terms(m, l, k)
+	}
+	if d := diagnosed(t, sound(2).on(madeBy(truth, 2, 300, serving))); len(d.Suspects) > 0 {
+		t.Errorf("got %q", messages(d))
+	}
+}
+
+func TestAWrongUnitIsAnError(t *testing.T) {
+	r := sound(1)
+	r.planted = map[int]float64{gemm: 1e3, kvRead: 1e3, prefill: 1e3, host: 1e3}
+	_, err := diagnose.New([]*diagnose.Run{r.on(made(1, 50, serving))})
+	if err == nil || !strings.Contains(err.Error(), "check its unit") {
+		t.Errorf("got %v", err)
 	}
 }
 

@@ -22,6 +22,7 @@ type Run struct {
 	Log        model.Run         // with the deployment as it was named
 	Projector  string            // its name
 	Deployment *model.Deployment // nil if the built-in model does not know it
+	Terms      projector.TermMap // for a fit of knobs to a profiler's trace
 
 	steps           []Step
 	logged, sampled [model.NumPhases]int

@@ -1,9 +1,12 @@
 package diagnose
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
+
+	"stepcheck/projector"
 
 	"github.com/samber/lo"
 	"gonum.org/v1/gonum/floats"
@@ -45,6 +48,7 @@ func LeastCalls(knobs, runs int) int {
 // A knobStep is a sampled step of a run.
 type knobStep struct {
 	Step
+	terms      projector.TermMap
 	run, index int // among the runs, and among the run's steps
 	block      int // of the run's time
 }
@@ -64,7 +68,7 @@ type knobFit struct {
 func FitKnobs(knobs []external.Knob, runs []*Run, m KnobModel, calls int) (*external.Knobs, error) {
 	var steps []knobStep
 	for i, run := range runs {
-		steps = append(steps, lo.Map(run.Steps(), func(s Step, j int) knobStep { return knobStep{s, i, j, j * blocks / len(run.steps)} })...)
+		steps = append(steps, lo.Map(run.Steps(), func(s Step, j int) knobStep { return knobStep{s, run.Terms, i, j, j * blocks / len(run.steps)} })...)
 	}
 	if len(steps) < leastSteps {
 		return nil, fmt.Errorf("a fit needs at least %d steps, and has %d", leastSteps, len(steps))
@@ -151,7 +155,11 @@ func (f *knobFit) project(steps []knobStep, knobs []external.Knob) (estimates []
 		if f.err != nil {
 			answers = lo.Map(ofRun, func(s knobStep, _ int) model.Estimate { return model.Estimate{Seconds: s.Seconds} })
 		}
-		estimates = append(estimates, answers...)
+		for i, s := range ofRun {
+			r := projector.Result{Step: model.Step{Kernels: s.Kernels}, Estimate: answers[i]}
+			s.terms.Match(&r)
+			estimates, f.err = append(estimates, r.Estimate), cmp.Or(f.err, r.Err)
+		}
 	}
 	return estimates
 }

@@ -2,6 +2,7 @@ package diagnose
 
 import (
 	"math"
+	"slices"
 
 	"github.com/samber/lo"
 	"gonum.org/v1/gonum/floats"
@@ -64,19 +65,32 @@ func (c cell) mean(ofSteps []float64) float64 {
 	return lo.MeanBy(c.steps, func(i int) float64 { return ofSteps[i] })
 }
 
-// unexplained returns each step's error under a robust fit of every factor and part at once. Its values
-// are nonsense, but what it leaves is what no plain reading can explain.
+// unexplained returns the logarithm of each step's ratio under a robust fit of every factor and part at
+// once. Its values are nonsense, but what it leaves is what no plain reading can explain.
 func unexplained(errors []float64, columns []*column) []float64 {
-	fit := robust.Linear{Residuals: errors}
-	for _, col := range columns {
-		if col.place != "" {
-			continue
-		}
-		fit.At, fit.Slopes = append(fit.At, 0), append(fit.Slopes, col.shares)
-		fit.Least, fit.Most = append(fit.Least, math.Inf(-1)), append(fit.Most, math.Inf(1))
-		fit.Ridge = append(fit.Ridge, 0.002/(col.usual*col.usual))
+	columns = lo.Filter(columns, func(col *column, _ int) bool { return col.place == "" })
+	each := func(f func(*column) float64) []float64 {
+		return lo.Map(columns, func(col *column, _ int) float64 { return f(col) })
 	}
-	return fit.ResidualsAt(fit.Solve(8))
+	fit := robust.Problem{Settled: 0.01, Linear: robust.Linear{
+		At: make([]float64, len(columns)), Ridge: each(func(col *column) float64 { return 0.002 / (col.usual * col.usual) }),
+		Least: slices.Repeat([]float64{math.Inf(-1)}, len(columns)), Most: slices.Repeat([]float64{math.Inf(1)}, len(columns)),
+	}}
+	fit.Evaluate = func(x []float64) []float64 {
+		left := slices.Clone(errors)
+		for j, col := range columns {
+			floats.AddScaled(left, x[j], col.shares)
+		}
+		return lo.Map(left, func(e float64, _ int) float64 { return math.Log(max(1+e, 1e-9)) })
+	}
+	fit.Differentiate = func(_, left []float64) [][]float64 {
+		ratios := lo.Map(left, func(r float64, _ int) float64 { return math.Exp(r) })
+		return lo.Map(columns, func(col *column, _ int) []float64 {
+			return floats.DivTo(make([]float64, len(ratios)), col.shares, ratios)
+		})
+	}
+	x, _ := fit.Minimise()
+	return fit.Evaluate(x)
 }
 
 // products returns the inner product of each two of the columns and, after them, the model's errors,

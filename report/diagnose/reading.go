@@ -70,7 +70,7 @@ func (e *evidence) readings(floors []floor) []*reading {
 	}
 	kept = lo.Map(kept, func(r *reading, _ int) *reading { return j.weigh(r.faults, finalDraws) })
 	slices.SortStableFunc(kept, byBelief)
-	return kept
+	return slices.DeleteFunc(kept, func(r *reading) bool { return r.draws == nil })
 }
 
 func columnsOf(changes []*change) []*column {
@@ -153,7 +153,7 @@ func (j *judge) plausibility(c correction) (sum float64) {
 }
 
 func (r *reading) rescales(term string) bool {
-	return slices.ContainsFunc(r.faults, func(c *change) bool { return c.term == term && c.part == nil })
+	return slices.ContainsFunc(r.faults, func(c *change) bool { return c.rescales(term) })
 }
 
 // mean returns the faults with their expected values.
@@ -167,8 +167,9 @@ func (r *reading) mean() correction {
 
 // A floor is the least time in which the hardware could do a role's work, as in column.means.
 type floor struct {
-	role           role
-	least, modeled [2]float64
+	role    role
+	least   [2]float64
+	modeled map[string][2]float64 // by term
 }
 
 // floors returns none unless the built-in model knows every run's deployment, and the steps took longer
@@ -191,8 +192,9 @@ func (e *evidence) floors() (floors []floor) {
 			b := ideal[p.run].Price(p.Batch).Breakdown
 			return map[role]float64{roleLinear: b.Linear + b.Head, roleAttention: b.Attention}[r]
 		})}
-		terms := lo.Filter(e.terms, func(term string, _ int) bool { return f.covers(e.roles[term]) })
-		f.modeled = e.means(func(p *point) float64 { return lo.SumBy(terms, p.seconds) })
+		f.modeled = lo.FilterSliceToMap(e.terms, func(term string) (string, [2]float64, bool) {
+			return term, e.means(func(p *point) float64 { return p.seconds(term) }), f.covers(e.roles[term])
+		})
 		floors = append(floors, f)
 	}
 	return floors
@@ -207,10 +209,14 @@ func (f floor) plausibility(c correction) float64 {
 	rescaled := c.added(func(c *change) bool { return f.covers(c.role) && !c.sound && c.part == nil })
 	under := false
 	for i, least := range f.least {
-		if f.modeled[i]+rescaled[i] < least && rescaled[i] < 0 {
+		var modeled, joint float64
+		for term, means := range f.modeled {
+			modeled, joint = modeled+means[i], joint+c.joint(term)*means[i]
+		}
+		if modeled+joint+rescaled[i] < least && joint+rescaled[i] < 0 {
 			return math.Inf(-1)
 		}
-		under = under || f.modeled[i]+added[i] < least
+		under = under || modeled+joint+added[i] < least
 	}
 	if under {
 		return math.Log(doubt)

@@ -36,14 +36,25 @@ type Suspect struct {
 	CorrectedMAPEPct float64            `json:"corrected_mape_pct"` // with this suspect alone corrected
 	Message          string             `json:"message"`
 
-	// TiedWith names the terms that could be at fault in its place, and Advice what would decide.
+	// TiedWith names the terms that could be at fault in its place, or with it, and Advice what would decide.
 	TiedWith []string `json:"tied_with,omitempty"`
 	Advice   string   `json:"advice,omitempty"`
 
-	harm float64 // the MAPE if all the others were corrected
+	joint []string // the terms that it shares its factor with
+	harm  float64  // the MAPE if all the others were corrected
 }
 
-func (s *Suspect) names() string { return list(append([]string{s.Term}, s.TiedWith...), "or") }
+func (s *Suspect) names() string {
+	const most = 4
+	names := append([]string{s.Term}, lo.Without(s.TiedWith, s.joint...)...)
+	if s.joint != nil {
+		names[0] += " with " + human.Plural(len(s.joint)-1, "other term")
+	}
+	if len(names) > most {
+		names = append(names[:most-1], "others")
+	}
+	return list(names, "or")
+}
 
 const (
 	kindScale   = "scale"
@@ -86,7 +97,7 @@ func (e *evidence) choose(readings []*reading) *reading {
 // factor returns a term's time over its corrected time.
 func factor(term string, size float64, c correction) float64 {
 	added := c.added(func(c *change) bool { return c.term == term })
-	return size / max(size+added[0]+added[1], size/mostFactor, math.SmallestNonzeroFloat64)
+	return size / max(size*(1+c.joint(term))+added[0]+added[1], size/mostFactor, math.SmallestNonzeroFloat64)
 }
 
 // span returns the range of a term's factor over some readings, of which the best is first.
@@ -109,7 +120,7 @@ func (e *evidence) span(term string, readings []*reading) (low, high float64) {
 func (e *evidence) suspect(alone, all correction) Suspect {
 	others := all.only(func(c *change) bool { return !slices.Contains(alone.changes, c) })
 	first := alone.changes[0]
-	s := Suspect{Term: first.term, Kind: kindShape, Message: e.describe(alone), CorrectedMAPEPct: e.mape(alone), harm: e.mape(others)}
+	s := Suspect{joint: first.members, Term: first.term, Kind: kindShape, Message: e.describe(alone), CorrectedMAPEPct: e.mape(alone), harm: e.mape(others)}
 	switch {
 	case lo.EveryBy(alone.changes, func(c *change) bool { return c.part == nil && len(c.columns) == 1 }):
 		s.Kind = kindScale
@@ -134,6 +145,7 @@ func (e *evidence) inferredSuspect(subject any, chosen *reading, readings []*rea
 	}
 	s.Message += between(s)
 	e.addTies(&s, subject, chosen, readings)
+	s.TiedWith = lo.Without(lo.Union(s.TiedWith, alone.changes[0].members), s.Term)
 	return s
 }
 
@@ -151,7 +163,9 @@ func (e *evidence) errorsByPhase(seconds func(*point) float64) map[string]float6
 
 // addTies makes one suspect of s and of what the readings that lack one of its faults accuse instead.
 func (e *evidence) addTies(s *Suspect, subject any, chosen *reading, readings []*reading) {
-	isNew := func(c *change) bool { return !slices.Contains(chosen.faults, c) && c.subject() != subject }
+	isNew := func(c *change) bool {
+		return !slices.Contains(chosen.faults, c) && c.subject() != subject && !slices.Contains(s.joint, c.term)
+	}
 	rivals := lo.Filter(readings, func(r *reading, _ int) bool {
 		clears := slices.ContainsFunc(chosen.faults, func(c *change) bool { return c.subject() == subject && !slices.Contains(r.faults, c) })
 		return clears && slices.ContainsFunc(r.faults, isNew)
@@ -211,6 +225,10 @@ func (e *evidence) describe(c correction) string {
 	}
 	subject := c.changes[0].term
 	switch {
+	case len(c.changes[0].members) > 3:
+		subject = fmt.Sprintf("each of %s and %d other terms", subject, len(c.changes[0].members)-1)
+	case c.changes[0].members != nil:
+		subject = "each of " + list(c.changes[0].members, "and")
 	case subject == totalTerm:
 		subject = "the total"
 	case e.size(subject) == 0:
