@@ -119,6 +119,9 @@ func (s *Source) Project(ctx context.Context, targets []Target, steps int) (_ *P
 	if s.log.Run().Detail == model.DetailWindows {
 		return nil, errors.New("a log of windows has no batches to project; 'stepcheck whatif' takes it")
 	}
+	if s.log.Run().Kernels != nil {
+		return nil, errors.New("a profiler's trace lacks the host's time; fit it with 'stepcheck calibrate', and project a log of the run with --calibration")
+	}
 	if !s.flags.Chosen() {
 		err = s.ReadSteps(ctx)
 		if err == nil {

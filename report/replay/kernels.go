@@ -96,7 +96,7 @@ func (p *Profile) finish(s *Summary) {
 		}
 	}
 	s.Profile, s.Terms, s.Latency = p, nil, Latency{}
-	s.Serving = Serving{BatchSize: s.Serving.BatchSize}
+	s.Serving = Serving{BatchSize: s.Serving.BatchSize, PrefillTokensPerS: s.Serving.PrefillTokensPerS, DecodeTokensPerS: s.Serving.DecodeTokensPerS}
 	s.Findings = lo.Filter(s.Findings, func(f Finding, _ int) bool { return f.Kind == "impossible" })
 }
 
