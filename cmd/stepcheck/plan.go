@@ -139,7 +139,7 @@ func (c *planCmd) search(ctx context.Context, env *cli.Env) (*plan.Answer, error
 
 // searchFromLog lets a question open its servers as whatif does.
 func (c *planCmd) searchFromLog(ctx context.Context, env *cli.Env, q plan.Question) (*plan.Answer, error) {
-	log, err := input.Flags{Format: c.Format, Clock: c.Clock, Where: c.Where, Numbers: c.Workload.NumberFormat}.Open(ctx, env, c.Log)
+	log, err := input.Flags{Format: c.Format, Clock: c.Clock, Where: c.Where, Numbers: c.Workload.NumberFormat}.For(c.Spec).Open(ctx, env, c.Log)
 	if err != nil {
 		return nil, err
 	}

@@ -45,6 +45,8 @@ type simulateCmd struct {
 	StepLogFormat string `group:"Output" enum:"jsonl,text,none" default:"jsonl" placeholder:"jsonl|text|none" help:"Write the native step log (default), the scheduler's text, or none."`
 	JSON          bool   `group:"Output" help:"Print the figures as JSON, with the keys of vllm bench serve."`
 	FailOnError   bool   `group:"Output" help:"Exit with status 1 if a request is refused."`
+
+	source *scenario.Source
 }
 
 func (*simulateCmd) Help() string {
@@ -96,7 +98,12 @@ func (c *simulateCmd) job(ctx context.Context, env *cli.Env, searches bool) (sce
 	if err == nil {
 		job.Texts, err = readTexts(ctx, c.Text, job.Workload, env.Warnf)
 	}
-	return job, err
+	if err != nil {
+		return job, err
+	}
+	c.source = scenario.NewSource(c.Spec, scenario.FlagsFor(c.PerfModel, scenario.AllTargets(c.To)))
+	c.source.Price = c.Price
+	return c.source.Expect(ctx, job)
 }
 
 // variants returns each target with each token budget.
@@ -122,9 +129,8 @@ func (c *simulateCmd) searches(variants int) bool {
 
 // with opens a variant's server for one use, and gives the job its name and load.
 func (c *simulateCmd) with(env *cli.Env, job scenario.Job, v scenario.Target, use func(*scenario.Server, scenario.Job) error) error {
-	source, warn := scenario.NewSource(c.Spec, scenario.FlagsFor(c.PerfModel, scenario.AllTargets(c.To))), env.Warnings(false).Add
-	source.Price = c.Price
-	s, err := source.Open(v, warn)
+	warn := env.Warnings(false).Add
+	s, err := c.source.Open(v, warn)
 	if err != nil {
 		return err
 	}

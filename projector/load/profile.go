@@ -65,6 +65,10 @@ func Describe(ctx context.Context, o Options, setup Setup, caching bool) (Profil
 		sums.tokens += length
 		for _, turn := range r.later {
 			length, output = length+turn.Tokens+turn.OutputTokens, output+turn.OutputTokens
+			if turn.logged != nil {
+				length = turn.logged.prompt + turn.OutputTokens
+			}
+			p.Longest = max(p.Longest, length)
 			sums.tokens += length
 		}
 		sums.conversations, sums.requests, sums.output = sums.conversations+1, sums.requests+1+len(r.later), sums.output+output

@@ -144,7 +144,7 @@ func textsOf(logged []requests.Logged) (texts []*loggedText, primers []Row) {
 // Such a client sends so many at once, and then one each time that another has ended. If the rows have only the
 // times of their first steps, give the most that ran at once; otherwise 0.
 func ClosedLoop(rows []Row, running int) int {
-	const leastSends, turnaroundS = 8, 0.05
+	const leastSends, turnaroundS = 4, 0.05
 	ends := slices.Sorted(slices.Values(lo.Map(rows, func(r Row, _ int) float64 { return r.end })))
 	places := cmp.Or(running, lo.CountBy(rows, func(r Row) bool { return r.At < (rows[0].At+ends[0])/2 }))
 	sends := len(rows) - places

@@ -88,7 +88,7 @@ func (p *planner) prepare(ctx context.Context) (err error) {
 		given = kept(source)
 	}
 	p.Source.ForgetLayout()
-	if p.Replay != "" {
+	if p.Replay != "" && len(p.Source.Traffic.Requests) > 0 { // without any, the source withholds every answer
 		p.Job.Workload = p.Job.Workload.WithRequests(p.Replay, p.Source.Traffic.Requests)
 	}
 	p.trialJob, err = scenario.Prepare(ctx, p.Job)

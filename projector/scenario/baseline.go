@@ -26,17 +26,25 @@ const (
 	roughMiss   = 0.25 // on a latency that is hard to match
 )
 
-// errorOn returns how far a projector is off on a sample of the log: in its sum, and in the mean of its steps, weighted by time.
+// errorOn returns how far a projector is off on a sample of the log: in its sum, and in the mean of its steps,
+// weighted by time. It leaves out stalls, one of which could outweigh the rest of a sample.
 func (s *Source) errorOn(ctx context.Context, p projector.Projector) (bias, size float64, _ error) {
-	var actual float64
-	for _, pick := range s.sample.Thin(sampleSteps, sample.Shares{}) {
+	const stall = 5 // times as slow as the median step, beside the model
+	picks := s.sample.Thin(sampleSteps, sample.Shares{})
+	slowness := make([]float64, len(picks))
+	for i, pick := range picks {
 		estimate, err := projector.Ask(ctx, p, pick.Step.Batch, pick.Step.Peers...)
 		if err != nil {
 			return 0, 0, fmt.Errorf("%s: %w", pick.Step.Source, err)
 		}
-		actual += pick.Weight * pick.Step.Seconds
-		bias += pick.Weight * (estimate.Seconds - pick.Step.Seconds)
-		size += pick.Weight * math.Abs(estimate.Seconds-pick.Step.Seconds)
+		slowness[i] = pick.Step.Seconds / estimate.Seconds
+	}
+	median, actual := slices.Sorted(slices.Values(slowness))[len(picks)/2], 0.0
+	for i, pick := range picks {
+		if slowness[i] < stall*median {
+			seconds, miss := pick.Weight*pick.Step.Seconds, 1/slowness[i]-1
+			actual, bias, size = actual+seconds, bias+seconds*miss, size+seconds*math.Abs(miss)
+		}
 	}
 	return bias / actual, size / actual, nil
 }
@@ -115,16 +123,19 @@ func (s *Source) serveAsItRan(ctx context.Context, job Job) error {
 // serveBaseline also moves a level that windows gave, within bounds, until the drawn requests have their mean ITL.
 func (s *Source) serveBaseline(ctx context.Context, job Job) (err error) {
 	const tries, damping = 4, 0.6 // slower steps also make larger batches
-	level := s.level
+	level, most := s.level, 1+largeMiss
+	if s.windows != nil && s.windows.kvTokens > 0 { // the level came from contexts that were a guess
+		most *= most
+	}
 	for try := 1; ; try++ {
 		s.Baseline, err = s.serve(ctx, Target{Text: "source"}, job, func(server *Server, _ *Job) Grade {
-			server.Margin, server.Grade = model.Margin{}, Grade{Supported, []string{}}
+			server.Margin, server.Grade = model.Margin{}, supported()
 			return Grade{}
 		})
 		if err != nil || level == 0 || s.windows == nil || try == tries || math.Abs(s.Miss("mean_itl_ms").Value) < leastError || !s.Miss("mean_itl_ms").Known {
 			return err
 		}
-		s.level = lo.Clamp(s.level/math.Pow(1+s.Miss("mean_itl_ms").Value, damping), level/(1+largeMiss), level*(1+largeMiss))
+		s.level = lo.Clamp(s.level/math.Pow(1+s.Miss("mean_itl_ms").Value, damping), level/most, level*most)
 	}
 }
 

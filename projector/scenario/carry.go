@@ -154,10 +154,13 @@ func (s Server) Scaled(factor float64) Server {
 // Memory that the source's cache did not get, for reasons that the log does not tell, is missing there too.
 func (s *Source) blocksOf(t Target, to side) int {
 	had := s.Spec.NumGPUBlocks
+	if s.Spec.KVTokens > 0 && s.deployment != nil {
+		had = s.deployment.KVCache(s.Spec.BlockSize).Blocks
+	}
 	switch {
 	case to.Spec.BlocksOverride > 0 || had == 0:
 		return to.Spec.BlocksOverride
-	case to.Spec.NumGPUBlocks > 0: // it is the source's own server
+	case to.Spec.NumGPUBlocks+to.Spec.KVTokens > 0: // it is the source's own server
 		return had
 	case t.MemoryShare > 0 && s.Spec.MemoryShare == 0: // the source's unstated share may be that reason
 		return 0

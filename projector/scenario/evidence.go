@@ -27,6 +27,8 @@ type Grade struct {
 	Because  []string `json:"because"`
 }
 
+func supported() Grade { return Grade{Supported, []string{}} }
+
 // doubt makes an answer rough, unless it is withheld.
 func (g *Grade) doubt(format string, args ...any) {
 	if g.Evidence != Withheld {
@@ -70,7 +72,7 @@ const (
 // deployments that it was not fitted on. With one, it is the model's error on that log and the error of carrying
 // it to the target, in quadrature.
 func (s *Source) grade(to *side, t Target) {
-	to.Grade = Grade{Supported, []string{}}
+	to.Grade = supported()
 	d := to.Model.Deployment
 	switch {
 	case s.log != nil:

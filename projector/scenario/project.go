@@ -161,7 +161,7 @@ func (s *Source) addColumns(all *sums, targets []Target) error {
 	if err != nil {
 		return err
 	}
-	source.before, source.Grade = source, Grade{Supported, []string{}}
+	source.before, source.Grade = source, supported()
 	all.add(source)
 	before := map[model.Transfer]*column{source.pair.transfer: source}
 	for _, t := range targets {

@@ -43,7 +43,7 @@ func (s *Source) readings(server *Server, logged []requests.Logged, job Job) (al
 		add(w.draw(0.5*w.spread(), 2*w.burstiness(), s.maxLength()), false, lacks)
 		add(w.draw(1.2*w.spread()+0.1, w.burstiness()/2, s.maxLength()), true, lacks)
 	}
-	if s.Traffic.ArrivalFrom == requests.FirstStep && s.concurrency == 0 {
+	if s.Traffic.ArrivalFrom != requests.Recorded && s.concurrency == 0 {
 		lacks := "the server was full, and the log does not show how long requests waited; " + recordIt
 		if s.mayBeClosed > 0 && s.Spec.MaxRequests == 0 {
 			lacks += ", or, if the client set the concurrency, give the server's --max-num-seqs"
@@ -73,13 +73,13 @@ func uncached(logged []requests.Logged) []requests.Logged {
 	})
 }
 
-// earliest returns the requests of a log that shows no queue, each with the earliest time that it may have
-// arrived. One that met a full engine may have waited as long as the one before it.
+// earliest returns the requests of a log without arrival times, each with the earliest time that it may have arrived,
+// and so in bunches. If the log shows no queue either, one that met a full engine may have waited as long as the one before it.
 func (s *Source) earliest(logged []requests.Logged) []requests.Logged {
 	early := slices.Clone(logged)
 	for i, r := range logged {
 		early[i].At = r.Earliest
-		if i > 0 && s.metFullEngine(r) {
+		if i > 0 && s.Traffic.ArrivalFrom == requests.FirstStep && s.metFullEngine(r) {
 			early[i].At = min(early[i].At, early[i-1].At)
 		}
 	}

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"os"
 	"runtime"
 	"slices"
 	"strings"
@@ -63,7 +62,7 @@ func newAnswer(label string, s *metrics.Summary) *Answer {
 	ungraded := *s
 	ungraded.Header.Evidence = ""
 	summary, _ := json.Marshal(&ungraded) // it leaves out what is not finite
-	return &Answer{Label: label, Grade: Grade{Supported, []string{}}, summary: summary, figures: figuresOf(s)}
+	return &Answer{Label: label, Grade: supported(), summary: summary, figures: figuresOf(s)}
 }
 
 // Answer returns the row of the target that does not fit.
@@ -130,13 +129,6 @@ func nulls(keys []string) map[string]any {
 
 // Serve runs a job, with the ranges that the server's margin gives. Refused requests are failures in the summary.
 func (s Server) Serve(ctx context.Context, job Job) (*Answer, *metrics.Summary, error) {
-	info, err := os.Stat(job.Workload.Trace)
-	if err == nil && !info.Mode().IsRegular() { // a pipe can be read only once
-		err = job.Workload.Preload(ctx, job.Workload.Requests)
-		if err != nil {
-			return nil, nil, err
-		}
-	}
 	spread, err := s.spread(ctx, job)
 	if err != nil {
 		return nil, nil, err

@@ -2,7 +2,7 @@
 //
 // A [Source] is the deployment that was measured, or only described, and a [Target] changes it.
 // There are three answers: [Source.Project] holds a log's batches fixed, [Source.Serve] serves
-// requests in virtual time, and [Source.Capacity] finds the highest rate within an SLO. All
+// requests in virtual time, and [Server.Capacity] finds the highest rate within an SLO. All
 // three take a target's model, price, margin and evidence from one place, so they cannot disagree.
 package scenario
 
@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"strings"
 	"sync"
 	"time"
@@ -54,22 +55,26 @@ type Source struct {
 	Measured *Answer // the log's own figures
 	Baseline *Answer // the same, simulated
 
-	flags       perfmodel.Flags
-	log         Log                // nil if the source is only described
+	flags perfmodel.Flags
+	log   Log            // nil if the source is only described
+	warn  perfmodel.Warn // the log's
+
+	// Its model.
 	deployment  *model.Deployment  // nil if only an external model knows it
-	calibration *model.Calibration // nil for an external or the ideal model
+	calibration *model.Calibration // nil unless the built-in model is fitted
 	cost        *model.Cost        // the built-in model, with all of the calibration
+	doubts      []string           // reasons not to rely on the calibration
+	level       float64            // the factor that brings a model which is not fitted to the log to its times, or 0
 	offBy       float64            // the model's relative error on the log
+	tabulated   bool               // a Table may stand in for an external model
+
+	// What else the log shows.
 	sample      sample.Sample[model.Step]
-	windows     *windows       // nil unless the log has those
-	level       float64        // the factor that brings a model which is not fitted to the log to its times, or 0
-	tabulated   bool           // a Table may stand in for its external model
-	warn        perfmodel.Warn // the log's
-	mayBeClosed int            // the concurrency of a closed loop that would have left the same log
-	kvTokens    float64        // that its cache holds
-	copies      int            // of the log's requests in Traffic, if it lacks some engines
-	concurrency int            // of the client, if it ran a closed loop
-	doubts      []string       // reasons not to rely on the calibration
+	windows     *windows // nil unless it has those
+	kvTokens    float64  // that the cache holds
+	copies      int      // of its requests in Traffic, if it lacks some engines
+	concurrency int      // of the client, if that ran a closed loop
+	mayBeClosed int      // the concurrency of a closed loop that would have left the same log
 }
 
 func ignore(model.Warning) error { return nil }
@@ -89,6 +94,23 @@ func once(warn perfmodel.Warn) perfmodel.Warn {
 // NewSource returns a source that no log is behind. Its targets may supply what spec leaves out.
 func NewSource(spec model.Spec, flags perfmodel.Flags) *Source {
 	return &Source{Spec: spec, flags: flags}
+}
+
+// Expect tells a source with no log of the requests to come, and returns their job ready to be served several times.
+func (s *Source) Expect(ctx context.Context, job Job) (Job, error) {
+	const enough = 2000 // requests of a trace
+	info, err := os.Stat(job.Workload.Trace)
+	if err == nil && (job.Workload.Duration == 0 || !info.Mode().IsRegular()) { // a pipe can be read only once
+		err = job.Workload.Preload(ctx, job.Workload.Requests)
+		if err != nil {
+			return job, err
+		}
+	}
+	first := job.Workload
+	first.RampTo, first.Ramp, first.Requests = 0, "", min(cmp.Or(first.Requests, enough), enough)
+	profile, _ := load.Describe(ctx, first, job.setup(), false) // the run says what is wrong with it
+	s.Longest = max(profile.Longest, job.Profile.Longest)
+	return job, nil
 }
 
 // OpenSource returns the source that wrote a log. Go on with ReadRequests, ReadSteps or Project,
@@ -118,7 +140,8 @@ func OpenSource(log Log, given model.Spec, flags perfmodel.Flags) (*Source, erro
 	}
 	return &Source{
 		Spec: spec, Projector: p.Name, Simulated: log.Run().Simulated || p.Calibration != nil && p.Calibration.Simulated(),
-		Grade: Grade{Supported, []string{}}, sample: sample.Sample[model.Step]{Most: sampleSteps}, flags: flags, log: log, warn: warn, deployment: p.Deployment, calibration: p.Calibration, cost: p.Cost, offBy: leastError,
+		Grade: supported(), flags: flags, log: log, warn: warn, sample: sample.Sample[model.Step]{Most: sampleSteps},
+		deployment: p.Deployment, calibration: p.Calibration, cost: p.Cost, offBy: leastError,
 	}, p.Close()
 }
 
@@ -146,6 +169,10 @@ func (s *Source) ReadRequests(ctx context.Context, figures metrics.Options) erro
 		return errors.New("requests cannot be rebuilt from steps that --where picks out from between others; select by step, time or engine")
 	}
 	err := s.rebuild(ctx, figures)
+	if err == nil && len(s.Traffic.Requests) == 0 { // which has withheld every answer
+		s.Baseline = &Answer{Label: "source", Grade: s.Grade}
+		return nil
+	}
 	if err == nil {
 		err = s.infer()
 	}
@@ -159,10 +186,10 @@ func (s *Source) rebuild(ctx context.Context, figures metrics.Options) error {
 	run := s.log.Run()
 	if run.Detail == model.DetailWindows {
 		err := s.readWindows(ctx)
-		if err != nil {
-			return err
+		if err == nil {
+			s.drawRequests()
 		}
-		return s.drawRequests()
+		return err
 	}
 	measured := metrics.New(record.Header{Start: time.Unix(0, 0).UTC(), Backend: "log", Model: run.Spec.Model, Simulated: run.Simulated}, figures)
 	err := s.calibrate(ctx, func(steps projector.Source) (err error) {

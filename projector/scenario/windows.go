@@ -32,10 +32,11 @@ const (
 
 // windows keeps an even choice of a log's spans, in memory that does not grow with it.
 type windows struct {
-	spans  map[int][]model.Step
-	every  int             // span is kept
-	origin float64         // the first window's start
-	clock  map[int]float64 // by engine, for windows that do not say when they start
+	spans    map[int][]model.Step
+	every    int             // span is kept
+	origin   float64         // the first window's start
+	clock    map[int]float64 // by engine, for windows that do not say when they start
+	kvTokens float64         // that the cache is taken to hold, if the log does not say
 
 	played [][]model.Step // with the gaps between the spans closed
 	sums   model.Traffic  // of those
@@ -46,6 +47,9 @@ func (w *windows) add(step *model.Step) {
 	kept := *step
 	kept.Batch, kept.Window, kept.Start = nil, new(*step.Window), model.Some(step.Start.Or(w.clock[step.Engine]))
 	kept.Window.Mix = nil
+	if kept.Window.Context == 0 && kept.Window.Running > 0 {
+		kept.Window.Context = w.kvTokens * step.KVUsage.Value / kept.Window.Running
+	}
 	if len(w.clock) == 0 {
 		w.origin = kept.Start.Value
 	}
@@ -232,7 +236,7 @@ func (w *windows) measured() *Answer {
 		"output_throughput": t.OutputTokens / t.Duration(), "windows": float64(t.Windows),
 	}, func(_ string, value float64) bool { return math.IsNaN(value) })
 	summary, _ := json.Marshal(known)
-	return &Answer{Label: "measured", Grade: Grade{Supported, []string{}}, summary: summary, figures: known}
+	return &Answer{Label: "measured", Grade: supported(), summary: summary, figures: known}
 }
 
 // e2elMS is the mean latency by Little's law.
@@ -247,6 +251,9 @@ func (s *Source) readWindows(ctx context.Context) error {
 		return err
 	}
 	s.windows = &windows{spans: map[int][]model.Step{}, every: 1, clock: map[int]float64{}}
+	if s.deployment != nil && s.log.Run().Spec.KVTokens+s.log.Run().Spec.NumGPUBlocks == 0 {
+		s.windows.kvTokens = float64(s.deployment.KVTokens(s.deployment.KVCache(s.Spec.BlockSize)))
+	}
 	level, err := projector.Level(ctx, observed{s.log, s.windows.add}, p.Projector)
 	err = errors.Join(err, p.Close())
 	if err != nil {
@@ -271,23 +278,26 @@ func (s *Source) readWindows(ctx context.Context) error {
 }
 
 // drawRequests gives the source traffic like that of its windows.
-func (s *Source) drawRequests() error {
+func (s *Source) drawRequests() {
 	w := s.windows
-	if !(w.sums.OutputLength() >= 1 && w.sums.PromptLength() >= 1) {
-		return errors.New("the log counts no requests, and without the size of the KV cache its usage does not show their lengths; " +
-			"include the server's start-up lines, or give --num-gpu-blocks-override")
+	s.Measured, s.Traffic = w.measured(), &requests.Traffic{ArrivalFrom: requests.Recorded, Timed: true}
+	if w.sums.OutputLength() >= 1 && w.sums.PromptLength() >= 1 {
+		s.Traffic.Requests = w.draw(w.spread(), w.burstiness(), s.maxLength())
 	}
-	s.Traffic = &requests.Traffic{Requests: w.draw(w.spread(), w.burstiness(), s.maxLength()), ArrivalFrom: requests.Recorded, Timed: true}
 	if len(s.Traffic.Requests) == 0 {
-		return errors.New("no request arrives within the log; give a longer one")
+		s.withhold("the log does not show the requests' lengths; that takes some prompts, and either the lines of the requests or the KV cache's " +
+			"size, from the server's start-up lines or --num-gpu-blocks-override")
+		return
 	}
-	s.Measured = w.measured()
 	s.notef("The log has windows, so %s are drawn with its rates and its hit rate, and with %s tokens in and %s out on average.",
 		human.Plural(len(s.Traffic.Requests), "request"), human.Number(w.sums.PromptLength()), human.Number(w.sums.OutputLength()))
 	if !w.sums.CountsRequests() {
 		s.doubt("the log counts no requests, so their mean lengths come from the KV usage; /metrics has them ('stepload subscribe')")
 	} else if len(w.sums.Prompts.Buckets) == 0 {
 		s.doubt("the log does not show how the requests' lengths vary")
+	}
+	if !w.sums.CountsRequests() && w.kvTokens > 0 && s.Spec.NumGPUBlocks == 0 {
+		s.doubt("the log does not give the KV cache's size, on which those lengths depend; include the server's start-up lines")
 	}
 	if w.sums.AcceptedTokens > 0 {
 		s.Traffic.Scheduler.Drafts.Count, s.Traffic.Scheduler.Drafts.Proposed, s.Traffic.Scheduler.Drafts.Accepted =
@@ -300,5 +310,4 @@ func (s *Source) drawRequests() error {
 		s.Spec.MaxRequests = most
 		s.notef("The sequence limit is taken to be %d, the most that ran; --max-num-seqs states it.", most)
 	}
-	return nil
 }
