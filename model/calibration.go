@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	calibrationSchema = "stepcheck.calibration/2"
-	currentForm       = 2
+	calibrationSchema = "stepcheck.calibration/3"
+	currentForm       = 3
 )
 
 // A Calibration is the built-in model's parameters, fitted to measured steps by a [Fitter].
@@ -26,24 +26,25 @@ type Calibration struct {
 
 // A DeviceFit is the parameters that the runs on one device, under one scheduling, share.
 type DeviceFit struct {
-	// Form is the version of the model that the parameters were fitted to, and so are used with. Zero is the first.
+	// Form is the version of the model that the parameters were fitted to. Zero is the first.
 	Form int `json:"form,omitempty"`
 
 	Device     Device      `json:"device"`
 	Scheduling string      `json:"scheduling"`
 	Parameters []Parameter `json:"parameters"` // those that the steps depend on; the rest keep their defaults
 	Runs       []FittedRun `json:"runs"`
+
+	Kernels []KernelError `json:"kernels,omitempty"` // in a fit to their timings, which has no runs
 }
 
-// A Parameter is one fitted value. A name that ends in "_s" is a time in seconds.
-type Parameter struct {
-	Name     string   `json:"name"`
-	Value    float64  `json:"value"`
-	Default  float64  `json:"default"`
-	Informed bool     `json:"informed"`           // the steps say more about it than its default does
-	TiedTo   []string `json:"tied_to,omitempty"`  // parameters that the steps could not tell it from
-	AtBound  bool     `json:"at_bound,omitempty"` // the steps ask for a value that is not physical
-}
+// The parts of a calibration.
+type (
+	Parameter    = calibrate.Parameter
+	Range        = calibrate.Range
+	SizeFactor   = calibrate.SizeFactor
+	HeldOutError = calibrate.HeldOutError
+	KernelError  = calibrate.KernelError
+)
 
 // A FittedRun records one run that a fit saw.
 type FittedRun struct {
@@ -53,6 +54,7 @@ type FittedRun struct {
 	Simulated  bool     `json:"simulated,omitempty"`
 	Deployment string   `json:"deployment"`
 	Identity   Identity `json:"identity"`
+	Spec       *Spec    `json:"spec,omitempty"`
 
 	Benchmarks  int     `json:"benchmarks,omitempty"` // that stand in for steps
 	Steps       int     `json:"steps"`
@@ -63,31 +65,9 @@ type FittedRun struct {
 
 	HeldOut    []HeldOutError `json:"held_out,omitempty"` // "all" first; empty if the run is too short
 	Correction []SizeFactor   `json:"correction,omitempty"`
-}
 
-// A Range is the extent of one kind of step in a fit. It is zero if there was none.
-type Range struct {
-	MinTokens   int `json:"min_tokens"`
-	MaxTokens   int `json:"max_tokens"`
-	MaxRequests int `json:"max_requests"`
-	MaxContext  int `json:"max_context"` // summed over a batch
-}
-
-// A SizeFactor multiplies the projected time of steps of one kind and size, on the fitted deployment alone.
-type SizeFactor struct {
-	Kind      string  `json:"kind"` // "decode" or "with_prefill"
-	MinTokens int     `json:"min_tokens"`
-	MaxTokens int     `json:"max_tokens"`
-	Factor    float64 `json:"factor"`
-}
-
-// A HeldOutError is the MAPE of the defaults, and of fits that did not see the steps' block of time.
-// For benchmarks, Phase is "tpot", "ttft" or "throughput", and Steps counts them.
-type HeldOutError struct {
-	Phase     string  `json:"phase"` // or "all"
-	Steps     int     `json:"steps"`
-	BeforePct float64 `json:"before_mape_pct"`
-	AfterPct  float64 `json:"after_mape_pct"`
+	// Sample is some of its steps, so that a release with other formulas can fit them anew.
+	Sample []string `json:"sample,omitempty"`
 }
 
 type calibrationFile struct {
@@ -137,19 +117,18 @@ func (c *Calibration) validate() error {
 		return errors.New("the calibration holds no fit")
 	}
 	for _, fit := range c.Fits {
-		if len(fit.Runs) == 0 {
+		if len(fit.Runs)+len(fit.Kernels) == 0 {
 			return fmt.Errorf("the fit for %s names no run", fit.Device.ID)
 		}
-		if fit.Form != 0 && fit.Form != currentForm {
+		if fit.Form < 0 || fit.Form > currentForm {
 			return fmt.Errorf("the fit for %s has the form %d; expected %d", fit.Device.ID, fit.Form, currentForm)
 		}
 		errs := []error{fit.Device.validate()}
 		for _, p := range fit.Parameters {
-			_, err := calibrate.Parameter(p).Lookup()
-			errs = append(errs, err)
+			errs = append(errs, p.Check())
 		}
 		for _, run := range fit.Runs {
-			_, err := run.correction()
+			_, err := calibrate.ReadCorrection(run.Correction)
 			errs = append(errs, err)
 		}
 		err := errors.Join(errs...)
@@ -158,10 +137,6 @@ func (c *Calibration) validate() error {
 		}
 	}
 	return nil
-}
-
-func (r *FittedRun) correction() (*calibrate.Correction, error) {
-	return calibrate.NewCorrection(lo.Map(r.Correction, func(f SizeFactor, _ int) calibrate.SizeFactor { return calibrate.SizeFactor(f) }))
 }
 
 // Simulated reports whether any fitted run came from an emulator.
@@ -197,6 +172,7 @@ func (c *Calibration) Caveats() []string {
 			switch {
 			case run.Simulated:
 				caveats = append(caveats, run.Name+" is simulated, so the fit says nothing about real hardware")
+			case run.Steps+run.Benchmarks == 0: // a level
 			case len(run.HeldOut) == 0:
 				caveats = append(caveats, run.Name+" is too short to measure the fit's error on")
 			case run.HeldOut[0].AfterPct > poorFit:

@@ -1,6 +1,7 @@
 package model
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -68,7 +69,13 @@ func (c *Calibration) Cost(d Deployment) (*Cost, Transfer, error) {
 	calibrated, left := fit.cost(d, func(o cost.Owner) bool { return fit.carries(o, d) })
 	switch runs := fit.runsOf(d); {
 	case len(runs) > 0:
-		calibrated.correction, _ = runs[0].correction() // the calibration is valid
+		calibrated.correction, _ = calibrate.ReadCorrection(runs[0].Correction) // the calibration is valid
+		if fit.Form < currentForm {
+			stored := lo.SliceToMap(fit.Parameters, func(p Parameter) (string, float64) { return p.Name, p.Value })
+			calibrated.operators, calibrated.parameters = cost.Legacy(*d.plain(), fit.Form == 0, stored)
+		}
+		return calibrated, Transfer{}, nil
+	case len(fit.Kernels) > 0 && fit.sameDevice(d):
 		return calibrated, Transfer{}, nil
 	case !fit.sameFamily(d):
 		return calibrated, Transfer{OtherFamily, fit.note(d, "another device family", "none of it applies, and the defaults do")}, nil
@@ -91,7 +98,7 @@ func (c *Calibration) Pair(source, target Deployment) (from, to *Cost, transfer 
 	ofSource := c.nearest(source, nil)
 	ofTarget := c.nearest(target, ofSource)
 	onBoth := func(o cost.Owner) bool {
-		return ofSource.Form == ofTarget.Form && ofSource.carries(o, source) && ofTarget.carries(o, target)
+		return ofSource.carries(o, source) && ofTarget.carries(o, target)
 	}
 	from, leftOfSource := ofSource.cost(source, onBoth)
 	to, leftOfTarget := ofTarget.cost(target, onBoth)
@@ -110,16 +117,13 @@ func (c *Calibration) Pair(source, target Deployment) (from, to *Cost, transfer 
 // apply, and names the fitted parameters that it left at their defaults.
 func (f *DeviceFit) cost(d Deployment, applies func(cost.Owner) bool) (c *Cost, left []string) {
 	c, _ = NewCost(d)
-	if f.Form == 0 && applies(cost.OfDevice) {
-		c.operators, c.parameters = cost.Version1(*d.plain())
-	}
-	fitted := lo.Map(f.Parameters, func(p Parameter, _ int) calibrate.Parameter { return calibrate.Parameter(p) })
-	left = calibrate.Carry(&c.parameters, fitted, applies)
-	if !applies(cost.OfDevice) {
+	c.parameters, left = calibrate.Carrier{
+		Fitted: f.Parameters, Applies: applies, Relative: f.Form < currentForm,
+		NewPrecision: !slices.ContainsFunc(f.Runs, func(run FittedRun) bool { return run.Identity.WeightBits == d.WeightBits }),
+	}.To(d.plain())
+	c.calibrated = true
+	if !applies(cost.OfDevice) || !slices.ContainsFunc(f.Runs, func(run FittedRun) bool { return run.Steps+run.Benchmarks > 0 }) {
 		return c, left
-	}
-	if !slices.ContainsFunc(f.Runs, func(run FittedRun) bool { return run.Identity.WeightBits == d.WeightBits }) {
-		calibrate.CarryAcrossPrecisions(&c.parameters, fitted)
 	}
 	runs := f.runsOf(d)
 	if len(runs) == 0 {
@@ -127,8 +131,8 @@ func (f *DeviceFit) cost(d Deployment, applies func(cost.Owner) bool) (c *Cost, 
 	}
 	c.fitted = new(calibrate.Extent)
 	for _, run := range runs {
-		c.fitted[0].Include(calibrate.Range(run.Decode))
-		c.fitted[1].Include(calibrate.Range(run.WithPrefill))
+		c.fitted[0].Include(run.Decode)
+		c.fitted[1].Include(run.WithPrefill)
 	}
 	return c, left
 }
@@ -155,18 +159,16 @@ func (d Device) timesAlike(other Device) bool {
 	return d == other
 }
 
-// familyFor is the fitted device's family, as it is for d. The first release counted CDNA 4 as CDNA.
+// familyFor is the fitted device's family, as it is for d. Earlier releases had fewer families.
 func (f *DeviceFit) familyFor(d Deployment) string {
-	if f.Form == 0 && f.Device.Family == "cdna" && d.Device.Family == "cdna4" {
+	if f.Form < currentForm && f.Device.ID == d.Device.ID {
 		return d.Device.Family
 	}
 	return f.Device.Family
 }
 
-// sameFamily takes two generic devices as unrelated, unless one is an edited copy of the other.
 func (f *DeviceFit) sameFamily(d Deployment) bool {
-	generic := f.Device.Family == cost.GenericFamily || f.Device.Family == ""
-	return f.familyFor(d) == d.Device.Family && (!generic || f.Device.ID == d.Device.ID || f.Device.Name == d.Device.Name || f.sameDevice(d))
+	return cmp.Or(f.familyFor(d), cost.GenericFamily) == cmp.Or(d.Device.Family, cost.GenericFamily)
 }
 
 // nearest returns the fit for d. The device's name outranks its figures, so that an edited
@@ -193,9 +195,9 @@ func (f *DeviceFit) carries(o cost.Owner, d Deployment) bool {
 		return false
 	}
 	switch o {
-	case cost.OfHost:
+	case cost.OfHost, cost.OfScheduling:
 		return f.Scheduling == d.Scheduling
-	case cost.OfModel:
+	case cost.OfRouting:
 		size := d.identity().Parameters
 		return slices.ContainsFunc(f.Runs, func(run FittedRun) bool { return run.Identity.Parameters == size })
 	case cost.OfLink:
@@ -206,8 +208,8 @@ func (f *DeviceFit) carries(o cost.Owner, d Deployment) bool {
 
 func (f *DeviceFit) note(d Deployment, what, effect string) string {
 	sources := lo.Uniq(lo.Map(f.Runs, func(run FittedRun, _ int) string { return run.Deployment }))
-	if f.Form == 0 && f.sameFamily(d) {
-		effect += "; it keeps the model of the release that made it, so calibrate again to get today's"
+	if len(f.Kernels) > 0 {
+		sources = []string{"kernels on " + f.Device.ID}
 	}
 	return fmt.Sprintf("the calibration was fitted on %s (%s): on %s %s", what, strings.Join(sources, "; "), d, effect)
 }

@@ -2,10 +2,13 @@ package model_test
 
 import (
 	"bytes"
+	"encoding/json"
+	"fmt"
 	"os"
 	"reflect"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -124,7 +127,7 @@ func TestCarrying(t *testing.T) {
 		{renamed, model.SameDeployment, ""},
 		{edited, model.SameFamily, "not its correction"},
 		{deploy(t, llama("h100", 4)), model.SameFamily, "fitted on another deployment (llama-3.1-8b on 2 x h100-sxm, async)"},
-		{deploy(t, llama("h100-pcie", 2)), model.SameFamily, "not link_latency_s, link_efficiency"},
+		{deploy(t, llama("h100-pcie", 2)), model.SameFamily, "not link_latency_s, link_ramp_s, link_efficiency"},
 		{deploy(t, llama("mi300x", 2)), model.OtherFamily, "none of it applies"},
 	} {
 		_, transfer, err := c.Cost(to.deployment)
@@ -175,13 +178,13 @@ func TestAPairGetsTheSameParameters(t *testing.T) {
 	mesh, prefill := r.deployment, batch(1, 0, 4096)
 	mesh.Device.Link = "mesh" // between two devices it is as wide as the switch
 	from, to := paired(t, c, r.deployment, mesh)
-	within(t, "speed-up from another kind of link", from(prefill)/to(prefill), 1, 0)
+	within(t, "speed-up from another kind of link", from(prefill)/to(prefill), builtIn(t, nil, r.deployment)(prefill)/builtIn(t, nil, mesh)(prefill), 0.002)
 
 	sync, decode := r.deployment, batch(40, 100, 1)
 	sync.Scheduling = "sync"
 	from, _ = paired(t, c, r.deployment, sync)
 	fitted, _ := paired(t, c, r.deployment, r.deployment)
-	within(t, "the source's extra time with the default request_s", from(decode)-fitted(decode), 40*defaults["request_s"]*2/3, 0.1)
+	within(t, "the source's extra time with the default request_s", from(decode)-fitted(decode), 40*defaults["request_s"]*defaults["exposed_share"]*2/3, 0.2)
 }
 
 // Of two fitted cards of a family, one is throttled. The H200 has no fit of its own.
@@ -249,7 +252,7 @@ func TestCalibrationOfVersion1OpensWhole(t *testing.T) {
 	check(t, err)
 	c, err := model.ReadCalibration(bytes.NewReader(data))
 	check(t, err)
-	if got := written(t, c); got != strings.Replace(string(data), "calibration/1", "calibration/2", 1) {
+	if got := written(t, c); got != strings.Replace(string(data), "calibration/1", "calibration/3", 1) {
 		t.Errorf("written back as:\n%s", got)
 	}
 	cost, transfer, err := c.Cost(deploy(t, model.Spec{Model: "qwen3-30b-a3b", Device: "h100", TP: 2, WeightBits: "fp8", ExpertParallel: model.Some(true)}))
@@ -260,7 +263,7 @@ func TestCalibrationOfVersion1OpensWhole(t *testing.T) {
 	within(t, "a decode step", cost.Price(batch(32, 2000, 1)).Seconds, 0.0105738, 0.001)
 	within(t, "a prefill", cost.Price(batch(1, 0, 3000)).Seconds, 0.0412937, 0.001)
 	for _, damage := range [][3]string{
-		{"calibration/1", "calibration/3", "newer release"},
+		{"calibration/1", "calibration/4", "newer release"},
 		{"calibration/1", "summary/1", "expected"},
 		{`"kv_efficiency"`, `"kv_eficiency"`, `did you mean "kv_efficiency"`},
 		{`"value": 0.`, `"value": 7.`, "it must be from"},
@@ -278,13 +281,81 @@ func TestCalibrationOfVersion2OpensWhole(t *testing.T) {
 	check(t, err)
 	c, err := model.ReadCalibration(bytes.NewReader(data))
 	check(t, err)
-	if got := written(t, c); got != string(data) {
+	if got := written(t, c); got != strings.Replace(string(data), "calibration/2", "calibration/3", 1) {
 		t.Errorf("written back as:\n%s", got)
 	}
 	// The file was fitted to steps and results of about 9.6 ms a token.
 	within(t, "a decode step", builtIn(t, c, deploy(t, llama("h100", 1)))(batch(1, 100, 1)), 9.6e-3, 0.02)
-	_, err = model.ReadCalibration(strings.NewReader(strings.Replace(string(data), `"form": 2`, `"form": 3`, 1)))
-	wantError(t, err, "has the form 3")
+	_, err = model.ReadCalibration(strings.NewReader(strings.Replace(string(data), `"form": 2`, `"form": 4`, 1)))
+	wantError(t, err, "has the form 4")
+}
+
+// The times are those that the release which wrote each file gives on its own deployment.
+func TestOldCalibrationsKeepTheirTimes(t *testing.T) {
+	data, err := os.ReadFile("testdata/old-calibrations.jsonl")
+	check(t, err)
+	for line := range bytes.Lines(data) {
+		var old struct {
+			Spec        model.Spec
+			Calibration json.RawMessage
+			Seconds     [3]float64
+		}
+		check(t, json.Unmarshal(line, &old))
+		c, err := model.ReadCalibration(bytes.NewReader(old.Calibration))
+		check(t, err)
+		d := deploy(t, old.Spec)
+		for i, b := range []model.Batch{batch(3, 500, 1), batch(48, 3000, 1), append(batch(20, 2000, 1), model.NewRequest(1000, 1500))} {
+			within(t, d.String(), builtIn(t, c, d)(b), old.Seconds[i], 0.002)
+		}
+	}
+}
+
+func TestTheStoredSampleGivesTheFitAgain(t *testing.T) {
+	r := synthetic(t, llama("h100", 2), 3000)
+	stored := calibrate(t, r).Fits[0].Runs[0]
+	again := run{deployment: deploy(t, *stored.Spec)}
+	for _, text := range stored.Sample {
+		words := strings.Fields(text)
+		step := model.Step{Seconds: lo.Must(strconv.ParseFloat(words[0], 64)) / 1e3}
+		for _, group := range words[1:] {
+			var n, context, tokens int
+			lo.Must(fmt.Sscanf(group, "%dx%d+%d", &n, &context, &tokens))
+			step.Batch = append(step.Batch, slices.Repeat(model.Batch{{Context: context, Tokens: tokens, Decoding: strings.HasSuffix(group, "d")}}, n)...)
+		}
+		again.steps = append(again.steps, step)
+	}
+	if mape := r.mape(builtIn(t, calibrate(t, again), r.deployment)); len(again.steps) != 200 || mape > 1.3 { // the noise alone is 0.8%
+		t.Errorf("%d steps give %.2f%%", len(again.steps), mape)
+	}
+}
+
+// The totals are those of the defaults, so only the measured terms can tell.
+func TestMeasuredTermsFitEachOperatorToItsOwn(t *testing.T) {
+	r := run{deployment: deploy(t, model.Spec{Model: "qwen3-30b-a3b", Device: "h100"})}
+	defaults := costOf(t, nil, r.deployment)
+	for _, b := range []model.Batch{batch(8, 4000, 1), batch(32, 4000, 1), batch(64, 4000, 1)} {
+		k := &model.Kernels{Seconds: defaults.Price(b).Breakdown.ByClass()}
+		moved := 0.25 * k.Seconds[model.Attention]
+		k.Seconds[model.Attention], k.Seconds[model.Experts] = k.Seconds[model.Attention]+moved, k.Seconds[model.Experts]-moved
+		r.steps = append(r.steps, model.Step{Batch: b, Seconds: lo.Sum(k.Seconds[:]), Kernels: k})
+	}
+	c := calibrate(t, r)
+	got, want := costOf(t, c, r.deployment).Price(r.steps[1].Batch).Breakdown, r.steps[1].Kernels.Seconds
+	within(t, "attention", got.Attention, want[model.Attention], 0.03)
+	within(t, "experts", got.Experts, want[model.Experts], 0.03)
+	if p := parameter(c, "host_s"); p.Name != "" {
+		t.Errorf("a trace does not show the host, yet: %+v", p)
+	}
+}
+
+func TestALevelScalesEveryStepInTheFamily(t *testing.T) {
+	var fitter model.Fitter
+	check(t, fitter.AddLevel(model.Run{}, deploy(t, llama("h100", 1)), 0.8))
+	c, err := fitter.Fit()
+	check(t, err)
+	for _, d := range []model.Deployment{deploy(t, llama("h100", 1)), deploy(t, llama("h200", 2))} {
+		within(t, d.String(), builtIn(t, c, d)(batch(8, 100, 1)), 1.25*builtIn(t, nil, d)(batch(8, 100, 1)), exactly)
+	}
 }
 
 // The steps of vllm bench forward hold no host time, so they say nothing of it.

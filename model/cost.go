@@ -16,7 +16,8 @@ type Cost struct {
 	parameters cost.Parameters
 	ideal      bool
 
-	fitted     *calibrate.Extent     // nil unless calibrated
+	calibrated bool
+	fitted     *calibrate.Extent     // nil unless calibrated on steps or benchmarks
 	correction *calibrate.Correction // nil unless calibrated on this deployment
 }
 
@@ -33,7 +34,7 @@ func newCost(d Deployment, ideal bool) (*Cost, error) {
 		return nil, err
 	}
 	plain := d.plain()
-	return &Cost{deployment: d, operators: cost.New(plain, ideal), parameters: plain.Family.Defaults(plain.Sync), ideal: ideal}, nil
+	return &Cost{deployment: d, operators: cost.New(plain, ideal), parameters: plain.Defaults(), ideal: ideal}, nil
 }
 
 // Project projects a batch. Only a batch with no tokens is an error.
@@ -64,28 +65,36 @@ func (c *Cost) time(w *cost.Work) cost.Time {
 
 // estimate fills e in place: copies of it were a third of a projection's time.
 func (c *Cost) estimate(w *cost.Work, e *Estimate) {
-	t, k, b := c.time(w), c.correction.Factor(w), &e.Breakdown
-	b.Linear, b.Attention, b.Head, b.Communication, b.Overhead = k*t.Linear, k*t.Attention, k*t.Head, k*t.Communication, k*t.Overhead
+	t := c.time(w)
+	if c.calibrated { // a fit may ask for more than the datasheet allows
+		least := c.operators.LeastTime(w)
+		t.Terms.Scale(max(c.correction.Factor(w), least.Total()/t.Total()))
+	}
+	terms, b := &t.Terms, &e.Breakdown
+	b.Experts, b.Elementwise, b.Linear = terms[cost.Experts], terms[cost.Other], terms[cost.GEMM]+terms[cost.Experts]+terms[cost.Other]
+	b.Attention, b.Head, b.Communication, b.Overhead = terms[cost.Attention], terms[cost.Head], terms[cost.Communication], terms[cost.Host]
 	e.Seconds, e.FLOPs, e.Bytes, e.Bound = b.Total(), t.FLOPs, t.Bytes, boundOf(&t)
 	e.Extrapolated = c.fitted != nil && !c.fitted.Holds(w)
 }
 
-// FrontEndSeconds is the time from a client's sending a prompt to its reaching the engine's queue:
-// HTTP, the tokenizer, and the way between the processes. It is part of TTFT, and of no step.
-func (c *Cost) FrontEndSeconds(promptTokens int) float64 {
+// FrontEnd is the seconds from a client's sending a prompt to its reaching the engine's queue, which are part
+// of TTFT and of no step. The API server is busy with it for the first part, in which other prompts wait.
+func (c *Cost) FrontEnd(promptTokens int) (busy, delay float64) {
 	if c.ideal {
-		return 0
+		return 0, 0
 	}
 	return c.parameters.FrontEnd(float64(promptTokens))
 }
 
+// boundOf counts the kernels' fixed times with the host's.
 func boundOf(t *cost.Time) Bound {
-	switch max(t.MemoryBound, t.ComputeBound, t.Communication, t.Overhead) {
+	communication := t.Terms[cost.Communication]
+	switch max(t.MemoryBound, t.ComputeBound, communication, t.Total()-t.MemoryBound-t.ComputeBound-communication) {
 	case t.MemoryBound:
 		return BoundMemory
 	case t.ComputeBound:
 		return BoundCompute
-	case t.Communication:
+	case communication:
 		return BoundCommunication
 	}
 	return BoundOverhead

@@ -49,6 +49,14 @@ func TestEveryDeploymentHasASaneTimeAboveItsIdeal(t *testing.T) {
 	}
 }
 
+// The H20 reaches most of its small peak, and MLA's kernels are better than most.
+func TestALongLatentPrefillOnAWeakDeviceStaysAboveItsIdeal(t *testing.T) {
+	d, b := deploy(t, model.Spec{Model: "deepseek-v3", Device: "h20", TP: 8}), batch(1, 100000, 8192)
+	if seconds, least := builtIn(t, nil, d)(b), ideal(t, d)(b); seconds < least {
+		t.Errorf("%g s, under the bound of %g", seconds, least)
+	}
+}
+
 func TestUnevenContextsAreSlowerThanEvenOnesButNotThanTheLongest(t *testing.T) {
 	seconds := builtIn(t, nil, deploy(t, llama("b200", 1)))
 	for _, short := range []int{1, 16} {
@@ -167,7 +175,6 @@ func TestNewDeploymentRefusesOrWarns(t *testing.T) {
 		spec         model.Spec
 		err, warning string
 	}{
-		{spec: model.Spec{PP: 2}, warning: "not measured"},
 		{spec: model.Spec{PP: 49}, err: "from 1 to the 48 layers"},
 		{spec: model.Spec{TP: 3}, err: "32 attention heads, which tp=3 does not divide"},
 		{spec: model.Spec{TP: -1}, err: "tp is -1"},

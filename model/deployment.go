@@ -41,6 +41,9 @@ type Deployment struct {
 
 	Speculation Speculation
 
+	RandomTokens bool // the prompts are not text, and route to fewer experts
+	TopP         bool // requests sample with top-p or top-k
+
 	serverVersion string // vLLM's release, which decides the defaults of MemoryShare and graphTokens; empty if unknown
 	graphTokens   int    // the largest step that runs in a CUDA graph; 0 for the default
 	logged        *loggedSizes
@@ -57,6 +60,7 @@ func NewDeployment(model Architecture, device Device, spec Spec) (Deployment, []
 		Scheduling: strings.ToLower(spec.Scheduling), Eager: spec.Eager.Value, NoHostTime: spec.NoHostTime,
 		TokenBudget: spec.TokenBudget, MaxRequests: spec.MaxRequests, MaxLength: spec.MaxModelLen,
 		serverVersion: vllmVersion(spec), graphTokens: spec.GraphTokens, MemoryShare: spec.MemoryShare,
+		RandomTokens: spec.RandomTokens.Value, TopP: spec.TopP.Value,
 	}
 	if model.shape == nil {
 		return Deployment{}, nil, errNoModel
@@ -89,11 +93,11 @@ func (d Deployment) split() arch.Split {
 func (d Deployment) plain() *cost.Deployment {
 	q, _ := d.quantization()
 	family, _ := cost.LookupFamily(d.Device.Family)
-	picks := d.server().Picks()
 	return &cost.Deployment{
 		Model: d.Model.shape, Quantization: q, Device: cost.Device(d.Device), Family: family, Split: d.split(),
 		KVBits: d.KVBits, ActivationBits: d.ActivationBits, Sync: d.Scheduling == "sync", Eager: d.Eager, NoHostTime: d.NoHostTime,
-		KV: d.kvFormat(), PP: d.stages(), AllToAll: picks.AllToAll, Draft: d.drafter(), Drafted: d.Speculation.Tokens, Picks: picks,
+		KV: d.kvFormat(), PP: d.stages(), Draft: d.drafter(), Drafted: d.Speculation.Tokens, Picks: d.server().Picks(),
+		Release: vllm.ParseRelease(d.serverVersion), RandomTokens: d.RandomTokens, TopP: d.TopP,
 	}
 }
 
@@ -152,7 +156,7 @@ func (d Deployment) Spec() Spec {
 		WeightBits: d.WeightBits, KVBits: cmp.Or(d.kvFormat().Name, strconv.Itoa(d.KVBits)), Scheduling: d.Scheduling,
 		ExpertParallel: Some(d.ExpertParallel), Eager: Some(d.Eager), TokenBudget: d.TokenBudget, MaxRequests: d.MaxRequests,
 		ServerVersion: d.serverVersion, GraphTokens: d.graphTokens, MemoryShare: d.MemoryShare, MaxModelLen: d.MaxLength,
-		NoHostTime: d.NoHostTime,
+		NoHostTime: d.NoHostTime, RandomTokens: Optional[bool]{d.RandomTokens, d.RandomTokens}, TopP: Optional[bool]{d.TopP, d.TopP},
 	}
 	if d.PP > 1 {
 		spec.PP = d.PP
@@ -266,7 +270,6 @@ func (d Deployment) warnings(spec Spec) []Warning {
 // addUnchecked names the parts of the model that no measurement has checked.
 func (d Deployment) addUnchecked(w *warnings) {
 	const kind, lead = "not measured", "no measurement has checked "
-	w.addIf(d.PP > 1, kind, lead+"pipeline parallelism: a step is projected as one batch's time through all %d stages", d.PP)
 	w.addIf(d.spansNodes(), kind, lead+"the network between nodes: %d devices take several nodes of %d, joined at %g GB/s a device",
 		d.linked(), d.Device.NodeSize, d.Device.NetworkGBs)
 	w.addIf(d.linked() > 8 && d.Device.NodeSize > 8 && !d.spansNodes(), kind, lead+"an NVLink domain of more than 8 devices")

@@ -170,11 +170,13 @@ func (d Device) Source() string {
 
 // DefaultsSource says what the default efficiencies of the device's family rest on.
 func (d Device) DefaultsSource() string {
-	f, _ := cost.LookupFamily(d.Family) // an unknown family has none
-	if slices.Contains(cost.Shipped().Measured, f.Name) {
+	switch defaults := cost.Shipped(); {
+	case defaults.Measured[d.Family] != nil:
 		return "a fit to public measurements of whole steps and requests"
+	case defaults.Kernels[d.Family] != nil:
+		return "public kernel timings, not checked on whole steps"
 	}
-	return f.Source + ", not checked on whole steps"
+	return "estimates, not checked on whole steps"
 }
 
 // Bandwidth is the peak at which one of some devices sends to the others, in bytes a second:

@@ -16,7 +16,7 @@ func TestLookupDeviceTakesTheDriversNames(t *testing.T) {
 		"NVIDIA GeForce RTX 4090": "rtx-4090 geforce", "NVIDIA RTX A6000": "rtx-a6000 ampere-gddr",
 		"NVIDIA RTX PRO 6000 Blackwell Server Edition": "rtx-pro-6000-server blackwell-gddr", "AMD Instinct MI300X": "mi300x cdna",
 		"NVIDIA A10G": "a10g ampere-gddr", "NVIDIA H200 NVL": "h200-nvl hopper", "NVIDIA GH200 480GB": "gh200 hopper", "Tesla T4": "t4 generic",
-		"NVIDIA GB300": "gb300 blackwell", "NVIDIA GB10": "gb10 blackwell-gddr", "NVIDIA H800": "h800 hopper", "NVIDIA L20": "l20 ada",
+		"NVIDIA GB300": "gb300 blackwell", "NVIDIA GB10": "gb10 gb10", "NVIDIA H800": "h800 hopper", "NVIDIA L20": "l20 l20",
 		"AMD Instinct MI350X": "mi350x cdna4", "Intel(R) Arc(TM) Pro B70 Graphics": "arc-pro-b70 battlemage",
 		"Intel(R) Arc(TM) Pro B60 Graphics": "arc-pro-b60 battlemage", "bmg24": "arc-pro-b60 battlemage",
 	} {

@@ -2,6 +2,7 @@ package model_test
 
 import (
 	"errors"
+	"flag"
 	"io"
 	"math"
 	"math/rand/v2"
@@ -13,9 +14,14 @@ import (
 	"testing"
 	"time"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/parse"
 )
+
+// The property tests draw the same cases in every run, unless -rapid.seed says otherwise.
+func init() { lo.Must0(flag.Set("rapid.seed", "1")) }
 
 // shared opens a file of the public data beside the module.
 func shared(t testing.TB, name string) *os.File {

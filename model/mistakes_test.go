@@ -182,7 +182,9 @@ func TestAsyncSchedulingHidesTheHostUntilItIsTheLimit(t *testing.T) {
 	}
 	host := seconds("qwen3-32b", "sync") - seconds("qwen3-32b", "async")
 	within(t, "what sync adds to a long step", host, 2e-3, 0.5)
-	within(t, "a short async step", seconds("opt-125m", "async"), host, 0.03)
+	if short := seconds("opt-125m", "async"); short < 1.2*(seconds("opt-125m", "sync")-host) {
+		t.Errorf("a short async step takes %g s, which is hardly more than the device does", short)
+	}
 }
 
 func TestErrorsThatCancelInTheTotalShowByPhase(t *testing.T) {

@@ -16,12 +16,7 @@ func vllmVersion(spec Spec) string {
 	return spec.ServerVersion
 }
 
-func (d Device) forVLLM() vllm.Device {
-	return vllm.Device{
-		Name: d.ID + " " + d.Name, Family: d.Family, MemoryGB: d.MemoryGB, NodeSize: d.NodeSize,
-		PCIe: d.Link == cost.LinkPCIe, FP8: d.FP8TFLOPS > 0, FP4: d.FP4TFLOPS > 0,
-	}
-}
+func (d Device) forVLLM() vllm.Device { return cost.Device(d).ForVLLM() }
 
 // server is the deployment as the table of vLLM's choices takes it.
 func (d Deployment) server() *vllm.Server {

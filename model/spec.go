@@ -43,6 +43,9 @@ type Spec struct {
 	BlocksOverride      int            `json:"num_gpu_blocks_override,omitempty"`
 	EnablePrefixCaching Optional[bool] `json:"enable_prefix_caching,omitzero"`
 
+	RandomTokens Optional[bool] `json:"random_tokens,omitzero"` // the prompts are not text
+	TopP         Optional[bool] `json:"top_p_sampling,omitzero"`
+
 	AllToAll string `json:"all2all_backend,omitempty"` // vLLM's name
 
 	SpeculativeTokens Optional[int] `json:"speculative_tokens,omitzero"`  // drafted for each request in a step

@@ -63,7 +63,7 @@ func speedupMargins(t *testing.T, file string, scored []benchmarks.Played) (miss
 	for _, sides := range experiments {
 		for _, pair := range lo.CrossJoin2(sides, sides) {
 			if pair.A.deployment.Device.ID < pair.B.deployment.Device.ID {
-				factor := model.SpeedupMargin(pair.A.deployment, pair.B.deployment).Time
+				factor := model.SpeedupMargin(pair.A.deployment, pair.B.deployment, model.Size{}).Time
 				outside = append(outside, math.Abs(math.Log(pair.A.ratio/pair.B.ratio)) > math.Log(factor))
 				halfWidth = max(halfWidth, 100*(factor-1/factor)/2)
 			}

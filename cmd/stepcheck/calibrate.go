@@ -1,11 +1,12 @@
 package main
 
 import (
-	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"path/filepath"
 	"slices"
 
 	"github.com/samber/lo"
@@ -15,6 +16,8 @@ import (
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
+	"stepcheck/parse/table"
+	"stepcheck/projector"
 	"stepcheck/projector/benchmarks"
 )
 
@@ -24,8 +27,12 @@ type calibrateCmd struct {
 	Out  string `short:"o" required:"" placeholder:"FILE" help:"Where to write the calibration."`
 	JSON bool   `name:"json" help:"Print the calibration's JSON instead of the tables."`
 
-	SkipTTFT []string `name:"skip-ttft" group:"Benchmark results" sep:"none" placeholder:"FILE" help:"Fit only the TPOT of this file of --results, as when it is not known how its requests began. Repeatable."`
-	Defaults bool     `help:"Refit the built-in model's own defaults, and write their file (see docs/accuracy.md)."`
+	SkipTTFT []string         `name:"skip-ttft" group:"Benchmark results" sep:"none" placeholder:"FILE" help:"Fit only the TPOT of this file of --results, as when it is not known how its requests began. Repeatable."`
+	Kernels  benchmarks.Files `placeholder:"FILE" help:"Fit the device of -d to tables of the times of single kernels. Takes several files. Without -d, each one's folder names its device."`
+
+	Defaults   bool              `group:"The model's own defaults" help:"Refit the built-in model's own defaults, and write their file (see docs/accuracy.md)."`
+	SameSource map[string]string `group:"The model's own defaults" placeholder:"SOURCE=OTHER" help:"A data source that is part of another, and is left out with it."`
+	Report     string            `group:"The model's own defaults" placeholder:"DIR" help:"A folder for each result's errors, and their plot."`
 
 	Deploy  model.Spec  `settings:"Deployment"`
 	Results resultFlags `embed:""`
@@ -40,25 +47,26 @@ Examples:
 
 	stepcheck calibrate server.log -m llama-3.1-8b -d h100-sxm --out h100.json
 	stepcheck calibrate --results benchmarks.csv --out fleet.json
+	stepcheck calibrate --kernels gemm.csv moe.csv *attention.csv -d acme.yaml --out acme.json
 	stepcheck replay other.log -m llama-3.1-8b -d h100-sxm --calibration h100.json
 	stepcheck calibrate server.log --worker 'python3 model.py -c {context} -t {tokens} -v "{memory} {compute}"' \
 		--fit memory=0.3..1 --fit compute=0.2..1 --out knobs.json`
 }
 
 func (c *calibrateCmd) Run(ctx context.Context, env *cli.Env) error {
-	if c.Knobs.given() && (c.Defaults || len(c.Results.Results) > 0) {
-		return errors.New("your own model is fitted to logs only; --results and --defaults are for the built-in one")
+	if c.Knobs.given() && (c.Defaults || len(c.Results.Results)+len(c.Kernels) > 0) {
+		return errors.New("your own model is fitted to logs only; --results, --kernels and --defaults are for the built-in one")
 	}
 	if c.Knobs.given() {
 		return c.fitKnobs(ctx, env)
 	}
-	fitter := model.Fitter{ForDefaults: c.Defaults}
+	var fitter model.Fitter
 	err := c.feed(ctx, env, &fitter)
 	if err != nil {
 		return err
 	}
 	if c.Defaults {
-		return c.writeDefaults(ctx, env, &fitter)
+		return c.fitDefaults(ctx, env, &fitter)
 	}
 	calibration, err := fitter.Fit()
 	if err != nil {
@@ -69,25 +77,6 @@ func (c *calibrateCmd) Run(ctx context.Context, env *cli.Env) error {
 		return err
 	}
 	return calibrationDocument(calibration, c.Out).WriteText(env.Stdout)
-}
-
-// writeDefaults does not wait for the fit, which takes minutes, once ctx is done.
-func (c *calibrateCmd) writeDefaults(ctx context.Context, env *cli.Env, fitter *model.Fitter) error {
-	var defaults bytes.Buffer
-	fitted := make(chan error, 1)
-	go func() { fitted <- fitter.WriteDefaults(&defaults) }()
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case err := <-fitted:
-		if err != nil {
-			return err
-		}
-	}
-	return outdir.WriteFile(env.Command, c.Out, func(w io.Writer) error {
-		_, err := defaults.WriteTo(w)
-		return err
-	})
 }
 
 // save warns of a calibration's caveats and writes it: to its file and, under --json, to standard output.
@@ -114,24 +103,51 @@ func (c *calibrateCmd) feed(ctx context.Context, env *cli.Env, fitter *model.Fit
 		return err
 	}
 	var runs []suite.Run
-	if len(results) == 0 || len(c.Logs) > 0 || c.Suite != "" {
+	if len(results)+len(c.Kernels) == 0 || len(c.Logs) > 0 || c.Suite != "" {
 		runs, err = c.Runs(suite.Flags{Deploy: c.Deploy, Input: c.Input})
 	}
 	if err != nil {
 		return err
 	}
-	err = outdir.Try(env.Command, append(c.Inputs(runs), c.Results.Results...), outdir.File{Flag: "--out", Path: c.Out})
+	err = outdir.Try(env.Command, slices.Concat(c.Inputs(runs), c.Results.Results, c.Kernels), outdir.File{Flag: "--out", Path: c.Out})
+	if err == nil && len(c.Kernels) > 0 && len(runs)+len(results) > 0 && !c.Defaults {
+		err = errors.New("--kernels is for a device that has no runs yet; leave it out, since logs and results tell more")
+	}
+	if err == nil {
+		err = c.feedKernels(ctx, fitter, warnings)
+	}
+	if err == nil && c.Defaults {
+		err = fitter.BeginDefaults()
+	}
 	if err != nil {
 		return err
 	}
 	for _, run := range runs {
+		fitter.Source = filepath.Dir(run.Name)
 		if run.Informational {
 			env.Warnf("%s is informational, so it is left out of the fit", run.Name)
 		} else if err := feedFitter(ctx, env, fitter, run); err != nil {
 			return err
 		}
 	}
-	return benchmarks.Feed(ctx, fitter, results, warnings.Add)
+	return benchmarks.Feed(ctx, fitter, results, c.SameSource, warnings.Add)
+}
+
+func (c *calibrateCmd) feedKernels(ctx context.Context, fitter *model.Fitter, warnings *cli.Warnings) error {
+	for _, path := range c.Kernels {
+		device, err := model.FindDevice(cmp.Or(c.Deploy.Device, filepath.Base(filepath.Dir(path))))
+		if err != nil {
+			return fmt.Errorf("%s: name the device that was timed with -d: %w", path, err)
+		}
+		err = benchmarks.FeedKernels(ctx, fitter, device, path, table.Options{NumberFormat: c.Input.Numbers})
+		if errors.Is(err, benchmarks.ErrOtherKernels) {
+			err = warnings.Add(model.Warning{Kind: "table not used", Message: err.Error() + ", so it is not used"})
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // results reads the benchmark results, without the figures that --skip-ttft leaves out.
@@ -162,6 +178,9 @@ func feedFitter(ctx context.Context, env *cli.Env, fitter *model.Fitter, run sui
 	log.MatchEngines(&d)
 	named := log.Run()
 	named.Name = run.Name
+	if named.Detail == model.DetailWindows {
+		return feedLevel(ctx, fitter, named, d, log)
+	}
 	err = fitter.Begin(named, d)
 	if err != nil {
 		return err
@@ -175,6 +194,18 @@ func feedFitter(ctx context.Context, env *cli.Env, fitter *model.Fitter, run sui
 		env.Warnf("%s: skipped steps, which are not in the fit: %d", run.Name, skipped)
 	}
 	return nil
+}
+
+func feedLevel(ctx context.Context, fitter *model.Fitter, run model.Run, d model.Deployment, log *input.Log) error {
+	defaults, err := model.NewCost(d)
+	if err != nil {
+		return err
+	}
+	level, err := projector.Level(ctx, log, defaults)
+	if err != nil {
+		return fmt.Errorf("%s: %w", run.Name, err)
+	}
+	return fitter.AddLevel(run, d, level.Efficiency)
 }
 
 func resolveRun(run suite.Run, log *input.Log) (model.Deployment, error) {

@@ -25,7 +25,7 @@ func calibrationDocument(c *model.Calibration, file string) *report.Document {
 		Next: []report.Action{{Text: "Add it to any command", Command: human.Quote([]string{"--calibration", file})}},
 	}
 	for _, fit := range c.Fits {
-		d.Sections = append(d.Sections, parameterSection(fit), heldOutSection(fit), extentSection(fit))
+		d.Sections = append(d.Sections, parameterSection(fit), heldOutSection(fit), extentSection(fit), kernelSection(fit))
 	}
 	return d
 }
@@ -38,11 +38,18 @@ func calibrationVerdict(c *model.Calibration) string {
 				before, after, runs = before+run.HeldOut[0].BeforePct, after+run.HeldOut[0].AfterPct, runs+1
 			}
 		}
+		for _, k := range fit.Kernels {
+			before, after, runs = before+k.BeforePct, after+k.AfterPct, runs+1
+		}
+	}
+	first := lo.FirstOrEmpty(c.Fits[0].Parameters)
+	if runs == 0 && first.Name == "level" {
+		return fmt.Sprintf("Windows tell only the model's level: its times are multiplied by %s.", human.Ratio(first.Value))
 	}
 	if runs == 0 {
 		return "Fitted, but there is too little to measure the error on."
 	}
-	return fmt.Sprintf("On what the fit did not see, MAPE goes from %s to %s.", human.Percent(before/runs), human.Percent(after/runs))
+	return fmt.Sprintf("On what the fit did not see, the error goes from %s to %s.", human.Percent(before/runs), human.Percent(after/runs))
 }
 
 func parameterSection(fit model.DeviceFit) report.Section {
@@ -54,6 +61,7 @@ func parameterSection(fit model.DeviceFit) report.Section {
 	}
 	return report.Section{Title: fit.Device.ID + ", " + fit.Scheduling + " scheduling", Table: report.NewTable(fit.Parameters,
 		report.Text("", "parameter", func(p model.Parameter) string { return p.Name }),
+		report.Text("", "of", func(p model.Parameter) string { return p.Kernel }),
 		report.Mixed("", "fitted", unit, func(p model.Parameter) float64 { return p.Value }),
 		report.Mixed("", "default", unit, func(p model.Parameter) float64 { return p.Default }),
 		report.Text("", "note", parameterNote),
@@ -113,10 +121,18 @@ func (r heldOutRow) outliers() string {
 	return "About " + human.Plural(r.run.Outliers, "step") + " took over twice or under half the projected time."
 }
 
+func kernelSection(fit model.DeviceFit) report.Section {
+	return report.Section{Title: "Held-out median error", Note: "Every second timing is projected by a fit to the rest.", Table: report.NewTable(fit.Kernels,
+		report.Text("", "kernel", func(k model.KernelError) string { return k.Kernel }),
+		report.Number("", "before", human.Percent, func(k model.KernelError) float64 { return k.BeforePct }),
+		report.Number("", "after", human.Percent, func(k model.KernelError) float64 { return k.AfterPct }),
+	)}
+}
+
 func extentSection(fit model.DeviceFit) report.Section {
 	s := report.Section{Title: "Steps fitted"}
 	for _, run := range fit.Runs {
-		if run.Benchmarks == 0 {
+		if run.Steps > 0 {
 			s.Items = append(s.Items, report.Item{Label: run.Name, Aside: human.Plural(run.Steps, "step"), Details: []string{
 				fmt.Sprintf("%s; detail %s", run.Deployment, run.Detail), "decode: " + extent(run.Decode), "with prefill: " + extent(run.WithPrefill),
 			}})

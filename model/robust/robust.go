@@ -111,11 +111,15 @@ func (p *Linear) normalEquations(touching []float64) (*mat.SymDense, []float64) 
 		weights[i] = p.weight(i, len(touching)) / math.Sqrt(r*r+knee*knee)
 	}
 	curvature, gradient := mat.NewSymDense(len(p.At), nil), make([]float64, len(p.At))
+	spans := make([][2]int, len(p.Slopes)) // outside which a slope is 0: most values touch few measurements
 	for j, slope := range p.Slopes {
+		spans[j] = span(slope)
 		floats.MulTo(weighted, weights, slope)
 		gradient[j] = floats.Dot(weighted, p.Residuals)
 		for k := range j + 1 {
-			curvature.SetSym(k, j, floats.Dot(weighted, p.Slopes[k]))
+			from := max(spans[j][0], spans[k][0])
+			to := max(from, min(spans[j][1], spans[k][1]))
+			curvature.SetSym(k, j, floats.Dot(weighted[from:to], p.Slopes[k][from:to]))
 		}
 		// A little damping leaves in place a value that the measurements cannot tell from another.
 		curvature.SetSym(j, j, curvature.At(j, j)*(1+1e-7)+1e-9)
@@ -125,6 +129,17 @@ func (p *Linear) normalEquations(touching []float64) (*mat.SymDense, []float64) 
 		gradient[j] += ridge * p.fromPrior(p.At, j)
 	}
 	return curvature, gradient
+}
+
+func span(slope []float64) [2]int {
+	from, to := 0, len(slope)
+	for from < to && slope[from] == 0 {
+		from++
+	}
+	for from < to && slope[to-1] == 0 {
+		to--
+	}
+	return [2]int{from, to}
 }
 
 // boundedStep solves the equations, holds the value that is furthest past a bound there, and

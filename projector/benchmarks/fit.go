@@ -1,19 +1,24 @@
 package benchmarks
 
 import (
+	"cmp"
 	"context"
-	"errors"
+	"fmt"
 	"path/filepath"
 	"slices"
 
 	"stepcheck/model"
 	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/scenario"
 )
 
 // Feed gives the results to a fitter of the built-in model. One that cannot be played is a warning.
-func Feed(ctx context.Context, fitter *model.Fitter, results []Result, warn perfmodel.Warn) error {
+// sameSource has the data sources that are part of another.
+func Feed(ctx context.Context, fitter *model.Fitter, results []Result, sameSource map[string]string, warn perfmodel.Warn) error {
+	servers := map[string]*scenario.Server{} // by their settings
 	for _, r := range results {
-		err := r.feed(ctx, fitter, warn)
+		fitter.Source = cmp.Or(sameSource[r.DataSource()], r.DataSource())
+		err := r.feed(ctx, fitter, servers, warn)
 		if ctx.Err() != nil {
 			return ctx.Err()
 		}
@@ -27,23 +32,37 @@ func Feed(ctx context.Context, fitter *model.Fitter, results []Result, warn perf
 	return nil
 }
 
-func (r *Result) feed(ctx context.Context, fitter *model.Fitter, warn perfmodel.Warn) error {
-	open, err := r.Open(perfmodel.Flags{}, warn)
+func (r *Result) feed(ctx context.Context, fitter *model.Fitter, servers map[string]*scenario.Server, warn perfmodel.Warn) (err error) {
+	settings := fmt.Sprint(r.Settings.Stated())
+	if servers[settings] == nil {
+		servers[settings], err = r.Open(perfmodel.Flags{}, warn)
+	}
 	if err != nil {
 		return err
 	}
-	if open.Prefill != nil {
-		return errors.New("its prefill and decode replicas are two deployments")
-	}
-	return fitter.AddBenchmark(model.Benchmark{
-		Name: filepath.Base(r.Source.File), Load: r.traffic(), Simulated: r.Simulated, Measured: inSeconds(r.Measured), AtEngine: r.OneBatch,
-		Play: func(c *model.Cost, each func(*model.Step)) (model.Figures, error) {
-			server := *open
-			server.Projector, server.FrontEnd = c, c.FrontEndSeconds
-			played, err := r.play(ctx, server, each)
+	open := servers[settings]
+	b := model.Benchmark{
+		Name: filepath.Base(r.Source.File), Label: r, Load: r.traffic(), Simulated: r.Simulated, Measured: inSeconds(r.Measured),
+		AtEngine: r.OneBatch, Open: r.Load.Rate > 0 || r.Load.Trace != "",
+		Play: func(c, prefill *model.Cost, each func(*model.Step)) (model.Figures, error) {
+			server := withCost(open, c)
+			if open.Prefill != nil {
+				server.Prefill = withCost(open.Prefill, prefill)
+			}
+			played, err := r.play(ctx, *server, each)
 			return inSeconds(played), err
 		},
-	}, *open.Deployment)
+	}
+	if open.Prefill != nil {
+		b.Prefill = open.Prefill.Deployment
+	}
+	return fitter.AddBenchmark(b, *open.Deployment)
+}
+
+func withCost(server *scenario.Server, c *model.Cost) *scenario.Server {
+	s := *server
+	s.Projector, s.FrontEnd = c, c.FrontEnd
+	return &s
 }
 
 // isIn reports whether a calibration, which may be nil, was fitted on the result's file and deployment.

@@ -43,6 +43,7 @@ func (r *run) takeServer(row *table.Row) {
 	if strings.EqualFold(cmp.Or(r.Labels["engine"], "vllm"), "vllm") && s.Server == "" {
 		s.ServerVersion = cmp.Or(s.ServerVersion, r.version)
 	}
+	s.RandomTokens = cmp.Or(s.RandomTokens, model.Some(!textLengths.MatchString(r.lengths) && !strings.Contains(r.lengths, "text")))
 	if row.IsJSON() {
 		r.Labels["concurrency"] = fmt.Sprint(r.Load.Concurrency)
 	}

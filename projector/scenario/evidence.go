@@ -3,7 +3,6 @@ package scenario
 import (
 	"fmt"
 	"math"
-	"slices"
 	"strings"
 
 	"github.com/samber/lo"
@@ -82,11 +81,11 @@ func (s *Source) grade(to *side, t Target) {
 	case s.flags.Ideal:
 		to.doubt("the roofline is a bound that no server reaches")
 	default:
-		to.Margin = d.Margin()
+		to.Margin = d.Margin(model.Size{Tokens: s.Longest})
 	}
 	to.join(s.Grade)
-	if to.Margin.Unmeasured != "" {
-		to.doubt("no measurement is behind the model of %s", to.Margin.Unmeasured)
+	if len(to.Margin.Unmeasured) > 0 {
+		to.doubt("no measurement is behind the model of %s", strings.Join(to.Margin.Unmeasured, ", "))
 	}
 }
 
@@ -96,7 +95,7 @@ func (s *Source) gradeCarrying(to *side, t Target) {
 	case s.flags.External():
 		to.doubt("the external model's error is known only on the source")
 	default:
-		to.Margin = carrying(*s.deployment, *to.Model.Deployment, &to.Grade)
+		to.Margin = carrying(*s.deployment, *to.Model.Deployment, model.Size{Tokens: s.Longest}, &to.Grade)
 		to.carried = to.Margin.Time - 1
 	}
 	if to.carried > 0 && len(s.doubts) > 0 {
@@ -107,8 +106,8 @@ func (s *Source) gradeCarrying(to *side, t Target) {
 }
 
 // carrying returns the margin of a speed-up between two deployments, which is the same in both directions.
-func carrying(source, target model.Deployment, g *Grade) model.Margin {
-	margin := model.SpeedupMargin(source, target)
+func carrying(source, target model.Deployment, size model.Size, g *Grade) model.Margin {
+	margin := model.SpeedupMargin(source, target, size)
 	alike := target
 	alike.Device, alike.Scheduling = source.Device, source.Scheduling
 	sameKernels := target.Device.ID == source.Device.ID && target.Device.Family == source.Device.Family && alike.String() == source.String()
@@ -127,11 +126,10 @@ func carrying(source, target model.Deployment, g *Grade) model.Margin {
 // joinPrefill widens a server's margin and lowers its grade for the replicas that compute its prompts.
 func (s *Server) joinPrefill() {
 	prefill := s.Prefill.Margin
-	unmeasured := lo.Union(strings.Split(s.Margin.Unmeasured, ", "), strings.Split(prefill.Unmeasured, ", "))
 	s.Margin.Time, s.Margin.TTFT = max(s.Margin.Time, prefill.Time), max(s.Margin.TTFT, prefill.TTFT)
-	s.Margin.Unmeasured = strings.Join(slices.DeleteFunc(unmeasured, func(name string) bool { return name == "" }), ", ")
+	s.Margin.Unmeasured = lo.Union(s.Margin.Unmeasured, prefill.Unmeasured)
 	s.join(s.Prefill.Grade)
-	s.doubt("in the only measured runs with prefill replicas, TTFT was about twice the simulated one")
+	s.doubt("prefill replicas have been measured for one model only")
 }
 
 // TooClose returns the factor within which the model's error could reverse the order of two servers' speeds.
@@ -145,5 +143,5 @@ func TooClose(a, b *Server) float64 {
 		}
 		return *s.Deployment
 	}
-	return max(model.SpeedupMargin(*a.Deployment, *b.Deployment).Time, model.SpeedupMargin(prefill(a), prefill(b)).Time)
+	return max(model.SpeedupMargin(*a.Deployment, *b.Deployment, model.Size{}).Time, model.SpeedupMargin(prefill(a), prefill(b), model.Size{}).Time)
 }

@@ -27,7 +27,7 @@ type Server struct {
 
 	KVBlocks, KVTokens int // an engine's cache, as vLLM states it
 	// FrontEnd is the seconds until a prompt of so many tokens reaches an engine; nil for none.
-	FrontEnd func(tokens int) float64
+	FrontEnd func(tokens int) (busy, delay float64)
 	// Interpolate says that stretches of decodes need not be projected step by step. It is
 	// set for the built-in model, whose time grows evenly with the context.
 	Interpolate bool
@@ -98,7 +98,7 @@ func (s *Source) openPool(t Target, warn perfmodel.Warn) (*Server, error) {
 		},
 	}
 	if to.Model.Cost != nil {
-		server.FrontEnd = to.Model.Cost.FrontEndSeconds
+		server.FrontEnd = to.Model.Cost.FrontEnd
 	}
 	err = server.check()
 	if err == nil {
@@ -220,7 +220,10 @@ func (s Server) layout(job Job) serving.Layout {
 		layout.Prefill, layout.Transfer = new(s.Prefill.pool()), s.transferTime()
 	}
 	if s.FrontEnd != nil && !job.AtEngine {
-		layout.FrontEnd = func(tokens int) (busy, delay time.Duration) { return 0, seconds(s.FrontEnd(tokens)) }
+		layout.FrontEnd = func(tokens int) (busy, delay time.Duration) {
+			held, passed := s.FrontEnd(tokens)
+			return seconds(held), seconds(passed)
+		}
 	}
 	return layout
 }

@@ -1,194 +1,197 @@
 package calibrate
 
 import (
+	"cmp"
 	"math"
 	"slices"
 
 	"github.com/samber/lo"
-	"gonum.org/v1/gonum/floats"
+	"gonum.org/v1/gonum/stat"
 
 	"stepcheck/model/internal/cost"
-	"stepcheck/model/robust"
 )
 
-// A Source is a run in the fit of the defaults, with what it may be left out by.
-type Source struct {
-	*Run
-	Family cost.Family
-	Sync   bool
-	Device string
-	Model  int64 // its size
-	Layout any   // comparable: the parallelism and the weights' format
-}
-
-// A knob is a factor on one parameter in one group.
-type knob struct {
-	group     string
-	parameter cost.Parameter
-	width     float64
-}
-
-// knobsOf says who shares each parameter. The host and the routing do not depend on the device. The other
-// parameters have a factor for each family, and a narrower one that carries to families without measurements.
-func knobsOf(families []string) []knob {
-	var knobs []knob
-	for p := range cost.NumParameters {
-		info := p.Info()
-		if p == cost.KVEfficiency {
-			// Kernel timings tell it within a few percent. Left free, it takes up the cost of
-			// 8-bit caches, which most benchmarks have, and makes 16-bit ones too slow.
-			info.Width = 0.04
+// byGroup shares each parameter among its groups. The widths are shares of the parameter's own, by scope.
+func byGroup(widths [cost.NumScopes]float64, own func(*subject, cost.Parameter) []knob) sharing {
+	return func(s *subject, p cost.Parameter) []knob {
+		knobs := own(s, p)
+		for _, group := range s.deployment.Groups(p) {
+			if p != cost.Level {
+				knobs = append(knobs, knob{group.Name, p, widths[group.Scope] * p.Info().Width})
+			}
 		}
-		switch {
-		case p == cost.RequestTime:
-			knobs = append(knobs, knob{cost.SchedulingGroup(true), p, info.Width}, knob{cost.SchedulingGroup(false), p, info.Width})
-		case info.Owner == cost.OfHost || info.Owner == cost.OfModel:
-			knobs = append(knobs, knob{cost.AllFamilies, p, info.Width})
-		default:
-			knobs = append(knobs, knob{cost.AllFamilies, p, info.Width / 3})
-			knobs = append(knobs, lo.Map(families, func(family string, _ int) knob { return knob{family, p, info.Width} })...)
+		return knobs
+	}
+}
+
+// Priors fits the factors that kernel timings give. Some devices' kernels were launched by
+// the host and some by a graph, so each device's fixed time is largely its own.
+func (k *Kernels) Priors() (cost.Factors, error) {
+	subjects, err := k.subjects(true, func(d *cost.Deployment) cost.Parameters { return d.Parameters() })
+	if err != nil {
+		return nil, err
+	}
+	slices.SortStableFunc(subjects, byFamily)
+	share := byGroup([cost.NumScopes]float64{0.7, 1, 0.3, 0.5}, func(s *subject, p cost.Parameter) []knob {
+		if p != cost.KernelTime {
+			return nil
 		}
-	}
-	return knobs
-}
-
-// A defaultsFit fits the factors to any subset of the sources.
-type defaultsFit struct {
-	sources []observed
-	knobs   []knob
-}
-
-// observed is a source with what the fit reads of it.
-type observed struct {
-	Source
-	observations []observation
-	dependsOn    []cost.Parameter
-}
-
-// FitDefaults fits the factors on the priors, and measures their errors. The benchmarks must have been played under the priors.
-func FitDefaults(sources []Source) (cost.Defaults, error) {
-	f := &defaultsFit{knobs: knobsOf(lo.Uniq(lo.Map(sources, func(s Source, _ int) string { return s.Family.Name })))}
-	for _, s := range sources {
-		logs := lo.CountBy(sources, func(other Source) bool {
-			return other.Steps > 0 && other.Device == s.Device && other.Identity == s.Identity
-		})
-		all := s.observations(logs)
-		f.sources = append(f.sources, observed{s, all, dependsOn(all, s.Family.Priors(s.Sync))})
-	}
-	all := func(Source) bool { return true }
-	x := f.solve(all, nil)
-	for _, s := range sources {
-		err := replay(s.Benchmarks, f.factors(x).Apply(s.Family, s.Sync))
-		if err != nil {
-			return cost.Defaults{}, err
-		}
-	}
-	x = f.solve(all, x)
-	return cost.Defaults{
-		Factors:       rounded(f.factors(x)),
-		Fitted:        errorsOf(sources, func(Source) cost.Factors { return f.factors(x) }),
-		ModelLeftOut:  f.leaveOut(sources, func(s Source) any { return s.Model }),
-		DeviceLeftOut: f.leaveOut(sources, func(s Source) any { return s.Device }),
-		FamilyLeftOut: f.leaveOut(sources, func(s Source) any { return s.Family.Name }),
-	}, nil
-}
-
-// observations counts a deployment's decodes as 36 benchmarks, and its steps with prefill as 9, however many logs
-// it has. It leaves out what the priors miss by far: a stall, a faulty timer, or a server set up otherwise than stated.
-func (s Source) observations(logs int) []observation {
-	const mostPoints = 400
-	priors, points := s.Family.Priors(s.Sync), s.points()
-	every := 1 + len(points)/mostPoints
-	points = lo.Filter(points, func(_ point, i int) bool { return i%every == 0 })
-	all := observe(points, &priors)
-	for i := range all {
-		all[i].weight *= numKinds * [numKinds]float64{36, 9}[kindOf(&points[i].Work)] / float64(logs)
-	}
-	for _, b := range s.Benchmarks {
-		all = append(all, b.observations(1)...)
-	}
-	return slices.DeleteFunc(all, func(o observation) bool { return o.isOutlier(&priors) })
-}
-
-// leaveOut projects each source by a fit that saw no source with its key. Each fit starts anew, so nothing leaks.
-func (f *defaultsFit) leaveOut(sources []Source, key func(Source) any) cost.Errors {
-	fits := map[any]cost.Factors{}
-	return errorsOf(sources, func(left Source) cost.Factors {
-		if fits[key(left)] == nil {
-			fits[key(left)] = f.factors(f.solve(func(s Source) bool { return key(s) != key(left) }, nil))
-		}
-		return fits[key(left)]
+		return []knob{{string(ownMark) + s.deployment.Device.ID, p, 1}}
 	})
+	return solve(subjects, withRouting(share), 0.0012, nil).factors(), nil
 }
 
-func (f *defaultsFit) solve(uses func(Source) bool, start []float64) []float64 {
-	used := lo.Filter(f.sources, func(s observed, _ int) bool { return uses(s.Source) })
-	weights := lo.FlatMap(used, func(s observed, _ int) []float64 { return weightsOf(s.observations) })
-	floats.Scale(1/floats.Sum(weights), weights)
-	problem := robust.Problem{Linear: robust.Linear{
-		Knee: knee, Weights: weights, At: make([]float64, len(f.knobs)),
-		Ridge: lo.Map(f.knobs, func(k knob, _ int) float64 { return ridge(0.0025, k.width) }),
-		Least: slices.Repeat([]float64{math.Inf(-1)}, len(f.knobs)), Most: slices.Repeat([]float64{math.Inf(1)}, len(f.knobs)),
-	}}
-	copy(problem.At, start)
-	problem.Evaluate = func(x []float64) (out []float64) {
-		factors := f.factors(x)
-		for _, s := range used {
-			out = appendResiduals(out, s.observations, new(factors.Apply(s.Family, s.Sync)))
-		}
-		return out
-	}
-	problem.Differentiate = func(x, residuals []float64) [][]float64 {
-		slopes := lo.Times(len(x), func(int) []float64 { return make([]float64, len(residuals)) })
-		factors, first := f.factors(x), 0
-		for _, s := range used {
-			f.fillSlopes(s, factors.Apply(s.Family, s.Sync), residuals, slopes, first)
-			first += len(s.observations)
-		}
-		return slopes
-	}
-	x, _ := problem.Minimise()
-	return x
+// byFamily puts together the subjects that share most knobs, which the solver is faster for.
+func byFamily(a, b *subject) int {
+	return cmp.Compare(a.deployment.Family.Name, b.deployment.Family.Name)
 }
 
-// fillSlopes fills the part of the slopes that begins at a source's first residual. All knobs on a parameter
-// move the source alike, so it takes one difference for each parameter, where there are five times as many knobs.
-func (f *defaultsFit) fillSlopes(s observed, at cost.Parameters, residuals []float64, slopes [][]float64, first int) {
-	const nudge = 1e-5
-	last, groups := first+len(s.observations), cost.Groups(s.Family, s.Sync)
-	for _, p := range s.dependsOn {
-		moved := at
-		moved[p] = p.Info().Clamp(at[p] * math.Exp(nudge))
-		change := appendResiduals(nil, s.observations, &moved)
-		floats.Sub(change, residuals[first:last])
-		for j, k := range f.knobs {
-			if k.parameter == p && slices.Contains(groups, k.group) {
-				floats.ScaleTo(slopes[j][first:last], 1/nudge, change)
+// ofSource gives each data source factors for its hosts, and a small one on all its times, so that they do not bend the devices' physics.
+func ofSource(s *subject, p cost.Parameter) []knob {
+	switch of := p.Info().Of; {
+	case s.source == "":
+		return nil
+	case p == cost.Level:
+		return []knob{ownKnob(s, p, 0.01)}
+	case of == cost.OfHost || of == cost.OfScheduling:
+		return []knob{ownKnob(s, p, 0.3*p.Info().Width)}
+	}
+	return nil
+}
+
+// A Score is a benchmark as the defaults project it, and as a fit does that saw nothing of its data source.
+type Score struct {
+	Label                     any
+	Measured, Fitted, LeftOut Figures
+	Grade                     cost.Grade // by the other sources
+	Margin                    float64    // the factor on TPOT for that grade
+
+	benchmark *Benchmark
+}
+
+// FitDefaults fits the factors of runs on top of those of kernels, and measures their errors. The
+// benchmarks must have been played under the kernels' factors alone.
+func FitDefaults(kernels cost.Factors, runs []*Run) (*cost.Defaults, []Score, error) {
+	subjects := subjectsOf(runs, kernels)
+	all := slices.SortedStableFunc(slices.Values(lo.Map(runs, func(r *Run, _ int) *subject { return subjects[r] })), byFamily)
+	share := byGroup([cost.NumScopes]float64{0.3, 0.4, 0.6, 0.8}, ofSource)
+	noise := 0.0025
+	benchmarks := lo.FlatMap(runs, func(r *Run, _ int) []*Benchmark { return r.Benchmarks })
+	f := solve(all, share, noise, nil)
+	for range 2 {
+		err := each(benchmarks, func(_ int, b *Benchmark) error { return b.replay(f.parameters(subjects[b.run]), true) })
+		if err != nil {
+			return nil, nil, err
+		}
+		f = solve(all, share, noise, f)
+	}
+	defaults := &cost.Defaults{Schema: "stepcheck.defaults/2", Kernels: kernels, Runs: f.factors(), Measured: coverageOf(runs)}
+
+	factors, coverage := map[string]cost.Factors{}, map[string]cost.Coverage{}
+	for _, source := range lo.Uniq(lo.Map(benchmarks, func(b *Benchmark, _ int) string { return b.run.Source })) {
+		factors[source] = solve(lo.Reject(all, func(s *subject, _ int) bool { return s.source == source }), share, noise, nil).factors()
+		coverage[source] = coverageOf(lo.Reject(runs, func(r *Run, _ int) bool { return r.Source == source }))
+	}
+	scores := make([]Score, len(benchmarks))
+	err := each(benchmarks, func(i int, b *Benchmark) error {
+		d := b.run.Deployment
+		fitted, fittedErr := b.Play(new(d.Parameters(kernels, defaults.Runs)))
+		leftOut, leftOutErr := b.Play(new(d.Parameters(kernels, factors[b.run.Source])))
+		scores[i] = Score{Label: b.Label, Measured: b.Measured, Fitted: fitted, LeftOut: leftOut, benchmark: b}
+		scores[i].Grade, _ = Cover(coverage[b.run.Source], d, b.size)
+		return cmp.Or(fittedErr, leftOutErr)
+	})
+	defaults.Margins = marginsOf(scores)
+	for i, s := range scores {
+		scores[i].Margin = defaults.Margins[s.Grade].TPOT
+	}
+	return defaults, scores, err
+}
+
+// subjectsOf counts each data source alike, unless it has only a few benchmarks. In a log, decodes count four times as
+// much as steps with prefill, and what the priors miss by far is left out: a stall, or a faulty timer.
+func subjectsOf(runs []*Run, kernels cost.Factors) map[*Run]*subject {
+	const few, mostPoints = 4, 150
+	subjects := map[*Run]*subject{}
+	for _, own := range lo.GroupBy(runs, func(r *Run) string { return r.Source }) {
+		benchmarks := lo.SumBy(own, func(r *Run) int { return len(r.Benchmarks) })
+		for _, r := range own {
+			s := &subject{deployment: r.Deployment, source: r.Source, base: r.Deployment.Parameters(kernels), physical: true}
+			points := r.points()
+			points = lo.Filter(points, func(pt point, i int) bool {
+				return i%(1+len(points)/mostPoints) == 0 && !tooFar(pt.seconds/pt.time(&s.base))
+			})
+			share := 1 / float64(len(own))
+			s.observations = observe(points, &s.base, [numKinds]float64{0.8 * share, 0.2 * share})
+			for _, b := range r.Benchmarks {
+				s.observations = append(s.observations, b.observations(1/float64(benchmarks+few))...)
+			}
+			subjects[r] = s
+		}
+	}
+	return subjects
+}
+
+// A miss is a left-out projection over its measurement, or the same of a speed-up.
+type miss struct {
+	source string
+	grade  cost.Grade
+	ratio  float64
+}
+
+// marginsOf finds the factors for each grade, none narrower than that of a better grade.
+func marginsOf(scores []Score) (margins [cost.NumGrades]cost.Margins) {
+	tpots, toDevice, toLayout := missesOf(scores, tpot)
+	ttfts, ttftToDevice, ttftToLayout := missesOf(scores, ttft)
+	var before cost.Margins
+	for grade := range cost.NumGrades {
+		m := cost.Margins{
+			TPOT: max(before.TPOT, factorOf(tpots, grade)), TTFT: max(before.TTFT, factorOf(ttfts, grade)),
+			DeviceSpeedup: max(before.DeviceSpeedup, factorOf(toDevice, grade)), LayoutSpeedup: max(before.LayoutSpeedup, factorOf(toLayout, grade)),
+			TTFTSpeedup: max(before.TTFTSpeedup, factorOf(slices.Concat(ttftToDevice, ttftToLayout), grade)),
+		}
+		if grade == cost.NewFamily { // nothing cancels the error of a device that no one has measured
+			m.DeviceSpeedup = max(m.DeviceSpeedup, m.TPOT)
+		}
+		margins[grade], before = m, m
+	}
+	return margins
+}
+
+// missesOf returns those of a figure, and of its speed-up between each two deployments of one model under one load.
+func missesOf(scores []Score, figure int) (plain, toDevice, toLayout []miss) {
+	scores = lo.Filter(scores, func(s Score, _ int) bool { return s.benchmark.has(figure) })
+	ratio := func(s Score) float64 { return s.LeftOut.times()[figure] / s.Measured.times()[figure] }
+	for _, alike := range lo.PartitionBy(scores, func(s Score) [2]any {
+		size, _ := s.benchmark.run.Deployment.Model.Parameters()
+		return [2]any{size, s.benchmark.Load}
+	}) {
+		for i, a := range alike {
+			from := a.benchmark.run
+			plain = append(plain, miss{from.Source, a.Grade, ratio(a)})
+			for _, b := range alike[:i] {
+				m := miss{from.Source, max(a.Grade, b.Grade), ratio(a) / ratio(b)}
+				if from.Deployment.Device != b.benchmark.run.Deployment.Device {
+					toDevice = append(toDevice, m)
+				} else if from.Identity != b.benchmark.run.Identity {
+					toLayout = append(toLayout, m)
+				}
 			}
 		}
 	}
+	return plain, toDevice, toLayout
 }
 
-func (f *defaultsFit) factors(x []float64) cost.Factors {
-	factors := cost.Factors{}
-	for j, k := range f.knobs {
-		if factors[k.group] == nil {
-			factors[k.group] = map[string]float64{}
-		}
-		factors[k.group][k.parameter.Info().Name] = math.Exp(x[j])
+// factorOf holds [cost.Held] of one grade's misses, either way. Each data source counts alike, unless it has only a few.
+func factorOf(misses []miss, grade cost.Grade) float64 {
+	const few = 10
+	misses = lo.Filter(misses, func(m miss, _ int) bool { return m.grade == grade })
+	if len(misses) == 0 {
+		return 1
 	}
-	return factors
-}
-
-// rounded keeps three decimals, and drops the factors that no measurement moved.
-func rounded(factors cost.Factors) cost.Factors {
-	for _, group := range factors {
-		for name, factor := range group {
-			group[name] = math.Round(1000*factor) / 1000
-			if group[name] == 1 {
-				delete(group, name)
-			}
-		}
-	}
-	return factors
+	counts := lo.CountValuesBy(misses, func(m miss) string { return m.source })
+	factors := lo.Map(misses, func(m miss, _ int) float64 { return max(m.ratio, 1/m.ratio) })
+	weights := lo.Map(misses, func(m miss, _ int) float64 { return 1 / float64(counts[m.source]+few) })
+	stat.SortWeighted(factors, weights)
+	return math.Ceil(100*stat.Quantile(cost.Held, stat.Empirical, factors, weights)) / 100
 }

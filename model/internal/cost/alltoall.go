@@ -4,13 +4,7 @@ import (
 	"math"
 
 	"stepcheck/model/internal/arch"
-)
-
-// vLLM's back ends for sending tokens to the experts of other engines, and their results back.
-const (
-	AllGather            = "allgather_reducescatter" // the default: NCCL gives every token to every device
-	DeepEPLowLatency     = "deepep_low_latency"      // a copy of a token for each of its experts
-	DeepEPHighThroughput = "deepep_high_throughput"  // a copy for each device that has one of them
+	"stepcheck/model/internal/vllm"
 )
 
 // A Pool is the tokens of the data-parallel engines that share the experts in a step.
@@ -52,31 +46,30 @@ func newAllToAll(d *Deployment) allToAll {
 		return allToAll{}
 	}
 	a := allToAll{layers: float64(e.Layers), launches: 6 * float64(e.Layers)}
-	switch d.AllToAll {
-	case DeepEPLowLatency, DeepEPHighThroughput:
-		a.dispatch, a.combine = deepEP(d)
+	switch d.Picks.AllToAll {
+	case vllm.DeepEPLowLatency, vllm.DeepEPHighThroughput, vllm.OneSided:
+		a.dispatch, a.combine = directExchange(d)
 	default:
 		a.dispatch, a.combine = allGather(d)
 	}
 	// vLLM's sequence-parallel MoE pads and cuts an engine's tokens, and ends in NCCL's all-gather.
 	// In measured steps that takes about a ring longer than the all-reduce that it replaces.
 	if d.ExpertParallel && d.TP > 1 {
-		a.splitTime = ringLatency(d.Device.inNode(d.TP)) + 2e-6
+		a.splitTime = ringLatency(d.Device.inNode(d.TP)) + numbers().AllGather.Split
 		a.launches *= 2
 	}
 	return a
 }
 
 // ringLatency is that of NCCL's all-gather or reduce-scatter in one node, as timed on 2, 4 and 8 devices.
-func ringLatency(devices int) float64 { return 7e-6 + 1.5e-6*float64(devices-1) }
+func ringLatency(devices int) float64 {
+	return numbers().AllGather.Latency + numbers().AllGather.Hop*float64(devices-1)
+}
 
 // allGather is NCCL's all-gather and reduce-scatter. With expert parallelism each of an engine's devices sends
 // a share of its tokens to all the others. Without, it sends them all to its counterparts in the other engines.
 func allGather(d *Deployment) (dispatch, combine exchange) {
-	const (
-		efficiency = 0.6
-		gathers    = 1.9 // the routing's weights and ids go with the tokens; fitted to measured steps
-	)
+	figures := numbers().AllGather
 	devices, group := d.TP*d.DP, d.DP
 	if d.ExpertParallel {
 		group = devices
@@ -84,49 +77,43 @@ func allGather(d *Deployment) (dispatch, combine exchange) {
 	share := float64(d.DP*d.Model.Experts.Hidden) * d.activationBytes() / float64(group) // that one device sends
 	combine = exchange{
 		latency: ringLatency(d.Device.inNode(group)),
-		rowTime: share * float64(group-1) / (efficiency * d.Device.linkBandwidth(max(2, d.Device.inNode(devices)))),
+		rowTime: share * float64(group-1) / (figures.Efficiency * d.Device.linkBandwidth(max(2, d.Device.inNode(devices)))),
 	}
 	nodes := d.Device.nodes(devices)
 	if nodes > 1 { // a node's devices share the fetching of what it lacks
-		combine.latency += networkLatency * math.Log2(nodes)
+		combine.latency += numbers().Network.Latency * math.Log2(nodes)
 		combine.rowTime = max(combine.rowTime, share*(nodes-1)/d.Device.networkRate())
 	}
-	return exchange{latency: gathers * combine.latency, rowTime: combine.rowTime * d.dispatchedShare()}, combine
+	// The routing's weights and ids are gathered with the tokens.
+	return exchange{latency: figures.Gathers * combine.latency, rowTime: combine.rowTime * d.dispatchedShare()}, combine
 }
 
 // dispatchedShare is the size of a token for the experts against its result's, since it is quantised before it is sent.
 func (d *Deployment) dispatchedShare() float64 {
 	format := d.Quantization.Main(arch.RoleExpert)
-	if newGEMM(d, format, false).efficiency != NarrowEfficiency {
+	if d.narrowPeak(format, false) == 0 {
 		return 1
 	}
 	return format.Bits / float64(d.ActivationBits)
 }
 
-// deepEP follows DeepEP's timings within a node, where the cores that it is given limit it more than the link does.
-func deepEP(d *Deployment) (dispatch, combine exchange) {
+// directExchange sends tokens only where their experts are. The cores that it is given may limit it more than the link does.
+func directExchange(d *Deployment) (dispatch, combine exchange) {
 	e, devices := d.Model.Experts, float64(d.TP*d.DP)
 	nodes, copies := d.Device.nodes(d.TP*d.DP), float64(e.TopK)
 	remote := copies * (nodes - 1) / nodes
-	latency, gbs := [2]float64{52e-6, 52e-6}, [2]float64{140, 160}
-	if d.Family.Name == "blackwell" {
-		gbs = [2]float64{180, 220}
-	}
-	if d.AllToAll == DeepEPHighThroughput {
+	if d.Picks.AllToAll != vllm.DeepEPLowLatency {
 		reached := func(places float64) float64 { return places * (1 - math.Pow(1-1/places, float64(e.TopK))) }
 		copies, remote = reached(devices), reached(nodes)*(nodes-1)/nodes
-		latency, gbs = [2]float64{265e-6, 90e-6}, [2]float64{290, 220}
-		if d.Family.Name == "blackwell" {
-			latency, gbs = [2]float64{290e-6, 115e-6}, [2]float64{200, 145}
-		}
 	}
+	figures := ofFamily(numbers().Exchanges, d.Picks.AllToAll, d.Family)
 	rowBytes := float64(e.Hidden) * d.activationBytes() / float64(d.TP)
 	var both [2]exchange
 	for i := range both {
-		rate := min(gbs[i]*1e9, networkEfficiency*d.Device.linkBandwidth(d.Device.inNode(d.TP*d.DP)))
-		both[i] = exchange{latency: latency[i], rowTime: copies * rowBytes / rate, hidden: true}
+		rate := min(figures.GBs[i]*1e9, numbers().Network.Efficiency*d.Device.linkBandwidth(d.Device.inNode(d.TP*d.DP)))
+		both[i] = exchange{latency: figures.Latency[i], rowTime: copies * rowBytes / rate, hidden: true}
 		if nodes > 1 {
-			both[i].latency += networkLatency
+			both[i].latency += numbers().Network.Latency
 			both[i].rowTime = max(both[i].rowTime, remote*rowBytes/d.Device.networkRate())
 		}
 	}

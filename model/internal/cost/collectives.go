@@ -1,10 +1,6 @@
 package cost
 
-import (
-	"math"
-
-	"github.com/samber/lo"
-)
+import "math"
 
 // The kinds of link between devices.
 const (
@@ -14,77 +10,53 @@ const (
 	LinkTorus  = "torus"
 )
 
-// allReduce is a step's all-reduces, and the gathering of its logits. It is zero on one device.
+// allReduce is a step's all-reduces within a node, and the gathering of its logits. It is zero on one device.
 type allReduce struct {
-	calls              float64 // weighted by their latency against two devices'
-	rounds             float64 // that the calls take more if their messages are large: one each for a doubling of the devices
-	normCalls          float64 // of a few values a token; weighted alike
-	tokenBytes         float64 // that a device sends in one call, if it sends to every other at once
+	calls              float64
+	normCalls          float64 // of a few values a token
+	doublings          float64 // of the devices, beyond two
+	oneShotRows        float64 // the most that go to every other device in one exchange
 	tokenTime, rowTime float64 // for each token and each sampled row, at the link's peak
-	efficiency         float64 // against two devices'
 	leastShare         float64 // of the time, which no algorithm avoids
 }
 
 func newAllReduce(d *Deployment) allReduce {
-	var r allReduce
-	m := d.Model
-	r.add(d, m.Blocks(), d.Device.inNode(d.TP))
-	if d.TP > 1 {
-		r.tokenBytes = float64(m.Hidden*(d.Device.inNode(d.TP)-1)) * d.activationBytes()
-		r.rounds = float64(m.Blocks()) * math.Log2(float64(d.Device.inNode(d.TP)))
-		if m.WideQKNorm {
-			r.normCalls = r.calls * float64(m.Layers) / float64(m.Blocks())
-		}
-		if d.Family.has(quantisedReduce) {
-			r.tokenTime /= 2
-		}
-		r.rowTime = float64(m.Vocab) * d.activationBytes() * float64(d.TP-1) / float64(d.TP) / d.Device.Bandwidth(d.TP)
-	}
-	return r
-}
-
-// add adds calls among some devices, in one node.
-func (r *allReduce) add(d *Deployment, calls, devices int) {
+	m, devices := d.Model, d.Device.inNode(d.TP)
 	if devices == 1 {
-		return
+		return allReduce{}
 	}
-	latency, efficiency := d.linkScale(devices)
-	ring := 2 * float64(devices-1) / float64(devices)
-	r.calls += float64(calls) * latency
-	r.tokenTime += float64(calls) * ring * float64(d.Model.Hidden) * d.activationBytes() / d.Device.linkBandwidth(devices)
-	r.efficiency, r.leastShare = efficiency, 1
-	if d.Device.Link == LinkSwitch {
+	ring, rowBytes := 2*float64(devices-1)/float64(devices), float64(m.Hidden)*d.activationBytes()
+	r := allReduce{
+		calls: float64(m.Blocks()), doublings: max(0, math.Log2(float64(devices))-1), oneShotRows: max(1, d.Picks.OneShotBytes) / rowBytes, leastShare: 1,
+		tokenTime: float64(m.Blocks()) * ring * rowBytes / d.Device.linkBandwidth(devices),
+		rowTime:   float64(m.Vocab) * d.activationBytes() * float64(d.TP-1) / float64(d.TP) / d.Device.Bandwidth(d.TP),
+	}
+	if m.WideQKNorm {
+		r.normCalls = float64(m.Layers)
+	}
+	if d.Device.Link == LinkSwitch { // it may reduce in the network
 		r.leastShare = 1 / ring
 	}
+	return r
 }
 
 func (r *allReduce) time(w *Work, rows float64, p *Parameters) float64 {
 	if r.calls == 0 {
 		return 0
 	}
-	// A small message goes to every other device in one exchange. A larger one needs two or more, and so
-	// waits longer. The kernels change over at about the same bytes sent, whatever the number of devices.
-	const turningBytes = 1.5e6
-	large := rows * r.tokenBytes / turningBytes
+	// A message too large for one exchange waits for another at each doubling of the devices.
+	large := min(rows/r.oneShotRows, 100)
 	large *= large * large
 	large *= large
-	latency := (r.calls+r.normCalls)*p[LinkLatency] + r.rounds*p[LinkRamp]*large/(1+large)
-	return latency + (rows*r.tokenTime+w.Sampled*r.rowTime)/min(1, r.efficiency*p[LinkEfficiency])
+	latency := (r.calls+r.normCalls)*p[LinkLatency]*(1+r.doublings*p[LinkLatencyGrowth]) + r.calls*(1+r.doublings)*p[LinkRamp]*large/(1+large)
+	efficiency := p[LinkEfficiency]
+	for doubling := 0.5; doubling < min(r.doublings, 2); doubling++ {
+		efficiency *= p[LinkScaling]
+	}
+	return latency + (rows*r.tokenTime+w.Sampled*r.rowTime)/min(1, efficiency)
 }
 
 func (r *allReduce) leastTime(w *Work) float64 { return w.Tokens * r.tokenTime * r.leastShare }
-
-// linkScale is how an all-reduce's latency and efficiency change from two devices to more.
-func (d *Deployment) linkScale(devices int) (latency, efficiency float64) {
-	doublings := max(0, math.Log2(float64(devices))-1)
-	switch {
-	case d.Device.Link == LinkPCIe && !d.Family.has(noGraphs): // more hops, through a shared host bridge
-		return 1 + 1.7*doublings, 1 / (1 + 0.35*doublings)
-	case d.Device.Link == LinkSwitch && d.Family.has(multicast):
-		return 1 + lo.Ternary(d.Family.has(evenLatency), 0.06, 0.2)*doublings, 1 + 0.24*min(doublings, 2)
-	}
-	return 1 + 0.2*doublings, 1
-}
 
 // linkBandwidth is what one device can send to the others of a group, in bytes a second.
 func (d *Device) linkBandwidth(devices int) float64 {
@@ -97,3 +69,58 @@ func (d *Device) linkBandwidth(devices int) float64 {
 	}
 	return float64(links) * d.LinkGBs * 1e9
 }
+
+// nodes is how many nodes some devices take. A device that states no node size has one for all.
+func (d *Device) nodes(devices int) float64 {
+	return math.Ceil(float64(devices) / float64(d.inNode(devices)))
+}
+
+// inNode is how many of some devices share one node.
+func (d *Device) inNode(devices int) int {
+	if d.NodeSize == 0 {
+		return devices
+	}
+	return min(devices, d.NodeSize)
+}
+
+func (d *Device) networkRate() float64 { return numbers().Network.Efficiency * d.NetworkGBs * 1e9 }
+
+// Bandwidth is the peak at which one of some devices sends to the farthest, in bytes a second.
+func (d *Device) Bandwidth(devices int) float64 {
+	if d.nodes(devices) > 1 {
+		return d.NetworkGBs * 1e9
+	}
+	return d.linkBandwidth(max(2, devices))
+}
+
+// network is what a step adds to its all-reduces within a node: their part between nodes,
+// and the activations that each pipeline stage sends to the next.
+type network struct {
+	latency, rowTime float64
+	waiting          float64 // the share of the stages that hand a step on, and may have to wait for the next
+}
+
+func newNetwork(d *Deployment) network {
+	n, figures := network{waiting: 1 - 1/float64(d.PP)}, numbers().Network
+	rowBytes := float64(d.Model.Hidden) * d.activationBytes()
+	nodes := d.Device.nodes(d.TP)
+	if nodes > 1 { // each device reduces its share with its counterparts in the other nodes
+		calls := float64(d.Model.Blocks())
+		n.latency = calls * 2 * figures.Latency * math.Log2(nodes)
+		n.rowTime = calls * 2 * (nodes - 1) / nodes * rowBytes / float64(d.Device.inNode(d.TP)) / d.Device.networkRate()
+	}
+	// A stage sends the hidden state and the residual, each of its devices a share.
+	sent := float64(max(2, d.Model.Streams)) * rowBytes / float64(d.TP)
+	for stage := 1; stage < d.PP; stage++ {
+		n.latency += figures.StageLatency
+		if d.Device.nodes((stage+1)*d.TP) > d.Device.nodes(stage*d.TP) {
+			n.latency += figures.Latency
+			n.rowTime += sent / d.Device.networkRate()
+		} else {
+			n.rowTime += sent / (figures.Efficiency * d.Device.linkBandwidth(2))
+		}
+	}
+	return n
+}
+
+func (n *network) time(rows float64) float64 { return n.latency + rows*n.rowTime }

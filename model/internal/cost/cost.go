@@ -3,7 +3,60 @@
 // the two under a set of [Parameters].
 package cost
 
-import "math"
+import (
+	"math"
+
+	"stepcheck/model/internal/arch"
+	"stepcheck/model/internal/vllm"
+)
+
+// A Deployment is what a step's time depends on besides its batch. Package model documents its settings.
+type Deployment struct {
+	Model        *arch.Model
+	Quantization arch.Quantization
+	Device       Device
+	Family       Family
+	arch.Split
+
+	KVBits, ActivationBits  int
+	Sync, Eager, NoHostTime bool
+	RandomTokens, TopP      bool
+	Release                 vllm.Release
+	Picks                   vllm.Picks
+
+	KV      arch.KVFormat
+	PP      int
+	Draft   *arch.Model // nil if nothing drafts on the device
+	Drafted int         // tokens for each request
+
+	kernels *kernelSet // in place of the usual ones for latent and sparse attention
+}
+
+// A Device has the fields of model.Device, which converts to it.
+type Device struct {
+	ID, Name, Family                           string
+	BF16TFLOPS, FP8TFLOPS, INT8TOPS, FP4TFLOPS float64
+	MemoryGB, BandwidthGBs                     float64
+	Link                                       string
+	LinkGBs, Watts                             float64
+	NodeSize                                   int
+	NetworkGBs                                 float64
+}
+
+// ForVLLM returns the device as the table of vLLM's choices takes it.
+func (d Device) ForVLLM() vllm.Device {
+	return vllm.Device{
+		Name: d.ID + " " + d.Name, Family: d.Family, MemoryGB: d.MemoryGB, NodeSize: d.NodeSize,
+		PCIe: d.Link == LinkPCIe, FP8: d.FP8TFLOPS > 0, FP4: d.FP4TFLOPS > 0,
+	}
+}
+
+// plainPeak is the rate for unquantised values.
+func (d *Deployment) plainPeak() float64 {
+	return d.Device.BF16TFLOPS * 1e12 * 16 / float64(d.ActivationBits)
+}
+
+func (d *Deployment) activationBytes() float64 { return float64(d.ActivationBits) / 8 }
 
 // Operators is what one device does for a token, a key and a step, summed over the layers.
 // It holds no parameter, so a fit can reuse it.
@@ -17,21 +70,22 @@ type Operators struct {
 	mla       []mla
 	sparse    []sparse
 	recurrent recurrent
-	streams   streams
 	allReduce allReduce
 	allToAll  allToAll
 	network   network
 	draft     draft
 	host      host
+	kernels   Terms // how many, of which each takes a fixed time
 }
 
 // New reduces a valid deployment to its operators. Ideal ones are for [Operators.LeastTime].
 func New(d *Deployment, ideal bool) *Operators {
-	o := &Operators{bandwidth: d.Device.BandwidthGBs * 1e9, recurrent: newRecurrent(d), allReduce: newAllReduce(d), host: newHost(d)}
-	o.experts = newExperts(d, ideal)
+	o := &Operators{
+		bandwidth: d.Device.BandwidthGBs * 1e9, experts: newExperts(d, ideal), recurrent: newRecurrent(d),
+		allReduce: newAllReduce(d), allToAll: newAllToAll(d), network: newNetwork(d),
+	}
 	o.dense = newDense(d, ideal, o.experts.activationBytes)
-	o.streams, o.allToAll, o.network = newStreams(d), newAllToAll(d), newNetwork(d)
-	o.host.eagerLaunches += o.allToAll.launches
+	o.countKernels(d)
 	for _, a := range d.Model.Attention {
 		o.spans = append(o.spans, span{a.Window, a.Chunked})
 	}
@@ -53,32 +107,37 @@ func New(d *Deployment, ideal bool) *Operators {
 func (o *Operators) Time(w *Work, p *Parameters) Time {
 	t := o.deviceTime(w, p)
 	o.draft.addTime(w, p, &t)
-	t.Overhead += o.host.exposedTime(w, p, t.Total())
+	t.Terms[Host] = o.network.waiting * p[StageStall] * t.Total()
+	t.Terms[Host] += o.host.exposedTime(w, p, t.Total())
+	if p[Level] != 1 {
+		t.Terms.Scale(p[Level])
+	}
 	return t
 }
 
 // deviceTime is one pass through the model.
 func (o *Operators) deviceTime(w *Work, p *Parameters) (t Time) {
+	t.Terms = o.kernels
+	t.Terms.Scale(p[KernelTime])
 	rows := o.host.paddedRows(w)
 	perByte := 1 / (o.bandwidth * p[MemoryEfficiency])
 	o.dense.time(w, rows, p, perByte, &t)
 	pooledTokens, pooledRows := o.pooled(w, rows)
-	t.Linear += o.experts.time(pooledTokens, pooledRows, p, perByte, &t)
-	t.Linear += o.streams.time(w, rows, p, perByte, &t)
+	t.Terms[Experts] += o.experts.time(pooledTokens, pooledRows, p, perByte, &t)
 
 	perCachedByte := 1 / (o.bandwidth * p[KVEfficiency])
+	seconds := o.recurrent.time(w, p, perCachedByte, &t)
 	for i := range o.attention {
-		t.Attention += o.attention[i].time(w, p, perCachedByte, &t)
+		seconds += o.attention[i].time(w, p, perCachedByte, &t)
 	}
 	for i := range o.mla {
-		t.Attention += o.mla[i].time(w, p, perCachedByte, &t)
+		seconds += o.mla[i].time(w, p, perCachedByte, &t)
 	}
 	for i := range o.sparse {
-		t.Attention += o.sparse[i].time(w, p, perCachedByte, &t)
+		seconds += o.sparse[i].time(w, p, perCachedByte, &t)
 	}
-	t.Attention += o.recurrent.time(w, p, perCachedByte, &t)
-	t.Communication = o.allReduce.time(w, rows, p) + o.allToAll.time(pooledRows) + o.network.time(rows)
-	t.Overhead += o.host.kernels * p[KernelTime]
+	t.Terms[Attention] += seconds
+	t.Terms[Communication] = o.allReduce.time(w, rows, p) + o.allToAll.time(pooledRows) + o.network.time(rows)
 	return t
 }
 
@@ -86,25 +145,46 @@ func (o *Operators) deviceTime(w *Work, p *Parameters) (t Time) {
 // moving only the weights and the cache that no routing or fusion could avoid.
 func (o *Operators) LeastTime(w *Work) (t Time) {
 	o.dense.leastTime(w, o.bandwidth, &t)
-	t.Linear += o.experts.leastTime(w, o.bandwidth, &t)
+	t.Terms[Experts] = o.experts.leastTime(w, o.bandwidth, &t)
+	seconds := o.recurrent.leastTime(w, o.bandwidth, &t)
 	for i := range o.attention {
-		t.Attention += o.attention[i].leastTime(w, o.bandwidth, &t)
+		seconds += o.attention[i].leastTime(w, o.bandwidth, &t)
 	}
 	for i := range o.mla {
-		t.Attention += o.mla[i].leastTime(w, o.bandwidth, &t)
+		seconds += o.mla[i].leastTime(w, o.bandwidth, &t)
 	}
 	for i := range o.sparse {
-		t.Attention += o.sparse[i].leastTime(w, o.bandwidth, &t)
+		seconds += o.sparse[i].leastTime(w, o.bandwidth, &t)
 	}
-	t.Attention += o.recurrent.leastTime(w, o.bandwidth, &t)
-	t.Communication = o.allReduce.leastTime(w)
+	t.Terms[Attention], t.Terms[Communication] = seconds, o.allReduce.leastTime(w)
 	o.draft.addTime(w, nil, &t)
 	return t
 }
 
+// The terms of a step: the classes of kernel, in the order of model.Class, and the host's exposed time.
+const (
+	GEMM = iota
+	Experts
+	Attention
+	Head
+	Communication
+	Other
+	Host
+)
+
+// Terms has a value for each term.
+type Terms [Host + 1]float64
+
+// Scale multiplies each term.
+func (t *Terms) Scale(factor float64) {
+	for i := range t {
+		t[i] *= factor
+	}
+}
+
 // A Time is a step's seconds by term, with the work behind them.
 type Time struct {
-	Linear, Attention, Head, Communication, Overhead float64
+	Terms Terms
 
 	FLOPs, Bytes              float64 // that the step needs, without padding or rereads
 	ComputeBound, MemoryBound float64 // seconds in the operators that each bounds
@@ -112,7 +192,8 @@ type Time struct {
 
 // Total is the sum of the terms.
 func (t *Time) Total() float64 {
-	return t.Linear + t.Attention + t.Head + t.Communication + t.Overhead
+	s := &t.Terms
+	return s[GEMM] + s[Experts] + s[Attention] + s[Head] + s[Communication] + s[Other] + s[Host]
 }
 
 // count records an operator's work.

@@ -15,7 +15,7 @@ func (o *Operators) newDraft(d *Deployment, ideal bool) draft {
 	own := *d
 	own.Model, own.Quantization, own.Draft, own.PP = d.Draft, d.Draft.Quantization, nil, 1
 	drafter := draft{operators: New(&own, ideal), first: len(o.spans), tokens: d.Drafted}
-	drafter.operators.host.kernels += 10 // that prepare its input, and pick its token
+	drafter.operators.kernels[Other] += numbers().Blocks.Drafter.Other
 	o.spans = append(o.spans, drafter.operators.spans...)
 	return drafter
 }
@@ -52,11 +52,9 @@ func (d *draft) addTime(w *Work, p *Parameters, t *Time) {
 }
 
 func (t *Time) add(other Time, times float64) {
-	t.Linear += times * other.Linear
-	t.Attention += times * other.Attention
-	t.Head += times * other.Head
-	t.Communication += times * other.Communication
-	t.Overhead += times * other.Overhead
+	for i, seconds := range other.Terms {
+		t.Terms[i] += times * seconds
+	}
 	t.ComputeBound += times * other.ComputeBound
 	t.MemoryBound += times * other.MemoryBound
 	t.count(times*other.FLOPs, times*other.Bytes)

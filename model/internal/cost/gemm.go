@@ -1,12 +1,18 @@
 package cost
 
-import "stepcheck/model/internal/arch"
+import (
+	"cmp"
+
+	"stepcheck/model/internal/arch"
+)
 
 // dense is the matrices that every token visits, the head, and the elementwise work between them.
 type dense struct {
 	gemms            []gemm // one for each format
+	formats          []arch.Format
 	head             gemm
 	elementwiseBytes float64 // for each token
+	streamBytes      float64 // likewise, of hyper-connections, which mix copies of the hidden state around each block
 	samplerBytes     float64 // for each sampled row
 }
 
@@ -19,67 +25,90 @@ type gemm struct {
 	peak                   float64   // FLOP/s
 	efficiency             Parameter // of that peak
 	slowdown               float64   // of this format, against the efficiency
-	packed                 bool      // the weights have under 8 bits, which kernels are slower to read
+	weightOnly             bool      // the kernel expands the weights as it goes
+	packed                 bool      // the weights are quantised, which kernels are slower to read
 	tile                   int       // the most rows that the kernel works on at once
 }
 
 // newDense takes the bytes that a token's routed experts read and write, which elementwise kernels pass over too.
 func newDense(d *Deployment, ideal bool, expertActivations float64) dense {
 	m, q, act := d.Model, &d.Quantization, d.activationBytes()
-	o := dense{head: newGEMM(d, q.Main(arch.RoleHead), ideal)}
+	o := dense{head: newGEMM(d, q.Main(arch.RoleHead), false, ideal)}
 	matrices, activations := m.Matrices(d.Split), expertActivations
 	for _, format := range q.Formats() {
-		g := newGEMM(d, format, ideal)
+		g := newGEMM(d, format, false, ideal)
 		for _, matrix := range matrices {
 			if matrix.Role != arch.RoleHead && matrix.Role != arch.RoleExpert {
 				g.add(matrix, q.ShareIn(format, matrix.Role), 1, format.Bytes(act), act)
 			}
 		}
 		if g.flops > 0 {
-			o.gemms = append(o.gemms, g)
+			o.gemms, o.formats = append(o.gemms, g), append(o.formats, format)
 			activations += g.activationBytes
 		}
 	}
 	o.head.add(m.Head(d.Split), 1, 1, q.Bytes(arch.RoleHead, act), act)
-	// Norms and residuals pass over the hidden state four times a block, whatever the TP size;
-	// activations, rotations and quantisers pass once more over what the matrices yield.
-	o.elementwiseBytes = 4*float64(m.Blocks()*m.Hidden)*act + activations*0.8
-	o.samplerBytes = float64(m.Vocab) * 4 * 4 // a few passes over 32-bit logits
+	passes, hidden := numbers().Passes, float64(m.Blocks()*m.Hidden)*act // whatever the TP size
+	o.elementwiseBytes, o.streamBytes = passes.Hidden*hidden+passes.Activations*activations, passes.Streams*float64(m.Streams)*hidden
+	switch {
+	case d.TopP && d.before(16):
+		passes.Sampler += passes.SortingTopP
+	case d.TopP:
+		passes.Sampler += passes.TopP
+	}
+	o.samplerBytes = passes.Sampler * 4 * float64(m.Vocab)
 	return o
 }
 
-// newGEMM returns an empty group of matrices in a format.
-func newGEMM(d *Deployment, format arch.Format, ideal bool) gemm {
-	g := gemm{peak: d.plainPeak(), efficiency: GEMMEfficiency, slowdown: 1, tile: 128, packed: format.Bits > 0 && format.Bits < 8}
+// narrowPeak is the rate of the unit of 8 or 4 bits that multiplies by a format's weights, or 0 if they are expanded.
+func (d *Deployment) narrowPeak(format arch.Format, ofExperts bool) float64 {
 	arithmetic := format.Arithmetic
-	if ideal && format.Name == "mxfp4" {
-		arithmetic = arch.Float4 // some kernels quantise its activations too
+	if ofExperts && format.Name == "mxfp4" && d.Family.NativeMXFP4 {
+		arithmetic = arch.Float8
 	}
-	narrow := [...]float64{arch.Float8: d.Device.FP8TFLOPS, arch.Int8: d.Device.INT8TOPS, arch.Float4: d.Device.FP4TFLOPS}[arithmetic]
-	switch {
-	case narrow > d.Device.BF16TFLOPS:
-		g.peak, g.efficiency = narrow*1e12, NarrowEfficiency
-		if arithmetic == arch.Float4 {
-			// Beyond twice the 8-bit rate, the units wait for their operands.
-			g.slowdown = 1.15 * max(1, narrow/(4*d.Device.BF16TFLOPS))
-		} else if d.Family.has(pairedFP8) {
-			g.tile = 256
-		}
-	case format != arch.Format{}:
-		g.slowdown = 1.1 // the kernel expands the weights as it goes
+	peak := d.Device.peak(arithmetic)
+	if arithmetic == arch.Float4 && d.Picks.WeightOnly {
+		return 0
 	}
-	if d.Family.has(untiled) {
-		g.tile = 1
+	return peak
+}
+
+// peak is 0 unless the device has a unit for the arithmetic that is faster than the 16-bit one.
+func (d *Device) peak(arithmetic arch.Arithmetic) float64 {
+	rate := [...]float64{arch.Float8: d.FP8TFLOPS, arch.Int8: d.INT8TOPS, arch.Float4: d.FP4TFLOPS}[arithmetic]
+	if rate <= d.BF16TFLOPS {
+		return 0
 	}
-	if d.Family.has(waves) {
-		g.idleTiles = 40 // on average half a wave, on about 80 cores
-	}
-	return g
+	return rate * 1e12
 }
 
 // PeakFLOPS is the datasheet rate of the device's fastest unit that can multiply by weights in a format.
 func PeakFLOPS(device Device, activationBits int, format arch.Format) float64 {
-	return newGEMM(&Deployment{Device: device, ActivationBits: activationBits}, format, true).peak
+	peak := device.peak(format.Arithmetic)
+	if format.Name == "mxfp4" { // some kernels quantise its activations too
+		peak = device.peak(arch.Float4)
+	}
+	return cmp.Or(peak, (&Deployment{Device: device, ActivationBits: activationBits}).plainPeak())
+}
+
+// newGEMM returns an empty group of matrices in a format.
+func newGEMM(d *Deployment, format arch.Format, ofExperts, ideal bool) gemm {
+	g := gemm{
+		peak: d.plainPeak(), efficiency: GEMMEfficiency, slowdown: 1, packed: format.Bits > 0,
+		tile: cmp.Or(d.Family.Tile, 128), idleTiles: d.Family.IdleTiles,
+	}
+	switch narrow := d.narrowPeak(format, ofExperts); {
+	case ideal:
+		g.peak = max(narrow, PeakFLOPS(d.Device, d.ActivationBits, format))
+	case narrow == 0:
+		g.weightOnly = format != arch.Format{}
+	case format.Arithmetic == arch.Float4:
+		g.peak, g.efficiency = narrow, NarrowEfficiency
+		g.slowdown = numbers().FP4Slowdown * max(1, narrow/(4e12*d.Device.BF16TFLOPS))
+	default:
+		g.peak, g.efficiency, g.tile = narrow, NarrowEfficiency, cmp.Or(d.Family.FP8Tile, g.tile)
+	}
+	return g
 }
 
 // add adds a share of a matrix, of which a row visits some copies.
@@ -93,29 +122,33 @@ func (g *gemm) add(m arch.Matrix, share, visits, weightBytes, activationBytes fl
 
 func (o *dense) time(w *Work, rows float64, p *Parameters, perByte float64, t *Time) {
 	for i := range o.gemms {
-		t.Linear += o.gemms[i].time(w.Tokens, rows, p, perByte, t)
+		t.Terms[GEMM] += o.gemms[i].time(w.Tokens, rows, p, perByte, t)
 	}
-	t.Linear += t.bounded(rows*o.elementwiseBytes*perByte/p[ElementwiseEfficiency], false)
-	t.Head = o.head.time(w.Sampled, w.Sampled, p, perByte, t) + t.bounded(w.Sampled*o.samplerBytes*perByte, false)
-	t.Bytes += w.Tokens*o.elementwiseBytes + w.Sampled*o.samplerBytes
+	t.Terms[Head] += o.head.time(w.Sampled, w.Sampled, p, perByte, t)
+	t.Terms[Other] += t.bounded((rows*(o.elementwiseBytes/p[ElementwiseEfficiency]+o.streamBytes)+w.Sampled*o.samplerBytes)*perByte, false)
+	t.Bytes += w.Tokens*(o.elementwiseBytes+o.streamBytes) + w.Sampled*o.samplerBytes
 }
 
 func (o *dense) leastTime(w *Work, bandwidth float64, t *Time) {
 	for i := range o.gemms {
 		g := &o.gemms[i]
-		t.Linear += t.least(w.Tokens*g.flops, g.peak, g.weightBytes, bandwidth)
+		t.Terms[GEMM] += t.least(w.Tokens*g.flops, g.peak, g.weightBytes, bandwidth)
 	}
-	t.Head = t.least(w.Sampled*o.head.flops, o.head.peak, o.head.weightBytes, bandwidth)
+	t.Terms[Head] = t.least(w.Sampled*o.head.flops, o.head.peak, o.head.weightBytes, bandwidth)
 }
 
 func (g *gemm) time(tokens, rows float64, p *Parameters, perByte float64, t *Time) float64 {
 	t.count(tokens*g.flops, g.weightBytes+tokens*g.activationBytes)
 	idle := g.idleTiles * 2 * g.depth * 128 * min(rows, 128)
-	compute := (tiledRows(rows, g.tile)*g.flops + idle) * g.slowdown / (g.peak * p[g.efficiency])
-	weights := g.weightBytes
+	efficiency, weights := p[g.efficiency], g.weightBytes
+	if g.weightOnly { // such kernels are made for few rows, and read the weights again for each further tile of them
+		efficiency *= p[WeightOnlyEfficiency]
+		weights *= max(1, rows/p[WeightOnlyRows])
+	}
 	if g.packed {
 		weights /= p[PackedEfficiency]
 	}
+	compute := (tiledRows(rows, g.tile)*g.flops + idle) * g.slowdown / (g.peak * efficiency)
 	return t.roofline(compute, (weights+rows*g.activationBytes)*perByte)
 }
 

@@ -1,54 +1,69 @@
 package cost
 
-import "stepcheck/model/internal/arch"
+import (
+	"stepcheck/model/internal/arch"
+	"stepcheck/model/internal/vllm"
+)
 
-// host is the kernels that a step runs, and the calls that the host makes to launch them.
+// host is the calls that the host makes to launch a step's kernels.
 type host struct {
-	kernels           float64
 	piecewiseLaunches float64 // in a step with prefill, whose CUDA graphs leave attention out
 	eagerLaunches     float64
-	graphs
-	sync, absent bool
+	graphs            vllm.Graphs
+	stages            float64 // of a pipeline, each of which prepares the step for itself
+	sync, absent      bool
 }
 
-// newHost counts what vLLM runs for each block. On the host, a block of Triton
-// kernels (a recurrent prefill, or fused experts) costs four times a plain one.
-func newHost(d *Deployment) host {
-	m, h := d.Model, host{sync: d.Sync, absent: d.NoHostTime}
-	quantisers := 2.0 // each of a block's two GEMMs quantises its input
-	if d.Quantization.Blocks {
-		quantisers = 4 // and lays out the scales
+// A block is what vLLM runs for one attention, recurrent or feed-forward block.
+type block struct{ GEMM, Attention, Other, Launches, Outside float64 }
+
+func (o *Operators) countKernels(d *Deployment) {
+	m, blocks := d.Model, &numbers().Blocks
+	o.host = host{stages: float64(d.PP), sync: d.Sync, absent: d.NoHostTime, eagerLaunches: o.allToAll.launches}
+	if !d.Family.NoGraphs && !d.NoHostTime { // which is a graph of each step's own size, with no padding
+		o.host.graphs = d.Picks.Graphs
 	}
-	count := func(layers int, role arch.Role, kernels, inGraph, outside float64) {
-		kernels += quantisers * d.Quantization.NarrowShare(role)
-		h.kernels += float64(layers) * kernels
-		h.piecewiseLaunches += float64(layers) * outside
-		h.eagerLaunches += float64(layers) * (inGraph + outside)
+	count := func(layers int, b block, quantisers float64) {
+		n := float64(layers)
+		o.kernels[GEMM] += n * b.GEMM
+		o.kernels[Attention] += n * b.Attention
+		o.kernels[Other] += n * (b.Other + quantisers)
+		o.host.piecewiseLaunches += n * b.Outside
+		o.host.eagerLaunches += n * (b.Launches + b.Outside)
 	}
 	for _, a := range m.Attention {
-		kernels := 8.0 // norm, QKV, head norms, rotation, cache write, attention, its reduction, output
+		b := blocks.Attention
 		if a.Latent() {
-			kernels += 4 // the low-rank projections
+			b = blocks.Latent
 		}
-		count(a.Layers, arch.RoleAttention, kernels, 5, 3)
+		count(a.Layers, b, d.quantisers(arch.RoleAttention))
 	}
-	count(m.Recurrent.Layers, arch.RoleRecurrent, 7, 5, 15) // norm, two inputs, convolution, scan, gated norm, output
-	count(m.MLP.Layers, arch.RoleMLP, 4, 4, 0)              // norm, up, activation, down
-	count(m.Experts.Layers, arch.RoleExpert, 9, 15, 0)      // and router, top-k, sort, gather, sum; shared experts run alongside
-	if d.TP > 1 && d.Family.has(fusedNorm) {
-		h.kernels -= float64(m.Blocks() - m.Experts.Layers)
+	count(m.Recurrent.Layers, blocks.Recurrent, d.quantisers(arch.RoleRecurrent))
+	count(m.MLP.Layers, blocks.MLP, d.quantisers(arch.RoleMLP))
+	count(m.Experts.Layers, blocks.Experts, 0)
+	count(min(1, m.Streams)*m.Blocks(), blocks.Streams, 0)
+	if d.TP > 1 && d.Picks.FusedNorm {
+		o.kernels[Other] -= float64(m.Blocks() - m.Experts.Layers)
 	}
-	if d.fusesExperts() {
-		h.kernels -= 2 * float64(m.Experts.Layers)
-	}
-	h.graphs = newGraphs(d)
-	return h
 }
 
-// fusesExperts is false with a shared expert, whose own kernels then take as long as those that were saved.
-func (d *Deployment) fusesExperts() bool {
-	format := d.Quantization.Main(arch.RoleExpert)
-	return d.Family.has(fusedExperts) && d.Model.Experts.SharedWidth == 0 && (format.Name == "mxfp4" || format.Arithmetic == arch.Float4)
+// quantisers counts the kernels that quantise the inputs of a block's two GEMMs, and lay out their scales.
+func (d *Deployment) quantisers(role arch.Role) float64 {
+	switch {
+	case d.narrowPeak(d.Quantization.Main(role), false) == 0:
+		return 0
+	case d.Quantization.Blocks:
+		return 4 * d.Quantization.NarrowShare(role)
+	}
+	return 2 * d.Quantization.NarrowShare(role)
+}
+
+// graphTokens is the most tokens of a step of this kind that runs in a CUDA graph.
+func (h *host) graphTokens(w *Work) int { return h.graphs.Limit(w.Prefills > 0) }
+
+// paddedRows is the size of the CUDA graph that runs the step, or the step's own size.
+func (h *host) paddedRows(w *Work) float64 {
+	return max(w.Tokens, float64(h.graphs.Padded(int(w.Tokens), w.Prefills > 0)))
 }
 
 // exposedTime is what the host adds to a step that keeps the device busy for that long.
@@ -64,9 +79,10 @@ func (h *host) exposedTime(w *Work, p *Parameters, device float64) float64 {
 		alongside = h.piecewiseLaunches * p[LaunchTime]
 	}
 	if h.sync {
-		added += p[HostTime]
+		added += h.stages * p[HostTime]
 	} else {
-		alongside += p[HostTime]
+		alongside += p[HostTime] + added*(1-p[ExposedShare])
+		added *= p[ExposedShare]
 	}
 	if alongside == 0 {
 		return added
@@ -74,7 +90,8 @@ func (h *host) exposedTime(w *Work, p *Parameters, device float64) float64 {
 	return added + max(0, overlap(alongside, device)-device)
 }
 
-// FrontEnd is the time from a client's sending a prompt to its reaching the engine's queue.
-func (p *Parameters) FrontEnd(promptTokens float64) float64 {
-	return p[FrontEndTime] + promptTokens*p[FrontEndTokenTime]
+// FrontEnd is the time from a client's sending a prompt to its reaching the engine's queue. The API
+// server is busy with it for a part of that, in which other prompts wait.
+func (p *Parameters) FrontEnd(promptTokens float64) (busy, delay float64) {
+	return p[FrontEndRequestTime] + promptTokens*p[FrontEndTokenTime], p[FrontEndTime]
 }

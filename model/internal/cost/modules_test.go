@@ -17,6 +17,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model/internal/arch"
+	"stepcheck/model/internal/vllm"
 )
 
 // These tests hold the operators to NVIDIA's timings of vLLM's modules, in ../shared/data/kernels.
@@ -114,7 +115,7 @@ func timedModules(t *testing.T, device, table string) (modules []timedModule) {
 // ratio is the projected time over the measured one.
 func (m *timedModule) ratio(p *Parameters) float64 {
 	t := m.operators.deviceTime(&m.work, p)
-	return 1e3 * (t.Linear + t.Attention + t.Overhead) / m.milliseconds
+	return 1e3 * (t.Total() - t.Terms[Head] - t.Terms[Communication]) / m.milliseconds
 }
 
 func checkMedianError(t *testing.T, what string, ratios []float64, limit float64) {
@@ -135,7 +136,8 @@ func TestAttentionModulesMatchTheirTimings(t *testing.T) {
 	for _, device := range []string{"h200", "b200"} {
 		for table := range strings.FieldsSeq("mla dsa dsv4_csa dsv4_hca msa") {
 			for _, phase := range []string{"_context", "_generation"} {
-				modules, p := timedModules(t, device, table+phase), on(device, nil).Family.Defaults(false)
+				modules := timedModules(t, device, table+phase)
+				p := modules[0].deployment.Defaults()
 				checkMedianError(t, device+" "+table+phase, lo.Map(modules, func(m timedModule, _ int) float64 { return m.ratio(&p) }), 15)
 			}
 		}
@@ -147,7 +149,7 @@ func TestAllToAllMatchesItsTimings(t *testing.T) {
 		for backend, rows := range lo.GroupBy(timings(t, device, "moe_a2a"), func(r timing) string { return r.text("comm_backend") }) {
 			checkMedianError(t, fmt.Sprint(device, " ", backend), lo.Map(rows, func(r timing, _ int) float64 {
 				d := on(device, &arch.Model{Experts: arch.Experts{Layers: 1, TopK: r.count("topk"), Hidden: r.count("hidden_size")}})
-				d.DP, d.AllToAll = r.count("ep_size"), lo.Ternary(backend == "deepep_ll", DeepEPLowLatency, DeepEPHighThroughput)
+				d.DP, d.Picks.AllToAll = r.count("ep_size"), lo.Ternary(backend == "deepep_ll", vllm.DeepEPLowLatency, vllm.DeepEPHighThroughput)
 				a := newAllToAll(d)
 				phase := lo.Ternary(r.text("phase") == "dispatch", a.dispatch, a.combine)
 				return 1e6 * phase.time(float64(r.count("num_tokens"))) / r.latency()

@@ -17,15 +17,17 @@ import (
 const (
 	gemmRate, narrowRate, attentionRate = 0.8 * 100e12, 0.6 * 200e12, 0.5 * 100e12
 	memoryRate, cacheRate               = 0.9 * 1e12, 0.75 * 1e12
+	us                                  = 1e-6
 )
 
 func toyParameters() *Parameters {
 	return &Parameters{
 		GEMMEfficiency: 0.8, NarrowEfficiency: 0.6, AttentionEfficiency: 0.5, MemoryEfficiency: 0.9, KVEfficiency: 0.75,
-		PackedEfficiency: 0.7, ElementwiseEfficiency: 0.65, LinkEfficiency: 0.55, ExpertEfficiency: 0.4, NarrowExperts: 0.85,
+		PackedEfficiency: 0.7, ElementwiseEfficiency: 0.65, LinkEfficiency: 0.55, ExpertEfficiency: 0.4, ExpertMemoryEfficiency: 0.85,
+		WeightOnlyEfficiency: 0.88, WeightOnlyRows: 52, AttentionRamp: 70, SoftmaxDims: 32, ScanEfficiency: 0.45, ExpertKernels: 6,
 		MixedRereads: 0.1, UnevenContexts: 0.3, NarrowKVRows: 640, RoutingSpread: 0.95, RoutingSkew: 1, ExpertPadding: 12,
-		KVTailTime: 0.05 * us, KernelTime: 3 * us, LinkLatency: 6 * us, LinkRamp: 4 * us,
-		HostTime: 1000 * us, RequestTime: 10 * us, LaunchTime: 30 * us,
+		KVTailTime: 0.05 * us, KernelTime: 3 * us, LinkLatency: 6 * us, LinkLatencyGrowth: 0.2, LinkRamp: 4 * us, LinkScaling: 1.1,
+		StageStall: 0.35, HostTime: 1000 * us, RequestTime: 10 * us, ExposedShare: 0.25, LaunchTime: 30 * us, Level: 1,
 	}
 }
 
@@ -92,8 +94,8 @@ func TestGEMMs(t *testing.T) {
 		weightBytes, compute, read float64
 	}{
 		{"16", 2 * toyWeights, tiled / gemmRate, 2 * toyWeights},
-		{"fp8", toyWeights, tiled / narrowRate, toyWeights},
-		{"nvfp4", toyWeights * 4.5 / 8, 1.1 * tiled / gemmRate, toyWeights * 4.5 / 8 / 0.7}, // expanded to 16 bits
+		{"fp8", toyWeights, tiled / narrowRate, toyWeights / 0.7},
+		{"nvfp4", toyWeights * 4.5 / 8, tiled / (0.88 * gemmRate), 2 * toyWeights * 4.5 / 8 / 0.7}, // expanded, and read again after 52 rows
 	} {
 		d := toy("")
 		d.Quantization = d.Model.Quantize(lo.Must(arch.ParseFormat(c.format)))
@@ -109,9 +111,16 @@ func TestElementwiseWorkAndTheHead(t *testing.T) {
 	got := step(toy(""), append(prefill(0, 125), decodes(3, 10)...))
 	const elementwise = 128 * (4*4*1024*2 + 0.8*toyActivations) // four passes in each of four blocks
 	gemms := knee(2*128*toyWeights/gemmRate, (2*toyWeights+128*toyActivations)/memoryRate)
-	equal(t, "linear", got.Linear, gemms+elementwise/(0.65*memoryRate))
 	const head, logits = 1024 * 32768, 4 * 32768 * 4 * 4
-	equal(t, "head", got.Head, knee(2*16*head/gemmRate, (2*head+4*(1024+32768)*2)/memoryRate)+logits/memoryRate)
+	equal(t, "products", got.Terms[GEMM], gemms+2*4*3*us) // a layer has four, and six other kernels
+	equal(t, "the rest", got.Terms[Other], elementwise/(0.65*memoryRate)+logits/memoryRate+2*6*3*us)
+	equal(t, "head", got.Terms[Head], knee(2*16*head/gemmRate, (2*head+4*(1024+32768)*2)/memoryRate))
+
+	for release, passes := range map[vllm.Release]float64{15: 24, 16: 6} {
+		d := toy("")
+		d.TopP, d.Release = true, release
+		equal(t, "top-p", step(d, decodes(4, 10)).Terms[Other]-step(toy(""), decodes(4, 10)).Terms[Other], 4*32768*4*passes/memoryRate)
+	}
 }
 
 func TestExperts(t *testing.T) {
@@ -136,13 +145,13 @@ func TestExperts(t *testing.T) {
 		bytes := read*expert*2 + visits*activations
 		compute := 2 * expert * (visits*(1+c.excess) + 12*read) / (0.4 * 100e12)
 		does(t, func(t *Time) float64 { return o.experts.time(w.Tokens, w.Tokens, toyParameters(), 1/memoryRate, t) },
-			2*expert*visits, bytes, math.Hypot(compute, bytes/memoryRate))
+			2*expert*visits, bytes, math.Hypot(compute, bytes/(0.85*memoryRate))+2*2*3*us)
 	}
 }
 
 func TestAttention(t *testing.T) {
 	const pair, key, tail = 2 * 8 * 2 * 256, 2 * 2 * 256 * 2, 2 * 2 * 0.05 * us
-	const pairs, wasted = 100*1000 + 100*101/2, 28*1100 + 128*100 // in the last tile, and on the diagonal
+	const pairs, wasted = 100*1000 + 100*101/2, 28*1100 + 128*100 + 70*100 // in the last tile, on the diagonal, and in starting
 	for _, c := range []struct {
 		keys         string
 		kvBits       int
@@ -161,6 +170,8 @@ func TestAttention(t *testing.T) {
 			"", 16, append(prefill(1000, 100), decodes(1, 999)...), pairs + 1000, 2100 * key,
 			knee((pairs+wasted)*pair/attentionRate, 1100*key/cacheRate) + knee(1000*pair/attentionRate, 1.3*1000*key/cacheRate+tail),
 		},
+		// Heads of half the size spend as long in the softmax: 64 + 32 against 128 + 32.
+		{`, "head_dim": 64`, 16, prefill(1000, 100), pairs / 2, 1100 * key / 2, knee((pairs+wasted)*pair*96/160/attentionRate, 550*key/cacheRate)},
 	} {
 		d := toy(c.keys)
 		d.KVBits, d.KV.Bits = c.kvBits, c.kvBits
@@ -171,8 +182,8 @@ func TestAttention(t *testing.T) {
 
 func toyKernels(d *Deployment) *Deployment {
 	d.kernels = &kernelSet{
-		kernels: 5, prefillKernels: 2, indexKernels: 7, unfusedKernels: 11, prefillPasses: 3, decodePasses: 4, hiddenPasses: 6,
-		prefill: 1.2, decode: 1.4, read: 0.8, index: 0.7, indexRead: 0.6, scorePasses: 2, emptySlot: 0.25, narrow: 1, leastHeads: 16,
+		Kernels: 5, PrefillKernels: 2, IndexKernels: 7, UnfusedKernels: 11, PrefillPasses: 3, DecodePasses: 4, HiddenPasses: 6,
+		Prefill: 1.2, Decode: 1.4, Read: 0.8, Index: 0.7, IndexRead: 0.6, ScorePasses: 2, EmptySlot: 0.25, Narrow: 1, LeastHeads: 16,
 	}
 	return d
 }
@@ -191,7 +202,7 @@ func TestMLA(t *testing.T) {
 	o, w = reduce(d, prefill(1000, 128))
 	const pair = 2 * 4 * 2 * (192 + 128)
 	flops, copied = (128*1000+128*129/2)*pair+1000*2*4*2*512*256, 128*2*(3*4*absorbed+6*1024)*2
-	does(t, mla, flops, 1128*key, knee((flops+128*128*pair)/(1.2*attentionRate), 1128*key/cacheRate)+copied/cacheRate)
+	does(t, mla, flops, 1128*key, knee((flops+128*128*pair)/(1.2*attentionRate), 1128*key/cacheRate)+copied/cacheRate+2*2*3*us)
 }
 
 func TestSparseAttention(t *testing.T) {
@@ -213,7 +224,7 @@ func TestSparseAttention(t *testing.T) {
 	o, w = reduce(d, prefill(0, 100))
 	copied = 100 * 2 * (3*16*absorbed + 6*1024) * 2
 	indexer := 5050*(score/indexRate+2*2*4/cacheRate) + 100*indexKey/keysRate
-	does(t, sparse, 5050*(pair+score), 100*(key+indexKey), (5050+0.25*20550)*padded/(1.2*attentionRate)+indexer+copied/cacheRate)
+	does(t, sparse, 5050*(pair+score), 100*(key+indexKey), (5050+0.25*20550)*padded/(1.2*attentionRate)+indexer+copied/cacheRate+2*2*3*us)
 }
 
 func TestCompressedAttentionSeesItsWindowAndOneKeyForSomeTokens(t *testing.T) {
@@ -232,29 +243,29 @@ func TestRecurrentLayers(t *testing.T) {
 		"linear_value_head_dim": 128, "linear_key_head_dim": 64, "mamba_ssm_dtype": "float32"`)
 	const state, channels = 8 * 128 * 64, 8*128 + 2*4*64
 	// Four requests read and write their state and three inputs. The prefill's scan does so every 64 tokens.
-	const flops, bytes = 131 * 6 * state, 4*2*(4*state+3*channels*2) + 128*(2*state/64+8*channels)*2
+	const flops, held, scanned = 131 * 6 * state, 4 * 2 * (4*state + 3*channels*2), 128 * (2*state/64 + 8*channels) * 2
 	o, w := reduce(d, append(prefill(5000, 128), decodes(3, 5000)...))
-	does(t, func(t *Time) float64 { return o.recurrent.time(w, toyParameters(), 1/cacheRate, t) }, flops, bytes, knee(flops/attentionRate, bytes/cacheRate))
+	does(t, func(t *Time) float64 { return o.recurrent.time(w, toyParameters(), 1/cacheRate, t) },
+		flops, held+scanned, knee(flops/attentionRate, (held+scanned/0.45)/cacheRate))
 }
 
 func TestHyperConnections(t *testing.T) {
 	plain, streams := step(toy(""), decodes(8, 10)), step(toy(`, "hc_mult": 4`), decodes(8, 10))
 	const bytes = 8 * 4 * 5 * 4 * 1024 * 2 // tokens, blocks, passes, streams
 	equal(t, "bytes", streams.Bytes-plain.Bytes, bytes)
-	equal(t, "linear", streams.Linear-plain.Linear, bytes/memoryRate)
+	equal(t, "seconds", streams.Terms[Other]-plain.Terms[Other], bytes/memoryRate+4*7.5*3*us)
 }
 
 func TestAllReduce(t *testing.T) {
 	d := toy("")
-	d.TP = 4
+	d.TP, d.Picks.OneShotBytes = 4, 240*1024*2
 	// In each of four blocks a ring sends 2 x 3/4 of the rows. A device gathers 3/4 of the logits.
-	// With 244 rows a device would send 1.5 MB to the other three, so half of the two further rounds count.
-	for rows, further := range map[int]float64{8: 0, 244: 1} {
+	// One exchange holds up to 240 rows, so there half of the two further rounds count.
+	for rows, further := range map[int]float64{8: 0, 240: 1} {
 		message := float64(rows) * 1024 * 2
 		latency := 4 * (1.2*6*us + further*4*us)
-		want := latency + (4*1.5*message+float64(rows)*0.75*32768*2)/(0.55*100e9)
-		d.Eager = true // so that no row is padding
-		if got := step(d, decodes(rows, 10)).Communication; math.Abs(got/want-1) > 0.001 {
+		want := latency + (4*1.5*message+float64(rows)*0.75*32768*2)/(1.1*0.55*100e9)
+		if got := step(d, decodes(rows, 10)).Terms[Communication]; math.Abs(got/want-1) > 0.001 {
 			t.Errorf("%d rows: got %g s, want %g", rows, got, want)
 		}
 	}
@@ -277,32 +288,59 @@ func TestAllToAll(t *testing.T) {
 }
 
 func TestHost(t *testing.T) {
-	const kernels = 2 * (8 + 4) * 3 * us
 	for _, c := range []struct {
 		batch       []request
 		sync        bool
 		added, host float64
 	}{
-		{decodes(8, 10), false, 80 * us, 1000 * us},
+		{decodes(8, 10), false, 20 * us, 1060 * us},
 		{decodes(8, 10), true, 1080 * us, 0},
-		{prefill(0, 512), false, 10 * us, 1000*us + 2*3*30*us},  // attention is launched between pieces of a graph
-		{prefill(0, 513), false, 10 * us, 1000*us + 2*12*30*us}, // and here every kernel is
+		{prefill(0, 512), false, 2.5 * us, 1007.5*us + 2*3*30*us},  // attention is launched between pieces of a graph
+		{prefill(0, 513), false, 2.5 * us, 1007.5*us + 2*12*30*us}, // and here every kernel is
 	} {
 		d := toy("")
 		d.Sync = c.sync
 		got := step(d, c.batch)
-		device := got.Total() - got.Overhead + kernels
+		device := got.Total() - got.Terms[Host]
 		equal(t, "a step", got.Total(), c.added+knee(device, c.host))
 	}
 }
 
 func TestSparseLayersRunMoreKernels(t *testing.T) {
 	d := toyKernels(toy(withMLA + withIndexer))
-	overhead := func(batch []request) float64 {
-		o, w := reduce(d, batch)
-		return o.deviceTime(w, toyParameters()).Overhead
-	}
-	equal(t, "a decode", overhead(decodes(1, 10)), 2*(12+4+5+7)*3*us)
+	equal(t, "compiled", lo.Sum(New(d, false).kernels[:]), 2*(12+4+5+7))
 	d.Eager = true
-	equal(t, "an eager prefill", overhead(prefill(0, 10)), 2*(12+4+5+7+11+2)*3*us)
+	equal(t, "eager", lo.Sum(New(d, false).kernels[:]), 2*(12+4+5+7+11))
+}
+
+func TestPipelineStagesSendStallAndEachPrepareTheStep(t *testing.T) {
+	one, four := toy(""), toy("")
+	one.Sync, four.Sync, four.PP = true, true, 4
+	alone := step(one, decodes(8, 10))
+	// Three stages send the hidden state and the residual, and wait for the next.
+	device := alone.Total() - alone.Terms[Host] + 3*(30*us+8*2*1024*2/(0.8*100e9))
+	equal(t, "a step", new(step(four, decodes(8, 10))).Total(), device*(1+0.75*0.35)+4*1000*us+80*us)
+}
+
+func TestAKernelsFactorHoldsWhereverItRuns(t *testing.T) {
+	factors := Factors{"marlin": {"expert_padding": 2}, "hopper": {"expert_padding": 3}, "hopper marlin weight-only": {"expert_padding": 0.5}}
+	for _, c := range []struct {
+		family, kernel string
+		want           float64
+	}{{"ada", vllm.Marlin, 2}, {"ada", vllm.Triton, 1}, {"hopper", vllm.Triton, 3}, {"hopper", vllm.Marlin, 2 * 3 * 0.5}} {
+		d := toy(withExperts)
+		d.Family, d.Picks.Experts, d.Quantization = lo.Must(LookupFamily(c.family)), c.kernel, d.Model.Quantize(lo.Must(arch.ParseFormat("int4")))
+		equal(t, c.family+" "+c.kernel, d.Parameters(factors)[ExpertPadding], c.want*ExpertPadding.Info().Start)
+	}
+}
+
+func TestTheFilesNameOnlyParameters(t *testing.T) {
+	names := slices.Concat(lo.Keys(numbers().Parameters), lo.Flatten(lo.Values(numbers().Traits)))
+	for _, factors := range []Factors{numbers().Estimates, Shipped().Kernels, Shipped().Runs} {
+		names = append(names, lo.Keys(lo.Assign(lo.Values(factors)...))...)
+	}
+	unknown := lo.Without(names, parameterNames...)
+	if len(unknown) > 0 || len(parameterNames) != int(NumParameters) || len(numbers().Parameters) != len(parameterNames) {
+		t.Errorf("%d names for %d parameters, and the unknown ones %q", len(parameterNames), NumParameters, unknown)
+	}
 }

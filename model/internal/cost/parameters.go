@@ -1,5 +1,14 @@
 package cost
 
+import (
+	"cmp"
+	"slices"
+	"strings"
+
+	"stepcheck/model/internal/arch"
+	"stepcheck/model/internal/vllm"
+)
+
 // A Parameter is one of the few numbers that turn datasheet peaks into real times.
 type Parameter int
 
@@ -7,95 +16,246 @@ type Parameter int
 const (
 	GEMMEfficiency Parameter = iota
 	NarrowEfficiency
+	WeightOnlyEfficiency
+	WeightOnlyRows
 	MemoryEfficiency
+	PackedEfficiency
+	ElementwiseEfficiency
+	KernelTime
 	AttentionEfficiency
+	AttentionRamp
+	SoftmaxDims
 	KVEfficiency
 	KVTailTime
 	MixedRereads
-	ExpertEfficiency
-	RoutingSpread
-	KernelTime
-	LinkLatency
-	LinkEfficiency
-	HostTime
-	RequestTime
-	LaunchTime
-
-	// Those that version 1 of the model did not have.
-	PackedEfficiency
-	ElementwiseEfficiency
 	UnevenContexts
 	NarrowKVRows
-	RoutingSkew
+	ScanEfficiency
+	ExpertEfficiency
+	ExpertMemoryEfficiency
 	ExpertPadding
-	NarrowExperts
-	BlockExperts
-	ExpandedExperts
+	ExpertKernels
+	RoutingSpread
+	RoutingSkew
+	LinkLatency
+	LinkLatencyGrowth
 	LinkRamp
+	LinkEfficiency
+	LinkScaling
+	StageStall
+	HostTime
+	RequestTime
+	ExposedShare
+	LaunchTime
 	FrontEndTime
+	FrontEndRequestTime
 	FrontEndTokenTime
-
+	Level
 	NumParameters
 )
 
-const us = 1e-6
+// parameterNames are those of the files. A time's ends in _s.
+var parameterNames = strings.Fields(`gemm_efficiency narrow_gemm_efficiency weight_only_efficiency weight_only_rows
+	memory_efficiency packed_efficiency elementwise_efficiency kernel_s
+	attention_efficiency attention_ramp softmax_dims kv_efficiency kv_tail_s mixed_rereads uneven_contexts narrow_kv_rows scan_efficiency
+	expert_efficiency expert_memory_efficiency expert_padding expert_kernels routing_spread routing_skew
+	link_latency_s link_latency_growth link_ramp_s link_efficiency link_scaling stage_stall
+	host_s request_s exposed_share launch_s front_end_s front_end_request_s front_end_token_s level`)
+
+func (p Parameter) String() string { return parameterNames[p] }
+
+// ParameterNames lists the names, in order.
+func ParameterNames() []string { return slices.Clone(parameterNames) }
 
 // Parameters holds a value for each parameter.
 type Parameters [NumParameters]float64
 
-// An Owner is what a parameter belongs to, which decides where it may be carried.
-type Owner int
+// An Owner is what a parameter belongs to, which decides who shares it.
+type Owner string
 
 // The owners.
 const (
-	OfDevice Owner = iota // holds within a family
-	OfLink                // holds within a family, on the same kind of link
-	OfModel               // holds within a family, for the same model
-	OfHost                // holds within a family, under the same scheduling
+	OfDevice     Owner = "device"
+	OfGEMM       Owner = "gemm" // the kernel for dense products in 8 or 4 bits
+	OfAttention  Owner = "attention"
+	OfExperts    Owner = "experts"
+	OfRouting    Owner = "routing"
+	OfLink       Owner = "link"
+	OfScheduling Owner = "scheduling"
+	OfHost       Owner = "host"
 )
 
-// A ParameterInfo names a parameter and limits its fit. Stored calibrations are checked
-// against it, so a name must stay and a bound may only widen.
+// A ParameterInfo is a parameter's row in numbers.yaml.
 type ParameterInfo struct {
-	Name        string // in calibration files; a time ends in _s
-	Owner       Owner
-	Least, Most float64
-	Width       float64 // of the prior, as a natural logarithm
+	Of                        Owner
+	Start, Least, Most, Width float64
 }
 
-// Clamp returns the nearest value within the bounds.
-func (i ParameterInfo) Clamp(value float64) float64 { return min(max(value, i.Least), i.Most) }
-
 // Info describes the parameter.
-func (p Parameter) Info() ParameterInfo {
-	return [NumParameters]ParameterInfo{
-		GEMMEfficiency:      {"gemm_efficiency", OfDevice, 0.1, 1.05, 0.15}, // boost clocks can pass the datasheet
-		NarrowEfficiency:    {"narrow_gemm_efficiency", OfDevice, 0.1, 1.05, 0.2},
-		MemoryEfficiency:    {"memory_efficiency", OfDevice, 0.2, 1, 0.05},
-		AttentionEfficiency: {"attention_efficiency", OfDevice, 0.05, 1, 0.3},
-		KVEfficiency:        {"kv_efficiency", OfDevice, 0.1, 1, 0.3},
-		KVTailTime:          {"kv_tail_s", OfDevice, 0.001 * us, 20 * us, 1},
-		MixedRereads:        {"mixed_rereads", OfDevice, 0.001, 2, 1.5},
-		ExpertEfficiency:    {"expert_efficiency", OfDevice, 0.05, 1, 0.4},
-		RoutingSpread:       {"routing_spread", OfModel, 0.3, 1, 0.1},
-		KernelTime:          {"kernel_s", OfDevice, 0.25 * us, 200 * us, 0.4},
-		LinkLatency:         {"link_latency_s", OfLink, 1 * us, 500 * us, 0.3},
-		LinkEfficiency:      {"link_efficiency", OfLink, 0.02, 1, 0.3},
-		HostTime:            {"host_s", OfHost, 50 * us, 50e3 * us, 0.6},
-		RequestTime:         {"request_s", OfHost, 0.5 * us, 2e3 * us, 0.8},
-		LaunchTime:          {"launch_s", OfHost, 3 * us, 500 * us, 0.5},
+func (p Parameter) Info() *ParameterInfo { return &numbers().infos[p] }
 
-		PackedEfficiency:      {"packed_efficiency", OfDevice, 0.3, 1.1, 0.1},
-		ElementwiseEfficiency: {"elementwise_efficiency", OfDevice, 0.2, 1.5, 0.2},
-		UnevenContexts:        {"uneven_contexts", OfDevice, 0.01, 4, 0.7},
-		NarrowKVRows:          {"narrow_kv_rows", OfDevice, 1, 512, 0.3},
-		RoutingSkew:           {"routing_skew", OfModel, 0.01, 8, 0.4},
-		ExpertPadding:         {"expert_padding", OfDevice, 0.1, 256, 0.4},
-		NarrowExperts:         {"narrow_expert_efficiency", OfDevice, 0.05, 2, 0.25},
-		BlockExperts:          {"block_expert_efficiency", OfDevice, 0.05, 2, 0.25},
-		ExpandedExperts:       {"expanded_expert_efficiency", OfDevice, 0.05, 2, 0.25},
-		LinkRamp:              {"link_ramp_s", OfLink, 0.1 * us, 500 * us, 0.6},
-		FrontEndTime:          {"front_end_s", OfHost, 100 * us, 1, 0.8},
-		FrontEndTokenTime:     {"front_end_token_s", OfHost, 0.05 * us, 200 * us, 0.8},
-	}[p]
+// Clamp returns the nearest value within the bounds.
+func (i *ParameterInfo) Clamp(value float64) float64 { return min(max(value, i.Least), i.Most) }
+
+// A Group is deployments that share a factor on a parameter.
+type Group struct {
+	Name  string
+	Scope Scope
+}
+
+// A Scope is a kind of group.
+type Scope int
+
+// The scopes.
+const (
+	AllDevices   Scope = iota
+	OneKernel          // or one format, or one trait of devices
+	OneFamily          // of devices
+	FamilyKernel       // one kernel on one family
+	NumScopes
+)
+
+// latent stands for the kernels of MLA and sparse attention, which have their own fits in numbers.yaml.
+const latent = "latent"
+
+// kernel names the code that an owner's parameters belong to on d, and the format that it works in. Either may be empty.
+func (d *Deployment) kernel(of Owner) (name, format string) {
+	switch of {
+	case OfGEMM:
+		return "", d.formatName(cmp.Or(d.Quantization.Main(arch.RoleMLP), d.Quantization.Main(arch.RoleAttention)), false)
+	case OfExperts:
+		return d.Picks.Experts, d.formatName(d.Quantization.Main(arch.RoleExpert), true)
+	case OfAttention:
+		switch {
+		case slices.ContainsFunc(d.Model.Attention, func(a arch.Attention) bool { return a.Latent() || a.Sparse() }):
+			return latent, ""
+		case d.KVBits > 8:
+			return d.Picks.Attention, ""
+		case d.Picks.Attention == vllm.FA3 && d.before(19):
+			return d.Picks.Attention, "8-bit before 0.19"
+		}
+		return d.Picks.Attention, "8-bit"
+	case OfRouting:
+		if d.RandomTokens {
+			return "random tokens", ""
+		}
+		return "text", ""
+	case OfLink:
+		return d.Device.Link, ""
+	case OfScheduling:
+		if d.Sync {
+			return "sync", ""
+		}
+		return "async", ""
+	}
+	return "", ""
+}
+
+// before takes an unknown release as an old one if it schedules synchronously, as vLLM did until 0.14.
+func (d *Deployment) before(release vllm.Release) bool {
+	if d.Release == 0 {
+		return d.Sync
+	}
+	return d.Release < release
+}
+
+func (d *Deployment) formatName(f arch.Format, ofExperts bool) string {
+	switch peak := d.narrowPeak(f, ofExperts); {
+	case f == arch.Format{}:
+		return "16-bit"
+	case peak == 0:
+		return "weight-only"
+	case f.Arithmetic == arch.Float8 && d.Quantization.Blocks:
+		return "block fp8"
+	}
+	return f.Name
+}
+
+// Kernel names what an owner's parameters belong to on d, such as "marlin weight-only". It is empty for the device and the host.
+func (d *Deployment) Kernel(of Owner) string {
+	name, format := d.kernel(of)
+	return strings.TrimSpace(name + " " + format)
+}
+
+// Format names the precision of the dense matrices or the experts, such as "block fp8".
+func (d *Deployment) Format(of Owner) string {
+	_, format := d.kernel(of)
+	return format
+}
+
+// Groups lists those whose factors apply to a parameter on d.
+func (d *Deployment) Groups(p Parameter) []Group {
+	of := p.Info().Of
+	name, format := d.kernel(of)
+	kernel := d.Kernel(of)
+	ofFamily := Group{d.Family.Name + " " + kernel, FamilyKernel}
+	if name == latent {
+		return []Group{{latent, OneKernel}, ofFamily}
+	}
+	groups := []Group{{"all", AllDevices}}
+	for _, shared := range []string{format, name, kernel} {
+		if shared != "" && !slices.Contains(groups, Group{shared, OneKernel}) {
+			groups = append(groups, Group{shared, OneKernel})
+		}
+	}
+	if of == OfRouting || of == OfScheduling || of == OfHost {
+		return groups
+	}
+	for _, trait := range d.Family.Traits {
+		if slices.Contains(numbers().Traits[trait], p.String()) {
+			groups = append(groups, Group{trait, OneKernel})
+			if name != "" {
+				groups = append(groups, Group{trait + " " + name, FamilyKernel})
+			}
+		}
+	}
+	groups = append(groups, Group{d.Family.Name, OneFamily})
+	if kernel != "" {
+		groups = append(groups, ofFamily)
+	}
+	return groups
+}
+
+// Factors multiply parameters, by group and then by the parameter's name.
+type Factors map[string]map[string]float64
+
+// Parameters returns the starts on d, times the estimates and then each fit's factors, held to the datasheet.
+func (d *Deployment) Parameters(fits ...Factors) (values Parameters) {
+	var groups [NumParameters][]Group
+	for p := range NumParameters {
+		groups[p] = d.Groups(p)
+		values[p] = p.Info().Start * numbers().Estimates.on(p, groups[p])
+	}
+	for _, factors := range fits {
+		values.Hold(true)
+		for p := range values {
+			values[p] *= factors.on(Parameter(p), groups[p])
+		}
+	}
+	values.Hold(true)
+	return values
+}
+
+// on returns the product of some groups' factors on a parameter.
+func (f Factors) on(p Parameter, groups []Group) float64 {
+	product := 1.0
+	for _, group := range groups {
+		product *= cmp.Or(f[group.Name][p.String()], 1)
+	}
+	return product
+}
+
+// Defaults are the parameters without a calibration.
+func (d *Deployment) Defaults() Parameters { return d.Parameters(Shipped().Kernels, Shipped().Runs) }
+
+// Hold brings the values within their bounds. A calibration may pass the datasheet by a little, but physical ones do not.
+func (p *Parameters) Hold(physical bool) {
+	for i, info := range numbers().infos[:] {
+		p[i] = info.Clamp(p[i])
+	}
+	if physical {
+		p[GEMMEfficiency], p[NarrowEfficiency] = min(1, p[GEMMEfficiency]), min(1, p[NarrowEfficiency])
+		p[PackedEfficiency] = min(p[PackedEfficiency], 1/p[MemoryEfficiency])
+		p[ExpertMemoryEfficiency] = min(p[ExpertMemoryEfficiency], 1/p[MemoryEfficiency])
+	}
 }

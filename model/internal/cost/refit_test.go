@@ -33,7 +33,7 @@ func sample(modules []timedModule) []timedModule {
 func fitKernels(modules []timedModule) kernelSet {
 	first := modules[0].deployment
 	a := first.Model.Attention[0]
-	k, p := kernelsOf(first, a), first.Family.Defaults(false)
+	k, p := kernelsOf(first, a), first.Defaults()
 	var problem robust.Problem
 	var free []*float64
 	add := func(least, most float64, values ...*float64) {
@@ -43,15 +43,15 @@ func fitKernels(modules []timedModule) kernelSet {
 			problem.Least, problem.Most = append(problem.Least, least), append(problem.Most, most)
 		}
 	}
-	add(-7, 40, lo.Ternary(k.unfusedKernels > 0, &k.unfusedKernels, &k.kernels))
+	add(-7, 40, lo.Ternary(k.UnfusedKernels > 0, &k.UnfusedKernels, &k.Kernels))
 	if !a.Latent() || !a.Sparse() { // that table's short prefills are left out
-		add(0.1, 16, &k.prefillKernels)
+		add(0.1, 16, &k.PrefillKernels)
 	}
-	add(0.1, 16, &k.indexKernels, &k.prefillPasses, &k.decodePasses, &k.hiddenPasses, &k.scorePasses)
-	add(0.02, 0.85/p[AttentionEfficiency], &k.prefill, &k.decode, &k.index)
-	add(0.02, 1/p[KVEfficiency], &k.read, &k.indexRead)
-	add(0.01, 1, &k.emptySlot)
-	add(0.3, 2, &k.narrow)
+	add(0.1, 16, &k.IndexKernels, &k.PrefillPasses, &k.DecodePasses, &k.HiddenPasses, &k.ScorePasses)
+	add(0.02, 0.85/p[AttentionEfficiency], &k.Prefill, &k.Decode, &k.Index)
+	add(0.02, 1/p[KVEfficiency], &k.Read, &k.IndexRead)
+	add(0.01, 1, &k.EmptySlot)
+	add(0.3, 2, &k.Narrow)
 	set := func(x []float64) {
 		for i, value := range free {
 			*value = x[i]

@@ -49,7 +49,7 @@ func (o *Operators) newSparse(d *Deployment, kind int, ideal bool) sparse {
 	padded := s.paddedHeads(d, a)
 	s.pairFLOPs, s.paddedFLOPs = layers*2*heads*width, layers*2*padded*width
 	if d.KVBits <= 8 {
-		s.paddedFLOPs /= s.narrow
+		s.paddedFLOPs /= s.Narrow
 	}
 	s.copies = o.newCopies(d, a, s.kernelSet, padded*width)
 	s.addIndexer(d, x, layers)
@@ -102,21 +102,100 @@ func (s *sparse) time(w *Work, p *Parameters, perByte float64, t *Time) float64 
 	// Each query has its own keys, so a decode of several tokens gathers for each.
 	prefill, decode := s.attended(w)
 	chosen, whole := &w.Attention[s.chosen], &w.Attention[s.whole]
-	prefill += s.emptySlot * max(0, w.PrefillTokens*s.slots-s.chosenShare*chosen.prefillPairs)
-	decode += s.emptySlot * max(0, (w.Tokens-w.PrefillTokens)*s.slots-s.chosenShare*chosen.decodePairs)
-	perPair := s.paddedFLOPs / (s.peak * p[AttentionEfficiency])
-	seconds := t.roofline(decode*perPair/s.decode, decode*s.keyBytes*perByte/s.read)
-	seconds += t.bounded(prefill*perPair/s.prefill, true)
+	prefill += s.EmptySlot * max(0, w.PrefillTokens*s.slots-s.chosenShare*chosen.prefillPairs)
+	decode += s.EmptySlot * max(0, (w.Tokens-w.PrefillTokens)*s.slots-s.chosenShare*chosen.decodePairs)
+	perPair := s.paddedFLOPs / s.peak
+	seconds := t.roofline(decode*perPair/share(p, s.Decode), decode*s.keyBytes*perByte/min(s.Read, 1/p[KVEfficiency]))
+	seconds += t.bounded(prefill*perPair/share(p, s.Prefill), true)
 	seconds += s.copies.time(w, p, perByte, t)
 
-	perScore := s.indexFLOPs / (s.indexPeak * p[AttentionEfficiency] * s.index)
-	seconds += t.roofline(whole.decodePairs*perScore, whole.decodeKeys*s.indexBytes*perByte/s.indexRead)
-	seconds += t.bounded(whole.prefillKeys*s.indexBytes*perByte/s.indexRead, false)
-	return seconds + t.bounded(whole.prefillPairs*(perScore+s.scoreBytes*s.scorePasses*perByte), true)
+	perScore := s.indexFLOPs / (s.indexPeak * share(p, s.Index))
+	seconds += t.roofline(whole.decodePairs*perScore, whole.decodeKeys*s.indexBytes*perByte/s.IndexRead)
+	seconds += t.bounded(whole.prefillKeys*s.indexBytes*perByte/s.IndexRead, false)
+	return seconds + t.bounded(whole.prefillPairs*(perScore+s.scoreBytes*s.ScorePasses*perByte), true)
 }
 
 func (s *sparse) leastTime(w *Work, bandwidth float64, t *Time) float64 {
 	flops, indexFLOPs, bytes := s.needed(w)
 	// Some indexers multiply in FP4, at twice the rate of FP8.
 	return t.least(flops+indexFLOPs, cmp.Or((flops+indexFLOPs)/(flops/s.peak+indexFLOPs/(2*s.indexPeak)), s.peak), bytes, bandwidth)
+}
+
+// A kernelSet describes vLLM's kernels for latent or sparse attention. Efficiencies multiply the parameters.
+type kernelSet struct {
+	// A layer's fixed time, in usual kernels, besides those of its block.
+	Kernels        float64
+	PrefillKernels float64 `yaml:"prefill_kernels"` // more in a step with prefill
+	IndexKernels   float64 `yaml:"index_kernels"`   // with an indexer
+	UnfusedKernels float64 `yaml:"unfused_kernels"` // without torch.compile, which fuses the small ones
+
+	PrefillPasses float64 `yaml:"prefill_passes"` // over a token's queries and outputs
+	DecodePasses  float64 `yaml:"decode_passes"`
+	HiddenPasses  float64 `yaml:"hidden_passes"` // over its hidden state, which TP does not split
+	ScorePasses   float64 `yaml:"score_passes"`  // over the indexer's scores in a prefill
+
+	Prefill, Decode, Index float64 // efficiencies of the arithmetic
+	Read                   float64 // and of a decode's reads
+	IndexRead              float64 `yaml:"index_read"`
+	Narrow                 float64 // of the sparse kernel's arithmetic on a cache of 8 bits, against one of 16
+	EmptySlot              float64 `yaml:"empty_slot"`  // the cost of a key that a short context cannot fill, against a real one's
+	LeastHeads             float64 `yaml:"least_heads"` // fewer take the sparse kernel as long
+}
+
+func kernelsOf(d *Deployment, a arch.Attention) kernelSet {
+	name := "block_sparse"
+	switch {
+	case d.kernels != nil:
+		return *d.kernels
+	case !a.Sparse():
+		name = "mla"
+	case a.Latent():
+		name = "dsa"
+	case a.Compressed():
+		name = "compressed"
+	}
+	return ofFamily(numbers().Modules, name, d.Family)
+}
+
+// share is the share of the peak that a kernel reaches, which has a factor on the efficiency of attention.
+func share(p *Parameters, factor float64) float64 { return min(1, p[AttentionEfficiency]*factor) }
+
+// paddedHeads is the heads that the sparse kernel works on. On Blackwell vLLM runs FlashInfer's for a latent
+// cache of 8 bits or up to 16 heads, and otherwise FlashMLA's, which pads to 128.
+func (k *kernelSet) paddedHeads(d *Deployment, a arch.Attention) float64 {
+	heads := a.Heads / d.TP
+	if d.Family.Name == "blackwell" && a.Latent() && d.KVBits > 8 && heads > 16 {
+		return float64(max(heads, 128))
+	}
+	return max(float64(heads), k.LeastHeads)
+}
+
+// copies is the small kernels around some layers' attention, which norm, rotate, quantise and lay out its values.
+type copies struct {
+	prefillBytes, decodeBytes float64 // for each token
+	prefillKernels            float64
+}
+
+// newCopies takes the values of a token's queries and outputs in one layer. It adds the kernels to the host's.
+func (o *Operators) newCopies(d *Deployment, a arch.Attention, k kernelSet, values float64) copies {
+	layers, kernels := float64(a.Layers), k.Kernels
+	if a.Index.Heads > 0 {
+		kernels += k.IndexKernels
+	}
+	if d.Eager {
+		kernels += k.UnfusedKernels
+	}
+	o.kernels[Attention] += layers * kernels
+	o.host.eagerLaunches += layers * max(0, kernels)
+	hidden := k.HiddenPasses * float64(d.Model.Hidden)
+	return copies{
+		prefillBytes:   layers * (k.PrefillPasses*values + hidden) * d.activationBytes(),
+		decodeBytes:    layers * (k.DecodePasses*values + hidden) * d.activationBytes(),
+		prefillKernels: layers * k.PrefillKernels,
+	}
+}
+
+func (c *copies) time(w *Work, p *Parameters, perByte float64, t *Time) float64 {
+	seconds := t.bounded((w.PrefillTokens*c.prefillBytes+(w.Tokens-w.PrefillTokens)*c.decodeBytes)*perByte, false)
+	return seconds + min(1, w.Prefills)*c.prefillKernels*p[KernelTime]
 }

@@ -6,8 +6,8 @@ import "math"
 type Work struct {
 	Requests, Prefills    float64
 	Tokens, PrefillTokens float64
-	Sampled               float64 // rows that reach the head
-	Context               float64
+	Sampled               float64         // rows that reach the head
+	Context, Longest      float64         // tokens cached in all; the most of one request, with its new ones
 	contextDeviation      float64         // the standard deviation of the decodes' contexts
 	contextShortfall      float64         // the keys that the decodes would have more, if each had the longest context
 	Attention             []attentionWork // for each of the model's kinds, and the further spans that operators ask for
@@ -58,12 +58,14 @@ func Measure[R ~request](o *Operators, batch []R, buffer *Buffer) (w Work) {
 		w.Prefills++
 		w.PrefillTokens += tokens
 		w.Context += context
+		w.Longest = max(w.Longest, context+tokens)
 		whole.add(r, tokens*context+triangle(r.Tokens), r.Context+r.Tokens)
 	}
 	whole.decodePairs, whole.decodeKeys = float64(decodePairs)/2, float64(decodeContext+decodeTokens)
 	w.Requests, w.Tokens = float64(len(batch)), w.PrefillTokens+float64(decodeTokens)
 	w.Sampled = w.Prefills + float64(decodeTokens) // a speculative decode verifies every token
 	w.Context += float64(decodeContext)
+	w.Longest = max(w.Longest, float64(longest))
 	n := w.decodes()
 	if n > 1 {
 		mean := float64(decodeContext) / n

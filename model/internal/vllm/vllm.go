@@ -21,7 +21,7 @@ const assumed Release = 32
 const (
 	asyncByDefault  Release = 14
 	leanSampler     Release = 16 // top-p sorts no copy of the logits
-	fusedAllReduce  Release = 21
+	fusedAllReduce  Release = 17 // between 0.15 and 0.21; benchmarks of 0.17 to 0.20 are as fast as with it
 	batchedBudget   Release = 21 // a small budget for batched all-to-all
 	graphsInProfile Release = 21 // the share is 0.92, and CUDA graphs come out of it
 	tokensByPeak    Release = 21 // the cache's size is printed in requests of the greatest length
@@ -68,7 +68,7 @@ const (
 )
 
 var platforms = map[string]platform{
-	"ampere": olderCUDA, "ampere-gddr": olderCUDA, "ada": olderCUDA, "geforce": olderCUDA, "blackwell-gddr": olderCUDA, "gb10": olderCUDA,
+	"ampere": olderCUDA, "ampere-gddr": olderCUDA, "ada": olderCUDA, "geforce": olderCUDA, "blackwell-gddr": olderCUDA, "gb10": olderCUDA, "l20": olderCUDA,
 	"hopper": hopper, "h20": hopper, "blackwell": blackwell, "cdna": rocm, "cdna4": rocm, "tpu": tpu, "cpu": cpu,
 }
 
