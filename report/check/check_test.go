@@ -8,6 +8,7 @@ import (
 	"os"
 	"reflect"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -15,6 +16,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/projector"
+	"stepcheck/projector/benchmarks"
 	"stepcheck/report/check"
 )
 
@@ -244,5 +246,35 @@ func TestUsersTextStaysText(t *testing.T) {
 	}
 	if err := xml.Unmarshal([]byte(junit.String()), &parsed); err != nil || parsed.Suite.Name != strings.ReplaceAll(name, "\x1b", "\ufffd") {
 		t.Errorf("the JUnit suite is named %q, error %v", parsed.Suite.Name, err)
+	}
+}
+
+// Source a has six results that are 2% off and one that is 100% off, and source b has three at 30%.
+func TestResultsNameTheirWorstAndTheirOutliers(t *testing.T) {
+	var results []benchmarks.Played
+	add := func(n int, source, device, name string, projected float64) {
+		for range n {
+			results = append(results, benchmarks.Played{
+				Source: model.Position{File: source, Line: len(results) + 1}, Device: device, Model: name, Experiment: strconv.Itoa(len(results)),
+				Measured: benchmarks.Figures{TPOT: model.Some(100.0)}, Projected: benchmarks.Figures{TPOT: model.Some(projected)},
+			})
+		}
+	}
+	add(6, "a", "h200", "small", 102)
+	add(1, "a", "h200", "large", 200)
+	add(3, "b", "l4", "small", 70)
+	r, err := check.JudgeResults(results, check.ResultOptions{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if want := (check.Worst{Figure: "TPOT", Device: "l4", Model: "small", Results: 3, MAPEPct: 30, BiasPct: -30}); r.Worst != want {
+		t.Errorf("the worst is %+v, want %+v", r.Worst, want)
+	}
+	if len(r.Outliers) != 4 || r.Outliers[0].Source.Line != 7 || r.Outliers[0].ErrorPct != 100 {
+		t.Errorf("the outliers are %+v", r.Outliers)
+	}
+	// (112 / 7 + 30) / 2
+	if verdict := r.Document().Verdict; !strings.Contains(verdict, "2 data sources counting alike, it is 23.0%") {
+		t.Error(verdict)
 	}
 }

@@ -24,8 +24,8 @@ const (
 // Document returns the diagnosis for people.
 func (d *Diagnosis) Document() *report.Document {
 	doc := &report.Document{
-		Title: "Diagnosis", Subtitle: d.subject(), Simulated: d.Simulated, Verdict: d.verdict(), Notes: d.Notes, Data: d, DataFile: "diagnosis.json",
-		Facts:   []report.Fact{{Name: "diagnosed", Value: d.subject()}},
+		Title: "Diagnosis", Subtitle: d.sampled() + "; projector: " + d.Projector, Simulated: d.Simulated, Verdict: d.verdict(), Notes: d.Notes, Data: d, DataFile: "diagnosis.json",
+		Facts:   []report.Fact{{Name: "steps", Value: d.sampled()}, {Name: "projector", Value: d.Projector}},
 		Figures: []report.Figure{{Label: "MAPE", Value: human.Percent(d.MAPEPct), Hint: "of the model as it is"}},
 	}
 	var suspects report.Section
@@ -51,14 +51,14 @@ func (d *Diagnosis) Document() *report.Document {
 	return doc
 }
 
-func (d *Diagnosis) subject() string {
+func (d *Diagnosis) sampled() string {
 	sampled := lo.SumBy(d.Runs, func(r RunFigures) int { return r.Sampled })
 	steps := lo.SumBy(d.Runs, func(r RunFigures) int { return r.Steps })
 	runs := d.Runs[0].Name
 	if len(d.Runs) > 1 {
 		runs = human.Plural(len(d.Runs), "run")
 	}
-	return fmt.Sprintf("%s: %s of %s; projector: %s", runs, human.Count(sampled), human.Plural(steps, "step"), d.Projector)
+	return fmt.Sprintf("%s of %s in %s", human.Count(sampled), human.Plural(steps, "step"), runs)
 }
 
 func (d *Diagnosis) move(to float64) string {

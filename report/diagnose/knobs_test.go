@@ -151,3 +151,21 @@ func TestBadRangesAreRefused(t *testing.T) {
 		}
 	}
 }
+
+// A trace lacks the host's 2 ms, which no knob may make up for.
+func TestKnobsAreFittedToATracesDeviceTime(t *testing.T) {
+	run := &diagnose.Run{}
+	for i := range 200 {
+		batch := model.Batch{model.NewRequest(100*i, 1)}
+		estimate := knobbed(1, truth, batch)
+		step := model.Step{Batch: batch, Seconds: estimate.Seconds - 0.002, Kernels: &model.Kernels{}}
+		lo.Must0(run.Add(&projector.Result{Step: step, Estimate: estimate}))
+	}
+	c, err := diagnose.FitKnobs(ranges("memory=0.1..1"), []*diagnose.Run{run}, func(_ int, settings map[string]string, batches []model.Batch) ([]model.Estimate, error) {
+		k := lo.Assign(truth, map[string]float64{"memory": lo.Must(strconv.ParseFloat(settings["memory"], 64))})
+		return lo.Map(batches, func(b model.Batch, _ int) model.Estimate { return knobbed(1, k, b) }), nil
+	}, calls)
+	if err != nil || math.Abs(c.Knobs[0].Value-truth["memory"]) > 0.005 {
+		t.Errorf("got %+v, error %v", c, err)
+	}
+}
