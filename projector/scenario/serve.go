@@ -170,7 +170,7 @@ func (s *Source) Serve(ctx context.Context, t Target, job Job) (*Answer, error) 
 	}
 	a.Changes = s.Changes(t)
 	const sharedSteps = 0.06
-	guess := s.unseenMS() / 4
+	guess := s.unseenMS() / 4 * float64(max(s.Spec.PP*s.Spec.PP, 1)) // a pipeline plans further ahead
 	for key, ends := range a.Ranges {
 		miss := s.Miss(key) // a latency may be as far off as the source's
 		if miss.Known && strings.HasSuffix(key, "_ms") {

@@ -120,7 +120,7 @@ func (w *windows) engines() int {
 // The KV usage shows it: the mean context of n running requests varies by that of one, over the root of n.
 func (w *windows) spread() float64 {
 	const usual, leastWindows = 0.6, 10
-	var squares, freedom float64
+	var squares, freedom float64 // as shares of the mean context, which need no size of the cache
 	for _, span := range w.played {
 		var contexts, running []float64
 		for _, step := range span {
@@ -129,7 +129,8 @@ func (w *windows) spread() float64 {
 			}
 		}
 		if len(contexts) > 1 {
-			squares += stat.PopVariance(contexts, running) * floats.Sum(running)
+			mean, variance := stat.PopMeanVariance(contexts, running)
+			squares += variance / (mean * mean) * floats.Sum(running)
 			freedom += float64(len(contexts) - 1)
 		}
 	}
@@ -137,7 +138,8 @@ func (w *windows) spread() float64 {
 		return usual
 	}
 	computed := w.sums.PromptLength() * w.sums.PromptTokens / (w.sums.PromptTokens + w.sums.CachedTokens.Value)
-	ofPrompts := max(squares/freedom-math.Pow(w.sums.OutputLength(), 2)/12, 0) // the rest is how far their outputs have come
+	output := w.sums.OutputLength()
+	ofPrompts := max(squares/freedom*math.Pow(computed+output/2, 2)-output*output/12, 0) // the rest is how far their outputs have come
 	return min(math.Sqrt(math.Log1p(ofPrompts/(computed*computed))), 2*usual)
 }
 
@@ -182,7 +184,7 @@ func scatter(n int, start, seconds float64, gap distuv.Gamma, rng *rand.Rand) []
 func (w *windows) draw(spread, burstiness float64, longest int) (drawn []requests.Logged) {
 	const enough = 50 // requests, for a span to have lengths of its own
 	rng := rand.New(rand.NewPCG(1, 1))
-	due, queues := 0.5, map[int]int{}
+	due, queues := 0.0, map[int]int{}
 	for _, span := range w.played {
 		t := new(model.Traffic)
 		for i := range span {
@@ -191,15 +193,21 @@ func (w *windows) draw(spread, burstiness float64, longest int) (drawn []request
 		if !(t.OutputTokens/t.OutputLength() >= enough && t.PromptLength() >= 1) {
 			t = &w.sums
 		}
+		wanted := lo.Map(span, func(step model.Step, _ int) float64 {
+			arrived := admitted(&step, t) + float64(step.Queue.Value-queues[step.Engine])
+			queues[step.Engine] = step.Queue.Value
+			return arrived * min(1, spanS/step.Seconds)
+		})
+		n := max(int(due+floats.Sum(wanted)+0.5), 0)
+		prompts, outputs := lengths(rng, n, &t.Prompts, t.PromptLength(), spread), lengths(rng, n, &t.Outputs, t.OutputLength(), outputSpread)
 		var times []float64
-		for _, step := range span {
-			seconds := min(step.Seconds, spanS)
-			due += (admitted(&step, t) + float64(step.Queue.Value-queues[step.Engine])) * seconds / step.Seconds
-			arrivals := scatter(int(due), step.Start.Value, seconds, distuv.Gamma{Alpha: burstiness, Beta: 1, Src: rng}, rng)
-			times, due, queues[step.Engine] = append(times, arrivals...), due-float64(len(arrivals)), step.Queue.Value
+		for i, step := range span { // it takes prompts until it has its tokens
+			count := 0
+			for due += wanted[i]; len(times)+count < n && (due > float64(prompts[len(times)+count])/t.PromptLength()/2 || i == len(span)-1); count++ {
+				due -= float64(prompts[len(times)+count]) / t.PromptLength()
+			}
+			times = append(times, scatter(count, step.Start.Value, min(step.Seconds, spanS), distuv.Gamma{Alpha: burstiness, Beta: 1, Src: rng}, rng)...)
 		}
-		prompts := lengths(rng, len(times), &t.Prompts, t.PromptLength(), spread)
-		outputs := lengths(rng, len(times), &t.Outputs, t.OutputLength(), outputSpread)
 		hitRate := t.CachedTokens.Value / (t.PromptTokens + t.CachedTokens.Value)
 		for i, at := range times {
 			r := requests.Logged{At: at, Start: at, End: at, Output: min(outputs[i], longest/2)}
