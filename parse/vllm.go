@@ -262,7 +262,8 @@ const (
 	shortestStep = 0.1e-3 // seconds; no model runs faster
 
 	remedyTimer = "To get step times, " + useRecorder + ", or log with millisecond timestamps " +
-		"('docker logs -t', 'kubectl logs --timestamps'), or start vLLM with --no-async-scheduling."
+		"('docker logs -t', 'kubectl logs --timestamps'), or start vLLM with --no-async-scheduling. " +
+		"Its ten-second lines can be read as they are, with --format vllm-stats."
 )
 
 // timesOnDevice reports whether this vLLM times steps with device events, and logs them late.

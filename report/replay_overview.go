@@ -122,7 +122,7 @@ func (o overview) verdict(findings []replay.Finding) string {
 			best.Name, human.Millis(tailITL(best)), human.Millis(tailITL(worst)), worst.Name))
 	}
 	best, worst, meansDiffer := o.extremes(meanITL)
-	if meansDiffer && !differ && best.Windows > 0 {
+	if meansDiffer && !differ && best.Windows+worst.Windows > 0 {
 		sentences = append(sentences, fmt.Sprintf("Lowest mean ITL: %s, with %s against %s for %s.",
 			best.Name, human.Millis(meanITL(best)), human.Millis(meanITL(worst)), worst.Name))
 	}

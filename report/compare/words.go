@@ -114,12 +114,16 @@ func (c *Comparison) causeVerdict() string {
 	switch {
 	case phrases("load") != "":
 		sentences = append(sentences, "The load differs: "+phrases("load")+".")
+	case c.loadKnown && len(c.Changes) == 0 && c.Latency.mostMoved() != "":
+		sentences = append(sentences, "The settings and the requests are alike, so that may be the chance of when they arrived.")
 	case c.loadKnown:
 		sentences = append(sentences, "The requests are alike.")
 	}
 	if c.Explained != "" {
 		main := lo.MaxBy(c.Changes, func(a, b Cause) bool { return a.ExplainsPct.Value > b.ExplainsPct.Value })
-		if main.ExplainsPct.Value > 0 {
+		if main.ExplainsPct.Value > 150 {
+			sentences = append(sentences, fmt.Sprintf("Alone, %s would have changed %s even more.", main.name(), nameOf(c.Explained)))
+		} else if main.ExplainsPct.Value > 0 {
 			sentences = append(sentences, fmt.Sprintf("Alone, %s explains %.0f%% of the change in %s.", main.name(), main.ExplainsPct.Value, nameOf(c.Explained)))
 		}
 	}
