@@ -1,3 +1,5 @@
+// Package report says results. Each verb returns a [Document], which is rendered as text, HTML,
+// CSV or Markdown. For a replay, [New] gathers the figures and [OfReplay] makes the document.
 package report
 
 import (

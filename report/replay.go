@@ -17,12 +17,14 @@ import (
 	"stepcheck/report/replay"
 )
 
-// What a program needs to summarise a replay. Package replay documents them.
-type (
-	Options = replay.Options
-	Builder = replay.Builder
-	Summary = replay.Summary
-)
+// Options describe a replay.
+type Options = replay.Options
+
+// A Builder takes the results of a replay.
+type Builder = replay.Builder
+
+// A Summary is what a replay found.
+type Summary = replay.Summary
 
 // New starts the summary of a replay.
 func New(options Options) (*Builder, error) { return replay.New(options) }

@@ -37,7 +37,7 @@ func (c *Comparison) Document() *report.Document {
 func (l Latency) table() report.Table {
 	keys := lo.Filter([]string{"mean_ttft_ms", "p99_ttft_ms", "mean_itl_ms", "p99_itl_ms", "mean_tpot_ms", "mean_e2el_ms"},
 		func(key string, _ int) bool {
-			return (l.A[key].Known || l.B[key].Known) && !(l.onlyITL && (strings.Contains(key, "ttft") || strings.Contains(key, "e2el")))
+			return (l.A[key].Known || l.B[key].Known) && !l.lacksQueueing(key)
 		})
 	return report.NewTable(keys,
 		report.Text("", "latency", nameOf),

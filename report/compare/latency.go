@@ -53,8 +53,12 @@ func (l Latency) ratio(key string) float64 { return l.B[key].Or(math.NaN()) / l.
 // judged returns the keys that both runs tell well enough.
 func (l Latency) judged() []string {
 	return lo.Filter([]string{"p99_ttft_ms", "mean_ttft_ms", "p99_itl_ms", "mean_itl_ms"}, func(key string, _ int) bool {
-		return l.ratio(key) > 0 && !(l.few && key == "p99_ttft_ms") && !(l.onlyITL && strings.Contains(key, "ttft"))
+		return l.ratio(key) > 0 && (!l.few || key != "p99_ttft_ms") && !l.lacksQueueing(key)
 	})
+}
+
+func (l Latency) lacksQueueing(key string) bool {
+	return l.onlyITL && (strings.Contains(key, "ttft") || strings.Contains(key, "e2el"))
 }
 
 // feltPct is the least change in latency that is worth a word.
