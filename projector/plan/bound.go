@@ -3,6 +3,7 @@ package plan
 import (
 	"cmp"
 	"context"
+	"math"
 	"slices"
 	"sort"
 	"time"
@@ -27,6 +28,9 @@ type bounds struct {
 
 	promptRate  map[int]float64 // by token budget: the rate whose prompts alone would fill every step
 	prefillRate float64         // the highest of those
+
+	// What it is likely to carry, if it does all the work and if it only computes prompts. These order the race, and rule nothing out.
+	likelyWhole, likelyPrefill float64
 
 	// The token budgets to start from, for a replica that does all the work and for one that only computes prompts.
 	wholeBudget, prefillBudget int
@@ -71,7 +75,37 @@ func (o *offer) bounds(ctx context.Context, server *scenario.Server, figures met
 		}
 		b.prefillRate = max(b.prefillRate, b.promptRate[tokens])
 	}
+	// Engines in lockstep wait for whichever has the longest prompt, and so do all their decodes.
+	doublings, queued := math.Log2(e.engines()), e.queuedRate(figures.Attainment)
+	b.likelyPrefill = min(b.prefillRate, queued) / (1 + 0.1*doublings*(1+e.WorkSpread))
+	b.likelyWhole = min(b.whole.rate, queued) / (1 + 0.4*doublings*(1+e.WorkSpread)*b.whole.rate/b.prefillRate)
 	return b, err
+}
+
+// queuedRate is the rate at which prompts that wait for each other keep the limit on TTFT, by the
+// usual approximation for a queue with Poisson arrivals: the wait's tail is exponential.
+func (e estimator) queuedRate(attainment float64) float64 {
+	const samples, steps = 24, 100
+	times := make([]float64, samples)
+	var mean, square float64
+	for i := range times {
+		prompt, _ := e.Quantile((float64(i) + 0.5) / samples)
+		times[i] = e.seconds(prefills(max(prompt, 1), prompt, int(e.Cached))) / e.stages()
+		mean, square = mean+times[i]/samples, square+times[i]*times[i]/samples
+	}
+	load := sort.Search(steps, func(percent int) bool {
+		load, missed := float64(percent)/steps, 0.0
+		for _, own := range times {
+			slack := e.slo.TTFT.Seconds() - own
+			if slack < 0 {
+				missed++
+			} else {
+				missed += load * math.Exp(-2*slack*(1-load)*mean/square)
+			}
+		}
+		return e.slo.TTFT > 0 && 100*missed/samples > 100-attainment
+	})
+	return float64(max(load, 2)) / steps / mean * e.engines() / e.Turns
 }
 
 // wholeBudget is the largest token budget whose full steps would about keep the limit on TPOT, so that no run of

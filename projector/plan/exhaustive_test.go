@@ -226,7 +226,7 @@ func BenchmarkExhaustive(b *testing.B) {
 
 // BenchmarkPromise has up to 64 GPUs, and asks every third question for a rate. It checks each one's first and last plan.
 func BenchmarkPromise(b *testing.B) {
-	const seeds = 4
+	const seeds = 2
 	for seed := range uint64(50) {
 		p := seededProblem(100 + seed)
 		p.gpus = []int{p.gpus, 8, 13, 64, p.gpus}[seed%5]

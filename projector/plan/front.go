@@ -48,7 +48,7 @@ func (p *planner) varyLoads(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		if server == nil || l.serving.dp > 1 || l.serving.pp > 1 && !p.tried[l] || p.Job.Workload.Traced() {
+		if server == nil || l.serving.dp > 1 || l.serving.pp > 1 && !p.tried[l] || p.Job.Workload.Traced() || p.spent() > 1 {
 			continue
 		}
 		job, most := p.trialJob, l.serving.unlimited

@@ -77,14 +77,21 @@ func (l layout) bound() float64 {
 	return min(rate, float64(l.prefillReplicas)*l.prefill.prefillRate)
 }
 
-// inFlight is how many requests the layout holds near its bound. An open conversation counts with all its turns.
+// likely is a guess at the layout's rate.
+func (l layout) likely() float64 {
+	if l.prefill == nil {
+		return float64(l.replicas) * l.serving.likelyWhole
+	}
+	return min(float64(l.replicas)*l.serving.decodeOnly.rate, float64(l.prefillReplicas)*l.prefill.likelyPrefill)
+}
+
+// inFlight is how many requests the layout is likely to hold. An open conversation counts with all its turns.
 func (l layout) inFlight() float64 {
-	const usual = 0.75 // of the bound
 	each, traffic := l.servingBound(), l.offer.profile
 	if each.rate == 0 {
 		return 1
 	}
-	return usual * l.bound() * (each.running/each.rate + traffic.Think.Seconds()) * traffic.Turns
+	return 0.85 * l.likely() * (each.running/each.rate + traffic.Think.Seconds()) * traffic.Turns
 }
 
 // budgetBound is the bound that the token budget sets. It may be a little low for a budget that is
@@ -127,9 +134,9 @@ func (l layout) splits(gpus int) (all []layout) {
 	})
 }
 
-// bestSplit returns the layout with the highest bound.
+// bestSplit returns the layout that is likely to carry most.
 func bestSplit(splits []layout) (best layout, exists bool) {
-	return lo.MaxBy(splits, func(a, b layout) bool { return a.bound() > b.bound() }), len(splits) > 0
+	return lo.MaxBy(splits, func(a, b layout) bool { return a.likely() > b.likely() }), len(splits) > 0
 }
 
 // larger returns the layout that adds replicas to l, on about so many GPUs.
@@ -137,7 +144,7 @@ func (l layout) larger(gpus int) (layout, bool) {
 	least := l.offer.paidFor(min(max(gpus, l.gpus()+1), mostGPUs))
 	for gpus = least; gpus <= min(2*least+2*largestReplica, mostGPUs); gpus += l.offer.lot {
 		splits := lo.Filter(l.splits(gpus), func(s layout, _ int) bool {
-			return s.gpus() > l.gpus() && (s.replicas >= l.replicas && s.prefillReplicas >= l.prefillReplicas || s.bound() > l.bound())
+			return s.gpus() > l.gpus() && (s.replicas >= l.replicas && s.prefillReplicas >= l.prefillReplicas || s.likely() > l.likely())
 		})
 		if len(splits) > 0 {
 			return bestSplit(splits)

@@ -6,7 +6,6 @@ import (
 	"math/bits"
 
 	"stepcheck/model"
-	"stepcheck/projector/load"
 	"stepcheck/projector/scenario"
 )
 
@@ -141,23 +140,37 @@ func (p *planner) search(l layout, e effort) (*search, error) {
 		if small.turn > 1 && w.Arrival != "uniform" {
 			w.Arrival, w.Burstiness = "gamma", cmp.Or(w.Burstiness, 1)*float64(small.turn)
 		}
-		s = &search{Search: scenario.NewSearch(server, job, key.effort), gpus: small.gpus(), slow: small.inFlight()*weight(job.Profile) > 2*busy}
+		s = &search{Search: scenario.NewSearch(server, job, key.effort), gpus: small.gpus(), slow: small.inFlight()*l.weight() > 2*busy}
 		p.searches[key], p.order = s, append(p.order, s)
 	}
 	s.layout, s.scale = l, scale
 	return s, nil
 }
 
-// weight is about how much longer a request takes to simulate than a short one.
-func weight(traffic load.Profile) float64 { return 1 + traffic.Output/1500 + traffic.Prompt/20_000 }
+// weight is about how much longer a request takes to simulate on the layout than a short one on a plain engine. Stages
+// and drafts make the simulator schedule every token by itself.
+func (l layout) weight() float64 {
+	traffic, perToken := l.offer.profile, 1.0/1500
+	if l.serving.pp > 1 || l.serving.server.Limits.Drafts > 0 {
+		perToken = 1.0 / 200
+	}
+	return 1 + perToken*traffic.Output + (traffic.Cached+traffic.Prompt)/10_000
+}
 
 // work is the weight of the requests simulated so far.
 func (p *planner) work() (sum float64) {
 	for _, s := range p.order {
-		sum += float64(s.Sent()) * weight(s.layout.offer.profile)
+		sum += float64(s.Sent()) * s.layout.weight()
 	}
 	return sum
 }
+
+// allowance is the work that a question may take for each of its targets, which is a few seconds'. As it runs out,
+// fewer layouts race and fewer are listed. What is listed is always measured as well.
+const allowance = 1_000_000
+
+// spent is the share of the allowance that is used up.
+func (p *planner) spent() float64 { return p.work() / allowance / float64(len(p.offers)) }
 
 // measure finds a layout's highest rate, which is expected near the guess.
 func (p *planner) measure(ctx context.Context, l layout, e effort, guess float64) (candidate, error) {

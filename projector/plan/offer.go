@@ -178,7 +178,7 @@ func (o *offer) prefillReplicas(decode *replica) []*replica {
 		alike := r.expertParallel == decode.expertParallel || r.gpus() == 1 // the setting is one for both
 		return alike && r.pp == 1 && allows(o.given.PrefillTP, r.tp) && allows(o.given.PrefillDP, r.dp)
 	})
-	efficiency := func(r *replica) float64 { return r.prefillRate / float64(r.gpus()) }
+	efficiency := func(r *replica) float64 { return r.likelyPrefill / float64(r.gpus()) }
 	slices.SortStableFunc(all, func(a, b *replica) int { return cmp.Compare(efficiency(b), efficiency(a)) })
 	return all[:min(len(all), most)]
 }

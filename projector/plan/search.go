@@ -12,7 +12,7 @@ import (
 	"github.com/samber/lo"
 )
 
-// firstLayouts returns each family's layout with the highest bound: the most promising first, but those with
+// firstLayouts returns each family's likeliest layout: the most promising first, but those with
 // prefill replicas after the others, and pipelines last.
 func (p *planner) firstLayouts() (all []layout, _ error) {
 	tooLarge := false
@@ -31,7 +31,7 @@ func (p *planner) firstLayouts() (all []layout, _ error) {
 	if len(all) == 0 && tooLarge {
 		return nil, fmt.Errorf("--rate %g would take more than the limit of %d GPUs", p.Rate, mostGPUs)
 	}
-	promise := func(l layout) float64 { return l.bound() / p.cost(l) }
+	promise := func(l layout) float64 { return l.likely() / p.cost(l) }
 	slices.SortStableFunc(all, func(a, b layout) int {
 		return cmp.Or(a.round()-b.round(), cmp.Compare(promise(b), promise(a)), a.complexity()-b.complexity())
 	})
@@ -70,23 +70,15 @@ type class struct {
 type experience struct {
 	work    float64
 	raced   int     // families
-	reached float64 // the highest share of its bound that a layout carries
+	reached float64 // the most that a layout carries, over what was likely
 }
 
-// The first few families of a class race for a place in the list. So do later ones while that costs little work.
-// Past that, a family races only if it could be its target's best, and in the end not at all.
-const (
-	alwaysRaced  = 3
-	thoroughWork = 40_000
-	mostWork     = 200_000
-)
+// weary reports whether a further family must be able to be its target's best. Until then, it races for a place in the list.
+func (e experience) weary() bool { return e.raced >= 3 && e.work > 0.04*allowance }
 
-func (p *planner) weary(e experience) bool {
-	return e.raced >= alwaysRaced && e.work*float64(len(p.offers)) > thoroughWork
-}
-
-func (p *planner) exhausted(e experience) bool {
-	return e.raced >= alwaysRaced && e.work*math.Sqrt(float64(len(p.offers))) > mostWork
+// exhausted reports whether no further family races in a round.
+func (e experience) exhausted(round int) bool {
+	return e.raced >= [...]int{2, 2, 1}[round] && e.work > [...]float64{0.2, 0.15, 0.05}[round]*allowance
 }
 
 // screen returns the best layout of each family that may be among the plans, the best first.
@@ -95,30 +87,30 @@ func (p *planner) screen(ctx context.Context, layouts []layout) (found []candida
 	for _, l := range layouts {
 		k, before := class{l.offer, l.round()}, p.work()
 		seen, plain := classes[k], classes[class{l.offer, 0}]
-		weary := p.weary(seen) || k.round == 2 && plain.reached > 0
-		least, err := p.toRace(found, l, weary || k.round == 1 && p.exhausted(plain))
+		weary := seen.weary() || k.round == 2 && plain.reached > 0
+		least, err := p.toRace(found, l, weary || k.round == 1 && plain.exhausted(0))
 		if err != nil {
 			return nil, err
 		}
 		hoped, tunable := p.mostRate(l), 0.85 // other budgets, routes and splits may make up the rest
-		share := cmp.Or(seen.reached, plain.reached, 0.8)
+		share := cmp.Or(seen.reached, plain.reached, 0.9)
 		if weary {
-			hoped, tunable = min(hoped, 1.15*max(share, plain.reached)*l.bound()), 0.95
+			hoped, tunable = min(hoped, 1.25*max(share, plain.reached)*l.likely()), 0.95
 		}
-		if least > 0 && (hoped/p.cost(l) < least || p.exhausted(seen)) {
+		if least > 0 && (hoped/p.cost(l) < least || seen.exhausted(k.round)) {
 			continue
 		}
 		l = p.warmStart(p.firstSize(l, share, least), found)
 		if p.score(l, math.Inf(1)) < least {
 			continue
 		}
-		c, err := p.race(ctx, l, share*l.bound(), tunable*least*p.cost(l), least)
+		c, err := p.race(ctx, l, share*l.likely(), tunable*least*p.cost(l), least)
 		if err != nil {
 			return nil, err
 		}
 		seen.work, seen.raced = seen.work+p.work()-before, seen.raced+1
 		if c.rate > 0 {
-			seen.reached = max(seen.reached, c.rate/c.bound())
+			seen.reached = max(seen.reached, c.rate/c.likely())
 		}
 		classes[k], found = seen, p.rank(append(found, c))
 	}
@@ -142,9 +134,9 @@ func (p *planner) toRace(found []candidate, l layout, mustWin bool) (float64, er
 	return p.toBeListed(found, l), nil
 }
 
-// firstSize grows a layout to carry the wanted rate at a share of its bound, but not past what could get a score.
+// firstSize grows a layout to carry the wanted rate at a share of its likely rate, but not past what could get a score.
 func (p *planner) firstSize(l layout, share, least float64) layout {
-	gpus := float64(l.gpus()) * p.Rate / (share * l.bound())
+	gpus := float64(l.gpus()) * p.Rate / (share * l.likely())
 	if least > 0 {
 		gpus = min(gpus, 1.001*p.Rate/least*float64(l.paid())/p.cost(l))
 	}
@@ -190,7 +182,7 @@ func (p *planner) race(ctx context.Context, l layout, guess, needed, least float
 		c, err = p.tune(ctx, c)
 	}
 	if err == nil {
-		c, err = p.grow(ctx, c, least)
+		c, err = p.grow(ctx, c, quick.enough, least)
 	}
 	if c.rate > 0 && l.serving.pp > 1 && p.scoreOf(c) < least {
 		return candidate{}, err
@@ -202,6 +194,11 @@ func (p *planner) race(ctx context.Context, l layout, guess, needed, least float
 func (p *planner) settle(ctx context.Context, found []candidate) ([]candidate, error) {
 	for {
 		shown := p.list(found)
+		if p.spent() > 0.6 {
+			shown = lo.Filter(shown, func(c candidate, i int) bool {
+				return c.effort != quick || i < 2 || p.scoreOf(c) > p.rivalScore(shown[:i], c.layout)
+			})
+		}
 		c, unsure := lo.Find(shown, func(c candidate) bool { return c.effort == quick })
 		if !unsure {
 			c, unsure = lo.Find(shown, func(c candidate) bool { return p.deserves(c, found).level > c.effort.level })
@@ -224,7 +221,7 @@ func (p *planner) settle(ctx context.Context, found []candidate) ([]candidate, e
 func (p *planner) deserves(c candidate, ranked []candidate) effort {
 	const mostInFull = 2
 	first, inFull := ranked[0], lo.CountBy(ranked, func(c candidate) bool { return c.effort == full })
-	rival := p.GPUs > 0 && !c.slow && inFull < mostInFull && p.contends(c, first, 1.03)
+	rival := p.GPUs > 0 && !c.slow && p.spent() < 0.7 && inFull < mostInFull && p.contends(c, first, 1.03)
 	if c.effort != quick && (c.layout == first.layout || c.rate < p.Rate || rival) {
 		return full
 	}
@@ -233,18 +230,25 @@ func (p *planner) deserves(c candidate, ranked []candidate) effort {
 
 // contends reports whether a candidate would come first with its rate times a factor.
 func (p *planner) contends(c, first candidate, factor float64) bool {
+	if c.layout == first.layout {
+		return true
+	}
 	c.rate *= factor
-	return c.layout == first.layout || p.outranks(c, first) || p.Rate > 0 && p.scoreOf(c)*factor > p.scoreOf(first)
+	return p.outranks(c, first) || p.Rate > 0 && p.scoreOf(c)*factor > p.scoreOf(first)
 }
 
 func (p *planner) refine(ctx context.Context, c candidate, ranked []candidate) (candidate, error) {
 	e, contends := p.deserves(c, ranked), p.contends(c, ranked[0], 1.06)
 	c, err := p.measure(ctx, c.layout, e, c.rate)
-	if err == nil && e == fine && contends && (p.GPUs > 0 || c.rate < 1.25*p.Rate) {
+	if err == nil && e == fine && contends && !c.slow && p.spent() < 0.5 && (p.GPUs > 0 || c.rate < 1.25*p.Rate) {
 		c, err = p.tune(ctx, c)
 	}
-	if err == nil {
+	switch {
+	case err != nil:
+	case p.contends(c, ranked[0], 1.2):
 		c, err = p.resize(ctx, c)
+	default: // a replica too many does not matter
+		c, err = p.grow(ctx, c, 1, 0)
 	}
 	if err != nil {
 		return c, err
@@ -301,10 +305,10 @@ func (c candidate) budgetMatters(other int) bool {
 	return moreSeats || c.rate == 0 || c.rate > 0.15*c.budgetBound() || !c.found.CacheFull
 }
 
-// grow adds replicas until a candidate carries the wanted rate. It
+// grow adds replicas until a candidate carries a share of the wanted rate. It
 // returns one with no rate if that cannot be done with more than the given score.
-func (p *planner) grow(ctx context.Context, c candidate, least float64) (_ candidate, err error) {
-	wanted := p.Rate * c.effort.enough
+func (p *planner) grow(ctx context.Context, c candidate, share, least float64) (_ candidate, err error) {
+	wanted := p.Rate * share
 	for err == nil && c.rate > 0 && c.rate < wanted {
 		// A replica carries more in a larger cluster, which evens out the arrivals, so go only part of the way.
 		larger, exists := c.larger(int(min(float64(c.gpus())*math.Pow(wanted/c.rate, 0.8), mostGPUs)))
@@ -315,8 +319,8 @@ func (p *planner) grow(ctx context.Context, c candidate, least float64) (_ candi
 			return candidate{}, nil
 		}
 		before := c
-		c, err = p.measure(ctx, larger, c.effort, c.rate*larger.bound()/c.bound())
-		if err == nil && c.rate < wanted && c.effort != full && (c.prefill != nil || !before.routed()) {
+		c, err = p.measure(ctx, larger, c.effort, c.rate*larger.likely()/c.likely())
+		if err == nil && c.rate < wanted && c.effort == quick && (c.prefill != nil || !before.routed()) {
 			c, err = p.tune(ctx, c)
 		}
 	}
@@ -327,7 +331,7 @@ func (p *planner) grow(ctx context.Context, c candidate, least float64) (_ candi
 func (p *planner) resize(ctx context.Context, c candidate) (candidate, error) {
 	wanted := p.Rate * c.effort.enough
 	if p.GPUs > 0 || c.rate < wanted {
-		return p.grow(ctx, c, 0)
+		return p.grow(ctx, c, c.effort.enough, 0)
 	}
 	for {
 		gpus := min(c.paid()-c.offer.lot, c.offer.paidFor(int(math.Ceil(float64(c.gpus())*math.Sqrt(p.Rate/c.rate)))))
@@ -335,7 +339,7 @@ func (p *planner) resize(ctx context.Context, c candidate) (candidate, error) {
 		if !exists {
 			return c, nil
 		}
-		guess := c.rate * smaller.bound() / c.bound()
+		guess := c.rate * smaller.likely() / c.likely()
 		if guess < 0.96*wanted {
 			return c, nil
 		}

@@ -35,7 +35,8 @@ var (
 
 // on lengthens the shorter efforts for a workload with a long tail, of which a few requests would show too little.
 func (e Effort) on(traffic load.Profile) Effort {
-	e.Requests = max(e.Requests, min(int(float64(e.Requests)*traffic.WorkSpread*traffic.WorkSpread*2), 4*e.Requests, Full.Requests/2))
+	needed := int(2 * traffic.WorkSpread * traffic.WorkSpread * float64(e.Requests))
+	e.Requests = max(e.Requests, min(needed, 4*e.Requests, Full.Requests/2))
 	return e
 }
 
