@@ -194,7 +194,7 @@ func (p *planner) addConfirmation(ctx context.Context, plan *Plan, s *search, tr
 	}
 	requests := cmp.Or(float64(w.Requests), plan.Load*turns*w.Duration.Seconds())
 	if requests == 0 {
-		requests = 1000 * math.Ceil(max(min(usualRun*plan.Load*turns, most), fewest, 5*trial.InFlight*turns*s.scale)/1000)
+		requests = 1000 * math.Ceil(max(min(usualRun*plan.Load*turns, most), fewest, 3*trial.InFlight*turns*s.scale)/1000)
 		plan.ConfirmRequests = int(requests)
 	}
 	// The part's share of the run is taken to vary as if all the parts had the same luck.

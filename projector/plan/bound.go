@@ -77,7 +77,7 @@ func (o *offer) bounds(ctx context.Context, server *scenario.Server, figures met
 	}
 	// Engines in lockstep wait for whichever has the longest prompt, and so do all their decodes.
 	doublings, queued := math.Log2(e.engines()), e.queuedRate(figures.Attainment)
-	b.likelyPrefill = min(b.prefillRate, queued) / (1 + 0.1*doublings*(1+e.WorkSpread))
+	b.likelyPrefill = min(b.prefillRate, queued) / (1 + doublings*(0.03+0.15*e.WorkSpread))
 	b.likelyWhole = min(b.whole.rate, queued) / (1 + 0.4*doublings*(1+e.WorkSpread)*b.whole.rate/b.prefillRate)
 	return b, err
 }

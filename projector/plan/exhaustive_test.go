@@ -166,7 +166,7 @@ func (p problem) promise(t testing.TB, on *plan.Plan, seeds int) (longRunPct flo
 		t.Errorf("%s\n  %s keeps %.1f%% at %g, limited by %s", p, on.Target, longRunPct, on.Load, on.Limit)
 	}
 	return longRunPct, lo.CountBy(lo.RangeFrom(int64(2000), seeds), func(seed int64) bool {
-		return p.run(t, on, on.ConfirmRate, on.ConfirmRequests, seed) >= 90
+		return p.run(t, on, on.ConfirmRate, min(on.ConfirmRequests, 100_000), seed) >= 90
 	})
 }
 

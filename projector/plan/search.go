@@ -240,7 +240,7 @@ func (p *planner) contends(c, first candidate, factor float64) bool {
 func (p *planner) refine(ctx context.Context, c candidate, ranked []candidate) (candidate, error) {
 	e, contends := p.deserves(c, ranked), p.contends(c, ranked[0], 1.06)
 	c, err := p.measure(ctx, c.layout, e, c.rate)
-	if err == nil && e == fine && contends && !c.slow && p.spent() < 0.5 && (p.GPUs > 0 || c.rate < 1.25*p.Rate) {
+	if err == nil && e == fine && contends && !c.slow && (p.spent() < 0.5 || c.layout == ranked[0].layout) && (p.GPUs > 0 || c.rate < 1.25*p.Rate) {
 		c, err = p.tune(ctx, c)
 	}
 	switch {
@@ -281,10 +281,11 @@ func (c candidate) neighbours() (all []layout) {
 		}
 	}
 	// The rate may peak twice: where small steps keep TPOT down, and where large ones save time on prompts.
+	// For prefill replicas, the largest budgets are often all alike.
 	budgets := c.offer.budgets
 	at = slices.Index(budgets, c.budget)
 	for i, budget := range budgets {
-		far := c.rate == 0 || c.prefill == nil && c.effort == quick && i%3 == 1 && c.budget == c.first().budget
+		far := c.rate == 0 || c.prefill != nil && i == at-2 || c.prefill == nil && c.effort == quick && i%3 == 1 && c.budget == c.first().budget
 		if (i == at-1 || i == at+1 || far) && c.budgetMatters(budget) {
 			all = append(all, c.with(budget, c.route))
 		}

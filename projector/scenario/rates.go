@@ -169,17 +169,29 @@ func (s *Search) conclude(met, missed *Trial) (f Found) {
 		}
 	}
 	if s.job.Effort != (Effort{}) {
-		unknown := 0.0
-		if f.atCliff && s.job.Workload.Trace == "" { // mean lengths do not tell all of the luck, and at a cliff the misses tell nothing
-			unknown = s.job.Effort.Caution * max(s.job.Profile.WorkSpread, s.job.Profile.OutputSpread) / math.Sqrt(float64(f.Requests))
-		}
-		f.Rate, f.Estimate = OnGrid(f.Rate*f.luck*(1-unknown), 0), f.Estimate*f.luck
+		f.Rate, f.Estimate = OnGrid(f.Rate*f.luck*(1-s.reserve(f.Trial)), 0), f.Estimate*f.luck
 		f.OutputRate, f.TokenRate = f.Rate*s.job.Profile.Turns*s.job.Profile.Output, f.Rate*s.job.Profile.Turns*s.job.Profile.Tokens()
 	}
 	if f.CacheFull {
 		f.Limit += ", KV cache full"
 	}
 	return f
+}
+
+// reserve is the share of a trial's rate that is held back. Where the attainment is well above what is asked, it falls
+// steeply just beyond, and the trial's few misses say little about how close that is. What counts then is the luck that
+// mean lengths do not tell, a batch that may still have been building up, and the luck of the run that relies on the rate.
+func (s *Search) reserve(met Trial) float64 {
+	const otherRun, buildUp = 0.01, 0.08
+	if s.Chance() == 0 {
+		return 0
+	}
+	asked, chance := s.job.Figures.Attainment, s.Chance()
+	if s.job.Workload.Trace != "" { // whose lengths come round again
+		chance = min(chance, 1)
+	}
+	steep := min((met.Attainment-asked+0.1)/(0.4*(100-asked)+0.1), 1)
+	return s.job.Effort.Caution * steep * (otherRun + chance/math.Sqrt(float64(met.Requests)) + buildUp/met.turnover)
 }
 
 // OnGrid returns the rate of a search that is so many places above the highest one within a rate. They are

@@ -60,9 +60,10 @@ type Trial struct {
 	Overloaded bool    `json:"-"` // requests come faster than they end
 	CacheFull  bool    `json:"-"`
 
-	sent   int
-	queues bool    // it is so close to the throughput that requests wait for long stretches
-	luck   float64 // the load that chance brought, as a share of the rate's; 1 unless it is a whole trial of a steady state
+	sent     int
+	queues   bool    // it is so close to the throughput that requests wait for long stretches
+	turnover float64 // the requests that it measured, over those in flight at once
+	luck     float64 // the load that chance brought, as a share of the rate's; 1 unless it is a whole trial of a steady state
 }
 
 const (
@@ -121,6 +122,7 @@ type watch struct {
 
 	sent, first, end int           // the requests from first to end are measured, in order of sending
 	from, to         time.Duration // when the first and the last of those were due
+	inFlight         float64       // at the end of the warm-up, with all their turns
 	warmed           int           // requests, or conversations, that ended in the warm-up
 	outcomes         []outcome     // of the measured requests, and until then of the warm-up
 	misses, refused  int
@@ -193,6 +195,7 @@ func (w *watch) send(due time.Duration, open int) int {
 	// more so, the longer the tail of the lengths.
 	case w.warming() && w.sent > w.Requests/10 && float64(w.warmed) > float64(open)*min(1+w.Turnover/4+w.profile.OutputSpread, 4):
 		turns := float64(open) * w.profile.Turns
+		w.inFlight = turns
 		w.first, w.end = w.sent, w.sent+max(w.Requests, int(min(w.Turnover*turns, max(turns, 4*float64(w.Requests)))))
 		w.outcomes, w.misses = slices.Grow(w.outcomes[:0], w.end-w.first), 0
 	}
@@ -301,7 +304,9 @@ func (w *watch) standardError() float64 {
 			missed[(o.serial-w.first)*stretches/len(w.outcomes)] += 100 * stretches / float64(len(w.outcomes))
 		}
 	}
-	return stat.StdDev(missed, nil) / math.Sqrt(stretches)
+	// Stretches that overlap in time are not independent.
+	independent := min(max(float64(len(w.outcomes))/w.inFlight/2, 3), stretches)
+	return stat.StdDev(missed, nil) / math.Sqrt(independent)
 }
 
 func (w *watch) addFigures(t *Trial) {
@@ -315,6 +320,7 @@ func (w *watch) addFigures(t *Trial) {
 	perSecond := t.Rate * w.profile.Turns / float64(t.Requests)
 	t.OutputRate, t.TokenRate, t.InFlight = perSecond*output, perSecond*tokens, perSecond*e2el/1e3+t.Rate*w.profile.Think.Seconds()
 	if w.steady() && w.complete() { // either the prompts or the outputs may be what limits the rate
+		t.turnover = float64(t.Requests) / w.inFlight
 		arrived := float64(t.Requests-1) / (w.to - w.from).Seconds() / (t.Rate * w.profile.Turns)
 		t.luck = arrived * min((tokens-output)/cmp.Or(w.profile.Cached+w.profile.Prompt, 1), output/w.profile.Output) / float64(t.Requests)
 	}
