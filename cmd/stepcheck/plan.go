@@ -123,7 +123,7 @@ func (c *planCmd) search(ctx context.Context, env *cli.Env) (*plan.Answer, error
 	q := plan.Question{
 		On: scenario.AllTargets(c.On), Budgets: c.Budgets, GPUs: c.GPUs, Rate: c.Workload.Rate, WholeNodes: c.WholeNodes, Front: !c.Output.NoFiles,
 		Job:      scenario.Job{Workload: c.Workload, Figures: c.figures()},
-		Progress: func(layouts int) { env.Status(fmt.Sprintf("simulating layout %d", layouts)) },
+		Progress: func(layouts int) { env.Status("searching: " + human.Plural(layouts, "layout") + " simulated so far") },
 	}
 	q.Job.Workload.Rate = 0
 	if len(q.On) == 0 {

@@ -21,7 +21,8 @@ func (r *result) plots() (plots []chart.Plot) {
 	}
 	if len(r.Front) > 0 {
 		plots = append(plots, chart.Plot{Name: "pareto", Chart: r.pareto(), Caption: "Up and right is better. Each grey dot is one layout at one load. " +
-			"A line joins a device's best runs among those that keep any limit on TTFT, and the numbers are the plans."})
+			"A line joins a device's best runs among those that keep any limit on TTFT, and the numbers are the plans. " +
+			"A plan lies under its line where it has capacity to spare."})
 	}
 	return plots
 }
@@ -44,8 +45,9 @@ func (r *result) ranking() chart.Ranking {
 		ranking = chart.Ranking{Title: fmt.Sprintf("GPUs for %g %s within the SLO: fewer is better", r.Rate, r.RateUnit), Label: "GPUs"}
 		value = func(p row, _ float64) float64 { return float64(p.GPUs) }
 	}
+	short := strings.NewReplacer(" x ", "x", " prefill", "", " decode", "")
 	for _, p := range r.Plans {
-		bar := chart.Rank{Name: fmt.Sprintf("%d: %s on %s", p.number, p.Layout, p.On), Value: value(p, p.Rate), Color: chart.Blue}
+		bar := chart.Rank{Name: fmt.Sprintf("%d: %s, %s", p.number, short.Replace(p.Layout), p.On), Value: value(p, p.Rate), Color: chart.Blue}
 		if p.RateRange != nil && r.Rate == 0 {
 			low, high := value(p, p.RateRange[0]), value(p, p.RateRange[1])
 			bar.Span = chart.Span{Low: min(low, high), High: max(low, high)}
