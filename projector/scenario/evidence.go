@@ -3,7 +3,6 @@ package scenario
 import (
 	"fmt"
 	"math"
-	"strings"
 
 	"github.com/samber/lo"
 
@@ -84,8 +83,8 @@ func (s *Source) grade(to *side, t Target) {
 		to.Margin = d.Margin(model.Size{Tokens: s.Longest})
 	}
 	to.join(s.Grade)
-	if len(to.Margin.Unmeasured) > 0 {
-		to.doubt("no measurement is behind the model of %s", strings.Join(to.Margin.Unmeasured, ", "))
+	for _, thing := range to.Margin.Unmeasured {
+		to.doubt("no measurement of %s", thing)
 	}
 }
 

@@ -191,7 +191,7 @@ func (s *sums) read(ctx context.Context, steps projector.Source, options project
 		}
 		s.covered += steps.scored + steps.unsampled
 		for _, c := range s.columns {
-			c.tally.add(&c.phases[phase], 1+steps.unsampled/steps.scored)
+			c.add(&c.phases[phase], 1+steps.unsampled/steps.scored)
 		}
 	}
 	return nil

@@ -46,7 +46,7 @@ type Source struct {
 	Simulated bool       // the log or the calibration comes from an emulator
 	Notes     []string   // what was taken from the log's steps
 
-	Longest int // tokens of its longest request, which evidence depends on; ReadRequests sets it
+	Longest int // tokens of its longest request, which evidence depends on; reading the log sets it
 
 	Grade // that every answer starts from
 
@@ -244,6 +244,9 @@ func (s *Source) keep(step *model.Step) {
 	kept := s.sample.Add(sample.Stratum{Kind: int(step.Batch.Totals().Phase())})
 	if kept != nil {
 		*kept = step.Clone()
+		for _, r := range step.Batch {
+			s.Longest = max(s.Longest, r.Context+r.Tokens)
+		}
 	}
 }
 

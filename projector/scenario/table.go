@@ -28,6 +28,7 @@ type point [5]int
 // NewTable returns an empty table of a model's answers.
 func NewTable(p projector.Projector) *Table { return &Table{p, map[point]float64{}} }
 
+// Project interpolates.
 func (t *Table) Project(ctx context.Context, batch model.Batch) (model.Estimate, error) {
 	sum, pairs := batch.Totals(), 0
 	for _, r := range batch {

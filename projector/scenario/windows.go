@@ -139,7 +139,8 @@ func (w *windows) spread() float64 {
 	}
 	computed := w.sums.PromptLength() * w.sums.PromptTokens / (w.sums.PromptTokens + w.sums.CachedTokens.Value)
 	output := w.sums.OutputLength()
-	ofPrompts := max(squares/freedom*math.Pow(computed+output/2, 2)-output*output/12, 0) // the rest is how far their outputs have come
+	context := computed + output/2
+	ofPrompts := max(squares/freedom*context*context-output*output/12, 0) // the rest is how far their outputs have come
 	return min(math.Sqrt(math.Log1p(ofPrompts/(computed*computed))), 2*usual)
 }
 

@@ -70,7 +70,7 @@ func TestOracleOfWindows(t *testing.T) {
 	for seed := *oracleFirst; s.cases < *oracleCases/4; seed++ {
 		rng := rand.New(rand.NewPCG(uint64(seed), 2))
 		from, kind := oracleSources[rng.IntN(len(oracleSources))], []string{"plain", "shared prefixes", "bursts", "long prompts"}[seed%4]
-		spec := lo.Must(scenario.ParseTarget(from)).Spec.WithDefaults()
+		spec := lo.Must(scenario.ParseTarget(from)).WithDefaults()
 		target := lo.Must(scenario.ParseTarget(oracleTargets[rng.IntN(len(oracleTargets))]))
 		w := drawWorkload(t, rng, kind, spec)
 		w.Requests = int(300 * w.Rate)
