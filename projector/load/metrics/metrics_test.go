@@ -1,6 +1,7 @@
 package metrics_test
 
 import (
+	"bytes"
 	"encoding/json"
 	"math"
 	"slices"
@@ -16,6 +17,7 @@ import (
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
 )
+
 
 const ms = time.Millisecond
 
@@ -212,4 +214,28 @@ func TestALongRunKeepsASampleAndItsFigures(t *testing.T) {
 	}
 	absent := math.NaN()
 	expect(t, keys(t, s), map[string]float64{"num_prompts": n, "max_concurrent_requests": absent, "max_output_tokens_per_s": absent})
+}
+
+// A file of records is refused, or gives figures in which every request counts once.
+func FuzzRecords(f *testing.F) {
+	f.Add([]byte(`{"schema":"stepload.requests/1","run":"a"}
+{"id":"a","scheduled_us":0,"sent_us":1,"end_us":9,"turn":1,"output_tokens":2,"event_us":[3,8],"event_tokens":[1,1]}
+{"id":"b","scheduled_us":2,"held_us":1,"sent_us":4,"end_us":5,"replica":2,"cause":"cut"}
+{"end":{"unsent":1}}`))
+	f.Fuzz(func(t *testing.T, file []byte) {
+		reader, err := record.NewReader(bytes.NewReader(file))
+		if err != nil {
+			return
+		}
+		a, read := metrics.New(reader.Header, metrics.Options{}), 0
+		for r, err := reader.Read(); err == nil; r, err = reader.Read() {
+			a.Add(r)
+			read++
+		}
+		s := a.Summary()
+		keys(t, s)
+		if s.Count()+s.Warmups != read || s.Duration < 0 || s.E2EL.Count() != int64(s.Completed) {
+			t.Errorf("%d records gave %+v", read, s)
+		}
+	})
 }
