@@ -1,5 +1,5 @@
-"""Takes the commands that `stepcheck plan` prints through a shell, and then through vLLM's own checks of a server's
-configuration. Those that need a GPU, the weights or a tokenizer do not run.
+"""Takes the commands that `stepcheck plan` prints through a shell, and then through vLLM's own checks of a
+server's configuration. Those that need a GPU, the weights or a tokenizer do not run.
 
 usage: parse_plans.py    (with stepcheck on PATH; it writes configs into the working folder)
 """
@@ -33,7 +33,8 @@ CONFIGS = {
     "dense": DENSE,
     "draft": DENSE | {"num_hidden_layers": 2},
     "long": DENSE | {"max_position_embeddings": 1 << 22},
-    "awq": DENSE | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}},
+    "awq": DENSE
+    | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}},
     "latent": DENSE
     | {
         "architectures": ["DeepseekV3ForCausalLM"],
