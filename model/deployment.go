@@ -46,6 +46,7 @@ type Deployment struct {
 
 	serverVersion string // vLLM's release, which decides the defaults of MemoryShare and graphTokens; empty if unknown
 	graphTokens   int    // the largest step that runs in a CUDA graph; 0 for the default
+	disaggregated bool   // it is a prefill replica, or decodes for one
 	logged        *loggedSizes
 }
 
@@ -60,7 +61,7 @@ func NewDeployment(model Architecture, device Device, spec Spec) (Deployment, []
 		Scheduling: strings.ToLower(spec.Scheduling), Eager: spec.Eager.Value, NoHostTime: spec.NoHostTime,
 		TokenBudget: spec.TokenBudget, MaxRequests: spec.MaxRequests, MaxLength: spec.MaxModelLen,
 		serverVersion: vllmVersion(spec), graphTokens: spec.GraphTokens, MemoryShare: spec.MemoryShare,
-		RandomTokens: spec.RandomTokens.Value, TopP: spec.TopP.Value,
+		RandomTokens: spec.RandomTokens.Value, TopP: spec.TopP.Value, disaggregated: spec.PrefillReplicas.Value > 0,
 	}
 	if model.shape == nil {
 		return Deployment{}, nil, errNoModel

@@ -22,7 +22,7 @@ func (d Device) forVLLM() vllm.Device { return cost.Device(d).ForVLLM() }
 func (d Deployment) server() *vllm.Server {
 	s := &vllm.Server{
 		Release: vllm.ParseRelease(d.serverVersion), Device: d.Device.forVLLM(), Model: d.Model.shape, KV: d.kvFormat(),
-		TP: d.TP, DP: d.DP, PP: d.stages(), ExpertParallel: d.ExpertParallel, AllToAll: d.AllToAll,
+		TP: d.TP, DP: d.DP, PP: d.stages(), ExpertParallel: d.ExpertParallel, AllToAll: d.AllToAll, Disaggregated: d.disaggregated,
 		TokenBudget: d.TokenBudget, MaxRequests: d.MaxRequests, MaxLength: d.MaxLength, GraphTokens: d.graphTokens,
 		Eager: d.Eager, Drafted: d.Speculation.Tokens, DraftMethod: d.Speculation.Method, DraftNamed: d.Speculation.named,
 	}
@@ -116,12 +116,12 @@ type Launch struct {
 	Draft       string // the checkpoint of the draft model or the EAGLE head, if it is known
 }
 
-// Launch takes the blocks of the deployment's cache, and whether it sends or receives KV caches.
-func (d Deployment) Launch(blocks int, disaggregated bool) Launch {
+// Launch takes the blocks of the deployment's cache.
+func (d Deployment) Launch(blocks int) Launch {
 	s := d.server()
 	tokens, requests := s.Limits()
 	l := Launch{
-		KVCacheDType: s.KVCacheDType(), Environment: s.Environment(disaggregated), Draft: d.Speculation.draft.checkpoint,
+		KVCacheDType: s.KVCacheDType(), Environment: s.Environment(), Draft: d.Speculation.draft.checkpoint,
 		MaxRequests: requests, TextOnly: tokens < s.Model.Vision.WholeTokens, VisibleDevices: s.Device.Selector(),
 		ExpertParallel: d.ExpertParallel && s.Model.Experts.Layers > 0, DraftMethod: d.Speculation.Method,
 	}

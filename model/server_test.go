@@ -84,6 +84,16 @@ func TestWhatVLLMRefuses(t *testing.T) {
 	}
 }
 
+func TestTheShareOfMemoryGoesByRelease(t *testing.T) {
+	gib := func(settings string) float64 {
+		return float64(deploy(t, specOf(t, "llama-3.1-8b h100 "+settings)).Memory().CacheBytes) / (1 << 30)
+	}
+	usual := gib("server-version=0.21.0")
+	within(t, "an unknown release", gib(""), usual, 0)
+	within(t, "all of 79.1 GiB, less 2 for the runtime", gib("server-version=0.34.0"), usual+0.08*79.1-2, 1e-6)
+	within(t, "with NIXL", gib("server-version=0.34.0 prefill-replicas=1"), usual, 0)
+}
+
 func TestHostsOfAReplica(t *testing.T) {
 	for text, want := range map[string]int{"h100 tp=8": 1, "h100 tp=8 pp=3": 3, "h100 tp=4 pp=3": 2, "gb200 tp=8": 2, "l40s tp=8": 1, "gh200 tp=2": 2} {
 		if got := deploy(t, specOf(t, "llama-3.1-70b "+text)).Hosts(); got != want {
@@ -117,8 +127,8 @@ func TestANameGivesShapesAndOnlyAKnownOneGivesMore(t *testing.T) {
 		if err == nil {
 			got = fmt.Sprint(d.Model.Name, " ", d.WeightBits, " ", d.Model.MaxLength(), strings.Repeat(" warned", len(warnings)))
 		}
-		if err == nil && d.Launch(0, false).Checkpoint != name {
-			got += " " + d.Launch(0, false).Checkpoint
+		if err == nil && d.Launch(0).Checkpoint != name {
+			got += " " + d.Launch(0).Checkpoint
 		}
 		if got != want {
 			t.Errorf("%s: got %q, want %q", name, got, want)

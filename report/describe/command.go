@@ -47,9 +47,9 @@ const (
 )
 
 // launchOf says what it can of a server whose model only an external projector knows.
-func launchOf(server *scenario.Server, disaggregated bool) model.Launch {
+func launchOf(server *scenario.Server) model.Launch {
 	if server.Deployment != nil {
-		return server.Deployment.Launch(server.KVBlocks, disaggregated)
+		return server.Deployment.Launch(server.KVBlocks)
 	}
 	fp8 := map[string]string{"8": "fp8", "fp8": "fp8"}
 	return model.Launch{
@@ -145,7 +145,7 @@ func Forward(server *scenario.Server) Line {
 		c = Line{"torchrun", "--nproc-per-node", strconv.Itoa(devices), "-m", "vllm.entrypoints.cli.main"}
 	}
 	c = append(c, "bench", "forward")
-	launch := launchOf(server, false)
+	launch := launchOf(server)
 	c.Add("model", checkpoint(launch))
 	c = append(c, engineFlags(server, launch, 0)...)
 	c.Add("output-json", "forward.json")

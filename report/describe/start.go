@@ -91,7 +91,7 @@ func Start(server *scenario.Server, longest int) Commands {
 
 func (c *cluster) add(server *scenario.Server, longest int, noun, role string) {
 	spec := server.Spec
-	p := &pool{Server: server, launch: launchOf(server, c.disaggregated), noun: noun, gpus: cmp.Or(spec.TP, 1) * cmp.Or(spec.DP, 1) * cmp.Or(spec.PP, 1)}
+	p := &pool{Server: server, launch: launchOf(server), noun: noun, gpus: cmp.Or(spec.TP, 1) * cmp.Or(spec.DP, 1) * cmp.Or(spec.PP, 1)}
 	p.line = append(Line{"vllm", "serve", checkpoint(p.launch)}, engineFlags(server, p.launch, longest)...)
 	if role != "" {
 		p.line.Add("kv-transfer-config", asJSON(map[string]any{"kv_connector": "NixlConnector", "kv_role": role}))

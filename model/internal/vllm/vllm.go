@@ -100,6 +100,7 @@ type Server struct {
 	TP, DP, PP     int
 	ExpertParallel bool
 	AllToAll       string
+	Disaggregated  bool // it sends or receives KV caches, by NIXL
 
 	TokenBudget, MaxRequests, MaxLength, GraphTokens int
 
@@ -183,6 +184,9 @@ const gib = 1 << 30
 // The figures are fitted to the sizes that 36 servers logged.
 func (s *Server) CacheBytes(share, weightBytes float64) float64 {
 	measured := s.Release.from(measuredCache) && slices.Contains([]platform{olderCUDA, hopper, blackwell, rocm}, s.Device.platform())
+	if s.Disaggregated && !s.Device.inRack() { // NIXL can share such a cache only where a rack's fabric is
+		measured = false
+	}
 	usual := 0.9
 	switch {
 	case measured:
@@ -238,9 +242,11 @@ func (s *Server) Hosts() int {
 	return hosts
 }
 
+func (d Device) inRack() bool { return d.NodeSize > 16 && d.platform() == blackwell }
+
 // PerHost is how many devices one machine has. A rack's NVLink joins many machines of four.
 func (d Device) PerHost() int {
-	if d.NodeSize > 16 && d.platform() == blackwell {
+	if d.inRack() {
 		return 4
 	}
 	return cmp.Or(d.NodeSize, 8)
@@ -277,15 +283,14 @@ func (s *Server) Refusal(consumer bool) string {
 }
 
 // Environment lists the variables without which the server is not the one that is modelled, as NAME=VALUE.
-// A disaggregated one sends or receives KV caches.
-func (s *Server) Environment(disaggregated bool) (variables []string) {
+func (s *Server) Environment() (variables []string) {
 	if s.Device.platform() == rocm {
 		variables = append(variables, "VLLM_ROCM_USE_AITER=1")
 	}
 	if s.Model.MaxLength > 0 && s.MaxLength > s.Model.MaxLength {
 		variables = append(variables, "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1")
 	}
-	if disaggregated && s.Model.Recurrent.Layers > 0 && !s.Release.from(noConvLayout) {
+	if s.Disaggregated && s.Model.Recurrent.Layers > 0 && !s.Release.from(noConvLayout) {
 		variables = append(variables, "VLLM_SSM_CONV_STATE_LAYOUT=DS")
 	}
 	return variables
