@@ -108,7 +108,10 @@ func TestRealCheckpointsKeepSomeLayersWide(t *testing.T) {
 		d, _, err := model.NewDeployment(a, model.Devices()[0], model.Spec{})
 		check(t, err)
 		total, _ := a.Parameters()
-		within(t, name, float64(d.Memory().WeightBytes), 2*float64(total)-c.quantized*(16-c.bits)/8, exactly)
+		added := map[string]float64{ // by vLLM: it pads these experts, and tabulates ten million positions
+			"gpt-oss-120b": c.quantized * 4.25 / 8 * (3072.0*2944/(2880*2880) - 1), "llama-4-scout-fp8-dynamic": 10485760 * 128 * 2,
+		}
+		within(t, name, float64(d.Memory().WeightBytes), 2*float64(total)-c.quantized*(16-c.bits)/8+added[name], exactly)
 		if (d.KVBits == 8) != (name == modelOpt) {
 			t.Errorf("%s has %d-bit KV", name, d.KVBits)
 		}

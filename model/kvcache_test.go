@@ -46,7 +46,7 @@ func TestMemoryIsWhatRealServersLogged(t *testing.T) {
 			MemoryShare: number("share"), WeightBits: cell("weights"), KVBits: cell("kv_bits"),
 		})
 		m, name := d.Memory(), d.String()+" under "+cell("release")
-		within(t, name+": weights", float64(m.WeightBytes)/(1<<30), number("logged_weights_gib"), 0.012)
+		within(t, name+": weights", float64(m.WeightBytes+m.EncoderBytes)/(1<<30), number("logged_weights_gib"), 0.012)
 		if off := float64(m.CacheBytes)/(1<<30) - number("logged_cache_gib"); math.Abs(off) > 1.6 {
 			t.Errorf("%s: the cache is %+.2f GiB off", name, off)
 		}

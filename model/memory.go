@@ -12,6 +12,7 @@ const gib = 1 << 30
 // Memory is how a deployment fills one device of its largest pipeline stage, in bytes.
 type Memory struct {
 	WeightBytes     int64
+	EncoderBytes    int64 // of a vision encoder, unless logged weights have it in them
 	KVBytesPerToken int64 // while the token is inside every layer's window
 	StateBytes      int64 // of recurrent layers, for each request
 	CacheBytes      int64 // left for KV and state within the deployment's share of memory; 0 if none is
@@ -54,8 +55,11 @@ func (d Deployment) Memory() Memory {
 	}
 	logged := d.loggedSizes()
 	m := Memory{WeightBytes: cmp.Or(logged.weightBytes, int64(d.weightBytes())), LoggedWeights: logged.weightBytes > 0}
+	if !m.LoggedWeights {
+		m.EncoderBytes = int64(d.encoderBytes())
+	}
 	m.KVBytesPerToken, m.StateBytes = int64(d.tokenBytes()*d.stageShare()), int64(d.stateBytes()*d.stageShare())
-	m.CacheBytes = cmp.Or(logged.cacheBytes, int64(d.server().CacheBytes(d.MemoryShare, float64(m.WeightBytes))))
+	m.CacheBytes = cmp.Or(logged.cacheBytes, int64(d.server().CacheBytes(d.MemoryShare, float64(m.WeightBytes+m.EncoderBytes))))
 	m.KVCapacity, m.LoggedCache = cmp.Or(logged.kvTokens, d.kvCapacity(m)), logged.kvTokens > 0 || logged.cacheBytes > 0
 	return m
 }
@@ -71,7 +75,11 @@ func (d Deployment) Fits(b Batch) bool {
 // Weighs reports whether a logged size of the weights is about what the deployment's format gives.
 func (d Deployment) Weighs(bytes int64) bool {
 	const tolerance = 0.15 // a checkpoint keeps some layers wide
-	return d.validate() == nil && math.Abs(d.weightBytes()/float64(bytes)-1) < tolerance
+	return d.validate() == nil && math.Abs((d.weightBytes()+d.encoderBytes())/float64(bytes)-1) < tolerance
+}
+
+func (d Deployment) encoderBytes() float64 {
+	return 2 * float64(d.Model.shape.Vision.Parameters) / float64(d.TP)
 }
 
 func (d Deployment) weightBytes() float64 {
@@ -86,8 +94,7 @@ func (d Deployment) weightBytes() float64 {
 		}
 	}
 	m := d.Model.shape
-	table += float64(m.Vision.Parameters) * 2 / float64(d.TP)
-	if d.PP > 1 { // the first stage has the table and the encoder, and the last the head and the drafter
+	if d.PP > 1 { // the first stage has the table, and the last the head and the drafter
 		return layers*d.stageShare() + max(head, table) + m.RotationBytes()
 	}
 	return layers + head + table + m.RotationBytes()

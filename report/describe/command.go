@@ -102,11 +102,8 @@ func engineFlags(server *scenario.Server, l model.Launch, longest int) (c Line) 
 // maxModelLen is the stated limit, or a lower one if the KV cache cannot hold a request of that
 // length, since vLLM would then refuse to start.
 func maxModelLen(server *scenario.Server, longest int) any {
-	const margin = 0.9 // the real cache may be a little smaller
-	l := server.Limits
-	limit := l.MaxLength
-	l.MaxLength = 0
-	switch room := max(longest, int(margin*float64(l.Longest()))); {
+	limit := server.Limits.MaxLength
+	switch room := max(longest, server.Limits.SafeLength()); {
 	case room < limit:
 		return room
 	case limit == 0 && server.Deployment != nil:

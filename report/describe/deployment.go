@@ -43,6 +43,7 @@ type deployment struct {
 	Acceptance        float64 `json:"acceptance,omitempty"`
 
 	WeightBytesPerGPU     int64 `json:"weight_bytes_per_gpu"`
+	EncoderBytesPerGPU    int64 `json:"encoder_bytes_per_gpu,omitempty"`
 	KVBytesPerToken       int64 `json:"kv_bytes_per_token"` // of the whole model, each value counted once
 	KVBytesPerTokenPerGPU int64 `json:"kv_bytes_per_token_per_gpu"`
 	StateBytesPerGPU      int64 `json:"state_bytes_per_request_per_gpu"`
@@ -80,7 +81,7 @@ func Show(d model.Deployment, blockSize int, warnings []model.Warning) *report.D
 		Schema: "stepcheck.deployment/1", Model: d.Model.Name, Layers: d.Model.Layers(),
 		Device: d.Device, DefaultsSource: d.Device.DefaultsSource(), TP: d.TP, DP: d.DP, ExpertParallel: d.ExpertParallel,
 		WeightBits: d.WeightBits, KVBits: d.KVBits, Scheduling: d.Scheduling, Eager: d.Eager,
-		WeightBytesPerGPU: memory.WeightBytes, KVBytesPerToken: whole.Memory().KVBytesPerToken,
+		WeightBytesPerGPU: memory.WeightBytes, EncoderBytesPerGPU: memory.EncoderBytes, KVBytesPerToken: whole.Memory().KVBytesPerToken,
 		KVBytesPerTokenPerGPU: memory.KVBytesPerToken, StateBytesPerGPU: memory.StateBytes,
 		CacheBytesPerGPU: memory.CacheBytes, KVCapacity: memory.KVCapacity, Fits: d.Fits(nil), Warnings: texts(warnings),
 	}
@@ -179,6 +180,9 @@ func (s deployment) speculation() string {
 
 func (s deployment) addMemory(t *facts) {
 	t.add("weights", sized(s.WeightsLogged, human.Bytes(s.WeightBytesPerGPU)+" per GPU"))
+	if s.EncoderBytesPerGPU > 0 {
+		t.add("", "and "+human.Bytes(s.EncoderBytesPerGPU)+" for the vision encoder")
+	}
 	t.add("KV a token", fmt.Sprintf("%s bytes per GPU, %s for the whole model", count(s.KVBytesPerTokenPerGPU), count(s.KVBytesPerToken)))
 	if s.StateBytesPerGPU > 0 {
 		t.add("state a request", human.Bytes(s.StateBytesPerGPU)+" per GPU, from the same memory as the KV")
