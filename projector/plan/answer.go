@@ -149,9 +149,12 @@ func (p *planner) describe(ctx context.Context, c candidate) (*Plan, error) {
 	plan.Score = p.scoreOf(c)
 	trial := c.found.Trial
 	if plan.Load < c.rate {
-		trial, err = s.Try(ctx, plan.Load/s.scale/s.Luck())
+		lighter, err := s.Try(ctx, plan.Load/s.scale/s.Luck())
 		if err != nil {
 			return nil, err
+		}
+		if lighter.Met { // one that is hardly lighter may miss by chance
+			trial = lighter
 		}
 	}
 	plan.addFigures(trial, c.offer.profile)

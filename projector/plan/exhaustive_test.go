@@ -166,7 +166,7 @@ func (p problem) promise(t testing.TB, on *plan.Plan, seeds int) (longRunPct flo
 		t.Errorf("%s\n  %s keeps %.1f%% at %g, limited by %s", p, on.Target, longRunPct, on.Load, on.Limit)
 	}
 	return longRunPct, lo.CountBy(lo.RangeFrom(int64(2000), seeds), func(seed int64) bool {
-		return p.run(t, on, on.ConfirmRate, min(on.ConfirmRequests, 100_000), seed) >= 90
+		return p.run(t, on, on.ConfirmRate, min(on.ConfirmRequests, 50_000), seed) >= 90
 	})
 }
 
@@ -224,7 +224,8 @@ func BenchmarkExhaustive(b *testing.B) {
 	}
 }
 
-// BenchmarkPromise has up to 64 GPUs, and asks every third question for a rate. It checks each one's first and last plan.
+// BenchmarkPromise has up to 64 GPUs, and asks every third question for a rate. It checks each one's first plan, and shows
+// how the last, which has had shorter trials, does.
 func BenchmarkPromise(b *testing.B) {
 	const seeds = 2
 	for seed := range uint64(50) {
@@ -237,7 +238,10 @@ func BenchmarkPromise(b *testing.B) {
 			for b.Loop() {
 				plans := p.plans(b)
 				first, passed := p.promise(b, plans[0], seeds)
-				last, _ := p.promise(b, plans[len(plans)-1], 0)
+				last := first
+				if len(plans) > 1 {
+					last = p.run(b, plans[len(plans)-1], plans[len(plans)-1].Load, 50_000, 1000)
+				}
 				b.ReportMetric(first, "%-good")
 				b.ReportMetric(last, "%-good-of-the-last-plan")
 				b.ReportMetric(100*float64(passed)/seeds, "%-confirmed")

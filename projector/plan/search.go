@@ -7,13 +7,10 @@ import (
 	"math"
 	"slices"
 
-	"stepcheck/model"
-
 	"github.com/samber/lo"
 )
 
-// firstLayouts returns each family's likeliest layout: the most promising first, but those with
-// prefill replicas after the others, and pipelines last.
+// firstLayouts returns each family's likeliest layout: by its round, and then the most promising first.
 func (p *planner) firstLayouts() (all []layout, _ error) {
 	tooLarge := false
 	for _, o := range p.offers {
@@ -38,14 +35,21 @@ func (p *planner) firstLayouts() (all []layout, _ error) {
 	return all, nil
 }
 
+// The rounds of the race.
+const (
+	plainRound = iota
+	splitRound // of layouts with prefill replicas
+	pipelineRound
+)
+
 func (f family) round() int {
 	switch {
 	case f.serving.pp > 1:
-		return 2
+		return pipelineRound
 	case f.prefill != nil:
-		return 1
+		return splitRound
 	}
-	return 0
+	return plainRound
 }
 
 // fewestGPUs is what the bounds ask for the wanted rate.
@@ -78,7 +82,8 @@ func (e experience) weary() bool { return e.raced >= 3 && e.work > 0.04*allowanc
 
 // exhausted reports whether no further family races in a round.
 func (e experience) exhausted(round int) bool {
-	return e.raced >= [...]int{2, 2, 1}[round] && e.work > [...]float64{0.2, 0.15, 0.05}[round]*allowance
+	share := map[int]float64{plainRound: 0.2, splitRound: 0.15, pipelineRound: 0.05}[round]
+	return e.raced >= 2 && e.work > share*allowance
 }
 
 // screen returns the best layout of each family that may be among the plans, the best first.
@@ -86,35 +91,44 @@ func (p *planner) screen(ctx context.Context, layouts []layout) (found []candida
 	classes := map[class]experience{}
 	for _, l := range layouts {
 		k, before := class{l.offer, l.round()}, p.work()
-		seen, plain := classes[k], classes[class{l.offer, 0}]
-		weary := seen.weary() || k.round == 2 && plain.reached > 0
-		least, err := p.toRace(found, l, weary || k.round == 1 && plain.exhausted(0))
+		seen := classes[k]
+		c, raced, err := p.enter(ctx, l, found, seen, classes[class{l.offer, plainRound}])
 		if err != nil {
 			return nil, err
 		}
-		hoped, tunable := p.mostRate(l), 0.85 // other budgets, routes and splits may make up the rest
-		share := cmp.Or(seen.reached, plain.reached, 0.9)
-		if weary {
-			hoped, tunable = min(hoped, 1.25*max(share, plain.reached)*l.likely()), 0.95
+		if raced {
+			seen.work, seen.raced = seen.work+p.work()-before, seen.raced+1
 		}
-		if least > 0 && (hoped/p.cost(l) < least || seen.exhausted(k.round)) {
-			continue
-		}
-		l = p.warmStart(p.firstSize(l, share, least), found)
-		if p.score(l, math.Inf(1)) < least {
-			continue
-		}
-		c, err := p.race(ctx, l, share*l.likely(), tunable*least*p.cost(l), least)
-		if err != nil {
-			return nil, err
-		}
-		seen.work, seen.raced = seen.work+p.work()-before, seen.raced+1
 		if c.rate > 0 {
 			seen.reached = max(seen.reached, c.rate/c.likely())
 		}
 		classes[k], found = seen, p.rank(append(found, c))
 	}
 	return found, nil
+}
+
+// enter races a layout, unless the experience of its class and of the plain layouts on its target says that it would lose.
+func (p *planner) enter(ctx context.Context, l layout, found []candidate, seen, plain experience) (_ candidate, raced bool, _ error) {
+	round := l.round()
+	if round == pipelineRound && seen.reached > 0 { // pipelines win on this target, so they deserve a closer look
+		round = plainRound
+	}
+	weary := seen.weary() || round == pipelineRound && plain.reached > 0
+	least, err := p.toRace(found, l, weary || round == splitRound && plain.exhausted(plainRound))
+	hoped, tunable := p.mostRate(l), 0.85 // other budgets, routes and splits may make up the rest
+	share := cmp.Or(seen.reached, plain.reached, 0.9)
+	if weary {
+		hoped, tunable = min(hoped, 1.25*max(share, plain.reached)*l.likely()), 0.95
+	}
+	if err != nil || least > 0 && (hoped/p.cost(l) < least || seen.exhausted(round)) {
+		return candidate{}, false, err
+	}
+	l = p.warmStart(p.firstSize(l, share, least), found)
+	if p.score(l, math.Inf(1)) < least {
+		return candidate{}, false, nil
+	}
+	c, err := p.race(ctx, l, share*l.likely(), tunable*least*p.cost(l), least)
+	return c, true, err
 }
 
 // toRace returns the score that a layout must beat. A pipeline that was not asked for takes long
@@ -240,7 +254,8 @@ func (p *planner) contends(c, first candidate, factor float64) bool {
 func (p *planner) refine(ctx context.Context, c candidate, ranked []candidate) (candidate, error) {
 	e, contends := p.deserves(c, ranked), p.contends(c, ranked[0], 1.06)
 	c, err := p.measure(ctx, c.layout, e, c.rate)
-	if err == nil && e == fine && contends && !c.slow && (p.spent() < 0.5 || c.layout == ranked[0].layout) && (p.GPUs > 0 || c.rate < 1.25*p.Rate) {
+	affordable := !c.slow && (p.spent() < 0.5 || c.layout == ranked[0].layout)
+	if err == nil && e == fine && contends && affordable && (p.GPUs > 0 || c.rate < 1.25*p.Rate) {
 		c, err = p.tune(ctx, c)
 	}
 	switch {
@@ -254,100 +269,4 @@ func (p *planner) refine(ctx context.Context, c candidate, ranked []candidate) (
 		return c, err
 	}
 	return p.addRange(ctx, c)
-}
-
-// tune climbs from a candidate to the best route, token budget and split between prefill and decode.
-func (p *planner) tune(ctx context.Context, c candidate) (_ candidate, err error) {
-	tried := map[layout]bool{c.layout: true}
-	for err == nil {
-		next, has := lo.Find(c.neighbours(), func(l layout) bool { return !tried[l] })
-		if !has {
-			break
-		}
-		tried[next] = true
-		c, err = p.better(ctx, c, next)
-	}
-	return c, err
-}
-
-// neighbours returns the layouts that differ from a candidate's in one choice.
-func (c candidate) neighbours() (all []layout) {
-	splits := c.splits(cmp.Or(c.offer.gpus, c.paid()))
-	at := slices.IndexFunc(splits, func(l layout) bool { return l.prefillReplicas == c.prefillReplicas })
-	stride := 1 + len(splits)/32
-	for _, i := range []int{at + stride, at - stride} {
-		if at >= 0 && i >= 0 && i < len(splits) {
-			all = append(all, splits[i])
-		}
-	}
-	// The rate may peak twice: where small steps keep TPOT down, and where large ones save time on prompts.
-	// For prefill replicas, the largest budgets are often all alike.
-	budgets := c.offer.budgets
-	at = slices.Index(budgets, c.budget)
-	for i, budget := range budgets {
-		far := c.rate == 0 || c.prefill != nil && i == at-2 || c.prefill == nil && c.effort == quick && i%3 == 1 && c.budget == c.first().budget
-		if (i == at-1 || i == at+1 || far) && c.budgetMatters(budget) {
-			all = append(all, c.with(budget, c.route))
-		}
-	}
-	for _, route := range c.offer.routes() {
-		if c.routed() && !c.slow && (route != model.RoundRobin || !c.offer.shares() || c.replicas <= mostRouted) {
-			all = append(all, c.with(c.budget, route))
-		}
-	}
-	return all
-}
-
-// budgetMatters is false for a layout that spends little time on prompts and is limited by its KV cache, unless
-// another budget would let it run more requests.
-func (c candidate) budgetMatters(other int) bool {
-	r := c.serving
-	moreSeats := other > c.budget && float64(c.budget) < 1.5*r.whole.running/float64(r.dp)
-	return moreSeats || c.rate == 0 || c.rate > 0.15*c.budgetBound() || !c.found.CacheFull
-}
-
-// grow adds replicas until a candidate carries a share of the wanted rate. It
-// returns one with no rate if that cannot be done with more than the given score.
-func (p *planner) grow(ctx context.Context, c candidate, share, least float64) (_ candidate, err error) {
-	wanted := p.Rate * share
-	for err == nil && c.rate > 0 && c.rate < wanted {
-		// A replica carries more in a larger cluster, which evens out the arrivals, so go only part of the way.
-		larger, exists := c.larger(int(min(float64(c.gpus())*math.Pow(wanted/c.rate, 0.8), mostGPUs)))
-		if !exists && c.rate > p.short.rate {
-			p.short = c
-		}
-		if !exists || p.score(larger, p.Rate) < least {
-			return candidate{}, nil
-		}
-		before := c
-		c, err = p.measure(ctx, larger, c.effort, c.rate*larger.likely()/c.likely())
-		if err == nil && c.rate < wanted && c.effort == quick && (c.prefill != nil || !before.routed()) {
-			c, err = p.tune(ctx, c)
-		}
-	}
-	return c, err
-}
-
-// resize gives a candidate the fewest replicas that carry the wanted rate.
-func (p *planner) resize(ctx context.Context, c candidate) (candidate, error) {
-	wanted := p.Rate * c.effort.enough
-	if p.GPUs > 0 || c.rate < wanted {
-		return p.grow(ctx, c, c.effort.enough, 0)
-	}
-	for {
-		gpus := min(c.paid()-c.offer.lot, c.offer.paidFor(int(math.Ceil(float64(c.gpus())*math.Sqrt(p.Rate/c.rate)))))
-		smaller, exists := bestSplit(c.splits(gpus))
-		if !exists {
-			return c, nil
-		}
-		guess := c.rate * smaller.likely() / c.likely()
-		if guess < 0.96*wanted {
-			return c, nil
-		}
-		measured, err := p.measure(ctx, smaller, c.effort, guess)
-		if err != nil || measured.rate < wanted {
-			return c, err
-		}
-		c = measured
-	}
 }

@@ -3,12 +3,9 @@ package scenario
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"math"
 	"slices"
 	"time"
-
-	"stepcheck/model/human"
 )
 
 // A Search tries rates on one server, and remembers its trials.
@@ -260,12 +257,4 @@ func (s *Search) underLimits(factor, ttftFactor float64) *Search {
 		}
 	}
 	return other
-}
-
-// FormatRange returns "5.77 to 9.15".
-func FormatRange(rates *[2]float64) string {
-	if rates == nil {
-		return human.Missing
-	}
-	return fmt.Sprintf("%g to %g", rates[0], rates[1])
 }

@@ -1,6 +1,7 @@
 package serving
 
 import (
+	"container/heap"
 	"context"
 	"errors"
 	"slices"
@@ -61,7 +62,7 @@ type Cluster struct {
 	layout   Layout
 	serving  *pool
 	prefill  *pool // nil if there is none
-	groups   []*group
+	groups   agenda
 	underway []delivery // by time
 
 	now      time.Duration
@@ -149,10 +150,7 @@ func (c *Cluster) send(r *Request, to *replica, at time.Duration) {
 func (c *Cluster) Advance(ctx context.Context, until time.Duration) ([]*Request, error) {
 	c.finished = c.finished[:0]
 	for turn := 1; len(c.finished) == 0; turn++ {
-		next := never
-		for _, g := range c.groups {
-			next = min(next, g.due)
-		}
+		next := c.groups[0].due
 		var err error
 		switch {
 		case turn%1024 == 0:
@@ -193,21 +191,22 @@ func (c *Cluster) deliver() {
 		earliest++
 	}
 	d.request.arrived = c.now
-	d.to.add(d.request).interrupt(c.now, earliest)
+	g := d.to.add(d.request)
+	g.interrupt(c.now, earliest)
+	heap.Fix(&c.groups, g.place)
 }
 
 // step ends the steps that are due at that time, and begins the next ones.
 func (c *Cluster) step(ctx context.Context, at time.Duration) error {
 	c.now, c.ended = at, true
-	for _, g := range c.groups {
-		if g.due != at {
-			continue
-		}
+	for c.groups[0].due == at {
+		g := c.groups[0]
 		c.finished = g.finish(&c.layout, c.finished)
 		err := g.start(ctx, at)
 		if err != nil {
 			return err
 		}
+		heap.Fix(&c.groups, 0)
 		err = c.log(g)
 		if err != nil {
 			return err
@@ -334,7 +333,7 @@ func (c *Cluster) newReplica(p Pool, number int) *replica {
 	for i := range n {
 		if i%together == 0 {
 			t := newTimer(r.engines[i:i+together], p.Projector, c.layout.Interpolate)
-			c.groups = append(c.groups, &group{timer: t, replica: number, firstEngine: i, due: never})
+			c.groups = append(c.groups, &group{timer: t, replica: number, firstEngine: i, due: never, number: len(c.groups), place: len(c.groups)})
 		}
 		r.groups = append(r.groups, c.groups[len(c.groups)-1])
 	}

@@ -13,8 +13,9 @@ const never = time.Duration(math.MaxInt64)
 // A group is engines that step together in a cluster's time.
 type group struct {
 	timer
-	replica     int // in the cluster
-	firstEngine int // in the replica
+	replica       int // in the cluster
+	firstEngine   int // in the replica
+	number, place int // in the cluster, and in its agenda
 
 	begun   int           // steps, counting a stretch as one
 	started time.Duration // the current step
@@ -22,6 +23,24 @@ type group struct {
 	due     time.Duration // when it next has something to do
 	times   []time.Duration
 }
+
+// An agenda is a heap of all a cluster's groups, by when they are due and then by their numbers.
+type agenda []*group
+
+func (a agenda) Len() int { return len(a) }
+
+func (a agenda) Less(i, j int) bool {
+	return a[i].due < a[j].due || a[i].due == a[j].due && a[i].number < a[j].number
+}
+
+func (a agenda) Swap(i, j int) {
+	a[i], a[j] = a[j], a[i]
+	a[i].place, a[j].place = i, j
+}
+
+// Push and Pop are never called, since groups neither come nor go.
+func (*agenda) Push(any) {}
+func (*agenda) Pop() any { return nil }
 
 // start begins the next step, if there is one. Those that repeat it are begun too.
 func (g *group) start(ctx context.Context, now time.Duration) error {
@@ -40,7 +59,7 @@ func (g *group) start(ctx context.Context, now time.Duration) error {
 		g.steps += more
 		g.due = g.end(more)
 	}
-	if g.due < 0 {
+	if g.due <= now {
 		return errors.New("the run would take centuries; check the unit of the projector's times")
 	}
 	return nil
