@@ -17,7 +17,7 @@ import (
 )
 
 type whatifCmd struct {
-	Logs  []string              `arg:"" name:"log" help:"A log with request ids, or - for standard input."`
+	Logs  []string              `arg:"" name:"log" help:"A log with request ids, a default vLLM log, or - for standard input."`
 	To    []scenario.TargetList `required:"" sep:"none" placeholder:"[DEVICE][,KEY=VALUE]" help:"A device or settings to try, as in h200,tp=2. Repeatable."`
 	Price scenario.Price        `placeholder:"PRICE" help:"The hourly price of one device of the log's own deployment."`
 	Join  bool                  `help:"Read several logs as the parts of one run."`
@@ -30,7 +30,7 @@ type whatifCmd struct {
 }
 
 func (*whatifCmd) Help() string {
-	return `Rebuilds the log's requests, calibrates the built-in model on its steps, and serves them again in the simulator: first as they ran, to show how far to trust it, and then on each target.
+	return `Rebuilds the log's requests, calibrates the built-in model on its steps, and serves them again in the simulator: first as they ran, to show how far to trust it, and then on each target. From a default vLLM log it draws requests like those served. Each answer is supported, rough or withheld; the exit status is 2 if all are withheld.
 
 A target changes what it names and keeps the rest: any deployment or scheduler flag as KEY=VALUE, load=1.5x for more traffic, and price=P for one device an hour. A key may have a list (tp=1,2,4) or a range (load=1x..2x); two such keys give heat maps.
 
