@@ -260,7 +260,7 @@ func (r *run) spreadOf(mean float64) float64 {
 	if r.stdE2EL == 0 || !r.Measured.TPOT.Known {
 		return usual
 	}
-	left := r.stdE2EL*r.stdE2EL - r.stdTTFT*r.stdTTFT - math.Pow(mean*r.stdTPOT, 2)
+	left := r.stdE2EL*r.stdE2EL - r.stdTTFT*r.stdTTFT - mean*mean*r.stdTPOT*r.stdTPOT
 	return max(least, math.Sqrt(3*max(left, 0))/r.Measured.TPOT.Value/mean)
 }
 
