@@ -43,10 +43,11 @@ func (d *Deployment) weightFormat(stated string) (string, error) {
 	own, plain := &d.Model.shape.Quantization, strconv.Itoa(d.ActivationBits)
 	unstated := slices.Contains([]string{"", "auto", "none"}, stated)
 	vague := unstated || arch.IsMethod(stated)
+	doubted := d.Model.guessedFormat && arch.HasAnyWidth(stated) // another tool than the namesake's may have quantised it
 	switch {
 	case vague && own.Unread != nil:
 		return "", fmt.Errorf("%s: %w; state the nearest weight bits (-w 16, 8 or 4) to model it as that", d.Model.Name, own.Unread)
-	case own.Name() != "" && (vague || own.IsCalled(stated)) && !(d.Model.guessedFormat && arch.HasAnyWidth(stated)):
+	case own.Name() != "" && (vague || own.IsCalled(stated)) && !doubted:
 		return own.Name(), nil // the checkpoint is more exact
 	case unstated || stated == "32":
 		return plain, nil
