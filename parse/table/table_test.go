@@ -16,6 +16,8 @@ import (
 	"golang.org/x/text/number"
 	"pgregory.net/rapid"
 
+	_ "stepcheck/testdata/need" // for a fixed seed
+
 	"stepcheck/parse/table"
 )
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"reflect"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -118,7 +119,7 @@ func TestAnswerVersion1OpensWhole(t *testing.T) {
 		Seconds: 15, Breakdown: model.Breakdown{Linear: 1, Attention: 2, Head: 3, Communication: 4, Overhead: 5},
 		FLOPs: 6, Bytes: 7, Bound: model.BoundMemory, Extrapolated: true,
 	}
-	if got, err := cache(t, p, dir, "v1").Project(t.Context(), mixed()); err != nil || got != want {
+	if got, err := cache(t, p, dir, "v1").Project(t.Context(), mixed()); err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, error %v", got, err)
 	}
 }

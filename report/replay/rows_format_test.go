@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	_ "stepcheck/testdata/need" // for a fixed seed
 )
 
 func TestNumbersAreThoseOfStrconv(t *testing.T) {

@@ -13,11 +13,12 @@ import (
 	"gonum.org/v1/gonum/stat"
 	"pgregory.net/rapid"
 
+	_ "stepcheck/testdata/need" // for a fixed seed
+
 	"stepcheck/model"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
 )
-
 
 const ms = time.Millisecond
 

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"pgregory.net/rapid"
+
+	_ "stepcheck/testdata/need" // for a fixed seed
 )
 
 // pieces is a body that arrives in reads of the given sizes, in turn.
