@@ -3,7 +3,6 @@ package report_test
 import (
 	"bytes"
 	"encoding/csv"
-	"flag"
 	"io"
 	"math"
 	"math/rand/v2"
@@ -16,8 +15,6 @@ import (
 	"stepcheck/projector"
 	"stepcheck/report"
 )
-
-var update = flag.Bool("update", false, "rewrite the golden files")
 
 func testRun() model.Run {
 	return model.Run{Name: "run.log", Format: "native", Clock: "step", Detail: model.DetailRequests}
@@ -133,7 +130,7 @@ func near(t testing.TB, what string, got, want, share float64) {
 func golden(t *testing.T, name, got string) {
 	t.Helper()
 	path := filepath.Join("testdata", name)
-	if *update {
+	if *need.Update {
 		if err := os.WriteFile(path, []byte(got), 0o666); err != nil {
 			t.Fatal(err)
 		}

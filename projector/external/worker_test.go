@@ -3,6 +3,7 @@ package external_test
 import (
 	"context"
 	"errors"
+	"reflect"
 	"strings"
 	"testing"
 	"time"
@@ -41,7 +42,7 @@ func TestWorkerReply(t *testing.T) {
 	got, err := replying(t, "loading\n"+`{"id":ID,"seconds":3,"breakdown":{"linear":2,"head":1},`+
 		`"flops":4,"bytes":5,"bound":"memory","extrapolated":true,"note":"ignored"}`).Project(t.Context(), mixed())
 	want := model.Estimate{Seconds: 3, Breakdown: model.Breakdown{Linear: 2, Head: 1}, FLOPs: 4, Bytes: 5, Bound: model.BoundMemory, Extrapolated: true}
-	if err != nil || got != want {
+	if err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, error %v", got, err)
 	}
 	for reply, failure := range map[string]string{

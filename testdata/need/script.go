@@ -13,7 +13,8 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 )
 
-var update = flag.Bool("update", false, "rewrite the golden files inside test scripts")
+// Update asks for golden text to be rewritten.
+var Update = flag.Bool("update", false, "rewrite golden text")
 
 // Scripts runs the testscript files in dir. Beyond testscript's own, they have:
 //
@@ -27,7 +28,7 @@ func Scripts(t *testing.T, dir string) {
 	root := Root(t)
 	testscript.Run(t, testscript.Params{
 		Dir:                 dir,
-		UpdateScripts:       *update,
+		UpdateScripts:       *Update,
 		RequireExplicitExec: true,
 		Setup: func(env *testscript.Env) error {
 			env.Setenv("ROOT", root)
