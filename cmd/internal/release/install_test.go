@@ -48,7 +48,7 @@ func mainJob(t *testing.T, bin, sample, version string) {
 	if rows := strings.Count(read(t, dir, "stepcheck-report", "iterations.csv"), "\n"); rows < 100 {
 		t.Errorf("iterations.csv has %d rows", rows)
 	}
-	if !strings.Contains(read(t, dir, "stepcheck-report", "report.html"), "data:image/png") {
+	if !strings.Contains(read(t, dir, "stepcheck-report", "report.html"), "<svg") {
 		t.Error("the page has no plot")
 	}
 }
