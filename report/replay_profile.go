@@ -64,7 +64,12 @@ func measuredTable(s *Summary) Table {
 		Number("", "efficiency", human.Ratio, func(t row) model.Optional[float64] {
 			return model.Optional[float64]{Value: t.ProjectedS.Value / t.ActualS, Known: t.ProjectedS.Known && t.ActualS > 0}
 		}),
-		Number("", "of roofline", human.Percent, func(t row) model.Optional[float64] { return t.RooflinePct }),
+		Number("", "of roofline", human.Percent, func(t row) model.Optional[float64] { return t.RooflinePct }).Caveat(func(t row) string {
+			if t.RooflinePct.Known && t.Class == model.Experts.String() {
+				return "This roofline has every token go to the same experts. Real routing reads more of them."
+			}
+			return ""
+		}),
 		Text("", "model's terms", func(t row) string { return strings.Join(lo.Without(t.ModelTerms, t.Class), ", ") }),
 	)
 }

@@ -157,7 +157,7 @@ func (r resultReader) goesOn(digits, rest string) bool {
 	return moreDigits.MatchString(rest) || nextTerm.MatchString(rest)
 }
 
-func usable(seconds float64) bool { return seconds > 0 && !math.IsInf(seconds, 0) }
+func usable(seconds float64) bool { return seconds > 0 && seconds < 1e308 } // Python's Infinity is read as that
 
 // scale returns how many of a time's unit make a second, given the text after its number.
 func (r resultReader) scale(rest string) (float64, error) {

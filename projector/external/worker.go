@@ -195,7 +195,7 @@ func (j estimateJSON) estimate() (model.Estimate, error) {
 	var err error
 	switch b := e.Breakdown; {
 	case !j.Seconds.Known:
-		err = errors.New(`the worker's reply has neither "seconds" nor "error"`)
+		err = errors.New(`the worker's reply has neither a number in "seconds" nor an "error"`)
 	case !usable(e.Seconds):
 		err = fmt.Errorf("the model answered %v; a time must be finite and positive", e.Seconds)
 	case min(b.Linear, b.Attention, b.Head, b.Communication, b.Overhead, e.FLOPs, e.Bytes) < 0:

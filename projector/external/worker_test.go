@@ -46,9 +46,9 @@ func TestWorkerReply(t *testing.T) {
 		t.Errorf("got %+v, error %v", got, err)
 	}
 	for reply, failure := range map[string]string{
-		`{"id":ID}`:                         `neither "seconds" nor "error"`,
+		`{"id":ID}`:                         `neither a number`,
 		`{"id":ID,"seconds":0}`:             "finite and positive",
-		`{"id":ID,"seconds":NaN}`:           "cannot be read",
+		`{"id":ID,"seconds":NaN}`:           `a number in "seconds"`,
 		`{"id":ID,"seconds":"1"}`:           "cannot be read",
 		`{"seconds":1}`:                     `lacks the "id"`,
 		`{"id":ID,"seconds":1,"flops":-1}`:  "negative",

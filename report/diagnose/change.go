@@ -226,6 +226,9 @@ func (e *evidence) adding(part *part) *change {
 
 // excludes reports whether two changes cannot be in one reading: a term has one factor at most.
 func (c *change) excludes(other *change) bool {
+	if c.sound && other.members != nil { // terms that share a factor still differ a little
+		return false
+	}
 	return other == c || c.rescales(other.term) && other.part == nil || other.rescales(c.term) && c.part == nil
 }
 

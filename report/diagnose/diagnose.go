@@ -104,7 +104,7 @@ func ofTotals(runs []*Run) (*Diagnosis, error) {
 		low, high := e.span(t.Term, readings)
 		// A fault that the logs cannot show is within the range too.
 		rescaled := lo.Filter(readings, func(r *reading, _ int) bool { return r.rescales(t.Term) })
-		if len(rescaled) > 0 && !d.suspects(t.Term) {
+		if len(rescaled) > 0 && !chosen.rescales(t.Term) {
 			least, most := e.span(t.Term, rescaled)
 			low, high = min(low, least), max(high, most)
 		}

@@ -152,8 +152,9 @@ func (j *judge) plausibility(c correction) (sum float64) {
 	return sum
 }
 
+// rescales reports whether the reading gives a term a factor of its own.
 func (r *reading) rescales(term string) bool {
-	return slices.ContainsFunc(r.faults, func(c *change) bool { return c.rescales(term) })
+	return slices.ContainsFunc(r.faults, func(c *change) bool { return c.rescales(term) && c.members == nil })
 }
 
 // mean returns the faults with their expected values.
