@@ -290,6 +290,18 @@ func TestCalibrationOfVersion2OpensWhole(t *testing.T) {
 	wantError(t, err, "has the form 4")
 }
 
+func TestCalibrationOfVersion3OpensWhole(t *testing.T) {
+	data, err := os.ReadFile("../testdata/compat/calibration-v3.json")
+	check(t, err)
+	c, err := model.ReadCalibration(bytes.NewReader(data))
+	check(t, err)
+	if got := written(t, c); got != string(data) {
+		t.Errorf("written back as:\n%s", got)
+	}
+	// Its sample has this step at 9.6 ms.
+	within(t, "a decode step", builtIn(t, c, deploy(t, llama("h100", 1)))(batch(1, 100, 1)), 9.6e-3, 0.02)
+}
+
 // The times are those that the release which wrote each file gives on its own deployment.
 func TestOldCalibrationsKeepTheirTimes(t *testing.T) {
 	data, err := os.ReadFile("testdata/old-calibrations.jsonl")

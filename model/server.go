@@ -63,6 +63,14 @@ func (s Spec) WithDefaults() Spec {
 	return s
 }
 
+// OverlappingStages is how many of a pipeline's stages work at once: all of them, or one.
+func (s Spec) OverlappingStages() int {
+	if vllm.ParseRelease(vllmVersion(s)).OverlapsStages(!strings.EqualFold(s.Scheduling, "sync")) {
+		return s.PP
+	}
+	return min(1, s.PP)
+}
+
 // PipelineChunks reports whether a pipeline cuts its backlog of prefills into a chunk for each stage.
 func (s Spec) PipelineChunks() bool { return vllm.ParseRelease(vllmVersion(s)).PipelineChunks() }
 

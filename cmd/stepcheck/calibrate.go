@@ -202,6 +202,10 @@ func feedLevel(ctx context.Context, fitter *model.Fitter, run model.Run, d model
 		return err
 	}
 	level, err := projector.Level(ctx, log, defaults)
+	const widest = 1.3 // about the range of the defaults
+	if err == nil && !(level.High <= widest*level.Low) {
+		err = suite.Warner(log)(model.Warning{Message: run.Name + " has too few busy windows to tell the level better than the defaults do; give a longer log"})
+	}
 	if err != nil {
 		return fmt.Errorf("%s: %w", run.Name, err)
 	}

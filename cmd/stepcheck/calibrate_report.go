@@ -62,9 +62,8 @@ func parameterSection(fit model.DeviceFit) report.Section {
 	return report.Section{Title: fit.Device.ID + ", " + fit.Scheduling + " scheduling", Table: report.NewTable(fit.Parameters,
 		report.Text("", "parameter", func(p model.Parameter) string { return p.Name }),
 		report.Text("", "of", func(p model.Parameter) string { return p.Kernel }),
-		report.Mixed("", "fitted", unit, func(p model.Parameter) float64 { return p.Value }),
+		report.Mixed("", "fitted", unit, func(p model.Parameter) float64 { return p.Value }).Caveat(parameterNote),
 		report.Mixed("", "default", unit, func(p model.Parameter) float64 { return p.Default }),
-		report.Text("", "note", parameterNote),
 	)}
 }
 

@@ -42,6 +42,9 @@ func (r *run) takeServer(row *table.Row) {
 	s.KVTokens = r.loggedKVTokens
 	if strings.EqualFold(cmp.Or(r.Labels["engine"], "vllm"), "vllm") && s.Server == "" {
 		s.ServerVersion = cmp.Or(s.ServerVersion, r.version)
+		if s.Scheduling == "sync" && cmp.Or(s.ServerVersion, r.Labels["engine_version"]) == "latest" {
+			s.ServerVersion = "0.13.0" // the last whose default that is
+		}
 	}
 	s.RandomTokens = cmp.Or(s.RandomTokens, model.Some(!textLengths.MatchString(r.lengths) && !strings.Contains(r.lengths, "text")))
 	if row.IsJSON() {

@@ -94,7 +94,7 @@ func (s *Source) openPool(t Target, warn perfmodel.Warn) (*Server, error) {
 		Limits: serving.Limits{
 			TokenBudget: spec.TokenBudget, MaxRequests: spec.MaxRequests, MaxLength: spec.MaxModelLen, BlockSize: cmp.Or(spec.BlockSize, defaultBlockSize),
 			PrefixCaching: spec.EnablePrefixCaching.Or(true), Async: !strings.EqualFold(spec.Scheduling, "sync"),
-			Stages: spec.PP, PipelineChunks: spec.PipelineChunks(), Drafts: spec.SpeculativeTokens.Value, Acceptance: spec.Acceptance,
+			Stages: spec.OverlappingStages(), PipelineChunks: spec.PipelineChunks(), Drafts: spec.SpeculativeTokens.Value, Acceptance: spec.Acceptance,
 		},
 	}
 	if to.Model.Cost != nil {

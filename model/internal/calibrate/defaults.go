@@ -11,6 +11,15 @@ import (
 	"stepcheck/model/internal/cost"
 )
 
+// How far the fits move the defaults. They were chosen by the left-out errors, which depend little on them.
+const (
+	kernelNoise, runNoise = 0.0012, 0.0025 // see [solve]
+	hostShare             = 0.2            // of a host parameter's width, for a source's own factor
+	levelWidth            = 0.005          // of a source's factor on all its times
+	far                   = 0.2            // the miss at which an observation counts half
+	rounds                = 2              // of playing the benchmarks anew
+)
+
 // byGroup shares each parameter among its groups. The widths are shares of the parameter's own, by scope.
 func byGroup(widths [cost.NumScopes]float64, own func(*subject, cost.Parameter) []knob) sharing {
 	return func(s *subject, p cost.Parameter) []knob {
@@ -38,7 +47,7 @@ func (k *Kernels) Priors() (cost.Factors, error) {
 		}
 		return []knob{{string(ownMark) + s.deployment.Device.ID, p, 1}}
 	})
-	return solve(subjects, withRouting(share), 0.0012, nil).factors(), nil
+	return solve(subjects, withRouting(share), kernelNoise, nil).factors(), nil
 }
 
 // byFamily puts together the subjects that share most knobs, which the solver is faster for.
@@ -52,9 +61,9 @@ func ofSource(s *subject, p cost.Parameter) []knob {
 	case s.source == "":
 		return nil
 	case p == cost.Level:
-		return []knob{ownKnob(s, p, 0.01)}
+		return []knob{ownKnob(s, p, levelWidth)}
 	case of == cost.OfHost || of == cost.OfScheduling:
-		return []knob{ownKnob(s, p, 0.3*p.Info().Width)}
+		return []knob{ownKnob(s, p, hostShare*p.Info().Width)}
 	}
 	return nil
 }
@@ -74,22 +83,21 @@ type Score struct {
 func FitDefaults(kernels cost.Factors, runs []*Run) (*cost.Defaults, []Score, error) {
 	subjects := subjectsOf(runs, kernels)
 	all := slices.SortedStableFunc(slices.Values(lo.Map(runs, func(r *Run, _ int) *subject { return subjects[r] })), byFamily)
-	share := byGroup([cost.NumScopes]float64{0.3, 0.4, 0.6, 0.8}, ofSource)
-	noise := 0.0025
+	share := byGroup([cost.NumScopes]float64{0.6, 0.7, 0.7, 1.1}, ofSource)
 	benchmarks := lo.FlatMap(runs, func(r *Run, _ int) []*Benchmark { return r.Benchmarks })
-	f := solve(all, share, noise, nil)
-	for range 2 {
+	f := solve(all, share, runNoise, nil)
+	for range rounds {
 		err := each(benchmarks, func(_ int, b *Benchmark) error { return b.replay(f.parameters(subjects[b.run]), true) })
 		if err != nil {
 			return nil, nil, err
 		}
-		f = solve(all, share, noise, f)
+		f = solveTwice(all, share, f)
 	}
 	defaults := &cost.Defaults{Schema: "stepcheck.defaults/2", Kernels: kernels, Runs: f.factors(), Measured: coverageOf(runs)}
 
 	factors, coverage := map[string]cost.Factors{}, map[string]cost.Coverage{}
 	for _, source := range lo.Uniq(lo.Map(benchmarks, func(b *Benchmark, _ int) string { return b.run.Source })) {
-		factors[source] = solve(lo.Reject(all, func(s *subject, _ int) bool { return s.source == source }), share, noise, nil).factors()
+		factors[source] = solveTwice(lo.Reject(all, func(s *subject, _ int) bool { return s.source == source }), share, nil).factors()
 		coverage[source] = coverageOf(lo.Reject(runs, func(r *Run, _ int) bool { return r.Source == source }))
 	}
 	scores := make([]Score, len(benchmarks))
@@ -106,6 +114,19 @@ func FitDefaults(kernels cost.Factors, runs []*Run) (*cost.Defaults, []Score, er
 		scores[i].Margin = defaults.Margins[s.Grade].TPOT
 	}
 	return defaults, scores, err
+}
+
+// solveTwice discounts what a first fit misses by far, such as a card that is not the one stated.
+func solveTwice(subjects []*subject, share sharing, start *fit) *fit {
+	first := solve(subjects, share, runNoise, start)
+	return solve(lo.Map(subjects, func(whole *subject, _ int) *subject {
+		s, p := *whole, first.parameters(whole)
+		s.observations = lo.Map(s.observations, func(o observation, _ int) observation {
+			miss := math.Log(o.time(p)/o.seconds) / far
+			return observation{o.weight / (1 + miss*miss), o.seconds, o.time}
+		})
+		return &s
+	}), share, runNoise, first)
 }
 
 // subjectsOf counts each data source alike, unless it has only a few benchmarks. In a log, decodes count four times as
@@ -150,11 +171,21 @@ func marginsOf(scores []Score) (margins [cost.NumGrades]cost.Margins) {
 			DeviceSpeedup: max(before.DeviceSpeedup, factorOf(toDevice, grade)), LayoutSpeedup: max(before.LayoutSpeedup, factorOf(toLayout, grade)),
 			TTFTSpeedup: max(before.TTFTSpeedup, factorOf(slices.Concat(ttftToDevice, ttftToLayout), grade)),
 		}
-		if grade == cost.NewFamily { // nothing cancels the error of a device that no one has measured
-			m.DeviceSpeedup = max(m.DeviceSpeedup, m.TPOT)
-		}
 		margins[grade], before = m, m
 	}
+	// A source's misses go together, so the ranges are widened until they hold most of each one's too,
+	// the rougher ones faster.
+	const leastHeld = 0.7
+	for _, own := range lo.GroupBy(tpots, func(m miss) string { return m.source }) {
+		held := func(m miss) bool { return !(max(m.ratio, 1/m.ratio) > margins[m.grade].TPOT) }
+		for float64(lo.CountBy(own, held)) < leastHeld*float64(len(own)) {
+			for grade := range margins {
+				margins[grade].TPOT = math.Round(100*margins[grade].TPOT+float64(1+2*grade)) / 100
+			}
+		}
+	}
+	// Nothing cancels the error of a device that no one has measured.
+	margins[cost.NewFamily].DeviceSpeedup = max(margins[cost.NewFamily].DeviceSpeedup, margins[cost.NewFamily].TPOT)
 	return margins
 }
 
@@ -182,16 +213,16 @@ func missesOf(scores []Score, figure int) (plain, toDevice, toLayout []miss) {
 	return plain, toDevice, toLayout
 }
 
-// factorOf holds [cost.Held] of one grade's misses, either way. Each data source counts alike, unless it has only a few.
+// factorOf holds [cost.Held] of one grade's misses, either way. A data source counts by the square root of its misses:
+// they are near copies of each other, but a few tell little.
 func factorOf(misses []miss, grade cost.Grade) float64 {
-	const few = 10
 	misses = lo.Filter(misses, func(m miss, _ int) bool { return m.grade == grade })
 	if len(misses) == 0 {
 		return 1
 	}
 	counts := lo.CountValuesBy(misses, func(m miss) string { return m.source })
 	factors := lo.Map(misses, func(m miss, _ int) float64 { return max(m.ratio, 1/m.ratio) })
-	weights := lo.Map(misses, func(m miss, _ int) float64 { return 1 / float64(counts[m.source]+few) })
+	weights := lo.Map(misses, func(m miss, _ int) float64 { return 1 / math.Sqrt(float64(counts[m.source])) })
 	stat.SortWeighted(factors, weights)
 	return math.Ceil(100*stat.Quantile(cost.Held, stat.Empirical, factors, weights)) / 100
 }

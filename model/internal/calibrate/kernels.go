@@ -81,12 +81,11 @@ func (k *Kernels) subjects(named bool, base func(*cost.Deployment) cost.Paramete
 				s.deployment, s.base = d, base(d)
 			}
 			if !wasCached(time(&s.base), pick.Step.Seconds) {
-				s.observations = append(s.observations, observation{pick.Weight, pick.Step.Seconds, func(p *cost.Parameters) float64 {
-					t := time(p)
-					return t.Total()
-				}})
+				s.observations = append(s.observations, observation{pick.Weight, pick.Step.Seconds, func(p *cost.Parameters) float64 { return new(time(p)).Total() }})
 			}
 		}
+		floor := s.launchFloor()
+		s.observations = slices.DeleteFunc(s.observations, func(o observation) bool { return o.seconds < 2*floor })
 		rows := 0.0
 		for j, other := range k.tables {
 			if other.kind == t.kind && other.rank == t.rank {
@@ -99,6 +98,17 @@ func (k *Kernels) subjects(named bool, base func(*cost.Deployment) cost.Paramete
 		all = append(all, s)
 	}
 	return all, nil
+}
+
+// launchFloor is the time of a table's smallest kernels, if that is so long that it must be the host's. Otherwise it is 0.
+func (s *subject) launchFloor() float64 {
+	const small, tooLong = 25e-6, 3
+	tiny := lo.Filter(s.observations, func(o observation, _ int) bool { return o.time(&s.base) < small })
+	slices.SortFunc(tiny, func(a, b observation) int { return cmp.Compare(a.seconds, b.seconds) })
+	if len(tiny) == 0 || tiny[len(tiny)/2].seconds < tooLong*tiny[len(tiny)/2].time(&s.base) {
+		return 0
+	}
+	return tiny[len(tiny)/2].seconds
 }
 
 // wasCached reports whether a kernel that was timed in a loop found its data in the L2 cache, as it never does in a step.

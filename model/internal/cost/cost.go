@@ -64,18 +64,19 @@ type Operators struct {
 	bandwidth float64 // bytes a second
 	spans     []span  // one for each kind of attention
 
-	dense     dense
-	experts   experts
-	attention []attention
-	mla       []mla
-	sparse    []sparse
-	recurrent recurrent
-	allReduce allReduce
-	allToAll  allToAll
-	network   network
-	draft     draft
-	host      host
-	kernels   Terms // how many, of which each takes a fixed time
+	dense      dense
+	experts    experts
+	attention  []attention
+	mla        []mla
+	sparse     []sparse
+	recurrent  recurrent
+	allReduce  allReduce
+	allToAll   allToAll
+	network    network
+	draft      draft
+	host       host
+	kernels    Terms   // how many, of which each takes a fixed time
+	quantising float64 // blocks that run more, to quantise their inputs
 }
 
 // New reduces a valid deployment to its operators. Ideal ones are for [Operators.LeastTime].
@@ -118,6 +119,7 @@ func (o *Operators) Time(w *Work, p *Parameters) Time {
 // deviceTime is one pass through the model.
 func (o *Operators) deviceTime(w *Work, p *Parameters) (t Time) {
 	t.Terms = o.kernels
+	t.Terms[Other] += o.quantising * p[Quantisers]
 	t.Terms.Scale(p[KernelTime])
 	rows := o.host.paddedRows(w)
 	perByte := 1 / (o.bandwidth * p[MemoryEfficiency])

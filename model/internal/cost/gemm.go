@@ -51,7 +51,7 @@ func newDense(d *Deployment, ideal bool, expertActivations float64) dense {
 	passes, hidden := numbers().Passes, float64(m.Blocks()*m.Hidden)*act // whatever the TP size
 	o.elementwiseBytes, o.streamBytes = passes.Hidden*hidden+passes.Activations*activations, passes.Streams*float64(m.Streams)*hidden
 	switch {
-	case d.TopP && d.before(16):
+	case d.TopP && d.Release > 0 && d.Release < 16:
 		passes.Sampler += passes.SortingTopP
 	case d.TopP:
 		passes.Sampler += passes.TopP

@@ -23,11 +23,12 @@ func (o *Operators) countKernels(d *Deployment) {
 	if !d.Family.NoGraphs && !d.NoHostTime { // which is a graph of each step's own size, with no padding
 		o.host.graphs = d.Picks.Graphs
 	}
-	count := func(layers int, b block, quantisers float64) {
+	count := func(layers int, b block, quantising float64) {
 		n := float64(layers)
 		o.kernels[GEMM] += n * b.GEMM
 		o.kernels[Attention] += n * b.Attention
-		o.kernels[Other] += n * (b.Other + quantisers)
+		o.kernels[Other] += n * b.Other
+		o.quantising += n * quantising
 		o.host.piecewiseLaunches += n * b.Outside
 		o.host.eagerLaunches += n * (b.Launches + b.Outside)
 	}
@@ -36,10 +37,10 @@ func (o *Operators) countKernels(d *Deployment) {
 		if a.Latent() {
 			b = blocks.Latent
 		}
-		count(a.Layers, b, d.quantisers(arch.RoleAttention))
+		count(a.Layers, b, d.quantising(arch.RoleAttention))
 	}
-	count(m.Recurrent.Layers, blocks.Recurrent, d.quantisers(arch.RoleRecurrent))
-	count(m.MLP.Layers, blocks.MLP, d.quantisers(arch.RoleMLP))
+	count(m.Recurrent.Layers, blocks.Recurrent, d.quantising(arch.RoleRecurrent))
+	count(m.MLP.Layers, blocks.MLP, d.quantising(arch.RoleMLP))
 	count(m.Experts.Layers, blocks.Experts, 0)
 	count(min(1, m.Streams)*m.Blocks(), blocks.Streams, 0)
 	if d.TP > 1 && d.Picks.FusedNorm {
@@ -47,15 +48,12 @@ func (o *Operators) countKernels(d *Deployment) {
 	}
 }
 
-// quantisers counts the kernels that quantise the inputs of a block's two GEMMs, and lay out their scales.
-func (d *Deployment) quantisers(role arch.Role) float64 {
-	switch {
-	case d.narrowPeak(d.Quantization.Main(role), false) == 0:
+// quantising is the share of a role's blocks that quantise the inputs of their GEMMs.
+func (d *Deployment) quantising(role arch.Role) float64 {
+	if d.narrowPeak(d.Quantization.Main(role), false) == 0 {
 		return 0
-	case d.Quantization.Blocks:
-		return 4 * d.Quantization.NarrowShare(role)
 	}
-	return 2 * d.Quantization.NarrowShare(role)
+	return d.Quantization.NarrowShare(role)
 }
 
 // graphTokens is the most tokens of a step of this kind that runs in a CUDA graph.

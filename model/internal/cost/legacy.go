@@ -44,7 +44,10 @@ func Legacy(d Deployment, first bool, stored map[string]float64) (*Operators, Pa
 	d.legacyLink(&p, devices, first)
 	format := d.Quantization.Main(arch.RoleExpert)
 	p[ExpertEfficiency] *= cmp.Or(map[string]float64{"16-bit": 1, "weight-only": expanded, "block fp8": block}[d.formatName(format, true)], narrow, 1)
-	p[ExpertKernels] = 7
+	p[ExpertKernels], p[ExpertRamp], p[Quantisers] = 7, 0, 2
+	if d.Quantization.Blocks {
+		p[Quantisers] = 4
+	}
 	if !first && blackwell && d.Model.Experts.SharedWidth == 0 && (format.Name == "mxfp4" || format.Arithmetic == arch.Float4) {
 		p[ExpertKernels] = 5
 	}
@@ -54,7 +57,9 @@ func Legacy(d Deployment, first bool, stored map[string]float64) (*Operators, Pa
 	for i, format := range o.dense.formats {
 		o.dense.gemms[i].packed = format.Bits > 0 && format.Bits < 8
 	}
-	o.kernels[Other] += d.legacyQuantisers()
+	m, share := d.Model, d.Quantization.NarrowShare // experts had quantisers too, and so had weights that the device expands
+	o.quantising = float64(m.Blocks()-m.Recurrent.Layers-m.MLP.Layers-m.Experts.Layers)*share(arch.RoleAttention) +
+		float64(m.Recurrent.Layers)*share(arch.RoleRecurrent) + float64(m.MLP.Layers)*share(arch.RoleMLP) + float64(m.Experts.Layers)*share(arch.RoleExpert)
 	if !first && d.Family.Name == "cdna4" {
 		o.allReduce.tokenTime /= 2
 	}
@@ -83,17 +88,4 @@ func (d *Deployment) legacyLink(p *Parameters, devices int, first bool) {
 			p[LinkLatencyGrowth] = 0.06
 		}
 	}
-}
-
-// legacyQuantisers counts those that were charged to the experts, and to weights that the device expands.
-func (d *Deployment) legacyQuantisers() (kernels float64) {
-	m, each := d.Model, 2.0
-	if d.Quantization.Blocks {
-		each = 4
-	}
-	attention := m.Blocks() - m.Recurrent.Layers - m.MLP.Layers - m.Experts.Layers
-	for role, layers := range [...]int{arch.RoleAttention: attention, arch.RoleRecurrent: m.Recurrent.Layers, arch.RoleMLP: m.MLP.Layers} {
-		kernels += float64(layers) * (each*d.Quantization.NarrowShare(arch.Role(role)) - d.quantisers(arch.Role(role)))
-	}
-	return kernels + float64(m.Experts.Layers)*each*d.Quantization.NarrowShare(arch.RoleExpert)
 }

@@ -13,6 +13,7 @@ type experts struct {
 	logMiss      float64 // of the chance that a token skips an expert
 	leastShare   float64 // of the held experts that a step reads
 	rowsPerToken float64 // engines that send their tokens here
+	width        float64 // of an expert's slice on the device
 	layers       float64
 	even         bool    // the tokens are dealt out to the experts in turn, as in some timings of kernels
 	skew         float64 // of the routing, against the usual
@@ -35,7 +36,7 @@ func newExperts(d *Deployment, ideal bool) experts {
 	x.logMiss = math.Log1p(-x.leastShare)
 	for _, matrix := range d.Model.Matrices(d.Split) {
 		if matrix.Role == arch.RoleExpert {
-			x.held = float64(matrix.Copies)
+			x.held, x.width = float64(matrix.Copies), float64(matrix.In) // the last matrix leads down from it
 			x.add(matrix, 1, float64(e.TopK*matrix.Copies)/float64(e.Count), q.Bytes(arch.RoleExpert, act), act)
 		}
 	}
@@ -69,7 +70,8 @@ func (x *experts) time(tokens, rows float64, p *Parameters, perByte float64, t *
 	}
 	t.count(tokens*x.flops, read*x.weightBytes+tokens*x.activationBytes)
 	padding := read / x.leastShare * p[ExpertPadding] // each expert that is read fills up its last tile
-	compute := (rows*x.busiestLoad + padding) * x.flops * x.slowdown / (x.peak * p[ExpertEfficiency])
+	thin := 1 + p[ExpertRamp]/x.width                 // a tile starts and ends slowly, which shows on a thin slice
+	compute := (rows*x.busiestLoad + padding) * x.flops * x.slowdown * thin / (x.peak * p[ExpertEfficiency])
 	memory := (read*x.weightBytes + rows*x.activationBytes) * perByte / p[ExpertMemoryEfficiency]
 	t.Terms[Other] += x.layers * (p[ExpertKernels] - 2) * p[KernelTime] // all but the two products
 	// Experts differ in their rows, so some wait for memory while others compute: a softer knee.

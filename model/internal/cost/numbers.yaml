@@ -11,6 +11,7 @@ parameters:
   weight_only_rows: {of: device, start: 64, least: 16, most: 4096, width: 0.4} # Marlin's tile of rows
   memory_efficiency: {of: device, start: 0.85, least: 0.2, most: 1, width: 0.07}
   packed_efficiency: {of: gemm, start: 0.97, least: 0.3, most: 1.1, width: 0.1}
+  quantisers: {of: gemm, start: 1.5, least: 0.1, most: 8, width: 0.6} # two, less what torch.compile fuses
   elementwise_efficiency: {of: device, start: 0.8, least: 0.2, most: 1.5, width: 0.25} # estimate
   kernel_s: {of: device, start: 3.5e-6, least: 0.25e-6, most: 200e-6, width: 0.3}
   attention_efficiency: {of: attention, start: 0.6, least: 0.05, most: 1, width: 0.3}
@@ -22,9 +23,10 @@ parameters:
   uneven_contexts: {of: attention, start: 0.3, least: 0.01, most: 4, width: 0.8} # LLMServingSim's skew tables
   narrow_kv_rows: {of: attention, start: 8, least: 1, most: 512, width: 0.6}
   scan_efficiency: {of: device, start: 0.7, least: 0.05, most: 2, width: 0.6} # estimate
-  expert_efficiency: {of: experts, start: 0.35, least: 0.02, most: 1, width: 0.3}
+  expert_efficiency: {of: experts, start: 0.42, least: 0.02, most: 1, width: 0.3}
   expert_memory_efficiency: {of: experts, start: 1, least: 0.1, most: 1.2, width: 0.12}
   expert_padding: {of: experts, start: 12, least: 0.1, most: 256, width: 0.5}
+  expert_ramp: {of: experts, start: 200, least: 1, most: 8192, width: 0.6}
   expert_kernels: {of: experts, start: 7, least: 2, most: 40, width: 0.3} # top-k, sort, gather, two GEMMs, activation, sum
   routing_spread: {of: routing, start: 0.92, least: 0.3, most: 1, width: 0.06} # estimate
   routing_skew: {of: routing, start: 0.8, least: 0.01, most: 8, width: 0.6} # estimate
@@ -49,6 +51,10 @@ estimates:
     {gemm_efficiency: 1.25, narrow_gemm_efficiency: 1.35, attention_efficiency: 1.3, expert_efficiency: 1.3}
   geforce pcie: # no peer-to-peer link, so messages go through the host's memory
     {link_latency_s: 2, link_efficiency: 0.6}
+  block fp8: # its scales are laid out by further kernels
+    {quantisers: 2}
+  text: # in other groups' runs on text, experts take a quarter longer than a fit to random tokens says
+    {routing_skew: 0.5, routing_spread: 1.04}
   latent: # the efficiency that the fits of modules, below, are factors on
     {attention_efficiency: 0.72}
   fa2: # LLMServingSim's profiles of mixed batches, and vLLM's pull request 58013
@@ -61,6 +67,8 @@ estimates:
     {gemm_efficiency: 0.7, narrow_gemm_efficiency: 0.75, memory_efficiency: 0.85, attention_efficiency: 0.65,
      kv_efficiency: 0.75, expert_efficiency: 0.7, link_latency_s: 1.8, link_efficiency: 1.2}
   cdna4: *cdna
+  cdna weight-only: # one step of gpt-oss-20b on an MI300X, traced by AMD's TraceLens
+    {expert_memory_efficiency: 0.5}
   battlemage: # its kernels were timed with the host launching each, so this is an estimate
     {kernel_s: 3}
   gaudi: # estimates

@@ -24,7 +24,7 @@ func toyParameters() *Parameters {
 	return &Parameters{
 		GEMMEfficiency: 0.8, NarrowEfficiency: 0.6, AttentionEfficiency: 0.5, MemoryEfficiency: 0.9, KVEfficiency: 0.75,
 		PackedEfficiency: 0.7, ElementwiseEfficiency: 0.65, LinkEfficiency: 0.55, ExpertEfficiency: 0.4, ExpertMemoryEfficiency: 0.85,
-		WeightOnlyEfficiency: 0.88, WeightOnlyRows: 52, AttentionRamp: 70, SoftmaxDims: 32, ScanEfficiency: 0.45, ExpertKernels: 6,
+		WeightOnlyEfficiency: 0.88, WeightOnlyRows: 52, AttentionRamp: 70, SoftmaxDims: 32, ScanEfficiency: 0.45, ExpertKernels: 6, ExpertRamp: 128,
 		MixedRereads: 0.1, UnevenContexts: 0.3, NarrowKVRows: 640, RoutingSpread: 0.95, RoutingSkew: 1, ExpertPadding: 12,
 		KVTailTime: 0.05 * us, KernelTime: 3 * us, LinkLatency: 6 * us, LinkLatencyGrowth: 0.2, LinkRamp: 4 * us, LinkScaling: 1.1,
 		StageStall: 0.35, HostTime: 1000 * us, RequestTime: 10 * us, ExposedShare: 0.25, LaunchTime: 30 * us, Level: 1,
@@ -143,7 +143,7 @@ func TestExperts(t *testing.T) {
 		o, w := reduce(d, decodes(8/c.dp, 10))
 		visits, read := 2*8*4*c.held/16, 2*c.read*c.held // in both layers
 		bytes := read*expert*2 + visits*activations
-		compute := 2 * expert * (visits*(1+c.excess) + 12*read) / (0.4 * 100e12)
+		compute := 2 * expert * (visits*(1+c.excess) + 12*read) * (1 + 128.0/512) / (0.4 * 100e12)
 		does(t, func(t *Time) float64 { return o.experts.time(w.Tokens, w.Tokens, toyParameters(), 1/memoryRate, t) },
 			2*expert*visits, bytes, math.Hypot(compute, bytes/(0.85*memoryRate))+2*2*3*us)
 	}
@@ -320,6 +320,42 @@ func TestPipelineStagesSendStallAndEachPrepareTheStep(t *testing.T) {
 	// Three stages send the hidden state and the residual, and wait for the next.
 	device := alone.Total() - alone.Terms[Host] + 3*(30*us+8*2*1024*2/(0.8*100e9))
 	equal(t, "a step", new(step(four, decodes(8, 10))).Total(), device*(1+0.75*0.35)+4*1000*us+80*us)
+}
+
+func TestTheFrontEndIsBusyForARequestAndItsTokens(t *testing.T) {
+	busy, delay := (&Parameters{FrontEndTime: 7e-3, FrontEndRequestTime: 2e-3, FrontEndTokenTime: 3 * us}).FrontEnd(1000)
+	equal(t, "busy", busy, 5e-3)
+	equal(t, "delay", delay, 7e-3)
+}
+
+func TestNarrowProductsAreQuantisedAndRunInWaves(t *testing.T) {
+	d := toy("")
+	d.Picks.WeightOnly = false
+	d.Device.FP4TFLOPS, d.Family.IdleTiles, d.Quantization = 600, 40, d.Model.Quantize(lo.Must(arch.ParseFormat("nvfp4")))
+	o, w := reduce(d, prefill(0, 128))
+	// Of 600 TFLOPS only four times the 16-bit rate can be fed. Forty tiles of 128 x 128 idle for each inner dimension.
+	const idle = 40 * 2 * 128 * 128 * 2 * (3*1024 + 4096)
+	compute := (2*128*toyWeights + idle) * 1.15 / (0.6 * 400e12)
+	equal(t, "products", o.dense.gemms[0].time(128, 128, toyParameters(), 1/memoryRate, new(Time)), knee(compute, (toyWeights*4.5/8/0.7+128*toyActivations)/memoryRate))
+	p := toyParameters()
+	p[Quantisers] = 1.5
+	equal(t, "quantisers", o.Time(w, p).Terms[Other]-o.Time(w, toyParameters()).Terms[Other], 4*1.5*3*us)
+}
+
+func TestOneSidedSendsATokenOnceToEachDeviceThatNeedsIt(t *testing.T) {
+	d := toy(withExperts)
+	d.Split, d.Picks.AllToAll = arch.Split{TP: 1, DP: 4, ExpertParallel: true}, vllm.OneSided
+	copies := 4 * (1 - math.Pow(0.75, 4))
+	equal(t, "seconds", New(d, false).allToAll.time(100), 2*2*knee(8*us, 100*copies*1024*2/(0.8*100e9)))
+}
+
+func TestADrafterRunsOnceForEachDraftedToken(t *testing.T) {
+	head := func(drafted int) float64 {
+		d := toy("")
+		d.Draft, d.Drafted = d.Model, drafted
+		return step(d, decodes(4, 10)).Terms[Head]
+	}
+	equal(t, "the model's head and three of the drafter's", head(3), 4*step(toy(""), decodes(4, 10)).Terms[Head])
 }
 
 func TestAKernelsFactorHoldsWhereverItRuns(t *testing.T) {

@@ -20,6 +20,7 @@ const (
 	WeightOnlyRows
 	MemoryEfficiency
 	PackedEfficiency
+	Quantisers
 	ElementwiseEfficiency
 	KernelTime
 	AttentionEfficiency
@@ -34,6 +35,7 @@ const (
 	ExpertEfficiency
 	ExpertMemoryEfficiency
 	ExpertPadding
+	ExpertRamp
 	ExpertKernels
 	RoutingSpread
 	RoutingSkew
@@ -56,9 +58,9 @@ const (
 
 // parameterNames are those of the files. A time's ends in _s.
 var parameterNames = strings.Fields(`gemm_efficiency narrow_gemm_efficiency weight_only_efficiency weight_only_rows
-	memory_efficiency packed_efficiency elementwise_efficiency kernel_s
+	memory_efficiency packed_efficiency quantisers elementwise_efficiency kernel_s
 	attention_efficiency attention_ramp softmax_dims kv_efficiency kv_tail_s mixed_rereads uneven_contexts narrow_kv_rows scan_efficiency
-	expert_efficiency expert_memory_efficiency expert_padding expert_kernels routing_spread routing_skew
+	expert_efficiency expert_memory_efficiency expert_padding expert_ramp expert_kernels routing_spread routing_skew
 	link_latency_s link_latency_growth link_ramp_s link_efficiency link_scaling stage_stall
 	host_s request_s exposed_share launch_s front_end_s front_end_request_s front_end_token_s level`)
 
@@ -131,7 +133,7 @@ func (d *Deployment) kernel(of Owner) (name, format string) {
 			return latent, ""
 		case d.KVBits > 8:
 			return d.Picks.Attention, ""
-		case d.Picks.Attention == vllm.FA3 && d.before(19):
+		case d.Picks.Attention == vllm.FA3 && d.Release < 19: // or unknown, since every run that was measured whole is that old
 			return d.Picks.Attention, "8-bit before 0.19"
 		}
 		return d.Picks.Attention, "8-bit"
@@ -149,14 +151,6 @@ func (d *Deployment) kernel(of Owner) (name, format string) {
 		return "async", ""
 	}
 	return "", ""
-}
-
-// before takes an unknown release as an old one if it schedules synchronously, as vLLM did until 0.14.
-func (d *Deployment) before(release vllm.Release) bool {
-	if d.Release == 0 {
-		return d.Sync
-	}
-	return d.Release < release
 }
 
 func (d *Deployment) formatName(f arch.Format, ofExperts bool) string {

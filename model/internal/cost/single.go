@@ -72,7 +72,7 @@ func (k Timing) time(d *Deployment, format arch.Format, batch []request) func(*P
 	o.experts.even = k.Even
 	product := newGEMM(d, format, false, false)
 	product.add(arch.Matrix{Layers: 1, Copies: 1, In: k.In, Out: k.Out}, 1, 1, format.Bytes(2), 2)
-	quantisers := d.quantisers(arch.RoleMLP) / 2
+	quantisers := d.quantising(arch.RoleMLP)
 	return func(p *Parameters) (t Time) {
 		perByte := 1 / (o.bandwidth * p[MemoryEfficiency])
 		switch k.Of {
@@ -85,7 +85,7 @@ func (k Timing) time(d *Deployment, format arch.Format, batch []request) func(*P
 			t.Terms[Communication] = o.allReduce.time(&w, w.Tokens, p)
 		default: // with the quantiser, which reads the input in 16 bits and writes it in 8
 			t.Terms[GEMM] = product.time(w.Tokens, w.Tokens, p, perByte, &t) + (1+quantisers)*p[KernelTime]
-			t.Terms[Other] = min(1, quantisers) * 3 * w.Tokens * float64(k.In) * perByte
+			t.Terms[Other] = quantisers * 3 * w.Tokens * float64(k.In) * perByte
 		}
 		return t
 	}

@@ -105,6 +105,8 @@ func (s *Server) experts() string {
 	switch {
 	case s.Model.Experts.Layers == 0 || p != olderCUDA && p != hopper && p != blackwell:
 		return ""
+	case p == blackwell && !s.Release.from(trtllmExperts) && (format.Name == "" || format.Arithmetic == arch.Float8):
+		return Triton
 	case p == blackwell && (format.Name == "" || format.Name == "mxfp4" || format.Arithmetic != arch.Float16):
 		return TRTLLM
 	case p == hopper && format.Name == "mxfp4":

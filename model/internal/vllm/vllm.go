@@ -19,24 +19,26 @@ const assumed Release = 32
 
 // The first releases that do each thing.
 const (
-	asyncByDefault  Release = 14
-	leanSampler     Release = 16 // top-p sorts no copy of the logits
-	fusedAllReduce  Release = 17 // between 0.15 and 0.21; benchmarks of 0.17 to 0.20 are as fast as with it
-	batchedBudget   Release = 21 // a small budget for batched all-to-all
-	graphsInProfile Release = 21 // the share is 0.92, and CUDA graphs come out of it
-	tokensByPeak    Release = 21 // the cache's size is printed in requests of the greatest length
-	hybridPrefixes  Release = 26
-	largerGraphs    Release = 27 // on Blackwell
-	peakInFlight    Release = 28
-	largestBudget   Release = 28
-	smallGB10Budget Release = 33
-	measuredCache   Release = 34 // the cache takes all that warm-up leaves
-	asyncNgrams     Release = 35
-	prefillGraphs   Release = 35 // on Blackwell
-	oneSidedDefault Release = 35 // on Blackwell
-	pipelineChunks  Release = 35
-	noPPOnConsumer  Release = 35
-	noConvLayout    Release = 36 // NIXL needs no setting for recurrent state
+	asyncByDefault   Release = 14
+	trtllmExperts    Release = 14 // on Blackwell, in 16 and 8 bits; the first benchmarks that are as fast are of 0.17
+	leanSampler      Release = 16 // top-p sorts no copy of the logits
+	fusedAllReduce   Release = 17 // between 0.15 and 0.21; benchmarks of 0.17 to 0.20 are as fast as with it
+	batchedBudget    Release = 21 // a small budget for batched all-to-all
+	graphsInProfile  Release = 21 // the share is 0.92, and CUDA graphs come out of it
+	tokensByPeak     Release = 21 // the cache's size is printed in requests of the greatest length
+	hybridPrefixes   Release = 26
+	largerGraphs     Release = 27 // on Blackwell
+	peakInFlight     Release = 28
+	largestBudget    Release = 28
+	overlappedStages Release = 32 // under async scheduling, by the second model runner
+	smallGB10Budget  Release = 33
+	measuredCache    Release = 34 // the cache takes all that warm-up leaves
+	asyncNgrams      Release = 35
+	prefillGraphs    Release = 35 // on Blackwell
+	oneSidedDefault  Release = 35 // on Blackwell
+	pipelineChunks   Release = 35
+	noPPOnConsumer   Release = 35
+	noConvLayout     Release = 36 // NIXL needs no setting for recurrent state
 )
 
 // ParseRelease reads "0.32.0". A version such as "nightly" is unknown, and so is the "0.1.dev" of a build without tags.
@@ -157,6 +159,10 @@ func (s *Server) AsyncLaunch() (method string, ask bool) {
 func (s *Server) CachesPrefixes() bool {
 	return s.Model == nil || s.Model.Recurrent.Layers == 0 || s.Release.from(hybridPrefixes)
 }
+
+// OverlapsStages reports whether a pipeline's stages work at once. Under async scheduling the first model runner has every
+// stage wait for the last one's tokens. An unknown release is taken to do so too, as the only measured run did.
+func (r Release) OverlapsStages(async bool) bool { return !async || r >= overlappedStages }
 
 // PipelineChunks reports whether a pipeline cuts its backlog of prefills into a chunk for each stage.
 func (r Release) PipelineChunks() bool { return r.from(pipelineChunks) }
