@@ -14,6 +14,7 @@ import (
 	"stepcheck/model"
 	"stepcheck/projector"
 	"stepcheck/report"
+	"stepcheck/testdata/need"
 )
 
 func testRun() model.Run {

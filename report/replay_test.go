@@ -17,8 +17,6 @@ import (
 
 	"pgregory.net/rapid"
 
-	_ "stepcheck/testdata/need" // for a fixed seed
-
 	"stepcheck/model"
 	"stepcheck/projector"
 	"stepcheck/report"
