@@ -20,7 +20,7 @@ type effort struct {
 
 var (
 	quick = effort{scenario.Quick, 0, 0.1, 0.08, 1.04, 0.93}
-	fine  = effort{scenario.Fine, 1, 0.025, 0.025, 1.015, 0.97}
+	fine  = effort{scenario.Fine, 1, 0.025, 0.025, 1.005, 0.94}
 	full  = effort{scenario.Full, 2, 0.012, 0, 1, 1}
 )
 
@@ -28,6 +28,7 @@ var (
 type candidate struct {
 	layout
 	rate   float64
+	hope   float64 // the rate at which it just meets the SLO, with nothing held back for the trials' errors
 	effort effort
 	found  scenario.Found // for a part of it
 	slow   bool           // as its search is
@@ -184,12 +185,12 @@ func (p *planner) measure(ctx context.Context, l layout, e effort, guess float64
 	}
 	c.found, err = s.Find(ctx, guess/s.scale, e.off, e.within)
 	server := p.servers[l]
-	c.slow = s.slow
+	c.slow, c.hope = s.slow, c.found.Estimate*s.scale
 	c.because, c.low = server.Because, 1/max(server.Margin.Time, 1)
 	switch {
 	case !c.found.Met:
 	case e == quick:
-		c.rate = c.found.Estimate * s.scale
+		c.rate = c.hope
 	default:
 		c.rate = scenario.RoundDown(c.found.Rate * s.scale)
 	}
@@ -212,13 +213,13 @@ func (p *planner) carries(ctx context.Context, l layout, e effort, rate float64)
 // better returns the better of a candidate and another layout. One trial settles it, unless the other wins.
 func (p *planner) better(ctx context.Context, c candidate, other layout) (candidate, error) {
 	e := c.effort
-	rate := cmp.Or(c.rate*e.worthwhile, other.bound()/50)
+	rate := cmp.Or(c.hope*e.worthwhile, other.bound()/50)
 	carries, err := p.carries(ctx, other, e, rate)
 	if err != nil || !carries {
 		return c, err
 	}
 	measured, err := p.measure(ctx, other, e, rate)
-	if measured.rate <= c.rate {
+	if measured.hope <= c.hope {
 		return c, err
 	}
 	return measured, err
@@ -237,7 +238,7 @@ func (p *planner) addRange(ctx context.Context, c candidate) (candidate, error) 
 	if s == nil || c.rate == 0 {
 		return c, err
 	}
-	shares, err := s.Range(ctx, c.rate/s.scale)
+	shares, err := s.Range(ctx, c.hope/s.scale)
 	if shares != nil {
 		c.low, c.ends = shares[0], shares.Of(c.rate)
 	}

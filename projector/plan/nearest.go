@@ -47,7 +47,7 @@ func (p *planner) fallBack(ctx context.Context, a *Answer) (_ []candidate, err e
 		return nil, nil
 	case c.found.Met && p.short.rate == 0:
 		l, _ := bestSplit(c.splits(cmp.Or(c.offer.gpus, c.paid())))
-		measured, err := p.refine(ctx, candidate{layout: l, rate: 10 * c.rate, effort: fine}, []candidate{{layout: l}})
+		measured, err := p.refine(ctx, candidate{layout: l, hope: 10 * c.rate, effort: fine}, []candidate{{layout: l}})
 		if err != nil || measured.rate > 0 {
 			a.Failure = ""
 			return []candidate{measured}, err

@@ -242,18 +242,18 @@ func (p *planner) deserves(c candidate, ranked []candidate) effort {
 	return fine
 }
 
-// contends reports whether a candidate would come first with its rate times a factor.
+// contends reports whether a candidate would come first with its rate times a factor, or more if much was held back.
 func (p *planner) contends(c, first candidate, factor float64) bool {
 	if c.layout == first.layout {
 		return true
 	}
-	c.rate *= factor
+	c.rate = max(c.rate*factor, min(c.hope, c.rate*factor*factor))
 	return p.outranks(c, first) || p.Rate > 0 && p.scoreOf(c)*factor > p.scoreOf(first)
 }
 
 func (p *planner) refine(ctx context.Context, c candidate, ranked []candidate) (candidate, error) {
 	e, contends := p.deserves(c, ranked), p.contends(c, ranked[0], 1.06)
-	c, err := p.measure(ctx, c.layout, e, c.rate)
+	c, err := p.measure(ctx, c.layout, e, 0.99*c.hope)
 	affordable := !c.slow && (p.spent() < 0.5 || c.layout == ranked[0].layout)
 	if err == nil && e == fine && contends && affordable && (p.GPUs > 0 || c.rate < 1.25*p.Rate) {
 		c, err = p.tune(ctx, c)

@@ -76,7 +76,7 @@ func (p *planner) grow(ctx context.Context, c candidate, share, least float64) (
 			return candidate{}, nil
 		}
 		before := c
-		c, err = p.measure(ctx, larger, c.effort, c.rate*larger.likely()/c.likely())
+		c, err = p.measure(ctx, larger, c.effort, c.hope*larger.likely()/c.likely())
 		if err == nil && c.rate < wanted && c.effort == quick && (c.prefill != nil || !before.routed()) {
 			c, err = p.tune(ctx, c)
 		}
@@ -100,7 +100,7 @@ func (p *planner) resize(ctx context.Context, c candidate) (candidate, error) {
 		if guess < 0.96*wanted {
 			return c, nil
 		}
-		measured, err := p.measure(ctx, smaller, c.effort, guess)
+		measured, err := p.measure(ctx, smaller, c.effort, guess*c.hope/c.rate)
 		if err != nil || measured.rate < wanted {
 			return c, err
 		}

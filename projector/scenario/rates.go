@@ -179,7 +179,7 @@ func (s *Search) conclude(met, missed *Trial) (f Found) {
 // steeply just beyond, and the trial's few misses say little about how close that is. What counts then is the luck that
 // mean lengths do not tell, a batch that may still have been building up, and the luck of the run that relies on the rate.
 func (s *Search) reserve(met Trial) float64 {
-	const otherRun, buildUp = 0.01, 0.08
+	const otherRun = 0.01
 	if s.Chance() == 0 {
 		return 0
 	}
@@ -188,7 +188,7 @@ func (s *Search) reserve(met Trial) float64 {
 		chance = min(chance, 1)
 	}
 	steep := min((met.Attainment-asked+0.1)/(0.4*(100-asked)+0.1), 1)
-	return s.job.Effort.Caution * steep * (otherRun + chance/math.Sqrt(float64(met.Requests)) + buildUp/met.turnover)
+	return s.job.Effort.Caution * steep * (otherRun + chance/math.Sqrt(float64(met.Requests)) + met.buildUp)
 }
 
 // OnGrid returns the rate of a search that is so many places above the highest one within a rate. They are

@@ -60,10 +60,10 @@ type Trial struct {
 	Overloaded bool    `json:"-"` // requests come faster than they end
 	CacheFull  bool    `json:"-"`
 
-	sent     int
-	queues   bool    // it is so close to the throughput that requests wait for long stretches
-	turnover float64 // the requests that it measured, over those in flight at once
-	luck     float64 // the load that chance brought, as a share of the rate's; 1 unless it is a whole trial of a steady state
+	sent    int
+	queues  bool    // it is so close to the throughput that requests wait for long stretches
+	buildUp float64 // the share of the rate that may only have been piling up in the batch
+	luck    float64 // the load that chance brought, as a share of the rate's; 1 unless it is a whole trial of a steady state
 }
 
 const (
@@ -126,7 +126,7 @@ type watch struct {
 	warmed           int           // requests, or conversations, that ended in the warm-up
 	outcomes         []outcome     // of the measured requests, and until then of the warm-up
 	misses, refused  int
-	waiting          []float64 // samples
+	waiting, open    []float64 // samples
 	overloaded       bool
 	done             bool
 }
@@ -190,7 +190,7 @@ func (w *watch) send(due time.Duration, open int) int {
 	}
 	switch {
 	case w.first < w.sent && w.sent <= w.end:
-		w.waiting = append(w.waiting, waiting)
+		w.waiting, w.open = append(w.waiting, waiting), append(w.open, float64(open))
 	// The fuller the server, the slower its steps, so it fills for longer than a request takes; the
 	// more so, the longer the tail of the lengths.
 	case w.warming() && w.sent > w.Requests/10 && float64(w.warmed) > float64(open)*min(1+w.Turnover/4+w.profile.OutputSpread, 4):
@@ -320,7 +320,7 @@ func (w *watch) addFigures(t *Trial) {
 	perSecond := t.Rate * w.profile.Turns / float64(t.Requests)
 	t.OutputRate, t.TokenRate, t.InFlight = perSecond*output, perSecond*tokens, perSecond*e2el/1e3+t.Rate*w.profile.Think.Seconds()
 	if w.steady() && w.complete() { // either the prompts or the outputs may be what limits the rate
-		t.turnover = float64(t.Requests) / w.inFlight
+		t.buildUp = w.buildUp()
 		arrived := float64(t.Requests-1) / (w.to - w.from).Seconds() / (t.Rate * w.profile.Turns)
 		t.luck = arrived * min((tokens-output)/cmp.Or(w.profile.Cached+w.profile.Prompt, 1), output/w.profile.Output) / float64(t.Requests)
 	}
@@ -334,6 +334,15 @@ func (w *watch) addFigures(t *Trial) {
 	}
 	ratios := t.over(w.limits)
 	t.Limit = limitNames[slices.Index(ratios, slices.Max(ratios))]
+}
+
+// buildUp is the share of the arrivals by which the open requests grew. A batch that creeps up may also pause
+// for a while, the longer the larger it is, so a share of that is added.
+func (w *watch) buildUp() float64 {
+	const creep = 0.06
+	third, requests := len(w.open)/3, float64(len(w.outcomes))
+	grown := stat.Mean(w.open[len(w.open)-third:], nil) - stat.Mean(w.open[:third], nil)
+	return max(0, grown*w.profile.Turns/(requests*2/3)) + creep*w.inFlight/requests
 }
 
 // over returns the ratio of each latency to its limit, or 0 if it has none.
