@@ -27,7 +27,7 @@ import (
 )
 
 type planCmd struct {
-	Log        string                `arg:"" optional:"" help:"A step log, or - for standard input. It calibrates the model, and gives the requests unless flags do."`
+	Logs       []string              `arg:"" name:"log" optional:"" help:"A step log, or - for standard input. It calibrates the model, and gives the requests unless flags do."`
 	On         []scenario.TargetList `group:"Question" sep:"none" placeholder:"DEVICE[,price=P][,KEY=VALUE]" help:"Hardware to plan on, with the price of one device for an hour. A setting that it states is not searched. Repeatable (default: --device, or the log's)."`
 	GPUs       int                   `group:"Question" name:"gpus" placeholder:"N" help:"Find the most traffic for this many GPUs. Or give --rate, to find the cheapest plan that carries it."`
 	WholeNodes bool                  `group:"Question" help:"Buy GPUs by the node: 8 at a time for most devices, and 4 in a GB200 or GB300 rack."`
@@ -41,6 +41,9 @@ type planCmd struct {
 
 	Format    string          `group:"Input" placeholder:"NAME" help:"The log's format (default: detected; see 'stepcheck list formats')."`
 	Clock     string          `group:"Input" placeholder:"NAME" help:"Which of the log's timers is the actual time (default: the best that it has)."`
+	Map       string          `group:"Input" placeholder:"KEY=FIELD,..." help:"Read your own CSV or JSON lines, as replay does."`
+	Pattern   string          `group:"Input" placeholder:"REGEXP" help:"Read your own text, as replay does."`
+	Join      bool            `group:"Input" help:"Read several logs as the parts of one run."`
 	Where     string          `group:"Input" placeholder:"KEY=VALUE,..." help:"Use only some of the log's steps: step=100..500, time=30s..2m, engine=1."`
 	PerfModel perfmodel.Flags `embed:""`
 }
@@ -98,6 +101,8 @@ func (c *planCmd) check() error {
 	switch {
 	case (c.GPUs == 0) == (rate == 0):
 		return errors.New("give either --gpus N, for the most traffic on so many, or --rate R, for the cheapest plan that carries it")
+	case len(c.Logs) > 1 && !c.Join:
+		return errors.New("plan takes one log; give --join if these are the parts of one run")
 	case c.GPUs < 0 || !(rate >= 0) || math.IsInf(rate, 0):
 		return errors.New("--gpus and --rate must be above 0")
 	case slices.ContainsFunc(c.Budgets, func(tokens int) bool { return tokens < 1 }):
@@ -130,7 +135,7 @@ func (c *planCmd) search(ctx context.Context, env *cli.Env) (*plan.Answer, error
 		q.On = []scenario.Target{{}}
 	}
 	c.PerfModel = scenario.FlagsFor(c.PerfModel, q.On)
-	if c.Log != "" {
+	if len(c.Logs) > 0 {
 		return c.searchFromLog(ctx, env, q)
 	}
 	q.Source = scenario.NewSource(c.settings(), c.PerfModel)
@@ -139,7 +144,8 @@ func (c *planCmd) search(ctx context.Context, env *cli.Env) (*plan.Answer, error
 
 // searchFromLog lets a question open its servers as whatif does.
 func (c *planCmd) searchFromLog(ctx context.Context, env *cli.Env, q plan.Question) (*plan.Answer, error) {
-	log, err := input.Flags{Format: c.Format, Clock: c.Clock, Where: c.Where, Numbers: c.Workload.NumberFormat}.For(c.Spec).Open(ctx, env, c.Log)
+	flags := input.Flags{Format: c.Format, Clock: c.Clock, Map: c.Map, Pattern: c.Pattern, Where: c.Where, Numbers: c.Workload.NumberFormat}
+	log, err := flags.For(c.Spec).Open(ctx, env, c.Logs...)
 	if err != nil {
 		return nil, err
 	}
@@ -188,8 +194,8 @@ func (c *planCmd) readSource(ctx context.Context, log *input.Log, q *plan.Questi
 	if w.Traced() {
 		q.Job, notes = source.Job(q.Job.Figures), source.Notes
 	}
-	q.Job.Workload, q.Replay = w, c.Log
-	if c.Log == "-" {
+	q.Job.Workload, q.Replay = w, c.Logs[0]
+	if c.Logs[0] == "-" || len(c.Logs) > 1 {
 		q.Replay = "LOG"
 	}
 	return source, notes, nil

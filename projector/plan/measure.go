@@ -3,6 +3,7 @@ package plan
 import (
 	"cmp"
 	"context"
+	"math"
 	"math/bits"
 
 	"stepcheck/model"
@@ -21,7 +22,7 @@ type effort struct {
 var (
 	quick = effort{scenario.Quick, 0, 0.1, 0.08, 1.04, 0.93}
 	fine  = effort{scenario.Fine, 1, 0.025, 0.025, 1.005, 0.94}
-	full  = effort{scenario.Full, 2, 0.012, 0, 1, 1}
+	full  = effort{scenario.Full, 2, 0.012, 0, 1.01, 1}
 )
 
 // A candidate is a layout with its highest rate so far, which is 0 if none meets the SLO.
@@ -166,12 +167,14 @@ func (p *planner) work() (sum float64) {
 	return sum
 }
 
-// allowance is the work that a question may take for each of its targets, which is a few seconds'. As it runs out,
+// allowance is the work that a question may take, which is a few seconds'; with several targets it is more. As it runs out,
 // fewer layouts race and fewer are listed. What is listed is always measured as well.
 const allowance = 1_000_000
 
 // spent is the share of the allowance that is used up.
-func (p *planner) spent() float64 { return p.work() / allowance / float64(len(p.offers)) }
+func (p *planner) spent() float64 {
+	return p.work() / allowance / math.Pow(float64(len(p.offers)), 0.7)
+}
 
 // measure finds a layout's highest rate, which is expected near the guess.
 func (p *planner) measure(ctx context.Context, l layout, e effort, guess float64) (candidate, error) {

@@ -210,7 +210,10 @@ func (p *planner) settle(ctx context.Context, found []candidate) ([]candidate, e
 		shown := p.list(found)
 		if p.spent() > 0.6 {
 			shown = lo.Filter(shown, func(c candidate, i int) bool {
-				return c.effort != quick || i < 2 || p.scoreOf(c) > p.rivalScore(shown[:i], c.layout)
+				before := shown[:i]
+				needed := !slices.ContainsFunc(before, func(other candidate) bool { return other.offer == c.offer }) ||
+					c.offer == shown[0].offer && p.scoreOf(c) > p.rivalScore(before, c.layout)
+				return c.effort != quick || i < 2 || needed
 			})
 		}
 		c, unsure := lo.Find(shown, func(c candidate) bool { return c.effort == quick })
@@ -226,7 +229,17 @@ func (p *planner) settle(ctx context.Context, found []candidate) ([]candidate, e
 		if err != nil {
 			return nil, err
 		}
+		shareRange(found, found[i])
 		found = p.rank(found)
+	}
+}
+
+// shareRange lets one candidate's range stand for those of others like it, until they have their own.
+func shareRange(found []candidate, c candidate) {
+	for i, other := range found {
+		if c.ends != nil && other.ends == nil && other.offer == c.offer && lo.Every(other.because, c.because) && other.round() == c.round() {
+			found[i].low = min(other.low, c.low)
+		}
 	}
 }
 
@@ -255,12 +268,13 @@ func (p *planner) refine(ctx context.Context, c candidate, ranked []candidate) (
 	e, contends := p.deserves(c, ranked), p.contends(c, ranked[0], 1.06)
 	c, err := p.measure(ctx, c.layout, e, 0.99*c.hope)
 	affordable := !c.slow && (p.spent() < 0.5 || c.layout == ranked[0].layout)
-	if err == nil && e == fine && contends && affordable && (p.GPUs > 0 || c.rate < 1.25*p.Rate) {
+	unsettled := e == fine || p.spent() < 0.4 // fine trials tell close neighbours apart poorly
+	if err == nil && unsettled && contends && affordable && (p.GPUs > 0 || c.rate < 1.25*p.Rate) {
 		c, err = p.tune(ctx, c)
 	}
 	switch {
 	case err != nil:
-	case p.contends(c, ranked[0], 1.2):
+	case p.contends(c, ranked[0], 1.2) || c.rate > 1.15*p.Rate:
 		c, err = p.resize(ctx, c)
 	default: // a replica too many does not matter
 		c, err = p.grow(ctx, c, 1, 0)
