@@ -76,7 +76,7 @@ const lowestShare = 100
 func (s *Search) Find(ctx context.Context, guess, off, within float64) (Found, error) {
 	const longer, cheapOutput = 4, 2000
 	found, err := s.find(ctx, guess, off, within)
-	cheap := found.sent < 2*Full.Requests && s.job.Profile.Output < cheapOutput
+	cheap := found.sent < 3*Full.Requests && s.job.Profile.Output < cheapOutput
 	if err != nil || s.job.Effort != Full || !found.Met || !found.atCliff || !cheap {
 		return found, err
 	}
