@@ -37,13 +37,17 @@ type DeviceFit struct {
 	Kernels []KernelError `json:"kernels,omitempty"` // in a fit to their timings, which has no runs
 }
 
-// The parts of a calibration.
 type (
-	Parameter    = calibrate.Parameter
-	Range        = calibrate.Range
-	SizeFactor   = calibrate.SizeFactor
+	// A Parameter is one fitted number of a calibration.
+	Parameter = calibrate.Parameter
+	// A Range is the span of the steps that a calibration has seen.
+	Range = calibrate.Range
+	// A SizeFactor corrects the steps of one size.
+	SizeFactor = calibrate.SizeFactor
+	// A HeldOutError is the error on steps that a fit did not see.
 	HeldOutError = calibrate.HeldOutError
-	KernelError  = calibrate.KernelError
+	// A KernelError is the error on one kind of kernel timings.
+	KernelError = calibrate.KernelError
 )
 
 // A FittedRun records one run that a fit saw.

@@ -39,7 +39,7 @@ func fitKernels(modules []timedModule) kernelSet {
 	add := func(least, most float64, values ...*float64) {
 		for _, value := range lo.Filter(values, func(value *float64, _ int) bool { return *value != 0 }) {
 			free = append(free, value)
-			problem.Prior, problem.Ridge = append(problem.Prior, min(*value, most)), append(problem.Ridge, 2e-4/math.Pow(*value, 2))
+			problem.Prior, problem.Ridge = append(problem.Prior, min(*value, most)), append(problem.Ridge, 2e-4/(*value**value))
 			problem.Least, problem.Most = append(problem.Least, least), append(problem.Most, most)
 		}
 	}
