@@ -40,11 +40,11 @@ type DeviceFit struct {
 type (
 	// A Parameter is one fitted number of a calibration.
 	Parameter = calibrate.Parameter
-	// A Range is the span of the steps that a calibration has seen.
+	// A Range is the extent of one kind of step in a fit.
 	Range = calibrate.Range
 	// A SizeFactor corrects the steps of one size.
 	SizeFactor = calibrate.SizeFactor
-	// A HeldOutError is the error on steps that a fit did not see.
+	// A HeldOutError is the error on what a fit did not see.
 	HeldOutError = calibrate.HeldOutError
 	// A KernelError is the error on one kind of kernel timings.
 	KernelError = calibrate.KernelError

@@ -13,15 +13,17 @@ import (
 	"time"
 )
 
-// defaultLogOf returns so many days of vLLM's lines of statistics, under a load that comes and goes.
-func defaultLogOf(days int) []byte {
-	var text []byte
+// writeDefaultLog writes so many days of vLLM's lines of statistics, under a load that comes and goes.
+// It holds none of it, since a child's peak memory counts from its parent's.
+func writeDefaultLog(b *testing.B, path string, days int) {
+	file, err := os.Create(path)
+	mustWork(b, err)
 	for i := range days * 8640 {
 		at, running := time.Date(2026, 3, 1, 0, 0, 10*i, 0, time.UTC), 4+i%97/8
-		text = fmt.Appendf(text, "INFO %s [loggers.py:335] Engine 000: Avg prompt throughput: %d.0 tokens/s, Avg generation throughput: %d.0 tokens/s, "+
+		fmt.Fprintf(file, "INFO %s [loggers.py:335] Engine 000: Avg prompt throughput: %d.0 tokens/s, Avg generation throughput: %d.0 tokens/s, "+
 			"Running: %d reqs, Waiting: 0 reqs, GPU KV cache usage: %.1f%%, Prefix cache hit rate: 0.0%%\n", at.Format("01-02 15:04:05"), 300*running, 60*running, running, 0.4*float64(running))
 	}
-	return text
+	mustWork(b, file.Close())
 }
 
 // BenchmarkVerbs gives the CPU time and the peak memory of each verb, at a usual size and at ten times that.
@@ -30,7 +32,7 @@ func BenchmarkVerbs(b *testing.B) {
 	mustWork(b, exec.Command("go", "build", "-o", stepload, "../stepload").Run())
 	for _, size := range []int{1, 10} {
 		dir := b.TempDir()
-		mustWork(b, os.WriteFile(filepath.Join(dir, "server.log"), defaultLogOf(size), 0o666))
+		writeDefaultLog(b, filepath.Join(dir, "server.log"), size)
 		const server = " -m qwen3-14b -d h200"
 		for _, line := range []string{
 			fmt.Sprintf("simulate%s --rate 5 -n %d --prompt-tokens exp:1500,12000 --output-tokens 50-400 -o run", server, 3000*size),

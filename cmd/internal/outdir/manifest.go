@@ -97,10 +97,10 @@ func Adopt(command, path string) error {
 	return list(filepath.Dir(path), map[string]listing{filepath.Base(path): {command, digestOf(path)}})
 }
 
-// digestOf tells a file by its size, a hash of its start, and a checksum of the rest, which is
-// quick for the largest.
+// digestOf tells a file by its size, a hash of its start, and a checksum of the rest. A large
+// one has the time of its last change in place of that, since reading it again would slow a replay.
 func digestOf(path string) string {
-	const headSize = 64 << 10
+	const headSize, large = 64 << 10, 8 << 20
 	f, err := os.Open(path)
 	if err != nil {
 		return "unreadable"
@@ -108,6 +108,10 @@ func digestOf(path string) string {
 	defer f.Close()
 	head, rest := sha256.New(), crc32.NewIEEE()
 	first, _ := io.CopyN(head, f, headSize) // an error gives a digest that matches nothing
+	info, err := f.Stat()
+	if err == nil && info.Size() > large {
+		return fmt.Sprintf("%d-%.8x-%d", info.Size(), head.Sum(nil), info.ModTime().UnixNano())
+	}
 	more, _ := io.Copy(rest, f)
 	return fmt.Sprintf("%d-%.8x-%x", first+more, head.Sum(nil), rest.Sum(nil))
 }
