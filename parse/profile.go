@@ -213,7 +213,7 @@ func (p *profile) engine(stages []place) (steps []*queued, err error) {
 	l := p.log
 	stageSteps := lo.Map(stages, func(at place, _ int) []rankStep {
 		ranks := lo.Map(slices.Sorted(maps.Keys(p.ranks[at])), func(rank, _ int) []rankStep { return p.ranks[at][rank] })
-		return lo.Map(sameSteps(ranks), func(alike []rankStep, _ int) rankStep { return together(alike) })
+		return lo.Map(sameSteps(ranks), func(alike []rankStep, _ int) rankStep { return together(alike, len(ranks)) })
 	})
 	var marked []rankStep
 	for _, parts := range sameSteps(stageSteps) {
@@ -222,19 +222,19 @@ func (p *profile) engine(stages []place) (steps []*queued, err error) {
 			for class, seconds := range part.kernels.Seconds {
 				step.kernels.Seconds[class] += seconds
 			}
-			step.kernels.Wait += part.kernels.Wait
+			step.kernels.Wait, step.cut = step.kernels.Wait+part.kernels.Wait, step.cut || part.cut
 		}
-		switch {
-		case step.requests() == 0:
-			l.run.Idle++
-		case len(parts) < len(stages):
-			l.skip(0, unfinishedStep, "not every stage's trace has it")
-		default:
-			marked = append(marked, step)
-		}
+		step.cut = step.cut || len(parts) < len(stages)
+		marked = append(marked, step)
 	}
+	marked = slices.DeleteFunc(marked, func(s rankStep) bool { return s.requests() == 0 })
+	l.run.Idle += len(stageSteps[0]) - len(marked)
 	logged, err := l.loggedBatches(marked, stages[0].engine)
 	for i, step := range marked {
+		if step.cut {
+			l.skip(0, unfinishedStep, "a rank's trace lacks some of its kernels, or all")
+			continue
+		}
 		q := &queued{Step: model.Step{Engine: stages[0].engine, Seconds: step.length}, logged: model.Some(step.at), stated: true}
 		if logged != nil {
 			q.Batch, q.IDs = logged[i].Batch, logged[i].IDs

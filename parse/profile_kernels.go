@@ -101,12 +101,17 @@ type rankStep struct {
 	kernels     model.Kernels
 	collectives []float32 // the microseconds of each
 	tokens      int       // as the KV cache's kernel tells them; 0 if it does not
+	cut         bool      // a trace lacks some of it
 }
 
 // steps reduces the events to a step for each mark.
 func (e *events) steps() (steps []rankStep) {
+	const leastBefore, whole = 3, 0.75 // a last step with under that share of any other's kernels was cut short
 	var kernels []kernel
-	for i, bursts := range e.byStep() {
+	var counts []int
+	all := e.byStep()
+	_, last, _ := lo.FindLastIndexOf(all, func(bursts []burst) bool { return len(bursts) > 0 })
+	for i, bursts := range all {
 		kernels = kernels[:0]
 		for _, b := range bursts {
 			for n := b.first; n < b.end; n++ {
@@ -116,8 +121,10 @@ func (e *events) steps() (steps []rankStep) {
 		slices.SortStableFunc(kernels, func(a, b kernel) int { return cmp.Compare(a.start, b.start) })
 		m := e.marks[i]
 		step := rankStep{stepMark: m.stepMark, at: e.Base/1e9 + m.start/1e6, length: m.length / 1e6}
-		if m.requests() > 0 {
+		step.cut = last >= 0 && len(kernels) == 0 || i == last && len(counts) >= leastBefore && float64(len(kernels)) < whole*float64(slices.Min(counts))
+		if m.requests() > 0 && !step.cut {
 			e.classes.measure(&step, kernels)
+			counts = append(counts, len(kernels))
 		}
 		steps = append(steps, step)
 	}
@@ -147,25 +154,26 @@ func (c *classifier) measure(step *rankStep, kernels []kernel) {
 	}
 }
 
-// classesOf tells the head from the other GEMMs, unless a pattern has: it is the step's last, with its
-// likes if those are far fewer than the layers, as a drafter's heads are.
+// classesOf tells the head from the other GEMMs, unless a pattern has: it is the step's last. Where a drafter
+// follows, its likes are heads too, and so is any that dwarfs the first layers' GEMMs, if those are far fewer than the layers.
 func (c *classifier) classesOf(kernels []kernel) []model.Class {
 	const alike, fewer = 0.25, 16
 	classes := lo.Map(kernels, func(k kernel, _ int) model.Class { return c.names[k.name].Class })
-	last := len(kernels) - 1
-	for last >= 0 && (classes[last] != model.GEMM || strings.Contains(c.names[kernels[last].name].Name, "splitKreduce")) {
-		last--
-	}
-	if last < 0 || slices.Contains(classes, model.Head) {
+	gemms := lo.Filter(lo.Range(len(kernels)), func(i, _ int) bool {
+		return classes[i] == model.GEMM && !strings.Contains(c.names[kernels[i].name].Name, "splitKreduce")
+	})
+	if len(gemms) == 0 || slices.Contains(classes, model.Head) {
 		return classes
 	}
-	heads := lo.Filter(lo.Range(len(kernels)), func(i, _ int) bool {
-		return kernels[i].name == kernels[last].name && math.Abs(float64(kernels[i].length/kernels[last].length)-1) < alike
+	last := gemms[len(gemms)-1]
+	layers := lo.Max(lo.Map(gemms[:len(gemms)/2], func(i, _ int) float32 { return kernels[i].length }))
+	heads := lo.Filter(gemms, func(i, _ int) bool {
+		return kernels[i].length > 2*layers || kernels[i].name == kernels[last].name && math.Abs(float64(kernels[i].length/kernels[last].length)-1) < alike
 	})
-	if fewer*len(heads) > lo.Count(classes, model.GEMM) {
-		heads = []int{last}
+	if fewer*len(heads) > len(gemms) {
+		heads = nil
 	}
-	for _, i := range heads {
+	for _, i := range append(heads, last) {
 		classes[i] = model.Head
 	}
 	return classes
@@ -202,15 +210,15 @@ func shareTime(kernels []kernel) (shares []float64, idle float64) {
 
 // together returns the mean of the ranks' steps. No collective ends before the last rank has begun it, so
 // the shortest of its kernels is the communication, and what the others take beyond that is a wait.
-func together(ranks []rankStep) rankStep {
+func together(ranks []rankStep, traced int) rankStep {
 	step, n := ranks[0], float64(len(ranks))
-	step.kernels, step.collectives = model.Kernels{}, slices.Clone(step.collectives)
+	step.kernels, step.collectives, step.cut = model.Kernels{}, slices.Clone(step.collectives), len(ranks) < traced
 	var spent float64
 	for _, r := range ranks {
 		for class, seconds := range r.kernels.Seconds {
 			step.kernels.Seconds[class] += seconds / n
 		}
-		step.kernels.Idle += r.kernels.Idle / n
+		step.kernels.Idle, step.cut = step.kernels.Idle+r.kernels.Idle/n, step.cut || r.cut
 		spent += float64(lo.Sum(r.collectives)) / n
 		if len(r.collectives) != len(step.collectives) { // they cannot be paired
 			r.collectives, step.collectives = []float32{lo.Sum(r.collectives)}, []float32{lo.Sum(step.collectives)}

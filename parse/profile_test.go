@@ -160,6 +160,23 @@ func TestKernelsGoToTheStepThatLaunchedThemAndOverlapsCountOnce(t *testing.T) {
 	}
 }
 
+func TestStepsThatATraceHasOnlyInPartAreSkipped(t *testing.T) {
+	whole := []ran{{"fmha", 0, 5}, {"fmha", 5, 5}, {"fmha", 10, 5}}
+	tr := new(trace).step(twoDecodes, whole...).step(twoDecodes, whole...).step(twoDecodes, whole...).step(twoDecodes, whole[:2]...).step(twoDecodes)
+	steps, run, err := readTraces(parse.Options{}, map[string][]byte{"t": tr.json()})
+	if err != nil || len(steps) != 3 || run.Skipped != 2 {
+		t.Errorf("%d steps and %d skipped, error %v", len(steps), run.Skipped, err)
+	}
+}
+
+func TestTheHeadIsFoundBeforeADrafterWithASmallerOne(t *testing.T) {
+	kernels := lo.Times(64, func(i int) ran { return ran{"nvjet_layer", float64(10 * i), 10} })
+	kernels = append(kernels, ran{"nvjet_head", 640, 200}, ran{"nvjet_layer", 840, 10}, ran{"nvjet_draft_head", 850, 15})
+	if got, want := micros(stepsOf(t, parse.Options{}, new(trace).step(twoDecodes, kernels...))[0].Kernels), "[650 0 0 215 0 0] wait 0 idle 0"; got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
 func TestKernelsAreClassedByName(t *testing.T) {
 	for class, names := range map[model.Class][]string{
 		model.Attention: {
@@ -200,10 +217,10 @@ func TestRanksAreOneRunAndTheirWaitIsNoCommunication(t *testing.T) {
 	b := (&trace{rank: 1, steps: 1}).step(twoDecodes, layers(40, 100)...) // its profiler began a step later
 	frontEnd := []byte(`{"traceEvents": []}`)
 	steps, run, err := readTraces(parse.Options{}, map[string][]byte{"0.async_llm": frontEnd, "rank0": a.json(), "rank1": b.json()})
-	if err != nil || len(steps) != 2 || run.Spec.TP != 2 || run.Spec.Device != "h200" {
+	if err != nil || len(steps) != 1 || run.Skipped != 1 || run.Spec.TP != 2 || run.Spec.Device != "h200" {
 		t.Fatalf("%d steps of %+v, error %v", len(steps), run.Spec, err)
 	}
-	if got, want := micros(steps[1].Kernels), "[0 140 0 0 40 0] wait 60 idle 0"; got != want {
+	if got, want := micros(steps[0].Kernels), "[0 140 0 0 40 0] wait 60 idle 0"; got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
 	for files, want := range map[[2]string]string{

@@ -3,6 +3,7 @@ package parse
 import (
 	"bufio"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"math"
@@ -36,6 +37,8 @@ func NewWriter(w io.Writer, run model.Run, form string) (*Writer, error) {
 	switch {
 	case err != nil:
 		return nil, fmt.Errorf("cannot write the header: %w", err)
+	case run.Kernels != nil:
+		return nil, errors.New("a step log cannot hold a trace's kernels, without which its times would pass for whole steps; give the trace itself as the log")
 	case form == "text":
 		line = append([]byte(textHeaderMark), line...)
 	case form != nativeName:

@@ -66,10 +66,12 @@ func (d *Diagnosis) move(to float64) string {
 }
 
 func (d *Diagnosis) verdict() string {
-	switch len(d.Suspects) {
-	case 0:
+	switch n := len(d.Suspects); {
+	case n == 0 && d.evidence.runs[0].Log.Kernels != nil:
+		return fmt.Sprintf("No suspect: MAPE is %s, and no term that matters is over 15%% off.", human.Percent(d.MAPEPct))
+	case n == 0:
 		return fmt.Sprintf("No suspect: MAPE is %s, and no correction clearly lowers it.", human.Percent(d.MAPEPct))
-	case 1:
+	case n == 1:
 		return fmt.Sprintf("%s; corrected, MAPE %s.", d.Suspects[0].Message, d.move(d.CorrectedMAPEPct))
 	}
 	return fmt.Sprintf("%s: %s. With all corrected, MAPE %s.", human.Plural(len(d.Suspects), "suspect"),

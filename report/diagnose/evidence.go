@@ -74,7 +74,7 @@ func (r *Run) WithEstimates(estimates []model.Estimate) *Run {
 	other := *r
 	other.steps, other.probes = nil, nil
 	for i, step := range r.steps {
-		step.Estimate = estimates[i]
+		step, _ = r.projected(step, estimates[i])
 		if step.Estimate.Seconds > 0 {
 			other.steps = append(other.steps, step)
 		} else {
@@ -82,6 +82,14 @@ func (r *Run) WithEstimates(estimates []model.Estimate) *Run {
 		}
 	}
 	return &other
+}
+
+// projected returns a step of the run with another estimate, which for a trace is of the device's time.
+func (r *Run) projected(step Step, e model.Estimate) (Step, error) {
+	result := projector.Result{Step: model.Step{Kernels: step.Kernels}, Estimate: e}
+	r.Terms.Match(&result)
+	step.Estimate, step.Matches = result.Estimate, result.Matches
+	return step, result.Err
 }
 
 // A probe is the model's answer for a batch of a workload that the logs may lack.

@@ -6,8 +6,6 @@ import (
 	"math"
 	"slices"
 
-	"stepcheck/projector"
-
 	"github.com/samber/lo"
 	"gonum.org/v1/gonum/floats"
 
@@ -48,7 +46,7 @@ func LeastCalls(knobs, runs int) int {
 // A knobStep is a sampled step of a run.
 type knobStep struct {
 	Step
-	terms      projector.TermMap
+	of         *Run
 	run, index int // among the runs, and among the run's steps
 	block      int // of the run's time
 }
@@ -58,6 +56,7 @@ type knobFit struct {
 	model KnobModel
 	calls int
 	err   error
+	width int // residuals of a step: one, or with a trace one for each class of kernel
 }
 
 // FitKnobs returns the values with which the model fits the runs best. The runs hold a sample of
@@ -68,7 +67,7 @@ type knobFit struct {
 func FitKnobs(knobs []external.Knob, runs []*Run, m KnobModel, calls int) (*external.Knobs, error) {
 	var steps []knobStep
 	for i, run := range runs {
-		steps = append(steps, lo.Map(run.Steps(), func(s Step, j int) knobStep { return knobStep{s, run.Terms, i, j, j * blocks / len(run.steps)} })...)
+		steps = append(steps, lo.Map(run.Steps(), func(s Step, j int) knobStep { return knobStep{s, run, i, j, j * blocks / len(run.steps)} })...)
 	}
 	if len(steps) < leastSteps {
 		return nil, fmt.Errorf("a fit needs at least %d steps, and has %d", leastSteps, len(steps))
@@ -76,16 +75,19 @@ func FitKnobs(knobs []external.Knob, runs []*Run, m KnobModel, calls int) (*exte
 	passes := len(knobs) + partPasses
 	size := min(int(probeShare*float64(calls))/passes, mostPartSteps)
 	part := thinned(steps, size)
-	f := &knobFit{model: m}
+	f := &knobFit{model: m, width: 1}
+	if slices.ContainsFunc(runs, (*Run).tellsTerms) {
+		f.width = int(model.NumClasses)
+	}
 	knobs = f.approach(thinned(part, max(size/8, leastSteps)), knobs, int(usableShare*float64(calls))-len(steps)-passes*len(part))
 
 	t, estimates := f.linearise(part, knobs)
 	before := robust.Loss(t.Residuals)
-	t.extend(part, steps, residuals(steps, f.project(steps, knobs)))
+	t.extend(part, steps, f.residuals(steps, f.project(steps, knobs)))
 	const worse = 1.05 // than the part's own noise explains: the model is not linear that far
 	x := t.Solve(30)
 	there := f.project(part, t.at(x))
-	if robust.Loss(residuals(part, there)) <= worse*before {
+	if robust.Loss(f.residuals(part, there)) <= worse*before {
 		t.At, t.Residuals, estimates = x, t.ResidualsAt(x), there
 	}
 	c := &external.Knobs{Schema: external.KnobsSchema, Knobs: t.judge(steps)}
@@ -115,7 +117,7 @@ func thinned(steps []knobStep, n int) []knobStep {
 // approach returns values near the best ones. It stops before the calls made so far pass limit.
 func (f *knobFit) approach(steps []knobStep, knobs []external.Knob, limit int) []external.Knob {
 	const halvings, settled = 2, 0.01
-	loss := func(knobs []external.Knob) float64 { return robust.Loss(residuals(steps, f.project(steps, knobs))) }
+	loss := func(knobs []external.Knob) float64 { return robust.Loss(f.residuals(steps, f.project(steps, knobs))) }
 	affords := func(passes int) bool { return f.err == nil && f.calls+passes*len(steps) <= limit }
 	triedEnds := make([]bool, len(knobs))
 	for affords(len(knobs) + halvings + 2) {
@@ -155,18 +157,30 @@ func (f *knobFit) project(steps []knobStep, knobs []external.Knob) (estimates []
 		if f.err != nil {
 			answers = lo.Map(ofRun, func(s knobStep, _ int) model.Estimate { return model.Estimate{Seconds: s.Seconds} })
 		}
-		for i, s := range ofRun {
-			r := projector.Result{Step: model.Step{Kernels: s.Kernels}, Estimate: answers[i]}
-			s.terms.Match(&r)
-			estimates, f.err = append(estimates, r.Estimate), cmp.Or(f.err, r.Err)
-		}
+		estimates = append(estimates, answers...)
 	}
 	return estimates
 }
 
-func residuals(steps []knobStep, estimates []model.Estimate) []float64 {
-	return lo.Map(steps, func(s knobStep, i int) float64 { return math.Log(estimates[i].Seconds / s.Seconds) })
+// residuals are those of the steps' totals, or where a trace tells them those of the terms, each as a share of
+// its step. Then no knob makes up for kernels that the model lacks.
+func (f *knobFit) residuals(steps []knobStep, estimates []model.Estimate) []float64 {
+	all := make([]float64, f.width*len(steps))
+	for i, s := range steps {
+		step, err := s.of.projected(s.Step, estimates[i])
+		f.err = cmp.Or(f.err, err)
+		if !s.of.tellsTerms() || unmatched(&point{Step: step}) > strayShare*step.Estimate.Seconds {
+			all[i*f.width] = math.Log(step.Estimate.Seconds / s.Seconds)
+			continue
+		}
+		for _, m := range step.Matches {
+			all[i*f.width+int(m.Classes[0])] = math.Log1p(max((m.Projected-m.Actual)/s.Seconds, 1.0/mostFactor-1))
+		}
+	}
+	return all
 }
+
+func (r *Run) tellsTerms() bool { return r.Log.Kernels != nil && r.unknownShare() <= strayShare }
 
 const (
 	nudge   = 0.05 // of a value, for a slope; wide enough for a model that rounds its answers
@@ -184,12 +198,13 @@ type tangent struct {
 	knobs  []external.Knob // with the values at which the unknowns are 0
 	nudged []float64       // and at which they are 1
 	powers []float64       // 1 or -1
+	width  int             // as the fit's
 }
 
 // linearise returns the tangent at some knobs, and the estimates there.
 func (f *knobFit) linearise(steps []knobStep, knobs []external.Knob) (*tangent, []model.Estimate) {
 	estimates := f.project(steps, knobs)
-	t := &tangent{knobs: knobs, Linear: robust.Linear{At: make([]float64, len(knobs)), Residuals: residuals(steps, estimates)}}
+	t := &tangent{knobs: knobs, width: f.width, Linear: robust.Linear{At: make([]float64, len(knobs)), Residuals: f.residuals(steps, estimates)}}
 	for j, k := range knobs {
 		by, least, most := nudge*k.Value, k.Value/maxMove, k.Value*maxMove
 		if k.Low < 0 {
@@ -200,7 +215,7 @@ func (f *knobFit) linearise(steps []knobStep, knobs []external.Knob) (*tangent, 
 			by = -by
 		}
 		nudged := k.Within(k.Value + by)
-		slope := residuals(steps, f.project(steps, with(knobs, j, nudged)))
+		slope := f.residuals(steps, f.project(steps, with(knobs, j, nudged)))
 		floats.Sub(slope, t.Residuals)
 		power := 1.0
 		if k.Low >= 0 && floats.Sum(slope)*(nudged-k.Value) < 0 {
@@ -237,7 +252,7 @@ func (t *tangent) extend(part, all []knobStep, residuals []float64) {
 	})
 	t.Residuals = residuals
 	for j, slope := range t.Slopes {
-		t.Slopes[j] = lo.Map(nearest, func(i, _ int) float64 { return slope[i] })
+		t.Slopes[j] = lo.FlatMap(nearest, func(i, _ int) []float64 { return slope[i*t.width:][:t.width] })
 	}
 }
 

@@ -3,6 +3,7 @@ package diagnose_test
 import (
 	"bytes"
 	"errors"
+	"maps"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -152,20 +153,22 @@ func TestBadRangesAreRefused(t *testing.T) {
 	}
 }
 
-// A trace lacks the host's 2 ms, which no knob may make up for.
-func TestKnobsAreFittedToATracesDeviceTime(t *testing.T) {
-	run := &diagnose.Run{}
+// A trace lacks the host's 2 ms, and the model 3 ms of other kernels. No knob may make up for either.
+func TestKnobsAreFittedToATracesTerms(t *testing.T) {
+	run := &diagnose.Run{Log: model.Run{Kernels: []model.KernelSum{}}}
 	for i := range 200 {
 		batch := model.Batch{model.NewRequest(100*i, 1)}
 		estimate := knobbed(1, truth, batch)
-		step := model.Step{Batch: batch, Seconds: estimate.Seconds - 0.002, Kernels: &model.Kernels{}}
+		terms := maps.Collect(estimate.Terms())
+		kernels := &model.Kernels{Seconds: [model.NumClasses]float64{model.GEMM: terms["gemm"], model.Attention: terms["kv_read"], model.Other: 0.003}}
+		step := model.Step{Batch: batch, Seconds: lo.Sum(kernels.Seconds[:]), Kernels: kernels}
 		lo.Must0(run.Add(&projector.Result{Step: step, Estimate: estimate}))
 	}
 	c, err := diagnose.FitKnobs(ranges("memory=0.1..1"), []*diagnose.Run{run}, func(_ int, settings map[string]string, batches []model.Batch) ([]model.Estimate, error) {
 		k := lo.Assign(truth, map[string]float64{"memory": lo.Must(strconv.ParseFloat(settings["memory"], 64))})
 		return lo.Map(batches, func(b model.Batch, _ int) model.Estimate { return knobbed(1, k, b) }), nil
 	}, calls)
-	if err != nil || math.Abs(c.Knobs[0].Value-truth["memory"]) > 0.005 {
+	if err != nil || math.Abs(c.Knobs[0].Value-truth["memory"]) > 0.005 || !strings.Contains(strings.Join(c.Caveats, ""), "other is missing") {
 		t.Errorf("got %+v, error %v", c, err)
 	}
 }

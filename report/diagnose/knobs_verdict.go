@@ -22,7 +22,7 @@ import (
 func (t *tangent) judge(steps []knobStep) []external.Knob {
 	knobs := t.at(t.At)
 	without := lo.Times(blocks, func(block int) []external.Knob {
-		return t.at(t.Subset(func(i int) bool { return steps[i].block != block }).Solve(10))
+		return t.at(t.Subset(func(i int) bool { return steps[i/t.width].block != block }).Solve(10))
 	})
 	for j := range knobs {
 		k := &knobs[j]
@@ -41,11 +41,12 @@ func (t *tangent) judge(steps []knobStep) []external.Knob {
 func (f *knobFit) score(runs []*Run, steps, part []knobStep, t *tangent) ([]external.FittedRun, float64) {
 	missed, weights := make([]float64, len(runs)), make([]float64, len(runs))
 	for fold := range 2 {
-		x := t.Subset(func(i int) bool { return steps[i].block%2 != fold }).Solve(20)
+		x := t.Subset(func(i int) bool { return steps[i/t.width].block%2 != fold }).Solve(20)
 		unseen := lo.Filter(part, func(s knobStep, _ int) bool { return s.block%2 == fold })
 		for i, e := range f.project(unseen, t.at(x)) {
 			s := unseen[i]
-			missed[s.run] += s.Weight * math.Abs(e.Seconds/s.Seconds-1)
+			step, _ := s.of.projected(s.Step, e) // the fit has met any error
+			missed[s.run] += s.Weight * math.Abs(step.Estimate.Seconds/s.Seconds-1)
 			weights[s.run] += s.Weight
 		}
 	}

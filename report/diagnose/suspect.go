@@ -242,7 +242,7 @@ func offBy(factor float64) string {
 	switch {
 	case math.Abs(math.Log(factor)) < 0.05:
 		return "right"
-	case factor >= mostFactor:
+	case math.Round(factor) >= mostFactor:
 		return "at least 100x too high"
 	case factor > 1:
 		return times(factor) + "x too high"
@@ -267,7 +267,7 @@ func between(s Suspect) string {
 	if s.Factor < 1 {
 		low, high = 1/high, 1/low
 	}
-	if s.Kind != kindScale || times(low) == times(high) {
+	if s.Kind != kindScale || times(low) == times(high) || math.Round(s.Factor) >= mostFactor {
 		return ""
 	}
 	return fmt.Sprintf(" (%s to %s)", times(low), times(high))

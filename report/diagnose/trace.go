@@ -3,6 +3,7 @@ package diagnose
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"math"
 	"slices"
 	"strings"
@@ -15,11 +16,11 @@ import (
 )
 
 const (
-	traceNoise   = 1.03 // by which a kernel's time under a profiler may differ
-	wrongFactor  = 1.15 // a term that is off by more is a suspect,
-	wrongShare   = 0.02 // if that is so much of the time of decode steps, or of the rest
-	missingShare = 0.05 // of the time, in a class for which the model has no term
-	alone        = 0.9  // with that share of its classes' projection, a term is measured by itself
+	traceNoise  = 0.03 // the share by which a class's time under a profiler may differ
+	wrongFactor = 1.15 // a term that is off by more is a suspect,
+	wrongShare  = 0.02 // if that is so much of the time of decode steps, or of the rest
+	strayShare  = 0.05 // of the time, that may be in terms of no class or in unknown kernels
+	alone       = 0.9  // with that share of its classes' projection, a term is measured by itself
 )
 
 // ofTraces reads each term's factor off the steps of profiler traces.
@@ -37,7 +38,7 @@ func ofTraces(runs []*Run) (*Diagnosis, error) {
 			e.points = append(e.points, p)
 		}
 	}
-	if len(e.points) == 0 || e.mean(unmatched) > missingShare*e.size(totalTerm) {
+	if len(e.points) == 0 || e.mean(unmatched) > strayShare*e.size(totalTerm) {
 		return nil, errors.New("the model's time does not fall into the trace's classes of kernel; have it name its terms, and map them with --term MINE=CLASS")
 	}
 	var read []measurement
@@ -47,8 +48,13 @@ func ofTraces(runs []*Run) (*Diagnosis, error) {
 		read, left, all = append(read, m), lo.Without(left, m.terms...), all.plus(m.correction)
 	}
 	read = append(read, e.unclaimed()...)
+	unknown := lo.Max(lo.Map(runs, func(r *Run, _ int) float64 { return r.unknownShare() }))
 	faults := lo.Filter(read, func(m measurement, _ int) bool { return m.wrong })
 	for _, m := range faults {
+		if m.factor > 1 && unknown > wrongShare && 2*unknown*e.size(totalTerm) > e.size(totalTerm)-e.mean(m.project) {
+			return nil, fmt.Errorf("the kernels of %s may be among the %s of the time that no pattern knows; 'stepcheck replay' lists them, and --kernel-classes classes them",
+				m.terms[0], human.Percent(100*unknown))
+		}
 		wrong = wrong.plus(m.correction)
 	}
 	d := e.diagnosis(wrong)
@@ -60,6 +66,13 @@ func ofTraces(runs []*Run) (*Diagnosis, error) {
 		d.Terms[i].FactorLow, d.Terms[i].FactorHigh = m.low, m.high
 	}
 	return d, nil
+}
+
+// unknownShare returns the share of a trace's time in kernels that no pattern knows.
+func (r *Run) unknownShare() float64 {
+	seconds := func(k model.KernelSum) float64 { return k.Seconds }
+	unknown := lo.Filter(r.Log.Kernels, func(k model.KernelSum, _ int) bool { return k.Unknown })
+	return lo.SumBy(unknown, seconds) / cmp.Or(lo.SumBy(r.Log.Kernels, seconds), 1)
 }
 
 // unmatched returns the part of a step's estimate that stands for no class, and is not the host's.
@@ -116,14 +129,17 @@ func (e *evidence) measureNext(left []string, known correction) measurement {
 // measurement takes the terms' factor from some steps. Decode steps and the rest each get their own if they differ.
 func (e *evidence) measurement(terms []string, steps *evidence, known correction) measurement {
 	projected := func(p *point) float64 { return lo.SumBy(terms, p.seconds) }
-	actual := func(p *point) float64 {
+	actual := func(p *point, noise float64) float64 {
 		m := matchOf(p, terms[0])
 		others := lo.SumBy(m.Terms, func(t model.Term) float64 { return known.term(t.Name, p) }) - projected(p)
-		return max(m.Actual-others, projected(p)/mostFactor)
+		return max((1+noise)*m.Actual-others, projected(p)/mostFactor)
 	}
-	factor := func(p *point) float64 { return projected(p) / actual(p) }
-	m := measurement{terms: terms, low: steps.quantile(0.05, factor) / traceNoise, high: steps.quantile(0.95, factor) * traceNoise}
-	is, should, whole := steps.means(projected), steps.means(actual), steps.means(func(p *point) float64 { return p.Seconds })
+	end := func(q, noise float64) float64 {
+		return steps.quantile(q, func(p *point) float64 { return projected(p) / actual(p, noise) })
+	}
+	m := measurement{terms: terms, low: end(0.05, traceNoise), high: end(0.95, -traceNoise)}
+	is, should := steps.means(projected), steps.means(func(p *point) float64 { return actual(p, 0) })
+	whole := steps.means(func(p *point) float64 { return p.Seconds })
 	for _, term := range terms {
 		own := func(p *point) float64 { return p.terms[term] }
 		c, values := &change{term: term, columns: []*column{{seconds: own}}}, []float64{(should[0]+should[1])/(is[0]+is[1]) - 1}
@@ -140,14 +156,14 @@ func (e *evidence) measurement(terms []string, steps *evidence, known correction
 	return m
 }
 
-// unclaimed returns the classes that take time and match none of the model's terms.
+// unclaimed returns the classes that take time, and to which the model gives none.
 func (e *evidence) unclaimed() (missing []measurement) {
 	for class := range model.NumClasses {
 		seconds := only(func(p *point) float64 { return p.Kernels.Seconds[class] }, func(p *point) bool {
-			claimed := slices.ContainsFunc(p.Matches, func(m projector.Match) bool { return slices.Contains(m.Classes, class) })
+			claimed := slices.ContainsFunc(p.Matches, func(m projector.Match) bool { return m.Projected > 0 && slices.Contains(m.Classes, class) })
 			return !claimed && (class != model.Attention || !p.Kernels.NoContexts)
 		})
-		if e.mean(seconds) > missingShare*e.mean(func(p *point) float64 { return p.Seconds }) {
+		if e.mean(seconds) > wrongShare*e.mean(func(p *point) float64 { return p.Seconds }) {
 			c := &change{term: class.String(), part: &part{words: "those kernels take"}, columns: []*column{{seconds: seconds, means: e.means(seconds)}}}
 			missing = append(missing, measurement{terms: []string{c.term}, correction: correction{[]*change{c}, []float64{1}}, wrong: true})
 		}
