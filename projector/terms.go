@@ -1,6 +1,7 @@
 package projector
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -10,9 +11,8 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/model/document"
-
 	"stepcheck/model"
+	"stepcheck/model/document"
 )
 
 // A TermMap says which classes of kernel a model's terms stand for, where their names do not.
@@ -79,6 +79,16 @@ func (m TermMap) Misfit(e *model.Estimate) error {
 		return fmt.Errorf("--term: for a step, the model gives an %w", document.Unknown("term", unused[0], names))
 	}
 	return nil
+}
+
+// MuchUnknown is the [UnknownShare] above which a trace's classes cannot be relied on.
+const MuchUnknown = 0.05
+
+// UnknownShare returns the share of a trace's time in kernels that no pattern knows.
+func UnknownShare(kernels []model.KernelSum) float64 {
+	seconds := func(k model.KernelSum) float64 { return k.Seconds }
+	unknown := lo.Filter(kernels, func(k model.KernelSum, _ int) bool { return k.Unknown })
+	return lo.SumBy(unknown, seconds) / cmp.Or(lo.SumBy(kernels, seconds), 1)
 }
 
 // termsOf returns an estimate's terms, by class if its breakdown tells the classes apart.

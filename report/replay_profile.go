@@ -10,12 +10,12 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/human"
+	"stepcheck/projector"
 	"stepcheck/report/replay"
 )
 
 // ofProfile completes the document for a profiler's trace, which tells terms and no latencies.
 func ofProfile(d *Document, s *Summary) *Document {
-	const muchUnknown = 5 // percent
 	p := s.Profile
 	d.Figures = d.Figures[len(d.Figures)-2:]
 	miss := func(t *replay.MeasuredTerm) float64 { return math.Abs(t.ProjectedS.Or(t.ActualS) - t.ActualS) }
@@ -30,7 +30,7 @@ func ofProfile(d *Document, s *Summary) *Document {
 	if p.NoContexts {
 		d.Next = append(d.Next, Action{Text: "To judge attention, give a recorder's log of the run with --contexts, or trace with detailed_trace_annotation."})
 	}
-	if p.UnknownPct > muchUnknown {
+	if p.UnknownPct > 100*projector.MuchUnknown {
 		d.Next = append(d.Next, Action{Text: "No pattern knows " + human.Percent(p.UnknownPct) + " of the kernels' time, which counts as other. Class it with --kernel-classes."})
 	}
 	facts := []Fact{{"unknown kernels", human.Percent(p.UnknownPct) + " of the time"}, {"gaps", human.Seconds(p.GapsS) + " between kernels: the host's time under a profiler, not scored"}}

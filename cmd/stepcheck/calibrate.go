@@ -181,11 +181,13 @@ func feedFitter(ctx context.Context, env *cli.Env, fitter *model.Fitter, run sui
 	if named.Detail == model.DetailWindows {
 		return feedLevel(ctx, fitter, named, d, log)
 	}
-	err = fitter.Begin(named, d)
-	if err != nil {
-		return err
+	if projector.UnknownShare(named.Kernels) > projector.MuchUnknown {
+		return fmt.Errorf("%s has too many unknown kernels to fit each operator to its own; 'stepcheck replay' lists them, and --kernel-classes classes them", run.Name)
 	}
-	err = log.Each(fitter.Add)
+	err = fitter.Begin(named, d)
+	if err == nil {
+		err = log.Each(fitter.Add)
+	}
 	if err != nil {
 		return err
 	}

@@ -47,7 +47,7 @@ func NewWorker(args []string, options Options) (*Worker, error) {
 	case options.ResultPattern != "":
 		err = errors.New("a result pattern is for a script's output, and this worker answers in JSON: its command has no {context} or {tokens}")
 	default:
-		w.args, w.protocol = t.fill(nil), newJSONLines(options.Settings)
+		w.args, w.protocol = t.fill(nil), jsonLines{lo.OmitByValues(options.Settings, []string{""})}
 	}
 	if err != nil {
 		return nil, err
@@ -119,10 +119,6 @@ func (w *Worker) Close() error {
 // jsonLines is the documented protocol: a batch in, an estimate out.
 type jsonLines struct{ settings map[string]string }
 
-func newJSONLines(settings map[string]string) jsonLines {
-	return jsonLines{lo.OmitByValues(settings, []string{""})}
-}
-
 const firstCallHint = "A worker must answer each JSON line and flush. To keep a command-line script running, give its whole template, with {context} and {tokens}."
 
 func (jsonLines) uses(string) bool { return true }
@@ -175,22 +171,17 @@ func toJSON(e model.Estimate) estimateJSON {
 	return estimateJSON{model.Some(e.Seconds), terms, e.FLOPs, e.Bytes, e.Bound, e.Extrapolated}
 }
 
-// terms returns the breakdown's numbers. Its other values are the worker's own business.
-func (j estimateJSON) terms() map[string]float64 {
+// estimate converts j, and refuses figures that cannot be.
+func (j estimateJSON) estimate() (model.Estimate, error) {
+	e := model.Estimate{Seconds: j.Seconds.Value, FLOPs: j.FLOPs, Bytes: j.Bytes, Bound: j.Bound, Extrapolated: j.Extrapolated}
 	terms := map[string]float64{}
 	for name, value := range j.Breakdown {
-		seconds, ok := value.(float64)
+		seconds, ok := value.(float64) // other values are the worker's own business
 		if ok {
 			terms[name] = seconds
 		}
 	}
-	return terms
-}
-
-// estimate converts j, and refuses figures that cannot be.
-func (j estimateJSON) estimate() (model.Estimate, error) {
-	e := model.Estimate{Seconds: j.Seconds.Value, FLOPs: j.FLOPs, Bytes: j.Bytes, Bound: j.Bound, Extrapolated: j.Extrapolated}
-	e = withTerms(e, j.terms())
+	e = withTerms(e, terms)
 	bounds := []string{string(model.BoundCompute), string(model.BoundMemory), string(model.BoundCommunication), string(model.BoundOverhead)}
 	var err error
 	switch b := e.Breakdown; {

@@ -64,7 +64,7 @@ func (s *Score) checkWhole() error {
 	var groups, parts int
 	for _, g := range s.Groups {
 		switch {
-		case g.Count > 0 && !(g.ProjectedS > 0 && g.ActualS > 0 && finite(g.ProjectedS+g.MAPEPct+g.BiasPct+g.P95APEPct)):
+		case g.Count > 0 && !(g.ProjectedS > 0 && g.ActualS > 0 && math.Abs(g.ProjectedS+g.MAPEPct+g.BiasPct+g.P95APEPct) < math.Inf(1)):
 			return fmt.Errorf("the figures of %q are missing or not finite", g.label())
 		case g.Part != "":
 			parts += g.Count
@@ -78,8 +78,6 @@ func (s *Score) checkWhole() error {
 	}
 	return nil
 }
-
-func finite(v float64) bool { return v-v == 0 }
 
 // Write writes the baseline as JSON that diffs well: the runs in order of name, a line
 // for each group, and nothing that depends on the date.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -25,9 +26,16 @@ func (r *Report) Document() *report.Document {
 			rows = append(rows, row{v, g})
 		}
 	}
+	short := func(name string) string { // a long path would push the result off the line
+		const longest = 32
+		if len(name) > longest && lo.CountBy(r.Runs, func(v Verdict) bool { return filepath.Base(v.Name) == filepath.Base(name) }) == 1 {
+			return filepath.Base(name)
+		}
+		return name
+	}
 	w := r.words()
 	table := report.NewTable(rows,
-		report.Text("", w.run+" and "+w.group, func(r row) string { return cmp.Or(r.ifWhole(r.run.Name), r.Name) }).
+		report.Text("", w.run+" and "+w.group, func(r row) string { return cmp.Or(r.ifWhole(short(r.run.Name)), r.Name) }).
 			Nest(func(r row) bool { return !r.isWhole() }).Caveat(row.caveat),
 		report.Number("", w.unit+"s", human.Whole, func(r row) int { return r.Count }),
 		report.Number("", "scored", human.Percent, row.scored),

@@ -203,6 +203,9 @@ func (s *Score) caveats(name string) (caveats []string) {
 	if s.noContexts {
 		caveats = append(caveats, name+" is a trace without contexts, so attention is not judged; see --contexts.")
 	}
+	if s.unclassed {
+		caveats = append(caveats, name+" has too many unknown kernels for its terms to be judged; see --kernel-classes.")
+	}
 	if s.InSample {
 		caveats = append(caveats, name+" was in the model's fit, so its error understates that on other runs.")
 	}

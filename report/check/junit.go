@@ -6,6 +6,8 @@ import (
 	"io"
 	"strings"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model/human"
 )
 
@@ -76,10 +78,7 @@ func (v *Verdict) junitCase(g Group) junitCase {
 	if leftOut != "" {
 		c.Output += "; left out: " + leftOut
 	}
-	var lines []string
-	for _, failure := range r.failures() {
-		lines = append(lines, failure.String())
-	}
+	lines := lo.Map(r.failures(), func(f Finding, _ int) string { return f.String() })
 	switch {
 	case v.Outcome == Errored && len(lines) > 0:
 		c.Error = &junitCause{lines[0], strings.Join(lines, "\n")}

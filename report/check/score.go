@@ -69,6 +69,7 @@ type Score struct {
 	Measured []Group `json:"measured_terms,omitempty" yaml:"measured_terms"`
 
 	noContexts bool // so attention is not among them
+	unclassed  bool // so many kernels are unknown that there are none
 }
 
 // A Group is the accuracy on the whole of a run, on a named group of it, or on a part of that group:
@@ -260,8 +261,11 @@ func (s *Scorer) Score(run model.Run) Score {
 		Name: run.Name, Clock: run.Clock, Detail: run.Detail, Simulated: run.Simulated, Reading: reading,
 		Batches: hex.EncodeToString(s.batches.Sum(nil)[:8]), Times: hex.EncodeToString(s.times.Sum(nil)[:8]),
 		Idle: run.Idle, Skipped: run.Skipped, Unsampled: lo.Sum(s.unsampled[:]),
-		Groups:   append([]Group{newGroup(whole, "", all, failed)}, groups...),
-		Measured: s.measuredTerms(all.ActualS), noContexts: s.noContexts,
+		Groups:     append([]Group{newGroup(whole, "", all, failed)}, groups...),
+		noContexts: s.noContexts, unclassed: projector.UnknownShare(run.Kernels) > projector.MuchUnknown,
+	}
+	if !score.unclassed {
+		score.Measured = s.measuredTerms(all.ActualS)
 	}
 	if run.Detail == model.DetailWindows {
 		s.windows.fill(&score)

@@ -132,8 +132,7 @@ func (e *evidence) measure(col *column, sound bool) bool {
 }
 
 func (e *evidence) means(seconds func(*point) float64) [2]float64 {
-	decodes := e.mean(only(seconds, isDecode))
-	return [2]float64{decodes, e.mean(only(seconds, hasPrefill))}
+	return [2]float64{e.mean(only(seconds, isDecode)), e.mean(only(seconds, hasPrefill))}
 }
 
 func isDecode(p *point) bool   { return p.totals.Phase() == model.Decode }

@@ -12,6 +12,7 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/robust"
 	"stepcheck/model/sample"
+	"stepcheck/projector"
 	"stepcheck/projector/external"
 )
 
@@ -180,7 +181,9 @@ func (f *knobFit) residuals(steps []knobStep, estimates []model.Estimate) []floa
 	return all
 }
 
-func (r *Run) tellsTerms() bool { return r.Log.Kernels != nil && r.unknownShare() <= strayShare }
+func (r *Run) tellsTerms() bool {
+	return r.Log.Kernels != nil && projector.UnknownShare(r.Log.Kernels) <= projector.MuchUnknown
+}
 
 const (
 	nudge   = 0.05 // of a value, for a slope; wide enough for a model that rounds its answers

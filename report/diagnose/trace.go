@@ -19,7 +19,7 @@ const (
 	traceNoise  = 0.03 // the share by which a class's time under a profiler may differ
 	wrongFactor = 1.15 // a term that is off by more is a suspect,
 	wrongShare  = 0.02 // if that is so much of the time of decode steps, or of the rest
-	strayShare  = 0.05 // of the time, that may be in terms of no class or in unknown kernels
+	strayShare  = 0.05 // of the time, that may be in terms of no class
 	alone       = 0.9  // with that share of its classes' projection, a term is measured by itself
 )
 
@@ -48,7 +48,7 @@ func ofTraces(runs []*Run) (*Diagnosis, error) {
 		read, left, all = append(read, m), lo.Without(left, m.terms...), all.plus(m.correction)
 	}
 	read = append(read, e.unclaimed()...)
-	unknown := lo.Max(lo.Map(runs, func(r *Run, _ int) float64 { return r.unknownShare() }))
+	unknown := lo.Max(lo.Map(runs, func(r *Run, _ int) float64 { return projector.UnknownShare(r.Log.Kernels) }))
 	faults := lo.Filter(read, func(m measurement, _ int) bool { return m.wrong })
 	for _, m := range faults {
 		if m.factor > 1 && unknown > wrongShare && 2*unknown*e.size(totalTerm) > e.size(totalTerm)-e.mean(m.project) {
@@ -66,13 +66,6 @@ func ofTraces(runs []*Run) (*Diagnosis, error) {
 		d.Terms[i].FactorLow, d.Terms[i].FactorHigh = m.low, m.high
 	}
 	return d, nil
-}
-
-// unknownShare returns the share of a trace's time in kernels that no pattern knows.
-func (r *Run) unknownShare() float64 {
-	seconds := func(k model.KernelSum) float64 { return k.Seconds }
-	unknown := lo.Filter(r.Log.Kernels, func(k model.KernelSum, _ int) bool { return k.Unknown })
-	return lo.SumBy(unknown, seconds) / cmp.Or(lo.SumBy(r.Log.Kernels, seconds), 1)
 }
 
 // unmatched returns the part of a step's estimate that stands for no class, and is not the host's.

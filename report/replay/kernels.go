@@ -72,9 +72,8 @@ func (p *Profile) add(r *projector.Result, ideal *model.Cost) {
 func newProfile(kernels []model.KernelSum) *Profile {
 	const listed = 3 // of a class
 	p := &Profile{Terms: lo.SliceToMap(model.ClassNames(), func(name string) (string, *MeasuredTerm) { return name, &MeasuredTerm{Class: name} })}
-	seconds := func(k model.KernelSum) float64 { return k.Seconds }
 	known, unknown := lo.FilterReject(kernels, func(k model.KernelSum, _ int) bool { return !k.Unknown })
-	p.UnknownPct = 100 * lo.SumBy(unknown, seconds) / max(lo.SumBy(kernels, seconds), shortestStep)
+	p.UnknownPct = 100 * projector.UnknownShare(kernels)
 	for _, ofClass := range append(lo.PartitionBy(known, func(k model.KernelSum) model.Class { return k.Class }), unknown) {
 		p.Kernels = append(p.Kernels, lo.Slice(ofClass, 0, listed)...)
 	}
