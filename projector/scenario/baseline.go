@@ -169,12 +169,13 @@ func (s *Source) measured(key string) float64 {
 		return s.windows.e2elMS()
 	}
 	if strings.HasSuffix(key, "_ttft_ms") || strings.HasSuffix(key, "_e2el_ms") {
-		return s.Measured.Figure(key) + s.unseenMS()
+		return s.Measured.Figure(key) + s.UnseenMS()
 	}
 	return s.Measured.Figure(key)
 }
 
-func (s *Source) unseenMS() float64 {
+// UnseenMS is the mean wait before a request's first step that a log without arrival times leaves out.
+func (s *Source) UnseenMS() float64 {
 	return 1e3 * lo.MeanBy(s.Traffic.Requests, func(r requests.Logged) float64 { return r.Unseen })
 }
 

@@ -130,10 +130,9 @@ func (s *Source) inferEngines() {
 
 func (s *Source) noteTraffic() {
 	t := s.Traffic
-	atStart := lo.CountBy(t.Requests, func(r requests.Logged) bool { return r.CutAtStart })
-	atEnd := lo.CountBy(t.Requests, func(r requests.Logged) bool { return r.CutAtEnd && !r.CutAtStart })
-	if atStart+atEnd > 0 {
-		s.notef("The log cuts off %s at its start and %d at its end. They are served as far as it shows them, and are in no figure.", human.Plural(atStart, "request"), atEnd)
+	cut := lo.CountBy(t.Requests, func(r requests.Logged) bool { return r.CutAtStart || r.CutAtEnd })
+	if cut > 0 {
+		s.notef("In no figure, but served as far as the log shows: %s that its ends may cut off.", human.Plural(cut, "request"))
 	}
 	if t.Waiting > 0 {
 		s.notef("Left out, since the log ends before their lengths show: %s still in the queue.", human.Plural(t.Waiting, "request"))

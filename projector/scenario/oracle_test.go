@@ -67,7 +67,12 @@ func simulate(t *testing.T, spec model.Spec, target scenario.Target, w load.Opti
 	writer := lo.Must(server.NewLog(&log, "jsonl"))
 	job := lo.Must(target.Apply(scenario.Job{Workload: w, AtEngine: true}))
 	if target.Text == "" {
-		job.Steps = func(_ int, step *model.Step) error { return writer.Write(step) }
+		job.Steps = func(replica int, step *model.Step) error {
+			if replica > 0 {
+				return nil
+			}
+			return writer.Write(step)
+		}
 	}
 	server.Margin = model.Margin{}
 	answer, summary, err := server.Serve(t.Context(), job)

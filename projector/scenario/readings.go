@@ -11,6 +11,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/human"
+	"stepcheck/projector/load"
 	"stepcheck/projector/load/requests"
 )
 
@@ -135,11 +136,18 @@ func (s *Source) resizes(server *Server) float64 {
 }
 
 // gradeTraffic withholds an answer if the log lacks what a target acts on.
-func (s *Source) gradeTraffic(t Target, server *Server) (g Grade) {
+func (s *Source) gradeTraffic(t Target, server *Server, rows []load.Row) (g Grade) {
 	changed := changes(s.Spec, t.Over(s.Spec), model.SchedulerGroup, model.ClusterGroup, model.DeploymentGroup)
 	among := func(names ...string) bool { return lo.Some(changed, names) }
 	spreads := among("replicas", "route", "dp", "prefill-replicas", "prefill-dp")
-	if spreads && s.copies > 1 {
+	scatters := s.Spec.Route != model.Sticky && s.Spec.Route != model.Prefix && s.Traffic.HitRate() > muchCached
+	sessions := len(lo.UniqBy(rows, func(r load.Row) int { return r.Group })) > 1 || slices.ContainsFunc(rows, func(r load.Row) bool { return len(r.Later) > 0 })
+	switch {
+	case among("route") && t.Route == model.Sticky && !sessions:
+		g.withhold("the log shows neither conversations nor several prefixes for sticky to keep on their replicas; try route=prefix")
+	case s.copies > 1 && scatters && (among("route") || server.Replicas < s.Spec.Replicas):
+		g.withhold("this would bring prompts that share a prefix together, and the log has only one replica's share of them")
+	case s.copies > 1 && spreads:
 		g.doubt("the log has only %s of the engines' requests", human.Percent(100/float64(s.copies)))
 	}
 	if t.Load > 1 && s.conversationsLast() {

@@ -99,7 +99,7 @@ func Run(ctx context.Context, s Server, job Job) (*metrics.Summary, error) {
 func (job Job) draw(ctx context.Context, s Server) (*load.Workload, error) {
 	job.Setup.MaxLength = s.Limits.MaxLength
 	w, err := load.New(ctx, job.Workload, job.setup())
-	if err == nil && s.Replicas > 1 {
+	if err == nil && s.Replicas > 1 && job.LeaveOut == nil { // for a log's own requests, gradeTraffic judges the route
 		err = w.CheckRoute(s.Spec.Route)
 	}
 	return w, err

@@ -163,14 +163,14 @@ func (s *Source) Serve(ctx context.Context, t Target, job Job) (*Answer, error) 
 			return s.Grade
 		}
 		job.readings = s.readings(server, s.stretch(), *job)
-		return s.gradeTraffic(t, server)
+		return s.gradeTraffic(t, server, job.Workload.Rows)
 	})
 	if err != nil {
 		return nil, err
 	}
 	a.Changes = s.Changes(t)
 	const sharedSteps = 0.06
-	guess := s.unseenMS() / 4 * float64(max(s.Spec.PP*s.Spec.PP, 1)) // a pipeline plans further ahead
+	guess := s.UnseenMS() / 4 * float64(max(s.Spec.PP*s.Spec.PP, 1)) // a pipeline plans further ahead
 	for key, ends := range a.Ranges {
 		miss := s.Miss(key) // a latency may be as far off as the source's
 		if miss.Known && strings.HasSuffix(key, "_ms") {

@@ -47,6 +47,35 @@ func TestAChangeOfCacheOrRouteNeedsThePrefixes(t *testing.T) {
 	}
 }
 
+// Every prompt begins alike, so sticky would send all to one replica, and call that no change.
+func TestStickyNeedsSomethingToKeepApart(t *testing.T) {
+	alike := load.Options{Rate: 8, Requests: 100, PromptTokens: load.Fixed(2000), PrefixTokens: 1000, OutputTokens: load.Fixed(20)}
+	_, log, _ := simulate(t, to("h100-sxm,model=llama-3.1-8b").Spec, scenario.Target{}, alike)
+	a := whatif(t, log, model.Spec{}, whole, to("replicas=2,route=sticky"))
+	if a.Evidence != scenario.Withheld || !strings.Contains(a.Because[0], "route=prefix") {
+		t.Errorf("got %v", a.Grade)
+	}
+}
+
+// A replica's log states its cluster, so a target's replicas share the whole load. Taking turns scatters
+// each prefix over them, and one log cannot tell what fewer of them would share.
+func TestAReplicasLogStandsForItsCluster(t *testing.T) {
+	w := load.Options{Rate: 24, Requests: 600, PromptTokens: load.Fixed(4000), PrefixTokens: 3500, Prefixes: 30, OutputTokens: load.Fixed(100)}
+	spec := to("h100-sxm,model=llama-3.1-8b,replicas=3,route=prefix").Spec
+	_, log, _ := simulate(t, spec, scenario.Target{}, w)
+	truth, _, _ := simulate(t, spec, to("replicas=2"), w)
+	got, want := whatif(t, log, model.Spec{}, whole, to("replicas=2")).Figure("mean_tpot_ms"), truth.Figure("mean_tpot_ms")
+	if !(math.Abs(got/want-1) < 0.15) {
+		t.Errorf("mean TPOT is %.1f ms, want %.1f", got, want)
+	}
+	spec.Route = model.RoundRobin
+	_, log, _ = simulate(t, spec, scenario.Target{}, w)
+	scattered := whatif(t, log, model.Spec{}, whole, to("replicas=2"))
+	if scattered.Evidence != scenario.Withheld {
+		t.Errorf("taking turns: %v", scattered.Grade)
+	}
+}
+
 func measuredLog(t *testing.T, name string) []byte {
 	t.Helper()
 	return lo.Must(os.ReadFile(filepath.Join(need.Shared(t, "data/steps"), name)))

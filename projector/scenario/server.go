@@ -256,6 +256,9 @@ func (s Server) NewLog(w io.Writer, form string) (*parse.Writer, error) {
 	spec := s.Spec.Only(model.DeploymentGroup, model.SchedulerGroup)
 	spec.Scheduling, spec.TP = cmp.Or(spec.Scheduling, "async"), cmp.Or(spec.TP, 1)
 	spec.NumGPUBlocks, spec.BlockSize = s.KVBlocks, s.Limits.BlockSize
+	if s.Replicas > 1 && s.Spec.PrefillReplicas.Value == 0 { // then the others get requests like this one's
+		spec.Replicas, spec.Route = s.Replicas, s.Spec.Route
+	}
 	here, err := os.Getwd()
 	if err == nil && s.Deployment != nil { // the log may be read from elsewhere
 		spec = spec.RelativeTo(here)

@@ -273,7 +273,7 @@ func (w *WhatIf) trade(a answer) string {
 func (w *WhatIf) verdictOnSLO(usable []answer) string {
 	const mostClasses = 4
 	f := figureOf("attainment_pct")
-	text := fmt.Sprintf("On the source, %s of the requests meet the SLO %s.", f.of(w.Source), w.objective)
+	text := fmt.Sprintf("On the source, %s of the requests meet the SLO %s at the engine, without the HTTP front end.", f.of(w.Source), w.objective)
 	classes := lo.PartitionBy(usable, costClass)
 	if len(classes) > mostClasses {
 		shares := lo.Map(usable, func(a answer, _ int) float64 { return a.Figure(f.key) })
@@ -325,5 +325,9 @@ func (w *WhatIf) trust() []string {
 	if len(misses) == 0 || w.source.Evidence == scenario.Withheld {
 		return nil
 	}
-	return []string{"Simulated as it ran, the source is off by: " + strings.Join(misses, ", ") + "."}
+	text := "Simulated as it ran, the source is off by: " + strings.Join(misses, ", ")
+	if w.source.UnseenMS() >= 1 {
+		text += ", allowing for a wait of " + human.Millis(w.source.UnseenMS()) + " that the measured TTFT and E2EL leave out"
+	}
+	return []string{text + "."}
 }
