@@ -29,7 +29,7 @@ import (
 type planCmd struct {
 	Logs       []string              `arg:"" name:"log" optional:"" help:"A step log, or - for standard input. It calibrates the model, and gives the requests unless flags do."`
 	On         []scenario.TargetList `group:"Question" sep:"none" placeholder:"DEVICE[,price=P][,KEY=VALUE]" help:"Hardware to plan on, with the price of one device for an hour. A setting that it states is not searched. Repeatable (default: --device, or the log's)."`
-	GPUs       int                   `group:"Question" name:"gpus" placeholder:"N" help:"Find the most traffic for this many GPUs. Or give --rate, to find the cheapest plan that carries it."`
+	GPUs       int                   `group:"Question" name:"gpus" placeholder:"N" help:"Find the most traffic for this many GPUs, or with prices the cheapest tokens. Or give --rate, to find the cheapest plan that carries it."`
 	WholeNodes bool                  `group:"Question" help:"Buy GPUs by the node: 8 at a time for most devices, and 4 in a GB200 or GB300 rack."`
 	Objective  record.Objectives     `group:"Question" required:"" placeholder:"LIMITS" help:"The SLO: limits on TTFT, TPOT and E2EL, such as ttft=1s,tpot=25ms."`
 	Attainment float64               `group:"Question" placeholder:"PCT" help:"The share of requests that must meet the SLO (default: 90)."`
@@ -183,7 +183,10 @@ func (c *planCmd) readSource(ctx context.Context, log *input.Log, q *plan.Questi
 	if w.Trace != "" || w.PrefixTokens > 0 || !w.PromptTokens.IsZero() || !w.Turns.IsZero() {
 		return source, nil, source.ReadSteps(ctx)
 	}
+	replicas := source.Spec.Replicas
+	source.Spec.Replicas = 0 // or each request is repeated for those that the log lacks, and long ones come in bunches
 	err = source.ReadRequests(ctx, metrics.Options{})
+	source.Spec.Replicas = max(source.Spec.Replicas, replicas)
 	if errors.Is(err, requests.ErrNoIDs) {
 		return nil, nil, fmt.Errorf("%w\nWith --trace or --prompt-tokens, the log only calibrates the model", err)
 	} else if err != nil {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"math"
+	"slices"
 
 	"github.com/samber/lo"
 
@@ -98,6 +99,7 @@ func (p *planner) answer(ctx context.Context, best []candidate) (_ *Answer, err 
 			return nil, err
 		}
 	}
+	slices.SortStableFunc(lo.Slice(best, 1, len(best)), func(a, b candidate) int { return cmp.Compare(p.scoreOf(b), p.scoreOf(a)) }) // doubts decide only the first place
 	for i, c := range best {
 		plan, err := p.describe(ctx, c)
 		if err != nil {
@@ -139,7 +141,7 @@ func (p *planner) describe(ctx context.Context, c candidate) (*Plan, error) {
 	}
 	server := p.servers[c.layout]
 	plan := &Plan{
-		Target: t.Text, On: c.offer.name(), Layout: c.String(), Budget: c.budget, GPUs: c.paid(), Hosts: hosts(server),
+		Target: t.Text, On: c.offer.name(), Layout: c.String(), Budget: c.budget, GPUs: c.paid(), Hosts: c.hosts(),
 		Rate: c.rate, RateRange: c.ends, Limit: c.found.Limit, Grade: server.Grade, Load: min(c.rate, cmp.Or(p.Rate, c.rate)),
 		TrialRequests: int(float64(c.found.Requests) * s.scale), Longest: c.offer.profile.Longest, Server: server,
 	}
@@ -162,12 +164,19 @@ func (p *planner) describe(ctx context.Context, c candidate) (*Plan, error) {
 }
 
 // hosts counts the machines, each of which has as many whole replicas as fit. It is 0 if the device is not known.
-func hosts(server *scenario.Server) int {
-	if server.Deployment == nil {
+func (l layout) hosts() int {
+	d := l.serving.server.Deployment
+	if d == nil {
 		return 0
 	}
-	perHost := server.Deployment.Device.PerHost()
-	return (server.Devices() + perHost - 1) / perHost
+	share := func(r *replica) float64 {
+		fit := float64(d.Device.PerHost()) / float64(r.gpus())
+		if fit < 1 {
+			return math.Ceil(1 / fit)
+		}
+		return 1 / math.Floor(fit)
+	}
+	return int(math.Ceil(float64(l.replicas)*share(l.serving) + float64(l.prefillReplicas)*share(cmp.Or(l.prefill, l.serving))))
 }
 
 // addFigures takes the tokens of a request from the workload and not from the trial, so that chance does not set the plans' costs apart.
@@ -224,8 +233,9 @@ const tie = 0.985
 
 // tooClose reports whether the model's error on the ratio of two plans' speeds could put the other ahead.
 func (p *planner) tooClose(first, other *Plan, scoreRatio float64) bool {
-	if p.Rate > 0 && first.RateRange != nil && first.RateRange[0] >= p.Rate && other.Route == "" {
-		return scoreRatio >= tie // the first surely carries the rate, and the other has no replica to spare
+	smallest := other.Route == "" || p.WholeNodes && other.Hosts == 1
+	if p.Rate > 0 && first.RateRange != nil && first.RateRange[0] >= p.Rate && smallest {
+		return scoreRatio >= tie // the first surely carries the rate, and the other can cost no less
 	}
 	margin := max(1/tie, scenario.TooClose(first.Server, other.Server))
 	spare := (other.Rate / other.Load) / (first.Rate / first.Load) // capacity beyond a wanted rate

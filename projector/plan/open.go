@@ -119,6 +119,10 @@ func (p *planner) fitTraffic(ctx context.Context, o *offer, d *model.Deployment)
 }
 
 func (p *planner) addReplica(ctx context.Context, o *offer, s shape) (added bool, err error) {
+	if o.lot%s.gpus() != 0 && s.gpus()%o.lot != 0 {
+		o.refusal = cmp.Or(o.refusal, fmt.Errorf("replicas of %d GPUs do not fill whole nodes of %d", s.gpus(), o.lot))
+		return false, nil
+	}
 	r := &replica{shape: s}
 	// A smaller token budget leaves more room for the cache, but vLLM refuses some small ones.
 	for _, budget := range lo.Intersect([]int{8192, 2048, o.budgets[len(o.budgets)-1], o.budgets[0]}, o.budgets) {

@@ -2,6 +2,7 @@ package plan
 
 import (
 	"cmp"
+	"math"
 	"slices"
 
 	"github.com/samber/lo"
@@ -24,37 +25,38 @@ func (p *planner) score(l layout, rate float64) float64 {
 
 func (p *planner) scoreOf(c candidate) float64 { return p.score(c.layout, c.rate) }
 
-// outranks reports whether a comes before b. One that has all of another's doubts and more
-// must beat that one even at the low end of its range.
+// outranks reports whether a comes before b. One with more doubts must win even at the low end of its range.
+// Of two that are as good, the simpler wins, and then the one with the higher rate halfway to its low end.
 func (p *planner) outranks(a, b candidate) bool {
 	scoreA, scoreB := p.scoreOf(a), p.scoreOf(b)
 	switch {
-	case doubtedMore(a.because, b.because):
+	case len(a.because) > len(b.because):
 		return p.score(a.layout, a.rate*a.low) > scoreB
-	case doubtedMore(b.because, a.because):
-		return p.score(b.layout, b.rate*b.low) <= scoreA
+	case len(a.because) < len(b.because):
+		return !p.outranks(b, a)
 	}
-	return cmp.Or(cmp.Compare(scoreA, scoreB), b.complexity()-a.complexity(), cmp.Compare(a.rate, b.rate)) > 0
+	return cmp.Or(cmp.Compare(scoreA, scoreB), b.complexity()-a.complexity(), cmp.Compare(a.rate*math.Sqrt(a.low), b.rate*math.Sqrt(b.low))) > 0
 }
 
-func doubtedMore(a, b []string) bool { return len(a) > len(b) && lo.Every(a, b) }
-
-// rank drops the candidates with no rate, and sorts the others. Since outranks is not transitive, each
-// place goes to the one that fewest of the rest outrank.
-func (p *planner) rank(all []candidate) []candidate {
+// rank drops the candidates with no rate, and sorts the others. Since outranks is not transitive, they come up for each place
+// in the order of their doubts, and one takes it by outranking all who have held it.
+func (p *planner) rank(all []candidate) (ranked []candidate) {
 	all = slices.DeleteFunc(all, func(c candidate) bool { return c.rate == 0 })
-	slices.SortStableFunc(all, func(a, b candidate) int { return cmp.Compare(p.scoreOf(b), p.scoreOf(a)) })
-	for i := range all {
-		rest := all[i:]
-		defeats := lo.Map(rest, func(c candidate, _ int) int {
-			return lo.CountBy(rest, func(other candidate) bool { return p.outranks(other, c) })
-		})
-		first := slices.Index(defeats, slices.Min(defeats))
-		winner := rest[first]
-		copy(rest[1:first+1], rest[:first])
-		rest[0] = winner
+	slices.SortStableFunc(all, func(a, b candidate) int {
+		return cmp.Or(len(a.because)-len(b.because), cmp.Compare(p.scoreOf(b), p.scoreOf(a)))
+	})
+	for len(all) > 0 {
+		var holders []int
+		for i, c := range all {
+			if lo.EveryBy(holders, func(h int) bool { return p.outranks(c, all[h]) }) {
+				holders = append(holders, i)
+			}
+		}
+		last := holders[len(holders)-1]
+		ranked = append(ranked, all[last])
+		all = slices.Delete(all, last, last+1)
 	}
-	return all
+	return ranked
 }
 
 // rivalScore is the highest score among those that would keep a layout from being listed as the best on its

@@ -138,7 +138,7 @@ func (p *planner) toRace(found []candidate, l layout, mustWin bool) (float64, er
 	switch {
 	case has && l.serving.pp > 1 && l.offer.given.PP == 0 && rival.serving.pp == 1:
 		server, err := p.open(l)
-		if server != nil && doubtedMore(server.Because, rival.because) {
+		if server != nil && len(server.Because) > len(rival.because) {
 			return p.scoreOf(rival) * max(server.Margin.Time, 1), nil
 		}
 		return p.scoreOf(rival), err

@@ -67,7 +67,7 @@ func (r *result) actions() []report.Action {
 	case r.Nearest != nil:
 		test.Text = "Measure it"
 	case p.ConfirmRate < p.Load:
-		test.Text += fmt.Sprintf(", at %.0f%% of its rate, so that chance does not fail a run of this length", math.Floor(100*p.ConfirmRate/p.Load))
+		test.Text += fmt.Sprintf(", at %.0f%% of %g %s, so that chance does not fail a run of this length", math.Floor(100*p.ConfirmRate/p.Load), p.Load, r.RateUnit)
 	}
 	target := report.Action{Text: "As a target of 'stepload simulate' and 'stepcheck whatif'", Command: describe.Line{"--to", p.Target}.String()}
 	return append(slices.Clone(p.Actions), test, target)

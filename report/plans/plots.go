@@ -8,10 +8,8 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/model/human"
 	"stepcheck/projector/plan"
 	"stepcheck/projector/scenario"
-	"stepcheck/report"
 	"stepcheck/report/chart"
 )
 
@@ -98,25 +96,4 @@ func (r *result) pareto() chart.Chart {
 		Title: "Throughput against each user's speed", Note: fmt.Sprintf("%d simulated runs", len(keeping)), Series: all,
 		X: chart.Axis{Label: "output tokens a second for each user (1 / mean TPOT)", Log: true}, Y: chart.Axis{Label: label, Zero: true},
 	}
-}
-
-// frontTable has a row for each run of neighbouring points with one layout.
-func (r *result) frontTable() report.Table {
-	type stretch struct{ from, to plan.Point }
-	var stretches []stretch
-	for i, p := range r.Front {
-		if i == 0 || p.On != r.Front[i-1].On || p.Layout != r.Front[i-1].Layout {
-			stretches = append(stretches, stretch{from: p})
-		}
-		stretches[len(stretches)-1].to = p
-	}
-	span := func(from, to float64) string {
-		return strings.Join(lo.Uniq([]string{human.Number(from), human.Number(to)}), " to ")
-	}
-	return report.NewTable(stretches,
-		report.Text("", "on", func(s stretch) string { return s.from.On }),
-		report.Text("", "layout", func(s stretch) string { return s.from.Layout }),
-		report.Text("", "tok/s for each user", func(s stretch) string { return span(s.from.UserRate, s.to.UserRate) }),
-		report.Text("", "tok/s for each GPU", func(s stretch) string { return span(s.from.GPURate, s.to.GPURate) }),
-	)
 }

@@ -46,7 +46,6 @@ func Document(a *plan.Answer) *report.Document {
 		Sections: []report.Section{
 			{Title: "Plans", Note: r.key(), Table: r.table(), File: "plan.csv", Plots: r.plots()},
 			{Title: "More on each plan", Reach: report.OnPage, Table: r.details()},
-			{Title: "The Pareto front", Reach: report.OnPage, Note: "Each stretch of a line that one layout holds.", Table: r.frontTable()},
 		},
 	}
 	switch {
@@ -66,16 +65,26 @@ func (r *result) rows() []row {
 	return r.Plans
 }
 
-func (r *result) facts() []report.Fact {
-	question := "the most traffic for " + human.Plural(r.GPUs, "GPU")
+// goal is what ranks the plans.
+func (r *result) goal() string {
 	switch {
 	case r.Rate > 0 && r.Priced():
-		question = fmt.Sprintf("the least money that %g %s take", r.Rate, r.RateUnit)
+		return fmt.Sprintf("the lowest cost at %g %s", r.Rate, r.RateUnit)
 	case r.Rate > 0:
-		question = fmt.Sprintf("the fewest GPUs that %g %s take", r.Rate, r.RateUnit)
+		return fmt.Sprintf("the fewest GPUs at %g %s", r.Rate, r.RateUnit)
+	case r.Priced():
+		return "the cheapest tokens on " + human.Plural(r.GPUs, "GPU")
 	}
+	return "the most traffic on " + human.Plural(r.GPUs, "GPU")
+}
+
+func (r *result) slo() string {
+	return fmt.Sprintf("%g%% of requests within %s", r.Attainment, r.Objectives)
+}
+
+func (r *result) facts() []report.Fact {
 	return []report.Fact{
-		{Name: "question", Value: fmt.Sprintf("%s, with %g%% of requests within %s", question, r.Attainment, r.Objectives)},
+		{Name: "question", Value: r.goal() + ", with " + r.slo()},
 		{Name: "model", Value: r.Model},
 		{Name: "log", Value: r.Log},
 		{Name: "workload", Value: r.Traffic},
@@ -85,19 +94,14 @@ func (r *result) facts() []report.Fact {
 }
 
 func (r *result) verdict() string {
-	slo := fmt.Sprintf("%g%% of requests within %s", r.Attainment, r.Objectives)
 	switch {
 	case r.Evidence == scenario.Withheld:
 		return "The answer is withheld: " + r.Failure + "."
 	case len(r.Plans) == 0:
-		return fmt.Sprintf("No plan keeps %s: %s.", slo, r.Failure)
+		return fmt.Sprintf("No plan keeps %s: %s.", r.slo(), r.Failure)
 	}
 	p := r.Plans[0]
-	asked := "For the most traffic on " + human.Plural(r.GPUs, "GPU")
-	if r.Rate > 0 {
-		asked = fmt.Sprintf("For %g %s", r.Rate, r.RateUnit)
-	}
-	text := fmt.Sprintf("%s with %s, run %s on %s (%s). It carries up to %g %s", asked, slo, p.Layout, p.On, p.hardware(), p.Rate, r.RateUnit)
+	text := fmt.Sprintf("For %s with %s, run %s on %s (%s). It carries up to %g %s", r.goal(), r.slo(), p.Layout, p.On, p.hardware(), p.Rate, r.RateUnit)
 	if p.RateRange != nil {
 		text += fmt.Sprintf(" (range %g to %g)", p.RateRange[0], p.RateRange[1])
 	}
@@ -136,7 +140,7 @@ func (r *result) rivals() (text string) {
 	ahead := func(p row) bool { return p.Score > r.Plans[0].Score }
 	names := r.numbers(ahead)
 	if names != "" {
-		text += " Projected better, but on less evidence and by less than the range: " + names + "."
+		text += " Projected better, but rough, and not better at the low end of the range: " + names + "."
 	}
 	names = r.numbers(func(p row) bool { return p.TooClose && !ahead(p) })
 	if names != "" {
@@ -170,11 +174,13 @@ func (r *result) key() string {
 	case held > 0:
 		text += fmt.Sprintf(" Its range allows for the model's error on %.0f%% of the benchmarks that were left out of its fit.", 100*held)
 	}
+	best := " A plan marked ~ could be the best."
 	if r.Rate > 0 {
 		text += fmt.Sprintf(" The other figures are at %g %s.", r.Rate, r.RateUnit)
+		best = " A plan marked ~ could be the best, perhaps with fewer GPUs."
 	}
 	if slices.ContainsFunc(r.Plans, func(p row) bool { return p.TooClose }) {
-		text += " A plan marked ~ could be the best."
+		text += best
 	}
 	return text
 }
@@ -201,7 +207,7 @@ func (r *result) table() report.Table {
 		report.Number("goodput_per_gpu", "per GPU", human.Number, func(p row) float64 { return p.Goodput }).Only(report.OnPage),
 		report.Number("cost_per_million_tokens", "cost/M tok", human.Number, func(p row) figure { return p.TotalCost }),
 		report.Number("cost_per_million_output_tokens", "", nil, func(p row) figure { return p.OutputCost }),
-		report.Number("cost_per_hour", "", nil, func(p row) figure { return p.HourlyCost }),
+		report.Number("cost_per_hour", "cost/hour", human.Number, func(p row) figure { return p.HourlyCost }).Only(inText(r.Rate > 0)),
 		report.Number("output_throughput", "", nil, func(p row) float64 { return p.OutputRate }),
 		report.Number("ttft_ms", percentile+"TTFT", human.Millis, func(p row) figure { return p.TTFT }),
 		report.Number("tpot_ms", percentile+"TPOT", human.Millis, func(p row) figure { return p.TPOT }),
@@ -225,7 +231,6 @@ func (r *result) details() report.Table {
 	return report.NewTable(r.rows(),
 		report.Text("", "plan", row.label),
 		report.Number("", "cost/M output", human.Number, func(p row) figure { return p.OutputCost }),
-		report.Number("", "cost/hour", human.Number, func(p row) figure { return p.HourlyCost }),
 		report.Number("", "output tok/s", human.Number, func(p row) float64 { return p.OutputRate }),
 		report.Text("", "target", func(p row) string { return p.Target }),
 	)
