@@ -105,17 +105,19 @@ type Traffic struct {
 	Windows int
 	Seconds float64 // of all engines
 
-	covered, end float64 // the time in which some engine had a window, and the end of the latest
-	byEngine     []engineTraffic
-	wobble       float64 // the squares of the changes in Decoding from window to window
-	running      float64 // requests times seconds
-	context      ratio   // weighted by the running requests
-	prompt       ratio   // tokens for each request, in the windows that count requests
-	output       ratio
-	hits         ratio
+	covered, end    float64 // the time in which some engine had a window or paused, and the end of the latest
+	drained         bool    // that one left no request running
+	byEngine        []engineTraffic
+	wobble          float64 // the squares of the changes in Decoding from window to window
+	queueWobble     float64 // and in queued
+	running, queued float64 // requests times seconds
+	context         ratio   // weighted by the running requests
+	prompt          ratio   // tokens for each request, in the windows that count requests
+	output          ratio
+	hits            ratio
 }
 
-type engineTraffic struct{ seconds, decoding float64 } // in all, and in its latest window
+type engineTraffic struct{ seconds, decoding, queued float64 } // the first in all, the others in its latest window
 
 type ratio struct{ above, below float64 }
 
@@ -173,17 +175,27 @@ func (t *Traffic) addTime(step *Step) {
 	for len(t.byEngine) <= step.Engine {
 		t.byEngine = append(t.byEngine, engineTraffic{})
 	}
-	e, change := &t.byEngine[step.Engine], step.Window.Decoding-t.byEngine[step.Engine].decoding
-	e.seconds, e.decoding, t.wobble = e.seconds+step.Seconds, step.Window.Decoding, t.wobble+change*change
+	e := &t.byEngine[step.Engine]
+	next := engineTraffic{e.seconds + step.Seconds, step.Window.Decoding, float64(step.Queue.Value) * step.Seconds}
+	t.wobble += (next.decoding - e.decoding) * (next.decoding - e.decoding)
+	t.queueWobble += (next.queued - e.queued) * (next.queued - e.queued)
+	t.queued += next.queued
+	*e = next
 	t.Windows++
 	t.Seconds += step.Seconds
 	end := step.Start.Value + step.Seconds
 	if step.Start.Known && end > t.end {
-		t.covered, t.end = t.covered+min(step.Seconds, end-t.end), end
+		if t.drained && step.Start.Value-t.end <= LongestPause {
+			t.covered += max(step.Start.Value-t.end, 0)
+		}
+		t.covered, t.end, t.drained = t.covered+min(step.Seconds, end-t.end), end, step.Window.Running == 0
 	}
 }
 
-// Duration returns the seconds in which some engine had a window. An idle server may report none.
+// LongestPause is the most seconds between two windows that count as a wait for the next request.
+const LongestPause = 600
+
+// Duration returns the seconds in which some engine had a window, and the pauses, in which a server reports none.
 func (t *Traffic) Duration() float64 {
 	longest := t.covered
 	for _, e := range t.byEngine {
@@ -215,6 +227,24 @@ func (t *Traffic) ITLNoise() float64 {
 
 // MeanRunning returns the requests that one engine runs.
 func (t *Traffic) MeanRunning() float64 { return cmp.Or(t.ITL.Sum, t.running) / t.Seconds }
+
+// MeanQueue returns the requests that wait at one engine, and the standard error, as for [Traffic.ITLNoise].
+func (t *Traffic) MeanQueue() (mean, noise float64) {
+	return t.queued / t.Seconds, math.Sqrt(t.queueWobble/2) / t.Seconds
+}
+
+// Stay returns the seconds that a request spends where an engine has so many on average, by Little's law.
+func (t *Traffic) Stay(requests float64) float64 {
+	return requests * t.Seconds * t.OutputLength() / t.OutputTokens
+}
+
+// MeanE2EL returns seconds, from the histogram or else from the requests that run and wait.
+func (t *Traffic) MeanE2EL() float64 {
+	if t.E2EL.Count > 0 {
+		return t.E2EL.Mean()
+	}
+	return t.Stay(t.MeanRunning() + t.queued/t.Seconds)
+}
 
 // HitRate returns the share of the prompts' tokens that the prefix cache gave.
 func (t *Traffic) HitRate() float64 { return t.hits.value() }

@@ -94,7 +94,7 @@ func (l *log) header(r *stream.Record, text []byte) {
 }
 
 func (l *log) warnDeployment(line int) {
-	l.warn(line, "another deployment", "from here on the log names another deployment, but all steps are projected as the first; split the log, or select with --where")
+	l.warn(line, "another deployment", "from here on the server has other settings, but those of the first step apply to all; select one side with --where time=FROM..TO, or set the two side by side with stepcheck compare")
 }
 
 // sameDeployment leaves out the sizes in memory, which vary from start to start.

@@ -79,7 +79,7 @@ func (l *log) other(r *stream.Record) {
 		s.readNotice(line)
 		if s.cache != cache && l.run.Format != "" { // the server has restarted
 			l.run.Restarted = new(s.spec)
-			l.run.Restarted.NumGPUBlocks = int(min(l.sizePool(), maxTokens))
+			l.run.Restarted.NumGPUBlocks, l.run.Restarted.KVTokens = int(min(l.sizePool(), maxTokens)), s.cache.tokens
 		}
 	}
 	if l.run.Format == "" && !s.header.Known {
@@ -158,11 +158,12 @@ func (l *log) recoverLayout() {
 	}
 }
 
-// sameEngine compares what the engine's banner says.
+// sameEngine compares what is known by the engine's banner.
 func sameEngine(a, b model.Spec) bool {
 	return a.Model == b.Model && a.TP == b.TP && a.PP == b.PP && a.DP == b.DP && a.Eager == b.Eager && a.DType == b.DType &&
 		a.WeightBits == b.WeightBits && (a.KVBits == "" || a.KVBits == b.KVBits || strings.HasSuffix(b.KVBits, "_ds_mla")) && // a later line may yet correct it
-		a.SpeculativeTokens == b.SpeculativeTokens && a.ServerVersion == b.ServerVersion
+		a.SpeculativeTokens == b.SpeculativeTokens && a.ServerVersion == b.ServerVersion &&
+		a.TokenBudget == b.TokenBudget && a.MaxRequests == b.MaxRequests && a.MemoryShare == b.MemoryShare && a.EnablePrefixCaching == b.EnablePrefixCaching
 }
 
 // readBanner reads "0.25.1) with config: model='...', ...".
@@ -188,7 +189,14 @@ func (s *startup) readBanner(banner []byte, cut bool) {
 		s.spec.ServerVersion = string(version)
 	}
 	s.spec.GraphTokens, _ = stream.CountAfter(config, "'max_cudagraph_capture_size': ")
+	ranges := compileRanges.FindSubmatch(config)
+	if ranges != nil && s.spec.TokenBudget == 0 && s.spec.SpeculativeTokens.Value == 0 { // some releases add room for drafts
+		s.set("max_num_batched_tokens", string(ranges[1]))
+	}
 }
+
+// compileRanges finds the end of the last range that vLLM compiles for, which is its token budget.
+var compileRanges = regexp.MustCompile(`'compile_ranges_\w+': \[(?:\d+, )*(\d+)\]`)
 
 var wholeValue = regexp.MustCompile(`=('.*'|None|True|False|auto)$`)
 

@@ -116,6 +116,9 @@ func windowsVerdict(s *Summary) string {
 		return "The server was nearly idle."
 	}
 	text := fmt.Sprintf("Mean ITL was %s%s, with %s requests running.", human.Millis(itl.Value.Mean), within(human.Millis, itl.Value.MeanWithin), running)
+	if wait := s.Serving.QueueingMS.Value.Mean; wait > s.Serving.E2ELMS.Value.Mean/10 {
+		text += fmt.Sprintf(" A request waited %s in the queue on average.", human.Millis(wait))
+	}
 	if s.Efficiency > 0 {
 		text += fmt.Sprintf(" The model's efficiency is %s%s.", human.Ratio(s.Efficiency), within(human.Ratio, s.EfficiencyWithin))
 	}
@@ -193,7 +196,7 @@ func servingFacts(s *Summary) (facts []Fact) {
 	v, w, drafts := s.Serving, s.Work[replay.AllPhases], s.Serving.Speculation.Value
 	add(loadPhrase(s) != "", "load", "%s", loadPhrase(s))
 	add(true, "throughput", "%s prefill and %s decode tokens a second", human.Number(v.PrefillTokensPerS), human.Number(v.DecodeTokensPerS))
-	add(true, "batch", "%s", countPhrase(v.BatchSize, "requests a step"))
+	add(true, "batch", "%s", countPhrase(v.BatchSize, map[string]string{"step": "requests a step", "window": "requests running"}[unitOf(s)]))
 	add(v.Speculation.Known, "speculation", "%s of draft tokens accepted: %s tokens a decode, %s accepted tokens a second",
 		human.Percent(drafts.AcceptancePct), human.Number(drafts.TokensPerDraft), human.Number(drafts.AcceptedTokensPerS))
 	add(v.TokenBudget.Known, "budget", "%s of steps hold the full %s tokens%s", human.Percent(v.AtBudgetPct.Value), human.Count(v.TokenBudget.Value),
@@ -264,7 +267,7 @@ func shares(terms []term, total float64) string {
 func latencyNote(s *Summary) (note string) {
 	const leastPct = 5
 	if s.Windows > 0 && !s.Serving.TTFTMS.Known {
-		return "ITL is the decoding requests over their tokens a second. This log shows no percentile and no TTFT."
+		return "These follow from the requests that ran and waited (Little's law). This log shows no percentile and no TTFT."
 	} else if s.Windows > 0 {
 		return "Percentiles are known only to within the buckets of the server's histograms."
 	}

@@ -91,7 +91,7 @@ func gateLatency(l compare.Latency, limitPct float64) error {
 	over, unsure, judged := l.Over(limitPct)
 	switch {
 	case !judged:
-		return errors.New("--max-latency-rise cannot be judged, since the logs do not both show TTFT or ITL")
+		return errors.New("--max-latency-rise cannot be judged, since the logs do not both show how long requests waited")
 	case len(over) > 0:
 		return cli.Failedf("latency rose by over %g%%:\n  %s", limitPct, strings.Join(over, "\n  "))
 	case len(unsure) > 0:

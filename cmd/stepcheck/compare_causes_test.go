@@ -19,6 +19,7 @@ import (
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 	"stepcheck/report/compare"
+	"stepcheck/report/replay"
 	"stepcheck/testdata/need"
 )
 
@@ -182,4 +183,33 @@ func TestCompareWindowsOnEitherSideOfARestart(t *testing.T) {
 		t.Errorf("the changes are %+v", c.Changes)
 	}
 	between(t, "the slowdown", c.SlowdownPct, 18, 42)
+	for where, budget := range map[string]int{"time=..30m": 8192, "time=0.02d..": 2048} {
+		s := resultOf[replay.Summary](t, 0, "replay", joined, "--where", where, "--strict")
+		if s.Deployment.TokenBudget != budget {
+			t.Errorf("%s has the budget %d", where, s.Deployment.TokenBudget)
+		}
+	}
+	outputOf(t, 2, "replay", joined, "--no-files", "--strict") // one budget cannot describe both
+}
+
+// Too few seats leave ITL as it was, or lower it.
+func TestCompareWindowsSeeAQueue(t *testing.T) {
+	a := simulation{rate: 9, requests: 2000, prompt: "500-1500"}
+	b := a
+	b.settings = "max-num-seqs=14"
+	steps := b.log(t)
+	truth := resultOf[replay.Summary](t, 0, "replay", steps).Serving.E2ELMS.Value.Mean
+	c := resultOf[compare.Comparison](t, 1, "compare", defaultLog(t, a.log(t)), defaultLog(t, steps), "--max-latency-rise", "50")
+	between(t, "B's mean E2EL", c.Latency.B["mean_e2el_ms"], 0.85*truth, 1.15*truth)
+}
+
+func TestCompareWindowsWithoutAccessLinesOrAModel(t *testing.T) {
+	log := func(rate float64) string {
+		text := lo.Must(os.ReadFile(defaultLog(t, simulation{rate: rate, requests: 2500, prompt: "1000-3000"}.log(t))))
+		return saved(t, "server.log", bytes.ReplaceAll(text, []byte("POST"), []byte("GET")))
+	}
+	c := resultOf[compare.Comparison](t, 0, "compare", log(9), log(13))
+	if len(c.Changes) != 1 || c.Changes[0].Setting != "rate" {
+		t.Errorf("the changes are %+v", c.Changes)
+	}
 }

@@ -138,3 +138,32 @@ func TestWindowsOfSimulatedLoads(t *testing.T) {
 		})
 	}
 }
+
+func TestTheBannerGivesTheTokenBudget(t *testing.T) {
+	s := resultOf[replay.Summary](t, 0, "replay", need.Shared(t, "data/stock-logs/gb10-qwen3.6-35b-a3b.log.gz"))
+	if s.Deployment.TokenBudget != 2048 { // its compiler says "compile range (1, 2048)"
+		t.Errorf("the budget is %d", s.Deployment.TokenBudget)
+	}
+}
+
+func TestPausesCountInTheRate(t *testing.T) {
+	path := simulation{rate: 0.04, requests: 60, prompt: "300-900"}.log(t)
+	truth := resultOf[replay.Summary](t, 0, "replay", path).Load.RequestsPerS.Value
+	between(t, "the rate", resultOf[replay.Summary](t, 0, "replay", defaultLog(t, path)).Load.RequestsPerS, 0.9*truth, 1.1*truth)
+}
+
+// stepload cannot send the requests of a log of windows.
+func TestAPlanFromWindowsIsConfirmedWithLengths(t *testing.T) {
+	log := defaultLog(t, simulation{rate: 9, requests: 600, prompt: "1000"}.log(t))
+	got := resultOf[struct {
+		Plans []struct {
+			Confirm string `json:"confirm_command"`
+		}
+	}](t, 0, "plan", log, "-d", "h100-sxm", "--on", "h100-sxm,max-num-batched-tokens=2048", "--gpus", "1", "--objective", "ttft=1s").Plans[0].Confirm
+	var low, high float64
+	_, lengths, _ := strings.Cut(got, "--prompt-tokens ")
+	_, err := fmt.Sscanf(lengths, "%g-%g", &low, &high)
+	if err != nil || strings.Contains(got, "--trace") || math.Abs((low+high)/2-1000) > 50 {
+		t.Errorf("the command is %s", got)
+	}
+}

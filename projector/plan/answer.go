@@ -88,7 +88,7 @@ func (p *planner) answer(ctx context.Context, best []candidate) (_ *Answer, err 
 	a := &Answer{
 		Model: p.Source.Spec.Model, Projector: p.Source.Projector, Log: p.Log, Simulated: p.Source.Simulated,
 		Objectives: p.Job.Figures.Objective, Attainment: p.trialJob.Figures.Attainment, GPUs: p.GPUs, Rate: p.Rate, WholeNodes: p.WholeNodes,
-		RateUnit: p.unit(), RankedBy: "goodput_per_gpu", Job: p.trialJob, Traffic: p.offers[0].profile.String(),
+		RateUnit: p.unit(), RankedBy: "goodput_per_gpu", Job: p.Source.InFlags(p.trialJob), Traffic: p.offers[0].profile.String(),
 	}
 	if p.priced {
 		a.RankedBy = byCost

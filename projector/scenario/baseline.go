@@ -165,9 +165,6 @@ func (s *Source) missed(a, ranged *Answer) string {
 
 // measured returns a figure of the log. Where that has no arrival times, TTFT and E2EL get the wait that it leaves out.
 func (s *Source) measured(key string) float64 {
-	if key == "mean_e2el_ms" && s.windows != nil && s.windows.sums.E2EL.Count == 0 {
-		return s.windows.e2elMS()
-	}
 	if strings.HasSuffix(key, "_ttft_ms") || strings.HasSuffix(key, "_e2el_ms") {
 		return s.Measured.Figure(key) + s.UnseenMS()
 	}

@@ -7,6 +7,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"maps"
 	"math"
 	"math/rand/v2"
@@ -20,6 +21,7 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/projector"
+	"stepcheck/projector/load"
 	"stepcheck/projector/load/requests"
 )
 
@@ -40,7 +42,6 @@ type windows struct {
 
 	played [][]model.Step // with the gaps between the spans closed
 	sums   model.Traffic  // of those
-	queued float64        // requests times seconds
 }
 
 func (w *windows) add(step *model.Step) {
@@ -69,20 +70,22 @@ func (w *windows) thin() {
 	maps.DeleteFunc(w.spans, func(span int, _ []model.Step) bool { return span%w.every != 0 })
 }
 
-// choose thins the spans until their requests are few enough, and closes the gaps between them.
+// choose thins the spans until their requests are few enough, and closes the gaps between them, but for pauses.
 // Of a window that is longer than a span, only so much is played.
 func (w *windows) choose() {
 	for {
-		w.played, w.sums, w.queued = nil, model.Traffic{}, 0
-		end, output := 0.0, 0.0
+		w.played, w.sums = nil, model.Traffic{}
+		var end, shift, output float64
 		for _, span := range slices.Sorted(maps.Keys(w.spans)) {
-			shift := end - lo.Min(lo.Map(w.spans[span], func(s model.Step, _ int) float64 { return s.Start.Value }))
 			steps := slices.Clone(w.spans[span])
+			start := lo.Min(lo.Map(steps, func(s model.Step, _ int) float64 { return s.Start.Value }))
+			if w.every > 1 || steps[0].Seconds > spanS || start+shift-end > model.LongestPause {
+				shift = end - start
+			}
 			for i := range steps {
 				step := &steps[i]
-				w.sums.Add(step)
-				w.queued += float64(step.Queue.Value) * step.Seconds
 				step.Start.Value += shift
+				w.sums.Add(step)
 				end, output = max(end, step.Start.Value+min(step.Seconds, spanS)), output+step.Window.OutputTokens*min(1, spanS/step.Seconds)
 			}
 			w.played = append(w.played, steps)
@@ -180,20 +183,28 @@ func scatter(n int, start, seconds float64, gap distuv.Gamma, rng *rand.Rand) []
 	return lo.Map(times, func(t float64, _ int) float64 { return start + seconds*math.Mod(t/times[n-1]+turn, 1) })
 }
 
+// around sums a span, and as many on either side as it takes to tell the requests' lengths.
+func (w *windows) around(span int) *model.Traffic {
+	const enough = 50 // requests
+	for reach := 0; reach < len(w.played); reach = 2*reach + 1 {
+		t := new(model.Traffic)
+		for _, step := range lo.Flatten(lo.Slice(w.played, max(span-reach, 0), span+reach+1)) {
+			t.Add(&step)
+		}
+		if t.OutputTokens/t.OutputLength() >= enough && t.PromptLength() >= 1 {
+			return t
+		}
+	}
+	return &w.sums
+}
+
 // draw returns requests that bring each window's prompt tokens, and the change in its queue, at random times within it.
 // None has more than longest tokens.
 func (w *windows) draw(spread, burstiness float64, longest int) (drawn []requests.Logged) {
-	const enough = 50 // requests, for a span to have lengths of its own
 	rng := rand.New(rand.NewPCG(1, 1))
 	due, queues := 0.0, map[int]int{}
-	for _, span := range w.played {
-		t := new(model.Traffic)
-		for i := range span {
-			t.Add(&span[i])
-		}
-		if !(t.OutputTokens/t.OutputLength() >= enough && t.PromptLength() >= 1) {
-			t = &w.sums
-		}
+	for at, span := range w.played {
+		t := w.around(at)
 		wanted := lo.Map(span, func(step model.Step, _ int) float64 {
 			arrived := admitted(&step, t) + float64(step.Queue.Value-queues[step.Engine])
 			queues[step.Engine] = step.Queue.Value
@@ -241,16 +252,11 @@ func lengths(rng *rand.Rand, n int, h *model.Histogram, mean, spread float64) []
 func (w *windows) measured() *Answer {
 	t := &w.sums
 	known := lo.OmitBy(figures{
-		"mean_ttft_ms": 1e3 * t.TTFT.Mean(), "mean_tpot_ms": 1e3 * t.TPOT.Mean(), "mean_itl_ms": 1e3 * t.MeanITL(), "mean_e2el_ms": 1e3 * t.E2EL.Mean(),
+		"mean_ttft_ms": 1e3 * t.TTFT.Mean(), "mean_tpot_ms": 1e3 * t.TPOT.Mean(), "mean_itl_ms": 1e3 * t.MeanITL(), "mean_e2el_ms": 1e3 * t.MeanE2EL(),
 		"output_throughput": t.OutputTokens / t.Duration(), "windows": float64(t.Windows),
 	}, func(_ string, value float64) bool { return math.IsNaN(value) })
 	summary, _ := json.Marshal(known)
 	return &Answer{Label: "measured", Grade: supported(), summary: summary, figures: known}
-}
-
-// e2elMS is the mean latency by Little's law.
-func (w *windows) e2elMS() float64 {
-	return 1e3 * (w.sums.MeanRunning()*w.sums.Seconds + w.queued) / (w.sums.Rate() * w.sums.Duration())
 }
 
 // readWindows takes the level of the model from the log, unless a flag chooses the model.
@@ -284,6 +290,28 @@ func (s *Source) readWindows(ctx context.Context) error {
 	}
 	s.offBy = max(s.offBy, windowsError)
 	return nil
+}
+
+// InFlags returns a job of drawn requests, which no file has, with flags of about their lengths and hit rate in their place.
+func (s *Source) InFlags(job Job) Job {
+	if s.windows == nil || s.Traffic == nil {
+		return job
+	}
+	like := func(least int, of func(requests.Logged, int) float64) load.Length {
+		mean, deviation := stat.PopMeanStdDev(lo.Map(s.Traffic.Requests, of), nil)
+		reach := max(min(math.Sqrt(3)*deviation, mean-float64(least)), 0)
+		length, _ := load.ParseLength(fmt.Sprintf("%.0f-%.0f", mean-reach, mean+reach))
+		return length
+	}
+	w := &job.Workload
+	w.Trace, w.Rows, w.Primers = "", nil, nil
+	w.PrefixTokens = lo.MeanBy(s.Traffic.Requests, func(r requests.Logged) int { return r.Cached })
+	w.PromptTokens = like(w.PrefixTokens+1, func(r requests.Logged, _ int) float64 { return float64(r.Prompt) })
+	w.OutputTokens = cmp.Or(w.OutputTokens, like(1, func(r requests.Logged, _ int) float64 { return float64(r.Output) }))
+	if w.Arrival == "trace" {
+		w.Arrival, w.Speed = "", 0
+	}
+	return job
 }
 
 // drawRequests gives the source traffic like that of its windows.

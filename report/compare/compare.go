@@ -103,7 +103,7 @@ func Compare(a, b *Run) *Comparison {
 		c.ExpectedPct = model.Some(100 * (b.onB/b.onA - 1))
 	}
 	queues := a.summary.Serving.QueueingMS.Known && b.summary.Serving.QueueingMS.Known
-	if !queues && !c.A.windows() && c.Latency.ratio("mean_ttft_ms") > 0 {
+	if !queues && !c.A.windows() && (c.Latency.ratio("mean_ttft_ms") > 0 || c.Latency.queues != nil) {
 		c.Latency.onlyITL = true
 		c.Notes = append(c.Notes, "TTFT is not compared, since the logs do not both show how long requests queued.")
 	}

@@ -22,6 +22,7 @@ type Latency struct {
 	noise   float64 // the standard error of the ratio of the mean ITLs, where they are estimates
 	few     bool    // a run has too few requests for a p99 of its TTFTs
 	onlyITL bool
+	queues  *[2]float64 // the requests that wait, if they clearly differ and windows show no TTFT; E2EL is then judged
 }
 
 func latencyOf(a, b *replay.Summary) Latency {
@@ -30,7 +31,23 @@ func latencyOf(a, b *replay.Summary) Latency {
 		itl := s.Serving.TokenGapMS.Value
 		return math.Log(cmp.Or(itl.MeanWithin, &[2]float64{1: itl.Mean})[1]/itl.Mean) / 1.96
 	}
-	return Latency{A: figuresOf(a), B: figuresOf(b), noise: math.Hypot(noise(a), noise(b)), few: min(a.Latency.Requests, b.Latency.Requests) < leastRequests}
+	return Latency{
+		A: figuresOf(a), B: figuresOf(b), noise: math.Hypot(noise(a), noise(b)),
+		few: min(a.Latency.Requests, b.Latency.Requests) < leastRequests, queues: changedQueues(a.Serving, b.Serving),
+	}
+}
+
+// changedQueues returns the two means, if they lie apart by more than their noise and by enough to be felt.
+func changedQueues(a, b replay.Serving) *[2]float64 {
+	ends := func(s replay.Serving) *[2]float64 {
+		return cmp.Or(s.Queue.Value.MeanWithin, &[2]float64{s.Queue.Value.Mean, s.Queue.Value.Mean})
+	}
+	apart := max(ends(b)[0]-ends(a)[1], ends(a)[0]-ends(b)[1])
+	if !a.Queue.Known || !b.Queue.Known || a.TTFTMS.Known && b.TTFTMS.Known || cmp.Or(a.Queue.Value.MeanWithin, b.Queue.Value.MeanWithin) == nil ||
+		apart <= feltPct/100.0*(a.BatchSize.Mean+a.Queue.Value.Mean) {
+		return nil
+	}
+	return &[2]float64{a.Queue.Value.Mean, b.Queue.Value.Mean}
 }
 
 func figuresOf(s *replay.Summary) map[string]model.Optional[float64] {
@@ -52,8 +69,8 @@ func (l Latency) ratio(key string) float64 { return l.B[key].Or(math.NaN()) / l.
 
 // judged returns the keys that both runs tell well enough.
 func (l Latency) judged() []string {
-	return lo.Filter([]string{"p99_ttft_ms", "mean_ttft_ms", "p99_itl_ms", "mean_itl_ms"}, func(key string, _ int) bool {
-		return l.ratio(key) > 0 && (!l.few || key != "p99_ttft_ms") && !l.lacksQueueing(key)
+	return lo.Filter([]string{"p99_ttft_ms", "mean_ttft_ms", "mean_e2el_ms", "p99_itl_ms", "mean_itl_ms"}, func(key string, _ int) bool {
+		return l.ratio(key) > 0 && (!l.few || key != "p99_ttft_ms") && (l.queues != nil || key != "mean_e2el_ms") && !l.lacksQueueing(key)
 	})
 }
 
@@ -101,6 +118,9 @@ func (l Latency) verdict() string {
 	kind := func(key string) string { return strings.Fields(nameOf(key))[1] }
 	worse, better := lo.FilterReject(l.moved(), func(key string, _ int) bool { return l.ratio(key) > 1 })
 	phrases := lo.Map(lo.UniqBy(append(worse, better...), kind), func(key string, _ int) string { return l.phrase(key) })
+	if l.queues != nil {
+		phrases = append(phrases, fmt.Sprintf("the mean queue went from %s to %s requests", human.Number(l.queues[0]), human.Number(l.queues[1])))
+	}
 	known := strings.Join(lo.Uniq(lo.Map(l.judged(), func(key string, _ int) string { return kind(key) })), " or ")
 	switch {
 	case len(phrases) > 0:
@@ -114,7 +134,8 @@ func (l Latency) verdict() string {
 }
 
 // Over describes each of the mean and p99 of TTFT and ITL that rose by more than limitPct, and apart
-// from those an estimate that did so within its noise. judged is false if the runs have none of them.
+// from those an estimate that did so within its noise. judged is false if the runs have none of them,
+// or if the queue grew by a time that they do not show.
 func (l Latency) Over(limitPct float64) (over, unsure []string, judged bool) {
 	for _, key := range l.judged() {
 		pct := 100 * (l.ratio(key) - 1)
@@ -125,5 +146,6 @@ func (l Latency) Over(limitPct float64) (over, unsure []string, judged bool) {
 			unsure = append(unsure, text)
 		}
 	}
-	return over, unsure, len(l.judged()) > 0
+	untimed := l.queues != nil && l.queues[1] > l.queues[0] && math.IsNaN(l.ratio("mean_e2el_ms"))
+	return over, unsure, len(over) > 0 || len(l.judged()) > 0 && !untimed
 }

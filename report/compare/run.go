@@ -37,14 +37,8 @@ type Run struct {
 
 // Read reads a run, of whose deployment the user has stated given. For B, a is the other run; for A it is nil.
 func Read(ctx context.Context, log Log, given model.Spec, a *Run) (*Run, error) {
-	r := new(Run)
-	first := new(model.Step)
-	err := log.Read(first) // which may lie behind a restart
-	if err != nil {
-		return nil, err
-	}
-	run := log.Run()
-	r.describe(*cmp.Or(run.Restarted, &run.Spec), given)
+	r, run := new(Run), log.Run()
+	r.describe(run.Spec, given)
 	run.Spec = r.spec
 
 	var yardstick projector.Projector // the two levels tell the speed of windows
@@ -56,7 +50,7 @@ func Read(ctx context.Context, log Log, given model.Spec, a *Run) (*Run, error) 
 		return nil, err
 	}
 	add := r.adder(a)
-	err = projector.Replay(ctx, &resumed{log, first}, yardstick, projector.Options{}, func(result *projector.Result) error {
+	err = projector.Replay(ctx, log, yardstick, projector.Options{}, func(result *projector.Result) error {
 		if result.Step.Window == nil {
 			add(&result.Step)
 		}
@@ -70,22 +64,9 @@ func Read(ctx context.Context, log Log, given model.Spec, a *Run) (*Run, error) 
 	return r, err
 }
 
-// resumed gives a step that has been read, and then the rest.
-type resumed struct {
-	projector.Source
-	first *model.Step
-}
-
-func (r *resumed) Read(step *model.Step) error {
-	if r.first == nil {
-		return r.Source.Read(step)
-	}
-	*step, r.first = *r.first, nil
-	return nil
-}
-
 func (r *Run) describe(logged, given model.Spec) {
-	r.spec, r.logged = given.Over(logged), logged.Model != ""
+	r.spec, _ = given.OverLog(logged) // the caller warns
+	r.logged = logged.Model != ""
 	d, _, err := model.Resolve(r.spec)
 	if err == nil {
 		r.deployment = &d
@@ -166,8 +147,9 @@ func windowSpeed(a, b *Run) Change {
 		const modelError = 0.25
 		margin += modelError * away(x.Efficiency*u.TokenGapMS.Value.Mean, y.Efficiency*v.TokenGapMS.Value.Mean)
 	} else { // slower steps alone change either the requests that run or the tokens a second, as the load is open or closed
-		margin += min(away(u.BatchSize.Mean, v.BatchSize.Mean), away(u.DecodeTokensPerS, v.DecodeTokensPerS)) +
-			away((u.PrefillTokensPerS+1)/u.DecodeTokensPerS, (v.PrefillTokensPerS+1)/v.DecodeTokensPerS)
+		const gain = 4 // on a busy server, more work lengthens steps, which adds requests to them
+		margin += min(away(u.BatchSize.Mean, v.BatchSize.Mean), gain*away(u.DecodeTokensPerS, v.DecodeTokensPerS)) +
+			gain*away((u.PrefillTokensPerS+1)/u.DecodeTokensPerS, (v.PrefillTokensPerS+1)/v.DecodeTokensPerS)
 	}
 	return Change{SlowdownPct: percent(ratio), LowPct: percent(ratio - margin), HighPct: percent(ratio + margin), StepsA: x.Windows, StepsB: y.Windows}
 }

@@ -167,7 +167,7 @@ func (c *Comparison) speedVerdict() (string, report.Tone) {
 	case !c.LowPct.Known:
 		return fmt.Sprintf("On comparable steps B's time differs by %s, but they are too few for an interval.", human.Signed(pct)), report.Warn
 	case !c.clear() && c.HighPct.Value-c.LowPct.Value > 4*feltPct:
-		return fmt.Sprintf("The logs do not tell whether comparable steps changed their speed (%s).", c.interval()), report.Warn
+		return "The logs do not tell whether comparable steps changed their speed.", report.Warn
 	case !c.clear():
 		return fmt.Sprintf("Comparable steps show no clear change of speed: %s (%s).", human.Signed(pct), c.interval()), report.Good
 	case pct > 0:

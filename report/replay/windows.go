@@ -27,7 +27,7 @@ func (e *entry) setWindow(r *projector.Result, start float64) {
 }
 
 func (t *tally) addWindow(e *engine, s *entry) {
-	window := model.Step{Window: s.Window, Seconds: s.Actual, Start: s.Logged, Engine: s.Engine}
+	window := model.Step{Window: s.Window, Seconds: s.Actual, Start: s.Logged, Engine: s.Engine, Queue: s.Queue}
 	if e.Traffic == nil {
 		e.Speed.noisy, e.Name = true, s.Replica
 		e.Traffic, t.Traffic = new(model.Traffic), cmp.Or(t.Traffic, new(model.Traffic))
@@ -155,6 +155,11 @@ func windowServing(engines []*engine, t *model.Traffic) Serving {
 		itl.MeanWithin = &[2]float64{itl.Mean / factor, itl.Mean * factor}
 		s.TokenGapMS = model.Some(itl)
 	}
+	waiting, noise := t.MeanQueue()
+	s.Queue.Value.MeanWithin = &[2]float64{max(waiting-1.96*noise, 0), waiting + 1.96*noise}
+	if !s.E2ELMS.Known && s.Queue.Known && t.MeanE2EL() > 0 {
+		s.E2ELMS, s.QueueingMS = model.Some(meanOnly(1e3*t.MeanE2EL())), model.Some(meanOnly(1e3*t.Stay(waiting)))
+	}
 	if t.Drafts > 0 && t.DraftTokens > 0 {
 		s.Speculation = model.Some(Speculation{100 * t.AcceptedTokens / t.DraftTokens, 1 + t.AcceptedTokens/t.Drafts, s.DecodeTokensPerS})
 	}
@@ -183,12 +188,11 @@ func ofHistogram(h *model.Histogram) model.Optional[Distribution] {
 
 // windowLoad takes lengths to vary about as much as they usually do, since windows do not tell.
 func windowLoad(t *model.Traffic) Load {
-	const variation, fromUsage = 0.7, 0.1
-	noise := 1 / math.Sqrt(t.Rate()*t.Duration())
-	if !t.CountsRequests() {
-		noise += fromUsage
+	const variation, fromUsage, ofShared = 0.7, 0.015, 0.2
+	noise, hits := 1/math.Sqrt(t.Rate()*t.Duration()), t.HitRate()
+	if !t.CountsRequests() { // two logs of one service share most of that error, but for what their shared prefixes add
+		noise += fromUsage + ofShared*known(hits).Value
 	}
-	hits := t.HitRate()
 	return Load{
 		RequestsPerS: known(t.Rate()), PromptTokens: known(t.PromptLength()), OutputTokens: known(t.OutputLength()), PrefixHitPct: known(100 * hits),
 		Estimated: !t.CountsRequests(),

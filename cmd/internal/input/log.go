@@ -37,6 +37,10 @@ type Log struct {
 	selection       *selection
 	peers           peers
 	steps, selected int
+	ahead           *model.Step // that seek has read
+	aheadAdmitted   bool
+	restarted       *model.Spec    // the server as of that step, if it is not the log's first
+	restart         *model.Warning // is given only if steps are selected on both sides of it
 }
 
 // Open opens the paths as the parts of one run, in order; "-" is standard input.
@@ -71,7 +75,7 @@ func (f Flags) start(l *Log) (*Log, error) {
 
 func (l *Log) begin() (err error) {
 	f := l.flags
-	l.peers, l.steps, l.selected = peers{}, 0, 0
+	l.peers, l.steps, l.selected, l.ahead, l.restart = peers{}, 0, 0, nil, nil
 	l.selection, err = f.selection()
 	err = cmp.Or(err, Exist(l.paths))
 	if err != nil {
@@ -86,7 +90,28 @@ func (l *Log) begin() (err error) {
 	}
 	files, err := parse.OpenFiles(l.paths, options, l.open, l.follows)
 	l.files = cmp.Or(files, l.files)
-	return err
+	if err != nil || len(l.selection.times)+len(l.selection.steps) == 0 || l.follows {
+		return err
+	}
+	return l.seek()
+}
+
+// seek reads up to the first selected step, so that Run describes the server that ran it.
+func (l *Log) seek() error {
+	step := new(model.Step)
+	for l.ahead == nil {
+		admitted, err := l.readAny(step)
+		if errors.Is(err, io.EOF) {
+			return l.end()
+		} else if err != nil {
+			return err
+		}
+		run := l.files.Run()
+		if admitted || !step.Start.Known && max(run.Spec.DP, l.flags.Given.DP) > 1 { // engines may be matched by their order
+			l.ahead, l.aheadAdmitted, l.restarted, l.restart = step, admitted, run.Restarted, nil
+		}
+	}
+	return nil
 }
 
 func (l *Log) addTraceOptions(options *parse.Options) error {
@@ -125,13 +150,20 @@ func (l *Log) Rewind() error {
 }
 
 // Run returns what the log says of itself, and what has been idle or skipped so far.
-func (l *Log) Run() model.Run { return l.files.Run() }
+func (l *Log) Run() model.Run {
+	run := l.files.Run()
+	run.Spec = *cmp.Or(l.restarted, &run.Spec)
+	return run
+}
 
 // Warn reports a warning about the run, folded with the log's own. Its error is not nil only under --strict.
 func (l *Log) Warn(w model.Warning) error { return l.warnings.Add(w) }
 
 func (l *Log) warnInFirstPass(w model.Warning) error {
 	if l.quiet {
+		return nil
+	} else if w.Kind == "another deployment" && w.Line > 0 && l.flags.Where != "" {
+		l.restart = &w
 		return nil
 	}
 	return l.Warn(w)
@@ -149,6 +181,10 @@ func (l *Log) Read(step *model.Step) error {
 			return err
 		case admitted:
 			l.selected++
+			if w := l.restart; w != nil {
+				l.restart = nil
+				return l.Warn(*w)
+			}
 			return nil
 		}
 	}
@@ -156,6 +192,10 @@ func (l *Log) Read(step *model.Step) error {
 
 // readAny fills step with the next step, and reports whether the flags select it.
 func (l *Log) readAny(step *model.Step) (admitted bool, err error) {
+	if l.ahead != nil {
+		*step, l.ahead = *l.ahead, nil
+		return l.aheadAdmitted, nil
+	}
 	err = l.files.Read(step)
 	if err != nil {
 		return false, err

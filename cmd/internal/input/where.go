@@ -129,6 +129,13 @@ func parseCount(text string) (float64, error) {
 }
 
 func parseSeconds(text string) (float64, error) {
+	days, isDays := strings.CutSuffix(strings.TrimSpace(text), "d")
+	if isDays {
+		seconds, err := parseSeconds(days + "h")
+		if err == nil {
+			return 24 * seconds, nil
+		}
+	}
 	for _, unit := range []string{"", "s"} {
 		d, err := time.ParseDuration(strings.TrimSpace(text) + unit)
 		if err == nil && d < 0 {
