@@ -189,6 +189,9 @@ func TestCompareWindowsOnEitherSideOfARestart(t *testing.T) {
 			t.Errorf("%s has the budget %d", where, s.Deployment.TokenBudget)
 		}
 	}
+	banner := []byte("}\nINFO Initializing a V1 LLM engine (v0.25.1) with config: model='llama-3.1-8b', dtype=torch.bfloat16\n")
+	joined = saved(t, "server.log", bytes.ReplaceAll(lo.Must(os.ReadFile(joined)), []byte("}\n"), banner))
+	outputOf(t, 0, "replay", joined, "--no-files", "--strict", "--where", "time=30m..")
 	outputOf(t, 2, "replay", joined, "--no-files", "--strict") // one budget cannot describe both
 }
 

@@ -167,3 +167,13 @@ func TestAPlanFromWindowsIsConfirmedWithLengths(t *testing.T) {
 		t.Errorf("the command is %s", got)
 	}
 }
+
+// Its prompts are long in some parts and its outputs in others, and requests are few. Its lines average 77 output tokens a second.
+func TestDrawnRequestsFollowAVaryingLog(t *testing.T) {
+	got := resultOf[struct {
+		Source struct {
+			Output model.Optional[float64] `json:"output_throughput"`
+		}
+	}](t, 0, "whatif", need.Shared(t, "data/stock-logs/gb10-qwen3.6-35b-a3b.log.gz"), "-d", "gb10", "--to", "max-num-seqs=64")
+	between(t, "the output tokens a second", got.Source.Output, 72, 82)
+}

@@ -275,7 +275,7 @@ func (s *Source) ForgetLayout() {
 	switch {
 	case s.Traffic == nil || !s.hasUnknownHits():
 	case s.Traffic.HitRate() > muchCached:
-		s.withhold("%s", s.unknownHits())
+		s.withhold("%s; or describe the requests with --prompt-tokens, --output-tokens, --prefix-tokens and --prefixes", s.unknownHits())
 	default:
 		s.doubt("it does without the log's cache hits (%s of the prompt tokens), since the log does not show which prompts share them", human.Percent(100*s.Traffic.HitRate()))
 		s.Traffic.Requests = uncached(s.Traffic.Requests)

@@ -183,28 +183,25 @@ func scatter(n int, start, seconds float64, gap distuv.Gamma, rng *rand.Rand) []
 	return lo.Map(times, func(t float64, _ int) float64 { return start + seconds*math.Mod(t/times[n-1]+turn, 1) })
 }
 
-// around sums a span, and as many on either side as it takes to tell the requests' lengths.
-func (w *windows) around(span int) *model.Traffic {
-	const enough = 50 // requests
-	for reach := 0; reach < len(w.played); reach = 2*reach + 1 {
-		t := new(model.Traffic)
-		for _, step := range lo.Flatten(lo.Slice(w.played, max(span-reach, 0), span+reach+1)) {
-			t.Add(&step)
-		}
-		if t.OutputTokens/t.OutputLength() >= enough && t.PromptLength() >= 1 {
-			return t
-		}
-	}
-	return &w.sums
-}
-
 // draw returns requests that bring each window's prompt tokens, and the change in its queue, at random times within it.
 // None has more than longest tokens.
 func (w *windows) draw(spread, burstiness float64, longest int) (drawn []requests.Logged) {
+	const enough = 50 // requests, for a span to have lengths of its own
 	rng := rand.New(rand.NewPCG(1, 1))
 	due, queues := 0.0, map[int]int{}
-	for at, span := range w.played {
-		t := w.around(at)
+	var span []model.Step // of several, where it takes them to tell the lengths
+	t := new(model.Traffic)
+	for at, next := range w.played {
+		for i := range next {
+			t.Add(&next[i])
+		}
+		span = append(span, next...)
+		tells := t.OutputTokens/t.OutputLength() >= enough && t.PromptLength() >= 1
+		if !tells && at < len(w.played)-1 {
+			continue
+		} else if !tells {
+			t = &w.sums
+		}
 		wanted := lo.Map(span, func(step model.Step, _ int) float64 {
 			arrived := admitted(&step, t) + float64(step.Queue.Value-queues[step.Engine])
 			queues[step.Engine] = step.Queue.Value
@@ -228,6 +225,7 @@ func (w *windows) draw(spread, burstiness float64, longest int) (drawn []request
 			r.Prefix = model.Sharing{Number: len(drawn) + 2, From: 1, Tokens: r.Cached} // one text, from before the log
 			drawn = append(drawn, r)
 		}
+		span, t = nil, new(model.Traffic)
 	}
 	slices.SortStableFunc(drawn, func(a, b requests.Logged) int { return cmp.Compare(a.At, b.At) })
 	return drawn
