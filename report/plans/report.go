@@ -45,7 +45,8 @@ func Document(a *plan.Answer) *report.Document {
 		Verdict: r.verdict(), Tone: report.Good, Notes: r.Notes, Next: r.actions(), Data: r, DataFile: "plan.json",
 		Sections: []report.Section{
 			{Title: "Plans", Note: r.key(), Table: r.table(), File: "plan.csv", Plots: r.plots()},
-			{Title: "More on each plan", Reach: report.OnPage, Table: r.details()},
+			{Title: "Each plan's target", Reach: report.OnPage, Table: report.NewTable(r.rows(),
+				report.Text("", "plan", row.label), report.Text("", "target", func(p row) string { return p.Target }))},
 		},
 	}
 	switch {
@@ -136,29 +137,22 @@ func (p row) hardware() string {
 func (p row) routed() bool { return p.Route != "" && p.Route != model.RoundRobin }
 
 // rivals names the plans that could be better than the first.
-func (r *result) rivals() (text string) {
+func (r *result) rivals() string {
 	ahead := func(p row) bool { return p.Score > r.Plans[0].Score }
-	names := r.numbers(ahead)
-	if names != "" {
-		text += " Projected better, but rough, and not better at the low end of the range: " + names + "."
-	}
-	names = r.numbers(func(p row) bool { return p.TooClose && !ahead(p) })
-	if names != "" {
-		text += " Too close to call: " + names + "."
-	}
-	return text
+	return r.those("Projected better, but rough, and not better at the low end of the range", ahead) +
+		r.those("Too close to call", func(p row) bool { return p.TooClose && !ahead(p) })
 }
 
-// numbers names the rows that have some property, as in "plans 2, 3", or returns "".
-func (r *result) numbers(has func(row) bool) string {
-	numbers := lo.FilterMap(r.rows(), func(p row, i int) (string, bool) { return fmt.Sprint(i + 1), has(p) })
-	if len(numbers) == 0 {
+// those returns a sentence that names the plans with some property, or "".
+func (r *result) those(property string, has func(row) bool) string {
+	numbers := lo.FilterMap(r.Plans, func(p row, _ int) (string, bool) { return strconv.Itoa(p.number), has(p) })
+	switch len(numbers) {
+	case 0:
 		return ""
+	case 1:
+		return " " + property + ": plan " + numbers[0] + "."
 	}
-	if len(numbers) == 1 {
-		return "plan " + numbers[0]
-	}
-	return "plans " + strings.Join(numbers, ", ")
+	return " " + property + ": plans " + strings.Join(numbers, ", ") + "."
 }
 
 // key says how to read the table.
@@ -174,13 +168,11 @@ func (r *result) key() string {
 	case held > 0:
 		text += fmt.Sprintf(" Its range allows for the model's error on %.0f%% of the benchmarks that were left out of its fit.", 100*held)
 	}
-	best := " A plan marked ~ could be the best."
 	if r.Rate > 0 {
 		text += fmt.Sprintf(" The other figures are at %g %s.", r.Rate, r.RateUnit)
-		best = " A plan marked ~ could be the best, perhaps with fewer GPUs."
 	}
 	if slices.ContainsFunc(r.Plans, func(p row) bool { return p.TooClose }) {
-		text += best
+		text += " A plan marked ~ could be the best, as it is or resized."
 	}
 	return text
 }
@@ -206,7 +198,7 @@ func (r *result) table() report.Table {
 		report.Flag("too_close_to_call", "", func(p row) bool { return p.TooClose }),
 		report.Number("goodput_per_gpu", "per GPU", human.Number, func(p row) float64 { return p.Goodput }).Only(report.OnPage),
 		report.Number("cost_per_million_tokens", "cost/M tok", human.Number, func(p row) figure { return p.TotalCost }),
-		report.Number("cost_per_million_output_tokens", "", nil, func(p row) figure { return p.OutputCost }),
+		report.Number("cost_per_million_output_tokens", "cost/M output", human.Number, func(p row) figure { return p.OutputCost }).Only(report.OnPage),
 		report.Number("cost_per_hour", "cost/hour", human.Number, func(p row) figure { return p.HourlyCost }).Only(inText(r.Rate > 0)),
 		report.Number("output_throughput", "", nil, func(p row) float64 { return p.OutputRate }),
 		report.Number("ttft_ms", percentile+"TTFT", human.Millis, func(p row) figure { return p.TTFT }),
@@ -225,15 +217,6 @@ func inText(tells bool) report.Reach {
 		return report.Everywhere
 	}
 	return report.OnPage
-}
-
-func (r *result) details() report.Table {
-	return report.NewTable(r.rows(),
-		report.Text("", "plan", row.label),
-		report.Number("", "cost/M output", human.Number, func(p row) figure { return p.OutputCost }),
-		report.Number("", "output tok/s", human.Number, func(p row) float64 { return p.OutputRate }),
-		report.Text("", "target", func(p row) string { return p.Target }),
-	)
 }
 
 // digits writes a number as a flag would take it.
