@@ -25,7 +25,10 @@ for (const header of all("th")) header.addEventListener("click", () => sortBy(he
 // A table that is wider than the page says so, and keeps its first column in view.
 const widths = new ResizeObserver(entries => {
   for (const { target } of entries) {
-    if (target.scrollWidth > target.clientWidth + 1) target.classList.add("wide");
+    if (target.scrollWidth > target.clientWidth + 1 && !target.classList.contains("wide")) {
+      target.style.setProperty("--first", target.querySelector("th").offsetWidth + 1 + "px");
+      target.classList.add("wide");
+    }
     target.nextElementSibling.hidden = target.scrollWidth <= target.clientWidth + 1;
   }
 });
