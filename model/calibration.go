@@ -2,16 +2,19 @@ package model
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 
 	"github.com/samber/lo"
 
 	"stepcheck/model/document"
 	"stepcheck/model/internal/calibrate"
+	"stepcheck/model/internal/cost"
 )
 
 const (
@@ -189,4 +192,205 @@ func (c *Calibration) Caveats() []string {
 		}
 	}
 	return lo.Uniq(caveats)
+}
+
+// An Identity tells deployments on one device apart. It knows a model by its size, so a
+// catalogue name and the same model's config.json are one.
+type Identity struct {
+	Parameters     int64  `json:"parameters"`
+	TP             int    `json:"tp"`
+	ExpertEngines  int    `json:"expert_engines,omitempty"` // that share the experts, if more than one
+	ExpertParallel bool   `json:"expert_parallel,omitempty"`
+	WeightBits     string `json:"weight_bits"`
+	KVBits         int    `json:"kv_bits"`
+	Eager          bool   `json:"eager,omitempty"`
+	NoHostTime     bool   `json:"no_host_time,omitempty"`
+	Stages         int    `json:"pipeline_stages,omitempty"` // if more than one
+	Drafted        int    `json:"speculative_tokens,omitempty"`
+}
+
+func (d Deployment) identity() Identity {
+	total, _ := d.Model.Parameters()
+	id := Identity{Parameters: total, TP: d.TP, WeightBits: d.WeightBits, KVBits: d.KVBits, Eager: d.Eager, NoHostTime: d.NoHostTime}
+	id.ExpertParallel = d.ExpertParallel && d.Model.shape.Experts.Layers > 0
+	if d.Lockstep() {
+		id.ExpertEngines = d.DP
+	}
+	if d.PP > 1 {
+		id.Stages = d.PP
+	}
+	id.Drafted = d.Speculation.Tokens
+	return id
+}
+
+// Distance says how far a deployment is from those that a calibration was fitted on.
+type Distance int
+
+// The distances, nearest first.
+const (
+	SameDeployment Distance = iota // everything applies
+	SameFamily                     // another model, size, precision or device of the family: the parameters apply
+	OtherFamily                    // nothing applies
+)
+
+// A Transfer says what a calibration carried to a deployment.
+type Transfer struct {
+	Distance Distance
+	Note     string // for the user; empty if there is nothing to say
+}
+
+// Cost returns the calibrated model for d, which may be any deployment. It uses the nearest
+// fit, and of that only the parameters that hold on d.
+func (c *Calibration) Cost(d Deployment) (*Cost, Transfer, error) {
+	err := errors.Join(d.validate(), c.validate())
+	if err != nil {
+		return nil, Transfer{}, err
+	}
+	fit := c.nearest(d, nil)
+	calibrated, left := fit.cost(d, func(o cost.Owner) bool { return fit.carries(o, d) })
+	switch runs := fit.runsOf(d); {
+	case len(runs) > 0:
+		calibrated.correction, _ = calibrate.ReadCorrection(runs[0].Correction) // the calibration is valid
+		if fit.Form < currentForm {
+			stored := lo.SliceToMap(fit.Parameters, func(p Parameter) (string, float64) { return p.Name, p.Value })
+			calibrated.operators, calibrated.parameters = cost.Legacy(*d.plain(), fit.Form == 0, stored)
+		}
+		return calibrated, Transfer{}, nil
+	case len(fit.Kernels) > 0 && fit.sameDevice(d):
+		return calibrated, Transfer{}, nil
+	case !fit.sameFamily(d):
+		return calibrated, Transfer{OtherFamily, fit.note(d, "another device family", "none of it applies, and the defaults do")}, nil
+	case len(left) > 0:
+		effect := "its parameters apply, but not " + strings.Join(left, ", ") + " or its correction by step size"
+		return calibrated, Transfer{SameFamily, fit.note(d, "another deployment", effect)}, nil
+	}
+	return calibrated, Transfer{SameFamily, fit.note(d, "another deployment", "its parameters apply, but not its correction by step size")}, nil
+}
+
+// Pair returns the two sides of a speed-up. What holds on only one of the deployments is
+// left off both, or the error that the fit removes from one side would pass for a speed-up.
+// The correction by step size is always left off, so the distance is never SameDeployment.
+// For one source, targets that get equal Transfers get equal from.
+func (c *Calibration) Pair(source, target Deployment) (from, to *Cost, transfer Transfer, err error) {
+	err = errors.Join(source.validate(), target.validate(), c.validate())
+	if err != nil {
+		return nil, nil, Transfer{}, err
+	}
+	ofSource := c.nearest(source, nil)
+	ofTarget := c.nearest(target, ofSource)
+	onBoth := func(o cost.Owner) bool {
+		return ofSource.carries(o, source) && ofTarget.carries(o, target)
+	}
+	from, leftOfSource := ofSource.cost(source, onBoth)
+	to, leftOfTarget := ofTarget.cost(target, onBoth)
+	if !onBoth(cost.OfDevice) {
+		return from, to, Transfer{OtherFamily, "the calibration does not carry to another device family"}, nil
+	}
+	left := lo.Union(leftOfSource, leftOfTarget)
+	if len(left) > 0 {
+		transfer.Note = "the calibration's " + strings.Join(left, ", ") + " cannot be carried"
+	}
+	transfer.Distance = SameFamily
+	return from, to, transfer, nil
+}
+
+// cost returns the model for a valid deployment with the parameters of the owners that
+// apply, and names the fitted parameters that it left at their defaults.
+func (f *DeviceFit) cost(d Deployment, applies func(cost.Owner) bool) (c *Cost, left []string) {
+	c, _ = NewCost(d)
+	c.parameters, left = calibrate.Carrier{
+		Fitted: f.Parameters, Applies: applies, Relative: f.Form < currentForm,
+		NewPrecision: !slices.ContainsFunc(f.Runs, func(run FittedRun) bool { return run.Identity.WeightBits == d.WeightBits }),
+	}.To(d.plain())
+	c.calibrated = true
+	if !applies(cost.OfDevice) || !slices.ContainsFunc(f.Runs, func(run FittedRun) bool { return run.Steps+run.Benchmarks > 0 }) {
+		return c, left
+	}
+	runs := f.runsOf(d)
+	if len(runs) == 0 {
+		runs = f.Runs
+	}
+	c.fitted = new(calibrate.Extent)
+	for _, run := range runs {
+		c.fitted[0].Include(run.Decode)
+		c.fitted[1].Include(run.WithPrefill)
+	}
+	return c, left
+}
+
+// runsOf returns the fit's runs that were measured on d.
+func (f *DeviceFit) runsOf(d Deployment) []FittedRun {
+	if !f.sameDevice(d) || f.Scheduling != d.Scheduling {
+		return nil
+	}
+	id := d.identity()
+	return lo.Filter(f.Runs, func(run FittedRun, _ int) bool { return run.Identity == id })
+}
+
+func (f *DeviceFit) sameDevice(d Deployment) bool {
+	fitted := f.Device
+	fitted.Family = f.familyFor(d)
+	fitted.NodeSize, fitted.NetworkGBs = d.Device.NodeSize, d.Device.NetworkGBs // no parameter depends on them
+	return fitted.timesAlike(d.Device)
+}
+
+// timesAlike compares what enters a projection.
+func (d Device) timesAlike(other Device) bool {
+	d.ID, d.Name, d.MemoryGB, d.Watts = other.ID, other.Name, other.MemoryGB, other.Watts
+	return d == other
+}
+
+// familyFor is the fitted device's family, as it is for d. Earlier releases had fewer families.
+func (f *DeviceFit) familyFor(d Deployment) string {
+	if f.Form < currentForm && f.Device.ID == d.Device.ID {
+		return d.Device.Family
+	}
+	return f.Device.Family
+}
+
+func (f *DeviceFit) sameFamily(d Deployment) bool {
+	return cmp.Or(f.familyFor(d), cost.GenericFamily) == cmp.Or(d.Device.Family, cost.GenericFamily)
+}
+
+// nearest returns the fit for d. The device's name outranks its figures, so that an edited
+// device keeps the fit of the one that it was copied from. A device with no fit of its own
+// takes that of the other side of its speed-up, if any, or two fits' difference would pass for a gain.
+func (c *Calibration) nearest(d Deployment, otherSide *DeviceFit) *DeviceFit {
+	nearness := func(f *DeviceFit) (rank int) {
+		for _, near := range []bool{
+			len(f.runsOf(d)) > 0, f.sameFamily(d), f.Device.ID == d.Device.ID, f.Scheduling == d.Scheduling,
+			f == otherSide, f.Device.Link == d.Device.Link,
+		} {
+			rank = 2*rank + lo.Ternary(near, 1, 0)
+		}
+		return rank
+	}
+	return lo.MaxBy(lo.ToSlicePtr(c.Fits), func(a, b *DeviceFit) bool { return nearness(a) > nearness(b) })
+}
+
+// carries reports whether an owner's parameters hold on d. None leaves its family, not even
+// the host's: one log cannot tell the host's time from the device's fixed costs, so a fitted
+// host time holds some of the device's, and means nothing without the rest of its fit.
+func (f *DeviceFit) carries(o cost.Owner, d Deployment) bool {
+	if !f.sameFamily(d) {
+		return false
+	}
+	switch o {
+	case cost.OfHost, cost.OfScheduling:
+		return f.Scheduling == d.Scheduling
+	case cost.OfRouting:
+		size := d.identity().Parameters
+		return slices.ContainsFunc(f.Runs, func(run FittedRun) bool { return run.Identity.Parameters == size })
+	case cost.OfLink:
+		return f.Device.Link == d.Device.Link || !d.usesLink()
+	}
+	return true
+}
+
+func (f *DeviceFit) note(d Deployment, what, effect string) string {
+	sources := lo.Uniq(lo.Map(f.Runs, func(run FittedRun, _ int) string { return run.Deployment }))
+	if len(f.Kernels) > 0 {
+		sources = []string{"kernels on " + f.Device.ID}
+	}
+	return fmt.Sprintf("the calibration was fitted on %s (%s): on %s %s", what, strings.Join(sources, "; "), d, effect)
 }

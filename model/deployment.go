@@ -225,56 +225,140 @@ func (a Architecture) splitsOver(tp int) error {
 	return nil
 }
 
-type warnings []Warning
-
-func (w *warnings) addIf(applies bool, kind, format string, args ...any) {
-	if applies {
-		*w = append(*w, Warning{Kind: kind, Message: fmt.Sprintf(format, args...)})
-	}
-}
-
 func (d Deployment) warnings(spec Spec) []Warning {
 	const rough = "modelled roughly"
-	var w warnings
+	var w Warnings
 	m, s, device := d.Model.shape, d.Speculation, d.Device
 	for _, caveat := range m.Caveats {
-		w.addIf(true, rough, "%s: %s", d.Model.Name, caveat)
+		w.AddIf(true, rough, "%s: %s", d.Model.Name, caveat)
 	}
 	const byName, advice = "known by name only", "; give its config.json, or state it with"
-	w.addIf(d.Model.shapeOnly && d.MaxLength == 0, byName, "%s only resembles %s, whose shapes it is given, so its context limit is not known"+advice+" --max-model-len", d.Model.checkpoint, d.Model.Name)
-	w.addIf(d.Model.guessedFormat && spec.WeightBits == "" && !d.Weighs(spec.WeightBytes), byName,
+	w.AddIf(d.Model.shapeOnly && d.MaxLength == 0, byName, "%s only resembles %s, whose shapes it is given, so its context limit is not known"+advice+" --max-model-len", d.Model.checkpoint, d.Model.Name)
+	w.AddIf(d.Model.guessedFormat && spec.WeightBits == "" && !d.Weighs(spec.WeightBytes), byName,
 		"the precision of %s is not known, and is taken to be that of %s (%s)"+advice+" --weight-bits", d.Model.checkpoint, d.Model.Name, d.WeightBits)
-	w.addIf(d.ExpertParallel && m.Experts.Layers == 0, "no experts", "%s has no experts, so expert parallelism changes nothing", d.Model.Name)
-	w.addIf(d.ExpertParallel && m.Experts.Layers > 0 && d.TP*d.DP > m.Experts.Count, rough,
+	w.AddIf(d.ExpertParallel && m.Experts.Layers == 0, "no experts", "%s has no experts, so expert parallelism changes nothing", d.Model.Name)
+	w.AddIf(d.ExpertParallel && m.Experts.Layers > 0 && d.TP*d.DP > m.Experts.Count, rough,
 		"%d devices share only %d experts; each is modelled as holding one", d.TP*d.DP, m.Experts.Count)
-	w.addIf(d.ActivationBits == 32 && device.Family != cost.CPUFamily, rough,
+	w.AddIf(d.ActivationBits == 32 && device.Family != cost.CPUFamily, rough,
 		"float32 is modelled at half the 16-bit rate, as TF32 runs; without it, prefill is several times slower")
-	w.addIf(d.linked() > 8 && device.NodeSize == 0 && device.Link != cost.LinkTorus, rough,
+	w.AddIf(d.linked() > 8 && device.NodeSize == 0 && device.Link != cost.LinkTorus, rough,
 		"%d devices are modelled as one node; a network between nodes is slower, so give a device file with node_size and network_gbs", d.linked())
 	way := d.Exchange()
-	w.addIf(way != "" && way != vllm.AllGather && !slices.Contains([]string{way, "", "auto"}, d.AllToAll), rough,
+	w.AddIf(way != "" && way != vllm.AllGather && !slices.Contains([]string{way, "", "auto"}, d.AllToAll), rough,
 		"the all-to-all back end %s is modelled as %s", d.AllToAll, way)
-	w.addIf(s.Method == "mtp" && !m.HasMTP, rough, "the config of %s states no MTP head; one is modelled as one more of its layers", d.Model.Name)
-	w.addIf((s.Method == "eagle" || s.Method == "eagle3") && s.draft.shape == nil, rough,
+	w.AddIf(s.Method == "mtp" && !m.HasMTP, rough, "the config of %s states no MTP head; one is modelled as one more of its layers", d.Model.Name)
+	w.AddIf((s.Method == "eagle" || s.Method == "eagle3") && s.draft.shape == nil, rough,
 		"the drafter is taken to be a usual %s head, of one layer; name its config.json or another method, as in --speculative %d,draft=PATH", s.Method, s.Tokens)
 	if s.Method == "draft_model" && s.draft.shape == nil {
 		_, unknown := LookupModel(s.draft.Name)
-		w.addIf(true, rough, "the drafter's time and memory are left out; name its config.json, as in --speculative %d,draft=PATH: %v", s.Tokens, unknown)
+		w.AddIf(true, rough, "the drafter's time and memory are left out; name its config.json, as in --speculative %d,draft=PATH: %v", s.Tokens, unknown)
 	}
 	d.addUnchecked(&w)
 	memory := d.Memory()
-	w.addIf(memory.CacheBytes == 0, "does not fit", "%s does not fit: its weights take %.1f GiB of each device's %g; check the device, tp and weight bits",
+	w.AddIf(memory.CacheBytes == 0, "does not fit", "%s does not fit: its weights take %.1f GiB of each device's %g; check the device, tp and weight bits",
 		d, float64(memory.WeightBytes)/gib, device.MemoryGB)
 	return w
 }
 
 // addUnchecked names the parts of the model that no measurement has checked.
-func (d Deployment) addUnchecked(w *warnings) {
+func (d Deployment) addUnchecked(w *Warnings) {
 	const kind, lead = "not measured", "no measurement has checked "
-	w.addIf(d.spansNodes(), kind, lead+"the network between nodes: %d devices take several nodes of %d, joined at %g GB/s a device",
+	w.AddIf(d.spansNodes(), kind, lead+"the network between nodes: %d devices take several nodes of %d, joined at %g GB/s a device",
 		d.linked(), d.Device.NodeSize, d.Device.NetworkGBs)
-	w.addIf(d.linked() > 8 && d.Device.NodeSize > 8 && !d.spansNodes(), kind, lead+"an NVLink domain of more than 8 devices")
-	w.addIf(d.drafter() != nil, kind, lead+"the drafter's time, which each step's projection includes")
-	w.addIf(slices.ContainsFunc(d.Model.shape.Attention, arch.Attention.Sparse) && d.Device.Family != "hopper" && d.Device.Family != "blackwell",
+	w.AddIf(d.linked() > 8 && d.Device.NodeSize > 8 && !d.spansNodes(), kind, lead+"an NVLink domain of more than 8 devices")
+	w.AddIf(d.drafter() != nil, kind, lead+"the drafter's time, which each step's projection includes")
+	w.AddIf(slices.ContainsFunc(d.Model.shape.Attention, arch.Attention.Sparse) && d.Device.Family != "hopper" && d.Device.Family != "blackwell",
 		kind, lead+"sparse attention on %s: it is modelled with Hopper's kernels", d.Device.ID)
+}
+
+// setPrecision settles the formats of the activations, the weights and the cache.
+func (d *Deployment) setPrecision(spec Spec) (err error) {
+	switch dtype := strings.TrimPrefix(strings.ToLower(spec.DType), "torch."); dtype {
+	case "", "auto", "bfloat16", "float16", "half", "bf16", "fp16":
+		d.ActivationBits = 16
+	case "float32", "float", "fp32":
+		d.ActivationBits = 32
+	default:
+		return document.Unknown("dtype", dtype, []string{"bfloat16", "float16", "float32"})
+	}
+	stated := strings.ToLower(spec.WeightBits)
+	// Unquantised weights and activations are of one type, so stating either states both.
+	if format, err := arch.ParseFormat(stated); err == nil && format == (arch.Format{}) {
+		d.ActivationBits = 16
+	} else if stated == "32" {
+		d.ActivationBits = 32
+	}
+	d.WeightBits, err = d.weightFormat(stated)
+	if err != nil {
+		return err
+	}
+	format, err := d.statedKVFormat(strings.ToLower(spec.KVBits))
+	d.KVBits, d.KVFormat = format.Bits, format.Name
+	return err
+}
+
+// weightFormat settles a stated width or method against what the checkpoint says.
+func (d *Deployment) weightFormat(stated string) (string, error) {
+	own, plain := &d.Model.shape.Quantization, strconv.Itoa(d.ActivationBits)
+	unstated := slices.Contains([]string{"", "auto", "none"}, stated)
+	vague := unstated || arch.IsMethod(stated)
+	doubted := d.Model.guessedFormat && arch.HasAnyWidth(stated) // another tool than the namesake's may have quantised it
+	switch {
+	case vague && own.Unread != nil:
+		return "", fmt.Errorf("%s: %w; state the nearest weight bits (-w 16, 8 or 4) to model it as that", d.Model.Name, own.Unread)
+	case own.Name() != "" && (vague || own.IsCalled(stated)) && !doubted:
+		return own.Name(), nil // the checkpoint is more exact
+	case unstated || stated == "32":
+		return plain, nil
+	case arch.HasAnyWidth(stated):
+		return "", fmt.Errorf("the quantisation %q does not tell the weights' width; state the weight bits with -w, or give the checkpoint's config.json", stated)
+	}
+	format, err := arch.ParseFormat(stated)
+	return cmp.Or(format.Name, plain), err
+}
+
+func (d *Deployment) statedKVFormat(stated string) (arch.KVFormat, error) {
+	m := d.Model.shape
+	switch {
+	case stated != "" && stated != "auto":
+		return arch.ParseKVFormat(stated)
+	case m.Quantization.KV8 || slices.ContainsFunc(m.Attention, arch.Attention.Compressed):
+		return arch.KVFormat{Bits: 8}, nil
+	}
+	return arch.KVFormat{Bits: d.ActivationBits}, nil
+}
+
+// kvFormat is the named format, unless an edit has given KVBits another width.
+func (d Deployment) kvFormat() arch.KVFormat {
+	if d.KVFormat != "" {
+		named, err := arch.ParseKVFormat(d.KVFormat)
+		if err == nil && named.Bits == d.KVBits {
+			return named
+		}
+	}
+	return arch.KVFormat{Bits: d.KVBits}
+}
+
+// quantization is the checkpoint's own, unless WeightBits names another format.
+func (d Deployment) quantization() (arch.Quantization, error) {
+	m := d.Model.shape
+	switch d.WeightBits {
+	case "", m.Quantization.Name():
+		return m.Quantization, nil
+	case "32":
+		return arch.Quantization{}, nil
+	}
+	format, err := arch.ParseFormat(d.WeightBits)
+	return m.Quantize(format), err
+}
+
+// PeakFLOPS is the datasheet rate of one device's fastest unit that can multiply by the
+// weights. [NewIdealCost] multiplies at that rate.
+func (d Deployment) PeakFLOPS() float64 {
+	peak := 0.0
+	for name := range strings.SplitSeq(d.WeightBits, "+") {
+		format, _ := arch.ParseFormat(name) // float32 has no format
+		peak = max(peak, cost.PeakFLOPS(cost.Device(d.Device), d.ActivationBits, format))
+	}
+	return peak
 }

@@ -1,6 +1,7 @@
 package model
 
 import (
+	"bytes"
 	"cmp"
 	_ "embed"
 	"errors"
@@ -108,7 +109,7 @@ func ReadDevice(r io.Reader) (Device, error) {
 		Base   string `yaml:"base"`
 		Device `yaml:",inline"`
 	}
-	decode := func() error { return document.Decode(strings.NewReader(string(data)), deviceSchema, &file) }
+	decode := func() error { return document.Decode(bytes.NewReader(data), deviceSchema, &file) }
 	if err := decode(); err != nil {
 		return Device{}, err
 	}

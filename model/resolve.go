@@ -13,6 +13,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model/document"
 )
 
@@ -223,11 +225,7 @@ func cachedConfig(id string) string {
 		return ""
 	}
 	folder := document.HubFolder(id)
-	var revisions []string
-	main := document.HubCommit(folder, "main")
-	if main != "" {
-		revisions = append(revisions, main)
-	}
+	revisions := lo.Compact([]string{document.HubCommit(folder, "main")})
 	snapshots, _ := os.ReadDir(filepath.Join(folder, "snapshots")) // none if it is not cached
 	for _, snapshot := range snapshots {
 		revisions = append(revisions, snapshot.Name())

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"stepcheck/model/document"
+	"stepcheck/model/human"
 	"stepcheck/model/internal/arch"
 )
 
@@ -117,9 +118,5 @@ func (s Speculation) String() string {
 	if s.Tokens == 0 {
 		return "no speculation"
 	}
-	noun := "tokens"
-	if s.Tokens == 1 {
-		noun = "token"
-	}
-	return fmt.Sprintf("%d speculative %s by %s", s.Tokens, noun, cmp.Or(s.draft.Name, s.Method))
+	return human.Plural(s.Tokens, "speculative token") + " by " + cmp.Or(s.draft.Name, s.Method)
 }

@@ -1,8 +1,12 @@
 package model
 
 import (
+	"fmt"
 	"slices"
 	"strconv"
+	"strings"
+
+	"stepcheck/model/document"
 )
 
 // A Step is one engine iteration: a batch and its measured time.
@@ -96,4 +100,182 @@ func (w Warning) String() string {
 		return at + ": " + w.Message
 	}
 	return w.Message
+}
+
+// Warnings is a list in the making.
+type Warnings []Warning
+
+// AddIf adds a warning that has no position, if it applies.
+func (w *Warnings) AddIf(applies bool, kind, format string, args ...any) {
+	if applies {
+		*w = append(*w, Warning{Kind: kind, Message: fmt.Sprintf(format, args...)})
+	}
+}
+
+// Detail says how well a log tells the batch.
+type Detail string
+
+// The levels of detail, best first.
+const (
+	DetailRequests  Detail = "requests"  // exact
+	DetailTotals    Detail = "totals"    // sums, spread evenly over the requests
+	DetailEstimated Detail = "estimated" // context inferred
+	DetailWindows   Detail = "windows"   // no steps, but a [Window] for each stretch of time
+)
+
+// A Run is what a log says about itself, and what reading it has left out so far.
+type Run struct {
+	Name      string // the log's file name
+	Format    string
+	Clock     string // the timer that gives the actual time
+	Detail    Detail
+	Simulated bool // made by an emulator or by hand: it proves nothing about a model
+	Spec      Spec // what the log says of its deployment
+
+	// Restarted is what it has said of a later start of the server, as far as it has been read.
+	Restarted *Spec
+
+	Kernels []KernelSum // of a profiler's trace, the largest first
+
+	Idle       int            // steps with no request
+	Skipped    int            // steps that could not be read or have no usable time
+	SkippedFor map[string]int // Skipped, by the warning's kind
+}
+
+// A Request is one request's share of a step.
+type Request struct {
+	Context  int  // tokens cached before the step
+	Tokens   int  // tokens scheduled in the step
+	Decoding bool // generating output; a speculative decode has more than one token
+}
+
+// NewRequest is for sources that do not say which requests decode:
+// one token on a non-empty context is a decode.
+func NewRequest(context, tokens int) Request {
+	return Request{Context: context, Tokens: tokens, Decoding: tokens == 1 && context > 0}
+}
+
+// A Batch is the requests of one step, in the log's order.
+type Batch []Request
+
+// Totals sums a batch.
+type Totals struct {
+	Prefills, Decodes             int // requests
+	PrefillTokens, DecodeTokens   int // tokens scheduled
+	PrefillContext, DecodeContext int // tokens cached before the step
+}
+
+// Totals sums the batch in one pass.
+func (b Batch) Totals() Totals {
+	var t Totals
+	for _, r := range b {
+		if r.Decoding {
+			t.Decodes++
+			t.DecodeTokens += r.Tokens
+			t.DecodeContext += r.Context
+		} else {
+			t.Prefills++
+			t.PrefillTokens += r.Tokens
+			t.PrefillContext += r.Context
+		}
+	}
+	return t
+}
+
+// Requests is the batch size.
+func (t Totals) Requests() int { return t.Prefills + t.Decodes }
+
+// Tokens is the number of tokens scheduled.
+func (t Totals) Tokens() int { return t.PrefillTokens + t.DecodeTokens }
+
+// Context is the number of tokens cached before the step.
+func (t Totals) Context() int { return t.PrefillContext + t.DecodeContext }
+
+// Phase says what kind of work the batch holds.
+func (t Totals) Phase() Phase {
+	switch {
+	case t.Prefills == 0:
+		return Decode
+	case t.Decodes == 0:
+		return Prefill
+	}
+	return Mixed
+}
+
+// A Phase is the kind of work in a step. Its values index arrays of length NumPhases.
+type Phase int
+
+// The phases, in the order that reports list them.
+const (
+	Decode  Phase = iota // only decoding requests
+	Mixed                // both kinds; under load nearly all prefill work is here
+	Prefill              // no decoding request
+
+	NumPhases = 3
+)
+
+// String returns "decode", "mixed" or "prefill".
+func (p Phase) String() string { return [NumPhases]string{"decode", "mixed", "prefill"}[p] }
+
+// A Class is a kind of kernel. The time of a step's kernels of one class is a measured term.
+type Class int
+
+// The classes.
+const (
+	GEMM          Class = iota // dense matrix products, without the head
+	Experts                    // the experts' matrix products
+	Attention                  // without the projections around it
+	Head                       // the product with the vocabulary
+	Communication              // collectives and transfers between devices
+	Other                      // norms, rotary embeddings, activations, routing, cache writes, sampling and copies
+	NumClasses
+)
+
+// ClassNames returns the classes' names, in order.
+func ClassNames() []string {
+	return []string{"gemm", "experts", "attention", "head", "communication", "other"}
+}
+
+func (c Class) String() string { return ClassNames()[c] }
+
+// ParseClass returns the class with a name.
+func ParseClass(name string) (Class, error) {
+	i := slices.Index(ClassNames(), strings.ToLower(strings.TrimSpace(name)))
+	if i < 0 {
+		return 0, document.Unknown("class", name, ClassNames())
+	}
+	return Class(i), nil
+}
+
+// MarshalText returns the class's name.
+func (c Class) MarshalText() ([]byte, error) { return []byte(c.String()), nil }
+
+// ByClass returns the time on the device.
+func (b Breakdown) ByClass() [NumClasses]float64 {
+	return [NumClasses]float64{
+		GEMM: b.Linear - b.Experts - b.Elementwise, Experts: b.Experts, Attention: b.Attention,
+		Head: b.Head, Communication: b.Communication, Other: b.Elementwise,
+	}
+}
+
+// A KernelSum is all the calls of one kernel in a trace, on the mean rank.
+type KernelSum struct {
+	Name    string  `json:"name"`
+	Class   Class   `json:"class"`
+	Unknown bool    `json:"unknown,omitempty"` // no pattern knows its name, so it counts as Other
+	Calls   int     `json:"calls"`
+	Seconds float64 `json:"seconds"`
+}
+
+// Kernels is what a profiler saw of a step on a device. Times are in seconds, and the means over
+// the ranks that were traced.
+type Kernels struct {
+	// Seconds add up to the step's. Kernels that overlap share the time that they have in common.
+	Seconds [NumClasses]float64
+
+	// Neither of these is part of the step's time.
+	Wait float64 // in collectives, for the slowest rank; 0 unless several were traced
+	Idle float64 // between the step's kernels: the host's time, which a profiler lengthens
+
+	NoContexts bool // the batch's contexts are not known, so attention cannot be judged
 }

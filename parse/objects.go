@@ -34,7 +34,7 @@ func (l *log) eachObject(line []byte, belongs func([]byte) bool, read func(objec
 
 // fromBrace returns the line from its first brace on, or nothing.
 func fromBrace(line []byte) []byte {
-	at := bytes.IndexByte(line, '{')
+	at := braceAt(line)
 	if at >= 0 {
 		return line[at:]
 	}

@@ -9,6 +9,7 @@ import (
 	"stepcheck/model"
 	"stepcheck/projector/benchmarks"
 	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/scenario"
 	"stepcheck/report/check"
 	"stepcheck/testdata/need"
 )
@@ -52,7 +53,7 @@ func speedupMargins(t *testing.T, file string, scored []benchmarks.Played) (miss
 	}
 	experiments := map[string][]side{}
 	for i, r := range results {
-		server, err := r.Open(perfmodel.Flags{}, ignoreWarning)
+		server, err := scenario.Open(perfmodel.Flags{}, r.Settings, ignoreWarning)
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -20,18 +20,19 @@ import (
 )
 
 // fitDefaults writes the file that the model is built with, and says how well it does on each data source.
-func (c *calibrateCmd) fitDefaults(_ context.Context, env *cli.Env, fitter *model.Fitter) error {
-	return outputFlags{Out: c.Report, NoFiles: c.Report == ""}.publish(env, func() (*report.Document, error) {
+func (c *calibrateCmd) fitDefaults(ctx context.Context, env *cli.Env, fitter *model.Fitter) error {
+	_, err := publish(ctx, env, outputFlags{Out: c.Report, NoFiles: c.Report == ""}, func(context.Context, *cli.Env) (scored, error) {
 		defaults, scores, err := fitter.FitDefaults()
 		if err != nil {
 			return nil, err
 		}
-		return defaultsDocument(scores), outdir.WriteFile(env.Command, c.Out, func(w io.Writer) error {
+		return scores, outdir.WriteFile(env.Command, c.Out, func(w io.Writer) error {
 			encoder := json.NewEncoder(w)
 			encoder.SetIndent("", " ")
 			return encoder.Encode(defaults)
 		})
-	})
+	}, defaultsDocument)
+	return err
 }
 
 // scored is the benchmarks of one data source.

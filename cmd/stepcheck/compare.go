@@ -14,7 +14,6 @@ import (
 	"stepcheck/model"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
-	"stepcheck/report"
 	"stepcheck/report/compare"
 )
 
@@ -67,14 +66,7 @@ func (c *compareCmd) Run(ctx context.Context, env *cli.Env) error {
 	if !with.KeepsBatches(model.Spec{}) || len(with.Extra) > 0 || with.Price > 0 {
 		return fmt.Errorf("--b-with %s: only the flags of the group Deployment describe a logged run", with.Text)
 	}
-	var comparison *compare.Comparison
-	err := c.Output.publish(env, func() (_ *report.Document, err error) {
-		comparison, err = c.compare(ctx, env)
-		if err != nil {
-			return nil, err
-		}
-		return comparison.Document(), nil
-	})
+	comparison, err := publish(ctx, env, c.Output, c.compare, (*compare.Comparison).Document)
 	if err != nil {
 		return err
 	}
@@ -188,10 +180,6 @@ func (f sideFlags) over(in input.Flags, base model.Spec) (input.Flags, model.Spe
 	in.Where, in.Clock, in.Map = cmp.Or(f.Where, in.Where), cmp.Or(f.Clock, in.Clock), cmp.Or(f.Map, in.Map)
 	return in, model.Spec{
 		Model: f.Model, Device: f.Device, TP: f.TP, WeightBits: f.WeightBits, KVBits: f.KVBits,
-		ExpertParallel: stated(f.ExpertParallel), Scheduling: f.Scheduling, Eager: stated(f.Eager),
+		ExpertParallel: ifGiven(f.ExpertParallel), Scheduling: f.Scheduling, Eager: ifGiven(f.Eager),
 	}.Over(f.With.Over(base))
-}
-
-func stated(on *bool) model.Optional[bool] {
-	return model.Optional[bool]{Value: on != nil && *on, Known: on != nil}
 }

@@ -14,7 +14,6 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/projector"
-	"stepcheck/report"
 	"stepcheck/report/diagnose"
 )
 
@@ -47,8 +46,7 @@ func (c *diagnoseCmd) Run(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	var d *diagnose.Diagnosis
-	err = c.Output.publish(env, func() (*report.Document, error) {
+	d, err := publish(ctx, env, c.Output, func(ctx context.Context, env *cli.Env) (*diagnose.Diagnosis, error) {
 		sampled, err := lo.MapErr(runs, func(run suite.Run, _ int) (*diagnose.Run, error) {
 			run.Sample = cmp.Or(run.Sample, max(diagnosisSteps/len(runs), leastRunSteps))
 			return sampleRun(ctx, env, run, true)
@@ -56,12 +54,8 @@ func (c *diagnoseCmd) Run(ctx context.Context, env *cli.Env) error {
 		if err != nil {
 			return nil, err
 		}
-		d, err = diagnose.New(sampled)
-		if err != nil {
-			return nil, err
-		}
-		return d.Document(), nil
-	})
+		return diagnose.New(sampled)
+	}, (*diagnose.Diagnosis).Document)
 	if err == nil && d.Failed() > 0 {
 		return fmt.Errorf("the projection of %s failed, so the diagnosis says nothing of such steps", human.Plural(d.Failed(), "sampled step"))
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"path/filepath"
 
@@ -17,23 +18,25 @@ type outputFlags struct {
 	JSON    bool   `group:"Output" help:"Print JSON in place of the text."`
 }
 
-// publish writes and prints what work returns. It tries the folder before the work starts.
-func (f outputFlags) publish(env *cli.Env, work func() (*report.Document, error)) error {
-	if f.NoFiles {
-		d, err := work()
+// publish writes and prints the document of what work returns. It tries the folder before the work starts.
+func publish[T any](ctx context.Context, env *cli.Env, f outputFlags,
+	work func(context.Context, *cli.Env) (T, error), document func(T) *report.Document,
+) (result T, err error) {
+	var dir *outdir.Dir
+	if !f.NoFiles {
+		dir, err = outdir.Claim(env, f.Out, report.PageFile)
 		if err != nil {
-			return err
+			return result, err
 		}
-		return env.Print(d, f.JSON)
+		defer dir.Discard()
 	}
-	dir, err := outdir.Claim(env, f.Out, report.PageFile)
+	result, err = work(ctx, env)
 	if err != nil {
-		return err
+		return result, err
 	}
-	defer dir.Discard()
-	d, err := work()
-	if err != nil {
-		return err
+	d := document(result)
+	if f.NoFiles {
+		return result, env.Print(d, f.JSON)
 	}
 	env.Sign(d)
 	err = d.WriteFiles(dir.File)
@@ -41,9 +44,9 @@ func (f outputFlags) publish(env *cli.Env, work func() (*report.Document, error)
 		err = dir.Commit(report.PlotFile("*"))
 	}
 	if err != nil {
-		return err
+		return result, err
 	}
-	return printWithFolder(env, d, f.JSON, f.Out)
+	return result, printWithFolder(env, d, f.JSON, f.Out)
 }
 
 // printWithFolder prints d, and says where its files are unless folder is empty.

@@ -22,7 +22,6 @@ import (
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/plan"
 	"stepcheck/projector/scenario"
-	"stepcheck/report"
 	"stepcheck/report/plans"
 )
 
@@ -79,14 +78,7 @@ func (c *planCmd) Run(ctx context.Context, env *cli.Env) error {
 	}
 	env.WarnOfSplitBudget(c.Budgets)
 	defer debug.SetGCPercent(debug.SetGCPercent(400)) // a trial leaves much garbage, and little is live
-	var answer *plan.Answer
-	err = c.Output.publish(env, func() (_ *report.Document, err error) {
-		answer, err = c.search(ctx, env)
-		if err != nil {
-			return nil, err
-		}
-		return plans.Document(answer), nil
-	})
+	answer, err := publish(ctx, env, c.Output, c.search, plans.Document)
 	switch {
 	case err != nil || len(answer.Plans) > 0:
 		return err

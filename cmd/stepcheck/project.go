@@ -39,14 +39,7 @@ func (c *projectCmd) Run(ctx context.Context, env *cli.Env) error {
 	if len(c.Logs) > 1 && !c.Join {
 		return errors.New("project takes one run; --join reads several logs as its parts")
 	}
-	var projection *scenario.Projection
-	err := c.Output.publish(env, func() (_ *report.Document, err error) {
-		projection, err = c.project(ctx, env)
-		if err != nil {
-			return nil, err
-		}
-		return targets.Projection(projection, c.To), nil
-	})
+	projection, err := publish(ctx, env, c.Output, c.project, func(p *scenario.Projection) *report.Document { return targets.Projection(p, c.To) })
 	if err == nil && !slices.ContainsFunc(projection.Targets, func(o *scenario.Outcome) bool { return o.Evidence != scenario.Withheld }) {
 		return errAllWithheld
 	}

@@ -12,7 +12,6 @@ import (
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
-	"stepcheck/report"
 	"stepcheck/report/targets"
 )
 
@@ -54,14 +53,7 @@ func (c *whatifCmd) Run(ctx context.Context, env *cli.Env) error {
 		c.Figures.Percentiles = append(c.Figures.Percentiles, 99)
 	}
 	defer debug.SetGCPercent(debug.SetGCPercent(200)) // a simulated run leaves much garbage
-	var w *targets.WhatIf
-	err = c.Output.publish(env, func() (_ *report.Document, err error) {
-		w, err = c.answer(ctx, env)
-		if err != nil {
-			return nil, err
-		}
-		return w.Document(), nil
-	})
+	w, err := publish(ctx, env, c.Output, c.answer, (*targets.WhatIf).Document)
 	if err == nil && !slices.ContainsFunc(w.Targets, func(a *scenario.Answer) bool { return a.Evidence != scenario.Withheld }) {
 		return errAllWithheld
 	}

@@ -11,6 +11,7 @@ import (
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/sweep"
+	"stepcheck/model/document"
 	"stepcheck/model/human"
 )
 
@@ -41,7 +42,7 @@ Example:
 }
 
 func (c *sweepCmd) Run(ctx context.Context, env *cli.Env) error {
-	p, err := c.read()
+	p, err := document.ReadFile("plan", c.Plan, sweep.ReadPlan)
 	if err != nil {
 		return err
 	}
@@ -85,19 +86,6 @@ func (c *sweepCmd) Run(ctx context.Context, env *cli.Env) error {
 		c.pointOnward(env, all)
 	}
 	return all.Verdict()
-}
-
-func (c *sweepCmd) read() (*sweep.Plan, error) {
-	f, err := os.Open(c.Plan)
-	if err != nil {
-		return nil, fmt.Errorf("cannot read the plan: %w", err)
-	}
-	defer f.Close()
-	p, err := sweep.ReadPlan(f)
-	if err != nil {
-		return nil, fmt.Errorf("plan %s: %w", c.Plan, err)
-	}
-	return p, nil
 }
 
 func (c *sweepCmd) pointOnward(env *cli.Env, all *sweep.Results) {

@@ -9,8 +9,6 @@ import (
 	"strconv"
 	"strings"
 	"unicode/utf8"
-
-	"stepcheck/model"
 )
 
 // Missing stands in a table for a value that is not known.
@@ -139,14 +137,6 @@ func Wrap(lead, text string) string {
 		column += length
 	}
 	return out.String() + "\n"
-}
-
-// Cell returns a number as a CSV field, which is empty if the number is missing.
-func Cell(v model.Optional[float64]) string {
-	if !v.Known {
-		return ""
-	}
-	return strconv.FormatFloat(v.Value, 'g', 12, 64)
 }
 
 // Causes returns "cut short (2), no time (1)".

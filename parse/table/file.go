@@ -96,27 +96,3 @@ func (f *File) Rows(o Options) (*Reader, error) {
 	}
 	return NewCSV(f, o)
 }
-
-// Load reads each row of a file into a T. Its errors name the file and the line.
-func Load[T any](ctx context.Context, path string, o Options, columns Columns[T]) (all []T, err error) {
-	file, err := Open(ctx, path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	o.Header = columns.Names()
-	rows, err := file.Rows(o)
-	if err == nil {
-		err = rows.Each(func(row *Row) error {
-			for key, name := range columns.Unused(row) {
-				row.Warnf("%.40q is not used; if it is %s, give it that name", key, name)
-			}
-			all = append(all, *new(T))
-			return columns.Read(row, &all[len(all)-1])
-		})
-	}
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
-	}
-	return all, nil
-}

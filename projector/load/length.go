@@ -97,9 +97,6 @@ func (l Length) String() string {
 	return strconv.Itoa(l.low)
 }
 
-func (l Length) shortest() int { return l.low }
-func (l Length) longest() int  { return l.high }
-
 // average ignores the limit of an exponential.
 func (l Length) average() float64 { return cmp.Or(l.mean, float64(l.low+l.high)/2) }
 

@@ -131,7 +131,7 @@ func (o Options) checkArrival() error {
 
 func (o Options) checkLengths() error {
 	_, mapErr := parseTraceMap(o.TraceMap)
-	longest := cmp.Or(o.PromptTokens, Fixed(defaultPromptTokens)).longest()
+	longest := cmp.Or(o.PromptTokens, Fixed(defaultPromptTokens)).high
 	switch {
 	case mapErr != nil:
 		return mapErr

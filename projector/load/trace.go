@@ -50,14 +50,23 @@ type Row struct {
 // fromRows returns the trace of o.Rows, which must be in order of time.
 func fromRows(o Options) (*trace, error) {
 	t := &trace{opts: o, timed: true, warnings: o.warnings}
-	for _, r := range o.Rows {
-		if t.add(row{at: r.At - o.Rows[0].At, prompt: int32(r.Prompt), output: int32(r.Output), prefix: r.Prefix, later: r.Later, group: r.Group}) != nil {
+	return t.fill(len(o.Rows), func(i int) row {
+		r := &o.Rows[i]
+		return row{at: r.At - o.Rows[0].At, prompt: int32(r.Prompt), output: int32(r.Output), prefix: r.Prefix, later: r.Later, group: r.Group}
+	})
+}
+
+// fill takes as many of n rows as the run needs, with their later turns.
+func (t *trace) fill(n int, nth func(int) row) (*trace, error) {
+	for i := range n {
+		r := nth(i)
+		if t.add(r) != nil {
 			break // the run ends before this row
 		}
-		t.turns, t.usable = t.turns+len(r.Later), t.usable+len(r.Later)
+		t.turns, t.usable = t.turns+len(r.later), t.usable+len(r.later)
 	}
 	if t.usable == 0 {
-		return nil, errNoneFits(o.MaxModelLen)
+		return nil, errNoneFits(t.opts.MaxModelLen)
 	}
 	return t, nil
 }
@@ -115,7 +124,7 @@ func (t *trace) add(r row) error {
 		return nil
 	}
 	t.rows, t.blocks = append(t.rows, r), t.blocks || len(r.blocks)+len(r.prefix) > 0
-	output := cmp.Or(o.OutputTokens.shortest(), int(r.output))
+	output := cmp.Or(o.OutputTokens.low, int(r.output))
 	if o.Overlong != "skip" || o.MaxModelLen == 0 || int(r.prompt)+output <= o.MaxModelLen {
 		t.usable++
 	}
@@ -149,4 +158,43 @@ func (t *trace) ended(second float64) bool {
 	o := t.opts
 	return o.Requests > 0 && t.usable >= o.Requests ||
 		o.Duration > 0 && o.arrival(t.timed) == traced && second/cmp.Or(o.Speed, 1) >= o.Duration.Seconds()
+}
+
+// Preload reads the trace now, for any number of workloads of up to so many requests; 0 reads it all.
+func (o *Options) Preload(ctx context.Context, requests int) (err error) {
+	*o, err = o.withStepLog(ctx)
+	if err != nil || o.Trace == "" || o.loaded != nil {
+		return err
+	}
+	whole := *o
+	whole.Requests, whole.Duration = requests, 0
+	if o.Overlong == "skip" { // how many rows that takes depends on the server
+		whole.Requests = 0
+	}
+	o.loaded, err = loadTrace(ctx, whole)
+	return err
+}
+
+// part returns what a workload with those options needs of a trace that was preloaded.
+func (t *trace) part(o Options) (*trace, error) {
+	part := &trace{opts: o, timed: t.timed, empty: t.empty, blockTokens: t.blockTokens, warnings: t.warnings}
+	return part.fill(len(t.rows), func(i int) row { return t.rows[i] })
+}
+
+// Traced reports whether the options ask for a trace's own times.
+func (o Options) Traced() bool { return o.Arrival == traced }
+
+// SetRate sets the mean rate of arrivals. A trace with its own times, which must be preloaded, is sped up to it.
+func (o *Options) SetRate(rate float64) error {
+	if !o.Traced() || o.loaded == nil {
+		o.Rate = rate
+		return nil
+	}
+	rows := o.loaded.rows
+	span := rows[len(rows)-1].at
+	if !o.loaded.timed || span == 0 {
+		return fmt.Errorf("%s has no times to speed up; leave out --arrival trace", o.Trace)
+	}
+	o.Speed = rate * span / float64(len(rows)-1)
+	return nil
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
+	"stepcheck/model/document"
 	"stepcheck/projector"
 	"stepcheck/projector/external"
 )
@@ -210,16 +211,13 @@ func (p *Projector) Untold(a, b model.Spec) string {
 
 // readKnobs reads the calibration of an external model.
 func readKnobs(path string) (*external.Knobs, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, fmt.Errorf("cannot read the calibration: %w", err)
-	}
-	defer f.Close()
-	calibration, err := external.ReadKnobs(f)
-	if err != nil {
-		return nil, fmt.Errorf("calibration %s: %w; with --command or --worker it must come from 'stepcheck calibrate --fit'", path, err)
-	}
-	return calibration, nil
+	return document.ReadFile("calibration", path, func(r io.Reader) (*external.Knobs, error) {
+		knobs, err := external.ReadKnobs(r)
+		if err != nil {
+			return nil, fmt.Errorf("%w; with --command or --worker it must come from 'stepcheck calibrate --fit'", err)
+		}
+		return knobs, nil
+	})
 }
 
 // holdsKnobs reports whether the flags name the calibration of an external model.
@@ -241,19 +239,14 @@ func (f Flags) withKnobs(spec model.Spec, warn Warn) (Flags, *external.Knobs, er
 	if err != nil {
 		return f, nil, err
 	}
-	var warnings []model.Warning
-	add := func(applies bool, kind, format string, args ...any) {
-		if applies {
-			warnings = append(warnings, model.Warning{Kind: kind, Message: f.Calibration + fmt.Sprintf(format, args...)})
-		}
-	}
-	add(slices.ContainsFunc(c.Runs, func(r external.FittedRun) bool { return r.Simulated }),
-		"simulated calibration", " was fitted on a simulated run, so it says nothing of real hardware")
+	var warnings model.Warnings
+	warnings.AddIf(slices.ContainsFunc(c.Runs, func(r external.FittedRun) bool { return r.Simulated }),
+		"simulated calibration", simulatedFit, f.Calibration)
 	onDevice := lo.Filter(c.Runs, func(r external.FittedRun, _ int) bool { return r.Device == spec.Device })
-	add(len(onDevice) == 0, "calibration carried over", " was not fitted on the device %q", spec.Device)
+	warnings.AddIf(len(onDevice) == 0, "calibration carried over", "%s was not fitted on the device %q", f.Calibration, spec.Device)
 	seen := slices.ContainsFunc(onDevice, func(r external.FittedRun) bool { return r.Model == spec.Model && r.TP == cmp.Or(spec.TP, 1) })
 	for _, k := range c.Knobs {
-		add(!seen && !k.Informed && f.Set[k.Name] == "", "uninformed knob", ": the fit did not inform %s, which may matter here; give it with --set %[1]s=VALUE", k.Name)
+		warnings.AddIf(!seen && !k.Informed && f.Set[k.Name] == "", "uninformed knob", "%s: the fit did not inform %s, which may matter here; give it with --set %[2]s=VALUE", f.Calibration, k.Name)
 	}
 	f.Set = lo.Assign(external.Settings(c.Knobs), f.Set)
 	return f, c, warn.All(warnings)

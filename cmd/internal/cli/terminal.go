@@ -1,16 +1,22 @@
 package cli
 
 import (
+	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
+	"sync"
+	"time"
 	"unicode"
 
-	"stepcheck/report"
-
-	"stepcheck/model/human"
-
+	"github.com/samber/lo"
+	"github.com/schollz/progressbar/v3"
 	"golang.org/x/term"
+
+	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/report"
 )
 
 // IsTerminal reports whether w is a terminal that can redraw a line.
@@ -39,5 +45,133 @@ func (e *Env) Print(d *report.Document, asJSON bool) error {
 	return d.WriteText(e.Stdout)
 }
 
-// CommandLine returns the command as one would type it into a POSIX shell.
-func (e *Env) CommandLine() string { return human.Quote(e.Args) }
+// Progress returns a bar on standard error that counts the bytes written to it, out
+// of size (-1 if unknown), and clears itself on Close. Off a terminal it does nothing.
+func (e *Env) Progress(label string, size int64) io.WriteCloser {
+	if !IsTerminal(e.Stderr) || size == 0 {
+		return noProgress{io.Discard}
+	}
+	return progress{progressbar.NewOptions64(size,
+		progressbar.OptionSetWriter(e.Stderr),
+		progressbar.OptionSetDescription(SafeLines(label)),
+		progressbar.OptionShowBytes(true),
+		progressbar.OptionSetWidth(24),
+		progressbar.OptionThrottle(100*time.Millisecond),
+		progressbar.OptionClearOnFinish())}
+}
+
+type progress struct{ bar *progressbar.ProgressBar }
+
+// Write never fails: a file that outgrows the bar must not stop the work.
+func (p progress) Write(data []byte) (int, error) {
+	_ = p.bar.Add(len(data))
+	return len(data), nil
+}
+
+func (p progress) Close() error { return p.bar.Finish() }
+
+type noProgress struct{ io.Writer }
+
+func (noProgress) Close() error { return nil }
+
+// statusEvery is the time between two lines of status where standard error is no terminal.
+const statusEvery = 5 * time.Second
+
+// Status shows how long work is going, on standard error. On a terminal each line takes the place of
+// the last, and "" clears it. Elsewhere a line is written now and then, so short work writes none.
+// It is not safe for concurrent use.
+func (e *Env) Status(text string) {
+	switch {
+	case IsTerminal(e.Stderr):
+		_, _ = io.WriteString(e.Stderr, "\r\x1b[K"+SafeLines(text))
+	case e.statusAt.IsZero():
+		e.statusAt = time.Now()
+	case text != "" && time.Since(e.statusAt) >= statusEvery:
+		_, _ = io.WriteString(e.Stderr, SafeLines(text)+"\n")
+		e.statusAt = time.Now()
+	}
+}
+
+// shownPerKind is how many warnings of one kind are printed before the rest are only counted.
+const shownPerKind = 3
+
+// Warnf prints one warning.
+func (e *Env) Warnf(format string, args ...any) {
+	e.warn(model.Warning{Message: fmt.Sprintf(format, args...)})
+}
+
+func (e *Env) warn(warning model.Warning) {
+	if IsTerminal(e.Stderr) {
+		fmt.Fprint(e.Stderr, "\r\x1b[K") // a progress line may be in the way
+	}
+	fmt.Fprintf(e.Stderr, "warning: %s\n", SafeLines(warning.String()))
+	if e.warned != nil {
+		e.warned.Lock()
+		defer e.warned.Unlock()
+		e.warned.first = lo.Slice(append(e.warned.first, warning), 0, mostKept)
+	}
+}
+
+// mostKept bounds the warnings in a JSON file, since a command may run for weeks.
+const mostKept = 1000
+
+type warned struct {
+	sync.Mutex
+	first []model.Warning
+}
+
+// Sign gives a document the command line, and the warnings that have been printed so far.
+func (e *Env) Sign(d *report.Document) {
+	d.Command = human.Quote(e.Args)
+	if e.warned != nil {
+		e.warned.Lock()
+		defer e.warned.Unlock()
+		d.Warnings = slices.Clone(e.warned.first)
+	}
+}
+
+// Warnings prints warnings as they come, and folds repeats. It is safe for concurrent use.
+type Warnings struct {
+	env    *Env
+	strict bool
+
+	mu    sync.Mutex
+	kinds []string // in order of first appearance
+	count map[string]int
+}
+
+// Warnings returns a printer of warnings; a strict one turns each into an error instead.
+func (e *Env) Warnings(strict bool) *Warnings {
+	return &Warnings{env: e, strict: strict, count: map[string]int{}}
+}
+
+// Add reports a warning. Its error is not nil only under --strict.
+func (w *Warnings) Add(warning model.Warning) error {
+	if w.strict {
+		return fmt.Errorf("%s (fatal under --strict)", warning)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.count[warning.Kind] == 0 {
+		w.kinds = append(w.kinds, warning.Kind)
+	}
+	w.count[warning.Kind]++
+	if w.count[warning.Kind] <= shownPerKind {
+		w.env.warn(warning)
+	}
+	return nil
+}
+
+// Flush says how many warnings were folded, and starts counting anew.
+func (w *Warnings) Flush() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, kind := range w.kinds {
+		more := w.count[kind] - shownPerKind
+		if more > 0 {
+			w.env.Warnf("%d more like this: %s", more, kind)
+		}
+	}
+	w.kinds = nil
+	clear(w.count)
+}

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -53,16 +52,7 @@ func (p Paths) MarshalYAML() (any, error) {
 // Load reads a suite, and lays flags over each of its runs. The paths that it returns
 // start from the working directory.
 func Load(path string, flags Flags) ([]Run, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, fmt.Errorf("cannot read the suite: %w", err)
-	}
-	defer f.Close()
-	runs, err := read(f, filepath.Dir(path), flags)
-	if err != nil {
-		return nil, fmt.Errorf("suite %s: %w", path, err)
-	}
-	return runs, nil
+	return document.ReadFile("suite", path, func(r io.Reader) ([]Run, error) { return read(r, filepath.Dir(path), flags) })
 }
 
 func read(r io.Reader, dir string, flags Flags) ([]Run, error) {
@@ -148,7 +138,7 @@ type Limits struct {
 }
 
 // Over returns l, with what it leaves out taken from base: flags.Over(suite).
-func (l Limits) Over(base Limits) Limits { return overlay(l, base) }
+func (l Limits) Over(base Limits) Limits { return Overlay(l, base) }
 
 // Check refuses limits that make no sense.
 func (l Limits) Check() error {

@@ -120,7 +120,7 @@ type loader struct {
 type group struct {
 	argument, path, test string
 	figures              *metrics.Accumulator
-	warnings             []model.Warning
+	warnings             model.Warnings
 }
 
 func (g *group) run() Run {
@@ -155,9 +155,7 @@ func (l *loader) readFile(ctx context.Context, path string) error {
 	if reader.End != nil {
 		g.figures.End(*reader.End)
 	}
-	if reader.Torn {
-		g.warn("torn", "the last line of %s is cut short, and was left out", path)
-	}
+	g.warnings.AddIf(reader.Torn, "torn", "the last line of %s is cut short, and was left out", path)
 	g.noteSideFiles(path)
 	return nil
 }
@@ -188,10 +186,6 @@ func (g *group) noteSideFiles(path string) {
 	dir := filepath.Dir(path)
 	names, _ := fs.Glob(os.DirFS(dir), "requests-*.jsonl") // the pattern is good
 	for _, name := range names {
-		g.warn("other_records", "%s holds another run, which was killed or failed; name that file to report it", filepath.Join(dir, name))
+		g.warnings.AddIf(true, "other_records", "%s holds another run, which was killed or failed; name that file to report it", filepath.Join(dir, name))
 	}
-}
-
-func (g *group) warn(kind, format string, args ...any) {
-	g.warnings = append(g.warnings, model.Warning{Kind: kind, Message: fmt.Sprintf(format, args...)})
 }

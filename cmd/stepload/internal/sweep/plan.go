@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"reflect"
 	"regexp"
 	"slices"
 	"strconv"
@@ -15,6 +14,7 @@ import (
 	"github.com/samber/lo"
 	"go.yaml.in/yaml/v3"
 
+	"stepcheck/cmd/internal/suite"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/watch"
@@ -235,11 +235,6 @@ func (p Point) Options() drive.Options {
 	o.Workload.Rate = cmp.Or(p.Load.Rate, o.Workload.Rate)
 	o.Workload.Concurrency = cmp.Or(p.Load.Concurrency, o.Workload.Concurrency)
 	// What the workload does not say of its requests, the server does.
-	own, servers := reflect.ValueOf(&o.Server).Elem(), reflect.ValueOf(p.Server.Client)
-	for i := range own.NumField() {
-		if own.Field(i).IsZero() {
-			own.Field(i).Set(servers.Field(i))
-		}
-	}
+	o.Server = suite.Overlay(o.Server, p.Server.Client)
 	return o
 }

@@ -21,7 +21,7 @@ type group struct {
 	log     string
 	grace   time.Duration
 	release func()
-	life    context.Context
+	life    context.Context // ends when the server's first process does, with its exit status as the cause
 }
 
 // startProcess runs a server with env added to the environment, and its output in the file log.
@@ -52,9 +52,6 @@ func startProcess(args, env []string, log string, grace time.Duration) (*group, 
 	p.release = release
 	return p, nil
 }
-
-// Life ends when the server's first process does, with its exit status as the cause.
-func (p *group) Life() context.Context { return p.life }
 
 // Stop returns once the whole process group is gone, and with it its hold on the GPUs.
 func (p *group) Stop() {

@@ -156,7 +156,7 @@ func (srv *server) whileAlive(ctx context.Context) (context.Context, func()) {
 	if srv.process == nil {
 		return ctx, func() { cancel(nil) }
 	}
-	life := srv.process.Life()
+	life := srv.process.life
 	stop := context.AfterFunc(life, func() { cancel(context.Cause(life)) })
 	return ctx, func() { stop(); cancel(nil) }
 }
