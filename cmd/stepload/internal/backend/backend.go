@@ -1,5 +1,5 @@
 // Package backend speaks the servers' protocols. A backend is one file with a
-// [Kind], listed in kinds.go. The rest of the package is what they share: the options,
+// [Kind], listed in [Kinds]. The rest of the package is what they share: the options,
 // the HTTP client, the framing of streams, and the [Reply] that keeps the times.
 package backend
 

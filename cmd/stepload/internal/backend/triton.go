@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/samber/lo"
 	"github.com/tidwall/gjson"
 )
 
@@ -79,13 +80,13 @@ func (m *tritonModel) open(c *Config) (Backend, error) {
 		return nil, m.err
 	case maxTokens == "" || m.input("text_input") == "":
 		return nil, fmt.Errorf("the model %q takes no text_input and max_tokens; name TensorRT-LLM's ensemble, BLS or LLM API model with --model", c.Model)
-	case isOn(c.Stream) && !m.Policy.Decoupled:
+	case lo.FromPtr(c.Stream) && !m.Policy.Decoupled:
 		return nil, c.cannot("--stream", "the model is not in decoupled mode")
 	case c.BeamSearch && c.BestOf < 2:
 		return nil, c.cannot("--beam-search", "it needs a width of 2 or more from --best-of")
 	}
 	c.Streaming = c.Streaming && m.Policy.Decoupled
-	c.FullReply = c.FullReply && (isOn(c.IgnoreEOS) || minTokens != "" || m.input("ignore_eos") != "")
+	c.FullReply = c.FullReply && (lo.FromPtr(c.IgnoreEOS) || minTokens != "" || m.input("ignore_eos") != "")
 	fixed, err := m.fixedFields(c, minTokens != "")
 	e := &endpoint{c, c.urlAt(m.path + "/generate"), whole, nil, m.replies(c).listen}
 	if c.Streaming {

@@ -118,7 +118,7 @@ func (r *runner) measure(ctx context.Context, serverMetrics bool) (*metrics.Summ
 		setup.Monitor.Record(file, setup.GPUs)
 	}
 	end, runErr := r.run(ctx)
-	end.Warnings = append(client.workload.Warnings(), client.replicas.outages()...)
+	end.Warnings = client.End().Warnings
 	if r.profiler != nil {
 		end.Warnings = append(end.Warnings, r.profiler.stop()...)
 	}

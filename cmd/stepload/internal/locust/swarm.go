@@ -103,6 +103,13 @@ func (s *swarm) end() {
 	}()
 }
 
+// halt is end with no grace, and returns once the records are closed.
+func (s *swarm) halt() {
+	s.end()
+	s.cut()
+	<-s.done
+}
+
 // use is a user's life, which goes on while active does.
 func (s *swarm) use(active context.Context) {
 	request, cut := context.WithCancel(s.flight)

@@ -89,9 +89,7 @@ func (w *Worker) forget() {
 // abandon ends the test at once, without a word to the master.
 func (w *Worker) abandon() {
 	if w.swarm != nil {
-		w.swarm.end()
-		w.swarm.cut()
-		<-w.swarm.done
+		w.swarm.halt()
 		w.Logf("test %s stopped", w.swarm.test.Name)
 		w.swarm, w.asked = nil, false
 	}
@@ -278,9 +276,7 @@ func (w *Worker) quit(l *link) error {
 
 func (w *Worker) cutAndReport(l *link) error {
 	if w.swarm != nil {
-		w.swarm.end()
-		w.swarm.cut()
-		<-w.swarm.done
+		w.swarm.halt()
 	}
 	return w.report(l)
 }

@@ -1,16 +1,27 @@
 package subscribe
 
 import (
+	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
+	"net"
 	"os"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/go-zeromq/zmq4"
+	"github.com/go-zeromq/zmq4/security/null"
+	"github.com/vmihailenco/msgpack/v5"
+
 	"stepcheck/cmd/stepload/internal/backend"
+	"stepcheck/model"
+	"stepcheck/parse"
+	"stepcheck/projector/load/record"
 )
 
 const retryEvery = 250 * time.Millisecond
@@ -75,6 +86,166 @@ func (s Source) keepReading(ctx context.Context, lines io.Writer, log *Log) erro
 		}
 		if !backend.Pause(ctx, retryEvery) {
 			return nil
+		}
+	}
+}
+
+// listEvery is far below the time in which TensorRT-LLM fills its buffer of 1,000 records.
+const listEvery = 200 * time.Millisecond
+
+// pollSource reads a server's /metrics, once more at the end. That of vLLM or SGLang is a page for
+// Prometheus. That of trtllm-serve hands out the iteration stats since the last call.
+func pollSource(url string) (Source, error) {
+	configs, err := backend.Configure(backend.Options{URL: strings.TrimSuffix(strings.TrimRight(url, "/"), "/metrics")})
+	if err != nil {
+		return Source{}, err
+	}
+	config := configs[0]
+	return Source{name: config.Address(), format: "trtllm-stats", read: func(ctx context.Context, lines io.Writer, log *Log) error {
+		defer config.Close()
+		for more := true; ; {
+			asked := time.Now()
+			text, err := config.Scrape(context.WithoutCancel(ctx))
+			pause := log.Every
+			switch {
+			case err != nil:
+				return scrapeFailure(config, err)
+			case bytes.HasPrefix(bytes.TrimSpace(text), []byte("[")):
+				pause, err = listEvery, copyList(text, lines, log)
+			default:
+				err = copyPage(text, config.Address(), asked, log)
+			}
+			if err != nil || !more {
+				return err
+			}
+			more = backend.Pause(ctx, pause-time.Since(asked))
+		}
+	}}, nil
+}
+
+func scrapeFailure(config *backend.Config, err error) error {
+	cause, why := config.Explain(err)
+	switch {
+	case cause == record.HTTPStatus(404):
+		return fmt.Errorf("%s; SGLang needs --enable-metrics", why)
+	case cause == record.TLS || strings.HasPrefix(string(cause), "http_4"):
+		return errors.New(why)
+	}
+	return absentError{errors.New(why)}
+}
+
+func copyList(text []byte, lines io.Writer, log *Log) error {
+	var records []json.RawMessage
+	if json.Unmarshal(text, &records) != nil {
+		return errors.New("its /metrics is not TensorRT-LLM's list of iteration stats")
+	}
+	log.explain("TensorRT-LLM lists its steps only with enable_iter_perf_stats: true in its LLM API options, and while it has requests")
+	for _, r := range records {
+		err := json.NewEncoder(lines).Encode(r)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func copyPage(text []byte, server string, at time.Time, log *Log) error {
+	page, err := parse.ReadPage(text)
+	switch {
+	case errors.Is(err, parse.ErrNoMetrics):
+		return absentError{fmt.Errorf("%w; vLLM has none with --disable-log-stats, and SGLang before its first request", err)}
+	case err != nil:
+		return fmt.Errorf("its /metrics is not in Prometheus's text format: %w", err)
+	}
+	page.At = model.Some(float64(at.UnixMicro()) / 1e6)
+	return log.addPage(server, page)
+}
+
+// savedSource reads files of saved pages as one.
+func savedSource(paths []string) Source {
+	return Source{name: paths[0], format: "metrics", read: func(_ context.Context, lines io.Writer, _ *Log) error {
+		for _, path := range paths {
+			data, err := os.ReadFile(path)
+			if err == nil {
+				_, err = lines.Write(data)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	}}
+}
+
+const handshakeLimit = 5 * time.Second
+
+// zmqSource subscribes to the forward-pass metrics of one of SGLang's or Dynamo's engines.
+func zmqSource(scheme, address, format string) (Source, error) {
+	network := "unix"
+	if scheme == "tcp" {
+		network = scheme
+		host, _, err := net.SplitHostPort(address)
+		if err != nil || host == "*" {
+			return Source{}, fmt.Errorf("tcp://%s should name the server's host and port, as in tcp://localhost:20380", address)
+		}
+	}
+	return Source{name: scheme + "://" + address, format: format, read: func(ctx context.Context, lines io.Writer, _ *Log) error {
+		socket, err := (&net.Dialer{Timeout: handshakeLimit}).DialContext(ctx, network, address)
+		if errors.Is(err, fs.ErrNotExist) && !strings.HasSuffix(address, ".0") {
+			err = fmt.Errorf("%w (SGLang adds the rank to the name, as in ipc://fpm.0)", err)
+		}
+		if err != nil {
+			return absentError{err}
+		}
+		defer socket.Close()
+		defer context.AfterFunc(ctx, func() { _ = socket.Close() })()
+		conn, err := subscribeAll(socket)
+		if err != nil {
+			return err
+		}
+		return copyMessages(conn, json.NewEncoder(lines))
+	}}, nil
+}
+
+// subscribeAll uses zmq4's framing but not its socket, which cannot time out a handshake.
+func subscribeAll(socket net.Conn) (*zmq4.Conn, error) {
+	_ = socket.SetDeadline(time.Now().Add(handshakeLimit))
+	conn, err := zmq4.Open(socket, null.Security(), zmq4.Sub, nil, false, nil)
+	if err == nil {
+		err = conn.SendMsg(zmq4.NewMsg([]byte{1})) // to the empty topic
+	}
+	if err != nil { // a server that is going down fails in the same way
+		return nil, absentError{errors.New("it does not answer as a ZMQ publisher does")}
+	}
+	return conn, socket.SetDeadline(time.Time{})
+}
+
+// copyMessages takes messages of three frames: a topic, a number, and a msgpack map that has the number too.
+func copyMessages(conn *zmq4.Conn, lines *json.Encoder) error {
+	for understood := false; ; {
+		message, err := conn.RecvMsg()
+		if err != nil {
+			return absentError{errors.New("the connection broke")}
+		}
+		if message.Type == zmq4.CmdMsg {
+			continue
+		}
+		var record map[string]any
+		err = msgpack.Unmarshal(message.Frames[len(message.Frames)-1], &record)
+		if err != nil || record["scheduled_requests"] == nil {
+			if !understood {
+				return errors.New("its messages are not forward-pass metrics; is it the socket for KV events?")
+			}
+			continue // the gap that it leaves is counted
+		}
+		version := fmt.Sprint(record["version"])
+		if record["version"] != nil && version != "1" {
+			return fmt.Errorf("its forward-pass metrics have version %s, and stepload reads version 1", version)
+		}
+		understood = true
+		err = lines.Encode(record)
+		if errors.Is(err, io.ErrClosedPipe) { // others, as for NaN, leave a gap
+			return err
 		}
 	}
 }
