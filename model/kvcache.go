@@ -15,7 +15,8 @@ import (
 type KVCache struct {
 	BlockSize  int // tokens; vLLM raises it until a block holds a recurrent layer's state
 	BlockBytes int64
-	Blocks     int // that the deployment's memory has room for
+	Blocks     int  // that the deployment's memory has room for
+	Recurrent  bool // some layers keep a state, which is cached only where a block ends
 
 	groups      []cacheGroups
 	stateBlocks int // for each request
@@ -89,7 +90,7 @@ func (d Deployment) KVCache(blockSize int) KVCache {
 }
 
 func (d Deployment) kvCache(blockSize int, bytes int64) KVCache {
-	c := KVCache{BlockSize: cmp.Or(blockSize, 16)}
+	c := KVCache{BlockSize: cmp.Or(blockSize, 16), Recurrent: d.Model.shape.Recurrent.Layers > 0}
 	var blockBytes float64
 	if slices.ContainsFunc(d.Model.shape.Attention, arch.Attention.Compressed) {
 		blockBytes = c.pack(d)

@@ -165,6 +165,7 @@ func (s *Server) sizeCache(blocks int, warn perfmodel.Warn) error {
 	inBlocks := func(pooled float64) int { return int(math.Ceil(pooled / lasting)) }
 	state := cache.Held(0, 0)
 	l.BlockSize, l.Blocks, l.StateBlocks = cache.BlockSize, int(float64(s.KVBlocks)/lasting), inBlocks(float64(state))
+	l.WholeBlocks = l.PrefixCaching && cache.Recurrent
 	l.WindowRatio = inBlocks(float64(cache.Held(0, cache.BlockSize) - cache.Lasting(cache.BlockSize) - state))
 	l.WindowBlocks = inBlocks(windowBlocks(cache) - float64(state))
 	if l.Blocks <= l.StateBlocks {

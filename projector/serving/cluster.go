@@ -191,7 +191,7 @@ func (c *Cluster) deliver() {
 		earliest++
 	}
 	d.request.arrived = c.now
-	g := d.to.add(d.request)
+	g := d.to.add(d.request, earliest)
 	g.interrupt(c.now, earliest)
 	heap.Fix(&c.groups, g.place)
 }
@@ -349,10 +349,16 @@ func (p *pool) route(r *Request) *replica {
 
 func (p *pool) check(r *Request) error { return p.replicas[0].engines[0].check(r) }
 
-// add queues a request on the engine that has the fewest, as vLLM does, and returns its group.
-func (r *replica) add(request *Request) *group {
+// add queues a request on the engine that has the fewest, and returns its group. As in vLLM, one that waits
+// counts up to three more as the KV cache goes from half full to full.
+func (r *replica) add(request *Request, at time.Duration) *group {
 	for i, e := range r.engines {
-		r.loads[i] = len(e.running) + e.waiting.Len()
+		waiting, used, g := e.waiting.Len(), e.cache.used, r.groups[i]
+		if waiting > 0 && e.inFlight > 0 && g.steps > 1 { // a stretch takes its blocks only at its end
+			_, blocks := e.cohort.reach(g.endedBefore(at), e.cache.free())
+			used += blocks
+		}
+		r.loads[i] = (len(e.running)+waiting)*e.cache.capacity + waiting*max(0, 6*used-3*e.cache.capacity)
 	}
 	request.engine = r.balancer.Pick(0, nil, r.loads)
 	r.engines[request.engine].add(request)

@@ -150,10 +150,26 @@ func TestClusters(t *testing.T) {
 			serving.Layout{Pool: with(func(l *serving.Limits) { l.Stages, l.TokenBudget = 2, 10 })},
 			[]arrival{at(0, 30, 3)}, []string{"0 [20 21 22]"},
 		},
-		// A step verifies 4 tokens, and the last only the 2 that are still wanted.
+		// A step verifies 4 tokens, even the last, of which only 2 are wanted.
 		"drafts that are all accepted come together": {
 			serving.Layout{Pool: with(func(l *serving.Limits) { l.Drafts, l.Acceptance = 3, 1 })},
+			[]arrival{at(0, 10, 7)}, []string{"0 [10 14 14 14 14 18 18]"},
+		},
+		"drafts stop at the longest context": {
+			serving.Layout{Pool: with(func(l *serving.Limits) { l.Drafts, l.Acceptance, l.MaxLength = 3, 1, 17 })},
 			[]arrival{at(0, 10, 7)}, []string{"0 [10 14 14 14 14 16 16]"},
+		},
+		// Of a budget of 10, the first step has 8 tokens. The second has the last 7, and the other prompt's 3.
+		"a recurrent hybrid's chunks end with a block": {
+			serving.Layout{Pool: with(func(l *serving.Limits) { l.TokenBudget, l.WholeBlocks = 10, true })},
+			[]arrival{at(0, 15, 1), at(0, 3, 1)}, []string{"0 [18]", "0 [18]"},
+		},
+		// At 1 ms each engine runs one request and queues one. The first, with 90% of its cache in use, scores
+		// 2 + 6 * 0.4, so the second gets both of the next two.
+		"a queue counts more before a full cache": {
+			serving.Layout{Pool: serving.Pool{Engines: 2, Projector: perToken, Limits: serving.Limits{TokenBudget: 100, MaxRequests: 1, BlockSize: 4, Blocks: 10}}},
+			[]arrival{at(0, 36, 1), at(0, 2, 1), at(0, 2, 1), at(0, 2, 1), at(ms, 2, 1), at(ms, 2, 1)},
+			[]string{"0 [36]", "0 [2]", "0 [38]", "0 [4]", "0 [6]", "0 [8]"},
 		},
 	} {
 		if got := outputs(t, c.layout, c.arrivals...); !slices.Equal(got, c.want) {
@@ -212,7 +228,7 @@ func drawPool(t *rapid.T, p formula) serving.Pool {
 		Projector: p, Limits: serving.Limits{
 			TokenBudget: rapid.IntRange(2, 40).Draw(t, "budget"), MaxRequests: rapid.IntRange(1, 6).Draw(t, "seats"),
 			BlockSize: 4, Blocks: rapid.IntRange(26, 60).Draw(t, "blocks"), StateBlocks: rapid.IntRange(0, 1).Draw(t, "state"),
-			PrefixCaching: rapid.Bool().Draw(t, "caching"), Async: rapid.Bool().Draw(t, "async"),
+			PrefixCaching: rapid.Bool().Draw(t, "caching"), Async: rapid.Bool().Draw(t, "async"), WholeBlocks: rapid.Bool().Draw(t, "whole blocks"),
 		},
 	}
 	switch l := &pool.Limits; rapid.IntRange(0, 6).Draw(t, "kind") {

@@ -43,7 +43,7 @@ type Counts struct {
 	PromptTokens   int     // of the requests admitted
 	CachedTokens   int     // the part of PromptTokens found in the prefix cache
 	DraftTokens    int     // speculative tokens that were verified
-	AcceptedTokens int     // the part of DraftTokens that was kept
+	AcceptedTokens int     // the part of DraftTokens that was accepted
 	PeakKVUsage    float64 // from 0 to 1
 }
 

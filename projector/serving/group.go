@@ -68,6 +68,11 @@ func (g *group) start(ctx context.Context, now time.Duration) error {
 // end is that of a step of the stretch, from 0.
 func (g *group) end(step int) time.Duration { return g.started + g.line.span(step+1) }
 
+// endedBefore counts the steps of the stretch that end before a time.
+func (g *group) endedBefore(t time.Duration) int {
+	return sort.Search(g.steps-1, func(step int) bool { return g.end(step) >= t })
+}
+
 // interrupt ends any stretch with the first step that ends at that time or later, and wakes
 // the group if it is idle.
 func (g *group) interrupt(now, earliest time.Duration) {
@@ -75,7 +80,7 @@ func (g *group) interrupt(now, earliest time.Duration) {
 	case g.steps == 0:
 		g.due = now
 	case g.steps > 1:
-		last := sort.Search(g.steps-1, func(step int) bool { return g.end(step) >= earliest })
+		last := g.endedBefore(earliest)
 		g.steps, g.due = last+1, g.end(last)
 	}
 }

@@ -47,11 +47,12 @@ func (c *kvCache) free() int { return c.capacity - c.used }
 func (c *kvCache) usage() float64 { return float64(c.used) / float64(c.capacity) }
 
 // admit gives a waiting request the blocks that are cached for it, and returns how many
-// tokens those hold. It does nothing unless all of the request's tokens so far would fit.
-func (c *kvCache) admit(r *Request) (cached int, fits bool) {
+// tokens those hold. It does nothing unless all of the request's tokens so far would fit,
+// and a chunk of them fits the budget.
+func (c *kvCache) admit(r *Request, l *Limits, budget int) (cached int, fits bool) {
 	most := (r.length() - 1) / c.size // the last token is always computed, for its logits
 	shared, last, held := c.prefixes.match(r.path, most)
-	if c.need(c.blocksFor(r.length()))-held > c.free() {
+	if c.need(c.blocksFor(r.length()))-held > c.free() || l.chunk(r.length()-shared*c.size, budget) == 0 {
 		return 0, false
 	}
 	if shared < last.end() {

@@ -21,6 +21,9 @@ type Limits struct {
 	// PipelineChunks caps a step's prompt tokens so that a backlog fills every stage, as vLLM does from 0.35.
 	PipelineChunks bool
 
+	// WholeBlocks ends an unfinished chunk where a block does, so that a recurrent layer's state can be cached.
+	WholeBlocks bool
+
 	Drafts     int     // speculative tokens that a decode verifies
 	Acceptance float64 // accepted over drafted tokens, from 0 to 1
 
@@ -44,6 +47,14 @@ func (l Limits) stepsInFlight() int {
 		return max(l.Stages, 1) + 1
 	}
 	return max(l.Stages, 1)
+}
+
+// chunk is how many of a prefill's outstanding tokens go into what is left of a step's budget. It may be none.
+func (l *Limits) chunk(outstanding, budget int) int {
+	if l.WholeBlocks && outstanding > budget && l.BlockSize <= l.TokenBudget {
+		return budget - budget%l.BlockSize
+	}
+	return min(outstanding, budget)
 }
 
 // Longest is the most tokens, of prompt and output together, that a request may have.

@@ -15,6 +15,7 @@ import (
 // as many of its outstanding tokens as the budget allows.
 type scheduler struct {
 	limits    Limits
+	longest   int // of the limits
 	cache     kvCache
 	drafter   drafter
 	cohort    *cohort    // nil if each request is scheduled by itself
@@ -29,7 +30,7 @@ type scheduler struct {
 }
 
 func newScheduler(limits Limits, seed uint64, c *cohort) *scheduler {
-	s := &scheduler{limits: limits, cache: newKVCache(limits), drafter: newDrafter(limits, seed), cohort: c}
+	s := &scheduler{limits: limits, longest: limits.Longest(), cache: newKVCache(limits), drafter: newDrafter(limits, seed), cohort: c}
 	for range limits.stepsInFlight() {
 		s.steps = append(s.steps, &Step{})
 	}
@@ -99,10 +100,12 @@ func (s *scheduler) continueRunning(step *Step, first int) int {
 		step.awaits = step.awaits || pipeline && r.planned > r.generated
 		outstanding := r.length() - r.computed
 		decodes := outstanding == 1 && r.planned > 0
-		if decodes {
-			outstanding += min(drafts, r.Output-r.planned-1)
+		tokens := s.limits.chunk(outstanding, budget)
+		if decodes { // vLLM trims drafts near max_model_len, and not near max_tokens
+			tokens = min(1+drafts, s.longest-r.length(), budget)
+		} else if tokens == 0 {
+			continue
 		}
-		tokens := min(outstanding, budget)
 		if r.computed+tokens > r.kv.room && !s.makeRoom(step, r, r.computed+tokens) {
 			break
 		}
@@ -142,7 +145,7 @@ func (s *scheduler) budget() int {
 		r, _ := e.Value.(*Request)
 		backlog += r.length()
 	}
-	return min(l.TokenBudget, decodes+max(leastChunk, backlog/l.Stages))
+	return min(l.TokenBudget, decodes+max(leastChunk, l.BlockSize, backlog/l.Stages))
 }
 
 // makeRoom preempts the latest requests until r has room for so many tokens.
@@ -168,7 +171,7 @@ func (s *scheduler) makeRoom(step *Step, r *Request, tokens int) bool {
 func (s *scheduler) admitWaiting(step *Step, budget int) {
 	for budget > 0 && s.waiting.Len() > 0 && len(s.running) < s.limits.MaxRequests {
 		r, _ := s.waiting.Front().Value.(*Request)
-		cached, fits := s.cache.admit(r)
+		cached, fits := s.cache.admit(r, &s.limits, budget)
 		if !fits {
 			return
 		}
@@ -178,7 +181,7 @@ func (s *scheduler) admitWaiting(step *Step, budget int) {
 		if !r.admitted {
 			s.admitFirstTime(step, r)
 		}
-		tokens := min(r.length()-r.computed, budget)
+		tokens := s.limits.chunk(r.length()-r.computed, budget)
 		s.cache.grow(r, r.computed+tokens) // admit found room for all of it
 		if r.length()-r.computed == 1 && r.planned > 0 {
 			s.decode(step, r, 1)
@@ -208,6 +211,9 @@ func (s *scheduler) prefill(step *Step, r *Request, tokens int) {
 	r.computed += tokens
 	s.cache.publish(r, r.computed)
 	step.repeats = min(step.repeats, max(0, r.length()-r.computed-1)/tokens) // up to the last chunk
+	if s.limits.WholeBlocks {                                                // which may be longer than this one
+		step.repeats = 0
+	}
 	if r.computed == r.length() {
 		r.planned++
 		step.sampled, r.sampledIn = append(step.sampled, r), s.scheduled
@@ -224,10 +230,11 @@ func (s *scheduler) decode(step *Step, r *Request, tokens int) {
 	step.Requests, step.sampled = append(step.Requests, r), append(step.sampled, r)
 	gain := 1
 	if s.limits.Drafts > 0 {
-		gain += s.drafter.accepted(tokens - 1)
+		accepted := s.drafter.accepted(tokens - 1)
+		gain = min(1+accepted, r.Output-r.planned)
 		r.gains = append(r.gains, gain)
 		s.counts.DraftTokens += tokens - 1
-		s.counts.AcceptedTokens += gain - 1
+		s.counts.AcceptedTokens += accepted
 	}
 	r.decoding, r.sampledIn = true, s.scheduled
 	r.computed += gain
