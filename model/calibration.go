@@ -166,9 +166,13 @@ const checkDeployment = "check the device, tp, precision, scheduling and clock"
 func (c *Calibration) Caveats() []string {
 	var caveats []string
 	for _, fit := range c.Fits {
+		advice := checkDeployment
+		if len(fit.Kernels) > 0 {
+			advice = "check the device's figures and family, and that the tables' times are in milliseconds"
+		}
 		for _, p := range fit.Parameters {
 			if p.AtBound {
-				caveats = append(caveats, fmt.Sprintf("%s on %s stopped at its bound; %s", p.Name, fit.Device.ID, checkDeployment))
+				caveats = append(caveats, fmt.Sprintf("%s on %s stopped at its bound; %s", p.Name, fit.Device.ID, advice))
 			}
 		}
 		for _, run := range fit.Runs {
