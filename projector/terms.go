@@ -67,18 +67,27 @@ func ParseTermMap(texts map[string]string) (TermMap, error) {
 
 // Misfit says why not all of an estimate's terms can be set beside measured ones, or returns nil.
 func (m TermMap) Misfit(e *model.Estimate) error {
-	names := lo.Map(termsOf(e), func(t model.Term, _ int) string { return t.Name })
-	for _, name := range names {
+	for _, name := range TermNames(e) {
 		_, known := m.Classes(name)
 		if !known {
 			return fmt.Errorf("the model's term %q counts only in the total, since its name is no class of kernel; say which it is with --term %[1]s=CLASS", name)
 		}
 	}
-	unused := lo.Without(slices.Sorted(maps.Keys(m)), names...)
-	if len(unused) > 0 {
-		return fmt.Errorf("--term: for a step, the model gives an %w", document.Unknown("term", unused[0], names))
+	return nil
+}
+
+// Check refuses a term that is not among all those that the model gave, if it gave any.
+func (m TermMap) Check(given []string) error {
+	unused := lo.Without(slices.Sorted(maps.Keys(m)), given...)
+	if len(unused) > 0 && len(given) > 0 {
+		return fmt.Errorf("--term: %w", document.Unknown("term", unused[0], given))
 	}
 	return nil
+}
+
+// TermNames lists an estimate's terms, as a TermMap names them.
+func TermNames(e *model.Estimate) []string {
+	return lo.Map(termsOf(e), func(t model.Term, _ int) string { return t.Name })
 }
 
 // MuchUnknown is the [UnknownShare] above which a trace's classes cannot be relied on.

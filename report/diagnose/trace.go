@@ -19,6 +19,7 @@ const (
 	traceNoise  = 0.03 // the share by which a class's time under a profiler may differ
 	wrongFactor = 1.15 // a term that is off by more is a suspect,
 	wrongShare  = 0.02 // if that is so much of the time of decode steps, or of the rest
+	guessFactor = 2    // by which a step's contexts may differ from one figure for them all
 	strayShare  = 0.05 // of the time, that may be in terms of no class
 	alone       = 0.9  // with that share of its classes' projection, a term is measured by itself
 )
@@ -143,10 +144,20 @@ func (e *evidence) measurement(terms []string, steps *evidence, known correction
 		m.correction = m.plus(correction{[]*change{c}, values})
 	}
 	m.factor = (is[0] + is[1]) / (should[0] + should[1])
+	least, most := [2]float64{1 / wrongFactor, 1 / wrongFactor}, wrongFactor
+	if slices.ContainsFunc(steps.points, func(p point) bool { return guessed(&p, matchOf(&p, terms[0])) }) {
+		least, most = [2]float64{1.0 / guessFactor, 0}, guessFactor // a prompt's chunk may have had any context
+		m.low, m.high = m.low/guessFactor, m.high*guessFactor
+	}
 	for i := range is {
-		m.wrong = m.wrong || math.Abs(math.Log(is[i]/should[i])) > math.Log(wrongFactor) && math.Abs(is[i]-should[i]) > wrongShare*whole[i]
+		m.wrong = m.wrong || (is[i] < least[i]*should[i] || is[i] > most*should[i]) && math.Abs(is[i]-should[i]) > wrongShare*whole[i]
 	}
 	return m
+}
+
+// guessed reports whether a match's projection rests on one figure for all the contexts.
+func guessed(p *point, m projector.Match) bool {
+	return p.run.Log.Detail == model.DetailEstimated && slices.Contains(m.Classes, model.Attention)
 }
 
 // unclaimed returns the classes that take time, and to which the model gives none.
@@ -186,6 +197,8 @@ func (e *evidence) traceNotes() (notes []string) {
 	blind := e.where(func(p *point) bool { return p.Kernels.NoContexts })
 	if len(blind.points) > 0 {
 		notes = append(notes, "Attention is not judged in "+human.Plural(len(blind.points), "step")+" whose marks lack contexts. Give a recorder's log of the run with --contexts.")
+	} else if slices.ContainsFunc(e.runs, func(r *Run) bool { return r.Log.Detail == model.DetailEstimated }) {
+		notes = append(notes, "One figure stands for all contexts, so attention is judged only to a factor of 2, and never as too low in a prefill. Give a recorder's log of the run with --contexts.")
 	}
 	return append(notes, "Host time is not judged: a profiler lengthens it.")
 }

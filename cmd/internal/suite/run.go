@@ -241,6 +241,7 @@ func (r *Replay) Run(ctx context.Context, deliver func(*projector.Result) error)
 	defer r.failures.Flush()
 	// Failures are held back until a call works: if none does, the replay's error tells the cause.
 	var held []model.Warning
+	var given []string // a model need not give every term for every step
 	worked, checkTerms := false, r.run.PerfModel.External()
 	err := projector.Replay(ctx, r.Log, r.Projector.Projector, options, func(result *projector.Result) error {
 		if result.Err != nil {
@@ -248,6 +249,9 @@ func (r *Replay) Run(ctx context.Context, deliver func(*projector.Result) error)
 		}
 		checkTerms = checkTerms && r.termsAddUp(result, options.Terms)
 		worked = worked || result.Scored()
+		if result.Step.Kernels != nil && result.Scored() {
+			given = lo.Union(given, projector.TermNames(&result.Estimate))
+		}
 		if worked && held != nil {
 			err := perfmodel.Warn(r.failures.Add).All(held)
 			if err != nil {
@@ -260,7 +264,10 @@ func (r *Replay) Run(ctx context.Context, deliver func(*projector.Result) error)
 	if err != nil {
 		return err
 	}
-	return perfmodel.Warn(r.failures.Add).All(held)
+	if len(options.Terms) > 0 && r.Log.Run().Kernels == nil { // no error, since a suite's terms go to all its runs
+		r.env.Warnf("--term is not used for %s: only a profiler trace of a GPU measures terms", r.Log.Run().Name)
+	}
+	return errors.Join(options.Terms.Check(given), perfmodel.Warn(r.failures.Add).All(held))
 }
 
 // termsAddUp warns if a result's terms do not add up, or cannot be set beside a trace's. That never fails a model, even under --strict.
