@@ -365,7 +365,10 @@ func (c *Calibration) nearest(d Deployment, otherSide *DeviceFit) *DeviceFit {
 			len(f.runsOf(d)) > 0, f.sameFamily(d), f.Device.ID == d.Device.ID, f.Scheduling == d.Scheduling,
 			f == otherSide, f.Device.Link == d.Device.Link,
 		} {
-			rank = 2*rank + lo.Ternary(near, 1, 0)
+			rank *= 2
+			if near {
+				rank++
+			}
 		}
 		return rank
 	}

@@ -6,9 +6,6 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"strconv"
-
-	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
@@ -247,8 +244,10 @@ const (
 
 // within reports whether n is within a limit, and ends the reading if not.
 func (l *log) within(line, n, limit int, what string) bool {
-	if n > limit {
-		l.fail(line, fmt.Errorf("%s %s is over the limit of %d", lo.Ternary(n == math.MaxInt, "more than ", "")+strconv.Itoa(n), what, limit))
+	if n == math.MaxInt {
+		l.fail(line, fmt.Errorf("more than %d %s is over the limit of %d", n, what, limit))
+	} else if n > limit {
+		l.fail(line, fmt.Errorf("%d %s is over the limit of %d", n, what, limit))
 	}
 	return n <= limit
 }

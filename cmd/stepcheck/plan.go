@@ -50,7 +50,7 @@ type planCmd struct {
 func (*planCmd) Help() string {
 	return `Searches TP, DP, EP, PP, replicas, the split between prefill and decode, the token budget and the route, by simulating the workload on each. It prints the best plans, the winner's 'vllm serve' command, and the 'stepload run' command that would confirm it. The exit status is 1 if nothing meets the SLO.
 
-With a log, the deployment flags describe the log's server. Without one, a setting that they state is not searched.
+With a log, the deployment flags describe the log's server. Without one, a setting that they state is not searched. --requests and --duration size only the confirming run.
 
 Examples:
 

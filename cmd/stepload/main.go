@@ -14,7 +14,7 @@ type grammar struct {
 	Report     reportCmd     `cmd:"" help:"Rebuild the figures from request records; merge or compare runs."`
 	Sweep      sweepCmd      `cmd:"" help:"Run a plan of servers, clocks, workloads and rates."`
 	Recorder   recorderCmd   `cmd:"" help:"Write the scheduler class that makes a stock vLLM log its steps."`
-	Subscribe  subscribeCmd  `cmd:"" help:"Log the steps that SGLang, Dynamo or TensorRT-LLM publishes." common:"out duration model device tp"`
+	Subscribe  subscribeCmd  `cmd:"" help:"Log a running server's /metrics or steps, or Prometheus's history." common:"out duration model device tp"`
 	Simulate   simulateCmd   `cmd:"" help:"Run a workload on modelled hardware, in virtual time." common:"model device tp rate concurrency requests prompt-tokens output-tokens trace to objective search out json"`
 	Serve      serveCmd      `cmd:"" help:"Serve the OpenAI API from modelled hardware, in real time." common:"model device tp port step-log"`
 	Worker     workerCmd     `cmd:"" help:"Join a Locust master as a worker." common:"master url backend model prompt-tokens output-tokens prompts out"`

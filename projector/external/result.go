@@ -209,7 +209,7 @@ func readTerms(lines []string) map[string]float64 {
 			scale, err := resultReader{}.scale(rest)
 			name := strings.TrimSpace(part[1])
 			sum := terms[name] + value/scale
-			if ok && err == nil && !(resultReader{}).goesOn(digits, rest) && !math.IsInf(sum, 0) {
+			if ok && err == nil && !(resultReader{}).goesOn(digits, rest) && (sum == 0 || usable(math.Abs(sum))) {
 				terms[name] = sum
 			}
 		}
