@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"io"
+	"maps"
 	"slices"
 	"strings"
 
@@ -159,7 +160,8 @@ func (d *Document) WriteFiles(create CreateFunc) error {
 	delete(files, "")
 	var group errgroup.Group
 	group.SetLimit(2) // an image in the making is the largest thing that a report holds
-	for name, write := range files {
+	for _, name := range slices.Backward(slices.Sorted(maps.Keys(files))) { // the page before the plots, since it takes longest
+		write := files[name]
 		w, err := create(name)
 		if err != nil {
 			return cmp.Or(group.Wait(), err)

@@ -56,7 +56,7 @@ func knownFigures(figures []Figure) []Figure {
 
 // tipsPerPlot shares out the tips that keep a page within a few megabytes.
 func (d *Document) tipsPerPlot() int {
-	const inAll, fewest, most = 8000, 12, 800
+	const inAll, fewest, most = 8000, 12, 600
 	plots := 1
 	for _, part := range append([]*Document{d}, d.Parts...) {
 		plots += lo.SumBy(part.Sections, func(s Section) int { return len(s.Plots) })
@@ -68,6 +68,9 @@ func (d *Document) tipsPerPlot() int {
 type textWriter struct{ w io.Writer }
 
 func (t textWriter) Write(value []byte) (int, error) {
+	if bytes.HasPrefix(value, []byte("<svg")) { // nearly all of a page, and harmless already; a user's < would be escaped
+		return t.w.Write(value)
+	}
 	_, err := t.w.Write(bytes.Map(withoutControl, value))
 	return len(value), err
 }

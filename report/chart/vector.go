@@ -5,6 +5,7 @@ import (
 	"html"
 	"image"
 	"image/color"
+	"math"
 	"slices"
 	"strings"
 
@@ -123,18 +124,18 @@ func (v *vector) box(from, to vg.Point, c color.RGBA, t tip) {
 // finish returns the element. A dot is a round stroke of no length, and its tip an unseen circle.
 func (v *vector) finish(caption string, tips int) string {
 	const dotsPerTip = 8
-	seen := lo.Filter(v.dots, func(d dot, _ int) bool { return d.radius > 0 })
-	for i, d := range spread(seen, dotsPerTip*tips) {
-		// Dots of one path do not darken each other, so a few hundred share one.
-		v.path(fmt.Sprintf(`stroke="%s" stroke-width="%g" opacity="%g" stroke-linecap="round"`, hex(d.color), 2*d.radius*units, d.opacity))
+	var last dot
+	for i, d := range spread(v.dots, func(d *dot) bool { return d.radius > 0 }, dotsPerTip*tips) {
+		if i%256 == 0 || d.color != last.color || d.radius != last.radius { // dots of one path do not darken each other
+			v.path("")
+			v.path(fmt.Sprintf(`stroke="%s" stroke-width="%g" opacity="%g" stroke-linecap="round"`, hex(d.color), 2*d.radius*units, d.opacity))
+		}
 		p := v.place(d.at)
 		fmt.Fprintf(&v.shapes, "M%d %dh0", p.X, p.Y)
-		if i%256 == 255 {
-			v.path("")
-		}
+		last = *d
 	}
 	v.path("")
-	for _, d := range spread(lo.Filter(v.dots, func(d dot, _ int) bool { return d.tip != nil }), tips) {
+	for _, d := range spread(v.dots, func(d *dot) bool { return d.tip != nil }, tips) {
 		p := v.place(d.at)
 		fmt.Fprintf(&v.shapes, `<circle cx="%d" cy="%d" r="7">%s</circle>`, p.X, p.Y, title(d.tip))
 	}
@@ -143,18 +144,16 @@ func (v *vector) finish(caption string, tips int) string {
 		sheetWidth*units, v.height*units, escaped(caption), smallSize*units, v.shapes.String(), hex(rgb(muted)), v.text.String())
 }
 
-// spread returns about most of the dots: one of each colour in each cell of the finest grid that leaves no more.
-func spread(dots []dot, most int) []dot {
-	type cell struct {
-		x, y  int
-		color color.RGBA
-	}
-	for side := vg.Length(1); len(dots) > most && side < sheetWidth; side *= 1.3 {
-		occupied := map[cell]bool{}
-		dots = slices.DeleteFunc(dots, func(d dot) bool {
-			c := cell{int(d.at.X / side), int(d.at.Y / side), d.color}
-			crowded := occupied[c]
-			occupied[c] = true
+// spread returns about most of the dots that are wanted: one of each colour in each cell of the finest grid that leaves no more.
+func spread(all []dot, wanted func(*dot) bool, most int) []*dot {
+	dots := slices.DeleteFunc(lo.ToSlicePtr(all), func(d *dot) bool { return !wanted(d) })
+	occupied := map[uint64]bool{}
+	for side := sheetWidth / 10 / vg.Length(math.Sqrt(float64(most+1))); len(dots) > most && side < sheetWidth; side *= 1.4 {
+		clear(occupied)
+		dots = slices.DeleteFunc(dots, func(d *dot) bool {
+			cell := uint64(d.at.X/side)<<40 | uint64(d.at.Y/side)<<24 | uint64(d.color.R)<<8 | uint64(d.color.B)
+			crowded := occupied[cell]
+			occupied[cell] = true
 			return crowded
 		})
 	}
