@@ -159,7 +159,8 @@ func (d *Document) WriteFiles(create CreateFunc) error {
 	}
 	delete(files, "")
 	var group errgroup.Group
-	group.SetLimit(2)                                                       // an image in the making is the largest thing that a report holds
+	// Two at a time: an image in the making is the largest thing that a report holds.
+	group.SetLimit(2)
 	for _, name := range slices.Backward(slices.Sorted(maps.Keys(files))) { // the page before the plots, since it takes longest
 		write := files[name]
 		w, err := create(name)
