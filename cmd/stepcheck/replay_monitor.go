@@ -54,11 +54,19 @@ func (m *monitor) Watch(name string, builder *replay.Builder) *watchedLog {
 	return l
 }
 
-// Release ends a reading.
+// Release ends a reading. Its last window stays on show, since a gap in a series would reset an alert.
 func (l *watchedLog) Release() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.refresh()
 	l.builder = nil
+}
+
+// refresh works out the window's summary, if the window has moved.
+func (l *watchedLog) refresh() {
+	if l.summary == nil && l.builder != nil {
+		l.summary = l.builder.Window()
+	}
 }
 
 // Keep shows a log's last figures while it is at rest.
@@ -149,9 +157,7 @@ func (m *monitor) Collect(out chan<- prometheus.Metric) {
 			metricSeries{out, name, strconv.Itoa(engine)}.counters(t)
 			onlyEngine[name] = engine
 		}
-		if l.summary == nil && l.builder != nil {
-			l.summary = l.builder.Window()
-		}
+		l.refresh()
 		if l.summary != nil {
 			copied := *l.summary // since the overview adds findings
 			copied.Name, copied.Findings = name, slices.Clone(copied.Findings)

@@ -19,6 +19,9 @@ import (
 	"testing"
 	"time"
 
+	"stepcheck/model"
+	"stepcheck/projector"
+	"stepcheck/report/replay"
 	"stepcheck/testdata/need"
 )
 
@@ -110,6 +113,24 @@ func TestFollowAFolderForPrometheus(t *testing.T) {
 	}
 	if _, err := os.Stat(filepath.Join(dir, "stepcheck-report")); err == nil {
 		t.Error("a monitor wrote files that were not asked for")
+	}
+}
+
+func TestALogsGaugesOutlastItsReading(t *testing.T) {
+	m := &monitor{logs: map[string]*watchedLog{}}
+	builder, err := replay.New(replay.Options{Window: time.Minute})
+	mustWork(t, err)
+	log := m.Watch("a", builder)
+	step := model.Step{Seconds: 0.010, Batch: model.Batch{{Context: 512, Tokens: 1}}, Source: model.Position{Line: 1}}
+	mustWork(t, log.Add(&projector.Result{Step: step, Estimate: model.Estimate{Seconds: 0.008}}))
+	log.Release()
+
+	server, err := m.Serve(freeAddress(t))
+	mustWork(t, err)
+	defer server.Close()
+	page := awaitMetrics(t, server.Addr, `stepcheck_steps_total{engine="0",log="a"} 1`)
+	if got := efficiencyOf(t, page, "a"); math.Abs(got-0.8) > 1e-9 {
+		t.Errorf("8 ms projected for 10 ms gives an efficiency of %g", got)
 	}
 }
 
