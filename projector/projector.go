@@ -29,6 +29,21 @@ type Source interface {
 	Read(step *model.Step) error
 }
 
+// Each passes every remaining step of source to visit, which must not keep it. The end of ctx ends it too.
+func Each(ctx context.Context, source Source, visit func(*model.Step)) error {
+	var step model.Step
+	for ctx.Err() == nil {
+		err := source.Read(&step)
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		visit(&step)
+	}
+	return ctx.Err()
+}
+
 // A Result pairs a step with its estimate. Like the step, it is valid only until
 // the function that receives it returns. The step's Peers may be kept.
 type Result struct {
@@ -120,17 +135,11 @@ func NewSample(ctx context.Context, source Source, n int, shares sample.Shares) 
 		return nil, fmt.Errorf("a sample needs at least one step, not %d", n)
 	}
 	steps := sample.Sample[struct{}]{Most: max(4*n, 1<<18)} // of which only the numbers are kept
-	var step model.Step
-	for ctx.Err() == nil {
-		err := source.Read(&step)
-		if errors.Is(err, io.EOF) {
-			return &Sample{steps.Thin(n, shares)}, nil
-		} else if err != nil {
-			return nil, err
-		}
-		steps.Add(Stratum(step.Batch))
+	err := Each(ctx, source, func(step *model.Step) { steps.Add(Stratum(step.Batch)) })
+	if err != nil {
+		return nil, err
 	}
-	return nil, ctx.Err()
+	return &Sample{steps.Thin(n, shares)}, nil
 }
 
 // picker returns a function that says whether the run's next step is in the sample. A nil sample has them all.
