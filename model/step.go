@@ -278,4 +278,5 @@ type Kernels struct {
 	Idle float64 // between the step's kernels: the host's time, which a profiler lengthens
 
 	NoContexts bool // the batch's contexts are not known, so attention cannot be judged
+	Guessed    bool // one figure stands for them all, so it can be judged only roughly
 }

@@ -240,6 +240,7 @@ func (p *profile) engine(stages []place) (steps []*queued, err error) {
 			q.Batch, q.IDs = logged[i].Batch, logged[i].IDs
 		} else {
 			q.Batch, step.kernels.NoContexts = step.batch(l.options.Context), !step.hasContexts && l.options.Context == 0
+			step.kernels.Guessed = !step.hasContexts && l.options.Context > 0
 		}
 		if !p.onHost {
 			q.Kernels, q.Seconds = &step.kernels, lo.Sum(step.kernels.Seconds[:])
