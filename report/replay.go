@@ -167,7 +167,7 @@ func findingsSection(findings []replay.Finding, log, unit string) Section {
 			return strings.TrimSuffix(fmt.Sprintf("%s %s at %s, %s", unit, human.Count(m.Step), replay.Elapsed(m.AtS), place(m.Position, log)), ", ")
 		})
 		s.Items = append(s.Items, Item{
-			Label: f.Kind, Aside: human.Seconds(f.Seconds), Text: f.Message, Details: f.Evidence, Places: places, Action: action(f.Advice),
+			Label: f.Kind, Aside: replay.Elapsed(f.Seconds), Text: f.Message, Details: f.Evidence, Places: places, Action: action(f.Advice),
 		})
 	}
 	return s

@@ -270,6 +270,31 @@ func TestAFewLongStepsCanBeAnOverload(t *testing.T) {
 	}
 }
 
+func TestADailyOverloadShowsInTwoWeeks(t *testing.T) {
+	const day = 8640 // steps of 10 s, as long as a default log's windows
+	results := slices.Repeat([]projector.Result{result(10, 10, 9, 1)}, 14*day)
+	for i := range results {
+		step := &results[i].Step
+		step.Queue, step.KVUsage = model.Some(0), model.Some(0.5)
+		switch {
+		case i%day >= 5000 && i%day < 5060: // ten minutes a day
+			step.Queue, step.KVUsage = model.Some(50), model.Some(0.99)
+		case i%7 == 0 && i%day < 4000: // a request that is caught on its way in
+			step.Queue = model.Some(1)
+		}
+	}
+	results[0].Step.IDs = []string{"a"}
+	s := summarise(t, report.Options{WhatIf: "whatif"}, results)
+	if kinds(s) != "kv_full saturated" || !strings.Contains(s.Findings[1].Evidence[0], "in 14 stretches") ||
+		!strings.Contains(s.Findings[1].Advice, "\nwhatif --where time=49700s..50600s --to") {
+		t.Fatalf("got %+v", s.Findings)
+	}
+	near(t, "seconds", s.Findings[1].Seconds, 14*600, 0)
+	if s = summarise(t, report.Options{}, results[:4000]); kinds(s) != "" {
+		t.Errorf("without an overload: %+v", s.Findings)
+	}
+}
+
 func TestInterferenceAdvisesASmallerBudget(t *testing.T) {
 	// Every twentieth step also computes a prompt of 8,000 tokens, and takes 400 ms in place of 20.
 	var results []projector.Result

@@ -14,13 +14,14 @@ const kvFullShare = 0.97
 
 // An engine is one stream of steps. All but Sizes, Speed and Waits count unscored steps too.
 type engine struct {
-	Number   int
-	Name     string // of its replica, if the log has one
-	Sizes    sizeClasses
-	Timeline timeline
-	Latency  latencies
-	Speed    speed
-	Waits    waits
+	Number    int
+	Name      string // of its replica, if the log has one
+	Sizes     sizeClasses
+	Timeline  timeline
+	Overloads overloads
+	Latency   latencies
+	Speed     speed
+	Waits     waits
 
 	Seconds                     stats.Sum
 	PrefillTokens, DecodeTokens int
@@ -73,10 +74,14 @@ func (e *engine) addLoad(s *entry, maxRequests int) {
 		e.Queue.Add(float64(s.Queue.Value), 1)
 		e.InFlight.Add(float64(s.Queue.Value+s.Requests), s.Actual)
 	}
-	e.Timeline.period(&s.step).add(s, maxRequests)
+	e.Timeline.period(s.At).add(s, maxRequests)
+	e.Overloads.add(s, maxRequests)
 }
 
 func (w *period) add(s *entry, maxRequests int) {
+	if w.Steps == 0 {
+		w.At, w.Start, w.First = s.At, s.Start, s.moment()
+	}
 	w.Steps++
 	w.Seconds += s.Actual
 	w.Requests += s.Requests
@@ -162,18 +167,18 @@ type period struct {
 	Scored         cell
 }
 
-// period returns the period that s belongs in.
-func (t *timeline) period(s *step) *period {
-	if s.At < t.end {
+// period returns the period for the next step, which comes after that much step time.
+func (t *timeline) period(at float64) *period {
+	if at < t.end {
 		return &t.Periods[len(t.Periods)-1]
 	}
-	t.Periods = append(t.Periods, period{At: s.At, Start: s.Start, First: s.moment()})
+	t.Periods = append(t.Periods, period{At: at})
 	t.width = max(t.width, firstWidth)
-	for s.At >= t.width*mostPeriods {
+	for at >= t.width*mostPeriods {
 		t.width *= 2
 		t.Periods = regroup(t.Periods, t.width)
 	}
-	t.end = float64(int(s.At/t.width)+1) * t.width
+	t.end = float64(int(at/t.width)+1) * t.width
 	return &t.Periods[len(t.Periods)-1]
 }
 
@@ -183,7 +188,7 @@ func regroup(periods []period, width float64) []period {
 	for _, w := range periods[1:] {
 		last := &merged[len(merged)-1]
 		if int(last.At/width) == int(w.At/width) {
-			last.Merge(w)
+			last.Merge(&w)
 		} else {
 			merged = append(merged, w)
 		}
@@ -207,13 +212,13 @@ func (t *timeline) Whole() period { return merged(t.Periods) }
 func merged(periods []period) period {
 	var whole period
 	for _, w := range periods {
-		whole.Merge(w)
+		whole.Merge(&w)
 	}
 	return whole
 }
 
 // Merge adds a later period.
-func (w *period) Merge(later period) {
+func (w *period) Merge(later *period) {
 	if w.Steps == 0 {
 		w.At, w.Start, w.First = later.At, later.Start, later.First
 	}

@@ -126,7 +126,7 @@ func loadOf(engines []*engine) (s Serving) {
 	for _, e := range engines {
 		running.Merge(&e.Requests)
 		queue.Merge(&e.Queue)
-		sum.Merge(e.Timeline.Whole())
+		sum.Merge(new(e.Timeline.Whole()))
 	}
 	s.BatchSize = counts(&running, sum.MeanRequests())
 	if queue.Weight() > 0 {

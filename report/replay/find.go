@@ -25,6 +25,7 @@ type inquiry struct {
 const (
 	shownSteps = 3     // how many steps a finding gives as examples
 	smallShare = 0.002 // of the run's time: less is too little to act on
+	longTime   = 300   // seconds of overload that count, however long the run is
 )
 
 // findAll returns a run's findings, those that account for most seconds first.
@@ -129,6 +130,14 @@ func (r inquiry) try(advice string, targets ...string) string {
 	return advice + "\n" + r.options.WhatIf + " --to " + strings.Join(targets, " --to ")
 }
 
+// about narrows the commands of advice to a period and what led up to it, unless the user has chosen the steps.
+func (r inquiry) about(p period) inquiry {
+	if r.options.WhatIf != "" && r.summary.Unselected == 0 {
+		r.options.WhatIf += fmt.Sprintf(" --where time=%.0fs..%.0fs", max(p.Start-longTime, 0), p.End)
+	}
+	return r
+}
+
 // momentsOf returns those of the first few steps.
 func momentsOf(steps top[step]) []Moment {
 	return lo.Map(steps.First(shownSteps), func(s ranked[step], _ int) Moment { return s.It.moment() })
@@ -141,6 +150,14 @@ func describeStep(s *step) string {
 
 // percent returns a share as a whole percentage.
 func percent(share float64) string { return fmt.Sprintf("%.0f%%", 100*share) }
+
+// partOfRun returns "23% of the run", or the time itself where that would read as nothing.
+func partOfRun(seconds, run float64) string {
+	if seconds < run/20 {
+		return Elapsed(seconds) + " in all"
+	}
+	return percent(seconds/run) + " of the run"
+}
 
 // quartiles describe a set of values.
 type quartiles struct{ low, median, high float64 }

@@ -127,6 +127,7 @@ func (t *tally) Close() {
 		t.Engines = append(t.Engines, t.engines[number])
 		t.settle(t.engines[number], false)
 		t.engines[number].Speed.close()
+		t.engines[number].Overloads.close()
 	}
 	t.Sample = lo.Map(t.sampled.All(), func(p sample.Pick[step], _ int) step { return p.Step })
 }
