@@ -33,7 +33,7 @@ func New(options Options) (*Builder, error) { return replay.New(options) }
 func OfReplay(s *Summary) *Document {
 	d := &Document{
 		Title: filepath.Base(s.Log), Subtitle: scoredAgainst(s), Simulated: s.Simulated,
-		Facts:   []Fact{{"log", s.Log}, {"deployment", s.Described}, {"projector", s.Projector}, {unitOf(s) + "s", stepCounts(s)}},
+		Facts:   []Fact{{"log", s.Log}, {"deployment", s.Described}, {"projector", s.Projector}, {s.Unit() + "s", stepCounts(s)}},
 		Notes:   slices.Clone(s.Notes),
 		Next:    actions(s.Findings),
 		Figures: headlines(s),
@@ -58,7 +58,7 @@ func OfReplay(s *Summary) *Document {
 	}
 	d.Sections = []Section{
 		{Plots: s.Plots.Course},
-		findingsSection(s.Findings, s.Log, unitOf(s)),
+		findingsSection(s.Findings, s.Log),
 		latencySection(s), {Facts: servingFacts(s)}, slowest,
 		phaseSection(s), stretchSection(s), engineSection(s),
 		{Plots: s.Plots.Errors},
@@ -71,13 +71,6 @@ const summaryFile = "summary.json"
 
 func scoredAgainst(s *Summary) string {
 	return strings.Join(lo.Compact([]string{s.Described, s.Projector}), "; projector: ")
-}
-
-func unitOf(s *Summary) string {
-	if s.Windows > 0 {
-		return "window"
-	}
-	return "step"
 }
 
 // stepCounts says how the log was read, and what was left out of the figures.
@@ -160,11 +153,11 @@ func place(p model.Position, log string) string {
 	return p.String()
 }
 
-func findingsSection(findings []replay.Finding, log, unit string) Section {
+func findingsSection(findings []replay.Finding, log string) Section {
 	s := Section{Title: "Findings, by the time they account for", Most: 5, Empty: "No findings."}
 	for _, f := range findings {
 		places := lo.Map(f.At, func(m replay.Moment, _ int) string {
-			return strings.TrimSuffix(fmt.Sprintf("%s %s at %s, %s", unit, human.Count(m.Step), replay.Elapsed(m.AtS), place(m.Position, log)), ", ")
+			return strings.TrimSuffix(fmt.Sprintf("%s %s at %s, %s", f.Unit, human.Count(m.Step), replay.Elapsed(m.AtS), place(m.Position, log)), ", ")
 		})
 		s.Items = append(s.Items, Item{
 			Label: f.Kind, Aside: replay.Elapsed(f.Seconds), Text: f.Message, Details: f.Evidence, Places: places, Action: action(f.Advice),
@@ -196,7 +189,7 @@ func servingFacts(s *Summary) (facts []Fact) {
 	v, w, drafts := s.Serving, s.Work[replay.AllPhases], s.Serving.Speculation.Value
 	add(loadPhrase(s) != "", "load", "%s", loadPhrase(s))
 	add(true, "throughput", "%s prefill and %s decode tokens a second", human.Number(v.PrefillTokensPerS), human.Number(v.DecodeTokensPerS))
-	add(true, "batch", "%s", countPhrase(v.BatchSize, map[string]string{"step": "requests a step", "window": "requests running"}[unitOf(s)]))
+	add(true, "batch", "%s", countPhrase(v.BatchSize, map[string]string{"step": "requests a step", "window": "requests running"}[s.Unit()]))
 	add(v.Speculation.Known, "speculation", "%s of draft tokens accepted: %s tokens a decode, %s accepted tokens a second",
 		human.Percent(drafts.AcceptancePct), human.Number(drafts.TokensPerDraft), human.Number(drafts.AcceptedTokensPerS))
 	add(v.TokenBudget.Known, "budget", "%s of steps hold the full %s tokens%s", human.Percent(v.AtBudgetPct.Value), human.Count(v.TokenBudget.Value),

@@ -29,10 +29,11 @@ func OfOverview(o *replay.Overview) *Document {
 	kinds := Text("", "findings", func(r *Summary) string {
 		return strings.Join(lo.Uniq(lo.Map(r.Findings, func(f replay.Finding, _ int) string { return f.Kind })), " ")
 	})
+	scored := lo.Filter(runs, func(r *Summary, _ int) bool { return r.Projector != "" })
 	d.Sections = []Section{
 		{Title: "Serving", Note: runs.servingKey(), Table: tableOf(runs, name, servingColumns(func(r *Summary) *replay.Serving { return &r.Serving }))},
-		{Title: "Accuracy", Table: tableOf(runs, name, figureColumns(OnPage, func(r *Summary) *replay.Figures { return &r.Figures }), []Column[*Summary]{kinds})},
-		findingsSection(findings, "", unitOf(runs[0])),
+		{Title: "Accuracy", Table: tableOf(scored, name, figureColumns(OnPage, func(r *Summary) *replay.Figures { return &r.Figures }), []Column[*Summary]{kinds})},
+		findingsSection(findings, ""),
 		{Plots: runs.plots(d.Simulated)},
 		summarySection(runs...),
 	}

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/samber/lo"
@@ -32,7 +33,11 @@ func (j *replayJob) follow(ctx context.Context, run suite.Run) ([]*replay.Summar
 		fmt.Fprintf(j.env.Stderr, "Metrics are at http://%s/metrics\n", server.Addr)
 	}
 	fmt.Fprintf(j.env.Stderr, "Following %s. Ctrl-C ends it and gives the report.\n", cli.SafeLines(run.Name))
-	defer showStatus(j.env, j.monitor)()
+	ctx, stop := context.WithCancel(ctx)
+	var shower sync.WaitGroup
+	shower.Go(func() { j.monitor.Show(ctx, j.env) })
+	defer shower.Wait()
+	defer stop()
 	if input.IsFolder(run.Log[0]) {
 		return j.followFolder(ctx, run)
 	}

@@ -21,7 +21,10 @@ func TestFollowWritesTheReportOnCtrlCOrAHangUp(t *testing.T) {
 	}
 	for _, ending := range []os.Signal{os.Interrupt, syscall.SIGHUP} {
 		if !signal.Ignored(syscall.SIGHUP) || ending == os.Interrupt { // under nohup, the program ignores it too
-			followUntil(t, ending)
+			t.Run(ending.String(), func(t *testing.T) {
+				t.Parallel()
+				followUntil(t, ending)
+			})
 		}
 	}
 }

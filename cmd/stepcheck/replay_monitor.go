@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"math"
 	"net/http"
@@ -114,8 +115,8 @@ func (l *watchedLog) count(r *projector.Result) {
 	}
 }
 
-// Status returns the figures so far on one line.
-func (m *monitor) Status() string {
+// status returns the figures so far on one line.
+func (m *monitor) status() string {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	var all engineTotals
@@ -234,33 +235,14 @@ func (s metricSeries) findings(all []replay.Finding) {
 	}
 }
 
-// showStatus shows the running figures as they change, until its result is called.
-func showStatus(env *cli.Env, m *monitor) (stop func()) {
-	// A terminal has one line redrawn; anything else gets a new line, and less and less often.
-	const soon, seldom = 250 * time.Millisecond, time.Minute
-	erase, end, slowest := "", "\n", seldom
-	if cli.IsTerminal(env.Stderr) {
-		erase, end, slowest = "\r\x1b[K", "", soon
-	}
-	var shower sync.WaitGroup
-	ended := make(chan struct{})
-	shower.Go(func() {
-		for wait, shown := soon, ""; ; {
-			select {
-			case <-ended:
-				fmt.Fprint(env.Stderr, erase)
-				return
-			case <-time.After(wait):
-			}
-			line := m.Status()
-			if line != shown {
-				fmt.Fprint(env.Stderr, erase, line, end)
-				shown, wait = line, min(2*wait, slowest)
-			}
+// Show keeps the status up to date until ctx ends.
+func (m *monitor) Show(ctx context.Context, env *cli.Env) {
+	defer env.Status("")
+	for redraw := time.Tick(time.Second / 4); ctx.Err() == nil; {
+		env.Status(m.status())
+		select {
+		case <-ctx.Done():
+		case <-redraw:
 		}
-	})
-	return func() {
-		close(ended)
-		shower.Wait()
 	}
 }

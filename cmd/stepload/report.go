@@ -51,7 +51,7 @@ func (c *reportCmd) Run(ctx context.Context, env *cli.Env) error {
 		}
 	}
 	if c.Out != "" {
-		dir, err := c.claim(*env, runs)
+		dir, err := c.claim(env, runs)
 		if err != nil {
 			return err
 		}
@@ -70,10 +70,10 @@ func (c *reportCmd) Run(ctx context.Context, env *cli.Env) error {
 
 // claim lets the figures in a folder of records be rebuilt from those, and from no others.
 // They stay the files of the command that made the records.
-func (c *reportCmd) claim(env cli.Env, runs []results.Run) (*outdir.Dir, error) {
+func (c *reportCmd) claim(env *cli.Env, runs []results.Run) (*outdir.Dir, error) {
 	records := filepath.Join(c.Out, results.RecordsFile)
 	if len(runs) == 1 {
-		env.Command = results.Maker(runs[0].Summary.Header)
+		env = &cli.Env{Command: results.Maker(runs[0].Summary.Header), Inputs: env.Inputs}
 	}
 	_, err := os.Stat(records)
 	own := len(c.Paths) == 1 && (document.SameFile(c.Paths[0], c.Out) || document.SameFile(c.Paths[0], records))
@@ -81,9 +81,9 @@ func (c *reportCmd) claim(env cli.Env, runs []results.Run) (*outdir.Dir, error) 
 		return nil, fmt.Errorf("%s holds the records and figures of one run; name another --out", c.Out)
 	}
 	if len(runs) > 1 {
-		return outdir.Claim(&env, c.Out, results.ComparisonFiles()...)
+		return outdir.Claim(env, c.Out, results.ComparisonFiles()...)
 	}
-	return outdir.Claim(&env, c.Out, results.SummaryFiles()...)
+	return outdir.Claim(env, c.Out, results.SummaryFiles()...)
 }
 
 func (c *reportCmd) compare(env *cli.Env, runs []results.Run) error {

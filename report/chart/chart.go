@@ -142,8 +142,9 @@ func (c Chart) drawPanel(sheet sheet, p *plot.Plot, area draw.Canvas, gutter vg.
 	c.Series = colored(c.Series)
 	area = sheet.legend(area, c.Y.Label, c.Series)
 	area.Min.X += gutter - gutterOf(p, area)
-	p.Add(grid{vertical: len(c.X.Names) == 0}, marks{c, sheet})
-	p.Draw(area)
+	f := sheet.axes(p, area)
+	f.grid(len(c.X.Names) == 0)
+	f.marks(c)
 }
 
 // colored returns a copy of series in which none is Auto.

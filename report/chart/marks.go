@@ -18,50 +18,39 @@ const fewPoints = 40
 const largeDot vg.Length = 2.6
 
 // grid draws a faint line at each tick.
-type grid struct{ vertical bool }
-
-func (g grid) Plot(c draw.Canvas, p *plot.Plot) {
-	style := draw.LineStyle{Color: rgb(faint), Width: 0.6}
-	for _, t := range p.Y.Tick.Marker.Ticks(p.Y.Min, p.Y.Max) {
-		y := c.Y(p.Y.Norm(t.Value))
-		c.StrokeLine2(style, c.Min.X, y, c.Max.X, y)
+func (f field) grid(vertical bool) {
+	style, x, y := draw.LineStyle{Color: rgb(faint), Width: 0.6}, &f.plot.X, &f.plot.Y
+	for _, t := range y.Tick.Marker.Ticks(y.Min, y.Max) {
+		f.StrokeLine2(style, f.Min.X, f.Y(y.Norm(t.Value)), f.Max.X, f.Y(y.Norm(t.Value)))
 	}
-	if !g.vertical {
-		return
-	}
-	for _, t := range p.X.Tick.Marker.Ticks(p.X.Min, p.X.Max) {
-		x := c.X(p.X.Norm(t.Value))
-		c.StrokeLine2(style, x, c.Min.Y, x, c.Max.Y)
+	if vertical {
+		for _, t := range x.Tick.Marker.Ticks(x.Min, x.Max) {
+			f.StrokeLine2(style, f.X(x.Norm(t.Value)), f.Min.Y, f.X(x.Norm(t.Value)), f.Max.Y)
+		}
 	}
 }
 
-// marks draws the series.
-type marks struct {
-	Chart
-	sheet sheet
-}
-
-func (m marks) Plot(c draw.Canvas, p *plot.Plot) {
-	f, slot := field{c, p, m.sheet}, 0
-	bars := lo.CountBy(m.Series, func(s Series) bool { return s.Kind == Bars })
-	for _, s := range m.Series {
+// marks draws a chart's series.
+func (f field) marks(c Chart) {
+	slot, bars := 0, lo.CountBy(c.Series, func(s Series) bool { return s.Kind == Bars })
+	for _, s := range c.Series {
 		shift := 0.0
 		switch s.Kind {
 		case Line:
-			f.line(s, m.tips(s))
+			f.line(s, c.tips(s))
 		case Dots:
-			f.dots(s, m.tips(s))
+			f.dots(s, c.tips(s))
 		case Guide:
 			f.guide(s)
 		case Bars:
-			width := 0.84 * barPitch(m.Series) / float64(bars)
+			width := 0.84 * barPitch(c.Series) / float64(bars)
 			shift = (float64(slot) - float64(bars-1)/2) * width
-			f.bars(s, m.tips(s), shift, width)
+			f.bars(s, c.tips(s), shift, width)
 			slot++
 		}
 		f.whiskers(s, shift)
 	}
-	f.labels(m.Series)
+	f.labels(c.Series)
 }
 
 // tips returns what each point of s says of itself.
@@ -99,6 +88,12 @@ type field struct {
 	draw.Canvas
 	plot  *plot.Plot
 	sheet sheet
+}
+
+// axes draws those of p in area, and returns the field inside them.
+func (s sheet) axes(p *plot.Plot, area draw.Canvas) field {
+	p.Draw(area)
+	return field{p.DataCanvas(area), p, s}
 }
 
 // place returns where p is drawn, and whether it can be.

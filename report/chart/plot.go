@@ -14,7 +14,7 @@ type Plot struct {
 	Chart   Picture
 }
 
-// A Picture is a [Chart], [Stack], [HeatMap], [RatioMap] or [Ranking].
+// A Picture is a [Chart], [Stack], [HeatMap] or [Ranking].
 type Picture interface {
 	height() vg.Length
 	draw(sheet)

@@ -3,7 +3,6 @@ package chart
 import (
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/vg"
-	"gonum.org/v1/plot/vg/draw"
 )
 
 // A Ranking has a level bar for each of some things with long names, listed from the top.
@@ -28,7 +27,7 @@ func (r Ranking) height() vg.Length {
 }
 
 func (r Ranking) draw(sheet sheet) {
-	const longestName = 44
+	const longestName, halfBar = 44, 0.33
 	values, names := []float64{r.Guide}, plot.ConstantTicks{}
 	for i, bar := range r.Bars {
 		values = append(values, bar.Value, bar.Span.Low, bar.Span.High)
@@ -36,18 +35,7 @@ func (r Ranking) draw(sheet sheet) {
 	}
 	p := newPlot(Axis{Label: r.Label, Zero: true}.fit(values), Axis{Min: 0.4 - float64(max(1, len(r.Bars))), Max: 0.6})
 	p.Y.Tick.Marker = names
-	p.Add(ranks{r, sheet})
-	p.Draw(sheet.frame(r.Title, r.Note))
-}
-
-type ranks struct {
-	Ranking
-	sheet sheet
-}
-
-func (r ranks) Plot(c draw.Canvas, p *plot.Plot) {
-	const halfBar = 0.33
-	f := field{c, p, r.sheet}
+	f := sheet.axes(p, sheet.frame(r.Title, r.Note))
 	at := func(x, y float64) vg.Point {
 		point, _ := f.place(Point{x, y})
 		return point
@@ -55,7 +43,7 @@ func (r ranks) Plot(c draw.Canvas, p *plot.Plot) {
 	for i, bar := range r.Bars {
 		y := float64(-i)
 		tells := func() string { return bar.Name + ": " + Axis{Label: r.Label}.tell(bar.Value) }
-		r.sheet.box(at(0, y-halfBar), at(bar.Value, y+halfBar), max(bar.Color, Blue).rgba(), tells)
+		sheet.box(at(0, y-halfBar), at(bar.Value, y+halfBar), max(bar.Color, Blue).rgba(), tells)
 		f.whisker(Point{bar.Span.Low, y}, Point{bar.Span.High, y}, rgb(ink), vg.Point{Y: 3})
 	}
 	if r.Guide != 0 {

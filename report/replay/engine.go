@@ -287,18 +287,26 @@ func (p *peak) merge(other peak) {
 	}
 }
 
-// A wallSpan is a stretch of time on the log's clock.
-type wallSpan struct {
+// An extent is the least and the greatest of some values.
+type extent[T int | float64] struct {
 	Known    bool
-	From, To float64
+	From, To T
 }
 
-// Merge widens w to hold other.
-func (w *wallSpan) Merge(other wallSpan) {
+func (e *extent[T]) add(v T) { e.Merge(extent[T]{true, v, v}) }
+
+// Merge widens e to hold other.
+func (e *extent[T]) Merge(other extent[T]) {
 	switch {
-	case !w.Known:
-		*w = other
+	case !e.Known:
+		*e = other
 	case other.Known:
-		w.From, w.To = min(w.From, other.From), max(w.To, other.To)
+		e.From, e.To = min(e.From, other.From), max(e.To, other.To)
 	}
 }
+
+// Range is for an extent of counts.
+func (e extent[T]) Range() stats.Range { return stats.Range{Low: int(e.From), High: int(e.To)} }
+
+// A wallSpan is a stretch of time on the log's clock.
+type wallSpan = extent[float64]

@@ -204,7 +204,7 @@ func sizes(classes *sizeClasses) []SizeFigures {
 			if class.Steps() > 0 {
 				f := class.Figures()
 				all = append(all, SizeFigures{
-					Phase: phase.String(), Unit: stats.SizeUnit(phase), Min: class.Range.Low, Max: class.Range.High,
+					Phase: phase.String(), Unit: stats.SizeUnit(phase), Min: class.Sizes.From, Max: class.Sizes.To,
 					Figures: f, TokensPerS: float64(class.Tokens) / f.ActualS,
 				})
 			}

@@ -34,6 +34,7 @@ func findAll(r inquiry) []Finding {
 	for i := range findings {
 		f := &findings[i]
 		f.Lines = lo.Map(f.At, func(m Moment, _ int) model.Position { return m.Position })
+		f.Unit = r.summary.Unit()
 		f.Seconds = min(f.Seconds, r.Seconds()) // a wrong deployment's limit may be many times the run
 	}
 	slices.SortStableFunc(findings, mostSeconds)
@@ -250,7 +251,7 @@ func extrapolation(r inquiry) []Finding {
 		return nil
 	}
 	outside, all := e.Figures(), r.summary.Figures
-	evidence := []string{fmt.Sprintf("They have %s requests, %s tokens and %s tokens of context.", e.Requests, e.Tokens, e.Context)}
+	evidence := []string{fmt.Sprintf("They have %s requests, %s tokens and %s tokens of context.", e.Requests.Range(), e.Tokens.Range(), e.Context.Range())}
 	inside := float64(all.Steps - outside.Steps)
 	if inside > 0 {
 		mape := (all.MAPEPct*float64(all.Steps) - outside.MAPEPct*float64(outside.Steps)) / inside

@@ -192,13 +192,13 @@ func (f shapeFit) shape(b band) []Finding {
 		return nil
 	}
 	restMAPE := 100 * lo.MeanBy(rest, func(s step) float64 { return math.Abs(s.Error()) })
-	span, errors := stats.Range{Low: math.MaxInt}, make([]float64, len(inside))
+	span, errors := extent[int]{}, make([]float64, len(inside))
 	for i := range inside {
-		span = stats.Range{Low: min(span.Low, b.of(&inside[i])), High: max(span.High, b.of(&inside[i]))}
+		span.add(b.of(&inside[i]))
 		errors[i] = 100 * inside[i].Error()
 	}
 	q := quartilesOf(errors)
-	steps := fmt.Sprintf("%s that have %s", b.kind, span.Of(b.unit()))
+	steps := fmt.Sprintf("%s that have %s", b.kind, span.Range().Of(b.unit()))
 	message := fmt.Sprintf("The model is off by %s on %s; on the other steps its MAPE is %s.", human.Signed(100*(b.Efficiency()-1)), steps, human.Percent(restMAPE))
 	seconds := min(math.Abs(b.Actual-b.Projected), b.Actual)
 	if math.Abs(f.level) > otherScale {

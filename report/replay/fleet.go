@@ -49,6 +49,7 @@ func findSlowRuns(runs []*Summary) {
 	}
 	for i, f := range slowMembers(fleet) {
 		s := owners[i]
+		f.Unit = s.Unit()
 		s.Findings = slices.DeleteFunc(s.Findings, func(old Finding) bool {
 			return old.Engine == f.Engine && (old.Kind == f.Kind || old.Kind == "shape") // the model is not what is off
 		})

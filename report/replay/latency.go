@@ -79,7 +79,7 @@ type requestTally struct {
 
 	// Of those that the log has from their arrival.
 	Prompts, Outputs, Hits moments // the outputs of those that ended
-	From, To               float64 // the first arrival, and the last
+	Arrived                extent[float64]
 
 	ByTTFT, ByITL, ByE2EL, ByPreemption top[requests.Request]
 
@@ -152,10 +152,7 @@ func (m moments) noise() float64 {
 }
 
 func (all *requestTally) addLoad(r *requests.Request) {
-	if all.Prompts.n == 0 {
-		all.From, all.To = r.Arrival, r.Arrival
-	}
-	all.From, all.To = min(all.From, r.Arrival), max(all.To, r.Arrival)
+	all.Arrived.add(r.Arrival)
 	if r.Output > 0 || !r.CutAtEnd {
 		all.Prompts.add(r.Prompt)
 		all.Hits.add(r.Cached)
@@ -173,7 +170,7 @@ func (all *requestTally) load(wallClock bool) Load {
 		Noise: LoadNoise{1 / math.Sqrt(all.Prompts.n), all.Prompts.noise() / prompt, all.Outputs.noise() / output, 100 * all.Hits.noise() / prompt},
 	}
 	if wallClock && all.Prompts.n > 1 {
-		l.RequestsPerS = known((all.Prompts.n - 1) / (all.To - all.From))
+		l.RequestsPerS = known((all.Prompts.n - 1) / (all.Arrived.To - all.Arrived.From))
 	}
 	return l
 }

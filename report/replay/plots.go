@@ -192,7 +192,7 @@ func (p plotter) marks() chart.Series {
 	for _, f := range p.summary.Findings {
 		for _, m := range f.At {
 			s.Name, s.Points = "findings", append(s.Points, chart.Point{X: m.AtS})
-			s.Tips = append(s.Tips, fmt.Sprintf("%s: step %s at %s", f.Kind, human.Count(m.Step), Elapsed(m.AtS)))
+			s.Tips = append(s.Tips, fmt.Sprintf("%s: %s %s at %s", f.Kind, f.Unit, human.Count(m.Step), Elapsed(m.AtS)))
 		}
 	}
 	return s

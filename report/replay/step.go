@@ -104,11 +104,8 @@ const (
 	numKinds = 2
 )
 
-// kindOf returns a phase's kind.
-func kindOf(phase model.Phase) stepKind { return stepKind(min(phase, 1)) }
-
-// stepKind returns the step's kind.
-func (s *step) Kind() stepKind { return kindOf(s.Phase) }
+// Kind returns the step's kind.
+func (s *step) Kind() stepKind { return stepKind(min(s.Phase, 1)) }
 
 func (k stepKind) String() string { return [numKinds]string{"decode steps", "steps with prefill"}[k] }
 

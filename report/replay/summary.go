@@ -63,6 +63,14 @@ type Summary struct {
 	fleet []member // its engines, to be set against those of other runs
 }
 
+// Unit returns what the log is made of: "step" or "window".
+func (s *Summary) Unit() string {
+	if s.Windows > 0 {
+		return "window"
+	}
+	return "step"
+}
+
 // AllPhases stands in place of a phase's name.
 const AllPhases = "all"
 
@@ -271,6 +279,7 @@ type Finding struct {
 	Evidence []string            `json:"evidence"`
 	Lines    []model.Position    `json:"lines"`
 	At       []Moment            `json:"at,omitempty"` // for each of Lines
+	Unit     string              `json:"-"`            // what those are: "step" or "window"
 	Advice   string              `json:"advice"`       // a second line, if there is one, is a command to paste
 }
 
@@ -324,10 +333,6 @@ type WorstStep struct {
 	ProjectedS float64 `json:"projected_s"`
 	ActualS    float64 `json:"actual_s"`
 	ErrorPct   float64 `json:"error_pct"`
-}
-
-func (o *Operators) add(b *model.Breakdown) {
-	o.merge(Operators{b.Linear, b.Attention, b.Head, b.Communication, b.Overhead})
 }
 
 func (o *Operators) merge(other Operators) {

@@ -175,7 +175,7 @@ func mergedSizes(engines []*engine) *sizeClasses {
 			for i := range all[phase] {
 				to, from := &all[phase][i], &e.Sizes[phase][i]
 				if from.Steps() > 0 {
-					to.Range = widened(widened(to.Range, from.Range.Low, to.Steps() == 0), from.Range.High, false)
+					to.Sizes.Merge(from.Sizes)
 					to.Tokens += from.Tokens
 					to.Merge(&from.Accuracy)
 				}
@@ -188,21 +188,14 @@ func mergedSizes(engines []*engine) *sizeClasses {
 // A sizeClass is the scored steps of one phase and size.
 type sizeClass struct {
 	stats.Accuracy
-	Range  stats.Range // the sizes that occurred
+	Sizes  extent[int]
 	Tokens int
 }
 
 func (c *sizeClass) add(s *step) {
-	c.Range = widened(c.Range, s.Size(), c.Steps() == 0)
+	c.Sizes.add(s.Size())
 	c.Add(s.Projected, s.Actual)
 	c.Tokens += s.Tokens
-}
-
-func widened(r stats.Range, n int, first bool) stats.Range {
-	if first {
-		return stats.Range{Low: n, High: n}
-	}
-	return stats.Range{Low: min(r.Low, n), High: max(r.High, n)}
 }
 
 // A cell sums scored steps.
@@ -231,7 +224,8 @@ type workSums struct {
 }
 
 func (w *workSums) add(s *entry) {
-	w.Operators.add(&s.Breakdown)
+	b := &s.Breakdown
+	w.Operators.merge(Operators{b.Linear, b.Attention, b.Head, b.Communication, b.Overhead})
 	if s.FLOPs > 0 && s.Bytes > 0 {
 		w.FLOPs += s.FLOPs
 		w.Bytes += s.Bytes
@@ -286,15 +280,14 @@ func (h *timerCheck) add(earlier, last, next *step) {
 // extrapolated is the steps that lie outside what the projector was fitted on.
 type extrapolated struct {
 	stats.Accuracy
-	Requests, Tokens, Context stats.Range
+	Requests, Tokens, Context extent[int]
 	Longest                   top[step]
 }
 
 func (e *extrapolated) add(s *step) {
-	first := e.Steps() == 0
-	e.Requests = widened(e.Requests, s.Requests, first)
-	e.Tokens = widened(e.Tokens, s.Tokens, first)
-	e.Context = widened(e.Context, s.Context, first)
+	e.Requests.add(s.Requests)
+	e.Tokens.add(s.Tokens)
+	e.Context.add(s.Context)
 	e.Add(s.Projected, s.Actual)
 	e.Longest.add(s, s.Actual)
 }

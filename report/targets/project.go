@@ -33,7 +33,7 @@ func Projection(p *scenario.Projection, lists []scenario.TargetList) *report.Doc
 			return p.Targets[i].Speedup
 		},
 		func(x, y chart.Axis, values [][]float64) chart.Picture {
-			return chart.RatioMap{Title: "Speed-up on the same batches", X: x, Y: y, Values: values}
+			return chart.HeatMap{Title: "Speed-up on the same batches", Factors: true, X: x, Y: y, Values: values}
 		})
 	source := cmp.Or(p.Source.Deployment, fmt.Sprintf("%d x %s", p.Source.TP, cmp.Or(p.Source.Device, "an unnamed device")))
 	return &report.Document{

@@ -42,8 +42,7 @@ type Env struct {
 	Stdout io.Writer // data
 	Stderr io.Writer // progress and warnings
 
-	warned   *warned   // nil unless a Program runs it
-	statusAt time.Time // of the latest line of [Env.Status] off a terminal
+	console console
 }
 
 // A Program is a command line's grammar, as kong reads it.
@@ -99,7 +98,6 @@ func (p Program) Run(ctx context.Context, env *Env) int {
 		return p.finish(env, p.usageError(err))
 	}
 	env.Command, env.Inputs = p.Name+" "+command.Selected().Name, textsOf(args)
-	env.warned = &warned{}
 	warnOfRepeats(env, command)
 	return p.finish(env, command.Run())
 }

@@ -74,26 +74,37 @@ type noProgress struct{ io.Writer }
 
 func (noProgress) Close() error { return nil }
 
-// statusEvery is the time between two lines of status where standard error is no terminal.
-const statusEvery = 5 * time.Second
+// A console is what a command has written to standard error, and is safe for concurrent use.
+type console struct {
+	sync.Mutex
+	warnings []model.Warning // the first mostKept
 
-// Status shows how long work is going, on standard error. On a terminal each line takes the place of
-// the last, and "" clears it. Elsewhere a line is written now and then, so short work writes none.
-// It is not safe for concurrent use.
-func (e *Env) Status(text string) {
-	switch {
-	case IsTerminal(e.Stderr):
-		_, _ = io.WriteString(e.Stderr, "\r\x1b[K"+SafeLines(text))
-	case e.statusAt.IsZero():
-		e.statusAt = time.Now()
-	case text != "" && time.Since(e.statusAt) >= statusEvery:
-		_, _ = io.WriteString(e.Stderr, SafeLines(text)+"\n")
-		e.statusAt = time.Now()
-	}
+	status     string    // the latest line of it
+	began, due time.Time // of the work, and for the next line off a terminal
 }
 
-// shownPerKind is how many warnings of one kind are printed before the rest are only counted.
-const shownPerKind = 3
+// mostKept bounds the warnings in a JSON file, since a command may run for weeks.
+const mostKept = 1000
+
+const eraseLine = "\r\x1b[K"
+
+// Status shows how long work is going, on standard error. On a terminal each line takes the place of
+// the last, and "" clears it. Elsewhere a line is written less and less often, and none for short work.
+func (e *Env) Status(text string) {
+	const soon, seldom = 5 * time.Second, time.Minute
+	c, now := &e.console, time.Now()
+	c.Lock()
+	defer c.Unlock()
+	switch {
+	case IsTerminal(e.Stderr):
+		fmt.Fprint(e.Stderr, eraseLine, SafeLines(text))
+	case c.began.IsZero():
+		c.began, c.due = now, now.Add(soon)
+	case text != "" && text != c.status && now.After(c.due):
+		fmt.Fprintln(e.Stderr, SafeLines(text))
+		c.status, c.due = text, now.Add(min(max(now.Sub(c.began)/4, soon), seldom))
+	}
+}
 
 // Warnf prints one warning.
 func (e *Env) Warnf(format string, args ...any) {
@@ -101,34 +112,24 @@ func (e *Env) Warnf(format string, args ...any) {
 }
 
 func (e *Env) warn(warning model.Warning) {
+	e.console.Lock()
+	defer e.console.Unlock()
 	if IsTerminal(e.Stderr) {
-		fmt.Fprint(e.Stderr, "\r\x1b[K") // a progress line may be in the way
+		fmt.Fprint(e.Stderr, eraseLine) // the status may be in the way
 	}
 	fmt.Fprintf(e.Stderr, "warning: %s\n", SafeLines(warning.String()))
-	if e.warned != nil {
-		e.warned.Lock()
-		defer e.warned.Unlock()
-		e.warned.first = lo.Slice(append(e.warned.first, warning), 0, mostKept)
-	}
-}
-
-// mostKept bounds the warnings in a JSON file, since a command may run for weeks.
-const mostKept = 1000
-
-type warned struct {
-	sync.Mutex
-	first []model.Warning
+	e.console.warnings = lo.Slice(append(e.console.warnings, warning), 0, mostKept)
 }
 
 // Sign gives a document the command line, and the warnings that have been printed so far.
 func (e *Env) Sign(d *report.Document) {
-	d.Command = human.Quote(e.Args)
-	if e.warned != nil {
-		e.warned.Lock()
-		defer e.warned.Unlock()
-		d.Warnings = slices.Clone(e.warned.first)
-	}
+	e.console.Lock()
+	defer e.console.Unlock()
+	d.Command, d.Warnings = human.Quote(e.Args), slices.Clone(e.console.warnings)
 }
+
+// shownPerKind is how many warnings of one kind are printed before the rest are only counted.
+const shownPerKind = 3
 
 // Warnings prints warnings as they come, and folds repeats. It is safe for concurrent use.
 type Warnings struct {
