@@ -153,7 +153,7 @@ func (r *run) takeRequests() error {
 		if len(r.starts) > 0 {
 			row.At = r.starts[i] - lo.NthOrEmpty(r.waits, i)
 		}
-		if row.Output > 0 { // or else it failed
+		if min(prompt, row.Output) > 0 { // or else it failed
 			l.Rows = append(l.Rows, row)
 		}
 	}

@@ -5,12 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"regexp"
 	"slices"
+	"strconv"
+	"strings"
 	"time"
 
-	"stepcheck/model"
 	"stepcheck/model/document"
 	"stepcheck/model/human"
+	"stepcheck/parse/table"
 )
 
 // Options are a workload's flags, and its keys in a plan. A zero field takes the default.
@@ -47,8 +50,7 @@ type Options struct {
 	// Primers are the warm-up, unless one is asked for. They are sent to put into the prefix cache what Rows expect there.
 	Primers []Row `yaml:"-" json:"-" kong:"-"`
 
-	loaded   *trace          // by Preload
-	warnings []model.Warning // of the log that Rows are from
+	loaded *trace // by Preload
 }
 
 // The kinds of arrival.
@@ -72,7 +74,8 @@ func (o Options) Check() error {
 	if math.IsInf(o.Rate, 1) {
 		o.Rate = 0 // the spelling of vllm bench for all at once
 	}
-	return cmp.Or(o.checkNumbers(), o.checkNames(), o.checkArrival(), o.checkLengths(), o.checkSize())
+	return cmp.Or(o.checkNumbers(), oneOf("--arrival", o.Arrival, burst, uniform, poisson, gamma, traced),
+		oneOf("--ramp", o.Ramp, "linear", "exponential"), oneOf("--overlong", o.Overlong, "clip", "skip"), o.checkArrival(), o.checkLengths(), o.checkSize())
 }
 
 func (o Options) checkNumbers() error {
@@ -95,17 +98,11 @@ func (o Options) checkNumbers() error {
 	return nil
 }
 
-func (o Options) checkNames() error {
-	oneOf := func(what, name string, known ...string) error {
-		if name == "" || slices.Contains(known, name) {
-			return nil
-		}
-		return document.Unknown(what, name, known)
+func oneOf(flag, name string, known ...string) error {
+	if name == "" || slices.Contains(known, name) {
+		return nil
 	}
-	return cmp.Or(
-		oneOf("--arrival", o.Arrival, burst, uniform, poisson, gamma, traced),
-		oneOf("--ramp", o.Ramp, "linear", "exponential"),
-		oneOf("--overlong", o.Overlong, "clip", "skip"))
+	return document.Unknown(flag, name, known)
 }
 
 func (o Options) checkArrival() error {
@@ -220,4 +217,61 @@ func (o Options) checkSize() error {
 		return fmt.Errorf("the run would last longer than %s; see --duration, --rate and --think", longestRunText)
 	}
 	return nil
+}
+
+// A traceMap is --trace-map. Its zero fields are left to the file.
+type traceMap struct {
+	columns table.Columns[entry]
+	unseen  []string // of the columns that it names
+	unit    string   // of the time
+	block   int
+	dates   string // dmy or mdy
+}
+
+// dateOrders put the year of a slashedDate first.
+var (
+	slashedDate = regexp.MustCompile(`^(\d\d?)[/-](\d\d?)[/-](\d{4}),?`)
+	dateOrders  = map[string]string{"dmy": "$3-$2-$1", "mdy": "$3-$1-$2"}
+)
+
+func parseTraceMap(text string) (m traceMap, err error) {
+	m.columns = slices.Clone(traceColumns)
+	var given []string
+	for term := range strings.FieldsFuncSeq(text, func(r rune) bool { return r == ',' }) {
+		key, value, _ := strings.Cut(term, "=")
+		key, value = strings.TrimSpace(key), strings.TrimSpace(value)
+		switch i := slices.Index(mapKeys, key); {
+		case slices.Contains(given, key):
+			return m, fmt.Errorf("--trace-map gives %s twice", key)
+		case i >= 0 && value != "":
+			m.columns[i].Name, m.columns[i].Also, m.unseen = value, "", append(m.unseen, value)
+		case key == "unit" && document.PerSecond(value) > 0:
+			m.unit = value
+		case key == "dates" && dateOrders[value] != "":
+			m.dates = value
+		case key == "dates":
+			return m, fmt.Errorf("--trace-map %s: expected dmy or mdy", term)
+		case key == "block":
+			m.block, err = strconv.Atoi(value)
+			if err != nil || m.block < 1 || m.block > maxLength {
+				return m, fmt.Errorf("--trace-map block=%s: expected the tokens in a block, such as 16", value)
+			}
+		case i >= 0 || key == "unit":
+			return m, fmt.Errorf("--trace-map %s: expected KEY=COLUMN, or a unit of s, ms, us or ns, as in time=arrival,unit=ms", term)
+		default:
+			return m, fmt.Errorf("--trace-map: %w", document.Unknown("key", key, slices.Concat(mapKeys, []string{"unit", "block", "dates"})))
+		}
+		given = append(given, key)
+	}
+	return m, nil
+}
+
+// keyOf returns what --trace-map calls the column with that name, or "".
+func (m traceMap) keyOf(name string) string {
+	for i, key := range mapKeys {
+		if m.columns[i].Name == name {
+			return key
+		}
+	}
+	return ""
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"gonum.org/v1/gonum/floats"
 	"gonum.org/v1/gonum/stat"
 
 	"stepcheck/model/human"
@@ -39,87 +40,53 @@ const (
 )
 
 // Describe draws a workload's requests. Without caching, no prompt is taken to be cached.
-func Describe(ctx context.Context, o Options, setup Setup, caching bool) (Profile, error) {
+func Describe(ctx context.Context, o Options, setup Setup, caching bool) (p Profile, _ error) {
 	o.Arrival, o.Burstiness, o.Duration, o.Rate, o.Speed = burst, 0, 0, 0, 0
 	if o.Trace == "" && setup.Source == nil {
 		o.Requests = allRequests
 	}
 	w, err := New(ctx, o, setup)
 	if err != nil {
-		return Profile{}, err
+		return p, err
 	}
-	var p Profile
-	var sums profileSums
-	if caching {
-		sums.cache = serving.History{}
-	}
-	for {
-		r, err := w.Next()
-		if errors.Is(err, io.EOF) {
-			p.finish(sums)
-			return p, nil
-		} else if err != nil {
-			return p, err
+	var conversations, requests, prompts, outputs float64 // of all
+	var work, replies []float64                           // of each of the first requests, and conversations
+	cache := serving.Prompts{BlockSize: 16}
+	r, err := w.Next()
+	for ; err == nil; r, err = w.Next() {
+		first := len(work) < firstRequests || len(replies) < firstRequests/10
+		if first {
+			replies = append(replies, 0)
 		}
-		length, output := r.PromptTokens+r.OutputTokens, r.OutputTokens
-		sums.tokens += length
-		for _, turn := range r.later {
-			length, output = length+turn.Tokens+turn.OutputTokens, output+turn.OutputTokens
-			if turn.logged != nil {
-				length = turn.logged.prompt + turn.OutputTokens
+		conversations++
+		for more := true; more; r, more = r.Follow(r.OutputTokens) {
+			prompt, output, cached := float64(r.PromptTokens), float64(r.OutputTokens), 0.0
+			requests, prompts, outputs, p.Longest = requests+1, prompts+prompt, outputs+output, max(p.Longest, r.PromptTokens+r.OutputTokens)
+			if !first {
+				continue
+			} else if caching {
+				cached = max(0, min(float64(cache.Add(&serving.Request{Prompt: r.PromptTokens, Shared: r.Shared()}).Tokens), prompt-1))
 			}
-			p.Longest = max(p.Longest, length)
-			sums.tokens += length
-		}
-		sums.conversations, sums.requests, sums.output = sums.conversations+1, sums.requests+1+len(r.later), sums.output+output
-		p.Longest = max(p.Longest, length)
-		if len(p.prompts) < firstRequests || len(sums.outputs) < firstRequests/10 {
-			p.add(r, &sums)
+			p.prompts, p.outputs, work = append(p.prompts, prompt-cached), append(p.outputs, output), append(work, prompt-cached+output)
+			p.Think, p.Cached, p.Context = p.Think+r.Think, p.Cached+cached, p.Context+output*(prompt+output/2)
+			replies[len(replies)-1] += output
 		}
 	}
-}
-
-type profileSums struct {
-	conversations, requests, tokens, output int // of all that are drawn
-
-	cache   serving.History
-	outputs []float64 // of each conversation
-	work    []float64 // of each request
-}
-
-// add sums a request and its later turns.
-func (p *Profile) add(r Request, sums *profileSums) {
-	const blockSize = 16
-	before := p.Output
-	for more := true; more; r, more = r.Follow(r.OutputTokens) {
-		cached := 0
-		if sums.cache != nil {
-			cached = max(0, min(sums.cache.Add(r.Shared(), blockSize), r.PromptTokens-1))
-		}
-		prompt, output := float64(r.PromptTokens-cached), float64(r.OutputTokens)
-		p.prompts, p.outputs, sums.work = append(p.prompts, prompt), append(p.outputs, output), append(sums.work, prompt+output)
-		p.Think += r.Think
-		p.Cached += float64(cached)
-		p.Prompt += prompt
-		p.Output += output
-		p.Context += output * (float64(r.PromptTokens) + output/2)
+	if !errors.Is(err, io.EOF) {
+		return p, err
 	}
-	sums.outputs = append(sums.outputs, p.Output-before)
-}
-
-func (p *Profile) finish(sums profileSums) {
-	spread := func(values []float64) float64 {
-		mean, deviation := stat.PopMeanStdDev(values, nil)
-		return deviation / mean
-	}
-	requests := float64(sums.requests)
-	p.Turns, p.Think = requests/float64(sums.conversations), p.Think/time.Duration(len(sums.outputs))
-	p.Conversations, p.Context = p.Turns > 1, p.Context/p.Output
-	prompt, cachedShare := float64(sums.tokens-sums.output)/requests, p.Cached/max(p.Cached+p.Prompt, 1)
-	p.Cached, p.Prompt, p.Output = cachedShare*prompt, (1-cachedShare)*prompt, float64(sums.output)/requests
-	p.WorkSpread, p.OutputSpread = spread(sums.work), spread(sums.outputs)
+	prompt, cachedShare := prompts/requests, p.Cached/max(p.Cached+floats.Sum(p.prompts), 1)
+	p.Turns, p.Think, p.Context = requests/conversations, p.Think/time.Duration(len(replies)), p.Context/floats.Sum(p.outputs)
+	p.Cached, p.Prompt, p.Output = cachedShare*prompt, (1-cachedShare)*prompt, outputs/requests
+	p.Conversations, p.WorkSpread, p.OutputSpread = p.Turns > 1, variation(work), variation(replies)
 	slices.Sort(p.prompts)
 	slices.Sort(p.outputs)
+	return p, nil
+}
+
+func variation(values []float64) float64 {
+	mean, deviation := stat.PopMeanStdDev(values, nil)
+	return deviation / mean
 }
 
 // Quantile returns the tokens to compute, and to generate, that a share of the requests stay within.

@@ -10,7 +10,10 @@ import (
 	"strings"
 	"time"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
+	"stepcheck/projector/load/record"
 	"stepcheck/projector/serving"
 )
 
@@ -34,10 +37,56 @@ type Request struct {
 	prefix []Part // what a random prompt shares with others
 	seed   uint64 // of the rest
 	later  []Turn
-	group  int // which of --prefixes it has, from 1
-	// rowSalt is known if it comes from a Row, whose prefix is all that it shares.
-	rowSalt model.Optional[uint64]
+	group  int    // which of --prefixes it has, or its row's Group
+	salt   uint64 // of the prefixes of its row
 }
+
+// A Turn is what a user adds to a conversation after a reply.
+type Turn struct {
+	Text         string // empty for random tokens
+	Tokens       int    // 0 for a text of unknown length
+	OutputTokens int    // 0 if the source names none
+	// Delay is the pause after the reply before. Where it is missing, --think gives it.
+	Delay model.Optional[time.Duration]
+
+	// logged is the turn as a step log shows it, or nil. Its prompt may leave out some of the history, such as a reply's reasoning.
+	logged *Row
+}
+
+// Follow returns the turn after r, whose reply had that many tokens. It is due Think after
+// that reply's end, and keeps r's place under the concurrency cap. A turn that failed has
+// no next one. Follow uses no state of the workload, so any goroutine may call it.
+func (r *Request) Follow(generated int) (next Request, ok bool) {
+	if len(r.later) == 0 {
+		return Request{}, false
+	}
+	next = *r
+	next.Index, next.Turn = r.Index+1, r.Turn+1
+	next.Adds, next.later = r.later[0], r.later[1:]
+	next.Think, next.OutputTokens = next.Adds.Delay.Value, next.Adds.OutputTokens
+	next.prefix, next.seed = r.withReply(generated), mix(r.seed, 1)
+	if r.PromptTokens > 0 {
+		next.PromptTokens += generated + next.Adds.Tokens
+	}
+	if logged := next.Adds.logged; logged != nil {
+		next.PromptTokens, next.prefix = logged.Prompt, salted(logged.Prefix, r.salt)
+	}
+	return next, true
+}
+
+// withReply returns the parts of the prompt and of a reply to it.
+func (r *Request) withReply(generated int) []Part {
+	return append(r.Parts(), Part{Seed: mix(r.seed, 0), Tokens: generated})
+}
+
+// AddedParts returns the first n of the random tokens that a later turn adds.
+func (r *Request) AddedParts(n int) []Part { return []Part{{Seed: r.seed, Tokens: n}} }
+
+// TurnsLeft returns how many turns of the conversation come after r.
+func (r *Request) TurnsLeft() int { return len(r.later) }
+
+// Label gives a record the request's conversation and turn.
+func (r *Request) Label(rec *record.Record) { rec.Conversation, rec.Turn = r.Conversation, r.Turn }
 
 // A Part is a stretch of a random prompt.
 type Part = serving.Part
@@ -51,18 +100,25 @@ func (r *Request) Parts() []Part { return r.FirstParts(r.PromptTokens) }
 
 // FirstParts returns the parts of the prompt's first n tokens.
 func (r *Request) FirstParts(n int) []Part {
-	parts := make([]Part, 0, len(r.prefix)+1)
-	for _, p := range r.prefix {
-		p.Tokens = min(p.Tokens, n)
-		if p.Tokens > 0 {
-			parts = append(parts, p)
-			n -= p.Tokens
-		}
+	parts := firstTokens(r.prefix, n)
+	return appendPart(parts, r.seed, n-length(parts))
+}
+
+// firstTokens returns a copy of the parts that make up the first n tokens.
+func firstTokens(parts []Part, n int) []Part {
+	first := make([]Part, 0, len(parts)+2) // for the rest of a prompt, and its reply
+	for _, p := range parts {
+		first = appendPart(first, p.Seed, min(p.Tokens, n))
+		n -= p.Tokens
 	}
-	if n > 0 {
-		parts = append(parts, Part{Seed: r.seed, Tokens: n})
+	return first
+}
+
+func appendPart(parts []Part, seed uint64, tokens int) []Part {
+	if tokens <= 0 {
+		return parts
 	}
-	return parts
+	return append(parts, Part{Seed: seed, Tokens: tokens})
 }
 
 // Shared returns the leading parts of the prompt that another request may have too. A turn that
@@ -75,13 +131,8 @@ func (r *Request) Shared() []Part {
 }
 
 func (r *Request) shared() []Part {
-	switch {
-	case r.rowSalt.Known:
-		return r.prefix
-	case len(r.later) > 0:
+	if len(r.later) > 0 && r.later[0].logged == nil {
 		return r.withReply(r.OutputTokens)
-	case length(r.prefix) > r.PromptTokens:
-		return r.Parts()
 	}
 	return r.prefix
 }
@@ -151,12 +202,8 @@ const (
 
 // TokenIDs returns the tokens of a random prompt, for a vocabulary of that size (0 if unknown).
 func TokenIDs(parts []Part, vocabulary int) []int32 {
-	end := endID
-	if vocabulary > 0 {
-		end = min(end, vocabulary-vocabulary/16) // special tokens often come last
-	}
-	first := min(firstID, end/4)
-	ids := make([]int32, 0, length(parts))
+	end := min(endID, cmp.Or(vocabulary-vocabulary/16, endID)) // special tokens often come last
+	first, ids := min(firstID, end/4), make([]int32, 0, length(parts))
 	draw(parts, end-first, func(n int) { ids = append(ids, int32(first+n)) })
 	return ids
 }
@@ -167,20 +214,13 @@ func Words(parts []Part) (string, error) {
 	var text strings.Builder
 	text.Grow(6 * length(parts))
 	draw(parts, len(words), func(n int) {
-		if text.Len() > 0 {
-			text.WriteByte(' ')
-		}
+		text.WriteByte(' ')
 		text.WriteString(words[n])
 	})
-	return text.String(), nil
+	return strings.TrimPrefix(text.String(), " "), nil
 }
 
-func length(parts []Part) (tokens int) {
-	for _, p := range parts {
-		tokens += p.Tokens
-	}
-	return tokens
-}
+func length(parts []Part) int { return lo.SumBy(parts, func(p Part) int { return p.Tokens }) }
 
 // draw yields a number below n for each token of the parts.
 func draw(parts []Part, n int, yield func(int)) {
@@ -202,3 +242,7 @@ var words = strings.Fields(`
 	set line name side head hand house water light state book city land word order power game play
 	run open show field music film art air car red blue green white black left top best full
 `)
+
+func salted(parts []Part, salt uint64) []Part {
+	return lo.Map(parts, func(p Part, _ int) Part { return Part{Seed: mix(salt, p.Seed), Tokens: p.Tokens} })
+}

@@ -6,9 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"path/filepath"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -24,11 +24,13 @@ const (
 
 // A traceReader turns a file's entries into the rows of a trace.
 type traceReader struct {
-	*trace
+	trace
 	traceMap
-	first    []string       // the keys of the first entry; nil before it
-	sessions map[string]int // the row of each one's first turn
-	chats    map[string]int // in Bailian's trace, where a row names the one that it follows, the row of each
+	opts      Options
+	scattered bool           // a row that the run needs may come anywhere, so the file is read to its end
+	first     []string       // the keys of the first entry; nil before it
+	sessions  map[string]int // the row of each one's first turn
+	chats     map[string]int // in Bailian's trace, where a row names the one that it follows, the row of each
 
 	// Of the file's current entry:
 	entries uint64  // its number
@@ -61,28 +63,41 @@ func isTable(ctx context.Context, path string) bool {
 	return traceColumns.Check(row) == nil
 }
 
-// read fills the trace from its file.
-func (t *trace) read(ctx context.Context) error {
-	names, _ := parseTraceMap(t.opts.TraceMap) // Check has seen it
-	file, err := table.Open(ctx, t.opts.Trace)
+// readTable reads as much of a table as the run needs.
+func readTable(ctx context.Context, o Options) (trace, error) {
+	file, err := table.Open(ctx, o.Trace)
 	if err != nil {
-		return err
+		return trace{}, err
 	}
 	defer file.Close()
-	r := &traceReader{trace: t, traceMap: names, sessions: map[string]int{}, usualUnit: "s"}
+	r := &traceReader{opts: o, sessions: map[string]int{}, usualUnit: "s"}
+	r.traceMap, _ = parseTraceMap(o.TraceMap) // Check has seen it
 	err = r.readAll(file)
 	if err != nil {
-		return cmp.Or(ctx.Err(), fmt.Errorf("%s: %w", t.opts.Trace, err))
+		return trace{}, cmp.Or(ctx.Err(), fmt.Errorf("%s: %w", o.Trace, err))
 	}
-	return nil
+	return r.trace, nil
 }
+
+func (r *traceReader) warn(message string) {
+	r.warnings = append(r.warnings, model.Warning{Kind: "trace", Message: filepath.Base(r.opts.Trace) + ": " + message})
+}
+
+// errEnough stops the reading of a long trace.
+var errEnough = errors.New("enough rows")
 
 func (r *traceReader) readAll(file *table.File) error {
 	rows, err := file.Rows(table.Options{Header: r.columns[:2].Names(), NumberFormat: r.opts.NumberFormat, Warn: r.warn})
 	if err != nil {
 		return fmt.Errorf("%w; --trace-map names a trace's columns", err)
 	}
-	err = rows.Each(r.readRow)
+	err = rows.Each(func(row *table.Row) error {
+		r.entries, r.offset, r.scope = r.entries+1, 0, 0
+		if len(r.rows)+r.turns > maxRequests {
+			return fmt.Errorf("%w; play a part with --requests or --duration", errManyRequests)
+		}
+		return r.readRow(row)
+	})
 	missing, ok := errors.AsType[table.MissingError](err)
 	switch {
 	case ok:
@@ -91,38 +106,30 @@ func (r *traceReader) readAll(file *table.File) error {
 		return err
 	case len(r.unseen) > 0 && r.first != nil:
 		return fmt.Errorf("--trace-map: %w", document.Unknown("column", r.unseen[0], r.first))
+	case len(r.rows) == 0:
+		return errors.New("the trace holds no request with a prompt and an output")
 	}
-	err = r.finish()
-	if err == nil {
-		r.checkUnit()
-	}
-	return err
+	slices.SortStableFunc(r.rows, func(a, b Row) int { return cmp.Compare(a.At, b.At) })
+	return r.checkUnit()
 }
 
 // readRow takes a request, or a conversation that holds its requests in a list.
 func (r *traceReader) readRow(row *table.Row) error {
-	r.entries++
-	r.offset, r.scope = 0, 0
-	return r.readNested(row)
-}
-
-func (r *traceReader) readNested(row *table.Row) error {
 	list := r.columns.Cell(row, nestedColumn)
 	if r.first == nil && row.Cell("block_size").Has() {
 		r.block = cmp.Or(r.block, row.Cell("block_size").Int(1, maxLength))
 	}
 	calls := list.Objects()
-	if len(calls) == 0 && list.IsList() && !r.columns.Cell(row, r.columns[0].Name).Has() {
+	switch {
+	case slices.ContainsFunc(calls, func(call *table.Row) bool { return r.timeOf(call).Has() }):
+		return r.readTimed(row, calls)
+	case len(calls) > 0:
+		return r.readCalls(row, calls)
+	case list.IsList() && !r.columns.Cell(row, r.columns[0].Name).Has():
 		return row.Err()
 	}
-	if len(calls) == 0 {
-		_, err := r.readRequest(row)
-		return err
-	}
-	if !slices.ContainsFunc(calls, func(call *table.Row) bool { return r.timeOf(call).Has() }) {
-		return r.readCalls(row, calls)
-	}
-	return r.readTimed(row, calls)
+	_, err := r.readRequest(row)
+	return err
 }
 
 func (r *traceReader) timeOf(row *table.Row) table.Cell {
@@ -147,10 +154,10 @@ func (r *traceReader) readTimed(row *table.Row, calls []*table.Row) error {
 	r.scattered = true
 	first, err := len(r.rows), row.Err()
 	for i := 0; i < len(calls) && err == nil; i++ {
-		err = r.readNested(calls[i])
+		err = r.readRow(calls[i])
 	}
 	for i := first; i < len(r.rows); i++ {
-		r.rows[i].group = first + 1
+		r.rows[i].Group = first + 1
 	}
 	return err
 }
@@ -203,10 +210,10 @@ func (r *traceReader) learnFormat(row *table.Row, e entry) {
 		r.chats = map[string]int{}
 	}
 	r.first, r.timed, r.sparse = row.Keys, e.time.Has(), prompt == "requesttokens" || r.scope > 0
-	r.blockTokens = cmp.Or(r.block, mooncakeBlock)
 	if bailian || prompt == "inputtoks" || e.tokenIDs.Has() {
-		r.blockTokens = cmp.Or(r.block, smallBlock)
+		r.block = cmp.Or(r.block, smallBlock)
 	}
+	r.block = cmp.Or(r.block, mooncakeBlock)
 	if row.IsJSON() && !bailian && r.scope == 0 && prompt == "inputlength" {
 		r.usualUnit = "ms"
 	}
@@ -239,14 +246,18 @@ func (r *traceReader) readRequest(fields *table.Row) (entry, error) {
 	if e.delay.Has() && e.delay.Text() != "0" {
 		fields.Warnf("%s is not used on a row that has a time or starts a session", e.delay.Key())
 	}
-	next, before := row{at: r.offset + r.seconds(e.time), prompt: int32(e.prompt), output: int32(e.output), blocks: r.prefixBlocks(e)}, len(r.rows)
-	if fields.Err() != nil {
+	next, before := Row{At: r.offset + r.seconds(e.time), Prompt: e.prompt, Output: e.output, Prefix: r.prefixOf(e)}, len(r.rows)
+	r.scattered = r.scattered || before > 0 && next.At < r.rows[before-1].At
+	switch {
+	case fields.Err() != nil:
 		return e, fields.Err()
+	case before > 0 && !r.scattered && r.ended(&r.opts, next.At-r.rows[0].At):
+		return e, errEnough
+	case r.leavesOut(e):
+		return e, nil
 	}
-	err = r.add(next)
-	if len(r.rows) == before {
-		return e, err
-	}
+	r.rows = append(r.rows, next)
+	r.count(&r.opts, &next)
 	if e.session != "" {
 		r.sessions[e.session], r.scattered = before, true
 	}
@@ -255,10 +266,19 @@ func (r *traceReader) readRequest(fields *table.Row) (entry, error) {
 		r.chats[fields.Cell("chat_id").Text()] = before
 	}
 	if known { // the route sticky keeps them together
-		r.rows[first].group = cmp.Or(r.rows[first].group, first+1)
-		r.rows[before].group = r.rows[first].group
+		r.rows[first].Group = cmp.Or(r.rows[first].Group, first+1)
+		r.rows[before].Group = r.rows[first].Group
 	}
-	return e, err
+	return e, nil
+}
+
+// leavesOut counts an entry that has no prompt or no output.
+func (r *traceReader) leavesOut(e entry) bool {
+	empty := e.prompt == 0 || e.output == 0 && r.opts.OutputTokens.IsZero()
+	if empty {
+		r.empty++
+	}
+	return empty
 }
 
 // readTurn takes an entry that continues the session of a row, after a delay.
@@ -272,12 +292,17 @@ func (r *traceReader) readTurn(first int, e entry, delay table.Cell) error {
 		if pause < 0 || pause > longestRun.Seconds() {
 			delay.Fail(fmt.Errorf("%g s is not from 0 to %s", pause, longestRunText))
 		}
-		if delay.Row().Err() != nil {
-			return delay.Row().Err()
-		}
 		turn.Delay = model.Some(seconds(pause))
 	}
-	return r.addTurn(&r.rows[first], turn)
+	switch row := &r.rows[first]; {
+	case delay.Has() && delay.Row().Err() != nil:
+		return delay.Row().Err()
+	case len(row.Later) >= maxTurns:
+		return fmt.Errorf("a session has more than the limit of %d turns", maxTurns)
+	case !r.leavesOut(e):
+		row.Later, r.turns = append(row.Later, turn), r.turns+1
+	}
+	return nil
 }
 
 // seconds reads a row's time, if it has one. The first says whether all are dates, and the unit of numbers.
@@ -318,26 +343,28 @@ func (r *traceReader) settleUnit(c table.Cell, first float64) {
 	r.perSecond = document.PerSecond(unit)
 }
 
-// checkUnit warns where nothing stated the times' unit, and the usual one gives an odd trace.
-func (r *traceReader) checkUnit() {
+// checkUnit refuses times that no run could take, and warns where nothing stated their unit and the usual one gives an odd trace.
+func (r *traceReader) checkUnit() error {
 	const fast, slow = 0.02, 100 // seconds from one request to the next
-	span := r.rows[len(r.rows)-1].at
-	if r.perSecond == 0 || span == 0 || r.opts.arrival(r.timed) != traced || r.opts.Speed > 0 {
-		return
-	}
+	span := r.span() / cmp.Or(r.opts.Speed, 1)
 	switch gap := span / float64(len(r.rows)-1); {
+	case r.opts.arrival(r.timed) != traced:
+	case span > longestRun.Seconds():
+		return fmt.Errorf("its times span %.3g s, which is over %s; if they are not seconds, give --trace-map unit=ms, us or ns", span, longestRunText)
+	case r.perSecond == 0 || span == 0 || r.opts.Speed > 0:
 	case r.usualUnit == "ms" && (r.fractional || gap <= fast):
 		r.warn(fmt.Sprintf("its times are read as Mooncake's milliseconds, and span %s; for seconds, as in guidellm, give --trace-map unit=s", seconds(span)))
 	case r.usualUnit == "s" && gap >= slow && !r.sparse:
 		r.warn(fmt.Sprintf("its times are read as seconds, and span %s; for milliseconds, give --trace-map unit=ms", seconds(span)))
 	}
+	return nil
 }
 
-// prefixBlocks returns a hash for each block of the prompt that the entry names.
-func (r *traceReader) prefixBlocks(e entry) (blocks []uint64) {
+// prefixOf returns a part for each block of the prompt that the entry names.
+func (r *traceReader) prefixOf(e entry) (blocks []Part) {
 	list, size := e.hashes, 1
 	if !list.Has() {
-		list, size = e.tokenIDs, r.blockTokens
+		list, size = e.tokenIDs, r.block
 	}
 	if !list.Has() {
 		return nil
@@ -345,16 +372,16 @@ func (r *traceReader) prefixBlocks(e entry) (blocks []uint64) {
 	ids := 0 // small numbers, or hashes of any width
 	for id := range list.Items {
 		if ids%size == 0 {
-			blocks = append(blocks, r.scope)
+			blocks = append(blocks, Part{Seed: r.scope, Tokens: r.block})
 		}
-		last := &blocks[len(blocks)-1]
+		last := &blocks[len(blocks)-1].Seed
 		*last = mix(*last, Hash(strings.TrimSuffix(strings.Trim(id, `"`), ".0")))
 		ids++
 	}
-	if len(blocks) > (e.prompt+r.blockTokens-1)/r.blockTokens+1 {
-		list.Fail(fmt.Errorf("%d for %d tokens, but each stands for %d; give another size with --trace-map block=N", ids, e.prompt, r.blockTokens/size))
+	if len(blocks) > (e.prompt+r.block-1)/r.block+1 {
+		list.Fail(fmt.Errorf("%d for %d tokens, but each stands for %d; give another size with --trace-map block=N", ids, e.prompt, r.block/size))
 	}
-	return blocks
+	return firstTokens(blocks, e.prompt)
 }
 
 // An entry is a row of a trace's file. What its cells mean depends on the rows before it.
@@ -386,60 +413,3 @@ const nestedColumn = "sub_requests"
 
 // mapKeys are what --trace-map calls the columns.
 var mapKeys = []string{"prompt", "output", "time", "hashes", "token-ids", "session", "delay"}
-
-// A traceMap is --trace-map. Its zero fields are left to the file.
-type traceMap struct {
-	columns table.Columns[entry]
-	unseen  []string // of the columns that it names
-	unit    string   // of the time
-	block   int
-	dates   string // dmy or mdy
-}
-
-// dateOrders put the year of a slashedDate first.
-var (
-	slashedDate = regexp.MustCompile(`^(\d\d?)[/-](\d\d?)[/-](\d{4}),?`)
-	dateOrders  = map[string]string{"dmy": "$3-$2-$1", "mdy": "$3-$1-$2"}
-)
-
-func parseTraceMap(text string) (m traceMap, err error) {
-	m.columns = slices.Clone(traceColumns)
-	var given []string
-	for term := range strings.FieldsFuncSeq(text, func(r rune) bool { return r == ',' }) {
-		key, value, _ := strings.Cut(term, "=")
-		key, value = strings.TrimSpace(key), strings.TrimSpace(value)
-		switch i := slices.Index(mapKeys, key); {
-		case slices.Contains(given, key):
-			return m, fmt.Errorf("--trace-map gives %s twice", key)
-		case i >= 0 && value != "":
-			m.columns[i].Name, m.columns[i].Also, m.unseen = value, "", append(m.unseen, value)
-		case key == "unit" && document.PerSecond(value) > 0:
-			m.unit = value
-		case key == "dates" && dateOrders[value] != "":
-			m.dates = value
-		case key == "dates":
-			return m, fmt.Errorf("--trace-map %s: expected dmy or mdy", term)
-		case key == "block":
-			m.block, err = strconv.Atoi(value)
-			if err != nil || m.block < 1 || m.block > maxLength {
-				return m, fmt.Errorf("--trace-map block=%s: expected the tokens in a block, such as 16", value)
-			}
-		case i >= 0 || key == "unit":
-			return m, fmt.Errorf("--trace-map %s: expected KEY=COLUMN, or a unit of s, ms, us or ns, as in time=arrival,unit=ms", term)
-		default:
-			return m, fmt.Errorf("--trace-map: %w", document.Unknown("key", key, slices.Concat(mapKeys, []string{"unit", "block", "dates"})))
-		}
-		given = append(given, key)
-	}
-	return m, nil
-}
-
-// keyOf returns what --trace-map calls the column with that name, or "".
-func (m traceMap) keyOf(name string) string {
-	for i, key := range mapKeys {
-		if m.columns[i].Name == name {
-			return key
-		}
-	}
-	return ""
-}

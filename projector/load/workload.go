@@ -18,8 +18,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/samber/lo"
-
 	"stepcheck/model"
 	"stepcheck/projector/load/record"
 )
@@ -43,14 +41,13 @@ type Setup struct {
 
 // A Workload yields requests in order of time. It is not safe for concurrent use.
 type Workload struct {
-	opts     Options
-	setup    Setup
-	arrival  string
-	trace    *trace
-	pacer    *pacer
-	oneLap   bool // the workload ends with the trace, not at a count
-	warmup   bool
-	sessions bool // the trace has conversations
+	opts    Options
+	setup   Setup
+	arrival string
+	trace   trace // without rows, if there is none
+	pacer   *pacer
+	oneLap  bool // the workload ends with the trace, not at a count
+	warmup  bool
 
 	prompts, outputs, groups, turns, pauses *rand.Rand
 	prefixSalt, promptSalt                  uint64
@@ -89,21 +86,13 @@ func New(ctx context.Context, o Options, setup Setup) (*Workload, error) {
 	if o.SamePrompts {
 		setup.Salt = 0
 	}
-	o, err = o.withStepLog(ctx)
+	w := &Workload{opts: o, setup: setup}
+	w.trace, err = loadTrace(ctx, o)
 	if err != nil {
 		return nil, err
 	}
-	w := &Workload{opts: o, setup: setup}
-	if o.Trace != "" {
-		w.trace, err = loadTrace(ctx, o)
-		if err != nil {
-			return nil, err
-		}
-		w.changes.Empty = w.trace.empty
-		w.sessions = w.trace.turns > 0
-	}
-	w.arrival = o.arrival(w.trace != nil && w.trace.timed && !setup.Endless)
-	w.oneLap = w.arrival == traced
+	w.arrival = o.arrival(w.trace.timed && !setup.Endless)
+	w.oneLap, w.changes.Empty = w.arrival == traced, w.trace.empty
 	err = w.settleStop()
 	if err != nil {
 		return nil, err
@@ -116,11 +105,11 @@ func New(ctx context.Context, o Options, setup Setup) (*Workload, error) {
 func (w *Workload) settleStop() error {
 	o := &w.opts
 	switch {
-	case w.trace != nil && !w.trace.timed && (w.arrival == traced || o.Speed > 0):
+	case !w.trace.timed && (w.arrival == traced || o.Speed > 0):
 		return fmt.Errorf("%s has no times; pace it with --rate or --concurrency", o.Trace)
 	case o.Speed > 0 && w.arrival != traced:
 		return fmt.Errorf("--speed is for a trace's own times, not for %s arrivals", w.arrival)
-	case w.trace != nil && w.trace.blocks && o.PrefixTokens > 0:
+	case w.trace.prefixed && o.PrefixTokens > 0:
 		return fmt.Errorf("%s names its own prefixes, so leave out --prefix-tokens", o.Trace)
 	case !o.Think.IsZero() && !w.Conversations():
 		return errors.New("--think is the pause between turns, so it needs --turns, or a trace with session_id")
@@ -128,7 +117,7 @@ func (w *Workload) settleStop() error {
 	case o.Duration > 0 && w.arrival == burst && o.Concurrency == 0:
 		return errors.New("--duration needs --rate or --concurrency; without them, all requests are sent at once")
 	case o.Duration > 0:
-	case w.trace != nil:
+	case o.Trace != "":
 		o.Requests, w.oneLap = w.trace.usable, true
 	default:
 		o.Requests = defaultRequests
@@ -144,32 +133,25 @@ func (w *Workload) seed(seed, salt uint64) {
 	if w.opts.Rate > 0 {
 		w.pacer = newPacer(w.opts, w.arrival, stream(timeStream))
 	}
-	if w.trace != nil && w.setup.Worker != 0 && !w.oneLap {
+	if w.opts.Trace != "" && w.setup.Worker != 0 && !w.oneLap {
 		w.drawn = stream(traceStream).IntN(len(w.trace.rows))
 	}
 }
 
-// Warmup returns the workload to send first: a burst like w's first turns, whose
-// random prompts share nothing with w's. It is nil if none was asked for.
+// Warmup returns the workload to send first: a burst like w's first turns, whose random prompts share nothing
+// with w's. If none was asked for, it is the trace's primers, or else nil.
 func (w *Workload) Warmup() *Workload {
-	if len(w.opts.Primers) > 0 && w.opts.Warmup == 0 {
-		return w.primers()
-	}
-	if w.opts.Warmup == 0 {
+	warm := &Workload{opts: w.opts, setup: w.setup, trace: w.trace, arrival: burst, warmup: true}
+	switch primers := w.trace.primers; {
+	case w.opts.Warmup > 0:
+		warm.opts.Requests, warm.opts.Duration, warm.opts.Rate = w.opts.Warmup, 0, 0
+		warm.seed(mix(uint64(w.opts.Seed), warmupStream<<32+uint64(w.setup.Worker)), mix(w.prefixSalt, warmupStream))
+	case len(primers) > 0: // one at a time, so that each finds the last one's prefix
+		warm.opts, warm.trace.rows = Options{Trace: w.opts.Trace, Requests: len(primers), Concurrency: 1, MaxModelLen: w.opts.MaxModelLen}, primers
+		warm.seed(warmupStream, w.prefixSalt)
+	default:
 		return nil
 	}
-	warm := &Workload{opts: w.opts, setup: w.setup, trace: w.trace, arrival: burst, warmup: true}
-	warm.opts.Requests, warm.opts.Duration, warm.opts.Rate = w.opts.Warmup, 0, 0
-	warm.seed(mix(uint64(w.opts.Seed), warmupStream<<32+uint64(w.setup.Worker)), mix(w.prefixSalt, warmupStream))
-	return warm
-}
-
-// primers returns a workload that shares w's prefixes. It sends one request at a time, so that each finds the last one's.
-func (w *Workload) primers() *Workload {
-	o := Options{Rows: w.opts.Primers, Requests: len(w.opts.Primers), Concurrency: 1, MaxModelLen: w.opts.MaxModelLen}
-	warm := &Workload{opts: o, setup: w.setup, arrival: burst}
-	warm.trace, _ = fromRows(o) // rows that are too long are clipped, so some fit
-	warm.seed(warmupStream, w.prefixSalt)
 	return warm
 }
 
@@ -195,12 +177,7 @@ func (w *Workload) Requests() int {
 func (w *Workload) Changes() record.Changes { return w.changes }
 
 // Warnings returns what a user should know of how the trace was read.
-func (w *Workload) Warnings() []model.Warning {
-	if w.trace == nil {
-		return nil
-	}
-	return slices.Clone(w.trace.warnings)
-}
+func (w *Workload) Warnings() []model.Warning { return slices.Clone(w.trace.warnings) }
 
 // Traffic describes the workload for a run's header.
 func (w *Workload) Traffic() record.Traffic {
@@ -209,17 +186,17 @@ func (w *Workload) Traffic() record.Traffic {
 		Arrival: w.arrival, Rate: o.Rate, Burstiness: o.Burstiness, RampTo: o.RampTo, Speed: o.Speed,
 		Concurrency: o.Concurrency, Requests: o.Requests, Seconds: o.Duration.Seconds(),
 		PromptTokens: o.PromptTokens.String(), OutputTokens: o.OutputTokens.String(), MaxLength: o.MaxModelLen,
-		Shared: o.SamePrompts || o.PrefixTokens > 0 || w.setup.Source != nil || w.Conversations(), Seed: o.Seed,
+		Shared: o.SamePrompts || o.PrefixTokens > 0 || w.setup.Source != nil || w.Conversations() || w.trace.prefixed, Seed: o.Seed,
 		Turns: o.Turns.String(), Think: o.Think.String(), PrefixTokens: o.PrefixTokens, Prefixes: o.Prefixes,
 	}
-	if w.sessions {
+	if w.trace.turns > 0 {
 		t.Turns = traced
 	}
 	if o.RampTo > 0 {
 		t.Ramp = cmp.Or(o.Ramp, "linear")
 	}
-	if w.trace != nil {
-		t.Trace, t.Shared = filepath.Base(o.Trace), t.Shared || w.trace.blocks
+	if o.Trace != "" {
+		t.Trace = filepath.Base(o.Trace)
 	} else if w.setup.Source == nil {
 		t.PromptTokens, t.OutputTokens = w.promptLength().String(), w.outputLength().String()
 	}
@@ -262,13 +239,10 @@ const maxSkips = 100_000
 
 // drawFitting draws until it has a request that the model can take.
 func (w *Workload) drawFitting() (Request, error) {
-	for skips := 0; skips < maxSkips || w.trace != nil && skips < len(w.trace.rows); skips++ {
+	for range max(maxSkips, len(w.trace.rows)) {
 		r, err := w.draw()
-		if err != nil {
+		if err != nil || w.fit(&r) {
 			return r, err
-		}
-		if w.fit(&r) {
-			return r, nil
 		}
 		w.changes.Skipped++
 	}
@@ -279,60 +253,50 @@ func errNoneFits(limit int) error {
 	return fmt.Errorf("no request fits the limit of %d tokens for prompt and output together", limit)
 }
 
-func (w *Workload) draw() (Request, error) {
-	n := w.drawn
-	w.drawn++
-	r := Request{seed: mix(w.promptSalt, uint64(n))}
-	if w.setup.Source != nil {
-		return w.drawText(r.seed)
-	}
-	if w.trace == nil {
+func (w *Workload) draw() (r Request, err error) {
+	r.seed = mix(w.promptSalt, uint64(w.drawn))
+	switch {
+	case w.setup.Source != nil:
+		err = w.fromSource(&r)
+	case w.opts.Trace != "":
+		err = w.fromTrace(&r)
+	default:
 		r.PromptTokens = w.promptLength().draw(w.prompts)
-	} else if !w.fromTrace(&r, n) {
-		return r, io.EOF
 	}
+	w.drawn++
 	r.OutputTokens = w.settleOutput(r.OutputTokens)
 	if w.opts.PrefixTokens > 0 {
 		group := w.groups.IntN(max(w.opts.Prefixes, 1))
-		r.group = group + 1
-		r.prefix = []Part{{Seed: mix(^w.prefixSalt, uint64(group)), Tokens: w.opts.PrefixTokens}}
+		r.group, r.prefix = group+1, []Part{{Seed: mix(^w.prefixSalt, uint64(group)), Tokens: min(w.opts.PrefixTokens, r.PromptTokens)}}
 	}
-	return r, nil
+	return r, err
 }
 
-func (w *Workload) drawText(seed uint64) (Request, error) {
+func (w *Workload) fromSource(r *Request) error {
 	p, err := w.setup.Source.Next()
-	r := Request{Text: p.Text, Messages: p.Messages, PromptTokens: p.Tokens, OutputTokens: p.OutputTokens, seed: seed, later: p.Later}
+	r.Text, r.Messages, r.OutputTokens, r.later = p.Text, p.Messages, p.OutputTokens, p.Later
 	if p.Tokens > 0 {
-		r.PromptTokens += w.setup.TextOverhead
+		r.PromptTokens = p.Tokens + w.setup.TextOverhead
 	}
 	if p.Repeated {
 		w.changes.Repeated++
 	}
-	r.OutputTokens = w.settleOutput(r.OutputTokens)
-	return r, err
+	return err
 }
 
-// fromTrace fills r from the trace's nth row, and reports false past the workload's end.
-// A trace that starts again has new prefixes on each lap.
-func (w *Workload) fromTrace(r *Request, n int) bool {
-	lap, row := n/len(w.trace.rows), &w.trace.rows[n%len(w.trace.rows)]
+// fromTrace fills r from the trace's next row. A trace that starts again has new prefixes on each lap.
+func (w *Workload) fromTrace(r *Request) error {
+	rows := w.trace.rows
+	lap, row := w.drawn/len(rows), &rows[w.drawn%len(rows)]
 	if w.arrival == traced {
-		r.At = seconds(row.at / cmp.Or(w.opts.Speed, 1))
+		r.At = seconds((row.At - rows[0].At) / cmp.Or(w.opts.Speed, 1))
 	}
 	if w.oneLap && lap > 0 || w.late(r.At) {
-		return false
+		return io.EOF
 	}
-	r.PromptTokens, r.OutputTokens, r.later, r.group = int(row.prompt), int(row.output), row.later, row.group
-	salt := mix(^w.prefixSalt, uint64(lap))
-	r.prefix = make([]Part, 0, len(row.blocks)+len(row.prefix))
-	for _, id := range row.blocks {
-		r.prefix = append(r.prefix, Part{Seed: mix(salt, id), Tokens: w.trace.blockTokens})
-	}
-	if len(w.opts.Rows) > 0 {
-		r.prefix, r.rowSalt = salted(row.prefix, salt), model.Some(salt)
-	}
-	return true
+	r.salt = mix(^w.prefixSalt, uint64(lap))
+	r.PromptTokens, r.OutputTokens, r.later, r.group, r.prefix = row.Prompt, row.Output, row.Later, row.Group, salted(row.Prefix, r.salt)
+	return nil
 }
 
 // settleOutput returns the output's length, where the source gives that one or 0.
@@ -362,12 +326,80 @@ func (w *Workload) fit(r *Request) bool {
 		return false
 	case r.Text == "":
 		r.PromptTokens = min(r.PromptTokens, max(limit-r.OutputTokens, limit/2))
+		r.prefix = firstTokens(r.prefix, r.PromptTokens)
 	}
 	r.OutputTokens = min(r.OutputTokens, limit-r.PromptTokens)
 	w.changes.Clipped++
 	return true
 }
 
-func salted(parts []Part, salt uint64) []Part {
-	return lo.Map(parts, func(p Part, _ int) Part { return Part{Seed: mix(salt, p.Seed), Tokens: p.Tokens} })
+// Conversations reports whether the requests are turns of conversations.
+func (w *Workload) Conversations() bool {
+	return !w.warmup && (!w.opts.Turns.IsZero() || w.trace.turns > 0)
+}
+
+// CheckRoute refuses a route over several replicas that could do nothing with these requests.
+func (w *Workload) CheckRoute(route model.Route) error {
+	grouped := func(r Row) bool { return r.Group > 0 }
+	if route == model.Sticky && !w.Conversations() && w.opts.PrefixTokens == 0 && !slices.ContainsFunc(w.trace.rows, grouped) {
+		return errors.New("the route sticky keeps a conversation, or one of --prefixes, on its replica, and these requests have neither; " +
+			"the route prefix goes by what the prompts share")
+	}
+	return nil
+}
+
+// drawTurns makes r the first turn of a conversation, and settles all the others. They
+// are drawn now, so that they do not depend on the order in which replies end.
+func (w *Workload) drawTurns(r *Request) {
+	given := r.later // by a trace or a file
+	r.later = nil
+	if !w.Conversations() {
+		return
+	}
+	w.conversations++
+	r.Conversation, r.Turn = w.conversations, 1
+	length, count := r.PromptTokens+r.OutputTokens, w.laterTurns(len(given))
+	for i := range count {
+		var turn Turn
+		if i < len(given) {
+			turn = given[i]
+		}
+		w.settleTurn(&turn)
+		length += turn.Tokens + turn.OutputTokens
+		if turn.logged != nil {
+			length = turn.logged.Prompt + turn.OutputTokens
+		}
+		limit := w.opts.MaxModelLen
+		if limit > 0 && length > limit {
+			w.changes.Skipped += count - i
+			return
+		}
+		r.later = append(r.later, turn)
+	}
+}
+
+// laterTurns returns how many turns follow the first, where the source has that many.
+func (w *Workload) laterTurns(given int) int {
+	count := given
+	if w.opts.Trace == "" {
+		count = min(w.opts.Turns.draw(w.turns), maxTurns) - 1
+	}
+	if w.setup.Source != nil {
+		count = min(count, given)
+	}
+	if w.opts.Requests > 0 {
+		count = min(count, w.opts.Requests-w.yielded-1)
+	}
+	return count
+}
+
+func (w *Workload) settleTurn(t *Turn) {
+	switch {
+	case t.Text == "" && t.Tokens == 0:
+		t.Tokens = w.promptLength().draw(w.prompts)
+	case t.Text != "" && t.Tokens > 0:
+		t.Tokens += w.setup.TurnOverhead
+	}
+	t.OutputTokens = w.settleOutput(t.OutputTokens)
+	t.Delay = model.Some(t.Delay.Or(w.opts.Think.draw(w.pauses)))
 }

@@ -277,7 +277,7 @@ func TestOptionsThatContradict(t *testing.T) {
 }
 
 func sharedBlocks(a, b load.Request, size int) int {
-	cache := serving.History{}
-	cache.Add(a.Shared(), size)
-	return cache.Add(b.Shared(), size) / size
+	cache := serving.Prompts{BlockSize: size}
+	cache.Add(&serving.Request{Prompt: a.PromptTokens, Shared: a.Shared()})
+	return cache.Add(&serving.Request{Prompt: b.PromptTokens, Shared: b.Shared()}).Tokens / size
 }

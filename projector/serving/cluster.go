@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gammazero/deque"
+
 	"stepcheck/model"
 	"stepcheck/projector"
 )
@@ -63,13 +65,13 @@ type Cluster struct {
 	serving  *pool
 	prefill  *pool // nil if there is none
 	groups   agenda
-	underway []delivery // by time
+	underway deque.Deque[delivery] // by time
 
 	now      time.Duration
 	ended    bool // the steps that end now have done so
 	finished []*Request
 	logged   model.Step
-	prompts  []Prompts // by replica
+	counts   Counts
 }
 
 // A delivery is a request on its way to a replica.
@@ -86,13 +88,7 @@ func NewCluster(layout Layout) (c *Cluster, err error) {
 	if err == nil && layout.Prefill != nil {
 		c.prefill, err = c.newPool(*layout.Prefill, len(c.serving.replicas))
 	}
-	if err == nil && layout.Route != "" {
-		err = new(model.Route).UnmarshalText([]byte(layout.Route))
-	}
-	if err != nil {
-		return nil, err
-	}
-	return c, nil
+	return c, err
 }
 
 // Now returns the cluster's time.
@@ -100,7 +96,7 @@ func (c *Cluster) Now() time.Duration { return c.now }
 
 // Waiting returns the number of requests that are in some queue, or on their way to one.
 func (c *Cluster) Waiting() int {
-	n := len(c.underway)
+	n := c.underway.Len()
 	for _, g := range c.groups {
 		for _, e := range g.engines {
 			n += e.waiting.Len()
@@ -111,14 +107,10 @@ func (c *Cluster) Waiting() int {
 
 // Add sends a request now, or refuses one that could never be served.
 func (c *Cluster) Add(r *Request) error {
-	err := c.serving.check(r)
-	if err != nil {
-		return err
-	}
-	first := c.serving
-	if c.prefill != nil {
+	first, err := c.serving, c.serving.limits.check(r)
+	if err == nil && c.prefill != nil {
 		first, r = c.prefill, &Request{ID: r.ID, Prompt: r.Prompt, Output: 1, Shared: r.Shared, Session: r.Session, whole: r}
-		err = first.check(r)
+		err = first.limits.check(r)
 	}
 	if err != nil {
 		return err
@@ -134,11 +126,11 @@ func (c *Cluster) Add(r *Request) error {
 }
 
 func (c *Cluster) send(r *Request, to *replica, at time.Duration) {
-	i := len(c.underway)
-	for i > 0 && c.underway[i-1].at > at {
+	i := c.underway.Len()
+	for i > 0 && c.underway.At(i-1).at > at {
 		i--
 	}
-	c.underway = slices.Insert(c.underway, i, delivery{at, r, to})
+	c.underway.Insert(i, delivery{at, r, to})
 }
 
 // Advance runs the cluster until a request finishes, and returns all that did at that time; the
@@ -155,7 +147,7 @@ func (c *Cluster) Advance(ctx context.Context, until time.Duration) ([]*Request,
 		switch {
 		case turn%1024 == 0:
 			err = ctx.Err()
-		case len(c.underway) > 0 && c.underway[0].at <= min(next, until):
+		case c.underway.Len() > 0 && c.underway.Front().at <= min(next, until):
 			c.deliver()
 		case next < until:
 			err = c.step(ctx, next)
@@ -179,12 +171,7 @@ func (c *Cluster) moveTo(t time.Duration) {
 }
 
 func (c *Cluster) deliver() {
-	d := c.underway[0]
-	if len(c.underway) == 1 {
-		c.underway = c.underway[:0] // keeps its room for the next one
-	} else {
-		c.underway = c.underway[1:]
-	}
+	d := c.underway.PopFront()
 	c.moveTo(d.at)
 	earliest := c.now
 	if c.ended {
@@ -203,14 +190,13 @@ func (c *Cluster) step(ctx context.Context, at time.Duration) error {
 		g := c.groups[0]
 		c.finished = g.finish(&c.layout, c.finished)
 		err := g.start(ctx, at)
+		if err == nil && c.layout.Log != nil {
+			err = c.log(g)
+		}
 		if err != nil {
 			return err
 		}
 		heap.Fix(&c.groups, 0)
-		err = c.log(g)
-		if err != nil {
-			return err
-		}
 	}
 	c.finished = slices.DeleteFunc(c.finished, c.leave)
 	return nil
@@ -233,29 +219,18 @@ func (c *Cluster) leave(r *Request) (goesOn bool) {
 	return true
 }
 
-// promptsOf returns those of the log of a group's replica.
-func (c *Cluster) promptsOf(g *group) *Prompts {
-	for len(c.prompts) <= g.replica {
-		c.prompts = append(c.prompts, Prompts{BlockSize: c.layout.Pool.Limits.BlockSize})
-	}
-	return &c.prompts[g.replica]
-}
-
 func (c *Cluster) log(g *group) error {
-	if c.layout.Log == nil {
-		return nil
-	}
 	for i, e := range g.engines {
 		if e.inFlight == 0 {
 			continue
 		}
-		e.current().Fill(&c.logged, time.Unix(0, int64(c.now)), c.promptsOf(g))
+		e.current().Fill(&c.logged, time.Unix(0, int64(c.now)), &g.replica.prompts)
 		c.logged.Engine, c.logged.Arrivals = g.firstEngine+i, c.logged.Arrivals[:0]
 		c.logged.Number = model.Optional[int]{Value: g.begun, Known: len(g.engines) > 1}
-		for _, r := range e.current().facts.admitted {
+		for _, r := range e.current().admitted {
 			c.logged.Arrivals = append(c.logged.Arrivals, model.Arrival{ID: r.ID, At: float64(r.arrived.Microseconds()) / 1e6})
 		}
-		err := c.layout.Log(g.replica, &c.logged)
+		err := c.layout.Log(g.replica.number, &c.logged)
 		if err != nil {
 			return err
 		}
@@ -265,25 +240,13 @@ func (c *Cluster) log(g *group) error {
 
 // TakeCounts returns the sums of all the engines, and starts them anew. PeakKVUsage is the highest.
 func (c *Cluster) TakeCounts() (sum Counts) {
-	for _, g := range c.groups {
-		for _, e := range g.engines {
-			n := e.sums()
-			e.counts, e.peak = Counts{}, 0
-			sum.Steps += n.Steps
-			sum.Extrapolated += n.Extrapolated
-			sum.Preemptions += n.Preemptions
-			sum.PromptTokens += n.PromptTokens
-			sum.CachedTokens += n.CachedTokens
-			sum.DraftTokens += n.DraftTokens
-			sum.AcceptedTokens += n.AcceptedTokens
-			sum.PeakKVUsage = max(sum.PeakKVUsage, n.PeakKVUsage)
-		}
-	}
+	sum, c.counts = c.counts, Counts{}
 	return sum
 }
 
 // A pool is the replicas of a [Pool], and the router in front of them.
 type pool struct {
+	limits   Limits
 	replicas []*replica
 	inFlight []int // requests, for each replica
 	router   Router
@@ -291,6 +254,8 @@ type pool struct {
 
 // A replica is one server, which spreads its requests over its engines.
 type replica struct {
+	number   int     // in the cluster
+	prompts  Prompts // of its log
 	engines  []*scheduler
 	groups   []*group        // of each engine
 	linkFree []time.Duration // when each engine has sent all the KV caches so far
@@ -306,10 +271,7 @@ func (c *Cluster) newPool(p Pool, first int) (*pool, error) {
 	if err != nil {
 		return nil, err
 	}
-	if p.Projector == nil || min(p.Replicas, p.Engines) < 0 {
-		return nil, errors.New("a pool needs a projector, and a positive number of replicas and engines")
-	}
-	made := &pool{inFlight: make([]int, max(p.Replicas, 1)), router: Router{Route: c.layout.Route}}
+	made := &pool{limits: p.Limits, inFlight: make([]int, max(p.Replicas, 1)), router: Router{Route: c.layout.Route}}
 	for i := range made.inFlight {
 		made.replicas = append(made.replicas, c.newReplica(p, first+i))
 	}
@@ -317,25 +279,24 @@ func (c *Cluster) newPool(p Pool, first int) (*pool, error) {
 }
 
 func (c *Cluster) newReplica(p Pool, number int) *replica {
-	n := max(p.Engines, 1)
-	r := &replica{linkFree: make([]time.Duration, n), loads: make([]int, n), balancer: Router{Route: model.LeastLoaded}}
-	for i := range n {
-		var decoders *cohort
-		if c.layout.Log == nil && c.layout.Output == nil {
-			decoders = newCohort(p.Limits)
-		}
-		r.engines = append(r.engines, newScheduler(p.Limits, c.layout.Seed<<32+uint64(number*n+i), decoders))
-	}
-	together := 1
+	n, together := max(p.Engines, 1), 1
 	if p.Lockstep {
 		together = n
 	}
+	r := &replica{
+		number: number, prompts: Prompts{BlockSize: p.Limits.BlockSize}, balancer: Router{Route: model.LeastLoaded},
+		linkFree: make([]time.Duration, n), loads: make([]int, n),
+	}
 	for i := range n {
-		if i%together == 0 {
-			t := newTimer(r.engines[i:i+together], p.Projector, c.layout.Interpolate)
-			c.groups = append(c.groups, &group{timer: t, replica: number, firstEngine: i, due: never, number: len(c.groups), place: len(c.groups)})
+		r.engines = append(r.engines, newScheduler(p.Limits, c.layout.Seed<<32+uint64(number*n+i), &c.counts))
+		if c.layout.Log == nil && c.layout.Output == nil {
+			r.engines[i].cohort = newCohort(p.Limits)
 		}
-		r.groups = append(r.groups, c.groups[len(c.groups)-1])
+	}
+	for first := 0; first < n; first += together {
+		t := newTimer(r.engines[first:first+together], p.Projector, c.layout.Interpolate)
+		g := &group{timer: t, replica: r, firstEngine: first, due: never, number: len(c.groups), place: len(c.groups)}
+		c.groups, r.groups = append(c.groups, g), append(r.groups, slices.Repeat([]*group{g}, together)...)
 	}
 	return r
 }
@@ -347,8 +308,6 @@ func (p *pool) route(r *Request) *replica {
 	return p.replicas[r.replica]
 }
 
-func (p *pool) check(r *Request) error { return p.replicas[0].engines[0].check(r) }
-
 // add queues a request on the engine that has the fewest, and returns its group. As in vLLM, one that waits
 // counts up to three more as the KV cache goes from half full to full.
 func (r *replica) add(request *Request, at time.Duration) *group {
@@ -358,7 +317,7 @@ func (r *replica) add(request *Request, at time.Duration) *group {
 			_, blocks := e.cohort.reach(g.endedBefore(at), e.cache.free())
 			used += blocks
 		}
-		r.loads[i] = (len(e.running)+waiting)*e.cache.capacity + waiting*max(0, 6*used-3*e.cache.capacity)
+		r.loads[i] = (len(e.running)+waiting)*e.limits.Blocks + waiting*max(0, 6*used-3*e.limits.Blocks)
 	}
 	request.engine = r.balancer.Pick(0, nil, r.loads)
 	r.engines[request.engine].add(request)

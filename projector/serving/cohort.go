@@ -53,23 +53,20 @@ func (s *scheduler) enrol() {
 		m := member{r, r.computed - c.tick, c.tick + r.Output - r.planned}
 		c.members, c.finish = append(c.members, m), min(c.finish, m.finish)
 		r.joined = c.tick
-		c.count(r, 1, s.cache.geometry)
+		c.count(r, 1, &s.limits)
 		steady := s.cache.steadyUntil(r.kv.blocks())
 		if steady < math.MaxInt {
-			c.regroup = min(c.regroup, steady*s.cache.size-m.context)
+			c.regroup = min(c.regroup, steady*s.limits.BlockSize-m.context)
 		}
 	}
 }
 
 // count adds a member to the sums, or with a sign of -1 takes it out.
-func (c *cohort) count(r *Request, sign int, g geometry) {
+func (c *cohort) count(r *Request, sign int, l *Limits) {
 	full := r.joined + r.kv.room - r.computed // the tick at which it next needs a block
-	blocks := sign * (g.need(r.kv.blocks()+1) - g.need(r.kv.blocks()))
-	c.growth[full%g.size] += blocks
-	c.round += blocks
-	if !r.Untallied {
-		c.tallied += sign
-	}
+	blocks := sign * (l.need(r.kv.blocks()+1) - l.need(r.kv.blocks()))
+	c.growth[full%l.BlockSize] += blocks
+	c.round, c.tallied = c.round+blocks, c.tallied+sign*r.tallies()
 }
 
 // reach returns how many of the next steps, up to most, the members can take with the free blocks,
@@ -120,7 +117,7 @@ func (s *scheduler) release(leaves func(member) bool, inFlight []*Step) {
 	c.finish = math.MaxInt
 	for i, m := range c.members {
 		if leaves(m) {
-			c.count(m.request, -1, s.cache.geometry)
+			c.count(m.request, -1, &s.limits)
 			s.catchUp(m.request, inFlight)
 			continue
 		}
@@ -141,11 +138,11 @@ func (s *scheduler) catchUp(r *Request, inFlight []*Step) {
 	r.decoding = r.decoding || steps > 0
 	blocks := s.cache.blocksFor(r.computed) - r.kv.blocks()
 	r.kv.own += blocks
-	r.kv.room += blocks * s.cache.size
+	r.kv.room += blocks * s.limits.BlockSize
 	for _, step := range inFlight {
 		if step.tick > r.joined {
 			steps--
-			step.list(r)
+			step.sampled, step.members, step.tallied = append(step.sampled, r), step.members-1, step.tallied-r.tallies()
 		}
 	}
 	r.generated += steps
@@ -155,12 +152,12 @@ func (s *scheduler) catchUp(r *Request, inFlight []*Step) {
 	}
 }
 
-func (step *Step) list(member *Request) {
-	step.sampled = append(step.sampled, member)
-	step.members--
-	if !member.Untallied {
-		step.tallied--
+// tallies is 1 for a request whose tokens Layout.Tally is told of, and else 0.
+func (r *Request) tallies() int {
+	if r.Untallied {
+		return 0
 	}
+	return 1
 }
 
 // stretch returns how many steps, up to most, will repeat the current one unless a request arrives.
@@ -181,7 +178,7 @@ func (s *scheduler) stretch(most int) int {
 func (s *scheduler) skip(steps int) {
 	_, blocks := s.cohort.reach(steps, s.cache.free())
 	s.cache.take(blocks)
-	s.peak = max(s.peak, s.cache.used)
+	s.counts.PeakKVUsage = max(s.counts.PeakKVUsage, s.cache.usage())
 	s.cohort.tick += steps
 	for i, step := range s.steps {
 		step.tick += steps

@@ -8,17 +8,24 @@ package serving
 // Blocks are handled in runs. Only those that requests may share are named. The rest are
 // counted, so a decode step costs no look-up.
 type kvCache struct {
-	geometry
-	caching     bool
-	used, blank int // blocks that requests hold, and free ones with nothing in them
-	prefixes    prefixTree
-	queue       *extent // the ring's sentinel: next is the front
+	*Limits
+	used, queued int // blocks that requests hold, and free ones that keep their content
+	prefixes     prefixTree
+	queue        *extent // the ring's sentinel: next is the front
 }
 
 // An extent is consecutive blocks: shared ones that have the same holders, or one request's own.
 type extent struct {
 	blocks int
-	treeNode
+
+	// Its place in a prefixTree.
+	path     path // of a request that has its blocks; nil if they are not shared
+	first    int  // block
+	parent   *extent
+	children int
+	holders  int       // in a KV cache
+	sent     *sighting // in a router
+
 	resumable  bool    // a preempted request may come back for it
 	prev, next *extent // in the queue
 }
@@ -35,24 +42,23 @@ type holding struct {
 
 func (h *holding) blocks() int { return h.shared + h.own }
 
-func newKVCache(l Limits) kvCache {
+func newKVCache(l *Limits) kvCache {
 	queue := &extent{}
 	queue.prev, queue.next = queue, queue
-	g := newGeometry(l)
-	return kvCache{geometry: g, caching: l.PrefixCaching, blank: g.capacity, prefixes: prefixTree{}, queue: queue}
+	return kvCache{Limits: l, prefixes: prefixTree{}, queue: queue}
 }
 
-func (c *kvCache) free() int { return c.capacity - c.used }
+func (c *kvCache) free() int { return c.Blocks - c.used }
 
-func (c *kvCache) usage() float64 { return float64(c.used) / float64(c.capacity) }
+func (c *kvCache) usage() float64 { return float64(c.used) / float64(c.Blocks) }
 
 // admit gives a waiting request the blocks that are cached for it, and returns how many
 // tokens those hold. It does nothing unless all of the request's tokens so far would fit,
 // and a chunk of them fits the budget.
-func (c *kvCache) admit(r *Request, l *Limits, budget int) (cached int, fits bool) {
-	most := (r.length() - 1) / c.size // the last token is always computed, for its logits
+func (c *kvCache) admit(r *Request, budget int) (cached int, fits bool) {
+	most := (r.length() - 1) / c.BlockSize // the last token is always computed, for its logits
 	shared, last, held := c.prefixes.match(r.path, most)
-	if c.need(c.blocksFor(r.length()))-held > c.free() || l.chunk(r.length()-shared*c.size, budget) == 0 {
+	if c.need(c.blocksFor(r.length()))-held > c.free() || c.chunk(r.length()-shared*c.BlockSize, budget) == 0 {
 		return 0, false
 	}
 	if shared < last.end() {
@@ -64,7 +70,6 @@ func (c *kvCache) admit(r *Request, l *Limits, budget int) (cached int, fits boo
 			e.unlink()
 		}
 	}
-	c.used += shared - held
 	own := 0
 	left := r.kv.left
 	if left != nil && r.kv.leftAfter == shared {
@@ -73,9 +78,9 @@ func (c *kvCache) admit(r *Request, l *Limits, budget int) (cached int, fits boo
 		if own > 0 && left.blocks == 0 {
 			left.unlink()
 		}
-		c.used += own
 	}
-	r.kv = holding{room: (shared + own) * c.size, shared: shared, own: own, last: last}
+	c.used, c.queued = c.used+shared-held+own, c.queued-(shared-held+own)
+	r.kv = holding{room: (shared + own) * c.BlockSize, shared: shared, own: own, last: last}
 	c.take(c.need(r.kv.blocks()) - r.kv.blocks())
 	return r.kv.room, true
 }
@@ -89,18 +94,20 @@ func (c *kvCache) grow(r *Request, tokens int) bool {
 	}
 	c.take(needed)
 	r.kv.own += blocks
-	r.kv.room += blocks * c.size
+	r.kv.room += blocks * c.BlockSize
 	return true
 }
 
 func (c *kvCache) take(blocks int) {
 	c.used += blocks
-	blank := min(blocks, c.blank)
-	c.blank -= blank
-	for blocks -= blank; blocks > 0; {
+	kept := c.free()
+	if c.Haste > 1 {
+		kept = int(float64(kept) / c.Haste)
+	}
+	for c.queued > kept {
 		front := c.queue.next
-		taken := min(blocks, front.blocks)
-		blocks -= taken
+		taken := min(c.queued-kept, front.blocks)
+		c.queued -= taken
 		front.blocks -= taken
 		if front.blocks == 0 {
 			front.unlink()
@@ -114,7 +121,7 @@ func (c *kvCache) take(blocks int) {
 // publish lets others find the full blocks among a request's first tokens. As in vLLM they can
 // do so from the moment the blocks are scheduled, so even within the same step.
 func (c *kvCache) publish(r *Request, tokens int) {
-	end := min(tokens/c.size, r.path.blocks())
+	end := min(tokens/c.BlockSize, r.path.blocks())
 	if end <= r.kv.shared {
 		return
 	}
@@ -125,18 +132,16 @@ func (c *kvCache) publish(r *Request, tokens int) {
 
 // release takes back the blocks of a request that ended or was preempted.
 func (c *kvCache) release(r *Request) {
-	if r.path.blocks() > r.Prompt/c.size { // a later prompt may hold its output
+	if r.path.blocks() > r.Prompt/c.BlockSize { // a later prompt may hold its output
 		c.publish(r, r.settled())
 	}
 	held := r.kv
 	r.kv = holding{leftAfter: held.shared}
 	full := 0
-	if c.caching {
-		full = r.settled()/c.size - held.shared
+	if c.PrefixCaching {
+		full = r.settled()/c.BlockSize - held.shared
 	}
-	freed := c.need(held.blocks()) - held.shared
-	c.used -= freed
-	c.blank += freed - full
+	c.used, c.queued = c.used-c.need(held.blocks())+held.shared, c.queued+full
 	switch back := c.queue.prev; {
 	case full == 0:
 	case !r.gone:
@@ -151,7 +156,7 @@ func (c *kvCache) release(r *Request) {
 		e.holders--
 		if e.holders == 0 {
 			c.enqueue(e)
-			c.used -= e.blocks
+			c.used, c.queued = c.used-e.blocks, c.queued+e.blocks
 		}
 	}
 }

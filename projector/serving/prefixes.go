@@ -1,6 +1,11 @@
 package serving
 
-import "sort"
+import (
+	"cmp"
+	"sort"
+
+	"stepcheck/model"
+)
 
 // A Part is a stretch of a prompt. Parts with one seed hold the same tokens, as far as the shorter one goes.
 type Part struct {
@@ -75,18 +80,6 @@ func (p path) agrees(other path, block int) int {
 	return block
 }
 
-// A History is a prefix cache that loses nothing. It has the blocks of each run.
-type History map[uint64]int
-
-// Add returns how many of the parts' leading tokens, in whole blocks, were added before.
-func (h History) Add(parts []Part, blockSize int) (tokens int) {
-	for _, r := range newPath(parts, blockSize) {
-		tokens = max(tokens, min(h[r.id], r.end)*blockSize)
-		h[r.id] = max(h[r.id], r.end)
-	}
-	return tokens
-}
-
 // A prefixTree is a radix tree of the shared blocks, whose nodes are extents. It finds each by its
 // first block. An extent is removed before its parent, as the cache's queue sees to.
 type prefixTree map[blockKey]*extent
@@ -97,16 +90,6 @@ type blockKey struct {
 }
 
 func (p path) key(block int) blockKey { return blockKey{p.from(block)[0].id, block} }
-
-// A treeNode is an extent's place in the tree.
-type treeNode struct {
-	path     path // of a request that has its blocks; nil if they are not shared
-	first    int  // block
-	parent   *extent
-	children int
-	holders  int       // in a KV cache
-	sent     *sighting // in a router
-}
 
 func (e *extent) end() int {
 	if e == nil {
@@ -134,8 +117,7 @@ func (t prefixTree) match(p path, most int) (blocks int, last *extent, held int)
 // split cuts an extent before a block, and returns the first part. The rest keeps its holders,
 // its children and its place in the queue.
 func (t prefixTree) split(e *extent, block int) *extent {
-	head := &extent{blocks: block - e.first, treeNode: e.treeNode}
-	head.children = 1
+	head := &extent{blocks: block - e.first, path: e.path, first: e.first, parent: e.parent, children: 1, holders: e.holders, sent: e.sent}
 	e.first, e.blocks, e.parent = block, e.blocks-head.blocks, head
 	t[e.path.key(head.first)], t[e.path.key(block)] = head, e
 	return head
@@ -160,7 +142,7 @@ func (t prefixTree) extend(last *extent, p path, end int) *extent {
 // add returns a new extent, with a path's blocks after the last one up to an end.
 func (t prefixTree) add(last *extent, p path, end int) *extent {
 	first := last.end()
-	added := &extent{blocks: end - first, treeNode: treeNode{path: p, first: first, parent: last}}
+	added := &extent{blocks: end - first, path: p, first: first, parent: last}
 	t[p.key(first)] = added
 	if last != nil {
 		last.children++
@@ -173,4 +155,44 @@ func (t prefixTree) remove(e *extent) {
 	if e.parent != nil {
 		e.parent.children--
 	}
+}
+
+// mostParts bounds each of the two generations of a Prompts.
+const mostParts = 1 << 20
+
+// Prompts remembers for one log which request first had each part of a prompt, as the recorder does.
+type Prompts struct {
+	BlockSize int
+
+	requests     int
+	newer, older map[uint64]owner // by a hash of the part and of all before it
+}
+
+type owner struct{ number, prompt, partTokens int }
+
+// Add returns what a request shares with those before it, as a prefix cache that loses nothing would find.
+func (p *Prompts) Add(r *Request) model.Sharing {
+	if p.newer == nil || len(p.newer) > mostParts {
+		p.newer, p.older = map[uint64]owner{}, p.newer
+	}
+	p.requests++
+	prefix := model.Sharing{ID: r.ID, Number: p.requests}
+	id, at := uint64(0), 0
+	for _, part := range r.Shared {
+		id = mix(mix(id, part.Seed), uint64(at))
+		had := cmp.Or(p.newer[id], p.older[id])
+		shared := min(at+min(had.partTokens, part.Tokens), r.Prompt) / p.BlockSize * p.BlockSize
+		isReply := had.number > 0 && at >= had.prompt
+		if had.number > 0 && shared > prefix.Tokens || isReply {
+			prefix.From, prefix.Tokens, prefix.Continues = had.number, shared, 0
+		}
+		if isReply {
+			prefix.Continues = had.number
+		}
+		if had.partTokens < part.Tokens {
+			had = owner{p.requests, r.Prompt, part.Tokens}
+		}
+		p.newer[id], at = had, at+part.Tokens
+	}
+	return prefix
 }

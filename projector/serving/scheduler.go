@@ -1,11 +1,12 @@
 package serving
 
 import (
-	"container/list"
 	"math"
 	"math/rand/v2"
 	"slices"
 	"time"
+
+	"github.com/gammazero/deque"
 
 	"stepcheck/model"
 )
@@ -20,24 +21,25 @@ type scheduler struct {
 	drafter   drafter
 	cohort    *cohort    // nil if each request is scheduled by itself
 	running   []*Request // in order of admission
-	waiting   list.List  // of *Request
-	steps     []*Step    // the first are in flight, oldest first
+	waiting   deque.Deque[*Request]
+	steps     []*Step // the first are in flight, oldest first
 	inFlight  int
 	scheduled int           // steps
 	latest    time.Duration // in a cluster, the end of the latest step
-	counts    Counts
-	peak      int // KV blocks
+	counts    *Counts       // which a cluster's engines share
 }
 
-func newScheduler(limits Limits, seed uint64, c *cohort) *scheduler {
-	s := &scheduler{limits: limits, longest: limits.Longest(), cache: newKVCache(limits), drafter: newDrafter(limits, seed), cohort: c}
-	for range limits.stepsInFlight() {
+func newScheduler(limits Limits, seed uint64, counts *Counts) *scheduler {
+	s := &scheduler{limits: limits, longest: limits.Longest(), drafter: newDrafter(limits, seed), counts: counts}
+	s.cache = newKVCache(&s.limits)
+	for range max(limits.Stages, 1) {
+		s.steps = append(s.steps, &Step{})
+	}
+	if limits.Async {
 		s.steps = append(s.steps, &Step{})
 	}
 	return s
 }
-
-func (s *scheduler) check(r *Request) error { return s.cache.check(s.limits, r.Prompt, r.Output) }
 
 func (s *scheduler) add(r *Request) {
 	if s.limits.PrefixCaching {
@@ -64,9 +66,8 @@ func (s *scheduler) fill(now time.Duration) {
 
 func (s *scheduler) schedule(step *Step) {
 	step.Batch, step.Requests, step.sampled = step.Batch[:0], step.Requests[:0], step.sampled[:0]
-	step.facts = stepFacts{admitted: step.facts.admitted[:0], preempted: step.facts.preempted[:0]}
+	step.admitted, step.preempted = step.admitted[:0], step.preempted[:0]
 	step.repeats, step.follows, step.awaits = math.MaxInt, true, false
-	step.members, step.tallied = 0, 0
 	s.scheduled++
 	first := 0
 	if s.cohort != nil {
@@ -76,7 +77,7 @@ func (s *scheduler) schedule(step *Step) {
 	budget := s.continueRunning(step, first)
 	// An async pipeline gives new requests a step of their own, if it has room for one.
 	later := s.limits.Async && s.limits.Stages > 1 && len(step.Batch) > 0 && s.inFlight+1 < s.limits.Stages
-	if len(step.facts.preempted) == 0 && !later {
+	if len(step.preempted) == 0 && !later {
 		s.admitWaiting(step, budget)
 	}
 	if s.cohort != nil {
@@ -85,8 +86,8 @@ func (s *scheduler) schedule(step *Step) {
 	if s.limits.Stages > 1 || s.limits.Drafts > 0 {
 		step.repeats = 0
 	}
-	step.queue, step.facts.kvUsage = s.waiting.Len(), s.cache.usage()
-	s.peak = max(s.peak, s.cache.used)
+	step.queue, step.kvUsage = s.waiting.Len(), s.cache.usage()
+	s.counts.PeakKVUsage = max(s.counts.PeakKVUsage, step.kvUsage)
 }
 
 // continueRunning serves the running requests from the first given, and returns what is left of the budget.
@@ -141,9 +142,8 @@ func (s *scheduler) budget() int {
 			decodes += 1 + l.Drafts
 		}
 	}
-	for e := s.waiting.Front(); e != nil && backlog < l.Stages*l.TokenBudget; e = e.Next() {
-		r, _ := e.Value.(*Request)
-		backlog += r.length()
+	for i := 0; i < s.waiting.Len() && backlog < l.Stages*l.TokenBudget; i++ {
+		backlog += s.waiting.At(i).length()
 	}
 	return min(l.TokenBudget, decodes+max(leastChunk, l.BlockSize, backlog/l.Stages))
 }
@@ -155,7 +155,7 @@ func (s *scheduler) makeRoom(step *Step, r *Request, tokens int) bool {
 		last := s.running[len(s.running)-1]
 		s.running = s.running[:len(s.running)-1]
 		s.counts.Preemptions++
-		step.repeats, step.follows, step.facts.preempted = 0, false, append(step.facts.preempted, last)
+		step.repeats, step.follows, step.preempted = 0, false, append(step.preempted, last)
 		s.cache.release(last)
 		if last.planned < last.Output {
 			s.waiting.PushFront(last)
@@ -170,13 +170,12 @@ func (s *scheduler) makeRoom(step *Step, r *Request, tokens int) bool {
 // admitWaiting starts waiting requests in order, up to the first that does not fit.
 func (s *scheduler) admitWaiting(step *Step, budget int) {
 	for budget > 0 && s.waiting.Len() > 0 && len(s.running) < s.limits.MaxRequests {
-		r, _ := s.waiting.Front().Value.(*Request)
-		cached, fits := s.cache.admit(r, &s.limits, budget)
+		r := s.waiting.Front()
+		cached, fits := s.cache.admit(r, budget)
 		if !fits {
 			return
 		}
-		s.waiting.Remove(s.waiting.Front())
-		s.running = append(s.running, r)
+		s.running = append(s.running, s.waiting.PopFront())
 		r.computed, step.follows = cached, false
 		if !r.admitted {
 			s.admitFirstTime(step, r)
@@ -193,7 +192,7 @@ func (s *scheduler) admitWaiting(step *Step, budget int) {
 }
 
 func (s *scheduler) admitFirstTime(step *Step, r *Request) {
-	r.admitted, step.facts.admitted = true, append(step.facts.admitted, r)
+	r.admitted, step.admitted = true, append(step.admitted, r)
 	if r.prefilled {
 		r.computed = r.Prompt - 1 // the last token is computed again, for its logits
 		return
@@ -278,19 +277,6 @@ func (s *scheduler) retire(r *Request) {
 	}
 }
 
-func (s *scheduler) abort(r *Request) {
-	if r.gone {
-		return
-	}
-	s.retire(r)
-	for e := s.waiting.Front(); e != nil; e = e.Next() {
-		if e.Value == r {
-			s.waiting.Remove(e)
-			return
-		}
-	}
-}
-
 // count books steps like the current one, unless the engine is idle.
 func (s *scheduler) count(steps int, extrapolated bool) {
 	if s.inFlight == 0 {
@@ -300,12 +286,6 @@ func (s *scheduler) count(steps int, extrapolated bool) {
 	if extrapolated {
 		s.counts.Extrapolated += steps
 	}
-}
-
-func (s *scheduler) sums() Counts {
-	counts := s.counts
-	counts.PeakKVUsage = float64(s.peak) / float64(s.cache.capacity)
-	return counts
 }
 
 // A drafter decides how many speculative tokens are accepted. Each is, with one chance, if
