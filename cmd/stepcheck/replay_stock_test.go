@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -134,6 +135,60 @@ func TestWindowsOfSimulatedLoads(t *testing.T) {
 			kinds := strings.Join(slices.Sorted(strings.FieldsSeq(kindsOf(windows))), " ")
 			if kinds != c.findings {
 				t.Errorf("the findings are %q", kinds)
+			}
+		})
+	}
+}
+
+// dailyLog writes the default log of a server whose load follows the hour, and whose steps take factor
+// times as long. By Little's law, its running requests are its tokens a second times its ITL.
+func dailyLog(t *testing.T, hours int, closedLoop bool, factor func(hour float64) float64) string {
+	t.Helper()
+	random := rand.New(rand.NewPCG(1, uint64(hours)))
+	log := bytes.NewBufferString("INFO non-default args: {'model': 'llama-3.1-8b'}\nINFO GPU KV cache size: 450,000 tokens\n")
+	for i := range 360 * hours {
+		hour := float64(i) / 360
+		itl, tokens := 0.007*factor(hour), 2000*(1+0.7*math.Sin(2*math.Pi*hour/24))*(1+0.05*random.NormFloat64())
+		running := max(tokens*itl+math.Sqrt(tokens*itl)*random.NormFloat64(), 0)
+		if closedLoop {
+			running, tokens = 16, 16/itl*(1+0.05*random.NormFloat64())
+		}
+		fmt.Fprintf(log, "INFO %s [loggers.py:1] Engine 000: Avg prompt throughput: %.1f tokens/s, Avg generation throughput: %.1f tokens/s, "+
+			"Running: %.0f reqs, Waiting: 0 reqs, GPU KV cache usage: %.1f%%, Prefix cache hit rate: 0.0%%\n",
+			time.Unix(int64(10*i), 0).UTC().Format("01-02 15:04:05"), tokens, tokens, running, running/5)
+	}
+	return saved(t, "server.log", log.Bytes())
+}
+
+func TestASlowdownOfWindowsIsFoundWhereItWasPlanted(t *testing.T) {
+	for name, c := range map[string]struct {
+		hours            int
+		closedLoop       bool
+		from, to, factor float64
+	}{
+		"none":                 {24, false, 0, 0, 1},
+		"an hour":              {72, false, 40, 41, 1.5},
+		"since an upgrade":     {72, false, 44, 72, 1.25},
+		"for most of the log":  {72, false, 20, 72, 1.25},
+		"under a fixed number": {2, true, 1, 1.5, 1.6},
+	} {
+		t.Run(name, func(t *testing.T) {
+			need.Time(t)
+			log := dailyLog(t, c.hours, c.closedLoop, func(hour float64) float64 {
+				if hour >= c.from && hour < c.to {
+					return c.factor
+				}
+				return 1
+			})
+			s := resultOf[replay.Summary](t, 0, "replay", log, "-d", "h100-sxm")
+			if kindsOf(s) != map[bool]string{true: "slowdown"}[c.factor > 1] {
+				t.Fatalf("the findings are %+v", s.Findings)
+			}
+			for _, f := range s.Findings {
+				lost := 3600 * (c.to - c.from) * (1 - 1/c.factor)
+				between(t, "the start", model.Some(f.At[0].AtS/3600), c.from-0.2, c.from+0.2)
+				between(t, "the end", model.Some(f.At[1].AtS/3600), c.to-0.2, c.to+0.2)
+				between(t, "the time lost", model.Some(f.Seconds), 0.75*lost, 1.25*lost)
 			}
 		})
 	}

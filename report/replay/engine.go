@@ -33,9 +33,7 @@ type engine struct {
 
 	Drafts, DraftTokens, AcceptedTokens int // of the speculative decodes whose outcome is known
 
-	Traffic      *model.Traffic // nil unless the log has windows
-	stretch      stretch
-	byThroughput grouping // its stretches
+	Traffic *model.Traffic // nil unless the log has windows
 
 	earlier, last step // the two latest steps
 }
@@ -130,14 +128,16 @@ func (w *period) addPressure(s *entry, maxRequests int) {
 }
 
 const (
-	mostPeriods = 512
-	firstWidth  = 1.0 / 1024 // seconds
+	stepPeriods   = 512
+	windowPeriods = 2048       // since slowdowns are found in them: a quarter of an hour in two weeks
+	firstWidth    = 1.0 / 1024 // seconds
 )
 
 // A timeline cuts an engine's step time into periods of equal width, which merge in pairs
 // as the run grows. Idle time does not widen them, since most logs do not tell it.
 type timeline struct {
 	Periods []period // in order; none is empty
+	Most    int      // of them
 	width   float64
 	end     float64 // of the last period
 }
@@ -163,6 +163,7 @@ type period struct {
 	KVSteps        int     // steps whose KV usage is known
 	KVUsage        float64 // summed over those
 	Prompt, Cached float64 // tokens, of windows that tell the prefix hits
+	Prefilled      float64 // tokens, of windows
 	Peak           peak
 	Scored         cell
 }
@@ -174,7 +175,7 @@ func (t *timeline) period(at float64) *period {
 	}
 	t.Periods = append(t.Periods, period{At: at})
 	t.width = max(t.width, firstWidth)
-	for at >= t.width*mostPeriods {
+	for at >= t.width*float64(t.Most) {
 		t.width *= 2
 		t.Periods = regroup(t.Periods, t.width)
 	}
@@ -241,6 +242,7 @@ func (w *period) Merge(later *period) {
 	w.KVUsage += later.KVUsage
 	w.Prompt += later.Prompt
 	w.Cached += later.Cached
+	w.Prefilled += later.Prefilled
 	w.Peak.merge(later.Peak)
 	w.Scored.Merge(later.Scored)
 }

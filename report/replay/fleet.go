@@ -49,7 +49,6 @@ func findSlowRuns(runs []*Summary) {
 	}
 	for i, f := range slowMembers(fleet) {
 		s := owners[i]
-		f.Unit = s.Unit()
 		s.Findings = slices.DeleteFunc(s.Findings, func(old Finding) bool {
 			return old.Engine == f.Engine && (old.Kind == f.Kind || old.Kind == "shape") // the model is not what is off
 		})
@@ -63,6 +62,7 @@ type member struct {
 	engine model.Optional[int] // missing if it is its run's only one
 	name   string              // the subject of a sentence
 	first  Moment
+	unit   string                 // "step" or "window"
 	least  int                    // steps that must be comparable
 	groups map[groupKey]groupSums // those with enough steps to judge
 }
@@ -70,22 +70,33 @@ type member struct {
 func (t *tally) members() (fleet []member) {
 	const leastInGroup = 5
 	for _, e := range t.Engines {
-		m := member{name: "This run", least: 100, first: e.Timeline.Periods[0].First, groups: map[groupKey]groupSums{}}
+		m := member{name: "This run", unit: "step", least: 100, first: e.Timeline.Periods[0].First, groups: map[groupKey]groupSums{}}
 		if len(t.Engines) > 1 {
 			m.engine, m.name = model.Some(e.Number), e.String()
 		}
-		groups := e.Speed.Groups
-		if e.Traffic != nil { // for the noise to fall to 1%
-			m.least, groups = 150*stepsPerStretch, e.byThroughput.Groups
-		}
-		for key, g := range groups {
+		for key, g := range e.Speed.Groups {
 			if g.Steps >= leastInGroup {
 				m.groups[key] = g.groupSums
 			}
 		}
+		if e.Traffic != nil {
+			m.setWindows(e)
+		}
 		fleet = append(fleet, m)
 	}
 	return fleet
+}
+
+// setWindows groups an engine's windows by their throughput.
+func (m *member) setWindows(e *engine) {
+	const leastWindows, leastSamples = 60, 9000 // for the noise to fall to 1%
+	whole := e.Timeline.Whole()
+	m.unit, m.least = "window", max(leastWindows, leastSamples*whole.Steps/(int(e.samples(whole))+1))
+	for class, p := range loadClass(byThroughput).sums(e.Timeline.Periods) {
+		if p.Scored.Projected > 0 && p.Scored.Actual > 0 {
+			m.groups[groupKey{tokens: uint8(class)}] = groupSums{p.Steps, p.Seconds, float64(p.Steps) / p.Scored.Efficiency()}
+		}
+	}
 }
 
 func slowEngines(r inquiry) (findings []Finding) {
@@ -153,10 +164,10 @@ func (p pace) finding(m member, others int) Finding {
 		rest = fmt.Sprintf("median of the %d others", others)
 	}
 	return Finding{
-		Kind: "slow_engine", Engine: m.engine, Seconds: p.seconds * p.slower / (1 + p.slower),
+		Kind: "slow_engine", Unit: m.unit, Engine: m.engine, Seconds: p.seconds * p.slower / (1 + p.slower),
 		Message: fmt.Sprintf("%s is %s slower on similar steps than the %s.", m.name, percent(p.slower), rest),
 		Evidence: []string{fmt.Sprintf("%s could be compared. For the middle half of their time, they are %s to %s slower.",
-			human.Plural(p.steps, "step"), human.Percent(100*p.low), human.Percent(100*p.high))},
+			human.Plural(p.steps, m.unit), human.Percent(100*p.low), human.Percent(100*p.high))},
 		At: []Moment{m.first}, Lines: []model.Position{m.first.Position},
 		Advice: "Compare its GPUs' clocks, power limit and temperature, its links and its CPU affinity with the others'. " +
 			"Until it is mended, send it less of the load.",

@@ -20,7 +20,6 @@ type speed struct {
 
 	pending []pendingStep // a ring of the steps that are not yet judged
 	oldest  int
-	noisy   bool              // its steps are stretches of windows, whose lower quartile is only noise
 	usual   [numKinds]float64 // the ratio that the last step was judged against
 }
 
@@ -137,9 +136,6 @@ func (v *speed) judge(s *pendingStep) { v.addStep(s, s.projected*v.usualRatio(s.
 // into g's range. So a spell may be most of a group, and still show.
 func (v *speed) usualRatio(g *speedGroup) float64 {
 	const leastKnown = 32
-	if v.noisy {
-		return g.median
-	}
 	usual := &v.usual[g.key.kind]
 	if *usual == 0 { // the first step of its kind starts from the other kind's
 		*usual = max(v.usual[decodeOnly], v.usual[withPrefill])
@@ -182,6 +178,8 @@ func (s spell) Factor() float64 { return math.Exp(s.logs / float64(s.Steps)) }
 
 // Lost returns the seconds that the spell cost.
 func (s spell) Lost() float64 { return s.Usual * (s.Factor() - 1) }
+
+func mostLost(a, b spell) int { return cmp.Compare(b.Lost(), a.Lost()) }
 
 // spellFinder sums the evidence for a slowdown step by step (a CUSUM), so that a short one shows
 // in a log of any length.
@@ -226,7 +224,7 @@ func (p *spellFinder) endSpell() {
 		p.Found = append(p.Found, p.best)
 	}
 	if len(p.Found) > spellsKept {
-		slices.SortFunc(p.Found, func(a, b spell) int { return cmp.Compare(b.Lost(), a.Lost()) })
+		slices.SortFunc(p.Found, mostLost)
 		p.Found = p.Found[:spellsKept]
 	}
 	p.open, p.best = spell{}, spell{}

@@ -88,7 +88,7 @@ func (t *tally) AddRequest(r *requests.Request, repeat bool) {
 func (t *tally) engine(number int) *engine {
 	if t.current == nil || t.current.Number != number {
 		if t.engines[number] == nil {
-			t.engines[number] = &engine{Number: number}
+			t.engines[number] = &engine{Number: number, Timeline: timeline{Most: stepPeriods}}
 		}
 		t.current = t.engines[number]
 	}

@@ -29,7 +29,7 @@ func (e *entry) setWindow(r *projector.Result, start float64) {
 func (t *tally) addWindow(e *engine, s *entry) {
 	window := model.Step{Window: s.Window, Seconds: s.Actual, Start: s.Logged, Engine: s.Engine, Queue: s.Queue}
 	if e.Traffic == nil {
-		e.Speed.noisy, e.Name = true, s.Replica
+		e.Name, e.Timeline.Most = s.Replica, windowPeriods
 		e.Traffic, t.Traffic = new(model.Traffic), cmp.Or(t.Traffic, new(model.Traffic))
 	}
 	t.Traffic.Add(&window)
@@ -37,7 +37,6 @@ func (t *tally) addWindow(e *engine, s *entry) {
 	e.addLoad(s, t.maxRequests)
 	if s.Projected > 0 {
 		t.Scored++
-		e.addToStretch(s)
 	} else if s.Unsampled {
 		t.Unsampled[0]++
 	}
@@ -45,6 +44,7 @@ func (t *tally) addWindow(e *engine, s *entry) {
 
 func (p *period) addWindow(s *entry) {
 	w := s.Window
+	p.Prefilled += w.PromptTokens
 	p.ITLs += w.Decodes()
 	p.ITLSeconds += w.Decoding
 	if w.CachedTokens.Known {
@@ -53,61 +53,6 @@ func (p *period) addWindow(s *entry) {
 	if s.Projected > 0 {
 		p.Scored.Merge(cell{1, s.Projected, w.Decoding})
 	}
-}
-
-// A stretch is an engine's windows in a row, until they have caught enough requests to be judged as steps are.
-type stretch struct {
-	first             step
-	windows, requests int
-	decodes           float64
-	projected, actual float64
-}
-
-const (
-	stretchRequests = 60 // which leaves about 13% of noise
-	stepsPerStretch = 10 // that it counts as, in the search for slowdowns and slow engines
-)
-
-// slowerThanPeers reports whether a spell of windows is slow beside the others that had about its tokens a second,
-// or its requests, and by more than their noise would give in weeks.
-func (e *engine) slowerThanPeers(s spell) bool {
-	const alike, deviations, leastSlower, leastWindows = 0.25, 5.5, 0.12, 6
-	inside, outside := lo.FilterReject(e.Timeline.Periods, func(p period, _ int) bool { return p.At+p.Seconds > s.From && p.At < s.To })
-	slow := merged(inside)
-	return slices.ContainsFunc([]func(period) float64{period.MeanRequests, func(p period) float64 { return p.ITLs / p.Seconds }}, func(load func(period) float64) bool {
-		peers := merged(lo.Filter(outside, func(p period, _ int) bool { return math.Abs(math.Log(load(p)/load(slow))) < alike }))
-		noise := math.Sqrt(stepsPerStretch/float64(s.Steps*stretchRequests) + 1/float64(peers.Requests))
-		if e.Traffic.ITL.Count > 0 {
-			noise = 0
-		}
-		return peers.Steps >= leastWindows && math.Log(s.Factor()) > max(leastSlower, deviations*noise) &&
-			math.Log(peers.Scored.Efficiency()/slow.Scored.Efficiency()) > leastSlower*min((s.To-s.From)/slow.Seconds, 1)
-	})
-}
-
-func (e *engine) addToStretch(s *entry) {
-	const leastWindows, mostWindows = 3, 180
-	t := &e.stretch
-	if t.windows == 0 {
-		t.first = s.step
-	}
-	t.windows, t.requests, t.decodes = t.windows+1, t.requests+s.Requests, t.decodes+s.Window.Decodes()
-	t.projected, t.actual = t.projected+s.Projected, t.actual+s.Window.Decoding
-	if t.windows < mostWindows && (t.windows < leastWindows || t.requests < stretchRequests && s.Window.ITL.Count == 0) {
-		return
-	}
-	part := entry{step: t.first}
-	part.Tokens, part.Context = 1, 0 // all are peers: the requests that ran are what is noisy, and what a slowdown raises
-	part.Actual = (s.At + s.Actual - t.first.At) / stepsPerStretch
-	part.Projected, part.Service.End = part.Actual*t.projected/t.actual, s.Service.End
-	for i := 0; i < stepsPerStretch && t.actual > 0; i++ {
-		e.Speed.add(&part)
-		alike := part.step
-		alike.Tokens = 1 + int(t.decodes/part.Actual/stepsPerStretch)
-		e.byThroughput.groupOf(&alike).add(&alike)
-		part.At += part.Actual
-	}
-	*t = stretch{}
 }
 
 // inOrder returns the engines' periods by their start.
