@@ -156,8 +156,12 @@ func place(p model.Position, log string) string {
 func findingsSection(findings []replay.Finding, log string) Section {
 	s := Section{Title: "Findings, by the time they account for", Most: 5, Empty: "No findings."}
 	for _, f := range findings {
-		places := lo.Map(f.At, func(m replay.Moment, _ int) string {
-			return strings.TrimSuffix(fmt.Sprintf("%s %s at %s, %s", f.Unit, human.Count(m.Step), replay.Elapsed(m.AtS), place(m.Position, log)), ", ")
+		places := lo.Map(f.At, func(m replay.Moment, i int) string {
+			parts := []string{fmt.Sprintf("%s %s at %s", f.Unit, human.Count(m.Step), replay.Elapsed(m.AtS)), place(m.Position, log)}
+			if i == 0 {
+				parts = slices.Insert(parts, 0, f.Date)
+			}
+			return strings.Join(lo.Compact(parts), ", ")
 		})
 		s.Items = append(s.Items, Item{
 			Label: f.Kind, Aside: replay.Elapsed(f.Seconds), Text: f.Message, Details: f.Evidence, Places: places, Action: action(f.Advice),

@@ -92,6 +92,7 @@ func stretchSection(s *Summary) Section {
 	type row = replay.Stretch
 	return Section{Table: NewTable(s.Stretches,
 		Number("", "from", replay.Elapsed, func(r row) float64 { return r.StartS }),
+		Text("", "date", func(r row) string { return s.Date(r.StartS) }),
 		Number("", "running", human.Number, func(r row) float64 { return r.Running }),
 		Number("", "waiting", human.Number, func(r row) maybe { return r.Waiting }),
 		Number("", "mean ITL", human.Millis, func(r row) maybe { return r.ITLMS }),

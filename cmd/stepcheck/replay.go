@@ -136,18 +136,17 @@ func runsIn(folder string, join bool, flags suite.Flags) (runs []suite.Run, err 
 	return runs, nil
 }
 
-// whatIfCommand returns the whatif command for a run, less its targets.
-func whatIfCommand(run suite.Run, followed bool) string {
-	run.PerfModel.Ideal = false // whatif needs real times
-	return nextCommand("whatif", run, followed)
-}
-
-// diagnoseCommand returns the diagnose command for a run with an external model, or "".
-func diagnoseCommand(run suite.Run, followed bool) string {
-	if !run.PerfModel.External() {
-		return ""
+// withNextCommands adds the commands that advice may end with, less the flags that it gives them.
+func withNextCommands(o replay.Options, run suite.Run, followed bool) replay.Options {
+	if run.PerfModel.External() {
+		o.Diagnose = nextCommand("diagnose", run, followed)
 	}
-	return nextCommand("diagnose", run, followed)
+	run.PerfModel.Ideal = false // the others need real times
+	o.WhatIf = nextCommand("whatif", run, followed)
+	if len(run.Log) == 1 && !followed && !run.PerfModel.External() {
+		o.Compare = nextCommand("compare "+human.Quote(run.Log), run, followed)
+	}
+	return o
 }
 
 // nextCommand returns the command line of a verb that reads the run's log as replay did. It is
@@ -290,9 +289,7 @@ func (j *replayJob) deliver(done []*replay.Summary) (err error) {
 
 // replay makes one run's report, and its files unless create is nil.
 func (j *replayJob) replay(ctx context.Context, run suite.Run, create report.CreateFunc) (_ *replay.Summary, err error) {
-	options := replay.Options{
-		Create: create, WhatIf: whatIfCommand(run, j.Follow), Diagnose: diagnoseCommand(run, j.Follow), Window: j.Window, Perfetto: j.trace,
-	}
+	options := withNextCommands(replay.Options{Create: create, Window: j.Window, Perfetto: j.trace}, run, j.Follow)
 	if j.client != nil {
 		options.Client = j.client.find
 	}

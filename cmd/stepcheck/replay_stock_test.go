@@ -155,7 +155,7 @@ func dailyLog(t *testing.T, hours int, closedLoop bool, factor func(hour float64
 		}
 		fmt.Fprintf(log, "INFO %s [loggers.py:1] Engine 000: Avg prompt throughput: %.1f tokens/s, Avg generation throughput: %.1f tokens/s, "+
 			"Running: %.0f reqs, Waiting: 0 reqs, GPU KV cache usage: %.1f%%, Prefix cache hit rate: 0.0%%\n",
-			time.Unix(int64(10*i), 0).UTC().Format("01-02 15:04:05"), tokens, tokens, running, running/5)
+			time.Unix(int64(10*i+10), 0).UTC().Format("01-02 15:04:05"), tokens, tokens, running, running/5)
 	}
 	return saved(t, "server.log", log.Bytes())
 }
@@ -188,6 +188,9 @@ func TestASlowdownOfWindowsIsFoundWhereItWasPlanted(t *testing.T) {
 				lost := 3600 * (c.to - c.from) * (1 - 1/c.factor)
 				between(t, "the start", model.Some(f.At[0].AtS/3600), c.from-0.2, c.from+0.2)
 				between(t, "the end", model.Some(f.At[1].AtS/3600), c.to-0.2, c.to+0.2)
+				if want := time.Unix(int64(f.At[0].AtS), 0).UTC().Format("Jan 2 15:04"); c.hours > 2 && f.Date != want {
+					t.Errorf("the date is %q, want %q", f.Date, want)
+				}
 				between(t, "the time lost", model.Some(f.Seconds), 0.75*lost, 1.25*lost)
 			}
 		})

@@ -31,7 +31,7 @@ func (b *Builder) summary(t *tally, run model.Run, unselected int) *Summary {
 		Idle: run.Idle, Skipped: run.Skipped, SkippedFor: run.SkippedFor, Unselected: unselected,
 		Failed: b.failed, Failures: b.failures, Unsampled: lo.Sum(t.Unsampled[:]), Terms: termsByPhase(t.Terms), WindowS: o.Window.Seconds(),
 		Latency: latency(t, b.origin.Known),
-		Sizes:   sizes(classes), Work: work(t, o.Deployment), Notes: []string{},
+		Sizes:   sizes(classes), Work: work(t, o.Deployment), Notes: []string{}, origin: b.origin,
 	}
 	if t.Traffic != nil {
 		s.fillFromWindows(t)

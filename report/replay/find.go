@@ -34,7 +34,7 @@ func findAll(r inquiry) []Finding {
 	for i := range findings {
 		f := &findings[i]
 		f.Lines = lo.Map(f.At, func(m Moment, _ int) model.Position { return m.Position })
-		f.Unit = r.summary.Unit()
+		f.Unit, f.Date = r.summary.Unit(), r.summary.Date(lo.FirstOrEmpty(f.At).AtS)
 		f.Seconds = min(f.Seconds, r.Seconds()) // a wrong deployment's limit may be many times the run
 	}
 	slices.SortStableFunc(findings, mostSeconds)

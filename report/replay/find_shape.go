@@ -188,7 +188,8 @@ func (f shapeFit) sum(b *band) {
 func (f shapeFit) shape(b band) []Finding {
 	inside, rest := lo.FilterReject(f.sample, func(s step, _ int) bool { return b.has(&s) })
 	restEfficiency := 1 / ratiosOf(rest).Quantile(0.5)
-	if !(math.Abs(math.Log(b.Efficiency()/restEfficiency)) > offMedian) {
+	nearer := math.Abs(math.Log(b.Efficiency())) < math.Abs(math.Log(restEfficiency))
+	if nearer || !(math.Abs(math.Log(b.Efficiency()/restEfficiency)) > offMedian) {
 		return nil
 	}
 	restMAPE := 100 * lo.MeanBy(rest, func(s step) float64 { return math.Abs(s.Error()) })

@@ -55,15 +55,19 @@ func slowdown(r inquiry, e *engine, found []spell) []Finding {
 	}
 	worst := found[0]
 	when := fmt.Sprintf("for %s, from %s into the run", Elapsed(worst.End-worst.Start), Elapsed(worst.Start))
+	advice := "The batches do not explain it. Check what else used the GPUs or the host then, and whether the GPUs " +
+		"throttled: record their telemetry and pass it with --telemetry."
 	if e.Seconds.Value()-worst.To < (worst.To-worst.From)/20 {
 		when = fmt.Sprintf("for the last %s", Elapsed(worst.End-worst.Start))
+		if r.options.Compare != "" && r.summary.Unselected == 0 {
+			advice += fmt.Sprintf(" To see what else changed:\n%s --where time=..%.0fs --b-where time=%.0[2]fs..", r.options.Compare, worst.Start)
+		}
 	}
 	f := Finding{
 		Kind: "slowdown", Seconds: lo.SumBy(found, spell.Lost),
 		Message: fmt.Sprintf("Steps were %s slower than usual for their size %s.", percent(worst.Factor()-1), when),
 		At:      []Moment{worst.First, worst.Last},
-		Advice: "The batches do not explain it. Check what else used the GPUs or the host then, and whether the GPUs " +
-			"throttled: record their telemetry and pass it with --telemetry.",
+		Advice:  advice,
 	}
 	if len(found) > 1 {
 		f.Message += fmt.Sprintf(" It is the worst of %d such spells.", len(found))

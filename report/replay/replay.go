@@ -60,6 +60,9 @@ type Options struct {
 	// WhatIf is the command that opens this log in whatif. Advice adds targets to it.
 	WhatIf string
 
+	// Compare is the command that sets this log against itself. Advice adds the two stretches.
+	Compare string
+
 	// Diagnose is the command that opens this log in diagnose, if the projector is the user's
 	// own model. Advice on the model's errors then points to it.
 	Diagnose string

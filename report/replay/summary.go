@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"math"
+	"time"
 
 	"stepcheck/model"
 	"stepcheck/model/stats"
@@ -60,7 +61,8 @@ type Summary struct {
 	Diagnose  string `json:"-"` // the advice on the user's own model, if it needs any; as a finding's
 	Plots     Plots  `json:"-"`
 
-	fleet []member // its engines, to be set against those of other runs
+	origin model.Optional[float64] // the first step's start on the log's clock
+	fleet  []member                // its engines, to be set against those of other runs
 }
 
 // Unit returns what the log is made of: "step" or "window".
@@ -69,6 +71,15 @@ func (s *Summary) Unit() string {
 		return "window"
 	}
 	return "step"
+}
+
+// Date returns the day and time so many seconds into a log of hours, or "" if the log is short or has no dates.
+func (s *Summary) Date(at float64) string {
+	const year2000 = 946684800 // a monotonic clock reads less
+	if s.origin.Value < year2000 || s.ActualS < longRun {
+		return ""
+	}
+	return time.Unix(int64(s.origin.Value+at), 0).UTC().Format("Jan 2 15:04")
 }
 
 // AllPhases stands in place of a phase's name.
@@ -278,9 +289,10 @@ type Finding struct {
 	Engine   model.Optional[int] `json:"engine,omitzero"` // if it is about one of several
 	Evidence []string            `json:"evidence"`
 	Lines    []model.Position    `json:"lines"`
-	At       []Moment            `json:"at,omitempty"` // for each of Lines
-	Unit     string              `json:"-"`            // what those are: "step" or "window"
-	Advice   string              `json:"advice"`       // a second line, if there is one, is a command to paste
+	At       []Moment            `json:"at,omitempty"`   // for each of Lines
+	Date     string              `json:"date,omitempty"` // of the first of those, in a long log that has dates
+	Unit     string              `json:"-"`              // what those are: "step" or "window"
+	Advice   string              `json:"advice"`         // a second line, if there is one, is a command to paste
 }
 
 // SizeFigures are those of one phase's steps in a range of sizes.
