@@ -143,7 +143,8 @@ func withNextCommands(o replay.Options, run suite.Run, followed bool) replay.Opt
 	}
 	run.PerfModel.Ideal = false // the others need real times
 	o.WhatIf = nextCommand("whatif", run, followed)
-	if len(run.Log) == 1 && !followed && !run.PerfModel.External() {
+	if len(run.Log) == 1 && !followed {
+		run.PerfModel, run.Terms = perfmodel.Flags{}, nil // it judges by the log's own steps
 		o.Compare = nextCommand("compare "+human.Quote(run.Log), run, followed)
 	}
 	return o
