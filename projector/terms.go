@@ -119,7 +119,13 @@ type Match struct {
 	Terms             []model.Term
 	Classes           []model.Class // in order
 	Projected, Actual float64
+
+	// Excused is what other contexts could add to Projected, on its way to Actual, where one figure stands for them all.
+	Excused float64
 }
+
+// GuessFactor is how far a step's contexts may be from one figure for all. A prompt's chunk may have had any.
+const GuessFactor = 2
 
 // Name returns "experts" or "gemm+head".
 func (m Match) Name() string {
@@ -161,7 +167,14 @@ func (m TermMap) Match(r *Result) {
 	r.Estimate.Seconds -= host
 	for _, match := range matches {
 		match.Actual = lo.SumBy(match.Classes, func(c model.Class) float64 { return r.Step.Kernels.Seconds[c] })
-		if r.Step.Kernels.NoContexts && slices.Contains(match.Classes, model.Attention) {
+		attends := slices.Contains(match.Classes, model.Attention)
+		if attends && r.Step.Kernels.Guessed && match.Projected > 0 {
+			match.Excused = max(match.Actual, match.Projected/GuessFactor) - match.Projected
+			if r.Step.Batch.Totals().Prefills == 0 {
+				match.Excused = min(match.Excused, (GuessFactor-1)*match.Projected)
+			}
+		}
+		if attends && r.Step.Kernels.NoContexts {
 			r.Estimate.Seconds += match.Actual - match.Projected
 		} else if match.Actual > 0 || match.Projected > 0 {
 			r.Matches = append(r.Matches, match)

@@ -36,7 +36,7 @@ type knobFlags struct {
 	Fit           []string          `group:"Your own model" placeholder:"KNOB=LOW..HIGH" help:"Fit the placeholder {KNOB}, or a worker's setting, within a range. Repeatable."`
 	Command       string            `group:"Your own model" placeholder:"TEMPLATE" help:"Your own model, run for each step, as in replay."`
 	Worker        string            `group:"Your own model" placeholder:"COMMAND" help:"Your own model, kept running, which is far faster than --command."`
-	Calls         int               `group:"Your own model" placeholder:"N" help:"Ask the model about at most N batches (default: 20,000). Half of that many steps are used."`
+	Calls         int               `group:"Your own model" placeholder:"N" help:"Ask the model about at most N batches (default: 20,000)."`
 	Set           map[string]string `group:"Your own model" mapsep:"none" placeholder:"KEY=VALUE" help:"A setting that is not fitted. Repeatable."`
 	ResultPattern string            `group:"Your own model" placeholder:"REGEX" help:"Find the time in other output than 'total time: X'."`
 	Timeout       time.Duration     `group:"Your own model" placeholder:"D" help:"Kill a call that takes longer (default: 1m)."`
@@ -80,7 +80,7 @@ func (c *calibrateCmd) fitKnobs(ctx context.Context, env *cli.Env) error {
 		return fmt.Errorf("--calls %d is too few for these knobs and runs; give at least %d", calls, least)
 	}
 	samples, err := lo.MapErr(runs, func(run suite.Run, _ int) (*diagnose.Run, error) {
-		run.Sample = diagnose.SampleSize(calls) / len(runs)
+		run.Sample = diagnose.SampleSize(len(wanted), calls) / len(runs)
 		return sampleRun(ctx, env, run, false)
 	})
 	if err != nil {

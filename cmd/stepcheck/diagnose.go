@@ -98,7 +98,6 @@ func sampleRun(ctx context.Context, env *cli.Env, run suite.Run, project bool) (
 	}
 	sample.Log = replay.Log.Run()
 	sample.Log.Name, sample.Log.Spec = run.Name, replay.Spec
-	sample.Probe(ctx, replay.Projector)
 	return sample, ctx.Err()
 }
 

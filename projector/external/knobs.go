@@ -23,8 +23,8 @@ type Knobs struct {
 	Knobs    []Knob      `json:"knobs" yaml:"knobs"`
 	Runs     []FittedRun `json:"runs" yaml:"runs"`
 
-	// HeldOutMAPEPct is that of each half of the runs' blocks under a fit to the other half.
-	HeldOutMAPEPct float64  `json:"held_out_mape_pct" yaml:"held_out_mape_pct"`
+	// HeldOutMAPEPct is that of each half of the runs' blocks under a fit to the other half; nil for one step.
+	HeldOutMAPEPct *float64 `json:"held_out_mape_pct" yaml:"held_out_mape_pct"`
 	Calls          int      `json:"calls" yaml:"calls"`
 	Caveats        []string `json:"caveats" yaml:"caveats"` // reasons not to rely on the values
 }
@@ -44,15 +44,15 @@ type Knob struct {
 
 // A FittedRun records a run that the fit saw.
 type FittedRun struct {
-	Name           string  `json:"name" yaml:"name"`
-	Model          string  `json:"model,omitempty" yaml:"model"`
-	Device         string  `json:"device,omitempty" yaml:"device"`
-	TP             int     `json:"tp" yaml:"tp"`
-	Simulated      bool    `json:"simulated,omitempty" yaml:"simulated"`
-	Steps          int     `json:"steps" yaml:"steps"`
-	Seconds        float64 `json:"seconds" yaml:"seconds"`
-	Sampled        int     `json:"sampled" yaml:"sampled"`
-	HeldOutMAPEPct float64 `json:"held_out_mape_pct" yaml:"held_out_mape_pct"`
+	Name           string   `json:"name" yaml:"name"`
+	Model          string   `json:"model,omitempty" yaml:"model"`
+	Device         string   `json:"device,omitempty" yaml:"device"`
+	TP             int      `json:"tp" yaml:"tp"`
+	Simulated      bool     `json:"simulated,omitempty" yaml:"simulated"`
+	Steps          int      `json:"steps" yaml:"steps"`
+	Seconds        float64  `json:"seconds" yaml:"seconds"`
+	Sampled        int      `json:"sampled" yaml:"sampled"`
+	HeldOutMAPEPct *float64 `json:"held_out_mape_pct" yaml:"held_out_mape_pct"`
 }
 
 // ParseKnob reads "NAME=LOW..HIGH". The knob's value is the middle of the range.

@@ -1,9 +1,7 @@
 package diagnose
 
 import (
-	"cmp"
 	"fmt"
-	"math"
 	"slices"
 	"strings"
 
@@ -30,14 +28,12 @@ func (d *Diagnosis) Document() *report.Document {
 	}
 	var suspects report.Section
 	for _, s := range d.Suspects {
-		item := report.Item{Label: s.names(), Aside: "(" + s.Kind + ")", Details: []string{s.steps()}}
+		details := []string{s.aside, s.effect()}
 		if len(d.Suspects) > 1 {
-			item.Details = []string{s.Message + ".", s.steps() + " Corrected alone, MAPE " + d.move(s.CorrectedMAPEPct) + "."}
+			details = []string{s.Message + ".", s.aside, s.effect() + " Corrected alone, MAPE " + d.move(s.CorrectedMAPEPct) + "."}
 		}
-		suspects.Items = append(suspects.Items, item)
-		if s.Advice != "" {
-			doc.Next = lo.Union(doc.Next, []report.Action{{Text: s.Advice}})
-		}
+		suspects.Items = append(suspects.Items, report.Item{Label: s.names(), Aside: "(" + s.Kind + ")", Details: lo.Compact(details)})
+		doc.Next = lo.Compact(lo.Union(doc.Next, []report.Action{{Text: s.Advice}}))
 	}
 	doc.Next = lo.Slice(doc.Next, 0, 2)
 	switch {
@@ -67,7 +63,7 @@ func (d *Diagnosis) move(to float64) string {
 
 func (d *Diagnosis) verdict() string {
 	switch n := len(d.Suspects); {
-	case n == 0 && d.evidence.runs[0].Log.Kernels != nil:
+	case n == 0 && d.evidence.runs[0].traced():
 		return fmt.Sprintf("No suspect: MAPE is %s, and no term that matters is over 15%% off.", human.Percent(d.MAPEPct))
 	case n == 0:
 		return fmt.Sprintf("No suspect: MAPE is %s, and no correction clearly lowers it.", human.Percent(d.MAPEPct))
@@ -75,22 +71,7 @@ func (d *Diagnosis) verdict() string {
 		return fmt.Sprintf("%s; corrected, MAPE %s.", d.Suspects[0].Message, d.move(d.CorrectedMAPEPct))
 	}
 	return fmt.Sprintf("%s: %s. With all corrected, MAPE %s.", human.Plural(len(d.Suspects), "suspect"),
-		strings.Join(lo.Map(d.Suspects, func(s Suspect, _ int) string { return s.names() }), "; "), d.move(d.CorrectedMAPEPct))
-}
-
-// steps says which steps the suspect makes wrong, and by how much.
-func (s *Suspect) steps() string {
-	var errors []string
-	for phase := range model.Phase(model.NumPhases) {
-		pct, occurs := s.ErrorPct[phase.String()]
-		if occurs && math.Abs(pct) >= 0.5 {
-			errors = append(errors, fmt.Sprintf("%s in %s steps", human.Signed(pct), phase))
-		}
-	}
-	if errors == nil {
-		return "Its errors cancel within each phase."
-	}
-	return "It causes an error of " + list(errors, "and") + "."
+		strings.Join(lo.Map(d.Suspects, func(s Suspect, _ int) string { return s.brief }), "; "), d.move(d.CorrectedMAPEPct))
 }
 
 func (d *Diagnosis) termSection() report.Section {
@@ -128,54 +109,43 @@ func (d *Diagnosis) runSection() report.Section {
 // plots has the error against each term's share, the suspects first; for a model with no terms,
 // against the batch.
 func (d *Diagnosis) plots() (plots []chart.Plot) {
-	terms := slices.Clone(d.Terms)
-	rank := func(t Term) int {
-		return slices.IndexFunc(append(slices.Clone(d.Suspects), Suspect{Term: t.Term}), func(s Suspect) bool { return s.Term == t.Term })
+	e := d.evidence
+	suspects := lo.FlatMap(d.Suspects, func(s Suspect, _ int) []string { return append([]string{s.Term}, s.joint...) })
+	for _, term := range lo.Without(lo.Union(suspects, e.largestFirst(e.terms)), totalTerm) {
+		shares := e.corrected(term, d.correction).over(e.corrected(totalTerm, d.correction)).scaled(100)
+		caption := "The steps of a sound term lie level, around zero."
+		if slices.Contains(suspects, term) {
+			caption = "A wrong term's error grows with its share. Corrected, the steps should lie level, around zero."
+		} else if len(suspects) > 0 {
+			caption = "Not a suspect. A slope that the correction removes only mirrors a suspect's share."
+		}
+		if shares.rms() > 0 && len(plots) < maxPlots {
+			x := chart.Axis{Label: term + "'s share of the corrected step (%)"}
+			plots = append(plots, chart.Plot{Name: fmt.Sprint("term-", len(plots)+1), Caption: caption, Chart: d.errors(term, x, shares)})
+		}
 	}
-	slices.SortStableFunc(terms, func(a, b Term) int { return cmp.Or(rank(a)-rank(b), cmp.Compare(b.SharePct, a.SharePct)) })
-	terms = slices.DeleteFunc(terms, func(t Term) bool { return t.CorrectedSharePct == 0 })
-	for i, t := range terms[:min(len(terms), maxPlots)] {
-		x := chart.Axis{Label: t.Term + "'s share of the corrected step (%)"}
-		plots = append(plots, chart.Plot{
-			Name: fmt.Sprintf("term-%d", i+1), Caption: d.caption(t.Term),
-			Chart: d.errors("Error against "+t.Term, x, func(p *point) float64 { return 100 * d.correction.term(t.Term, p) / d.correction.project(p) }),
-		})
-	}
-	if len(terms) > 0 {
+	if plots != nil {
 		return plots
 	}
-	for _, a := range axes[:3] {
-		plots = append(plots, chart.Plot{
-			Name: a.name, Caption: "A slope shows what the error grows with.",
-			Chart: d.errors("Error against "+a.name, chart.Axis{Label: a.name + " in the step", Log: true}, a.of),
-		})
-	}
-	return plots
+	return lo.Map(batchAxes, func(a axis, _ int) chart.Plot {
+		x := chart.Axis{Label: a.name + " in the step", Log: true}
+		return chart.Plot{Name: a.name, Caption: "A slope shows what the error grows with.", Chart: d.errors(a.name, x, e.each(a.of))}
+	})
 }
 
-func (d *Diagnosis) caption(term string) string {
-	switch {
-	case d.suspects(term):
-		return "A wrong term's error grows with its share. Corrected, the steps should lie level, around zero."
-	case len(d.Suspects) > 0:
-		return "Not a suspect. A slope that the correction removes only mirrors a suspect's share."
-	}
-	return "The steps of a sound term lie level, around zero."
-}
-
-func (d *Diagnosis) errors(title string, x chart.Axis, place func(*point) float64) chart.Chart {
+func (d *Diagnosis) errors(against string, x chart.Axis, places series) chart.Chart {
 	points := d.evidence.points
 	dots := func(name string, color chart.Color, c correction) chart.Series {
-		s := chart.Series{Name: name, Kind: chart.Dots, Color: color}
+		s, errors := chart.Series{Name: name, Kind: chart.Dots, Color: color}, d.evidence.errors(c)
 		for i := 0; i < len(points); i += 1 + len(points)/maxDots {
-			p := &points[i]
-			s.Points = append(s.Points, chart.Point{X: place(p), Y: 100 * (c.project(p)/p.Seconds - 1)})
+			p := points[i]
+			s.Points = append(s.Points, chart.Point{X: places[i], Y: errors[i]})
 			s.Tips = append(s.Tips, fmt.Sprintf("%s, %s in %s: %s, projected %s", p.run.Log.Name, human.Plural(p.totals.Tokens(), "token"),
-				human.Plural(p.totals.Requests(), "request"), human.Seconds(p.Seconds), human.Seconds(c.project(p))))
+				human.Plural(p.totals.Requests(), "request"), human.Seconds(p.Seconds), human.Signed(errors[i])))
 		}
 		return s
 	}
-	c := chart.Chart{Title: title, X: x, Y: chart.Axis{Label: "error (%)", Zero: true}, Series: []chart.Series{chart.Level("", 0), dots("as it is", chart.Orange, correction{})}}
+	c := chart.Chart{Title: "Error against " + against, X: x, Y: chart.Axis{Label: "error (%)", Zero: true}, Series: []chart.Series{chart.Level("", 0), dots("as it is", chart.Orange, nil)}}
 	if len(d.Suspects) > 0 {
 		c.Series = append(c.Series, dots("corrected", chart.Blue, d.correction))
 	}

@@ -2,118 +2,16 @@ package diagnose
 
 import (
 	"cmp"
-	"context"
 	"maps"
 	"math"
-	"regexp"
 	"slices"
 
 	"github.com/samber/lo"
 	"gonum.org/v1/gonum/floats"
+	"gonum.org/v1/gonum/stat"
 
 	"stepcheck/model"
-	"stepcheck/model/stats"
-	"stepcheck/projector"
 )
-
-// A Run is a sample of one log's steps, with a model's estimate of each. It keeps every scored
-// step, so give it the results of a replay with a balanced sample.
-type Run struct {
-	Log        model.Run         // with the deployment as it was named
-	Projector  string            // its name
-	Deployment *model.Deployment // nil if the built-in model does not know it
-	Terms      projector.TermMap // for a fit of knobs to a profiler's trace
-
-	steps           []Step
-	logged, sampled [model.NumPhases]int
-	seen, failed    int
-	seconds         float64
-	probes          []probe
-}
-
-// A Step is a sampled step.
-type Step struct {
-	Batch    model.Batch
-	Seconds  float64
-	Kernels  *model.Kernels
-	Matches  []projector.Match
-	Estimate model.Estimate
-	Weight   float64 // how many of the log's steps it stands for
-}
-
-// Add takes the run's next result. It fits [projector.Replay] as its deliver function.
-func (r *Run) Add(result *projector.Result) error {
-	step := &result.Step
-	phase := step.Batch.Totals().Phase()
-	r.logged[phase]++
-	r.seen++
-	r.seconds += step.Seconds
-	switch {
-	case result.Err != nil:
-		r.failed++
-	case result.Scored():
-		r.sampled[phase]++
-		r.steps = append(r.steps, Step{Batch: slices.Clone(step.Batch), Seconds: step.Seconds, Kernels: step.Kernels, Matches: result.Matches, Estimate: result.Estimate})
-	}
-	return nil
-}
-
-// Steps returns the scored steps so far, in log order.
-func (r *Run) Steps() []Step {
-	steps := slices.Clone(r.steps)
-	for i := range steps {
-		phase := steps[i].Batch.Totals().Phase()
-		steps[i].Weight = float64(r.logged[phase]) / float64(r.sampled[phase])
-	}
-	return steps
-}
-
-// WithEstimates returns a copy of the run with another estimate for each of its Steps. A step
-// whose estimate has no time leaves the sample.
-func (r *Run) WithEstimates(estimates []model.Estimate) *Run {
-	other := *r
-	other.steps, other.probes = nil, nil
-	for i, step := range r.steps {
-		step, _ = r.projected(step, estimates[i])
-		if step.Estimate.Seconds > 0 {
-			other.steps = append(other.steps, step)
-		} else {
-			other.sampled[step.Batch.Totals().Phase()]--
-		}
-	}
-	return &other
-}
-
-// projected returns a step of the run with another estimate, which for a trace is of the device's time.
-func (r *Run) projected(step Step, e model.Estimate) (Step, error) {
-	result := projector.Result{Step: model.Step{Kernels: step.Kernels}, Estimate: e}
-	r.Terms.Match(&result)
-	step.Estimate, step.Matches = result.Estimate, result.Matches
-	return step, result.Err
-}
-
-// A probe is the model's answer for a batch of a workload that the logs may lack.
-type probe struct {
-	workload string
-	point
-}
-
-// Probe asks the run's projector about a few batches of other workloads, so that a diagnosis
-// can name the run that would tell two terms apart. A batch that it refuses is left out.
-func (r *Run) Probe(ctx context.Context, p projector.Projector) {
-	ask := func(workload string, requests, cached, tokens int) {
-		batch := slices.Repeat(model.Batch{model.NewRequest(cached, tokens)}, requests)
-		estimate, err := projector.Ask(ctx, p, batch)
-		if err == nil {
-			r.probes = append(r.probes, probe{workload, newPoint(r, Step{Batch: batch, Estimate: estimate})})
-		}
-	}
-	ask("one short request at a time", 1, 128, 1)
-	ask("128 short requests at a time", 128, 128, 1)
-	ask("32 requests at a time with 8,000 tokens of context", 32, 8000, 1)
-	ask("many prompts of 128 tokens", 16, 0, 128)
-	ask("prompts of 16,000 tokens", 1, 14000, 2000)
-}
 
 // Terms that are not the model's own.
 const (
@@ -121,227 +19,202 @@ const (
 	otherTerm = "other" // what the model's terms leave of its total
 )
 
-// A point is a step, reduced to what corrections are made of.
+// A point is a step of one of the runs.
 type point struct {
 	Step
 	run    *Run
 	totals model.Totals
-	pairs  float64            // of a prefill's query and a key that it attends to
-	terms  map[string]float64 // they add up to the estimate
+	terms  map[string]float64
 }
 
-func newPoint(run *Run, step Step) point {
-	p := point{Step: step, run: run, totals: step.Batch.Totals(), terms: maps.Collect(step.Estimate.Terms())}
-	for _, r := range step.Batch {
-		if !r.Decoding {
-			p.pairs += float64(r.Tokens) * (float64(r.Context) + float64(r.Tokens+1)/2)
+func pointsOf(runs []*Run) (points []*point) {
+	for _, run := range runs {
+		for _, s := range run.Steps {
+			points = append(points, &point{s, run, s.Batch.Totals(), maps.Collect(s.Estimate.Terms())})
 		}
 	}
-	return p
+	return points
 }
 
-func (p *point) tp() float64     { return float64(cmp.Or(p.run.Log.Spec.TP, 1)) }
-func (p *point) tokens() float64 { return float64(p.totals.Tokens()) }
+func (p *point) tp() float64       { return float64(cmp.Or(p.run.Log.Spec.TP, 1)) }
+func (p *point) tokens() float64   { return float64(p.totals.Tokens()) }
+func (p *point) requests() float64 { return float64(p.totals.Requests()) }
 
-// seconds returns a term's time in a step.
-func (p *point) seconds(term string) float64 {
-	if term == totalTerm {
-		return p.Estimate.Seconds
+// pairs counts those of a prefill's query and a key that it attends to.
+func (p *point) pairs() (pairs float64) {
+	for _, r := range p.Batch {
+		if !r.Decoding {
+			pairs += float64(r.Tokens) * (float64(r.Context) + float64(r.Tokens+1)/2)
+		}
 	}
-	return p.terms[term]
+	return pairs
+}
+
+// A series has a number for each point. A mask is one of 1 for some points, and 0 for the others.
+type series []float64
+
+func (s series) plus(factor float64, other series) series {
+	return floats.AddScaledTo(make(series, len(s)), s, factor, other)
+}
+
+func (s series) times(other series) series { return floats.MulTo(make(series, len(s)), s, other) }
+func (s series) over(other series) series  { return floats.DivTo(make(series, len(s)), s, other) }
+func (s series) scaled(by float64) series  { return floats.ScaleTo(make(series, len(s)), by, s) }
+func (s series) rms() float64              { return floats.Norm(s, 2) / math.Sqrt(float64(len(s))) }
+
+// quantile is that of the positive numbers, and 0 if there is none.
+func (s series) quantile(q float64) float64 {
+	values := slices.Sorted(slices.Values(lo.Filter(s, func(v float64, _ int) bool { return v > 0 })))
+	return lo.NthOr(values, int(q*float64(len(values)-1)+0.5), 0)
+}
+
+// likeness is 1 for two series that are in proportion, and 0 for two that have nothing in common.
+func (s series) likeness(other series) float64 {
+	return math.Abs(floats.Dot(s, other)) / (floats.Norm(s, 2) * floats.Norm(other, 2))
 }
 
 // evidence is the steps of all the runs.
 type evidence struct {
 	runs   []*Run
-	points []point
-	terms  []string // sorted
-	roles  map[string]role
+	points []*point
+	terms  []string // the model's, which add up to totalTerm
 
-	ignored  []string // terms that are longer than the total, and so no part of it
-	overlaps bool     // the terms add up to more than the total
-	termless int      // steps that are left out because they alone have no terms
+	weights, actual series
+	phases          [2]series // masks: of the decode steps, and of the rest
 }
 
-func newEvidence(runs []*Run) *evidence {
-	e := &evidence{runs: runs, terms: []string{totalTerm}}
-	for _, run := range runs {
-		for _, step := range run.Steps() {
-			e.points = append(e.points, newPoint(run, step))
-		}
-	}
-	e.ignoreOversize()
-	e.findTerms()
+func newEvidence(runs []*Run, points []*point, terms []string) *evidence {
+	e := &evidence{runs: runs, points: points, terms: terms}
+	e.weights = e.each(func(p *point) float64 { return p.run.Weight(p.Step) })
+	e.actual = e.each(func(p *point) float64 { return p.Seconds })
+	e.phases[0] = e.where(func(p *point) bool { return p.totals.Phase() == model.Decode })
+	e.phases[1] = e.everywhere().plus(-1, e.phases[0])
 	return e
 }
 
-func (e *evidence) onlyTotal() bool { return e.roles == nil }
-
-// findTerms names the model's terms, if most steps have any, and leaves out the other steps.
-func (e *evidence) findTerms() {
-	withTerms := lo.Filter(e.points, func(p point, _ int) bool { return len(p.terms) > 0 })
-	if 2*len(withTerms) < len(e.points) {
-		return
-	}
-	e.points, e.termless = withTerms, len(e.points)-len(withTerms)
-	var sums stats.Terms
-	for i := range e.points {
-		e.overlaps = e.points[i].reconcile() || e.overlaps
-		sums.Merge(e.points[i].terms)
-	}
-	e.terms = slices.Sorted(maps.Keys(sums))
-	e.roles = lo.SliceToMap(e.terms, func(term string) (string, role) { return term, e.roleOf(term) })
+func (e *evidence) each(f func(*point) float64) series {
+	return lo.Map(e.points, func(p *point, _ int) float64 { return f(p) })
 }
 
-// roundingShare is the share of a total by which its terms may miss it.
-const roundingShare = 0.01
-
-// ignoreOversize drops the terms that cannot be part of the total, such as a model's own start-up time.
-func (e *evidence) ignoreOversize() {
-	over := map[string]int{}
-	for _, p := range e.points {
-		for name, seconds := range p.terms {
-			if seconds > (1+roundingShare)*p.Estimate.Seconds {
-				over[name]++
-			}
-		}
-	}
-	e.ignored = slices.Sorted(maps.Keys(lo.PickBy(over, func(_ string, steps int) bool { return 2*steps > len(e.points) })))
-	for _, p := range e.points {
-		maps.DeleteFunc(p.terms, func(name string, _ float64) bool { return slices.Contains(e.ignored, name) })
-	}
+func (e *evidence) where(keep func(*point) bool) series {
+	return e.each(func(p *point) float64 { return oneIf(keep(p)) })
 }
 
-// reconcile makes the terms add up to the total, and reports whether they exceeded it.
-func (p *point) reconcile() (exceeded bool) {
-	sum, total := 0.0, p.Estimate.Seconds
-	for _, name := range slices.Sorted(maps.Keys(p.terms)) {
-		sum += p.terms[name]
+func oneIf(condition bool) float64 {
+	if condition {
+		return 1
 	}
-	if sum < (1-roundingShare)*total {
-		p.terms[otherTerm] += total - sum
-		return false
-	}
-	for name := range p.terms {
-		p.terms[name] *= total / sum
-	}
-	return sum > (1+roundingShare)*total
+	return 0
 }
 
-// shares returns some seconds of each sampled step, as a share of its actual time.
-func (e *evidence) shares(seconds func(p *point) float64) []float64 {
-	return lo.Times(len(e.points), func(i int) float64 { return seconds(&e.points[i]) / e.points[i].Seconds })
+func (e *evidence) everywhere() series { return slices.Repeat(series{1}, len(e.points)) }
+
+// seconds returns the model's time for some terms together.
+func (e *evidence) seconds(terms ...string) series {
+	if slices.Contains(terms, totalTerm) {
+		return e.each(func(p *point) float64 { return p.Estimate.Seconds })
+	}
+	return e.each(func(p *point) float64 { return lo.SumBy(terms, func(term string) float64 { return p.terms[term] }) })
 }
 
-// mean returns the mean of f over the logs' steps, as the sample estimates it.
-func (e *evidence) mean(f func(p *point) float64) float64 {
-	var sum, weight float64
-	for i := range e.points {
-		sum += e.points[i].Weight * f(&e.points[i])
-		weight += e.points[i].Weight
-	}
-	return sum / weight
-}
+// mean returns the mean over the logs' steps, as the sample estimates it.
+func (e *evidence) mean(s series) float64 { return stat.Mean(s, e.weights) }
 
 // size returns a term's seconds in the mean step.
-func (e *evidence) size(term string) float64 {
-	return e.mean(func(p *point) float64 { return p.seconds(term) })
+func (e *evidence) size(term string) float64 { return e.mean(e.seconds(term)) }
+
+func (e *evidence) largestFirst(terms []string) []string {
+	return slices.SortedStableFunc(slices.Values(terms), func(a, b string) int { return cmp.Compare(e.size(b), e.size(a)) })
 }
 
-// where returns the evidence of some of the steps.
-func (e *evidence) where(keep func(p *point) bool) *evidence {
+// errors returns each step's error, in percent, under a correction.
+func (e *evidence) errors(c correction) series {
+	return e.corrected(totalTerm, c).plus(-1, e.actual).over(e.actual).scaled(100)
+}
+
+func (e *evidence) mape(c correction) float64 {
+	return e.mean(lo.Map(e.errors(c), func(pct float64, _ int) float64 { return math.Abs(pct) }))
+}
+
+// within returns the evidence with no weight on the steps outside a mask. Its means are NaN if there are none inside.
+func (e *evidence) within(mask series) *evidence {
 	part := *e
-	part.points = lo.Filter(e.points, func(p point, _ int) bool { return keep(&p) })
+	part.weights = e.weights.times(mask)
 	return &part
 }
 
-// deployments groups the runs by model, device and precision.
-func (e *evidence) deployments() [][]*Run {
-	return lo.PartitionBy(e.runs, func(r *Run) [4]string {
-		spec := r.Log.Spec
-		return [4]string{spec.Model, spec.Device, spec.WeightBits, spec.KVBits}
-	})
+// A change is one way in which a model may be wrong.
+type change struct {
+	terms     []string // that it rescales alike, the largest first; or the one that it adds to, which the model may lack
+	lacks     string   // if it adds time, what time that is, in words that follow "time that"
+	growsWith string   // as in JSON
+	columns   []*column
+
+	role  role
+	odds  float64 // that a model has this fault, before any log is seen
+	sound bool    // it is only the small error that any term has
 }
 
-// mape returns the MAPE, in percent, of the model with a correction.
-func (e *evidence) mape(c correction) float64 {
-	return 100 * e.mean(func(p *point) float64 { return math.Abs(c.project(p)/p.Seconds - 1) })
+// A column is one unknown of a change, which adds its value times the column's seconds to each step.
+type column struct {
+	*change
+	seconds series
+	place
+
+	usual float64 // the size of a value; for a fault, a generous one
+	index int     // among all columns
 }
 
-// quantile returns a quantile of f over the sampled steps for which it is positive; 0 if none is.
-func (e *evidence) quantile(q float64, f func(p *point) float64) float64 {
-	values := lo.FilterMap(e.points, func(p point, _ int) (float64, bool) { return f(&p), f(&p) > 0 })
-	if len(values) == 0 {
-		return 0
+// A place is some of the steps. Its weights may lie between 0 and 1.
+type place struct {
+	name    string // as in "at 8 tokens"; empty for everywhere
+	weights series
+}
+
+// in returns the change with a column for each place that has any of the seconds.
+func (c change) in(seconds series, places ...place) *change {
+	for _, p := range places {
+		there := seconds.times(p.weights)
+		if there.rms() > 0 {
+			c.columns = append(c.columns, &column{change: &c, seconds: there, place: p})
+		}
 	}
-	slices.Sort(values)
-	return values[int(q*float64(len(values)-1)+0.5)]
+	return &c
 }
 
-// A role is the part of a step that a term stands for. A term that the model lacks gets its role's name.
-type role string
-
-const (
-	roleUnknown          role = ""
-	roleCommunication    role = "all_reduce"
-	rolePrefillAttention role = "prefill_attention"
-	roleKVRead           role = "kv_read"
-	roleAttention        role = "attention" // both of those
-	roleHost             role = "host"
-	roleLinear           role = "gemm"
-)
-
-var (
-	prefillName = regexp.MustCompile(`(?i)(prefill|prompt|context|ctx).*att|att.*(prefill|prompt|flop|compute)`)
-	decodeName  = regexp.MustCompile(`(?i)kv|cache|(decode|gen).*att|att.*(decode|mem)`)
-)
-
-// roleOf goes by a term's name, and failing that by what the term grows with.
-func (e *evidence) roleOf(term string) role {
-	classes, named := projector.TermMap{}.Classes(term)
+// addsTo returns what a value of 1 adds to a term in each step; the total is a term too.
+func (e *evidence) addsTo(term string, col *column) series {
 	switch {
-	case !named:
-	case len(classes) == 0:
-		return roleHost
-	case classes[0] == model.Communication:
-		return roleCommunication
-	case classes[0] != model.Attention:
-		return roleLinear
-	case prefillName.MatchString(term):
-		return rolePrefillAttention
-	case decodeName.MatchString(term):
-		return roleKVRead
-	default:
-		return roleAttention
+	case term == totalTerm || slices.Equal(col.terms, []string{term}):
+		return col.seconds
+	case slices.Contains(col.terms, term):
+		return e.seconds(term)
 	}
-	own := func(p *point) float64 { return p.terms[term] }
-	if 3*e.mean(own) > e.size(totalTerm) && e.quantile(0.05, own) > e.quantile(0.5, own)/2 {
-		return roleLinear // reading the weights is a large part of even the smallest step
-	}
-	for _, part := range parts {
-		a, b := e.shares(own), e.shares(part.amount)
-		if floats.Dot(a, b) > 0.98*floats.Norm(a, 2)*floats.Norm(b, 2) {
-			return part.role
-		}
-	}
-	return roleUnknown
+	return make(series, len(e.points))
 }
 
-// broad returns the role among those that the built-in model's breakdown tells apart.
-func (r role) broad() role {
-	if r == roleKVRead || r == rolePrefillAttention {
-		return roleAttention
-	}
-	return r
+// A correction is the columns of some changes, with their values.
+type correction []value
+
+type value struct {
+	*column
+	x float64
 }
 
-// termFor returns the model's largest term in a role, or "".
-func (e *evidence) termFor(r role) string {
-	for _, wanted := range []role{r, r.broad()} {
-		terms := lo.Filter(e.terms, func(term string, _ int) bool { return e.roles[term] == wanted })
-		if len(terms) > 0 {
-			return lo.MaxBy(terms, func(a, b string) bool { return e.size(a) > e.size(b) })
-		}
+func (c correction) of(one *change) correction {
+	return lo.Filter(c, func(v value, _ int) bool { return v.change == one })
+}
+
+// corrected returns a term's time in each step under a correction.
+func (e *evidence) corrected(term string, c correction) series {
+	seconds := e.seconds(term)
+	for _, v := range c {
+		floats.AddScaled(seconds, v.x, e.addsTo(term, v.column))
 	}
-	return ""
+	return seconds
+}
+
+// added returns what a correction adds to each step.
+func (e *evidence) added(c correction) series {
+	return e.corrected(totalTerm, c).plus(-1, e.seconds(totalTerm))
 }

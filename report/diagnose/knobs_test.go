@@ -91,8 +91,8 @@ func TestFourKnobsAreRecovered(t *testing.T) {
 			}
 		}
 		// The mean size of normal noise is 0.8 of its deviation.
-		if math.Abs(c.HeldOutMAPEPct-1.6) > 0.15 || len(c.Caveats) > 0 {
-			t.Errorf("seed %d: got a held-out MAPE of %g%%, and the caveats %q", seed, c.HeldOutMAPEPct, c.Caveats)
+		if math.Abs(*c.HeldOutMAPEPct-1.6) > 0.15 || len(c.Caveats) > 0 {
+			t.Errorf("seed %d: got a held-out MAPE of %g%%, and the caveats %q", seed, *c.HeldOutMAPEPct, c.Caveats)
 		}
 	}
 }

@@ -95,9 +95,9 @@ func (s site) faults() []fault {
 }
 
 func mape(run *diagnose.Run) float64 {
-	steps := run.Steps()
-	missed := lo.SumBy(steps, func(s diagnose.Step) float64 { return s.Weight * math.Abs(s.Estimate.Seconds/s.Seconds-1) })
-	return 100 * missed / lo.SumBy(steps, func(s diagnose.Step) float64 { return s.Weight })
+	steps := run.Steps
+	missed := lo.SumBy(steps, func(s diagnose.Step) float64 { return run.Weight(s) * math.Abs(s.Estimate.Seconds/s.Seconds-1) })
+	return 100 * missed / lo.SumBy(steps, run.Weight)
 }
 
 // Each model is tuned on one run, and diagnosed on another.
@@ -179,11 +179,11 @@ func (t *tally) add(log string, r roofline, f fault, d *diagnose.Diagnosis) {
 		n := (*t)[what]
 		*t = lo.Assign(*t, tally{what: {n[0] + lo.Count([]bool{yes}, true), n[1] + 1}})
 		if yes != usual && testing.Verbose() {
-			fmt.Printf("%s %v: %s, %s, %.2v: %q\n", what, yes, log, r.name, f.planted, messages(d))
+			fmt.Printf("%s %v: %s, %s, %.2v: %q, MAPE %.1f to %.1f\n", what, yes, log, r.name, f.planted, messages(d), d.MAPEPct, d.CorrectedMAPEPct)
 		}
 	}
 	named, wronged := r.named(d.Suspects), false
-	count("named exactly, "+f.name, named, named)
+	count("named exactly, "+f.name, named, named || len(f.planted) == 0)
 	for _, s := range d.Suspects {
 		factor, planted := f.planted[r.index(s.Term)]
 		wronged = wronged || !planted && len(s.TiedWith) == 0

@@ -139,17 +139,18 @@ func (r roofline) Project(_ context.Context, batch model.Batch) (model.Estimate,
 
 // on returns the run as r projects it.
 func (r roofline) on(run *diagnose.Run) *diagnose.Run {
-	run = run.WithEstimates(lo.Map(run.Steps(), func(s diagnose.Step, _ int) model.Estimate {
-		return lo.Must(r.Project(context.Background(), s.Batch))
-	}))
-	run.Probe(context.Background(), r)
-	return run
+	other := *run
+	other.Steps = lo.Map(run.Steps, func(s diagnose.Step, _ int) diagnose.Step {
+		s.Estimate = lo.Must(r.Project(context.Background(), s.Batch))
+		return s
+	})
+	return &other
 }
 
 // tune returns the knobs with the least MAPE on a run, as a modeller would find them: a knob that
 // makes little difference stays near 1.
 func (d design) tune(m machine, run *diagnose.Run) []float64 {
-	steps := run.Steps()
+	steps := run.Steps
 	loads := lo.Map(steps, func(s diagnose.Step, _ int) load { return loadOf(s.Batch) })
 	least := [knobs]float64{0.9, 0.7, 0.8, 0.55, 0.5} // at the datasheet's peaks
 	values := func(x []float64) []float64 {

@@ -44,16 +44,16 @@ func (e *evidence) cells(left []float64) (cells []cell) {
 	}
 	usable := lo.Filter(lo.Range(len(e.points)), func(i, _ int) bool { return math.Abs(left[i]) < stall })
 	for _, steps := range lo.PartitionBy(usable, func(i int) shape {
-		p := &e.points[i]
+		p := e.points[i]
 		return shape{p.run, min(p.totals.PrefillTokens, 1), stats.Half(p.totals.Tokens()), stats.Half(p.totals.Context() / 512)}
 	}) {
-		c := cell{run: e.points[steps[0]].run, steps: steps}
-		for _, a := range axes[:3] {
-			c.octaves = append(c.octaves, lo.MeanBy(steps, func(i int) float64 { return math.Log2(a.of(&e.points[i])) }))
+		first := e.points[steps[0]]
+		c := cell{run: first.run, steps: steps}
+		for _, a := range batchAxes {
+			c.octaves = append(c.octaves, lo.MeanBy(steps, func(i int) float64 { return math.Log2(a.of(e.points[i])) }))
 		}
 		miss, squares := c.mean(left), lo.MeanBy(steps, func(i int) float64 { return left[i] * left[i] })
 		c.variance = cellError*cellError + miss*miss + (squares+stepError*stepError)/float64(len(steps))
-		first := &e.points[steps[0]]
 		eager := eagerError * math.Exp(-first.tokens()/eagerTokens) * float64(min(first.totals.PrefillTokens, 1))
 		c.shared = max(smoothError+eager, math.Abs(miss))
 		cells = append(cells, c)
@@ -67,27 +67,21 @@ func (c cell) mean(ofSteps []float64) float64 {
 
 // unexplained returns the logarithm of each step's ratio under a robust fit of every factor and part at
 // once. Its values are nonsense, but what it leaves is what no plain reading can explain.
-func unexplained(errors []float64, columns []*column) []float64 {
-	columns = lo.Filter(columns, func(col *column, _ int) bool { return col.place == "" })
-	each := func(f func(*column) float64) []float64 {
-		return lo.Map(columns, func(col *column, _ int) float64 { return f(col) })
-	}
+func (e *evidence) unexplained(columns []*column) series {
+	columns = lo.Filter(columns, func(col *column, _ int) bool { return col.name == "" })
 	fit := robust.Problem{Settled: 0.01, Linear: robust.Linear{
-		At: make([]float64, len(columns)), Ridge: each(func(col *column) float64 { return 0.002 / (col.usual * col.usual) }),
+		At: make([]float64, len(columns)), Ridge: lo.Map(columns, func(col *column, _ int) float64 { return 0.002 / (col.usual * col.usual) }),
 		Least: slices.Repeat([]float64{math.Inf(-1)}, len(columns)), Most: slices.Repeat([]float64{math.Inf(1)}, len(columns)),
 	}}
-	fit.Evaluate = func(x []float64) []float64 {
-		left := slices.Clone(errors)
-		for j, col := range columns {
-			floats.AddScaled(left, x[j], col.shares)
-		}
-		return lo.Map(left, func(e float64, _ int) float64 { return math.Log(max(1+e, 1e-9)) })
+	projected := func(x []float64) series {
+		return e.corrected(totalTerm, lo.Map(columns, func(col *column, j int) value { return value{col, x[j]} }))
 	}
-	fit.Differentiate = func(_, left []float64) [][]float64 {
-		ratios := lo.Map(left, func(r float64, _ int) float64 { return math.Exp(r) })
-		return lo.Map(columns, func(col *column, _ int) []float64 {
-			return floats.DivTo(make([]float64, len(ratios)), col.shares, ratios)
-		})
+	fit.Evaluate = func(x []float64) []float64 {
+		return lo.Map(projected(x).over(e.actual), func(ratio float64, _ int) float64 { return math.Log(max(ratio, 1e-9)) })
+	}
+	fit.Differentiate = func(x, _ []float64) [][]float64 {
+		total := projected(x)
+		return lo.Map(columns, func(col *column, _ int) []float64 { return col.seconds.over(total) })
 	}
 	x, _ := fit.Minimise()
 	return fit.Evaluate(x)
@@ -96,13 +90,13 @@ func unexplained(errors []float64, columns []*column) []float64 {
 // products returns the inner product of each two of the columns and, after them, the model's errors,
 // weighed so that the cells' noise counts as independent and of size 1.
 func (e *evidence) products(columns []*column) *mat.SymDense {
-	errors := e.shares(func(p *point) float64 { return p.Estimate.Seconds - p.Seconds })
-	cells := e.cells(unexplained(errors, columns))
-	products := mat.NewSymDense(len(columns)+1, nil)
+	shares := append(lo.Map(columns, func(col *column, _ int) series { return col.seconds.over(e.actual) }), e.errors(nil).scaled(0.01))
+	cells := e.cells(e.unexplained(columns))
+	products := mat.NewSymDense(len(shares), nil)
 	if len(cells) == 0 {
 		return products
 	}
-	covariance, values := mat.NewSymDense(len(cells), nil), mat.NewDense(len(cells), len(columns)+1, nil)
+	covariance, values := mat.NewSymDense(len(cells), nil), mat.NewDense(len(cells), len(shares), nil)
 	for i, a := range cells {
 		for j, b := range cells[:i] {
 			apart := floats.Distance(a.octaves, b.octaves, 2) / nearOctaves
@@ -113,7 +107,7 @@ func (e *evidence) products(columns []*column) *mat.SymDense {
 			covariance.SetSym(j, i, together)
 		}
 		covariance.SetSym(i, i, a.shared*a.shared+a.variance)
-		values.SetRow(i, append(lo.Map(columns, func(col *column, _ int) float64 { return a.mean(col.shares) }), a.mean(errors)))
+		values.SetRow(i, lo.Map(shares, func(s series, _ int) float64 { return a.mean(s) }))
 	}
 	var factor mat.Cholesky
 	var white mat.Dense

@@ -2,7 +2,6 @@ package diagnose
 
 import (
 	"cmp"
-	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -21,6 +20,9 @@ const (
 	hopeless  = 4 // a belief so far under the best one ends the search
 
 	searchDraws, finalDraws = 24, 400
+
+	// A sound term is off by about so much, unless that would move a step by more than usualStepError.
+	usualTermError, usualStepError = 0.15, 0.03
 )
 
 // A reading is a set of faults, with the values that they may have if the other terms are sound.
@@ -38,43 +40,60 @@ type draw struct {
 
 // A judge weighs readings: by how usual their faults are, and how well they explain the steps.
 type judge struct {
+	*evidence
+	roles    map[string]role
 	changes  []*change
+	columns  []*column
 	products *mat.SymDense
 	floors   []floor
 }
 
+func newJudge(e *evidence) *judge {
+	j := &judge{evidence: e, roles: lo.SliceToMap(e.terms, func(term string) (string, role) { return term, e.roleOf(term) })}
+	j.changes = e.changes(j.roles)
+	j.columns = columnsOf(j.changes)
+	for i, col := range j.columns {
+		share := col.seconds.over(e.actual).rms()
+		col.index, col.usual = i, max(2, 0.3/share)
+		if col.sound {
+			col.usual = min(usualTermError, usualStepError/share)
+		}
+	}
+	j.products, j.floors = e.products(j.columns), j.findFloors()
+	return j
+}
+
+func columnsOf(changes []*change) []*column {
+	return lo.FlatMap(changes, func(c *change, _ int) []*column { return c.columns })
+}
+
 // readings returns those that explain the steps best, the best first, and the best in which each term is
 // rescaled. Terms move together, so a fit of all at once gives nonsense; faults are added one at a time.
-func (e *evidence) readings(floors []floor) []*reading {
-	j := &judge{changes: e.changes(), floors: floors}
-	columns := columnsOf(j.changes)
-	for i, col := range columns {
-		col.index = i
-	}
-	j.products = e.products(columns)
+func (j *judge) readings() []*reading {
 	byBelief := func(a, b *reading) int { return cmp.Compare(b.belief, a.belief) }
-	beam := []*reading{j.weigh(nil, searchDraws)}
-	all := beam
+	sound := j.weigh(nil, searchDraws)
+	all, beam := []*reading{sound}, []*reading{sound}
 	for range maxFaults {
-		longer := j.extend(beam)
-		slices.SortStableFunc(longer, byBelief)
-		all, beam = append(all, longer...), lo.Slice(longer, 0, beamWidth)
-		if len(beam) == 0 || beam[0].belief < slices.MinFunc(all, byBelief).belief-hopeless {
+		longer := slices.SortedStableFunc(slices.Values(j.extend(beam)), byBelief)
+		all, beam = slices.SortedStableFunc(slices.Values(append(all, longer...)), byBelief), lo.Slice(longer, 0, beamWidth)
+		if len(beam) == 0 || beam[0].belief < all[0].belief-hopeless {
 			break
 		}
 	}
-	slices.SortStableFunc(all, byBelief)
-	kept := lo.Union(lo.Slice(all, 0, finalists), lo.Filter(all, func(r *reading, _ int) bool { return r.faults == nil }))
-	for _, term := range e.terms {
-		kept = lo.Union(kept, lo.Slice(lo.Filter(all, func(r *reading, _ int) bool { return r.rescales(term) }), 0, 2))
+	kept := lo.Union(lo.Slice(all, 0, finalists), []*reading{sound})
+	for _, term := range j.terms {
+		kept = lo.Union(kept, lo.Slice(rescaling(term, all), 0, 2))
 	}
 	kept = lo.Map(kept, func(r *reading, _ int) *reading { return j.weigh(r.faults, finalDraws) })
 	slices.SortStableFunc(kept, byBelief)
 	return slices.DeleteFunc(kept, func(r *reading) bool { return r.draws == nil })
 }
 
-func columnsOf(changes []*change) []*column {
-	return lo.FlatMap(changes, func(c *change, _ int) []*column { return c.columns })
+// rescaling returns the readings that give a term a factor of its own.
+func rescaling(term string, readings []*reading) []*reading {
+	return lo.Filter(readings, func(r *reading, _ int) bool {
+		return slices.ContainsFunc(r.faults, func(c *change) bool { return c.rescales(term) })
+	})
 }
 
 // extend returns the readings that have one fault more than one of the beam's.
@@ -82,14 +101,11 @@ func (j *judge) extend(beam []*reading) (longer []*reading) {
 	tried := map[[maxFaults]*change]bool{}
 	for _, r := range beam {
 		for _, c := range j.changes {
-			if c.sound || slices.ContainsFunc(r.faults, c.excludes) {
-				continue
-			}
 			faults := append(slices.Clone(r.faults), c)
 			slices.SortFunc(faults, func(a, b *change) int { return a.columns[0].index - b.columns[0].index })
 			var key [maxFaults]*change
 			copy(key[:], faults)
-			if !tried[key] {
+			if !c.sound && !slices.ContainsFunc(r.faults, c.excludes) && !tried[key] {
 				tried[key], longer = true, append(longer, j.weigh(faults, searchDraws))
 			}
 		}
@@ -100,9 +116,9 @@ func (j *judge) extend(beam []*reading) (longer []*reading) {
 // weigh draws values from the normal distribution that the steps and the columns' usual sizes give,
 // and weighs each draw by how plausible it really is.
 func (j *judge) weigh(faults []*change, draws int) *reading {
-	changes := slices.Concat(faults, lo.Filter(j.changes, func(c *change, _ int) bool { return c.sound && !slices.ContainsFunc(faults, c.excludes) }))
-	columns, errors := columnsOf(changes), j.products.SymmetricDim()-1
-	n, belief := len(columns), -math.Log(float64(draws))
+	sound := lo.Filter(j.changes, func(c *change, _ int) bool { return c.sound && !slices.ContainsFunc(faults, c.excludes) })
+	columns, errors := columnsOf(slices.Concat(faults, sound)), len(j.columns)
+	n, belief := len(columns), lo.SumBy(faults, func(c *change) float64 { return math.Log(c.odds) })-math.Log(float64(draws))
 	precision, pull := mat.NewSymDense(n, nil), mat.NewVecDense(n, nil)
 	for a, col := range columns {
 		for b, other := range columns[:a] {
@@ -119,15 +135,19 @@ func (j *judge) weigh(faults []*change, draws int) *reading {
 	if !factor.Factorize(precision) || factor.SolveVecTo(&centre, pull) != nil || spread.InverseTri(factor.RawU()) != nil {
 		return r
 	}
-	belief += (mat.Dot(pull, &centre) - j.products.At(errors, errors) - factor.LogDet()) / 2
+	belief += (mat.Dot(pull, &centre) - factor.LogDet()) / 2
 	random, noise := rand.New(rand.NewPCG(1, 1)), make([]float64, n)
 	for range draws {
-		d := draw{correction{changes, make([]float64, n)}, belief}
-		for a := n - 1; a >= 0; a-- {
+		d := draw{make(correction, n), belief}
+		for a, col := range slices.Backward(columns) {
 			noise[a] = random.NormFloat64()
-			d.values[a] = centre.AtVec(a) + floats.Dot(spread.RawTriangular().Data[a*n+a:][:n-a], noise[a:])
+			x := centre.AtVec(a) + floats.Dot(spread.RawTriangular().Data[a*n+a:][:n-a], noise[a:])
+			d.correction[a] = value{col, x}
+			if !col.sound {
+				d.belief += col.plausibility(x) - normal(x, col.usual)
+			}
 		}
-		d.belief += j.plausibility(d.correction)
+		d.belief += lo.SumBy(j.floors, func(f floor) float64 { return f.plausibility(d.correction) })
 		if !math.IsInf(d.belief, -1) {
 			r.draws, r.belief = append(r.draws, d), floats.LogSumExp([]float64{r.belief, d.belief})
 		}
@@ -135,102 +155,72 @@ func (j *judge) weigh(faults []*change, draws int) *reading {
 	return r
 }
 
-// plausibility returns the logarithm of what a correction's real odds are to those of the normal distribution.
-func (j *judge) plausibility(c correction) (sum float64) {
-	for change, values := range c.each {
-		if change.sound {
-			continue
-		}
-		sum += math.Log(change.odds) + change.plausibility(values)
-		for k, col := range change.columns {
-			sum -= normal(values[k], col.usual)
-		}
-	}
-	for _, f := range j.floors {
-		sum += f.plausibility(c)
-	}
-	return sum
-}
-
-// rescales reports whether the reading gives a term a factor of its own.
-func (r *reading) rescales(term string) bool {
-	return slices.ContainsFunc(r.faults, func(c *change) bool { return c.rescales(term) && c.members == nil })
-}
-
 // mean returns the faults with their expected values.
 func (r *reading) mean() correction {
-	mean := correction{r.draws[0].changes, make([]float64, len(r.draws[0].values))}
-	for _, d := range r.draws {
-		floats.AddScaled(mean.values, math.Exp(d.belief-r.belief), d.values)
-	}
-	return mean.only(func(c *change) bool { return !c.sound })
+	return lo.Map(columnsOf(r.faults), func(col *column, k int) value {
+		return value{col, lo.SumBy(r.draws, func(d draw) float64 { return math.Exp(d.belief-r.belief) * d.correction[k].x })}
+	})
 }
 
-// A floor is the least time in which the hardware could do a role's work, as in column.means.
+// A gauge has what a value of 1 of each column adds to some seconds of the mean step.
+type gauge []float64
+
+func (g gauge) read(c correction) float64 {
+	return lo.SumBy(c, func(v value) float64 { return v.x * g[v.index] })
+}
+
+// A floor is the least time in which the hardware could do a role's work, in decode steps or in the rest.
 type floor struct {
-	role    role
-	least   [2]float64
-	modeled map[string][2]float64 // by term
+	role  role
+	slack float64 // by which the model is above it
+	gauge
 }
 
-// floors returns none unless the built-in model knows every run's deployment, and the steps took longer
+// findFloors returns none unless the built-in model knows every run's deployment, and the steps took longer
 // than its roofline: if not, the deployment is not the one that ran.
-func (e *evidence) floors() (floors []floor) {
-	ideal := map[*Run]*model.Cost{}
-	for _, run := range e.runs {
-		if run.Deployment != nil {
-			ideal[run], _ = model.NewIdealCost(*run.Deployment)
-		}
-		if ideal[run] == nil {
+func (j *judge) findFloors() (floors []floor) {
+	costs := map[*Run]*model.Cost{}
+	for _, run := range j.runs {
+		if run.Deployment == nil || j.terms[0] == totalTerm {
 			return nil
 		}
+		costs[run], _ = model.NewIdealCost(*run.Deployment) // it has been validated
 	}
-	if e.onlyTotal() || e.quantile(0.9, func(p *point) float64 { return ideal[p.run].Price(p.Batch).Seconds / p.Seconds }) > 1 {
+	ideal := func(p *point) model.Breakdown { return costs[p.run].Price(p.Batch).Breakdown }
+	if j.each(func(p *point) float64 { return ideal(p).Total() / p.Seconds }).quantile(0.9) > 1 {
 		return nil
 	}
+	least := map[role]series{
+		roleLinear:    j.each(func(p *point) float64 { return ideal(p).Linear + ideal(p).Head }),
+		roleAttention: j.each(func(p *point) float64 { return ideal(p).Attention }),
+	}
 	for _, r := range []role{roleLinear, roleAttention} {
-		f := floor{role: r, least: e.means(func(p *point) float64 {
-			b := ideal[p.run].Price(p.Batch).Breakdown
-			return map[role]float64{roleLinear: b.Linear + b.Head, roleAttention: b.Attention}[r]
-		})}
-		f.modeled = lo.FilterSliceToMap(e.terms, func(term string) (string, [2]float64, bool) {
-			return term, e.means(func(p *point) float64 { return p.seconds(term) }), f.covers(e.roles[term])
-		})
-		floors = append(floors, f)
+		terms := lo.Filter(j.terms, func(term string, _ int) bool { return j.roles[term].broad() == r || j.roles[term] == roleUnknown })
+		for _, phase := range j.phases {
+			in := func(s series) float64 { return j.mean(s.times(phase)) }
+			slack := in(j.seconds(terms...).plus(-1, least[r]))
+			floors = append(floors, floor{r, slack, lo.Map(j.columns, func(col *column, _ int) float64 {
+				switch {
+				case col.sound || col.lacks != "" && slack > 0: // no part makes room for a factor past the peak
+					return 0
+				case col.role.broad() == r: // perhaps of a term that the model lacks
+					return in(col.seconds)
+				}
+				return lo.SumBy(lo.Intersect(terms, col.terms), func(term string) float64 { return in(j.addsTo(term, col)) })
+			})})
+		}
 	}
 	return floors
 }
 
-func (f floor) covers(r role) bool { return r.broad() == f.role || r == roleUnknown }
-
-// plausibility rules out a factor that takes the role's time under the floor, and doubts a correction that leaves it there.
+// plausibility rules out a correction that takes the role's time under the floor, and doubts one that leaves it there.
 func (f floor) plausibility(c correction) float64 {
-	const doubt = 0.02
-	added := c.added(func(c *change) bool { return f.covers(c.role) && !c.sound })
-	rescaled := c.added(func(c *change) bool { return f.covers(c.role) && !c.sound && c.part == nil })
-	under := false
-	for i, least := range f.least {
-		var modeled, joint float64
-		for term, means := range f.modeled {
-			modeled, joint = modeled+means[i], joint+c.joint(term)*means[i]
-		}
-		if modeled+joint+rescaled[i] < least && joint+rescaled[i] < 0 {
-			return math.Inf(-1)
-		}
-		under = under || modeled+joint+added[i] < least
+	const doubt = 0.1
+	switch added := f.read(c); {
+	case f.slack+added >= 0:
+		return 0
+	case added < 0:
+		return math.Inf(-1)
 	}
-	if under {
-		return math.Log(doubt)
-	}
-	return 0
-}
-
-// underFloors says which roles a correction leaves under their floor: another term then makes up for it.
-func underFloors(floors []floor, c correction) (notes []string) {
-	for _, f := range floors {
-		if f.plausibility(c) < 0 {
-			notes = append(notes, fmt.Sprintf("The model's %s time is less than the hardware's peak allows. Another term may be making up for it, which would not hold on another deployment.", f.role))
-		}
-	}
-	return notes
+	return math.Log(doubt)
 }

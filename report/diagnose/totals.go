@@ -1,0 +1,226 @@
+package diagnose
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+
+	"github.com/samber/lo"
+	"gonum.org/v1/gonum/floats"
+	"gonum.org/v1/gonum/stat"
+
+	"stepcheck/model"
+	"stepcheck/model/human"
+	"stepcheck/model/stats"
+)
+
+const (
+	leastSteps    = 30   // to infer anything from totals
+	wrongUnit     = 50   // a factor by which no model is off
+	roundingShare = 0.01 // of a total, by which its terms may miss it
+	poorFit       = 8    // the MAPE, in percent, above which what the suspects leave deserves a word
+
+	alike       = 0.98 // the likeness of series that are nearly in proportion
+	accusing    = 0.1  // the odds against one more fault
+	tieShare    = 0.05 // of the belief: with that much in readings that clear a suspect, it is tied
+	nearly      = 0.15 // of the best rival's belief, with which another is named too
+	rangeTail   = 0.02 // of the belief, beyond each end of a range
+	betweenRuns = 1.05 // by which a term's time differs from one run of a deployment to the next
+)
+
+// ofTotals infers the faults from the steps' totals.
+func ofTotals(runs []*Run) (*Diagnosis, error) {
+	var notes notes
+	e := reconciled(runs, &notes)
+	if len(e.points) < leastSteps {
+		return nil, fmt.Errorf("a diagnosis needs at least %d scored steps, and there are %d", leastSteps, len(e.points))
+	}
+	ratio := e.seconds(totalTerm).over(e.actual).quantile(0.5)
+	if ratio > wrongUnit || ratio < 1.0/wrongUnit {
+		return nil, fmt.Errorf("the model's time for a step is %s; check its unit, which is seconds unless one follows", offBy(ratio))
+	}
+	j := newJudge(e)
+	readings := j.readings()
+	chosen := j.choose(readings)
+	d := e.diagnosis(chosen.mean())
+	d.Suspects = lo.Map(chosen.faults, func(c *change, _ int) Suspect { return j.suspect(c, chosen, readings) })
+	for i, t := range d.Terms {
+		low, high := j.span(t.Term, readings, j.columns)
+		rescaled := rescaling(t.Term, readings)
+		if len(rescaled) > 0 && !slices.Contains(rescaled, chosen) { // a fault that the logs cannot show is within the range too
+			least, most := j.span(t.Term, rescaled, j.columns)
+			low, high = min(low, least), max(high, most)
+		}
+		d.Terms[i].FactorLow, d.Terms[i].FactorHigh = low, high
+	}
+	for _, f := range j.floors {
+		d.Notes.add(f.plausibility(d.correction) < 0,
+			"The model's %s time is less than the hardware's peak allows. Another term may be making up for it, which would not hold on another deployment.", f.role)
+	}
+	d.Notes = lo.Union(d.Notes, notes)
+	d.Notes.add(slices.ContainsFunc(runs, func(r *Run) bool { return r.Log.Detail != model.DetailRequests }), "A log does not have each request's context, which blurs attention.")
+	next := "'stepcheck replay' shows whether a run stalls or drifts."
+	if len(e.deployments()) > 1 {
+		next = "Diagnose each deployment alone."
+	}
+	d.Notes.add(d.CorrectedMAPEPct > poorFit, "A MAPE of %s is left that no term explains. %s", human.Percent(d.CorrectedMAPEPct), next)
+	return d, nil
+}
+
+// reconciled returns the steps with terms that add up to their totals, or with none if most have none.
+func reconciled(runs []*Run, notes *notes) *evidence {
+	all := pointsOf(runs)
+	// A term that cannot be part of the total, such as a model's own start-up time, is dropped.
+	oversize := lo.CountValues(lo.FlatMap(all, func(p *point, _ int) []string {
+		return lo.Keys(lo.PickBy(p.terms, func(_ string, seconds float64) bool { return seconds > (1+roundingShare)*p.Estimate.Seconds }))
+	}))
+	ignored := slices.Sorted(maps.Keys(lo.PickBy(oversize, func(_ string, steps int) bool { return 2*steps > len(all) })))
+	notes.add(ignored != nil, "Ignored, as longer than the total: %s.", list(ignored, "and"))
+	points := lo.Filter(all, func(p *point, _ int) bool { return len(lo.OmitByKeys(p.terms, ignored)) > 0 })
+	if 2*len(points) <= len(all) {
+		notes.add(true, `The model gives only a total. To learn which term is wrong, print lines such as "kv_read time: 0.0031" before it, or reply with a "breakdown".`)
+		return newEvidence(runs, all, []string{totalTerm})
+	}
+	var sums stats.Terms
+	var exceed, leave bool
+	for _, p := range points {
+		p.terms = lo.OmitByKeys(p.terms, ignored)
+		share := floats.Sum(slices.Sorted(maps.Values(p.terms))) / p.Estimate.Seconds
+		exceed = exceed || share > 1+roundingShare
+		if share < 1-roundingShare {
+			p.terms[otherTerm] += (1 - share) * p.Estimate.Seconds
+			share, leave = 1, true
+		}
+		p.terms = lo.MapValues(p.terms, func(seconds float64, _ string) float64 { return seconds / share })
+		sums.Merge(p.terms)
+	}
+	notes.add(len(points) < len(all), "Left out: %s for which the model gave no terms.", human.Plural(len(all)-len(points), "step"))
+	notes.add(exceed, "The terms add up to more than the total, so each is given its share of it, and the factors are rough.")
+	notes.add(leave, "%q is what the terms leave of the total.", otherTerm)
+	return newEvidence(runs, points, slices.Sorted(maps.Keys(sums)))
+}
+
+func beliefIn(readings []*reading) float64 {
+	return floats.LogSumExp(append(lo.Map(readings, func(r *reading, _ int) float64 { return r.belief }), math.Inf(-1)))
+}
+
+// choose returns the best reading with the right number of faults: each must make the model better, and
+// the logs likelier. Readings that tie share their belief, so those of one size count together.
+func (j *judge) choose(readings []*reading) *reading {
+	const usualMAPE, worth, leastGain = 2, 4, 0.25 // halving what is left of a large MAPE is worth 2^4 in odds
+	support := func(alike []*reading) float64 {
+		best := alike[0].mean()
+		mape := j.mape(best)
+		if slices.ContainsFunc(alike[0].faults, func(c *change) bool { return j.mape(lo.Without(best, best.of(c)...)) < mape+leastGain }) {
+			return math.Inf(-1)
+		}
+		return beliefIn(alike) + math.Log(accusing)*float64(len(alike[0].faults)) - worth*math.Log(usualMAPE+mape)
+	}
+	bySize := lo.PartitionBy(readings, func(r *reading) int { return len(r.faults) })
+	return lo.MaxBy(bySize, func(a, b []*reading) bool { return support(a) > support(b) })[0]
+}
+
+// span returns the range of a term's factor over some readings, of which the best is first, as far as it comes from some columns.
+func (j *judge) span(term string, readings []*reading, columns []*column) (low, high float64) {
+	size, added := j.size(term), make(gauge, len(j.columns))
+	for _, col := range columns {
+		added[col.index] = j.mean(j.addsTo(term, col))
+	}
+	var factors, weights []float64
+	for _, r := range readings {
+		for _, d := range r.draws {
+			factors, weights = append(factors, factor(size, size+added.read(d.correction))), append(weights, math.Exp(d.belief-readings[0].belief))
+		}
+	}
+	stat.SortWeighted(factors, weights)
+	return stat.Quantile(rangeTail, stat.Empirical, factors, weights) / betweenRuns, stat.Quantile(1-rangeTail, stat.Empirical, factors, weights) * betweenRuns
+}
+
+// suspect describes one of the chosen reading's faults.
+func (j *judge) suspect(fault *change, chosen *reading, readings []*reading) Suspect {
+	own := chosen.mean().of(fault)
+	s := j.evidence.suspect(own, chosen.mean())
+	s.FactorLow, s.FactorHigh = j.span(s.Term, readings, j.columns)
+	// A rival has a fault of another term in its place. For a total, any other fault is a rival.
+	stands, rivals := []*reading{}, map[*change][]*reading{}
+	for _, r := range readings {
+		same, others := lo.FilterReject(lo.Without(r.faults, chosen.faults...), func(c *change, _ int) bool {
+			return s.Term != totalTerm && slices.Contains(fault.terms, c.terms[0])
+		})
+		if len(same) == 0 && slices.Contains(r.faults, fault) {
+			stands = append(stands, r)
+		} else if len(same) == 0 && len(others) > 0 {
+			nearest := lo.MaxBy(others, func(a, b *change) bool { return j.likeness(own, r.mean().of(a)) > j.likeness(own, r.mean().of(b)) })
+			rivals[nearest] = append(rivals[nearest], r)
+		}
+	}
+	shared := s.FactorLow < 1 && 1 < s.FactorHigh || lo.CountBy(chosen.faults, func(c *change) bool { return c.terms[0] == s.Term }) > 1
+	if !shared {
+		s.Message += s.between(s.FactorLow, s.FactorHigh, "")
+	}
+	instead := lo.Filter(j.changes, func(c *change, _ int) bool { return rivals[c] != nil })
+	slices.SortStableFunc(instead, func(a, b *change) int { return cmp.Compare(beliefIn(rivals[b]), beliefIn(rivals[a])) })
+	if beliefIn(lo.FlatMap(instead, func(c *change, _ int) []*reading { return rivals[c] })) >= beliefIn(readings)+math.Log(tieShare) {
+		j.tie(&s, own, lo.FilterMap(instead, func(c *change, _ int) (correction, bool) {
+			return rivals[c][0].mean().of(c), beliefIn(rivals[c]) > beliefIn(rivals[instead[0]])+math.Log(nearly)
+		}))
+		return s
+	}
+	if shared { // the term's range takes in other faults that it has, or may have
+		low, high := j.span(s.Term, stands, fault.columns)
+		s.Message += s.between(low, high, ", its other faults aside")
+	}
+	s.brief = s.Message
+	return s
+}
+
+func (j *judge) likeness(a, b correction) float64 {
+	return j.added(a).over(j.actual).likeness(j.added(b).over(j.actual))
+}
+
+// tie makes one suspect of s and of the faults that could stand in its place, the likeliest first.
+func (j *judge) tie(s *Suspect, own correction, instead []correction) {
+	all := slices.Concat(own, slices.Concat(instead...))
+	names := lo.Uniq(lo.Map(all, func(v value, _ int) string { return v.terms[0] }))
+	s.TiedWith = lo.Union(names[1:], s.TiedWith)
+	s.Advice = "Steps' totals cannot tell these faults apart. Diagnose a profiler trace (stepload run --profile), which measures each term" + j.decidingRun(all) + "."
+	added := j.added(own)
+	if added.likeness(j.everywhere()) < alike || len(names) == 1 {
+		s.Message, s.brief = "either "+s.Message+", or "+j.describe(instead[0]), s.names()+" is wrong"
+		return
+	}
+	// The commonest tie is certain of the time, and only not of whose it is.
+	seconds, way := j.mean(added), "short"
+	if seconds < 0 {
+		way = "long"
+	}
+	s.Message = fmt.Sprintf("every step is %s too %s, in %s", human.Seconds(math.Abs(seconds)), way, s.names())
+	s.brief, s.aside = s.Message, "If one term has all of it, "+list(lo.Map(names, func(term string, _ int) string {
+		return term + " is " + offBy(factor(j.size(term), j.size(term)+seconds))
+	}), "or")+"."
+}
+
+// showing has, for each role, the run that shows it apart from the others, and whether a step is of such a run.
+var showing = []struct {
+	role role
+	run  string
+	is   func(*point) bool
+}{
+	{roleCommunication, "at TP 1", func(p *point) bool { return p.tp() == 1 }},
+	{roleLinear, "of many prompts", func(p *point) bool { return p.tokens() > 2*ridgeTokens }},
+	{rolePrefillAttention, "of prompts of 16,000 tokens", func(p *point) bool { return p.totals.PrefillContext > 8000 }},
+	{roleKVRead, "of 32 requests at a time with 8,000 tokens of context", func(p *point) bool { return p.totals.DecodeContext > 128_000 }},
+	{roleHost, "of one short request at a time", func(p *point) bool { return p.totals.Tokens() == 1 && p.totals.Context() < 1000 }},
+}
+
+// decidingRun names a run that the logs lack, and that shows one of some tied faults, if there is one.
+func (j *judge) decidingRun(tied correction) string {
+	for _, s := range showing {
+		if slices.ContainsFunc(tied, func(v value) bool { return v.role == s.role || v.role == s.role.broad() }) && !slices.ContainsFunc(j.points, s.is) {
+			return "; or add a run " + s.run
+		}
+	}
+	return ""
+}
