@@ -197,6 +197,17 @@ func TestASlowdownOfWindowsIsFoundWhereItWasPlanted(t *testing.T) {
 	}
 }
 
+func TestPodsThatTakeTurnsDoNotAddUp(t *testing.T) {
+	var log strings.Builder
+	for i, line := range slices.Collect(strings.Lines(string(lo.Must(os.ReadFile(dailyLog(t, 1, true, func(float64) float64 { return 1 })))))) {
+		fmt.Fprintf(&log, "[pod/vllm-%d/vllm] %s", i/122, line)
+	}
+	s := resultOf[replay.Summary](t, 0, "replay", saved(t, "pods.log", []byte(log.String())))
+	if len(s.Engines) != 3 || s.Load.Concurrency != model.Some(16.0) {
+		t.Errorf("%d engines have %v requests in flight", len(s.Engines), s.Load.Concurrency)
+	}
+}
+
 func TestTheBannerGivesTheTokenBudget(t *testing.T) {
 	s := resultOf[replay.Summary](t, 0, "replay", need.Shared(t, "data/stock-logs/gb10-qwen3.6-35b-a3b.log.gz"))
 	if s.Deployment.TokenBudget != 2048 { // its compiler says "compile range (1, 2048)"

@@ -72,11 +72,14 @@ func (e *engine) addLoad(s *entry, maxRequests int) {
 		e.Queue.Add(float64(s.Queue.Value), 1)
 		e.InFlight.Add(float64(s.Queue.Value+s.Requests), s.Actual)
 	}
-	e.Timeline.period(s.At).add(s, maxRequests)
+	w := e.Timeline.period(s.At)
+	w.addLoad(s, maxRequests)
+	w.addService(s)
 	e.Overloads.add(s, maxRequests)
 }
 
-func (w *period) add(s *entry, maxRequests int) {
+// addLoad counts the work, and the signs that the engine had more than it could take.
+func (w *period) addLoad(s *entry, maxRequests int) {
 	if w.Steps == 0 {
 		w.At, w.Start, w.First = s.At, s.Start, s.moment()
 	}
@@ -84,29 +87,9 @@ func (w *period) add(s *entry, maxRequests int) {
 	w.Seconds += s.Actual
 	w.Requests += s.Requests
 	w.Last, w.End = s.moment(), s.Service.End
-	if s.Logged.Known {
-		w.Wall.Merge(wallSpan{Known: true, From: s.Logged.Value, To: s.Logged.Value + s.Actual})
+	if s.Window == nil {
+		w.Peak.merge(peak{Tokens: s.Tokens, Steps: 1, Seconds: s.Actual, prefillTokens: s.Service.Totals.PrefillTokens})
 	}
-	w.addPressure(s, maxRequests)
-	if s.Window != nil {
-		w.addWindow(s)
-		return
-	}
-	w.Peak.merge(peak{Tokens: s.Tokens, Steps: 1, Seconds: s.Actual, prefillTokens: s.Service.Totals.PrefillTokens})
-	for _, itl := range s.Service.ITLs {
-		w.ITLs += float64(itl.Count)
-		w.ITLSeconds += itl.Seconds * float64(itl.Count)
-		if itl.Seconds > w.LongestITL {
-			w.LongestITL, w.LongestAt = itl.Seconds, s.Iteration
-		}
-	}
-	if s.Projected > 0 {
-		w.Scored.add(&s.step)
-	}
-}
-
-// addPressure counts the signs that the engine had more work than it could take.
-func (w *period) addPressure(s *entry, maxRequests int) {
 	if s.Queue.Known {
 		w.QueueSteps++
 		w.Queue += s.Queue.Value
@@ -118,12 +101,33 @@ func (w *period) addPressure(s *entry, maxRequests int) {
 	if atLimit || s.Queue.Or(0) > 0 {
 		w.Queued += s.Actual
 	}
+}
+
+// addService counts the rest.
+func (w *period) addService(s *entry) {
+	if s.Logged.Known {
+		w.Wall.Merge(wallSpan{Known: true, From: s.Logged.Value, To: s.Logged.Value + s.Actual})
+	}
 	if s.KVUsage.Known {
 		w.KVSteps++
 		w.KVUsage += s.KVUsage.Value
 	}
 	if s.KVUsage.Or(0) >= kvFullShare {
 		w.KVFull += s.Actual
+	}
+	if s.Window != nil {
+		w.addWindow(s)
+		return
+	}
+	for _, itl := range s.Service.ITLs {
+		w.ITLs += float64(itl.Count)
+		w.ITLSeconds += itl.Seconds * float64(itl.Count)
+		if itl.Seconds > w.LongestITL {
+			w.LongestITL, w.LongestAt = itl.Seconds, s.Iteration
+		}
+	}
+	if s.Projected > 0 {
+		w.Scored.add(&s.step)
 	}
 }
 

@@ -137,17 +137,21 @@ func loadOf(engines []*engine) (s Serving) {
 }
 
 // concurrencyOf returns the requests in flight if they were as many for most of the time, as in a closed loop.
+// An engine counts for the part of the run that it was there, since one may take another's place.
 func concurrencyOf(engines []*engine) model.Optional[float64] {
 	const leastSteps = 12
+	var run extent[float64]
 	sum := 0.0
 	for _, e := range engines {
 		most := math.Floor(e.InFlight.Quantile(0.99))
 		if !(e.InFlight.Quantile(0.3) >= 0.9*most && most > 1 && e.Queue.Weight() >= leastSteps) {
 			return model.Optional[float64]{}
 		}
-		sum += most
+		whole := e.Timeline.Whole()
+		run.Merge(extent[float64]{true, whole.Start, whole.End})
+		sum += most * (whole.End - whole.Start)
 	}
-	return model.Some(sum)
+	return model.Some(math.Round(sum / (run.To - run.From)))
 }
 
 func serving(engines []*engine, budget int) Serving {

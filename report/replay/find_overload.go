@@ -27,7 +27,7 @@ type overloads struct {
 }
 
 func (o *overloads) add(s *entry, maxRequests int) {
-	o.tick.add(s, maxRequests)
+	o.tick.addLoad(s, maxRequests)
 	if o.tick.Seconds >= tickSeconds {
 		o.endTick()
 	}
