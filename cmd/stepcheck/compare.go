@@ -124,7 +124,11 @@ func (c *compareCmd) compare(ctx context.Context, env *cli.Env) (*compare.Compar
 		return nil, err
 	}
 	defer logB.Close()
-	a, err := readSide(ctx, logA, c.Deploy, nil)
+	// A default log does not name its device, which is then taken to be the other side's.
+	deployA := c.Deploy
+	deployA.Device = cmp.Or(deployA.Device, logA.Run().Spec.Device, deployB.Device, logB.Run().Spec.Device)
+	deployB.Device = cmp.Or(deployB.Device, logB.Run().Spec.Device, deployA.Device)
+	a, err := readSide(ctx, logA, deployA, nil)
 	if err != nil {
 		return nil, err
 	}

@@ -216,3 +216,35 @@ func TestCompareWindowsWithoutAccessLinesOrAModel(t *testing.T) {
 		t.Errorf("the changes are %+v", c.Changes)
 	}
 }
+
+// Either change alone leaves the server under its capacity, and both overload it.
+func TestCompareSharesAnOverloadBetweenTwoChanges(t *testing.T) {
+	a := simulation{rate: 9, requests: 900, prompt: "1000-3000"}
+	b := simulation{rate: 12, requests: 1200, prompt: "1300-3900", seed: 1}
+	c := resultOf[compare.Comparison](t, 0, "compare", a.log(t), b.log(t))
+	if len(c.Changes) != 2 {
+		t.Fatalf("the changes are %+v", c.Changes)
+	}
+	for _, cause := range c.Changes {
+		between(t, cause.Setting, cause.ExplainsPct, 30, 60)
+	}
+}
+
+// The default log names no device, and spells the model another way.
+func TestCompareStepsWithTheirOwnDefaultLog(t *testing.T) {
+	steps := simulation{rate: 9, requests: 900, prompt: "500-1500"}.log(t)
+	text := bytes.ReplaceAll(lo.Must(os.ReadFile(defaultLog(t, steps))), []byte("llama-3.1-8b"), []byte("meta-llama/Llama-3.1-8B-Instruct"))
+	if c := resultOf[compare.Comparison](t, 0, "compare", steps, saved(t, "server.log", text)); len(c.Changes) > 0 {
+		t.Errorf("the changes are %+v", c.Changes)
+	}
+}
+
+// One process served prompts of 14,000 tokens, and later of 2,700. The model's error on prefill is no change of speed.
+func TestCompareWindowsOfAnotherMixAreNotSlower(t *testing.T) {
+	log := need.Shared(t, "data/stock-logs/gb10-qwen3.6-35b-a3b.log.gz")
+	for _, cause := range resultOf[compare.Comparison](t, 0, "compare", log, log, "--where", "time=..45m", "--b-where", "time=2h..", "-d", "gb10").Changes {
+		if cause.Kind != "load" || cause.ExplainsPct.Value > 200 {
+			t.Errorf("got %+v", cause)
+		}
+	}
+}

@@ -2,9 +2,6 @@ package compare
 
 import (
 	"cmp"
-	"context"
-	"errors"
-	"fmt"
 	"math"
 	"slices"
 	"strconv"
@@ -13,9 +10,6 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/stats"
-	"stepcheck/projector/load"
-	"stepcheck/projector/load/metrics"
-	"stepcheck/projector/scenario"
 )
 
 // A Cause is something that differs between the runs.
@@ -25,8 +19,10 @@ type Cause struct {
 	A       any    `json:"a"`       // null for a default that is not known
 	B       any    `json:"b"`
 
-	// ExplainsPct is how much of the change in latency it gives alone, when A's requests are served again.
+	// ExplainsPct is how much of the change in latency is its share, when A's requests are served again.
 	ExplainsPct model.Optional[float64] `json:"explains_pct"`
+
+	effect bool // of the latency, and no cause of it
 }
 
 // The causes that are no flag of a deployment.
@@ -50,7 +46,7 @@ func (r *Run) settings(resolved bool) map[string]string {
 	if resolved {
 		spec = r.deployment.Spec().Over(spec)
 	}
-	spec.TokenBudget = cmp.Or(spec.TokenBudget, r.summary.Serving.TokenBudget.Value)
+	spec.TokenBudget = cmp.Or(spec.TokenBudget, r.budget())
 	if resolved && r.spec.ServerVersion != "" && r.logged {
 		spec = spec.WithDefaults()
 	}
@@ -84,7 +80,7 @@ func settingCauses(a, b *Run) (causes []Cause) {
 // onlyOneStates reports whether a setting that one side lacks is a change, and not just unknown.
 func onlyOneStates(name string, a, b *Run) bool {
 	if name == "max-num-batched-tokens" { // a side that never reached its budget may have passed the other's
-		budget := max(a.summary.Serving.TokenBudget.Value, b.summary.Serving.TokenBudget.Value)
+		budget := max(a.budget(), b.budget())
 		if budget > 0 {
 			return max(a.mostTokens, b.mostTokens) > budget
 		}
@@ -136,10 +132,13 @@ func (c *Comparison) causes(a, b *Run) []Cause {
 		causes = append(causes, Cause{Kind: "speed", Setting: stepTime, A: 1.0, B: stats.Round(1+c.SlowdownPct.Value/100, 4)})
 	}
 	closed := a.summary.Load.Concurrency.Known && b.summary.Load.Concurrency.Known
-	effects, rest := lo.FilterReject(causes, func(cause Cause, _ int) bool {
-		return cause.Setting == rate && (closed || (cause.factor()-1)*(c.Latency.ratio("mean_itl_ms")-1) < 0)
-	})
-	return append(rest, effects...)
+	i := slices.IndexFunc(causes, func(cause Cause) bool { return cause.Setting == rate })
+	latency := c.Latency.ratio(c.Latency.lead())
+	if i < 0 || !closed && !((causes[i].factor()-1)*(latency-1) < 0) {
+		return causes
+	}
+	causes[i].effect = true
+	return slices.Concat(causes[:i], causes[i+1:], causes[i:i+1])
 }
 
 // factor returns B over A, or NaN if they are not numbers.
@@ -150,79 +149,4 @@ func (c Cause) factor() float64 {
 		return math.NaN()
 	}
 	return b / a
-}
-
-// NeedsExplaining reports whether latency moved, and several causes could have moved it.
-func (c *Comparison) NeedsExplaining() bool {
-	return c.Latency.mostMoved() != "" && lo.CountBy(c.Changes, func(cause Cause) bool { return cause.Setting != prefixHits }) > 1
-}
-
-// Explain serves A's requests with each change alone, and puts first, within each kind, those that explain most.
-// The source is A's, before its requests are read.
-func (c *Comparison) Explain(ctx context.Context, source *scenario.Source) error {
-	err := source.ReadRequests(ctx, metrics.Options{})
-	if err != nil {
-		return err
-	}
-	c.Explained = c.Latency.mostMoved()
-	for i := range c.Changes {
-		answer, err := c.Changes[i].serve(ctx, source)
-		if ctx.Err() != nil {
-			return ctx.Err()
-		}
-		if err != nil { // such as a release or a default, which no simulation knows
-			continue
-		}
-		share := math.Log(answer.Figure(c.Explained)/source.Baseline.Figure(c.Explained)) / math.Log(c.Latency.ratio(c.Explained))
-		c.Changes[i].ExplainsPct = model.Optional[float64]{Value: math.Round(100*share) + 0, Known: !math.IsNaN(share) && !math.IsInf(share, 0)}
-	}
-	for _, kind := range lo.PartitionBy(lo.Range(len(c.Changes)), func(i int) string { return c.Changes[i].Kind }) {
-		if kind[len(kind)-1]-kind[0] < len(kind) {
-			slices.SortStableFunc(c.Changes[kind[0]:][:len(kind)], func(a, b Cause) int { return cmp.Compare(b.ExplainsPct.Value, a.ExplainsPct.Value) })
-		}
-	}
-	return nil
-}
-
-var errNotServed = errors.New("it cannot be served alone")
-
-// serve returns what A's requests would have seen with this change alone.
-func (c Cause) serve(ctx context.Context, source *scenario.Source) (*scenario.Answer, error) {
-	job, text := source.Job(metrics.Options{}), fmt.Sprint(c.Setting, "=", c.B)
-	switch c.Setting {
-	case stepTime:
-		server, err := source.Open(scenario.Target{}, func(model.Warning) error { return nil })
-		if err != nil {
-			return nil, err
-		}
-		answer, _, err := server.Scaled(c.factor()).Serve(ctx, job)
-		return answer, errors.Join(err, server.Close())
-	case promptTokens, outputTokens:
-		rows := job.Workload.Rows
-		if len(rows) == 0 || slices.ContainsFunc(rows, func(r load.Row) bool { return len(r.Later) > 0 }) {
-			return nil, errNotServed
-		}
-		job.Workload.Rows, job.Stretch = lo.Map(rows, c.lengthen), nil
-		return source.Serve(ctx, scenario.Target{Text: text}, job)
-	case prefixHits, "server-version":
-		return nil, errNotServed
-	case rate, concurrency:
-		text = fmt.Sprintf("load=%gx", c.factor())
-	case cacheBlocks, cacheTokens:
-		text = fmt.Sprintf("num-gpu-blocks-override=%.0f", c.factor()*float64(source.Spec.NumGPUBlocks))
-	}
-	target, err := scenario.ParseTarget(text)
-	if err != nil || c.B == nil {
-		return nil, errNotServed
-	}
-	return source.Serve(ctx, target, job)
-}
-
-func (c Cause) lengthen(r load.Row, _ int) load.Row {
-	length := &r.Prompt
-	if c.Setting == outputTokens {
-		length = &r.Output
-	}
-	*length = max(int(math.Round(c.factor()*float64(*length))), 1)
-	return r
 }

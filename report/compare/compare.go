@@ -2,12 +2,9 @@ package compare
 
 import (
 	"fmt"
-	"math"
 
 	"stepcheck/model"
 	"stepcheck/model/human"
-	"stepcheck/model/sample"
-	"stepcheck/model/stats"
 )
 
 // A Comparison is run B against run A. It marshals to comparison.json.
@@ -25,11 +22,12 @@ type Comparison struct {
 	Phases map[string]Phase `json:"phases"` // those that either run has
 	Notes  []string         `json:"notes"`
 
-	// ExpectedPct is the slowdown that a model expects on B's batches from the change of
+	// ExpectedPct is the slowdown that a model expects on the compared steps from the change of
 	// deployment alone. It is missing if they are alike or not known.
 	ExpectedPct model.Optional[float64] `json:"expected_slowdown_pct"`
 
 	loadKnown bool
+	compound  bool // the causes do far more together than alone
 }
 
 // A Side is one run's workload.
@@ -99,121 +97,40 @@ func Compare(a, b *Run) *Comparison {
 	case c.A.windows() && c.B.windows():
 		c.Change = windowSpeed(a, b)
 	}
-	if b.onA > 0 {
-		c.ExpectedPct = model.Some(100 * (b.onB/b.onA - 1))
-	}
 	queues := a.summary.Serving.QueueingMS.Known && b.summary.Serving.QueueingMS.Known
-	if !queues && !c.A.windows() && (c.Latency.ratio("mean_ttft_ms") > 0 || c.Latency.queues != nil) {
-		c.Latency.onlyITL = true
-		c.Notes = append(c.Notes, "TTFT is not compared, since the logs do not both show how long requests queued.")
-	}
+	c.Latency.onlyITL = !queues && !c.A.windows() && (c.Latency.ratio("mean_ttft_ms") > 0 || c.Latency.queues != nil)
+	c.note(c.Latency.onlyITL, "TTFT is not compared, since the logs do not both show how long requests queued.")
 	c.Changes = c.causes(a, b)
-	c.noteLimits()
+	c.note(c.A.Clock != c.B.Clock && c.Compared > 0,
+		"The clocks differ (A: %s, B: %s), and what one spans and the other does not looks like a change of speed.", c.A.Clock, c.B.Clock)
+	c.note(c.A.windows() && c.B.windows() && c.A.Deployment == "", "With --device, the model would tell the effect of the load from the speed of steps.")
+	for i, side := range []Side{c.A, c.B} {
+		c.note(side.Detail != model.DetailRequests && !side.windows(), "%c has the detail %q, so its batches are known only roughly.", 'A'+i, side.Detail)
+		c.note(side.Skipped > 0, "%c leaves out %s: %s.", 'A'+i, human.Plural(side.Skipped, "skipped step"), human.Causes(side.SkippedFor))
+	}
 	return c
 }
 
 func (s Side) windows() bool { return s.Detail == model.DetailWindows }
 
-func (c *Comparison) compareSteps(a, b *Run) {
-	pair := pair{runs: [2]*Run{a, b}, points: [2][]point{a.points(), b.points()}}
-	cutStalls(pair.points[0])
-	cutStalls(pair.points[1])
-	separateSpikes(pair.points[:]...)
-	pair.jackknife = newJackknife(pair.points[0], pair.points[1])
-
-	c.Change = pair.change(everything)
-	for phase := range model.Phase(model.NumPhases) {
-		p := pair.phase(phase)
-		if len(p.Sizes) > 0 {
-			c.Phases[phase.String()] = p
-		}
+func (c *Comparison) note(applies bool, format string, args ...any) {
+	if applies {
+		c.Notes = append(c.Notes, fmt.Sprintf(format, args...))
 	}
-	left := (c.B.ActualS - stalls(pair.points[1], everything) - c.ComparedS) / c.B.ActualS
-	if c.Compared < c.StepsB && left > 1-mostCompared {
-		c.Notes = append(c.Notes, fmt.Sprintf("Not comparable: %s of B, about %.0f%% of its time, of kinds that A lacks. Any change in their speed is counted as workload.",
-			human.Plural(c.StepsB-c.Compared, "step"), 100*left))
-	}
-}
-
-func everything(model.Phase, int) bool { return true }
-
-type pair struct {
-	runs   [2]*Run
-	points [2][]point
-	*jackknife
-}
-
-func (p pair) phase(phase model.Phase) Phase {
-	result := Phase{Change: p.change(func(of model.Phase, _ int) bool { return of == phase })}
-	for class := range stats.Halves {
-		if p.runs[0].classes[phase][class].steps+p.runs[1].classes[phase][class].steps == 0 {
-			continue
-		}
-		low, high := sample.SizeBounds(class, 1)
-		change := p.change(func(of model.Phase, in int) bool { return of == phase && in == class })
-		result.Sizes = append(result.Sizes, Size{stats.SizeUnit(phase), low, high, change})
-	}
-	return result
-}
-
-func (p pair) change(in selection) Change {
-	like := p.whole.sum(in)
-	stepsA, secondsA := p.runs[0].sum(in)
-	stepsB, secondsB := p.runs[1].sum(in)
-	ratio, margin := like.logRatio(), p.margin(in)
-	c := Change{
-		SlowdownPct: percent(ratio), LowPct: percent(ratio - margin), HighPct: percent(ratio + margin),
-		StepsA: stepsA, StepsB: stepsB, Compared: int(math.Round(like.steps)),
-		ComparedS: like.seconds, SpeedS: like.seconds - like.onA, StallsS: stalls(p.points[1], in) - stalls(p.points[0], in),
-	}
-	c.ComparedShare = float64(c.Compared) / float64(max(1, stepsB))
-	c.WorkloadS = secondsB - secondsA - c.SpeedS - c.StallsS
-	return c
-}
-
-// percent rounds off the noise of floating point, so that equal runs differ by exactly 0.
-func percent(logRatio float64) model.Optional[float64] {
-	if math.IsNaN(logRatio) {
-		return model.Optional[float64]{}
-	}
-	return model.Some(math.Round(math.Expm1(logRatio)*1e8)/1e6 + 0) // adding 0 turns -0 into 0
-}
-
-func stalls(points []point, in selection) (seconds float64) {
-	for i := range points {
-		p := &points[i]
-		if p.stall > 0 && in(p.phase, p.class) {
-			seconds += p.weight * p.stall
-		}
-	}
-	return seconds
-}
-
-func (r *Run) sum(in selection) (steps int, seconds float64) {
-	for phase := range r.classes {
-		for class := range r.classes[phase] {
-			c := &r.classes[phase][class]
-			if in(model.Phase(phase), class) {
-				steps, seconds = steps+c.steps, seconds+c.seconds.Value()
-			}
-		}
-	}
-	return steps, seconds
 }
 
 func (r *Run) side() Side {
-	steps, seconds := r.sum(everything)
-	t, log := r.totals, r.log
+	t, log, all := r.totals, r.log, r.sums[everyPhase][everyClass]
 	s := Side{
 		Log: log.Name, Deployment: r.described(), Clock: log.Clock, Detail: log.Detail,
-		Steps: steps, Idle: log.Idle, Skipped: log.Skipped, SkippedFor: log.SkippedFor, ActualS: seconds,
+		Steps: int(all.steps), Idle: log.Idle, Skipped: log.Skipped, SkippedFor: log.SkippedFor, ActualS: all.seconds,
 		PrefillTokens: t.prefillTokens, DecodeTokens: t.decodeTokens,
 	}
 	if s.windows() {
 		s.Steps, s.ActualS, s.RequestsPerStep = r.summary.Windows, r.summary.ActualS, r.summary.Serving.BatchSize.Mean
 		return s
 	}
-	s.RequestsPerStep, s.TokensPerStep = float64(t.requests)/float64(steps), float64(t.prefillTokens+t.decodeTokens)/float64(steps)
+	s.RequestsPerStep, s.TokensPerStep = float64(t.requests)/all.steps, float64(t.prefillTokens+t.decodeTokens)/all.steps
 	s.ContextPerRequest = float64(t.context) / float64(t.requests)
 	return s
 }

@@ -55,7 +55,7 @@ func (c *Comparison) causeSection() report.Section {
 		report.Number("", "explains", func(pct float64) string { return human.Whole(pct) + "%" }, func(cause Cause) model.Optional[float64] { return cause.ExplainsPct }),
 	)}
 	if c.Explained != "" {
-		s.Note = "A's requests were served again with each change alone. The shares are of the change in " + nameOf(c.Explained) + ", and need not add up."
+		s.Note = "A's requests were served again with each change alone, and with all the others. The shares are of the change in " + nameOf(c.Explained) + ", as a factor."
 	}
 	return s
 }

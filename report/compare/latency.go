@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 
 	"github.com/samber/lo"
@@ -86,24 +87,25 @@ func (l Latency) sure(key string) bool {
 	return key != "mean_itl_ms" || math.Abs(math.Log(l.ratio(key))) > 1.96*l.noise
 }
 
+// moved returns, for TTFT, ITL and E2EL, the p99 if it moved, or else the mean. What rose most is first, or else what fell most.
 func (l Latency) moved() []string {
-	return lo.Filter(l.judged(), func(key string, _ int) bool { return math.Abs(l.ratio(key)-1) > feltPct/100.0 && l.sure(key) })
-}
-
-// mostMoved returns the figure that rose most, or else fell most, or "".
-func (l Latency) mostMoved() string {
-	highest := lo.MaxBy(l.moved(), func(a, b string) bool { return l.ratio(a) > l.ratio(b) })
-	if l.ratio(highest) > 1 {
-		return highest
+	moved := lo.Filter(l.judged(), func(key string, _ int) bool { return math.Abs(l.ratio(key)-1) > feltPct/100.0 && l.sure(key) })
+	worse, better := lo.FilterReject(moved, func(key string, _ int) bool { return l.ratio(key) > 1 })
+	order := func(key string) float64 {
+		if l.ratio(key) > 1 {
+			return -l.ratio(key)
+		}
+		return l.ratio(key)
 	}
-	return lo.MinBy(l.moved(), func(a, b string) bool { return l.ratio(a) < l.ratio(b) })
+	return slices.SortedFunc(slices.Values(lo.UniqBy(append(worse, better...), kindOf)), func(a, b string) int { return cmp.Compare(order(a), order(b)) })
 }
 
-// nameOf returns "p99 ITL" for "p99_itl_ms".
-func nameOf(key string) string {
-	words := strings.Split(key, "_")
-	return words[0] + " " + strings.ToUpper(words[1])
-}
+// lead returns the figure that the verdict begins with, or "".
+func (l Latency) lead() string { return lo.FirstOrEmpty(l.moved()) }
+
+// kindOf returns "ITL" for "p99_itl_ms", and nameOf "p99 ITL".
+func kindOf(key string) string { return strings.ToUpper(strings.Split(key, "_")[1]) }
+func nameOf(key string) string { return strings.Split(key, "_")[0] + " " + kindOf(key) }
 
 func (l Latency) phrase(key string) string {
 	way := "fell"
@@ -113,15 +115,12 @@ func (l Latency) phrase(key string) string {
 	return fmt.Sprintf("%s %s from %s to %s", nameOf(key), way, human.Millis(l.A[key].Value), human.Millis(l.B[key].Value))
 }
 
-// verdict says what moved: of TTFT and of ITL the p99, unless only the mean did, and first what got worse.
 func (l Latency) verdict() string {
-	kind := func(key string) string { return strings.Fields(nameOf(key))[1] }
-	worse, better := lo.FilterReject(l.moved(), func(key string, _ int) bool { return l.ratio(key) > 1 })
-	phrases := lo.Map(lo.UniqBy(append(worse, better...), kind), func(key string, _ int) string { return l.phrase(key) })
+	phrases := lo.Map(l.moved(), func(key string, _ int) string { return l.phrase(key) })
 	if l.queues != nil {
-		phrases = append(phrases, fmt.Sprintf("the mean queue went from %s to %s requests", human.Number(l.queues[0]), human.Number(l.queues[1])))
+		phrases = append(phrases, fmt.Sprintf("the mean queue went from %s to %s requests", human.Number(math.Round(100*l.queues[0])/100), human.Number(l.queues[1])))
 	}
-	known := strings.Join(lo.Uniq(lo.Map(l.judged(), func(key string, _ int) string { return kind(key) })), " or ")
+	known := strings.Join(lo.Uniq(lo.Map(l.judged(), func(key string, _ int) string { return kindOf(key) })), " or ")
 	switch {
 	case len(phrases) > 0:
 		return "In B, " + strings.Join(phrases, ", and ") + "."

@@ -10,6 +10,8 @@ import (
 	"math"
 
 	"stepcheck/model"
+	"stepcheck/model/sample"
+	"stepcheck/model/stats"
 	"stepcheck/projector"
 	"stepcheck/report/replay"
 )
@@ -23,7 +25,6 @@ type Log interface {
 
 // A Run is one side of a comparison, in bounded memory.
 type Run struct {
-	steps
 	log     model.Run
 	summary *replay.Summary
 
@@ -32,13 +33,15 @@ type Run struct {
 	deployment *model.Deployment
 	cost       *model.Cost // nil if the deployment is not known
 
-	onA, onB float64 // what the model gives for B's steps, if the deployments differ
+	sums       table
+	totals     struct{ requests, context, prefillTokens, decodeTokens int }
+	mostTokens int
+	sample     sample.Sample[point]
 }
 
 // Read reads a run, of whose deployment the user has stated given. For B, a is the other run; for A it is nil.
 func Read(ctx context.Context, log Log, given model.Spec, a *Run) (*Run, error) {
-	r, run := new(Run), log.Run()
-	r.describe(run.Spec, given)
+	r, run := newRun(log.Run().Spec, given), log.Run()
 	run.Spec = r.spec
 
 	var yardstick projector.Projector // the two levels tell the speed of windows
@@ -49,10 +52,10 @@ func Read(ctx context.Context, log Log, given model.Spec, a *Run) (*Run, error) 
 	if err != nil {
 		return nil, err
 	}
-	add := r.adder(a)
+	limited := a.withLimitsOf(r)
 	err = projector.Replay(ctx, log, yardstick, projector.Options{}, func(result *projector.Result) error {
 		if result.Step.Window == nil {
-			add(&result.Step)
+			r.add(&result.Step, a, limited)
 		}
 		return builder.Add(result)
 	})
@@ -64,14 +67,15 @@ func Read(ctx context.Context, log Log, given model.Spec, a *Run) (*Run, error) 
 	return r, err
 }
 
-func (r *Run) describe(logged, given model.Spec) {
+func newRun(logged, given model.Spec) *Run {
+	r := &Run{logged: logged.Model != "", sample: sample.Sample[point]{Most: 8192}}
 	r.spec, _ = given.OverLog(logged) // the caller warns
-	r.logged = logged.Model != ""
 	d, _, err := model.Resolve(r.spec)
 	if err == nil {
 		r.deployment = &d
 		r.cost, _ = model.NewCost(d) // it has been validated
 	}
+	return r
 }
 
 // Spec returns what the user has stated, over what the log does where the run begins.
@@ -84,37 +88,40 @@ func (r *Run) described() string {
 	return r.deployment.String()
 }
 
-// adder returns what takes the run's steps.
-func (r *Run) adder(a *Run) func(*model.Step) {
-	if a == nil || a.cost == nil || r.cost == nil {
-		return func(step *model.Step) { r.add(step, false) }
+// add takes the run's next step. The sample is also stratified by time, so that it holds every large stall.
+func (r *Run) add(step *model.Step, a *Run, limited *model.Cost) {
+	t := step.Batch.Totals()
+	s := size{t.Phase(), stats.Half(stats.Size(t))}
+	p := r.sample.Add(sample.Stratum{Kind: stats.Octave(int(1e3*step.Seconds))/2*int(everyPhase) + int(s.phase), Size: s.class})
+	if p != nil {
+		*p = point{size: s, seconds: step.Seconds, expected: 1, at: r.sums[everyPhase][everyClass].seconds}
+		p.shape(step.Batch, t)
 	}
-	differ, limited := a.described() != r.described(), a.withLimitsOf(r)
-	return func(step *model.Step) {
+	if p != nil && limited != nil {
 		const alike = 0.01
-		apart := false
-		if differ || limited != nil {
-			onA := a.cost.Price(step.Batch).Seconds
-			apart = limited != nil && math.Abs(limited.Price(step.Batch).Seconds/onA-1) > alike
-			if differ {
-				r.onA, r.onB = r.onA+onA, r.onB+r.cost.Price(step.Batch).Seconds
-			}
-		}
-		r.add(step, apart)
+		onA := a.cost.Price(step.Batch).Seconds
+		p.expected, p.apart = r.cost.Price(step.Batch).Seconds/onA, math.Abs(limited.Price(step.Batch).Seconds/onA-1) > alike
 	}
+	r.sums.add(s, tally{steps: 1, seconds: step.Seconds})
+	r.mostTokens = max(r.mostTokens, t.Tokens())
+	r.totals.requests += t.Requests()
+	r.totals.context += t.Context()
+	r.totals.prefillTokens += t.PrefillTokens
+	r.totals.decodeTokens += t.DecodeTokens
 }
 
-// withLimitsOf returns r's model under the other's scheduler limits, or nil if they are the same. vLLM sizes its
+// budget returns the run's token budget, or 0 if it does not show one.
+func (r *Run) budget() int { return r.summary.Serving.TokenBudget.Value }
+
+// withLimitsOf returns r's model under the other's scheduler limits, or nil unless both have a model. vLLM sizes its
 // CUDA graphs by them, and a step that only one side runs as a graph shows that setting, not a change of speed.
 func (r *Run) withLimitsOf(other *Run) *model.Cost {
-	spec := r.spec
-	if spec.TokenBudget == other.spec.TokenBudget && spec.MaxRequests == other.spec.MaxRequests {
+	if r == nil || r.cost == nil || other.cost == nil {
 		return nil
 	}
+	spec := r.spec
 	spec.TokenBudget, spec.MaxRequests, spec.GraphTokens = other.spec.TokenBudget, other.spec.MaxRequests, other.spec.GraphTokens
-	var limited Run
-	limited.describe(spec, model.Spec{})
-	return limited.cost
+	return cmp.Or(newRun(spec, model.Spec{}).cost, r.cost)
 }
 
 // yardstick returns what takes the effect of the load out of windows.
@@ -130,26 +137,4 @@ type constantTime struct{}
 
 func (constantTime) Project(context.Context, model.Batch) (model.Estimate, error) {
 	return model.Estimate{Seconds: 1}, nil
-}
-
-// windowSpeed compares the levels of two logs of windows. Its interval is widened for what the yardstick
-// may get wrong of the difference in their loads.
-func windowSpeed(a, b *Run) Change {
-	x, y := a.summary, b.summary
-	if x.EfficiencyWithin == nil || y.EfficiencyWithin == nil {
-		return Change{}
-	}
-	away := func(a, b float64) float64 { return math.Abs(math.Log(b / a)) }
-	ratio := math.Log(x.Efficiency / y.Efficiency)
-	margin := math.Hypot(away(x.Efficiency, x.EfficiencyWithin[1]), away(y.Efficiency, y.EfficiencyWithin[1]))
-	u, v := x.Serving, y.Serving
-	if a.cost != nil {
-		const modelError = 0.25
-		margin += modelError * away(x.Efficiency*u.TokenGapMS.Value.Mean, y.Efficiency*v.TokenGapMS.Value.Mean)
-	} else { // slower steps alone change either the requests that run or the tokens a second, as the load is open or closed
-		const gain = 4 // on a busy server, more work lengthens steps, which adds requests to them
-		margin += min(away(u.BatchSize.Mean, v.BatchSize.Mean), gain*away(u.DecodeTokensPerS, v.DecodeTokensPerS)) +
-			gain*away((u.PrefillTokensPerS+1)/u.DecodeTokensPerS, (v.PrefillTokensPerS+1)/v.DecodeTokensPerS)
-	}
-	return Change{SlowdownPct: percent(ratio), LowPct: percent(ratio - margin), HighPct: percent(ratio + margin), StepsA: x.Windows, StepsB: y.Windows}
 }

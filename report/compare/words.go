@@ -78,7 +78,7 @@ func (c *Comparison) changedSizes() []row {
 // verdict leads with what users felt, and goes on to the causes.
 func (c *Comparison) verdict() (string, report.Tone) {
 	speed, tone := c.speedVerdict()
-	switch moved := c.Latency.mostMoved(); {
+	switch moved := c.Latency.lead(); {
 	case moved != "" && c.Latency.ratio(moved) > 1:
 		tone = report.Bad
 	case c.Compared > 0 && c.ComparedShare < fewCompared && tone == report.Good:
@@ -99,9 +99,11 @@ func (c *Comparison) verdict() (string, report.Tone) {
 }
 
 func (c *Comparison) causeVerdict() string {
-	const most = 3
+	const most, leastPct = 3, 15
 	phrases := func(kind string) string {
-		all := lo.FilterMap(c.Changes, func(cause Cause, _ int) (string, bool) { return cause.phrase(), cause.Kind == kind })
+		all := lo.FilterMap(c.Changes, func(cause Cause, _ int) (string, bool) {
+			return cause.phrase(), cause.Kind == kind && (!cause.effect || len(c.Changes) == 1)
+		})
 		if len(all) > most {
 			all = append(all[:most], fmt.Sprintf("and %d more", len(all)-most))
 		}
@@ -114,18 +116,21 @@ func (c *Comparison) causeVerdict() string {
 	switch {
 	case phrases("load") != "":
 		sentences = append(sentences, "The load differs: "+phrases("load")+".")
-	case c.loadKnown && len(c.Changes) == 0 && c.Latency.mostMoved() != "":
+	case c.loadKnown && len(c.Changes) == 0 && c.Latency.lead() != "":
 		sentences = append(sentences, "The settings and the requests are alike, so that may be the chance of when they arrived.")
-	case c.loadKnown:
+	case c.loadKnown && !slices.ContainsFunc(c.Changes, func(cause Cause) bool { return cause.effect }):
 		sentences = append(sentences, "The requests are alike.")
 	}
-	if c.Explained != "" {
-		main := lo.MaxBy(c.Changes, func(a, b Cause) bool { return a.ExplainsPct.Value > b.ExplainsPct.Value })
-		if main.ExplainsPct.Value > 150 {
-			sentences = append(sentences, fmt.Sprintf("Alone, %s would have changed %s even more.", main.name(), nameOf(c.Explained)))
-		} else if main.ExplainsPct.Value > 0 {
-			sentences = append(sentences, fmt.Sprintf("Alone, %s explains %.0f%% of the change in %s.", main.name(), main.ExplainsPct.Value, nameOf(c.Explained)))
-		}
+	main := lo.Filter(c.Changes, func(cause Cause, _ int) bool { return math.Abs(cause.ExplainsPct.Value) >= leastPct })
+	slices.SortStableFunc(main, func(a, b Cause) int { return cmp.Compare(b.ExplainsPct.Value, a.ExplainsPct.Value) })
+	if len(main) > 0 {
+		shares := lo.Map(main, func(cause Cause, _ int) string {
+			return fmt.Sprintf("%.0f%% to %s", cause.ExplainsPct.Value, cause.name())
+		})
+		sentences = append(sentences, fmt.Sprintf("The change in %s is due %s.", nameOf(c.Explained), strings.Join(shares, ", and ")))
+	}
+	if c.compound {
+		sentences = append(sentences, "Each alone would have done far less.")
 	}
 	return strings.Join(sentences, " ")
 }
@@ -189,19 +194,4 @@ func signedSeconds(s float64) string {
 		return "+" + human.Seconds(s)
 	}
 	return human.Seconds(s)
-}
-
-func (c *Comparison) noteLimits() {
-	note := func(applies bool, format string, args ...any) {
-		if applies {
-			c.Notes = append(c.Notes, fmt.Sprintf(format, args...))
-		}
-	}
-	note(c.A.Clock != c.B.Clock && c.Compared > 0,
-		"The clocks differ (A: %s, B: %s), and what one spans and the other does not looks like a change of speed.", c.A.Clock, c.B.Clock)
-	note(c.A.windows() && c.B.windows() && c.A.Deployment == "", "With --device, the model would tell the effect of the load from the speed of steps.")
-	for i, side := range []Side{c.A, c.B} {
-		note(side.Detail != model.DetailRequests && !side.windows(), "%c has the detail %q, so its batches are known only roughly.", 'A'+i, side.Detail)
-		note(side.Skipped > 0, "%c leaves out %s: %s.", 'A'+i, human.Plural(side.Skipped, "skipped step"), human.Causes(side.SkippedFor))
-	}
 }
