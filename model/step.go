@@ -250,6 +250,12 @@ func ParseClass(name string) (Class, error) {
 // MarshalText returns the class's name.
 func (c Class) MarshalText() ([]byte, error) { return []byte(c.String()), nil }
 
+// UnmarshalText is [ParseClass].
+func (c *Class) UnmarshalText(name []byte) (err error) {
+	*c, err = ParseClass(string(name))
+	return err
+}
+
 // ByClass returns the time on the device.
 func (b Breakdown) ByClass() [NumClasses]float64 {
 	return [NumClasses]float64{
@@ -271,12 +277,12 @@ type KernelSum struct {
 // the ranks that were traced.
 type Kernels struct {
 	// Seconds add up to the step's. Kernels that overlap share the time that they have in common.
-	Seconds [NumClasses]float64
+	Seconds [NumClasses]float64 `json:"seconds"`
 
 	// Neither of these is part of the step's time.
-	Wait float64 // in collectives, for the slowest rank; 0 unless several were traced
-	Idle float64 // between the step's kernels: the host's time, which a profiler lengthens
+	Wait float64 `json:"wait_s,omitempty"` // in collectives, for the slowest rank; 0 unless several were traced
+	Idle float64 `json:"idle_s,omitempty"` // between the step's kernels: the host's time, which a profiler lengthens
 
-	NoContexts bool // the batch's contexts are not known, so attention cannot be judged
-	Guessed    bool // one figure stands for them all, so it can be judged only roughly
+	NoContexts bool `json:"no_contexts,omitempty"`      // the batch's contexts are not known, so attention cannot be judged
+	Guessed    bool `json:"guessed_contexts,omitempty"` // one figure stands for them all, so it can be judged only roughly
 }

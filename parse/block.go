@@ -3,6 +3,7 @@ package parse
 import (
 	"bytes"
 	"fmt"
+	"strings"
 
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
@@ -27,46 +28,35 @@ const (
 type stage int
 
 const (
-	between stage = iota // a header
-	wantID
+	wantID stage = iota + 1
 	wantContext
 	wantTokens
+	wantHeader
 	listed    // a time: the batch is whole
 	discarded // nothing: the step is idle, or has been skipped
+
+	between stage = 0 // another step
 )
 
-// A block puts together a batch from its lines: a header with a count, then an id, a
-// context and a number of tokens for each request. Any line out of turn skips the step.
+var dueKeys = [...]string{wantID: keyID, wantContext: keyContext, wantTokens: keyTokens, wantHeader: keyHeader, discarded: ""}
+
+// A block puts together one process's batch from its lines: a header with a count, then an id,
+// a context and a number of tokens for each request. Any line out of turn skips the step.
 type block struct {
 	log   *log
 	step  queued
 	stage stage
-	want  int // requests
-	ids   idCache
+	want  int    // requests
 	site  string // the source file that logs it
-	held  int    // the most requests that it has had
+	id    stepID // of an xpu step
 
-	previous model.Batch // of the step before
-	streak   int         // steps in a row whose requests all followed on
-	checked  bool        // the format has seen the batch whole
-	inside   int         // the line of a request that came before the first header
-}
-
-// requestLine takes the line if it is one of a request's three. It returns any text that follows the value.
-func (b *block) requestLine(r *stream.Record, line []byte) (rest []byte, ok bool) {
-	value, ok := stream.Cut(line, keyContext)
-	if ok {
-		return b.context(r, value), true
-	}
-	value, ok = stream.Cut(line, keyTokens)
-	if ok {
-		return b.tokens(r, value), true
-	}
-	value, ok = stream.Cut(line, keyID)
-	if ok {
-		return b.id(r, value), true
-	}
-	return nil, false
+	previous  roster
+	held      int                 // the most requests that it has had
+	streak    int                 // steps in a row whose requests all followed on
+	inside    int                 // the line of a request that came before the first header
+	lacksTime bool                // the step before never got its time
+	waiting   []lateStep          // whole steps that are held back
+	leads     [discarded + 1]lead // of the last plain line at each stage
 }
 
 // begin starts a step at r.
@@ -74,103 +64,62 @@ func (b *block) begin(l *log, r *stream.Record, engine int) {
 	if b.inside > 0 {
 		l.skip(b.inside, damagedStep, "its first lines are missing")
 	}
-	b.log, b.stage, b.site, b.checked, b.inside = l, between, r.Site, false, 0
-	b.step.Batch, b.previous = b.previous, b.step.Batch
-	b.step.IDs = b.ids.remember(b.step.IDs)
+	b.log, b.stage, b.site, b.inside, b.id = l, wantHeader, r.Site, 0, stepID{number: -1}
+	b.previous.take(&b.step.Step)
 	b.step.begin(r.Line)
 	b.step.Engine, b.step.Source.File = engine, l.options.Name // the step may end in another part
 	b.step.startedAt(r.Stamp)
 }
 
-// startsInside notes that the log starts inside a step. It is counted once its process is known to count.
-func (b *block) startsInside(line int) {
-	if b.inside == 0 {
-		b.inside = line
-	}
-}
-
 // header reads the number of requests.
-func (b *block) header(r *stream.Record, value []byte) (rest []byte) {
-	b.want, b.stage = 0, wantID
-	n, rest, ok := b.count(r, keyHeader, value)
-	if !ok || !b.log.within(r.Line, n, maxRequests, "requests in a step") {
-		return nil
+func (b *block) header(r *stream.Record, f *field) {
+	n, _, ok := b.count(r, f)
+	if ok && b.log.within(r.Line, n, maxRequests, "requests in a step") {
+		b.log.hold(r.Line, max(n-b.held, 0))
+		b.want, b.held = n, max(n, b.held)
+		b.nextRequest()
 	}
-	b.want = n
-	if n == 0 {
-		b.stage = listed
-	}
-	return rest
 }
 
-func (b *block) id(r *stream.Record, value []byte) (rest []byte) {
-	if !b.expects(wantID, r, keyID) {
-		return nil
-	}
-	value = stream.Space(value)
-	id, ok := b.ids.next(value)
-	if !ok {
-		i := bytes.Index(value, []byte(keyContext))
-		if i >= 0 {
-			value, rest = value[:i], value[i:]
-		}
-		value = bytes.TrimRight(value, " \t,")
-		if len(value) == 0 {
-			b.drop(damagedStep, "the request id at line %d is empty", r.Line)
-			return nil
-		}
-		id = b.ids.intern(value)
-		b.log.checkIDs(r.Line, &b.ids)
-	}
-	if len(b.step.IDs) == b.held {
-		b.held++
-		b.log.hold(r.Line, 1)
-	}
-	b.step.IDs = append(b.step.IDs, id)
-	b.stage = wantContext
-	return rest
-}
-
-func (b *block) context(r *stream.Record, value []byte) (rest []byte) {
-	if !b.expects(wantContext, r, keyContext) {
-		return nil
-	}
-	n, rest, ok := b.count(r, keyContext, value)
-	if ok {
-		b.step.Batch = append(b.step.Batch, model.Request{Context: n})
-		b.stage = wantTokens
-	}
-	return rest
-}
-
-func (b *block) tokens(r *stream.Record, value []byte) (rest []byte) {
-	if !b.expects(wantTokens, r, keyTokens) {
-		return nil
-	}
-	n, rest, ok := b.count(r, keyTokens, value)
-	if !ok {
-		return nil
-	}
-	last := &b.step.Batch[len(b.step.Batch)-1]
-	*last = model.NewRequest(last.Context, n)
-	s := string(rest)
-	if s == markDecoding || s == markPrefill {
-		last.Decoding, b.step.stated = s == markDecoding, true
-	}
+func (b *block) nextRequest() {
 	b.stage = wantID
 	if len(b.step.Batch) == b.want {
 		b.stage = listed
 	}
-	return rest
 }
 
-// expects reports whether the block is at the stage, and skips the step if not.
-func (b *block) expects(s stage, r *stream.Record, key string) bool {
-	if b.stage != s {
-		b.outOfTurn(r, key)
-		return false
+// request takes one of a request's three lines.
+func (b *block) request(r *stream.Record, f *field) {
+	if f.key != dueKeys[b.stage] {
+		b.outOfTurn(r, f.key)
+		return
 	}
-	return true
+	if b.stage == wantID {
+		b.readID(r, f.value)
+		return
+	}
+	switch n, rest, ok := b.count(r, f); {
+	case !ok:
+	case b.stage == wantContext:
+		b.step.Batch, b.stage = append(b.step.Batch, model.Request{Context: n}), wantTokens
+	default:
+		last := &b.step.Batch[len(b.step.Batch)-1]
+		*last = model.NewRequest(last.Context, n)
+		if string(rest) == markDecoding || string(rest) == markPrefill {
+			last.Decoding, b.step.stated = string(rest) == markDecoding, true
+		}
+		b.nextRequest()
+	}
+}
+
+func (b *block) readID(r *stream.Record, value []byte) {
+	id, _, _ := bytes.Cut(value, []byte(keyContext))
+	id = bytes.TrimRight(id, " \t,")
+	if len(id) == 0 {
+		b.drop(damagedStep, "the request id at line %d is empty", r.Line)
+	} else if b.log.within(r.Line, len(id), maxName, "bytes in a request's id") {
+		b.step.IDs, b.stage = append(b.step.IDs, b.previous.intern(id)), wantContext
+	}
 }
 
 func (b *block) outOfTurn(r *stream.Record, key string) {
@@ -185,33 +134,25 @@ func (b *block) outOfTurn(r *stream.Record, key string) {
 	}
 }
 
-// missing says which line of the batch comes next.
+// missing says which line comes next.
 func (b *block) missing() string {
-	key, request := keyID, len(b.step.IDs)
-	switch b.stage {
-	case wantContext:
-		key = keyContext
-	case wantTokens:
-		key = keyTokens
-	default:
+	if b.stage == wantHeader {
+		return fmt.Sprintf("%q is due", keyHeader)
+	}
+	request := len(b.step.IDs)
+	if b.stage == wantID {
 		request++
 	}
-	return fmt.Sprintf("%q of request %d of %d is due", key, request, b.want)
+	return fmt.Sprintf("%q of request %d of %d is due", dueKeys[b.stage], request, b.want)
 }
 
-// listing reports whether the block is in the middle of its requests.
-func (b *block) listing() bool { return b.stage >= wantID && b.stage < listed }
-
 // count reads a field's value, and skips the step if it is not a whole count.
-func (b *block) count(r *stream.Record, key string, value []byte) (n int, rest []byte, ok bool) {
-	n, rest, ok = stream.Count(stream.Space(value))
-	if ok && len(rest) == 0 && !r.Cut {
-		return n, nil, true
-	}
+func (b *block) count(r *stream.Record, f *field) (n int, rest []byte, ok bool) {
+	n, rest, ok = stream.Count(f.value)
 	switch {
 	case !ok || !endsNumber(rest):
-		b.drop(damagedStep, "%q at line %d has %s, which is not a count", key, r.Line, quote(stream.Space(value)))
-	case len(rest) == 0, r.Joined && len(stream.Space(rest)) > 0 && rest[0] != '\r':
+		b.drop(damagedStep, "%q at line %d has %s, which is not a count", f.key, r.Line, quote(f.value))
+	case r.Cut && len(rest) == 0, r.Joined && len(stream.Space(rest)) > 0 && rest[0] != '\r':
 		b.drop(unfinishedStep, "line %d may be cut short", r.Line)
 	default:
 		return n, rest, true
@@ -224,7 +165,40 @@ func endsNumber(rest []byte) bool {
 	if len(rest) == 0 || rest[0] == '\r' || bytes.HasPrefix(rest, []byte("total_")) {
 		return true
 	}
-	return bytes.IndexByte([]byte(" \t,;"), rest[0]) >= 0 && (len(rest) == 1 || !stream.IsDigit(rest[1]))
+	return strings.IndexByte(" \t,;", rest[0]) >= 0 && (len(rest) == 1 || !stream.IsDigit(rest[1]))
+}
+
+// takeTime ends the step at the line with its time, and reports whether it is usable.
+func (b *block) takeTime(r *stream.Record, f *field) (usable bool) {
+	seconds, timed := stream.Duration(f.value)
+	switch {
+	case b.stage != listed:
+		b.outOfTurn(r, f.key)
+	case b.want == 0:
+		b.log.run.Idle++
+	case !timed:
+		b.drop(noTime, "line %d has %s, which is not a time with its unit", r.Line, quote(f.value))
+	case r.Stamp.Known() && r.Stamp.Seconds < b.step.logged.Value-1:
+		b.drop(damagedStep, "its time, at line %d, was logged before it began", r.Line)
+	default:
+		b.step.Seconds = seconds
+		usable = b.usable()
+	}
+	b.stage = between
+	return usable
+}
+
+// close ends whatever step is open, whose time would have had the key.
+func (b *block) close(why, timer string) {
+	b.lacksTime = b.stage == listed && b.want > 0
+	switch {
+	case b.lacksTime:
+		b.drop(noTime, "%s before its %s", why, strings.TrimSuffix(timer, ":"))
+	case b.stage == listed, b.stage == wantHeader && b.id.tokens == 0:
+		b.log.run.Idle++
+	case b.stage != between:
+		b.drop(unfinishedStep, "%s where %s", why, b.missing())
+	}
 }
 
 // drop skips the step, once, and passes over the rest of its lines.
@@ -235,36 +209,6 @@ func (b *block) drop(kind, format string, args ...any) {
 	}
 }
 
-// batch returns the step, for emitting.
-func (b *block) batch() *queued {
-	if len(b.step.IDs) > 0 && b.step.IDs[0] == noID {
-		b.step.IDs = b.step.IDs[:0]
-	}
-	return &b.step
-}
-
-// findKey returns the line from the first of the keys on, with what precedes it. It is for
-// lines behind a prefix that is not known.
-func findKey(line []byte, keys ...string) (lead, from []byte, ok bool) {
-	for colon := 0; ; colon++ {
-		i := bytes.IndexByte(line[colon:], ':')
-		if i < 0 {
-			return nil, nil, false
-		}
-		colon += i
-		for _, key := range keys {
-			at := colon + 1 - len(key)
-			if at >= 0 && string(line[at:colon+1]) == key && (at == 0 || !stream.IsWord(line[at-1])) {
-				return line[:at], line[at:], true
-			}
-		}
-	}
-}
-
-// trustedAfter is how many steps in a row must follow on exactly before a jump is taken for a
-// loss. Logs that sample their steps, or reuse ids, never get that far.
-const trustedAfter = 8
-
 // continuity reveals losses that leave a block well formed. A request's context grows by no more than its
 // tokens from one step to the next, so a larger jump means lost lines. It counts the requests that both steps have.
 type continuity struct {
@@ -273,20 +217,22 @@ type continuity struct {
 }
 
 func (b *block) continuity() (c continuity) {
-	b.ids.at = 0
-	for i, r := range b.step.Batch {
-		at := b.ids.indexOf(b.step.IDs[i])
-		if at < 0 || at >= len(b.previous) {
+	inOrder := b.previous.searches == 0 // each id was the expected one
+	b.previous.next = 0
+	for i, id := range b.step.IDs {
+		at := i
+		if !inOrder {
+			at = b.previous.find(id)
+		}
+		if at < 0 || at >= len(b.previous.batch) {
 			continue
 		}
-		switch was := b.previous[at]; {
+		switch r, was := b.step.Batch[i], b.previous.batch[at]; {
 		case r.Context == was.Context+was.Tokens:
-			c.steady++
-			c.spliced = false
+			c.steady, c.spliced = c.steady+1, false
 		case was.Decoding && r.Tokens > 1 && c.ahead == 0: // a new request under a reused id
 		case r.Context > was.Context+was.Tokens:
-			c.ahead++
-			c.spliced = c.steady > 0
+			c.ahead, c.spliced = c.ahead+1, c.steady > 0
 		default:
 			c.others++
 		}
@@ -294,13 +240,17 @@ func (b *block) continuity() (c continuity) {
 	return c
 }
 
-// usable checks a whole step against those before it. The number is -1 if it has none.
-func (b *block) usable(number int) bool {
-	c, l := b.continuity(), b.log
-	m := markOf(&b.step, number)
+// usable checks a whole step against those before it.
+func (b *block) usable() bool {
+	// So many steps in a row must follow on exactly before a jump is taken for a loss. Logs that
+	// sample their steps, or reuse ids, never get that far.
+	const trustedAfter = 8
+	if b.step.IDs[0] == noID {
+		b.step.IDs = b.step.IDs[:0]
+	}
+	c, l, m := b.continuity(), b.log, markOf(&b.step, b.id.number)
 	m.sparse, m.goesOn = true, c.steady > 0
-	isNew, _ := l.admit(m)
-	if !isNew {
+	if !l.isNew(m) {
 		b.stage = discarded
 		return false
 	}
@@ -322,40 +272,4 @@ func (b *block) usable(number int) bool {
 			"the contexts show that steps are missing before this one; if the gap starts inside the step before, that step has another's time")
 	}
 	return true
-}
-
-// dropDoubledLines has the scanner drop the copies, if the first steps have each line more than
-// once, as two log handlers write them. Otherwise a copy is a line out of turn.
-func (l *log) dropDoubledLines() {
-	const enough = 4 // lines with a context
-	last, lines := map[*stream.Origin]string{}, 0
-	copied := true
-	for r := range l.scanner.Ahead() {
-		_, line, ok := findKey(r.Text, keyID, keyContext, keyTokens)
-		if !ok {
-			continue
-		}
-		same := last[r.Origin] == string(line)
-		if !same && !copied || lines == enough {
-			break
-		}
-		if same && !copied {
-			lines++
-		}
-		last[r.Origin], copied = string(line), same
-	}
-	if lines >= enough-1 {
-		l.warnOnce(0, repeatedStep, "every line is in the log more than once; each is read once")
-		l.lastLines = map[stream.Origin][]byte{}
-	}
-}
-
-// isCopy reports whether r repeats its process's last line, in a log whose lines are doubled.
-func (l *log) isCopy(r *stream.Record) bool {
-	last := l.lastLines[*r.Origin]
-	if len(l.lastLines) < maxProcesses && len(r.Text) <= 2*maxName && !bytes.Equal(last, r.Text) {
-		l.lastLines[*r.Origin] = append(last[:0], r.Text...)
-		return false
-	}
-	return bytes.Equal(last, r.Text)
 }

@@ -3,110 +3,30 @@ package parse
 import (
 	"bytes"
 	"cmp"
-	"errors"
 	"fmt"
 	"regexp"
 	"slices"
 	"strings"
 
-	"stepcheck/model"
+	"github.com/samber/lo"
+
 	"stepcheck/model/document"
 	"stepcheck/parse/internal/stream"
 )
 
-// A Format is a kind of log that can be read.
-type Format struct {
-	Name        string       `json:"name"`
-	Description string       `json:"description"`
-	Detail      model.Detail `json:"detail"`
-	Clocks      []string     `json:"clocks"` // the timers to choose from, best first
-}
-
-// A format is a Format with the means to detect and to read it.
-type format struct {
-	Format
-	starts  func(line []byte) bool // reports whether a record is the first of a step
-	inside  func(line []byte) bool // or, optionally, a later one
-	detects func(line []byte) bool // if set, is asked in place of starts where other formats are candidates too
-	message func(line []byte) int  // returns where the format's own text starts in a line, or -1; nil for a table
-	whole   bool                   // starts sees a record's prefix too
-	sure    bool                   // one such record settles the format
-	open    func(*log) (decoder, error)
-
-	// absent, if set, says why a log that starts with the text shows nothing of the format.
-	absent func(first []byte) string
-}
-
-// builtIn lists the formats. Of two that share a log, the earlier tells more, and is read.
-func builtIn() []format {
-	return []format{
-		nativeFormat(), xpuFormat(), schedulerFormat(), vllmRecordsFormat(), vllmFormat(), forwardFormat(),
-		trtllmStatsFormat(), trtllmFormat(), sglangFormat(), fpmFormat(), fpmCSVFormat(), vllmStatsFormat(), pagesFormat(),
-	}
-}
-
-// Formats lists the formats that NewReader reads.
-func Formats() []Format {
-	var list []Format
-	for _, f := range builtIn() {
-		list = append(list, f.Format)
-	}
-	return append(list, profileDescription(), mapDescription(), patternDescription())
-}
-
-// candidates returns the formats that the options leave to choose from.
-func (l *log) candidates() ([]format, error) {
-	o, name := l.options, strings.ToLower(l.options.Format)
-	switch {
-	case o.Map != "" && o.Pattern != "":
-		return nil, errors.New("--map is for CSV and JSON lines and --pattern for text; give only one")
-	case o.Map != "" && (name == "" || name == "map"):
-		l.scanner.JSON = true // the user's objects may well have a "message"
-		f, err := mapFormat(o.Map)
-		return []format{f}, prefixed("--map", err)
-	case o.Pattern != "" && (name == "" || name == "pattern"):
-		f, err := patternFormat(l, o.Pattern)
-		return []format{f}, prefixed("--pattern", err)
-	case o.Map != "" || o.Pattern != "":
-		return nil, errors.New("--map and --pattern are formats of their own; leave out --format")
-	case name == "map" || name == "pattern":
-		return nil, fmt.Errorf("the %s format needs --%[1]s", name)
-	case name == "":
-		return builtIn(), nil
-	}
-	names := []string{profileName}
-	for _, f := range builtIn() {
-		if f.Name == name {
-			f.detects = nil
-			return []format{f}, nil
-		}
-		names = append(names, f.Name)
-	}
-	return nil, document.Unknown("format", o.Format, names)
-}
-
-func prefixed(flag string, err error) error {
-	if err != nil {
-		return fmt.Errorf("%s: %w", flag, err)
-	}
-	return nil
-}
-
 // detect passes over the records before the first step, and returns its format.
-func (l *log) detect(candidates []format) (format, error) {
-	searched := false
-	for l.err == nil {
+func (l *log) detect() (format, error) {
+	for searched := false; l.err == nil; {
 		r, err := l.scanner.Peek()
-		if err != nil {
-			if l.endsInput(err) {
-				return format{}, l.startOnly(l.errorAt(0, l.noSteps(candidates)))
-			}
+		if err != nil && l.endsInput(err) {
+			return format{}, l.startOnly(l.errorAt(0, fmt.Errorf("%w: %s", ErrNoSteps, l.whyNoSteps())))
+		} else if err != nil {
 			break
 		}
-		i := claimant(candidates, r)
-		if i >= 0 && !searched && candidates[i].message != nil {
+		i := l.claimant(r)
+		if i >= 0 && !searched && l.formats[i].message != nil {
 			searched = true
-			if l.scanner.FindServers(candidates[i].message, candidates[i].starts) {
+			if l.scanner.FindServers(l.formats[i].message, l.formats[i].starts) {
 				continue // the line is read anew
 			}
 		}
@@ -116,12 +36,12 @@ func (l *log) detect(candidates []format) (format, error) {
 			l.other(r)
 			l.scanner.JSON = l.scanner.JSON || !bytes.HasPrefix(r.Text, []byte(textHeaderMark))
 		case i < 0 && l.scanner.JSON && l.startup.header.Known:
-			i = l.nextClaimant(candidates) // the line may be a damaged first step
+			i = l.nextClaimant() // the line may be a damaged first step
 		case i < 0:
 			l.other(r)
 		}
 		if i >= 0 {
-			return l.bestAhead(candidates, i), l.err
+			return l.bestAhead(i), l.err
 		}
 		_, _ = l.scanner.Next() // cannot fail: the record is queued
 	}
@@ -129,49 +49,32 @@ func (l *log) detect(candidates []format) (format, error) {
 }
 
 // claimant returns the index of the first format of which r is part of a step, or -1.
-func claimant(candidates []format, r *stream.Record) int {
-	return slices.IndexFunc(candidates, func(f format) bool {
-		if f.detects != nil {
-			return f.detects(r.Text)
-		}
-		return f.starts(r.Text) || f.inside != nil && f.inside(r.Text) || f.whole && len(r.Full) > len(r.Text) && f.starts(r.Full)
+func (l *log) claimant(r *stream.Record) int {
+	return slices.IndexFunc(l.formats, func(f format) bool {
+		return f.starts(r.Text) && (f.only == nil || f.only(r.Text)) || f.inside != nil && f.inside(r.Text) || f.whole && len(r.Full) > len(r.Text) && f.starts(r.Full)
 	})
 }
 
 // nextClaimant returns the index of the format of the coming steps. Behind a header it is the native one, unless they show another.
-func (l *log) nextClaimant(candidates []format) int {
+func (l *log) nextClaimant() int {
 	for r := range l.scanner.Ahead() {
-		i := claimant(candidates, r)
+		i := l.claimant(r)
 		if i >= 0 {
 			return i
 		}
 	}
-	return slices.IndexFunc(candidates, func(f format) bool { return f.Name == nativeName })
-}
-
-// markedBy returns a format's message function: its text starts at the first of the marks.
-func markedBy(marks ...string) func([]byte) int {
-	return func(line []byte) int {
-		first := -1
-		for _, mark := range marks {
-			at := bytes.Index(line, []byte(mark))
-			if at >= 0 {
-				first, line = at, line[:at]
-			}
-		}
-		return first
-	}
+	return slices.IndexFunc(l.formats, func(f format) bool { return f.Name == nativeName })
 }
 
 // bestAhead looks at the first few steps, in case the server also writes a better format.
-func (l *log) bestAhead(candidates []format, best int) format {
+func (l *log) bestAhead(best int) format {
 	const enough = 3
-	if candidates[best].sure {
-		return candidates[best]
+	if l.formats[best].sure {
+		return l.formats[best]
 	}
-	seen := make([]int, len(candidates))
+	seen := make([]int, len(l.formats))
 	for r := range l.scanner.Ahead() {
-		for i, f := range candidates {
+		for i, f := range l.formats {
 			if !f.sure && f.starts(r.Text) {
 				best = min(best, i)
 				seen[i]++
@@ -181,30 +84,49 @@ func (l *log) bestAhead(candidates []format, best int) format {
 			break
 		}
 	}
-	return candidates[best]
+	return l.formats[best]
+}
+
+// continues reports whether a new part goes on with the log of the part before, as after a
+// rotation. That one's decoder then reads on, so that a step may span the two.
+func (l *log) continues(before format) bool {
+	const enough = 6 // steps
+	best, seen, inside := len(l.formats), 0, false
+	for r := range l.scanner.Ahead() {
+		i := l.claimant(r)
+		if i < 0 && seen == 0 && (stream.Has(r.Text, keyArguments) || stream.Has(r.Text, keyBanner)) {
+			return false
+		}
+		inside = inside || before.message(r.Text) >= 0
+		if i >= 0 && (l.formats[i].whole || l.formats[i].starts(r.Text)) {
+			best, seen = min(best, i), seen+1
+		}
+		if seen > enough || seen > 0 && l.formats[best].sure {
+			break
+		}
+	}
+	if seen == 0 {
+		return inside && !before.sure
+	}
+	// The end of an xpu step looks like a scheduler's.
+	return l.formats[best].Name == before.Name || seen == 1 && before.Name == "xpu" && l.formats[best].Name == "scheduler"
 }
 
 // open names the run's format and clock, and returns its decoder.
-func (l *log) open(f format) (decoder, error) {
+func (l *log) open(f format) decoder {
 	if l.run.Clock != "" { // a converted log has the one clock that its header names
 		f.Clocks = []string{l.run.Clock}
 	}
 	clock := strings.ToLower(l.options.Clock)
 	if clock != "" && !slices.Contains(f.Clocks, clock) {
-		return decoder{}, l.errorAt(0, fmt.Errorf("in the %s format: %w", f.Name, document.Unknown("clock", clock, f.Clocks)))
+		l.fail(0, fmt.Errorf("in the %s format: %w", f.Name, document.Unknown("clock", clock, f.Clocks)))
+		return decoder{}
 	}
-	l.options.Clock, l.run.Format = clock, f.Name
-	l.run.Clock = cmp.Or(clock, f.Clocks[0])
-	if l.run.Detail == "" {
-		l.run.Detail = f.Detail
-	}
-	l.numbers, l.named = engineNumbers{}, map[engineKey]int{}
+	l.options.Clock, l.run.Format, l.run.Clock, l.run.Detail = clock, f.Name, cmp.Or(clock, f.Clocks[0]), cmp.Or(l.run.Detail, f.Detail)
+	l.run.Spec.NoHostTime = l.run.Spec.NoHostTime || f.Name == forwardName
+	l.named, l.taken = map[engineKey]int{}, [maxEngines]*engineKey{}
 	l.resolve()
-	d, err := f.open(l)
-	if err != nil {
-		l.fail(0, err)
-	}
-	return d, l.err
+	return f.open(l)
 }
 
 // How to make each server log its steps.
@@ -234,62 +156,55 @@ var headerLike = regexp.MustCompile(`^(?:"?\pL[\pL\d _./()-]{0,40}"?[,;\t|] ?){2
 type clues struct {
 	first   []byte // the start of the first record
 	notText error
-
-	vllm, serving, detailsOn bool
-	sglang, sglangBatches    bool
-	trtllm                   bool
+	seen    []string // of the phrases
 }
 
-func (c *clues) note(r *stream.Record) {
-	line := r.Text
+var (
+	vllmPhrases    = []string{"vLLM", keyBanner, keyArguments, keyThroughput}
+	servingPhrases = []string{keyThroughput, "Application startup complete", "Starting vLLM"}
+	phrases        = slices.Concat(vllmPhrases, servingPhrases, []string{detailsOn, sglangBatch, keySGLang, trtllmTag})
+)
+
+const detailsOn, sglangBatch, trtllmTag = "enable_logging_iteration_details=True", "#running-req", "[TRT-LLM]"
+
+func (c *clues) note(line []byte) {
 	if c.first == nil {
-		c.first = bytes.Clone(stream.Space(line[:min(len(line), 4096)]))
-		c.notText = document.CheckText(line)
+		c.first, c.notText = bytes.Clone(stream.Space(line[:min(len(line), 4096)])), document.CheckText(line)
 	}
-	has := func(key string) bool { return stream.Has(line, key) }
-	c.serving = c.serving || has("Avg prompt throughput") || has("Application startup complete") || has("Starting vLLM")
-	c.vllm = c.vllm || has("vLLM") || has(" LLM engine (v") || has("non-default args") || has("Avg prompt throughput")
-	c.detailsOn = c.detailsOn || has("enable_logging_iteration_details=True")
-	c.sglangBatches = c.sglangBatches || has("#running-req") && (has("Prefill batch") || has("Decode batch"))
-	c.sglang = c.sglang || has("server_args=ServerArgs(") || has("server_args={")
-	c.trtllm = c.trtllm || has("[TRT-LLM]")
+	for _, phrase := range phrases {
+		if stream.Has(line, phrase) && !slices.Contains(c.seen, phrase) {
+			c.seen = append(c.seen, phrase)
+		}
+	}
 }
 
-// noSteps says what a log without steps looks like, and how to get one with them.
-func (l *log) noSteps(candidates []format) error {
+// whyNoSteps says what a log without steps looks like, and how to get one with them.
+func (l *log) whyNoSteps() string {
 	c := &l.startup.clues
-	var why string
+	saw := func(phrases ...string) bool { return lo.Some(c.seen, phrases) }
 	switch {
 	case l.startup.header.Known:
-		why = endsEarly
+		return endsEarly
 	case c.first == nil:
-		why = "the file is empty"
+		return "the file is empty"
 	case c.notText != nil:
-		why = c.notText.Error()
-	case len(candidates) == 1 && candidates[0].absent != nil:
-		why = candidates[0].absent(c.first)
-	case len(candidates) == 1:
-		why = fmt.Sprintf("nothing in the log is in the %s format; without --format, the format is detected", candidates[0].Name)
-	default:
-		why = c.explain()
-	}
-	return fmt.Errorf("%w: %s", ErrNoSteps, why)
-}
-
-func (c *clues) explain() string {
-	switch {
-	case c.sglangBatches: // their throughput is over all that happened since the last such line
+		return c.notText.Error()
+	case l.formats[0].absent != nil:
+		return l.formats[0].absent(c.first)
+	case len(l.formats) == 1:
+		return fmt.Sprintf("nothing in the log is in the %s format; without --format, the format is detected", l.formats[0].Name)
+	case saw(sglangBatch): // their throughput is over all that happened since the last such line
 		return "this is SGLang's log, whose batch lines hold no step time.\n" + remedySGLang
-	case c.sglang:
+	case saw(keySGLang):
 		return "this is SGLang's log, which holds no step records.\n" + remedySGLang
-	case c.trtllm:
+	case saw(trtllmTag):
 		return "this is TensorRT-LLM's log, but it holds no step records.\n" + remedyTRTLLM
-	case c.vllm && !c.serving:
+	case saw(vllmPhrases...) && !saw(servingPhrases...):
 		return "this is vLLM's log, but it ends before the server is up, so it holds no step records.\n" + remedyVLLM
-	case c.vllm && c.detailsOn:
+	case saw(vllmPhrases...) && saw(detailsOn):
 		return "this is vLLM's log with iteration details switched on, but it holds no step records.\n" +
 			"Send it a request. It logs none with --disable-log-stats, or with more than one API server (use --api-server-count 1)."
-	case c.vllm:
+	case saw(vllmPhrases...):
 		return "this is vLLM's log, but it holds no step records.\n" + remedyVLLM
 	case isDocument(c.first):
 		return oneDocument

@@ -2,75 +2,93 @@ package parse
 
 import (
 	"cmp"
-	"maps"
-	"slices"
 	"strings"
 
 	"stepcheck/parse/internal/stream"
 )
 
-// maxProcesses bounds the processes that log steps, restarts and ranks included.
-const maxProcesses = 16 * maxEngines
+// An engineKey is an engine as the log names it.
+type engineKey struct {
+	server string
+	dp     int
+}
+
+// engineNumber returns the engine of a server's data-parallel rank: the first number from
+// the rank on that is free, since two servers in one log each have a rank 0.
+func (l *log) engineNumber(line int, server string, rank int) int {
+	if rank < maxEngines && l.taken[rank] != nil && *l.taken[rank] == (engineKey{server, rank}) { // the usual case
+		return rank
+	}
+	number, known := l.named[engineKey{server, rank}]
+	if known || !l.within(line, len(server), maxName, "bytes in a worker's id") {
+		return number
+	}
+	for number = rank; number < maxEngines && l.taken[number] != nil; {
+		number++
+	}
+	if !l.within(line, number, maxEngines-1, "as an engine's number") {
+		return 0
+	}
+	key := engineKey{strings.Clone(server), rank}
+	l.named[key], l.taken[number] = number, &key
+	return number
+}
 
 // A process is one writer of steps, with the state S that its format keeps for it.
 // Lines of two processes never meet, however they interleave.
 type process[S any] struct {
 	origin   stream.Origin
-	order    int  // of first appearance
-	engine   int  // valid if counted
-	counted  bool // as of its last step: it is not just another rank of its engine
+	counted  bool      // it is not just another rank of its engine, and then has
+	key      engineKey // that engine's name,
+	engine   int       // and its number
+	replaced bool      // a later process has taken over its engine, as after a restart
 	steps    int
 	from, to int // the lines of its first and last step
 	state    S
 }
 
-// An engineKey is an engine as the process tags name it.
-type engineKey struct {
-	container string
-	dp        int
-}
-
 // An engine knows which of its processes speaks for it.
-type engine struct {
-	number int
-	leader *stream.Origin // of its ranks, the one that counts
-	starts int            // of engines in the log, when the leader took over
+type engine[S any] struct {
+	key     engineKey
+	leader  *stream.Origin // of its ranks, the one that counts
+	starts  int            // of engines in the log, when the leader took over
+	current *process[S]
 }
 
 // engines sorts the processes of a log into engines, and picks one rank of each.
 type engines[S any] struct {
-	log       *log
+	*log
+	all       []*process[S] // in order of appearance
 	processes map[stream.Origin]*process[S]
-	byKey     map[engineKey]*engine
-	numbers   engineNumbers
+	byKey     map[engineKey]*engine[S]
 
 	lastOrigin *stream.Origin
 	last       *process[S]
 }
 
 func newEngines[S any](l *log) *engines[S] {
-	return &engines[S]{log: l, processes: map[stream.Origin]*process[S]{}, byKey: map[engineKey]*engine{}, numbers: engineNumbers{}}
+	return &engines[S]{log: l, processes: map[stream.Origin]*process[S]{}, byKey: map[engineKey]*engine[S]{}}
 }
 
 // of returns the process that wrote r.
 func (e *engines[S]) of(r *stream.Record) *process[S] {
 	if r.Origin != e.lastOrigin {
-		e.lastOrigin, e.last = r.Origin, e.named(*r.Origin, r.Line)
+		e.lastOrigin, e.last = r.Origin, e.process(*r.Origin, r.Line)
 	}
 	return e.last
 }
 
-func (e *engines[S]) named(origin stream.Origin, line int) *process[S] {
+func (e *engines[S]) process(origin stream.Origin, line int) *process[S] {
 	p := e.processes[origin]
 	if p == nil {
-		p = &process[S]{origin: origin, order: len(e.processes)}
-		e.processes[origin] = p
-		e.log.within(line, len(e.processes), maxProcesses, "processes")
+		p = &process[S]{origin: origin}
+		e.processes[origin], e.all = p, append(e.all, p)
+		e.within(line, len(e.all), maxProcesses, "processes")
 	}
 	return p
 }
 
-func (e *engines[S]) engineOf(origin *stream.Origin) *engine {
+func (e *engines[S]) engineOf(origin *stream.Origin) *engine[S] {
 	key := engineKey{origin.Container, origin.DP}
 	if origin.Worker && origin.Rank > 0 {
 		// The ranks of one engine may be spread over containers, so these join any that is known.
@@ -81,7 +99,7 @@ func (e *engines[S]) engineOf(origin *stream.Origin) *engine {
 		}
 	}
 	if e.byKey[key] == nil {
-		e.byKey[key] = &engine{number: -1}
+		e.byKey[key] = &engine[S]{key: key}
 	}
 	return e.byKey[key]
 }
@@ -97,94 +115,52 @@ func (e *engines[S]) nominate(origin *stream.Origin) {
 
 // beginStep notes that p starts a step, and reports whether its steps count.
 func (e *engines[S]) beginStep(p *process[S], line int) bool {
-	p.from, p.to = cmp.Or(p.from, line), line
-	p.steps++
-	if p.steps > 1 && (!p.counted || e.numbers[p.engine] == p.order) {
-		return p.counted
+	p.from, p.to, p.steps = cmp.Or(p.from, line), line, p.steps+1
+	switch {
+	case p.replaced: // yet it runs on beside its successor
+		p.key, p.replaced = engineKey{p.origin.String() + "+", p.engine}, false
+		p.engine = e.engineNumber(line, p.key.server, p.key.dp)
+		e.warn(line, "several servers", "%s logs beside another process of its name; from here on it is engine %d", &p.origin, p.engine)
+	case p.steps == 1 && e.leads(p):
+		found := e.engineOf(&p.origin)
+		if found.current != nil {
+			found.current.replaced = true
+		}
+		found.current, p.counted, p.key = p, true, found.key
+		p.engine = e.engineNumber(line, p.key.server, p.key.dp)
 	}
-	if p.counted { // it was taken to have been restarted, but runs on beside its successor
-		p.engine = e.numbers.take(p.engine)
-		e.numbers[p.engine] = p.order
-		e.log.warn(line, "several servers", "%s logs beside another process of its name; from here on it is engine %d", &p.origin, p.engine)
-		return true
-	}
-	found := e.engineOf(&p.origin)
-	p.counted = e.leads(found, p)
-	if !p.counted {
-		return false
-	}
-	if found.number < 0 {
-		found.number = e.numbers.take(p.origin.DP)
-	}
-	p.engine = found.number
-	e.numbers[p.engine] = p.order
-	return true
+	return p.counted
 }
 
 // leads reports whether a new process speaks for its engine.
-func (e *engines[S]) leads(found *engine, p *process[S]) bool {
-	leader := found.leader
-	switch {
+func (e *engines[S]) leads(p *process[S]) bool {
+	found := e.engineOf(&p.origin)
+	switch leader := found.leader; {
 	case !p.origin.Worker:
 		return true
-	case leader == nil:
-	case *leader == p.origin:
-	case leader.Name != p.origin.Name:
+	case leader == nil, *leader == p.origin:
+	case leader.Name != p.origin.Name, !p.origin.Ranked && found.starts == e.startup.starts: // Ray's workers all have one name
 		return false
-	case !p.origin.Ranked && found.starts == e.log.startup.starts:
-		return false // Ray's workers all have one name
 	}
-	found.leader, found.starts = &p.origin, e.log.startup.starts
+	found.leader, found.starts = &p.origin, e.startup.starts
 	return true
-}
-
-// all returns the processes in order of appearance.
-func (e *engines[S]) all() []*process[S] {
-	return slices.SortedFunc(maps.Values(e.processes), func(a, b *process[S]) int { return a.order - b.order })
 }
 
 // checkRanks warns if a process that was passed over as a further rank does not look like one.
 func (e *engines[S]) checkRanks() {
 	const slack = 16                           // ranks lag each other, so a log may end with one ahead
 	steps, end := map[int]int{}, map[int]int{} // of the processes that count, by data-parallel rank
-	for _, p := range e.processes {
-		dp := p.origin.DP
+	for _, p := range e.all {
 		if p.counted {
-			steps[dp], end[dp] = steps[dp]+p.steps, max(end[dp], p.to)
+			steps[p.origin.DP], end[p.origin.DP] = steps[p.origin.DP]+p.steps, max(end[p.origin.DP], p.to)
 		}
 	}
-	for _, p := range e.all() {
+	for _, p := range e.all {
 		more := p.steps > steps[p.origin.DP]+slack
 		later := !p.origin.Ranked && p.steps > 1 && p.from > end[p.origin.DP] // it may be a restart
 		if !p.counted && (more || later) {
-			e.log.warnOnce(p.from, "uneven ranks", "the %d steps of %s are left out as a further rank's, but the rank that counts did not log them beside it",
+			e.warnOnce(p.from, "uneven ranks", "the %d steps of %s are left out as a further rank's, but the rank that counts did not log them beside it",
 				p.steps, &p.origin)
 		}
 	}
-}
-
-// engineNumbers has the holder of each engine's number: a process's order, or -1.
-type engineNumbers map[int]int
-
-// take returns the first free number from want on. Two servers in one log each have an engine 0.
-func (n engineNumbers) take(want int) int {
-	for ; want < maxEngines; want++ {
-		_, taken := n[want]
-		if !taken {
-			break
-		}
-	}
-	n[want] = -1
-	return want
-}
-
-// engineNumber returns the engine of a server's data-parallel rank, for a format whose records name them.
-func (l *log) engineNumber(line int, server string, rank int) int {
-	number, ok := l.named[engineKey{server, rank}]
-	if !ok && l.within(line, len(server), maxName, "bytes in a worker's id") {
-		number = l.numbers.take(rank)
-		l.named[engineKey{strings.Clone(server), rank}] = number
-		l.within(line, number, maxEngines-1, "as an engine's number")
-	}
-	return number
 }

@@ -13,8 +13,11 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/model/human"
+	"stepcheck/parse/internal/stream"
 )
 
 // Files yields the steps of one run that is in several files: its parts, or the logs of its engines.
@@ -42,10 +45,7 @@ type Opener func(path string) (r io.ReadCloser, name string, err error)
 // Files that each have the timed steps of one engine, as the recorder's do, are merged by time.
 func OpenFiles(paths []string, options Options, open Opener, follow bool) (*Files, error) {
 	paths, err := expand(paths)
-	if err != nil {
-		return nil, err
-	}
-	err = warnOfMissingParts(paths, options, 0)
+	err = cmp.Or(err, warnOfMissingParts(paths, options, 0))
 	if err != nil {
 		return nil, err
 	}
@@ -148,65 +148,66 @@ func (s *series) close() {
 // byEngine sorts the paths into a series for each engine, or else leaves them as one.
 func byEngine(paths []string, options Options) [][]string {
 	_, traces := ranksOf(paths)
-	if traces {
-		return [][]string{paths}
-	}
-	options.Warn = nil
-	var groups [][]string
-	var engines []int
-	at := 0
-	for _, path := range paths {
-		if len(paths) == 1 {
-			break
-		}
-		engine, err := onlyEngine(path, options)
-		switch {
-		case errors.Is(err, ErrNoSteps): // it goes with the file before
-		case err != nil:
+	engines := map[string]int{}
+	for i := 0; i < len(paths) && len(paths) > 1 && !traces; i++ {
+		engine, has := onlyEngine(paths[i], options)
+		if engine < 0 {
 			return [][]string{paths}
-		case !slices.Contains(engines, engine):
-			at, engines = len(engines), append(engines, engine)
-		default:
-			at = slices.Index(engines, engine)
 		}
-		if at == len(groups) {
-			groups = append(groups, nil)
+		if has {
+			engines[paths[i]] = engine
 		}
-		groups[at] = append(groups[at], path)
 	}
-	if len(groups) < 2 {
-		return [][]string{paths}
-	}
-	return groups
+	last := lo.Min(lo.Values(engines))
+	return lo.PartitionBy(paths, func(path string) int {
+		last = lo.ValueOr(engines, path, last) // a file without steps goes with the one before
+		return last
+	})
 }
 
-var errNotOneEngine = errors.New("not the timed steps of one engine")
-
-// onlyEngine returns the engine of a file's first steps.
-func onlyEngine(path string, options Options) (engine int, err error) {
+// onlyEngine returns the engine of a file's first steps, or -1 unless they are timed and of one engine in the native format.
+// A file without steps has none.
+func onlyEngine(path string, options Options) (engine int, has bool) {
 	const enough = 64 // steps
-	info, err := os.Stat(path)
-	if err != nil || !info.Mode().IsRegular() {
-		return 0, errNotOneEngine
-	}
-	file, err := os.Open(path)
+	file, err := openRegular(path)
 	if err != nil {
-		return 0, err
+		return -1, true
 	}
 	defer file.Close()
+	options.Warn = nil
 	reader, err := NewReader(file, options)
 	var step model.Step
 	for i := 0; i < enough && err == nil; i++ {
 		err = reader.Read(&step)
 		if err == nil && (!step.Start.Known || i > 0 && step.Engine != engine || reader.format.Name != nativeName) {
-			err = errNotOneEngine
+			return -1, true
 		}
 		engine = step.Engine
 	}
-	if errors.Is(err, io.EOF) {
-		err = nil
+	return engine, !errors.Is(err, ErrNoSteps)
+}
+
+// openRegular leaves a pipe alone, which can be read only once.
+func openRegular(path string) (*os.File, error) {
+	info, err := os.Stat(path)
+	if err != nil || !info.Mode().IsRegular() {
+		return nil, os.ErrInvalid
 	}
-	return engine, err
+	return os.Open(path)
+}
+
+// startOfFile returns the first bytes of a file's text, or none.
+func startOfFile(path string) (start []byte) {
+	file, err := openRegular(path)
+	if err != nil {
+		return nil
+	}
+	defer file.Close()
+	text, err := stream.Decode(file)
+	if err == nil {
+		start, _ = io.ReadAll(io.LimitReader(text, 32<<10))
+	}
+	return start
 }
 
 // Read is [Reader.Read] for the run's next step.
@@ -294,20 +295,18 @@ func partOf(path string) (name string, number int) {
 // folder without any, the profiler traces are one.
 func LogsIn(folder string) (map[string][]string, error) {
 	entries, err := os.ReadDir(folder) // sorted by name, which is the order of the parts
-	logs := map[string][]string{}
+	logs, traces := map[string][]string{}, map[string][]string{}
 	for _, entry := range entries {
-		name, _ := partOf(entry.Name())
+		path := filepath.Join(folder, entry.Name())
+		name, _ := partOf(path)
 		if name != "" && !entry.IsDir() {
-			logs[name] = append(logs[name], filepath.Join(folder, entry.Name()))
+			logs[name] = append(logs[name], path)
+		} else if strings.Contains(entry.Name(), ".trace.json") && !strings.Contains(entry.Name(), "merged-") { // SGLang's copy of all ranks
+			traces["trace"] = append(traces["trace"], path)
 		}
 	}
-	if len(logs) > 0 {
-		return logs, err
-	}
-	for _, entry := range entries {
-		if strings.Contains(entry.Name(), ".trace.json") {
-			logs["trace"] = append(logs["trace"], filepath.Join(folder, entry.Name()))
-		}
+	if len(logs) == 0 {
+		return traces, err
 	}
 	return logs, err
 }

@@ -20,6 +20,7 @@ func FuzzFormats(f *testing.F) {
 	f.Add(sglangMsgpack(f), uint8(1))
 	f.Add(fixture(f, "logs/trtllm-stats.json"), uint8(1))
 	f.Add(fixture(f, "logs/vllm-forward.json"), uint8(1))
+	f.Add(fixture(f, "compat/trace-steps-v1.jsonl"), uint8(1))
 	for _, d := range dialects() {
 		f.Add(joinLines(d.write(traffic(1, 4))), uint8(len(options)))
 		f.Add(joinLines(d.lines(traffic(2, 9))), uint8(len(options)))
@@ -45,6 +46,8 @@ func FuzzStartup(f *testing.F) {
 		"(Worker_PP1_TP1 pid=3) INFO 11-03 08:00:30 [a.py:1] Model loading took 7.12 GiB\nAvailable KV cache memory: 31.8 GiB\nGPU KV cache size: 1,192,160 tokens\n" + steps)
 	f.Add(startupLines + startOf("qwen3.6-35b-a3b", 74, 3_366_051) + "Setting attention block size to 1072 tokens\n" +
 		"Maximum concurrency for 262,144 tokens per request: 12.84x\n" + steps)
+	f.Add("server_args=ServerArgs(model_path='qwen3-8b', tp_size=4, dp_size=2, enable_dp_attention=True, speculative_algorithm='EAGLE')\n" +
+		"Load weight end. mem usage=7.56 GB.\nmax_total_num_tokens=185897\n" + steps)
 	f.Fuzz(func(t *testing.T, log string) { checkInvariants(t, read(log, onH200())) })
 }
 
@@ -95,7 +98,8 @@ func checkInvariants(t *testing.T, got result) {
 		}
 	}
 	for _, form := range []string{"jsonl", "text"} {
-		if len(got.steps) > 0 && len(got.steps[0].Batch) < 1000 {
+		fits := form == "jsonl" || got.run.Kernels == nil && got.run.Detail != model.DetailWindows
+		if fits && len(got.steps) > 0 && len(got.steps[0].Batch) < 1000 {
 			back := mustRead(t, written(t, got.run, form, got.steps[:1]), parse.Options{})
 			if fmt.Sprint(back.steps[0].Batch) != fmt.Sprint(got.steps[0].Batch) || back.steps[0].Engine != got.steps[0].Engine {
 				t.Fatalf("%+v came back from %s as %+v", got.steps[0], form, back.steps[0])

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"reflect"
 	"slices"
 	"strings"
@@ -13,6 +14,7 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/document"
 	"stepcheck/parse/internal/stream"
+	"stepcheck/parse/table"
 )
 
 // A header is the first line of a native log.
@@ -23,47 +25,40 @@ type header struct {
 	Detail    model.Detail `json:"detail,omitempty"`
 	Engine    int          `json:"engine,omitempty"` // of the steps that name none
 	model.Spec
+
+	Kernels []model.KernelSum `json:"kernels,omitempty"` // of a converted trace
 }
+
+const headerMark = `"stepcheck.steps/`
 
 // headerIn returns the header, of any version, that the line holds.
 func headerIn(line []byte) (object []byte, ok bool) {
-	if !stream.Has(line, `"stepcheck.steps/`) {
+	if !stream.Has(line, headerMark) {
 		return nil, false
 	}
 	object = fromBrace(line)
 	j := stream.NewJSON(object)
 	j.Skip()
-	rest, _ := j.Rest()
-	return object[:len(object)-len(rest)], len(object) > 0
+	return object[:len(object)-len(j.Rest())], len(object) > 0
 }
 
 func parseHeader(line []byte) (h header, err error) {
-	var version struct{ Schema string }
-	line = document.ValidJSON(line) // a config.json in it may hold Infinity
-	err = json.Unmarshal(line, &version)
-	if err != nil {
-		return h, fmt.Errorf("the header is damaged: %w", err)
-	}
-	err = document.CheckSchema(version.Schema, nativeSchema)
-	if err != nil {
-		return h, err
-	}
-	err = json.Unmarshal(line, &h)
-	if err != nil {
-		wrong, ok := errors.AsType[*json.UnmarshalTypeError](err)
-		if ok {
-			err = fmt.Errorf("%q cannot be a %s", wrong.Field, wrong.Value)
-		}
-		return h, fmt.Errorf("in the header: %w", err)
-	}
+	err = json.Unmarshal(document.ValidJSON(line), &h) // a config.json in it may hold Infinity
 	if string(h.Config) == "null" {
 		h.Config = nil
 	}
 	details := []string{string(model.DetailRequests), string(model.DetailTotals), string(model.DetailEstimated), string(model.DetailWindows)}
-	if h.Detail != "" && !slices.Contains(details, string(h.Detail)) {
+	wrong, mistyped := errors.AsType[*json.UnmarshalTypeError](err)
+	switch newer := document.CheckSchema(h.Schema, nativeSchema); {
+	case newer != nil && (err == nil || h.Schema != ""):
+		return h, newer
+	case mistyped:
+		return h, fmt.Errorf("in the header: %q cannot be a %s", wrong.Field, wrong.Value)
+	case err != nil:
+		return h, fmt.Errorf("the header is damaged: %w", err)
+	case h.Detail != "" && !slices.Contains(details, string(h.Detail)):
 		return h, document.Unknown("detail", string(h.Detail), details)
-	}
-	if h.Engine < 0 {
+	case h.Engine < 0:
 		return h, errors.New(`in the header: "engine" cannot be negative`)
 	}
 	return h, nil
@@ -76,7 +71,11 @@ func (l *log) header(r *stream.Record, text []byte) {
 		l.fail(r.Line, err)
 		return
 	}
-	l.checkHeaderKeys(r.Line, text)
+	for _, key := range jsonKeys(text, nil) {
+		if !slices.Contains(headerKeys, strings.ToLower(key)) {
+			l.checkKey(r.Line, []byte(key), headerKeys)
+		}
+	}
 	l.startPart()
 	l.run.Simulated = l.run.Simulated || h.Simulated
 	l.startup.engine = h.Engine
@@ -84,7 +83,7 @@ func (l *log) header(r *stream.Record, text []byte) {
 	switch {
 	case !first.Known && l.run.Format == "":
 		*first = model.Some(h)
-		l.run.Spec, l.run.Clock, l.run.Detail = h.Spec, h.Clock, h.Detail
+		l.run.Spec, l.run.Clock, l.run.Detail, l.run.Kernels = h.Spec, h.Clock, h.Detail, h.Kernels
 	case h.Clock != first.Value.Clock && h.Clock != l.run.Clock, h.Detail != first.Value.Detail && h.Detail != l.run.Detail, h.NoHostTime != first.Value.NoHostTime:
 		l.fail(r.Line, errors.New("a header names another clock or detail than the log began with; a run has one of each"))
 	case first.Known && !sameDeployment(h.Spec, first.Value.Spec):
@@ -105,7 +104,7 @@ func sameDeployment(a, b model.Spec) bool {
 // maxKeys bounds the unknown keys of a log that are looked at.
 const maxKeys = 256
 
-// otherNames has what other programs call our keys, as plainKey spells it.
+// otherNames has what other programs call our keys, in letters alone.
 var otherNames = map[string]string{
 	"id": "ids", "requestids": "ids", "reqids": "ids", "isdecode": "decoding", "isdecoding": "decoding", "decode": "decoding",
 	"start": "start_s", "startms": "start_s", "starttime": "start_s", "timestamp": "start_s", "waiting": "queue",
@@ -115,23 +114,16 @@ var otherNames = map[string]string{
 	"gpu": "device", "modelname": "model", "asyncscheduling": "scheduling", "numspeculativetokens": "speculative_tokens",
 }
 
-func stepKeys() []string {
-	return []string{"context", "tokens", "time_ms", "ids", "decoding", "queue", "engine", "start_s", "step", "segment", "kv_usage", "arrivals", "prefixes", "preempted", "window"}
-}
-
-// plainKey drops letter case and punctuation.
-func plainKey(key string) string {
-	return strings.ToLower(strings.NewReplacer("_", "", "-", "", " ", "").Replace(key))
-}
+var headerKeys = slices.Sorted(maps.Keys(jsonFields[header]()))
 
 // resembles returns the one of our keys that a key is another name for, or misspells, or else "".
 func resembles(key string, ours []string) string {
-	key = plainKey(key)
+	key = table.Fold(key)
 	if slices.Contains(ours, otherNames[key]) {
 		return otherNames[key]
 	}
 	for _, our := range ours {
-		plain := plainKey(our)
+		plain := table.Fold(our)
 		if key == plain || len(plain) > 4 && len(key) <= len(plain)+1 && edlib.OSADamerauLevenshteinDistance(key, plain) == 1 {
 			return our
 		}
@@ -139,36 +131,14 @@ func resembles(key string, ours []string) string {
 	return ""
 }
 
-// checkKey warns if a key that is not used looks like one of ours.
-func (l *log) checkKey(line int, key string, ours []string) {
-	our := resembles(key, ours)
+// checkKey warns, once, if a key that is not used looks like one of ours.
+func (l *log) checkKey(line int, key []byte, ours []string) {
+	if l.otherKeys[string(key)] || len(l.otherKeys) == maxKeys {
+		return
+	}
+	l.otherKeys[string(key)] = true
+	our := resembles(string(key), ours)
 	if our != "" {
-		l.warnOnceOf("key "+key, line, "unused key", "the key %q is not used; did you mean %q?", key, our)
-	}
-}
-
-func (l *log) checkHeaderKeys(line int, object []byte) {
-	var ours []string
-	for _, field := range reflect.VisibleFields(reflect.TypeFor[header]()) {
-		name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
-		if name != "" {
-			ours = append(ours, name)
-		}
-	}
-	for _, key := range jsonKeys(object, nil) {
-		if !slices.Contains(ours, strings.ToLower(key)) {
-			l.checkKey(line, key, ours)
-		}
-	}
-}
-
-// checkUnmapped warns of a user's field that --map leaves out although it would change the result.
-func (f fields) checkUnmapped(l *log, names []string) {
-	for _, name := range names {
-		our := resembles(name, []string{"engine", "decoding", "decode_tokens"})
-		mapped := slices.ContainsFunc(f, func(f field) bool { return plainKey(f.name) == plainKey(name) })
-		if our != "" && !mapped && f.find(meanings[our].role) == nil && (our == "engine" || (our == "decode_tokens") == f.hasTotals()) {
-			l.warn(0, "unused key", "the field %q is not used; add %s=%s to --map if that is what it holds", name, our, name)
-		}
+		l.warn(line, "unused key", "the key %q is not used; did you mean %q?", key, our)
 	}
 }

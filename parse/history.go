@@ -1,8 +1,8 @@
 package parse
 
 import (
-	"encoding/binary"
 	"fmt"
+	"hash/maphash"
 	"math"
 
 	"stepcheck/model"
@@ -29,47 +29,33 @@ type mark struct {
 	goesOn       bool                    // its requests go on from the step before
 }
 
-// A digest is a 64-bit hash that is built up a value at a time.
-type digest uint64
+// A digest is a hash, for comparing within one process.
+type digest = uint64
 
-func (d digest) int(n int) digest {
-	const multiplier = 0x9e3779b97f4a7c15
-	d = (d ^ digest(n) + 1) * multiplier
-	return d ^ d>>32
-}
+var seed = maphash.MakeSeed()
 
-func (d digest) float(x float64) digest { return d.int(int(math.Float64bits(x))) }
-
-func (d digest) text(s string) digest {
-	for ; len(s) >= 8; s = s[8:] {
-		d = d.int(int(binary.LittleEndian.Uint64([]byte(s[:8]))))
-	}
-	for i := range len(s) {
-		d = d<<5 + d + digest(s[i])
-	}
-	return d
-}
-
-func (d digest) totals(t model.Totals) digest {
-	return d.int(t.Prefills).int(t.PrefillTokens).int(t.PrefillContext).int(t.Decodes).int(t.DecodeTokens).int(t.DecodeContext)
+func digestOf[A, B comparable](a A, b B) digest {
+	return maphash.Comparable(seed, a)*31 + maphash.Comparable(seed, b)
 }
 
 // markOf marks a step whose batch is filled in.
 func markOf(step *queued, number int) mark {
-	sum := 0
+	sum := math.Float64bits(step.Seconds)
 	for _, r := range step.Batch {
-		sum = sum*31 + r.Context<<20 + r.Tokens
+		sum = sum*31 + uint64(r.Context<<20+r.Tokens)
 	}
-	m := mark{line: step.Source.Line, engine: step.Engine, number: number, content: digest(0).int(sum).float(step.Seconds), at: step.logged}
+	m := mark{line: step.Source.Line, engine: step.Engine, number: number, content: sum, at: step.logged, named: len(step.IDs) > 0}
 	if step.Start.Known {
 		m.at, m.exact = step.Start, true
 	}
-	n := len(step.IDs)
-	if n > 0 && step.IDs[0] != noID {
-		m.content, m.named = m.content.text(step.IDs[n-1]), true
+	if m.named {
+		m.content += maphash.String(seed, step.IDs[len(step.IDs)-1])
 	}
 	return m
 }
+
+// key is equal for a step and its repeat.
+func (m mark) key() digest { return m.content ^ digest(m.number)*0x9e3779b97f4a7c15 }
 
 // A history remembers an engine's last steps, through all parts of the run, to find those
 // that come again. Steps are counted from 0 in the order that they were first read.
@@ -105,9 +91,6 @@ type indexed struct {
 // admit reports whether a step is new, and whether its number follows the last one's.
 // It warns of a repeat, and counts the steps that are missing before it as skipped.
 func (l *log) admit(m mark) (isNew, follows bool) {
-	if m.engine >= maxEngines {
-		return true, false // emit refuses it
-	}
 	e := l.engine(m.engine)
 	h := &e.history
 	m.number = min(m.number, maxStepNumber)
@@ -115,12 +98,17 @@ func (l *log) admit(m mark) (isNew, follows bool) {
 	h.repeating = l.repeats(h, m, jumps)
 	h.partStart, h.last = false, m.at.Value
 	if h.repeating {
-		e.numbers.resume()
+		e.numbers.next, e.numbers.abandoned = max(e.numbers.next, e.numbers.abandoned), 0 // what looked like a restart was an overlap
 		l.warnOnce(m.line, repeatedStep, "this step is in the log already, as when lines are doubled or parts overlap; each step is counted once")
 		return false, false
 	}
-	l.remember(h, memory{m.content.int(m.number), m.at.Value}, jumps)
+	l.remember(h, memory{m.key(), m.at.Value}, jumps)
 	return true, m.number >= 0 && e.numbers.follow(l, m)
+}
+
+func (l *log) isNew(m mark) bool {
+	isNew, _ := l.admit(m)
+	return isNew
 }
 
 func (l *log) remember(h *history, step memory, jumps bool) {
@@ -164,7 +152,7 @@ func (l *log) repeats(h *history, m mark, jumps bool) bool {
 // find returns an earlier step with the same number and content.
 func (h *history) find(m mark, jumps bool) (earlier indexed, known bool) {
 	const near, young, sampled = 4, 1024, 4096
-	key, oldest, mask := m.content.int(m.number), max(0, h.count-len(h.recent)), len(h.recent)-1
+	key, oldest, mask := m.key(), max(0, h.count-len(h.recent)), len(h.recent)-1
 	for i := h.cursor; i >= max(1, oldest) && i < min(h.cursor+near, h.count); i++ {
 		if h.recent[i&mask].key == key {
 			return indexed{h.recent[i&mask], i}, true
@@ -227,9 +215,6 @@ type numbers struct {
 	missing        int // of those, how many are counted as skipped
 }
 
-// lose notes a step that has been counted as skipped, so that its gap is not counted again.
-func (l *log) lose() { l.damaged++ }
-
 // follow takes a new step's number, and reports whether it follows on.
 func (n *numbers) follow(l *log, m mark) bool {
 	due := n.next
@@ -263,9 +248,6 @@ func (n *numbers) countGap(l *log, m mark) {
 		l.skipMany(n.missing, m.line, missingStep, fmt.Sprintf("step %d follows step %d: those between are not in the log", m.number, n.next-1))
 	}
 }
-
-// resume undoes a restart that has turned out to be the start of an overlap.
-func (n *numbers) resume() { n.next, n.abandoned = max(n.next, n.abandoned), 0 }
 
 // A span compares an engine's step times with its timestamps. Steps run one after another,
 // so times that add up to more than the time that passed overlap, and are not step times.

@@ -23,39 +23,25 @@ type loggedCache struct {
 func (c *loggedCache) read(line []byte) {
 	c.tokens = cmp.Or(tokensAfter(line, " KV cache size: "), c.tokens)
 	c.length = cmp.Or(min(tokensAfter(line, "Maximum concurrency for "), maxTokens), c.length)
-	size, ok := stream.After(line, "Available KV cache memory: ")
-	if ok {
-		c.bytes = cmp.Or(gibibytes(size), c.bytes)
-	}
-	times, ok := stream.After(line, " tokens per request: ")
-	if ok {
-		x, rest, _ := stream.Float(times)
-		if bytes.HasPrefix(rest, []byte("x")) && x > 0 && x < 1e9 {
-			c.concurrency = x
-		}
-	}
+	c.bytes = cmp.Or(gibibytes(line, "Available KV cache memory: "), c.bytes)
+	c.concurrency = cmp.Or(amountAfter(line, " tokens per request: ", "x"), c.concurrency)
+	c.hybrid = c.hybrid || stream.Has(stream.After(line, "Setting attention block size to "), "mamba")
 }
 
-// tokensAfter reads "1,234 tokens", or returns 0.
-func tokensAfter(line []byte, key string) int {
-	text, ok := stream.After(line, key)
-	if !ok {
-		return 0
-	}
-	n, rest, _ := stream.Count(bytes.ReplaceAll(text, []byte(","), nil))
-	if !bytes.HasPrefix(rest, []byte(" tokens")) {
-		return 0
-	}
-	return n
-}
-
-// gibibytes reads "1.5 GiB" as bytes, or returns 0. Early releases wrote GB for the same unit.
-func gibibytes(text []byte) float64 {
-	gib, rest, _ := stream.Float(text)
-	if gib > 0 && gib < 1e6 && (bytes.HasPrefix(rest, []byte(" GiB")) || bytes.HasPrefix(rest, []byte(" GB"))) {
-		return gib * (1 << 30)
+// amountAfter reads the positive number between a key and its unit, or returns 0.
+func amountAfter(line []byte, key, unit string) float64 {
+	x, rest, _ := stream.Float(bytes.ReplaceAll(stream.After(line, key), []byte(","), nil))
+	if x > 0 && x < 1e12 && bytes.HasPrefix(rest, []byte(unit)) {
+		return x
 	}
 	return 0
+}
+
+func tokensAfter(line []byte, key string) int { return int(amountAfter(line, key, " tokens")) }
+
+// gibibytes reads "1.5 GiB" as bytes. SGLang and early releases of vLLM write GB for the same unit.
+func gibibytes(line []byte, key string) float64 {
+	return min(amountAfter(line, key, " G"), 1e6) * (1 << 30)
 }
 
 // A pool is an engine's KV cache, of which vLLM logs the share that is in use.
@@ -72,7 +58,7 @@ type pool struct {
 func (l *log) resolve() {
 	s, spec := &l.startup, &l.run.Spec
 	l.deployment = model.Deployment{}
-	l.recoverLayout()
+	s.recoverLayout(spec)
 	if l.options.Deployment != nil {
 		l.deployment = l.options.Deployment(*spec)
 		l.correctWeights()
@@ -83,8 +69,7 @@ func (l *log) resolve() {
 			"other settings that the server had, such as --eager, --expert-parallel or --speculative")
 	}
 	l.drafts = cmp.Or(l.deployment.Speculation.Tokens, spec.SpeculativeTokens.Value)
-	blocks := l.sizePool()
-	spec.NumGPUBlocks, spec.KVTokens = cmp.Or(spec.NumGPUBlocks, int(min(blocks, maxTokens))), cmp.Or(spec.KVTokens, s.cache.tokens)
+	spec.NumGPUBlocks, spec.KVTokens = cmp.Or(spec.NumGPUBlocks, l.sizePool()), cmp.Or(spec.KVTokens, s.cache.tokens)
 }
 
 // correctWeights takes the weights' format from their logged size, where the banner has lost it, or
@@ -95,7 +80,7 @@ func (l *log) correctWeights() {
 		return
 	}
 	formats := []string{"16"}
-	if lost {
+	if lost || spec.Server == "sglang" { // whose arguments do not name a checkpoint's format
 		formats = append(formats, "fp8", "int4")
 	}
 	for _, spec.WeightBits = range formats {
@@ -136,7 +121,7 @@ func (l *log) correctKVType() {
 }
 
 // sizePool takes the pool from the latest start-up lines, and returns its blocks, or 0.
-func (l *log) sizePool() (blocks float64) {
+func (l *log) sizePool() int {
 	l.pool = pool{}
 	if !l.startup.cache.hybrid {
 		l.pool.tokens = float64(l.startup.cache.tokens)
@@ -146,11 +131,11 @@ func (l *log) sizePool() (blocks float64) {
 		return 0
 	}
 	cache := l.deployment.KVCache(l.run.Spec.BlockSize)
-	blocks = l.poolBlocks(l.deployment, cache)
+	blocks := l.poolBlocks(l.deployment, cache)
 	if !isUniform(cache) {
 		l.pool = pool{KVCache: cache, blocks: blocks}
 	}
-	return blocks
+	return int(min(blocks, maxTokens))
 }
 
 func isUniform(c model.KVCache) bool {

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"strconv"
+	"strings"
 
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
@@ -13,24 +15,27 @@ import (
 
 // Limits, far above real use. Past one, reading ends with an error.
 const (
-	maxRequests = 1 << 16     // in a step
-	maxTokens   = 100_000_000 // of a request, cached or scheduled
-	maxEngines  = 1024
-	maxName     = 1024    // bytes of a request's id or a segment's label
-	maxHeld     = 1 << 19 // requests in steps that are unfinished or wait for their time
+	maxRequests  = 1 << 16     // in a step
+	maxTokens    = 100_000_000 // of a request, cached or scheduled
+	maxEngines   = 1024
+	maxName      = 1024            // bytes of a request's id or a segment's label
+	maxHeld      = 1 << 19         // requests in steps that are unfinished or wait for their time
+	maxProcesses = 16 * maxEngines // that log steps, restarts and ranks included
 )
-
-var errManyRequests = fmt.Errorf("a step has more than the limit of %d requests", maxRequests)
 
 const (
 	maxSeconds = 24 * 60 * 60 // the longest that a step can plausibly take
 	maxStart   = 1e11         // seconds; as Unix time, the year 5138
 )
 
+// keptSlots is how many of the queue's are kept for their slices.
+const keptSlots = 8
+
 // A log is what all formats share: the input, the queue of finished steps, and the counts.
 // Its first error is kept and ends the reading, so formats need not pass errors along.
 type log struct {
 	options Options
+	formats []format // to choose from
 	scanner *stream.Scanner
 	trace   io.Reader // the input, if it is a profiler's trace
 	run     model.Run
@@ -44,9 +49,8 @@ type log struct {
 	remembered int // steps, in all engines' histories
 	damaged    int // steps since the last gap that were skipped before their number was read
 	perEngine  []*engineState
-	numbers    engineNumbers
-	named      map[engineKey]int        // the number of each rank of each server
-	lastLines  map[stream.Origin][]byte // by process; nil unless the lines are doubled
+	taken      [maxEngines]*engineKey // the same, by number
+	named      map[engineKey]int      // the number of each rank of each server
 
 	queue          []queued
 	head, tail     int // queue[head:tail] is unread; the rest is kept for its slices
@@ -54,7 +58,8 @@ type log struct {
 
 	held      int // requests that the format keeps
 	firstSkip model.Warning
-	warned    map[string]bool
+	warned    map[string]bool // by kind
+	otherKeys map[string]bool // that are not ours, and have been looked at
 	err       error
 }
 
@@ -82,16 +87,22 @@ type queued struct {
 
 // begin empties the step, to be filled from the line on.
 func (q *queued) begin(line int) {
-	*q = queued{Step: model.Step{Batch: q.Batch[:0], IDs: q.IDs[:0], Source: model.Position{Line: line}}}
+	batch, ids := q.Batch[:0], q.IDs[:0]
+	*q = queued{}
+	q.Batch, q.IDs, q.Source.Line = batch, ids, line
 }
 
 // startedAt notes a timestamp. Only a fine one becomes Step.Start: gaps between
 // whole seconds would look like stalls.
 func (q *queued) startedAt(stamp stream.Stamp) {
-	q.logged = known(stamp)
+	q.logged = stampOf(stamp)
 	if stamp.Fine {
 		q.Start = q.logged
 	}
+}
+
+func stampOf(stamp stream.Stamp) model.Optional[float64] {
+	return model.Optional[float64]{Value: stamp.Seconds, Known: stamp.Known()}
 }
 
 // endedAt is startedAt for a record that is logged after its step, once Seconds is set.
@@ -104,35 +115,9 @@ func (q *queued) endedAt(stamp stream.Stamp) {
 
 func (q *queued) clone() queued { return queued{q.Clone(), q.logged, q.stated} }
 
-// copyStep reuses the batch and the ids. The rarer lists are made anew for each step, and handed over.
-func copyStep(to, from *model.Step) {
-	batch, ids := append(to.Batch[:0], from.Batch...), append(to.IDs[:0], from.IDs...)
-	*to = *from
-	to.Batch, to.IDs = batch, ids
-}
-
 // emit checks a step and queues a copy of it. Every step of every format passes through here.
 func (l *log) emit(step *queued) {
-	line := step.Source.Line
-	switch {
-	case l.err != nil:
-		return
-	case len(step.Batch) == 0:
-		l.run.Idle++
-		return
-	case (step.Window != nil) != (l.run.Detail == model.DetailWindows):
-		l.fail(line, errors.New(`a log has either steps or windows, and one of windows has "detail": "windows" in its header`))
-		return
-	case !l.within(line, step.Engine, maxEngines-1, "as an engine's number"),
-		!l.within(line, len(step.Segment), maxName, "bytes in a segment's label"),
-		!l.checkBatch(line, step.Batch):
-		return
-	case !(step.Seconds > 0 && step.Seconds <= maxSeconds):
-		l.skip(line, impossibleTime, "its time is %g ms; a step takes more than 0 and at most a day", step.Seconds*1e3)
-		return
-	}
-	l.queuedRequests += len(step.Batch)
-	if !l.within(line, l.queuedRequests, maxHeld, "requests in the steps of one line") {
+	if !l.isSound(step) {
 		return
 	}
 	if l.tail == len(l.queue) {
@@ -140,49 +125,45 @@ func (l *log) emit(step *queued) {
 	}
 	slot := &l.queue[l.tail]
 	l.tail++
-	copyStep(&slot.Step, &step.Step)
-	slot.Source.File = cmp.Or(step.Source.File, l.options.Name)
-	slot.logged = step.logged
+	// The batch and the ids are reused. The rarer lists are made anew for each step, and handed over.
+	batch, ids := append(slot.Batch[:0], step.Batch...), append(slot.IDs[:0], step.IDs...)
+	*slot = *step
+	slot.Batch, slot.IDs, slot.Source.File = batch, ids, cmp.Or(step.Source.File, l.options.Name)
 	if slot.Start.Known {
 		slot.logged = slot.Start
 	}
-	at := slot.logged.Value
-	if !(math.Abs(at) < maxStart) {
-		l.warnOnce(line, "impossible start", "a start time of %g is over the limit of %g s, so it is not used; is it in milliseconds?", at, maxStart)
+	if !(math.Abs(slot.logged.Value) < maxStart) {
+		l.warnOnce(step.Source.Line, "impossible start", "a start time of %g is over the limit of %g s, so it is not used; is it in milliseconds?", slot.logged.Value, maxStart)
 		slot.Start, slot.logged = model.Optional[float64]{}, model.Optional[float64]{}
 	}
 	if slot.Window == nil {
 		l.checkSpan(slot)
-		l.followRequests(slot, step.stated)
+		l.followRequests(slot)
 	}
 }
 
-// emitNew emits a step unless it is a repeat. Its number is -1 if it has none.
-func (l *log) emitNew(step *queued, number int) {
-	isNew, _ := l.admit(markOf(step, number))
-	if isNew {
-		l.emit(step)
+func (l *log) isSound(step *queued) bool {
+	line := step.Source.Line
+	l.queuedRequests += len(step.Batch)
+	switch {
+	case l.err != nil:
+	case len(step.Batch) == 0:
+		l.run.Idle++
+	case (step.Window != nil) != (l.run.Detail == model.DetailWindows):
+		l.fail(line, errors.New(`a log has either steps or windows, and one of windows has "detail": "windows" in its header`))
+	case (step.Kernels != nil) != (l.run.Kernels != nil):
+		l.fail(line, errors.New(`a converted trace has "kernels" in its header and in every step, and another log in neither`))
+	case !l.within(line, len(step.Segment), maxName, "bytes in a segment's label"),
+		!l.within(line, len(step.Batch), maxRequests, "requests in a step"),
+		!l.within(line, l.queuedRequests, maxHeld, "requests in the steps of one line"),
+		!l.checkBatch(line, step.Batch):
+	case !(step.Seconds > 0 && step.Seconds <= maxSeconds):
+		l.skip(line, impossibleTime, "its time is %g ms; a step takes more than 0 and at most a day", step.Seconds*1e3)
+	default:
+		return true
 	}
-}
-
-// followRequests says which of the step's requests decode, and warns of what their course shows.
-func (l *log) followRequests(step *queued, stated bool) {
-	requests, stages := &l.engine(step.Engine).requests, max(l.run.Spec.PP, l.deployment.PP)
-	if requests.classify(&step.Step, l.drafts, stages, stated) {
-		l.warnOnce(step.Source.Line, "speculation", "requests decode with several tokens, but the log does not state speculation, "+
-			"so their steps before this one were read as prefill; name it with --speculative")
-	}
-	if requests.takesTurns() && stages <= 1 {
-		l.warnOnce(step.Source.Line, "several servers", "separate sets of requests take turns, so the log mixes servers that it does not name, "+
-			"or is a pipeline's; all count as one engine. Put each server's name before its lines, or give --pp")
-	}
-}
-
-// clearQueue makes room once every step in the queue has been read.
-func (l *log) clearQueue() {
-	const kept = 8
-	clear(l.queue[min(kept, len(l.queue)):])
-	l.queue, l.head, l.tail, l.queuedRequests = l.queue[:min(kept, len(l.queue))], 0, 0, 0
+	l.queuedRequests -= len(step.Batch)
+	return false
 }
 
 func (l *log) checkBatch(line int, batch model.Batch) bool {
@@ -191,21 +172,25 @@ func (l *log) checkBatch(line int, batch model.Batch) bool {
 			l.skip(line, damagedStep, "a request has %d tokens on a context of %d", r.Tokens, r.Context)
 			return false
 		}
-		n := max(r.Tokens, r.Context)
-		if n > maxTokens {
-			return l.within(line, n, maxTokens, "tokens in one request")
+		if !l.within(line, max(r.Tokens, r.Context), maxTokens, "tokens in one request") {
+			return false
 		}
 	}
-	return l.within(line, len(batch), maxRequests, "requests in a step")
+	return true
+}
+
+// hold counts requests that a format keeps in memory.
+func (l *log) hold(line, requests int) {
+	l.held += requests
+	l.within(line, l.held, maxHeld, "requests in unfinished steps")
 }
 
 // A decoder turns one format into calls of the log's emit and skip.
 type decoder struct {
-	record   func(*stream.Record) // of a text format; or else
-	row      func() error         // reads a table's next row, and returns the input's error
-	prepared func() bool          // if set, takes the next step if it has been prepared
-	resume   func()               // if set, prepares for a part that goes on with the log
-	finish   func()               // if set, accounts for what is unfinished at the end of the input
+	record func(*stream.Record) // of a text format; or else
+	row    func() error         // reads a table's next row, and returns the input's error
+	resume func()               // if set, prepares for a part that goes on with the log
+	finish func()               // if set, accounts for what is unfinished at the end of the input
 }
 
 // decode reads on until a step is queued or reading has failed. It returns the input's error.
@@ -214,9 +199,6 @@ func (l *log) decode(d decoder) error {
 		return d.row()
 	}
 	for l.tail == 0 && l.err == nil {
-		if d.prepared != nil && l.lastLines == nil && d.prepared() {
-			continue
-		}
 		r, err := l.scanner.Next()
 		if err != nil {
 			return err
@@ -224,9 +206,7 @@ func (l *log) decode(d decoder) error {
 		if r.Repeated {
 			l.warnOnce(r.Line, "lines dropped by Ray",
 				"Ray dropped lines that looked alike, so steps may be missing or mixed up; run the server with RAY_DEDUP_LOGS=0")
-			continue
-		}
-		if l.lastLines == nil || !l.isCopy(r) {
+		} else {
 			d.record(r)
 		}
 	}
@@ -244,12 +224,15 @@ const (
 
 // within reports whether n is within a limit, and ends the reading if not.
 func (l *log) within(line, n, limit int, what string) bool {
-	if n == math.MaxInt {
-		l.fail(line, fmt.Errorf("more than %d %s is over the limit of %d", n, what, limit))
-	} else if n > limit {
-		l.fail(line, fmt.Errorf("%d %s is over the limit of %d", n, what, limit))
+	if n > limit {
+		l.overLimit(line, n, limit, what)
 	}
 	return n <= limit
+}
+
+func (l *log) overLimit(line, n, limit int, what string) {
+	count := strings.Replace(strconv.Itoa(n), strconv.Itoa(math.MaxInt), "such a number of", 1) // it did not fit
+	l.fail(line, fmt.Errorf("%s %s is over the limit of %d", count, what, limit))
 }
 
 // skip counts the step that starts at the line as skipped, and warns.
@@ -274,41 +257,37 @@ func (l *log) skipMany(n, line int, kind, message string) {
 // loseTrack notes that steps of some engine are missing here.
 func (l *log) loseTrack() {
 	for _, e := range l.perEngine {
-		e.requests.lose()
+		e.requests.steps = 0 // any request may have started in them
 	}
 }
 
-// skipJSON skips a step whose JSON could not be read.
-func (l *log) skipJSON(line int, err error) {
-	if errors.Is(err, stream.ErrTooDeep) {
-		l.fail(line, err)
-	}
-	l.skip(line, damagedStep, "%v", err)
-	l.lose()
+// skipDamaged skips a step before its number was read, so that the gap which it leaves is not counted again.
+func (l *log) skipDamaged(line int, cause error) {
+	l.skip(line, damagedStep, "%v", cause)
+	l.damaged++
 }
 
 func (l *log) warn(line int, kind, format string, args ...any) {
+	l.report(model.Warning{Position: model.Position{File: l.options.Name, Line: line}, Kind: kind, Message: fmt.Sprintf(format, args...)})
+}
+
+func (l *log) report(w model.Warning) {
 	if l.err == nil && l.options.Warn != nil {
-		position := model.Position{File: l.options.Name, Line: line}
-		l.err = l.options.Warn(model.Warning{Position: position, Kind: kind, Message: fmt.Sprintf(format, args...)})
+		l.err = l.options.Warn(w)
 	}
 }
 
 // warnOnce is for what concerns the whole log.
 func (l *log) warnOnce(line int, kind, format string, args ...any) {
-	l.warnOnceOf(kind, line, kind, format, args...)
-}
-
-// warnOnceOf gives one warning for each subject.
-func (l *log) warnOnceOf(subject string, line int, kind, format string, args ...any) {
-	if !l.warned[subject] {
-		l.warned[subject] = true
+	if !l.warned[kind] {
+		l.warned[kind] = true
 		l.warn(line, kind, format, args...)
 	}
 }
 
+// fail ends the reading, unless err is nil.
 func (l *log) fail(line int, err error) {
-	if l.err == nil {
+	if l.err == nil && err != nil {
 		l.err = l.errorAt(line, err)
 	}
 }

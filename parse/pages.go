@@ -32,7 +32,7 @@ func (p *Page) Run() model.Run {
 	if len(p.engines) > 1 {
 		spec.DP, spec.NumGPUBlocks = len(p.engines), 0 // the front end adds up the engines' blocks
 	}
-	return model.Run{Format: pagesName, Clock: "server", Detail: model.DetailWindows, Simulated: p.Simulated, Spec: spec}
+	return model.Run{Format: pagesName, Clock: pagesClock, Detail: model.DetailWindows, Simulated: p.Simulated, Spec: spec}
 }
 
 // Add returns the windows that end with a server's page. After a restart, or a gap of several
@@ -94,23 +94,12 @@ func (r seriesSums) windowSince(before seriesSums) model.Step {
 	return model.Step{Window: w, KVUsage: c[KVUsage], Queue: model.Optional[int]{Value: int(c[Waiting].Value), Known: c[Waiting].Known}}
 }
 
-const pagesName = "metrics"
+const pagesName, pagesClock = "metrics", "server"
 
 var metricLine = regexp.MustCompile(`^((?:vllm|sglang)[:_]\w+(?:\{.*\})?) +\S+(?: \d+)? *$`)
 
-func pagesFormat() format {
-	isMetric := func(line []byte) bool {
-		return (bytes.HasPrefix(line, []byte("vllm")) || bytes.HasPrefix(line, []byte("sglang"))) && metricLine.Match(line)
-	}
-	return format{
-		Format: Format{Name: pagesName, Description: "saved pages of vLLM's or SGLang's /metrics", Detail: model.DetailWindows, Clocks: []string{"server"}},
-		starts: isMetric, sure: true, message: markedBy("vllm", "sglang"),
-		open: func(l *log) (decoder, error) {
-			s := &savedPages{log: l}
-			s.peek()
-			return decoder{record: s.record, finish: s.finish}, nil
-		},
-	}
+func isMetric(line []byte) bool {
+	return (bytes.HasPrefix(line, []byte("vllm")) || bytes.HasPrefix(line, []byte("sglang"))) && metricLine.Match(line)
 }
 
 // savedPages gathers pages to the end, since their order is that of their counters and not of their files' names.
@@ -137,8 +126,9 @@ func (s *savedPages) add(line []byte) bool {
 	return true
 }
 
-// peek learns the deployment from the first page.
-func (s *savedPages) peek() {
+// openPages learns the deployment from the first page.
+func openPages(l *log) decoder {
+	s := &savedPages{log: l}
 	for r := range s.scanner.Ahead() {
 		if !s.add(r.Text) {
 			break
@@ -150,6 +140,7 @@ func (s *savedPages) peek() {
 		s.resolve()
 	}
 	s.text, s.series = nil, nil
+	return decoder{record: s.record, finish: s.finish}
 }
 
 func (s *savedPages) record(r *stream.Record) {

@@ -2,14 +2,15 @@ package parse
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"strings"
 	"time"
 
 	"github.com/dlclark/regexp2/v2"
+	"github.com/samber/lo"
 
-	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
 )
 
@@ -26,17 +27,11 @@ const (
 
 var errBacktracks = errors.New("--pattern backtracks too much on this line; avoid a repeat inside a repeat, such as (\\d+ ?)+")
 
-func patternDescription() Format {
-	return Format{Name: "pattern", Description: "your own text, with --pattern", Detail: model.DetailRequests, Clocks: []string{}}
-}
-
 // pattern reads a step from each match of a user's pattern.
 type pattern struct {
-	log    *log
-	re     *regexp2.Regexp
-	fields fields
-	own    *ownStep
-	ranks  *engines[struct{}]
+	*ownEntry
+	re    *regexp2.Regexp
+	ranks *engines[struct{}]
 
 	runes   []rune
 	overrun time.Duration // what the matches have taken beyond their allowance
@@ -48,40 +43,34 @@ func patternFormat(l *log, expression string) (format, error) {
 		return format{}, err
 	}
 	re.MatchTimeout = matchTimeout
-	p := &pattern{log: l, re: re, ranks: newEngines[struct{}](l)}
+	var fields ownFields
 	for _, name := range re.GetGroupNames() {
 		if !stream.IsDigit(name[0]) {
-			err := p.fields.add(name, name)
-			if err != nil {
-				return format{}, fmt.Errorf("in the name of a group: %w", err)
-			}
+			err = cmp.Or(err, fields.add(name, name))
 		}
 	}
-	err = p.fields.check()
+	err = cmp.Or(err, fields.check())
 	if err != nil {
 		return format{}, fmt.Errorf("it needs named groups, as in (?<tokens>[\\d ]+); %w", err)
 	}
-	return format{
-		Format: p.fields.format(patternDescription()),
-		whole:  true,
-		starts: func(line []byte) bool { return p.find(line, l.scanner.Line()) != nil },
-		message: func(line []byte) int {
-			m := p.find(line, l.scanner.Line())
-			if m != nil {
-				return len(string(p.runes[:m.RuneIndex]))
-			}
-			return -1
-		},
-		sure:   true,
-		open:   p.open,
-		absent: func(first []byte) string { return fmt.Sprintf("no line matches --pattern; the first is %.200q", first) },
-	}, nil
+	p := &pattern{ownEntry: newOwnEntry(l, fields), re: re, ranks: newEngines[struct{}](l)}
+	starts := func(line []byte) bool { return p.start(line) >= 0 }
+	absent := func(first []byte) string { return fmt.Sprintf("no line matches --pattern; the first is %.200q", first) }
+	return format{fields.describe(patternDescription), syntax{starts: starts, message: p.start, whole: true, sure: true, open: p.open, absent: absent}}, nil
+}
+
+// start returns where the line's first match starts, or -1.
+func (p *pattern) start(line []byte) int {
+	m := p.find(line, p.log.scanner.Line())
+	if m == nil {
+		return -1
+	}
+	return len(string(p.runes[:m.RuneIndex]))
 }
 
 // open looks at the first steps for the ranks that log them.
-func (p *pattern) open(l *log) (decoder, error) {
+func (p *pattern) open(l *log) decoder {
 	const enough = 4
-	p.own = newOwnStep(l, p.fields)
 	steps := map[*stream.Origin]int{}
 	for r := range l.scanner.Ahead() {
 		if p.match(r) != nil {
@@ -92,7 +81,7 @@ func (p *pattern) open(l *log) (decoder, error) {
 			break
 		}
 	}
-	return decoder{record: p.record, finish: p.ranks.checkRanks}, nil
+	return decoder{record: p.record, finish: p.ranks.checkRanks}
 }
 
 // match searches the message and then, for a pattern that has the logger's prefix in it, the whole line.
@@ -138,44 +127,42 @@ func (p *pattern) record(r *stream.Record) {
 	for ; m != nil; m = p.timed(r.Line, 0, func() (*regexp2.Match, error) { return p.re.FindNextMatch(m) }) {
 		writer := p.ranks.of(r)
 		if p.ranks.beginStep(writer, r.Line) {
-			p.step(r, m, writer.engine)
+			p.step(r, m, writer.key)
 		}
 	}
 }
 
-func (p *pattern) step(r *stream.Record, m *regexp2.Match, engine int) {
-	p.own.begin(r.Line)
-	p.own.step.Engine = engine
-	for i := range p.fields {
-		group := m.GroupByName(p.fields[i].name)
-		for _, capture := range group.Captures { // a group inside a repeat has one for each request
-			p.own.set(&p.fields[i], []byte(capture.String()))
+func (p *pattern) step(r *stream.Record, m *regexp2.Match, engine engineKey) {
+	p.begin(r.Line)
+	p.rank, p.hasContext, p.hasTokens = engine.dp, true, true
+	end := 0 // of the last value
+	for i, f := range p.fields {
+		group := m.GroupByName(f.name)
+		// A group inside a repeat has a capture for each request.
+		p.texts[i] = strings.Join(lo.Map(group.Captures, func(c regexp2.Capture, _ int) string { return c.String() }), " ")
+		if p.texts[i] == "" {
+			continue
 		}
-		if p.fields[i].makesStep() && p.own.err == nil && p.splitsNumber(m, group) {
-			p.own.err = fmt.Errorf("the group %s takes %.40q, which is only part of a number; make --pattern match all of it, or the text around it", group.Name, group.String())
+		end = max(end, group.RuneIndex+group.RuneLength)
+		if f.makesStep() && p.splitsNumber(m, group) {
+			p.log.skipDamaged(r.Line, fmt.Errorf("the group %s takes %.40q, which is only part of a number; make --pattern match all of it, or the text around it", f.name, group.String()))
+			return
 		}
 	}
-	if r.Cut && !p.endsSafely(m) {
+	if r.Cut && strings.Trim(string(p.runes[end:max(end, m.RuneIndex+m.RuneLength)]), " \t,;|") == "" { // no fixed text follows it
 		p.log.skip(r.Line, unfinishedStep, "the file ends without a newline, so its last value may be cut short; add one if the line is whole")
-		return
+	} else if p.readTexts() {
+		if !p.Start.Known {
+			p.endedAt(r.Stamp)
+		}
+		p.emit(engine.server)
 	}
-	if !p.own.step.Start.Known {
-		p.own.step.endedAt(r.Stamp)
-	}
-	server := "" // the ranks have told the servers apart, unless the pattern numbers the engines
-	if p.fields.find(roleEngine) != nil {
-		server = r.Origin.Container
-	}
-	p.own.emit(server)
 }
 
 // splitsNumber reports whether a group begins or ends among a number's digits, as after a
 // greedy ".*", or where "\d+" meets "31.5". A comma that the pattern goes on to match is taken
 // for a separator.
 func (p *pattern) splitsNumber(m *regexp2.Match, group *regexp2.Group) bool {
-	if len(group.Captures) == 0 || group.RuneLength == 0 {
-		return false
-	}
 	is := func(at int, chars string) bool {
 		return at >= 0 && at < len(p.runes) && strings.ContainsRune(chars, p.runes[at])
 	}
@@ -186,17 +173,4 @@ func (p *pattern) splitsNumber(m *regexp2.Match, group *regexp2.Group) bool {
 	}
 	last := end == m.RuneIndex+m.RuneLength
 	return is(end-1, digits+".") && is(end, digits) || is(end-1, digits) && is(end+1, digits+"+-") && (is(end, ".eE") || last && is(end, ","))
-}
-
-// endsSafely reports whether the match goes on with fixed text after its last value.
-func (p *pattern) endsSafely(m *regexp2.Match) bool {
-	end := 0
-	for _, f := range p.fields {
-		group := m.GroupByName(f.name)
-		if len(group.Captures) > 0 {
-			end = max(end, group.RuneIndex+group.RuneLength)
-		}
-	}
-	after := string(p.runes[end:max(end, m.RuneIndex+m.RuneLength)])
-	return strings.Trim(after, " \t,;|") != ""
 }

@@ -1,14 +1,12 @@
 package parse
 
 import (
-	"bufio"
 	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
 	"math"
-	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -17,30 +15,13 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/parse/internal/stream"
 )
 
-const profileName = "torch-profiler"
-
 // A torch profiler's trace is no series of records, so it is told from the other formats before lines are read.
-func profileDescription() Format {
-	return Format{
-		Name: profileName, Description: "vLLM's or SGLang's profiler trace, a file for each rank",
-		Detail: model.DetailTotals, Clocks: []string{"kernels"},
-	}
-}
-
 var (
 	traceStart = regexp.MustCompile(`^\s*\{(?s:.*)"(traceEvents|deviceProperties|baseTimeNanoseconds)"\s*:`)
 	traceRank  = regexp.MustCompile(`"distributedInfo"[^}]*?"rank":\s*(\d+)`)
 )
-
-// startOf returns what has come of the input so far, without waiting for more.
-func startOf(r *bufio.Reader) []byte {
-	_, _ = r.Peek(1) // an error comes again with the next read
-	start, _ := r.Peek(r.Buffered())
-	return start
-}
 
 // AreRanks reports whether the files are profiler traces, no two of the same rank.
 func AreRanks(paths []string) bool {
@@ -62,24 +43,6 @@ func ranksOf(paths []string) (ranks []string, allTraces bool) {
 	return ranks, true
 }
 
-func startOfFile(path string) []byte {
-	info, err := os.Stat(path)
-	if err != nil || !info.Mode().IsRegular() {
-		return nil
-	}
-	file, err := os.Open(path)
-	if err != nil {
-		return nil
-	}
-	defer file.Close()
-	text, err := stream.Decode(file)
-	if err != nil {
-		return nil
-	}
-	start, _ := io.ReadAll(io.LimitReader(text, 32<<10))
-	return start
-}
-
 // A place is a rank's data-parallel engine and pipeline stage, which only its file's name tells.
 type place struct{ engine, stage int }
 
@@ -95,31 +58,29 @@ func placeOf(path string) place {
 
 // A profile is the traces of a run's ranks.
 type profile struct {
-	log     *log
+	*log
 	classes *classifier
 	ranks   map[place]map[int][]rankStep
 	world   int  // ranks that the server has
 	onHost  bool // no trace has a kernel, as on a CPU
+	steps   []*queued
 }
 
 // openProfile reads every part, since a step needs all its ranks.
-func (l *log) openProfile() (decoder, error) {
+func (l *log) openProfile() decoder {
 	p := &profile{log: l, classes: newClassifier(l.options.KernelPatterns), ranks: map[place]map[int][]rankStep{}, onHost: true}
 	for more := true; more; more = l.nextPart(nil) {
-		err := p.read()
-		if err != nil {
-			return decoder{}, l.errorAt(0, err)
-		}
-	}
-	if l.err != nil {
-		return decoder{}, l.err
+		l.fail(0, p.read())
 	}
 	if len(p.ranks) == 0 {
-		return decoder{}, l.errorAt(0, fmt.Errorf("%w: this is a profiler's trace, but it marks no step. Give a worker's trace, not the front end's, "+
+		l.fail(0, fmt.Errorf("%w: this is a profiler's trace, but it marks no step. Give a worker's trace, not the front end's, "+
 			"taken with the CPU activity on, by vLLM 0.12 or later or by SGLang, while requests ran", ErrNoSteps))
 	}
+	if l.err != nil {
+		return decoder{}
+	}
 	l.options.Name = l.run.Name
-	f := format{Format: profileDescription(), open: p.open}
+	f := format{profileDescription, syntax{open: p.open}}
 	if p.onHost {
 		f.Clocks = []string{"mark"}
 	}
@@ -127,21 +88,21 @@ func (l *log) openProfile() (decoder, error) {
 }
 
 func (p *profile) read() error {
-	l := p.log
-	if l.trace == nil {
+	if p.trace == nil {
 		return errors.New("this is no profiler's trace; beside one, give a recorder's log with --contexts")
 	}
-	e, err := readEvents(l.trace, p.classes)
-	if err != nil || len(e.marks) == 0 {
+	e, err := readEvents(p.trace, p.classes)
+	switch {
+	case err != nil || len(e.marks) == 0:
 		return err
-	}
-	if len(e.kernels) == 0 && len(e.Devices) > 0 {
+	case len(e.kernels) == 0 && len(e.Devices) > 0:
 		return errors.New("the trace has a GPU and none of its kernels; take it with the profiler's CUDA activity on")
+	case slices.ContainsFunc(e.marks, func(m markEvent) bool { return m.process != e.marks[0].process }):
+		return errors.New("the traces of several ranks are merged in this one, so a kernel's step cannot be told; give each rank's own file")
+	case len(p.ranks) == 0:
+		p.run.Name, p.run.Spec, p.world = p.options.Name, e.spec(), e.Distributed.World
 	}
-	if len(p.ranks) == 0 {
-		l.run.Name, l.run.Spec, p.world = l.options.Name, e.spec(), e.Distributed.World
-	}
-	at, rank := placeOf(l.options.Name), e.Distributed.Rank
+	at, rank := placeOf(p.options.Name), e.Distributed.Rank
 	if p.ranks[at] == nil {
 		p.ranks[at] = map[int][]rankStep{}
 	}
@@ -150,11 +111,16 @@ func (p *profile) read() error {
 }
 
 // spec returns what a trace says of its deployment.
-func (e *events) spec() (s model.Spec) {
-	const tpGroup = 3 // vLLM and SGLang make it first, after the default group and the world's two
-	s.TP, s.ServerVersion = e.Distributed.World, e.Version
-	if len(e.Distributed.Groups) > tpGroup {
-		s.TP = e.Distributed.Groups[tpGroup].Size
+func (e *events) spec() model.Spec {
+	const tpGroup = 3 // where groups have no names: it comes after the default group and the world's two
+	s := model.Spec{TP: e.Distributed.World, ServerVersion: e.Version}
+	for i, group := range e.Distributed.Groups {
+		if i == tpGroup && !strings.Contains(group.Name, ":") || group.Name == "tp:device" {
+			s.TP = group.Size
+		}
+	}
+	if strings.HasPrefix(e.marks[0].text, "step[") {
+		s.Server = "sglang"
 	}
 	for _, d := range lo.Slice(e.Devices, 0, 1) {
 		// ROCm leaves the name empty.
@@ -167,97 +133,93 @@ func (e *events) spec() (s model.Spec) {
 	return s
 }
 
-func (p *profile) open(l *log) (decoder, error) {
-	var steps []*queued
+func (p *profile) open(l *log) decoder {
 	places := slices.SortedFunc(maps.Keys(p.ranks), func(a, b place) int { return cmp.Or(a.engine-b.engine, a.stage-b.stage) })
 	engines := lo.PartitionBy(places, func(at place) int { return at.engine })
 	for _, stages := range engines {
 		if len(stages) < max(l.deployment.PP, stages[len(stages)-1].stage+1) {
-			return decoder{}, errors.New("a pipeline's step needs a trace of each of its stages, with the file names that the server gave them")
+			l.fail(0, errors.New("a pipeline's step needs a trace of each of its stages, with the file names that the server gave them"))
 		}
-		own, err := p.engine(stages)
-		if err != nil {
-			return decoder{}, err
-		}
-		steps = append(steps, own...)
+		p.addEngine(stages)
 	}
-	p.placeRanks(len(engines), len(engines[0]))
-	l.run.Kernels = p.classes.largest(len(p.ranks[places[0]]))
-	slices.SortStableFunc(steps, func(a, b *queued) int { return cmp.Compare(a.logged.Value, b.logged.Value) })
+	p.placeRanks(engines[len(engines)-1], len(engines))
+	if !p.onHost {
+		l.run.Kernels = p.classes.largest(len(p.ranks[places[0]]))
+	}
+	slices.SortStableFunc(p.steps, func(a, b *queued) int { return cmp.Compare(a.logged.Value, b.logged.Value) })
 	return decoder{row: func() error {
-		if len(steps) == 0 {
+		if len(p.steps) == 0 {
 			return io.EOF
 		}
-		l.emit(steps[0])
-		steps = steps[1:]
+		l.emit(p.steps[0])
+		p.steps = p.steps[1:]
 		return nil
-	}}, nil
+	}}
 }
 
-// placeRanks says what the ranks beyond one TP group are, if the files' names tell.
-func (p *profile) placeRanks(engines, stages int) {
-	spec, given := &p.log.run.Spec, p.log.deployment
-	groups := p.world / max(spec.TP, 1) / stages
-	if stages > 1 {
-		spec.PP = stages
+// placeRanks says what the ranks beyond one TP group are, if the files' names tell. last is the stages of the last engine.
+func (p *profile) placeRanks(last []place, engines int) {
+	spec := &p.run.Spec
+	groups := p.world / max(spec.TP, 1) / len(last)
+	if len(last) > 1 {
+		spec.PP = len(last)
 	}
-	if groups > 1 && engines > 1 {
+	switch first, engine := lo.Min(lo.Keys(p.ranks[last[0]])), last[0].engine; {
+	case groups > 1 && engines > 1:
 		spec.DP = groups
-	} else if groups > max(given.DP, 1) {
-		p.log.warn(0, "other ranks", "the server has %d ranks at TP %d; give all their traces under the server's file names, or --dp", p.world, spec.TP)
+	case groups == 1 && engine > 0 && first >= engine && first < spec.TP: // under SGLang's DP attention, the engines divide one TP group
+		spec.TP, spec.DP = first/engine, spec.TP/(first/engine)
+	case groups > max(p.deployment.DP, 1):
+		p.warn(0, "other ranks", "the server has %d ranks at TP %d; give all their traces under the server's file names, or --dp", p.world, spec.TP)
 	}
 }
 
-// engine returns the steps of one engine: the mean of a stage's ranks, and the sum of the stages.
-func (p *profile) engine(stages []place) (steps []*queued, err error) {
-	l := p.log
+// marked returns the busy steps of one engine: the mean of a stage's ranks, and the sum of the stages.
+func (p *profile) marked(stages []place) (steps []rankStep) {
 	stageSteps := lo.Map(stages, func(at place, _ int) []rankStep {
 		ranks := lo.Map(slices.Sorted(maps.Keys(p.ranks[at])), func(rank, _ int) []rankStep { return p.ranks[at][rank] })
 		return lo.Map(sameSteps(ranks), func(alike []rankStep, _ int) rankStep { return together(alike, len(ranks)) })
 	})
-	var marked []rankStep
 	for _, parts := range sameSteps(stageSteps) {
 		step := parts[0]
-		for _, part := range parts[1:] {
-			for class, seconds := range part.kernels.Seconds {
-				step.kernels.Seconds[class] += seconds
-			}
-			step.kernels.Wait, step.cut = step.kernels.Wait+part.kernels.Wait, step.cut || part.cut
-		}
 		step.cut = step.cut || len(parts) < len(stages)
-		marked = append(marked, step)
-	}
-	marked = slices.DeleteFunc(marked, func(s rankStep) bool { return s.requests() == 0 })
-	l.run.Idle += len(stageSteps[0]) - len(marked)
-	logged, err := l.loggedBatches(marked, stages[0].engine)
-	for i, step := range marked {
-		if step.cut {
-			l.skip(0, unfinishedStep, "a rank's trace lacks some of its kernels, or all")
-			continue
+		for _, part := range parts[1:] {
+			step.add(part, 1)
 		}
-		q := &queued{Step: model.Step{Engine: stages[0].engine, Seconds: step.length}, logged: model.Some(step.at), stated: true}
-		if logged != nil {
-			q.Batch, q.IDs = logged[i].Batch, logged[i].IDs
+		if step.requests() == 0 {
+			p.run.Idle++
 		} else {
-			q.Batch, step.kernels.NoContexts = step.batch(l.options.Context), !step.hasContexts && l.options.Context == 0
-			step.kernels.Guessed = !step.hasContexts && l.options.Context > 0
+			steps = append(steps, step)
+		}
+	}
+	return steps
+}
+
+func (p *profile) addEngine(stages []place) {
+	marked, context := p.marked(stages), p.options.Context
+	logged := p.loggedBatches(marked, stages[0].engine)
+	for i, step := range marked {
+		q := &queued{Step: model.Step{Engine: stages[0].engine, Seconds: step.length}, logged: model.Some(step.at), stated: true}
+		q.Batch = step.batch(context, p.drafts)
+		if logged != nil {
+			q.Batch, q.IDs, p.run.Detail = logged[i].Batch, logged[i].IDs, model.DetailRequests
+		} else if !step.hasContexts {
+			step.kernels.NoContexts, step.kernels.Guessed, p.run.Detail = context == 0, context > 0, model.DetailEstimated
 		}
 		if !p.onHost {
 			q.Kernels, q.Seconds = &step.kernels, lo.Sum(step.kernels.Seconds[:])
 		}
-		if !step.hasContexts && logged == nil {
-			l.run.Detail = model.DetailEstimated
+		switch {
+		case step.cut:
+			p.skip(0, unfinishedStep, "a rank's trace lacks some of its kernels, or all")
+		case q.Batch == nil && step.verifies:
+			p.skip(0, damagedStep, "its mark, %s, does not tell its draft tokens; give them with --speculative", step.text)
+		case q.Batch == nil:
+			p.skip(0, damagedStep, "its mark, %s, does not tell its tokens; give a recorder's log of the run with --contexts", step.text)
+		default:
+			p.steps = append(p.steps, q)
 		}
-		if q.Batch == nil {
-			l.skip(0, damagedStep, "its mark, %s, does not tell its tokens; give a recorder's log of the run with --contexts", step.text)
-			continue
-		}
-		steps = append(steps, q)
 	}
-	if logged != nil {
-		l.run.Detail = model.DetailRequests
-	}
-	return steps, err
 }
 
 // sameSteps returns, for each step of the first rank, that step of every rank whose trace has it. Profilers
@@ -286,14 +248,14 @@ func nearest(steps []rankStep, at float64) int {
 
 // loggedBatches finds an engine's traced steps in another log of the run: the stretch with the same requests and
 // tokens. In a steady decode many have those, and the clock decides. It returns nil if no log was given.
-func (l *log) loggedBatches(traced []rankStep, engine int) (best []model.Step, err error) {
+func (l *log) loggedBatches(traced []rankStep, engine int) (best []model.Step) {
 	const sameTime = 1 // second, between two clocks of one host
 	if l.options.ContextLog == nil || len(traced) == 0 {
-		return nil, nil
+		return nil
 	}
 	var recent []model.Step
 	matches, apart := 0, math.Inf(1)
-	err = l.options.ContextLog(func(step *model.Step) {
+	err := l.options.ContextLog(func(step *model.Step) {
 		if step.Engine != engine {
 			return
 		}
@@ -307,12 +269,11 @@ func (l *log) loggedBatches(traced []rankStep, engine int) (best []model.Step, e
 			best, apart = slices.Clone(recent), gap
 		}
 	})
-	switch {
-	case err != nil:
-	case matches == 0:
-		err = fmt.Errorf("the log of --contexts does not have the trace's %d steps; is it of the same run?", len(traced))
-	case matches > 1 && apart > sameTime:
-		err = fmt.Errorf("%d stretches of the log of --contexts have the trace's batches, and its clock does not tell which is meant", matches)
+	l.fail(0, err)
+	if matches == 0 {
+		l.fail(0, fmt.Errorf("the log of --contexts does not have the trace's %d steps; is it of the same run?", len(traced)))
+	} else if matches > 1 && apart > sameTime {
+		l.fail(0, fmt.Errorf("%d stretches of the log of --contexts have the trace's batches, and its clock does not tell which is meant", matches))
 	}
-	return best, err
+	return best
 }

@@ -1,6 +1,7 @@
 package parse
 
 import (
+	"bufio"
 	"bytes"
 	"cmp"
 	"encoding/json"
@@ -20,7 +21,7 @@ import (
 // A trace is one JSON object of up to gigabytes, whose events come in any order. Only those that
 // tie a kernel to its step are kept, in a few bytes each.
 const (
-	maxEvent       = 1 << 20 // bytes of an event, or of any other value of the trace
+	maxEvent       = 4 << 20 // bytes of an event, or of any other value of the trace
 	maxKernels     = 1 << 26
 	kernelsInChunk = 1 << 14
 )
@@ -36,7 +37,8 @@ type events struct {
 		Rank   int `json:"rank"`
 		World  int `json:"world_size"`
 		Groups []struct {
-			Size int `json:"pg_size"`
+			Name string `json:"pg_desc"`
+			Size int    `json:"pg_size"`
 		} `json:"pg_config"`
 	} `json:"distributedInfo"`
 	Version string  `json:"vllm_version"`
@@ -52,6 +54,7 @@ type events struct {
 type markEvent struct {
 	stepMark
 	start, length float64
+	process       string
 }
 
 // A launch is a call on the host. The kernels that it started have its correlation.
@@ -70,54 +73,51 @@ type kernel struct {
 // A burst is the kernels from first up to end, which one launch started, as a graph's does hundreds.
 type burst struct{ correlation, first, end uint32 }
 
-// A traceWindow is the part of a stream that is in memory: at least maxEvent bytes, but for its end.
-type traceWindow struct {
-	from      io.Reader
-	all, rest []byte
-	err       error
+// traceValues splits a trace into JSON values as they are written, and the brackets around them.
+type traceValues struct {
+	*bufio.Scanner
+	enter bool // the next object or list is not wanted whole
 }
 
-// next passes over white space and separators, and returns the byte after them; 0 at the end.
-func (w *traceWindow) next() byte {
-	for {
-		w.rest = bytes.TrimLeft(w.rest, " \t\r\n,:")
-		if len(w.rest) >= maxEvent || w.err != nil {
-			break
-		}
-		kept := copy(w.all, w.rest)
-		n, err := io.ReadFull(w.from, w.all[kept:])
-		w.rest, w.err = w.all[:kept+n], err
+func (t *traceValues) split(data []byte, atEOF bool) (advance int, value []byte, _ error) {
+	rest := bytes.TrimLeft(data, " \t\r\n,:")
+	advance = len(data) - len(rest)
+	if len(rest) == 0 {
+		return advance, nil, nil
 	}
-	if len(w.rest) == 0 {
+	n := 1
+	if !t.enter && rest[0] != ']' && rest[0] != '}' {
+		n = valueLength(rest)
+	}
+	if n == 0 || n == len(rest) && !atEOF { // it may go on
+		return advance, nil, nil
+	}
+	return advance + n, rest[:n], nil
+}
+
+// next returns the next value, or with enter its first byte. It is false at a closing bracket, and at the end.
+func (t *traceValues) next(enter bool) ([]byte, bool) {
+	t.enter = enter
+	more := t.Scan() && t.Bytes()[0] != ']' && t.Bytes()[0] != '}'
+	return t.Bytes(), more
+}
+
+// valueLength returns 0 for a value that is damaged, or not whole.
+func valueLength(b []byte) int {
+	n, j := objectLength(b), stream.NewJSON(b)
+	if n == 0 {
+		n = len(j.Skip())
+	}
+	if j.Err() != nil {
 		return 0
 	}
-	return w.rest[0]
-}
-
-// value returns the next JSON value as it is written.
-func (w *traceWindow) value() ([]byte, error) {
-	w.next()
-	n := objectLength(w.rest)
-	if n == 0 {
-		j := stream.NewJSON(w.rest)
-		n = len(j.Skip())
-		_, err := j.Rest()
-		if w.err != nil && !errors.Is(w.err, io.EOF) && !errors.Is(w.err, io.ErrUnexpectedEOF) {
-			return nil, w.err
-		}
-		if err != nil {
-			return nil, fmt.Errorf("the trace is damaged, or was not written to its end: %w", err)
-		}
-	}
-	value := w.rest[:n]
-	w.rest = w.rest[n:]
-	return value, nil
+	return n
 }
 
 // objectLength finds the end of the object that b starts with by its braces and quotes alone, several
 // times as fast as reading it. It returns 0 if the object has an escape, or no end.
 func objectLength(b []byte) int {
-	if len(b) == 0 || b[0] != '{' {
+	if b[0] != '{' {
 		return 0
 	}
 	for at, depth, quotes := 0, 0, 0; ; {
@@ -142,49 +142,29 @@ func objectLength(b []byte) int {
 }
 
 // readEvents reads a whole trace.
-func readEvents(r io.Reader, classes *classifier) (*events, error) {
-	e, w := &events{classes: classes}, &traceWindow{from: r, all: make([]byte, 4*maxEvent)}
-	if w.next() != '{' {
-		return nil, errors.New("this is no profiler trace")
+func readEvents(r io.Reader, classes *classifier) (e *events, err error) {
+	e, values := &events{classes: classes}, &traceValues{Scanner: bufio.NewScanner(r)}
+	values.Buffer(make([]byte, 64<<10), maxEvent)
+	values.Split(values.split)
+	values.next(true)
+	for key, more := values.next(false); more && err == nil; key, more = values.next(false) {
+		name := string(key)
+		value, _ := values.next(name == `"traceEvents"`)
+		if string(value) != "[" {
+			// What the header says only fills in flags, so a value of another type is passed over.
+			_ = json.Unmarshal(document.ValidJSON(fmt.Appendf(nil, "{%s:%s}", name, value)), e)
+			continue
+		}
+		for event, more := values.next(false); more && err == nil; event, more = values.next(false) {
+			err = e.add(event)
+		}
 	}
-	w.rest = w.rest[1:]
-	for w.next() != '}' {
-		key, err := w.value()
-		key = slices.Clone(key)
-		if err == nil && string(key) == `"traceEvents"` && w.next() == '[' {
-			err = e.readList(w)
-		} else if err == nil {
-			err = e.readHeader(key, w)
-		}
-		if err != nil {
-			return nil, err
-		}
+	if err == nil && string(values.Bytes()) != "}" {
+		err = fmt.Errorf("the trace is damaged, or was not written to its end: %w", cmp.Or(values.Err(), errors.New("its JSON is not closed")))
 	}
 	slices.SortStableFunc(e.marks, func(a, b markEvent) int { return cmp.Compare(a.start, b.start) })
 	slices.SortFunc(e.launches, func(a, b launch) int { return cmp.Compare(a.correlation, b.correlation) })
-	return e, nil
-}
-
-func (e *events) readHeader(key []byte, w *traceWindow) error {
-	value, err := w.value()
-	// What the header says only fills in flags, so a value of another type is passed over.
-	_ = json.Unmarshal(document.ValidJSON(fmt.Appendf(nil, "{%s:%s}", key, value)), e)
-	return err
-}
-
-func (e *events) readList(w *traceWindow) error {
-	w.rest = w.rest[1:]
-	for w.next() != ']' {
-		text, err := w.value()
-		if err == nil && mayMatter(text) {
-			err = e.add(text)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	w.rest = w.rest[1:]
-	return nil
+	return e, err
 }
 
 // mayMatter turns away the bulk of a trace by a look at its category.
@@ -194,64 +174,71 @@ func mayMatter(event []byte) bool {
 	return found && !bytes.HasPrefix(after, []byte(`"python_function"`)) && !bytes.HasPrefix(after, []byte(`"cpu_op"`)) && !bytes.HasPrefix(after, []byte(`"ac2g"`))
 }
 
-func (e *events) add(text []byte) error {
-	var category, name []byte
-	var k kernel
-	var length float64
-	var correlation uint32
-	j := stream.NewJSON(text)
+// An event is what is read of one.
+type event struct {
+	category, name, process []byte
+	start, length           float64
+	correlation             uint32
+	grid                    [1]int
+}
+
+func (v *event) read(j *stream.JSON) {
 	for key := range j.Object() {
-		switch string(key) {
-		case "cat":
-			category = j.Text()
-		case "name":
-			name = j.Text()
-		case "ts":
-			k.start = j.Float()
-		case "dur":
-			length = j.Float()
-		case "args":
-			correlation, k.rows = readKernelArguments(&j)
+		switch k := string(key); {
+		case j.Null():
+		case k == "cat":
+			v.category = j.Text()
+		case k == "name":
+			v.name = j.Text()
+		case k == "pid":
+			v.process = j.Text()
+		case k == "ts":
+			v.start = j.Float()
+		case k == "dur":
+			v.length = j.Float()
+		case k == "args":
+			v.readArguments(j)
 		default:
 			j.Skip()
 		}
 	}
-	err := j.End()
-	if err != nil {
-		return fmt.Errorf("the trace has a damaged event: %w", err)
-	}
-	switch string(category) {
-	case "user_annotation":
-		m, isStep := readMark(string(name))
-		if isStep {
-			e.marks = append(e.marks, markEvent{m, k.start, length})
-		}
-	case "cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver", "privateuse1_runtime", "privateuse1_driver":
-		e.launches = append(e.launches, launch{k.start, correlation})
-	case "kernel", "gpu_memcpy", "gpu_memset":
-		k.length = float32(max(length, 0))
-		return e.addKernel(k, name, correlation)
-	}
-	return nil
 }
 
-func readKernelArguments(j *stream.JSON) (correlation uint32, rows uint16) {
-	if j.Null() {
-		return 0, 0
-	}
+func (v *event) readArguments(j *stream.JSON) {
 	for key := range j.Object() {
 		switch {
 		case string(key) == "correlation":
-			correlation = uint32(j.Count())
+			v.correlation = uint32(j.Count())
 		case string(key) == "grid" && j.Peek() == '[':
-			var grid [1]int
-			j.Counts(grid[:0], 1)
-			rows = uint16(min(grid[0], math.MaxUint16+1))
+			j.Counts(v.grid[:0], 1)
 		default:
 			j.Skip()
 		}
 	}
-	return correlation, rows
+}
+
+func (e *events) add(text []byte) error {
+	if !mayMatter(text) {
+		return nil
+	}
+	var v event
+	j := stream.NewJSON(text)
+	v.read(&j)
+	if j.Err() != nil {
+		return fmt.Errorf("the trace has a damaged event: %w", j.Err())
+	}
+	switch string(v.category) {
+	case "user_annotation":
+		m, isStep := readMark(string(v.name))
+		if isStep {
+			e.marks = append(e.marks, markEvent{m, v.start, v.length, string(v.process)})
+		}
+	case "cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver", "privateuse1_runtime", "privateuse1_driver":
+		e.launches = append(e.launches, launch{v.start, v.correlation})
+	case "kernel", "gpu_memcpy", "gpu_memset":
+		return e.addKernel(kernel{start: v.start, length: float32(max(v.length, 0)), rows: uint16(min(v.grid[0], math.MaxUint16+1))}, v.name, v.correlation)
+	}
+	return nil
 }
 
 func (e *events) addKernel(k kernel, name []byte, correlation uint32) error {
@@ -266,11 +253,10 @@ func (e *events) addKernel(k kernel, name []byte, correlation uint32) error {
 	}
 	k.name = uint16(number)
 	e.bursts[len(e.bursts)-1].end++
-	if len(e.kernels) == 0 || len(e.kernels[len(e.kernels)-1]) == kernelsInChunk {
-		e.kernels = append(e.kernels, make([]kernel, 0, kernelsInChunk))
+	if at%kernelsInChunk == 0 {
+		e.kernels = append(e.kernels, make([]kernel, kernelsInChunk))
 	}
-	last := &e.kernels[len(e.kernels)-1]
-	*last = append(*last, k)
+	e.kernels[at/kernelsInChunk][at%kernelsInChunk] = k
 	return nil
 }
 

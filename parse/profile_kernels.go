@@ -104,11 +104,23 @@ type rankStep struct {
 	cut         bool      // a trace lacks some of it
 }
 
+// add adds one nth of another's times.
+func (s *rankStep) add(other rankStep, n float64) {
+	for class, seconds := range other.kernels.Seconds {
+		s.kernels.Seconds[class] += seconds / n
+	}
+	s.kernels.Wait, s.cut = s.kernels.Wait+other.kernels.Wait/n, s.cut || other.cut
+}
+
 // steps reduces the events to a step for each mark.
 func (e *events) steps() (steps []rankStep) {
 	const leastBefore, whole = 3, 0.75 // a last step with under that share of any other's kernels was cut short
 	var kernels []kernel
 	var counts []int
+	if slices.ContainsFunc(e.marks, func(m markEvent) bool { return strings.HasPrefix(m.text, "step[TARGET_VERIFY") }) {
+		// The releases of SGLang that write this mark call the drafter's passes decodes.
+		e.marks = slices.DeleteFunc(e.marks, func(m markEvent) bool { return strings.HasPrefix(m.text, "step[DECODE") })
+	}
 	all := e.byStep()
 	_, last, _ := lo.FindLastIndexOf(all, func(bursts []burst) bool { return len(bursts) > 0 })
 	for i, bursts := range all {
@@ -215,10 +227,8 @@ func together(ranks []rankStep, traced int) rankStep {
 	step.kernels, step.collectives, step.cut = model.Kernels{}, slices.Clone(step.collectives), len(ranks) < traced
 	var spent float64
 	for _, r := range ranks {
-		for class, seconds := range r.kernels.Seconds {
-			step.kernels.Seconds[class] += seconds / n
-		}
-		step.kernels.Idle, step.cut = step.kernels.Idle+r.kernels.Idle/n, step.cut || r.cut
+		step.add(r, n)
+		step.kernels.Idle += r.kernels.Idle / n
 		spent += float64(lo.Sum(r.collectives)) / n
 		if len(r.collectives) != len(step.collectives) { // they cannot be paired
 			r.collectives, step.collectives = []float32{lo.Sum(r.collectives)}, []float32{lo.Sum(step.collectives)}

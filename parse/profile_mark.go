@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"math"
 	"regexp"
-	"strconv"
 	"strings"
 
 	"github.com/samber/lo"
@@ -18,6 +17,7 @@ type stepMark struct {
 	prefill, decode phaseSums
 	hasContexts     bool
 	countsOnly      bool // it has no tokens
+	verifies        bool // its decodes have draft tokens
 }
 
 // phaseSums are over a phase's requests, with q a request's scheduled tokens and k those and the cached ones.
@@ -29,13 +29,8 @@ var (
 	oldestMark = regexp.MustCompile(`^execute_new_(\d{1,9})_cached_(\d{1,9})$`)
 	vllmMark   = regexp.MustCompile(`^execute_(?:\d+_)?context_(\d{1,9})\((.*)\)_generation_(\d{1,9})\((.*)\)$`)
 	vllmSums   = regexp.MustCompile(`^(?:sq)?(\d{1,9})(?:sk(\d{1,15})sqsq(\d{1,18})sqsk(\d{1,18}))?`)
-	sglangMark = regexp.MustCompile(`^step\[(DECODE|TARGET_VERIFY|EXTEND|MIXED|IDLE)\b(.*)\]$`)
+	sglangMark = regexp.MustCompile(`^step\[(DECODE|(?:TARGET_)?VERIFY|EXTEND|MIXED|IDLE)\b(.*)\]$`) // a drafter's pass is no step
 )
-
-func wholeNumber(digits string) int {
-	n, _ := strconv.Atoi(digits) // 0 for a part that is left out
-	return max(n, 0)
-}
 
 func readMark(text string) (m stepMark, isStep bool) {
 	m.text = text
@@ -55,23 +50,29 @@ func readMark(text string) (m stepMark, isStep bool) {
 	if part == nil {
 		return m, false
 	}
-	n := map[string]int{}
-	for field := range strings.FieldsSeq(part[2]) {
+	return sglangStep(text, part[1], part[2]), true
+}
+
+// sglangStep reads "bs=2 toks=12 c_sk=20 ...".
+func sglangStep(text, mode, fields string) stepMark {
+	m, n := stepMark{text: text, verifies: strings.HasSuffix(mode, "VERIFY")}, map[string]int{}
+	for field := range strings.FieldsSeq(fields) {
 		key, value, _ := strings.Cut(field, "=")
-		n[key] = wholeNumber(value)
+		n[key] = min(wholeNumber(value), math.MaxInt/4)
 	}
-	switch part[1] {
-	case "DECODE", "TARGET_VERIFY":
+	switch {
+	case mode == "DECODE", m.verifies:
 		n["g"], n["g_sq"] = n["bs"], cmp.Or(n["g_sq"], n["toks"])
-	case "EXTEND":
-		n["c"] = n["bs"]
-	case "MIXED":
+	case mode == "EXTEND", mode == "MIXED":
 		n["c"] = cmp.Or(n["c"], n["bs"]-n["g"])
 	}
 	m.decode = phaseSums{n["g"], cmp.Or(n["g_sq"], n["g"]), n["g_sk"], n["g_sqsq"], n["g_sqsk"]}
 	m.prefill = phaseSums{n["c"], cmp.Or(n["c_sq"], max(0, n["toks"]-m.decode.q)), n["c_sk"], n["c_sqsq"], n["c_sqsk"]}
-	m.hasContexts, m.countsOnly = m.prefill.k+m.decode.k > 0, m.prefill.requests > 0 && m.prefill.q <= 0
-	return m, true
+	m.hasContexts, m.countsOnly = m.prefill.k+m.decode.k > 0, m.prefill.requests > 0 && m.prefill.q <= 0 || m.verifies && n["g_sq"] == 0
+	if m.verifies { // its lengths leave out the tokens that are verified
+		m.decode.k += m.decode.q
+	}
+	return m
 }
 
 func (s rankStep) describes(logged model.Step) bool {
@@ -81,10 +82,12 @@ func (s rankStep) describes(logged model.Step) bool {
 
 // batch returns requests with the mark's sums, or nil if it does not tell the tokens. Where it lacks
 // contexts, each decode gets the given one.
-func (s rankStep) batch(context int) model.Batch {
+func (s rankStep) batch(context, drafts int) model.Batch {
 	const padding = 8 // a CUDA graph's, beyond twice the batch
 	prefill, decode := s.prefill, s.decode
-	if s.countsOnly {
+	if s.countsOnly && s.verifies {
+		decode.q = decode.requests * (1 + drafts) * min(drafts, 1)
+	} else if s.countsOnly {
 		// A request that is not new is a decode, unless the tokens show a prompt's next chunk.
 		if prefill.requests == 0 && s.tokens > 2*decode.requests+padding {
 			prefill.requests, decode.requests = 1, decode.requests-1

@@ -131,6 +131,7 @@ func TestMarksGiveTheirBatches(t *testing.T) {
 		"step[EXTEND bs=2 toks=12 c_sqsq=80 c_sqsk=120 c_sk=20]":                       "[{2 8 false} {6 4 false}]",
 		"step[MIXED bs=2 c=1 g=1 c_sq=5 c_sk=8 c_sqsq=25 c_sqsk=40 g_sq=1 g_sk=12]":    "[{11 1 true} {3 5 false}]",
 		"step[DECODE bs=2 g_sq=4 g_sqsq=8 g_sqsk=60 g_sk=30]":                          "[{13 2 true} {13 2 true}]",
+		"step[VERIFY bs=2 g_sq=8 g_sqsq=32 g_sqsk=120 g_sk=30]":                        "[{15 4 true} {15 4 true}]", // its lengths are those before the step
 		"step[DECODE bs=1]":                             "[{1 1 true}] blind",
 		"step[EXTEND bs=1 toks=9]":                      "[{0 9 false}] blind",
 		"execute_context_1(888_788544)_generation_1(3)": "[{1 3 true} {0 888 false}] blind",
@@ -145,6 +146,57 @@ func TestMarksGiveTheirBatches(t *testing.T) {
 		if got != want {
 			t.Errorf("%s: got %s, want %s", mark, got, want)
 		}
+	}
+}
+
+func TestSGLangsDrafterIsPartOfTheStep(t *testing.T) {
+	drafts := parse.Options{Deployment: func(model.Spec) model.Deployment { return model.Deployment{Speculation: model.Speculation{Tokens: 3}} }}
+	for verify, draft := range map[string]string{"step[VERIFY bs=2]": "step[DRAFT bs=2]", "step[TARGET_VERIFY bs=2]": "step[DECODE bs=2]"} {
+		tr := new(trace).step(verify, ran{"fmha", 0, 50}).step(draft, ran{"fmha", 0, 7}).step("step[DRAFT_EXTEND_V2 bs=2]", ran{"fmha", 0, 3})
+		if got := (result{steps: stepsOf(t, drafts, tr)}).brief(); got != "1+4 1+4 @0.06" {
+			t.Errorf("%s: got %s", verify, got)
+		}
+		if _, _, err := readTraces(parse.Options{}, map[string][]byte{"t": tr.json()}); err == nil || !strings.Contains(err.Error(), "--speculative") {
+			t.Errorf("%s without its drafts: got %v", verify, err)
+		}
+	}
+}
+
+func TestRanksGiveTheLayout(t *testing.T) {
+	const named = `"pg_config":[{"pg_desc":"default_pg","pg_size":4},{"pg_desc":"tp:device","pg_size":2},{"pg_desc":"tp:cpu","pg_size":2},{"pg_desc":"ep:device","pg_size":4}],`
+	for _, c := range []struct {
+		names  []string
+		groups string
+		tp, dp int
+	}{
+		{[]string{"7-TP-0-DP-0-EP-0", "7-TP-1-DP-0-EP-1", "7-TP-2-DP-1-EP-2", "7-TP-3-DP-1-EP-3"}, "", 2, 2}, // SGLang's --tp 4 --dp 2 --enable-dp-attention
+		{[]string{"7-TP-0", "7-TP-1", "7-TP-2", "7-TP-3"}, "", 4, 0},
+		{[]string{"dp0_pp0_tp0_rank0", "dp0_pp0_tp1_rank1", "dp1_pp0_tp0_rank0", "dp1_pp0_tp1_rank1"}, named, 2, 2},
+	} {
+		files := map[string][]byte{}
+		for rank, name := range c.names {
+			text := (&trace{rank: rank}).step("step[DECODE bs=2]", ran{"fmha", 0, 5}).json()
+			files[name+".trace.json"] = bytes.Replace(text, []byte(`"world_size":2`), []byte(c.groups+`"world_size":4`), 1)
+		}
+		if steps, run, err := readTraces(parse.Options{}, files); err != nil || run.Spec.TP != c.tp || run.Spec.DP != c.dp || len(steps) != max(c.dp, 1) {
+			t.Errorf("%s: %d steps at TP %d and DP %d, error %v", c.names, len(steps), run.Spec.TP, run.Spec.DP, err)
+		}
+	}
+}
+
+func TestAConvertedTraceOpensWhole(t *testing.T) {
+	tr := new(trace).step(twoDecodes, ran{"fmha", 0, 250}, ran{"mystery", 500, 125}, ran{"nvjet", 625, 500})
+	steps, run, err := readTraces(parse.Options{}, map[string][]byte{"t": tr.json()})
+	frozen := fixture(t, "compat/trace-steps-v1.jsonl")
+	if err != nil || written(t, run, "jsonl", steps) != frozen {
+		t.Fatalf("error %v, and the log\n%s", err, written(t, run, "jsonl", steps))
+	}
+	got := mustRead(t, frozen, parse.Options{})
+	if micros(got.steps[0].Kernels) != "[0 0 250 500 0 125] wait 0 idle 250" || !got.steps[0].Kernels.NoContexts || !slices.Equal(got.run.Kernels, run.Kernels) {
+		t.Errorf("got %+v of %+v", got.steps[0].Kernels, got.run)
+	}
+	if err := read(frozen+nativeStep(1, 1, 9), parse.Options{}).err; err == nil || !strings.Contains(err.Error(), "in every step") {
+		t.Errorf("a step without kernels gives %v", err)
 	}
 }
 
@@ -264,6 +316,7 @@ func TestATraceThatCannotBeReadSaysWhy(t *testing.T) {
 	for want, text := range map[string][]byte{
 		"was not written to its end": whole[:len(whole)-40],
 		"none of its kernels":        new(trace).step(twoDecodes).json(),
+		"are merged":                 bytes.Replace(new(trace).step(twoDecodes, ran{"fmha", 0, 5}).step(twoDecodes).json(), []byte(`"cat":"user_`), []byte(`"pid":"[TP01] 7","cat":"user_`), 1),
 		"marks no step":              new(trace).step("forward", ran{"fmha", 0, 5}).json(),
 		"does not tell its tokens":   new(trace).step("step[MIXED bs=2]", ran{"fmha", 0, 5}).json(),
 	} {

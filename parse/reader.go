@@ -6,7 +6,6 @@
 package parse
 
 import (
-	"bufio"
 	"cmp"
 	"errors"
 	"fmt"
@@ -62,14 +61,15 @@ type Reader struct {
 }
 
 // NewReader reads r up to its first steps, to learn the format, the clock and the deployment.
-func NewReader(r io.Reader, options Options) (*Reader, error) {
-	l := &log{options: options, run: model.Run{Name: options.Name}, warned: map[string]bool{}}
+func NewReader(r io.Reader, options Options) (_ *Reader, err error) {
+	l := &log{options: options, run: model.Run{Name: options.Name}, warned: map[string]bool{}, otherKeys: map[string]bool{}}
 	reader := &Reader{log: l}
-	err := l.setInput(r)
-	if err == nil && (l.trace != nil || strings.EqualFold(options.Format, profileName)) {
-		reader.decoder, err = l.openProfile()
-		return reader, err
+	l.setInput(r)
+	if l.err == nil && (l.trace != nil || strings.EqualFold(options.Format, profileDescription.Name)) {
+		reader.decoder = l.openProfile()
+		return reader, l.err
 	}
+	l.formats, err = l.candidates()
 	if err == nil {
 		err = reader.openPart()
 	}
@@ -86,29 +86,30 @@ func NewReader(r io.Reader, options Options) (*Reader, error) {
 	return reader, nil
 }
 
-func (l *log) setInput(r io.Reader) error {
-	decoded, err := stream.Decode(r)
+func (l *log) setInput(r io.Reader) {
+	text, err := stream.Decode(r)
 	if err != nil {
-		return l.errorAt(0, err)
+		l.fail(0, err)
+		return
 	}
-	text := bufio.NewReader(decoded)
 	l.scanner, l.trace = stream.NewScanner(text), nil
-	if traceStart.Match(startOf(text)) {
+	_, _ = text.Peek(1)                    // an error comes again with the next read
+	start, _ := text.Peek(text.Buffered()) // to wait for more would hold up a log that is still written
+	if traceStart.Match(start) {
 		l.trace = text
 	}
-	return nil
 }
 
 // openPart reads the input up to its first steps, and chooses their decoder.
-func (r *Reader) openPart() error {
-	candidates, err := r.log.candidates()
-	if err == nil {
-		r.format, err = r.log.detect(candidates)
+func (r *Reader) openPart() (err error) {
+	if r.log.err == nil {
+		r.log.scanner.JSON = r.log.options.Map != "" // the user's objects may well have a "message"
+		r.format, err = r.log.detect()
 	}
-	if err == nil {
-		r.decoder, err = r.log.open(r.format)
+	if cmp.Or(err, r.log.err) == nil {
+		r.decoder = r.log.open(r.format)
 	}
-	return err
+	return cmp.Or(err, r.log.err)
 }
 
 // Read fills step with the next usable step, reusing its slices. It returns io.EOF after
@@ -119,7 +120,6 @@ func (r *Reader) Read(step *model.Step) error {
 		if l.err != nil {
 			return l.err
 		}
-		l.clearQueue()
 		r.advance()
 	}
 	next := &l.queue[l.head]
@@ -135,6 +135,8 @@ func (r *Reader) Read(step *model.Step) error {
 
 func (r *Reader) advance() {
 	l := r.log
+	clear(l.queue[min(keptSlots, len(l.queue)):])
+	l.queue, l.head, l.tail, l.queuedRequests = l.queue[:min(keptSlots, len(l.queue))], 0, 0, 0
 	if r.ended {
 		l.err = io.EOF
 		if r.steps == 0 {
@@ -177,7 +179,7 @@ type elapsed struct {
 	seconds float64
 	file    string
 	first   model.Optional[float64] // the first step's timestamp
-	busy    map[int]float64         // by engine
+	busy    [maxEngines]float64     // by engine
 }
 
 func (e *elapsed) add(step *queued) {
@@ -189,9 +191,6 @@ func (e *elapsed) add(step *queued) {
 		e.first = model.Some(e.first.Or(step.logged.Value))
 		e.seconds = step.logged.Value - e.first.Value
 	} else if !e.first.Known {
-		if e.busy == nil {
-			e.busy = map[int]float64{}
-		}
 		e.seconds = e.busy[step.Engine]
 		e.busy[step.Engine] = e.seconds + step.Seconds
 	}
@@ -211,8 +210,8 @@ func (l *log) noUsableStep() error {
 // nextPart makes the next part the input, and reports whether there is one. noSteps, if not
 // nil, says why the part before had no steps: one of several may have none.
 func (l *log) nextPart(noSteps error) bool {
-	if noSteps != nil && l.err == nil && l.options.Warn != nil {
-		l.err = l.options.Warn(model.Warning{Kind: "part without steps", Message: noSteps.Error()})
+	if noSteps != nil {
+		l.report(model.Warning{Kind: "part without steps", Message: noSteps.Error()})
 	}
 	if l.err != nil || l.options.NextPart == nil {
 		return false
@@ -221,9 +220,9 @@ func (l *log) nextPart(noSteps error) bool {
 	if errors.Is(err, io.EOF) {
 		return false
 	}
-	l.options.Name, l.err, l.lastLines, l.startup.clues = name, err, nil, clues{}
+	l.options.Name, l.err, l.startup.clues = name, err, clues{}
 	if err == nil {
-		l.err = l.setInput(r)
+		l.setInput(r)
 	}
 	l.startPart()
 	return l.err == nil
@@ -234,7 +233,8 @@ func (r *Reader) joinNext() bool {
 	l, before := r.log, r.log.scanner
 	var noSteps error
 	for l.nextPart(noSteps) {
-		if r.decoder.record != nil && r.continues(before) {
+		l.scanner.ContinueFrom(before)
+		if r.decoder.record != nil && l.continues(r.format) {
 			if r.decoder.resume != nil {
 				r.decoder.resume()
 			}
@@ -249,44 +249,9 @@ func (r *Reader) joinNext() bool {
 	return false
 }
 
-// continues reports whether the new part goes on with the log of the part before, as after a
-// rotation. Its decoder then reads on, so that a step may span the two.
-func (r *Reader) continues(before *stream.Scanner) bool {
-	const enough = 3 // steps
-	l := r.log
-	l.scanner.ContinueFrom(before)
-	candidates, _ := l.candidates() // the first part had them too
-	best, seen, inside := len(candidates), 0, false
-	for record := range l.scanner.Ahead() {
-		i := claimant(candidates, record)
-		if i < 0 && seen == 0 && startsServer(record.Text) {
-			return false
-		}
-		inside = inside || r.format.message(record.Text) >= 0
-		if i >= 0 && candidates[i].starts(record.Text) || i >= 0 && candidates[i].whole {
-			best = min(best, i)
-			seen++
-		}
-		if seen > 2*enough || seen > 0 && candidates[best].sure {
-			break
-		}
-	}
-	if seen == 0 {
-		return inside && !r.format.sure
-	}
-	// The end of an xpu step looks like a scheduler's.
-	return candidates[best].Name == r.format.Name || seen == 1 && r.format.Name == "xpu" && candidates[best].Name == "scheduler"
-}
-
-func startsServer(line []byte) bool {
-	return stream.Has(line, keyArguments) || stream.Has(line, keyBanner)
-}
-
 // reopen reads the new part as a log of its own, which must be fit to join the run.
 func (r *Reader) reopen() error {
 	l := r.log
-	l.scanner.JSON = false
-	l.scanner.Prepare(nil)
 	r.finishDecoder()
 	first := l.run
 	l.startup, l.held = startup{}, 0

@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"math/bits"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -15,10 +14,11 @@ import (
 	"stepcheck/parse/internal/stream"
 )
 
-// What vLLM's first lines begin with.
+// What the servers' first lines begin with.
 const (
 	keyArguments = "non-default args: {"
 	keyBanner    = " LLM engine (v"
+	keySGLang    = "server_args="
 )
 
 // startup is what a log has said outside its steps.
@@ -26,63 +26,56 @@ type startup struct {
 	header model.Optional[header] // the first
 	engine int                    // that the last header names
 
-	spec    model.Spec // from vLLM's start-up lines, as of its latest start
-	version int        // of vLLM: 1000 times the major number, plus the minor
-	cache   loggedCache
-	starts  int // engines that have started
+	server
+	version            int  // of vLLM: 1000 times the major number, plus the minor
+	starts             int  // engines that have started
+	cutArgs, cutBanner bool // the line ends early, as when it was copied from a terminal
+	wholeArgs          bool // so what they leave out has its default
 
 	requests int // that the web server has logged since the last window
-
-	said               []string // the keys that the arguments and the banner have given
-	cutArgs, cutBanner bool     // the line ends early, as when it was copied from a terminal
-	wholeArgs          bool     // so what they leave out has its default
-	workers            workers
-
-	clues clues
+	clues    clues
 }
 
-// other takes a record that is no part of a step.
+// A server is what the start-up lines say, as of the latest start.
+type server struct {
+	spec  model.Spec
+	cache loggedCache
+	said  arguments // by vLLM's arguments and its banner
+
+	tp, pp, workers int // that the processes' names show: each is one more than the highest rank
+}
+
+// other takes a record that is no part of a step. The start-up lines may hold secrets, so none is echoed.
 func (l *log) other(r *stream.Record) {
-	s, line := &l.startup, r.Text
-	object, ok := headerIn(line)
-	if ok {
+	s, line, begun := &l.startup, r.Text, l.run.Format != ""
+	cache := s.cache
+	switch object, isHeader := headerIn(line); {
+	case isHeader:
 		l.header(r, object)
 		return
-	}
-	if l.run.Format == "" {
-		s.clues.note(r)
-		if isRequest(line) {
-			s.requests++
-		}
-	}
-	args, ok := stream.After(line, keyArguments)
-	if ok {
-		s.spec, s.cache, s.said, s.workers = model.Spec{}, loggedCache{}, nil, workers{} // a server's first words; they may hold secrets, so none is echoed
-		s.wholeArgs = s.readSettings(args, ':')
-		s.cutArgs = !s.wholeArgs
-	} else if banner, ok := stream.After(line, keyBanner); ok {
-		s.readBanner(banner, r.Cut)
-		ranks, _ := stream.CountAfter(banner, "decode_context_parallel_size=")
-		if ranks > 1 {
-			s.cache.spread = true
-			l.warnOnce(r.Line, "context parallelism", "the server spreads each context over %d GPUs, which the built-in model "+
-				"does not know of: it overstates attention's time; use an external model", ranks)
-		}
-		if l.run.Format != "" && l.run.Spec.Model != "" && !s.cutBanner && !sameEngine(s.spec, l.run.Spec) {
-			l.warnDeployment(r.Line)
-		}
-		if l.run.Format != "" {
-			l.run.Restarted = new(s.spec)
-		}
-	} else if !r.Cut {
-		cache := s.cache
+	case stream.Has(line, keyArguments):
+		args, closed := readArguments(stream.After(line, keyArguments))
+		s.server, s.wholeArgs, s.cutArgs = server{}, closed, !closed
+		s.set(args)
+	case stream.Has(line, keyBanner):
+		l.readBanner(r)
+	case stream.Has(line, keySGLang+"ServerArgs("), stream.Has(line, keySGLang+"{"):
+		s.readSGLang(stream.After(line, keySGLang))
+	case !r.Cut:
 		s.readNotice(line)
-		if s.cache != cache && l.run.Format != "" { // the server has restarted
+		if s.cache != cache && begun { // the server has restarted
 			l.run.Restarted = new(s.spec)
-			l.run.Restarted.NumGPUBlocks, l.run.Restarted.KVTokens = int(min(l.sizePool(), maxTokens)), s.cache.tokens
+			l.run.Restarted.NumGPUBlocks, l.run.Restarted.KVTokens = l.sizePool(), s.cache.tokens
 		}
 	}
-	if l.run.Format == "" && !s.header.Known {
+	if begun {
+		return
+	}
+	s.clues.note(line)
+	if isRequest(line) {
+		s.requests++
+	}
+	if !s.header.Known {
 		s.readWorker(r)
 		l.run.Spec = s.spec
 	}
@@ -104,55 +97,44 @@ func (l *log) startOnly(noSteps error) error {
 	return &StartOnlyError{noSteps, l.run.Spec}
 }
 
-// workers is what a log shows of an engine's processes, where no line states their number.
-type workers struct {
-	tp, pp, all int // each one more than the highest rank
-}
-
 // readWorker takes the size of a worker's weights, and its rank.
-func (s *startup) readWorker(r *stream.Record) {
-	w, name := &s.workers, []byte(r.Origin.Name)
-	for marker, size := range map[string]*int{"TP": &w.tp, "PP": &w.pp, "rank=": &w.all} {
-		rank, ok := stream.CountAfter(name, marker)
+func (s *server) readWorker(r *stream.Record) {
+	for marker, size := range map[string]*int{"TP": &s.tp, "PP": &s.pp, "rank=": &s.workers} {
+		rank, ok := stream.CountAfter([]byte(r.Origin.Name), marker)
 		if ok {
 			*size = max(*size, min(rank, maxRequests)+1)
 		}
 	}
-	size, ok := stream.After(r.Text, "Model loading took ")
-	if !ok {
-		size, ok = stream.After(r.Text, "Loading model weights took ") // until 0.7
-	}
-	if !ok || r.Cut {
+	size := max(gibibytes(r.Text, "Model loading took "), gibibytes(r.Text, "Loading model weights took "), // until 0.7
+		gibibytes(stream.After(r.Text, "Load weight end."), "mem usage="))
+	if size == 0 || r.Cut {
 		return
 	}
-	s.spec.WeightBytes = max(s.spec.WeightBytes, int64(gibibytes(size)))
+	s.spec.WeightBytes = max(s.spec.WeightBytes, int64(size))
 	if strings.HasPrefix(r.Origin.Name, "EngineCore") || r.Origin.Name == "Worker" { // it has the one device
-		w.all = max(w.all, 1)
+		s.workers = max(s.workers, 1)
 	}
 }
 
 // lost reports whether the lines were cut off before they gave a key.
 func (s *startup) lost(key string) bool {
-	return (s.cutBanner || s.cutArgs && s.starts == 0) && !slices.Contains(s.said, key) && !s.wholeArgs
+	return (s.cutBanner || s.cutArgs && s.starts == 0) && !lo.HasKey(s.said, key) && !s.wholeArgs
 }
 
 // recoverLayout takes what the lines do not state of the parallelism from the workers' names.
-func (l *log) recoverLayout() {
-	s, spec := &l.startup, &l.run.Spec
+func (s *startup) recoverLayout(spec *model.Spec) {
 	lost := s.lost("tensor_parallel_size")
-	if spec.PP == 0 && spec.WeightBytes > 0 && s.workers.pp > 1 {
-		spec.PP = s.workers.pp
+	if spec.PP == 0 && spec.WeightBytes > 0 && s.pp > 1 {
+		spec.PP = s.pp
 	}
-	if !lost && (spec.TP > 0 || spec.WeightBytes == 0) {
-		return
-	}
-	switch w := s.workers; {
-	case w.tp > 1:
-		spec.TP = 1 << bits.Len(uint(w.tp-1)) // the last ranks may have said nothing
-	case w.tp == 0 && w.pp > 1:
+	switch {
+	case !lost && (spec.TP > 0 || spec.WeightBytes == 0):
+	case s.tp > 1:
+		spec.TP = 1 << bits.Len(uint(s.tp-1)) // the last ranks may have said nothing
+	case s.tp == 0 && s.pp > 1:
 		spec.TP = 1
-	case w.tp == 0 && w.all > 0:
-		spec.TP = max(1, w.all/max(1, spec.PP))
+	case s.tp == 0 && s.workers > 0:
+		spec.TP = max(1, s.workers/max(1, spec.PP))
 	case lost:
 		spec.Lost = append(spec.Lost, "tp")
 	}
@@ -166,182 +148,170 @@ func sameEngine(a, b model.Spec) bool {
 		a.TokenBudget == b.TokenBudget && a.MaxRequests == b.MaxRequests && a.MemoryShare == b.MemoryShare && a.EnablePrefixCaching == b.EnablePrefixCaching
 }
 
-// readBanner reads "0.25.1) with config: model='...', ...".
-func (s *startup) readBanner(banner []byte, cut bool) {
-	config, ok := stream.After(banner, "with config: ")
-	if !ok {
+var (
+	bannerStart = regexp.MustCompile(` LLM engine \(v((\d{0,3})\.?(\d{0,3})[^)]{0,60})\).*?with config: `)
+	openEnd     = regexp.MustCompile(`(^|, ?)\w*(=('[^']*)?)?$`) // before a value, or inside its quotes
+	wholeEnd    = regexp.MustCompile(`=('[^']*'|None|True|False|auto)$`)
+
+	// compileRanges finds the end of the last range that vLLM compiles for, which is its token budget.
+	compileRanges = regexp.MustCompile(`'compile_ranges_\w+': \[(?:\d+, )*(\d{1,8})\]`)
+)
+
+// readBanner reads "Initializing a V1 LLM engine (v0.25.1) with config: model='...', ...".
+func (l *log) readBanner(r *stream.Record) {
+	s, start := &l.startup, bannerStart.FindSubmatch(r.Text)
+	if start == nil {
 		return
 	}
-	major, rest, _ := stream.Count(banner)
-	minor, _ := stream.CountAfter(rest, ".")
-	s.version = 1000*min(major, 1000) + min(minor, 999)
-	s.starts++
-	// vLLM's banner goes from the model by the tokenizer and the dtype to the device, and far beyond.
-	last := lo.LastOrEmpty(splitPython(config))
+	config := bytes.Clone(stream.After(r.Text, "with config: "))
+	s.version, s.starts = 1000*wholeNumber(string(start[2]))+wholeNumber(string(start[3])), s.starts+1
+	// The banner goes from the model by the tokenizer and the dtype to the device, and far beyond.
 	endsEarly := !stream.Has(config, "device_config=") && (s.cutArgs || stream.Has(config, "tokenizer=") || !stream.Has(config, "dtype="))
-	s.cutBanner = cut || endsEarly || isOpen(last)
-	if s.cutBanner && !wholeValue.Match(last) {
-		config = config[:len(config)-len(last)]
+	s.cutBanner = r.Cut || endsEarly || openEnd.Match(config)
+	if !s.cutBanner || wholeEnd.Match(config) {
+		config = append(config, ')')
 	}
-	s.readSettings(config, '=')
-	version, _, ok := bytes.Cut(banner[:min(len(banner), 64)], []byte(")"))
-	if ok {
-		s.spec.ServerVersion = string(version)
-	}
+	args, _ := readArguments(config)
+	s.set(args)
+	s.spec.ServerVersion = string(start[1])
 	s.spec.GraphTokens, _ = stream.CountAfter(config, "'max_cudagraph_capture_size': ")
 	ranges := compileRanges.FindSubmatch(config)
 	if ranges != nil && s.spec.TokenBudget == 0 && s.spec.SpeculativeTokens.Value == 0 { // some releases add room for drafts
-		s.set("max_num_batched_tokens", string(ranges[1]))
+		s.spec.TokenBudget = wholeNumber(string(ranges[1]))
+	}
+	if ranks := wholeNumber(args["decode_context_parallel_size"]); ranks > 1 {
+		s.cache.spread = true
+		l.warnOnce(r.Line, "context parallelism", "the server spreads each context over %d GPUs, which the built-in model "+
+			"does not know of: it overstates attention's time; use an external model", ranks)
+	}
+	if l.run.Format == "" {
+		return
+	}
+	l.run.Restarted = new(s.spec)
+	if l.run.Spec.Model != "" && !s.cutBanner && !sameEngine(s.spec, l.run.Spec) {
+		l.warnDeployment(r.Line)
 	}
 }
 
-// compileRanges finds the end of the last range that vLLM compiles for, which is its token budget.
-var compileRanges = regexp.MustCompile(`'compile_ranges_\w+': \[(?:\d+, )*(\d+)\]`)
+// The lines in which a checkpoint or an attention backend corrects the KV type.
+var (
+	kvFormatNotice = regexp.MustCompile(`Using (?:DeepSeek's )?(\w+_ds_mla) KV cache format`)
+	kvFP8Notice    = regexp.MustCompile(`FlashInfer resolved query dtypes:.* kv_cache_dtype=torch\.float8|Using KV cache scaling factor 1\.0 for fp8|KV Cache is allocated\. dtype: torch\.float8`)
+)
 
-var wholeValue = regexp.MustCompile(`=('.*'|None|True|False|auto)$`)
-
-// isOpen reports whether a setting ends before its value, or inside a quote.
-func isOpen(item []byte) bool {
-	_, value, _ := bytes.Cut(item, []byte("="))
-	return len(value) == 0 || value[0] == '\'' && bytes.Count(value, []byte("'")) == 1
-}
-
-func (s *startup) readNotice(line []byte) {
-	n, ok := stream.CountAfter(line, "Chunked prefill is enabled with max_num_batched_tokens=")
-	if ok {
-		s.spec.TokenBudget = n
-	}
-	n, ok = stream.CountAfter(line, "Setting attention block size to ")
-	if ok {
-		s.spec.BlockSize, s.cache.hybrid = min(n, maxTokens), s.cache.hybrid || stream.Has(line, "mamba")
+func (s *server) readNotice(line []byte) {
+	for key, to := range map[string]*int{
+		"Chunked prefill is enabled with max_num_batched_tokens=": &s.spec.TokenBudget,
+		"Setting attention block size to ":                        &s.spec.BlockSize,
+		"max_total_num_tokens=":                                   &s.spec.KVTokens, // SGLang's
+	} {
+		n, _ := stream.CountAfter(line, key)
+		*to = cmp.Or(min(n, maxTokens), *to)
 	}
 	s.cache.read(line)
 	s.spec.MaxModelLen = cmp.Or(s.spec.MaxModelLen, s.cache.length)
-	s.readKVType(line)
-	// Later releases print neither line, so silence says nothing.
-	if stream.Has(line, "Asynchronous scheduling is enabled") {
+	switch {
+	case stream.Has(line, "Asynchronous scheduling is enabled"): // later releases print neither line, so silence says nothing
 		s.spec.Scheduling = "async"
-	} else if stream.Has(line, "Asynchronous scheduling is disabled") {
+	case stream.Has(line, "Asynchronous scheduling is disabled"):
 		s.spec.Scheduling = "sync"
-	}
-}
-
-var (
-	kvFormatNotice = regexp.MustCompile(`Using (?:DeepSeek's )?(\w+_ds_mla) KV cache format`)
-	kvFP8Notice    = regexp.MustCompile(`FlashInfer resolved query dtypes:.* kv_cache_dtype=torch\.float8|Using KV cache scaling factor 1\.0 for fp8`)
-)
-
-// readKVType takes the lines in which a checkpoint or an attention backend corrects the banner's KV type.
-func (s *startup) readKVType(line []byte) {
-	if !stream.Has(line, "cache") {
-		return
-	}
-	name := kvFormatNotice.FindSubmatch(line)
-	if name != nil {
-		s.spec.KVBits = string(name[1])
-	} else if s.spec.KVBits == "" && kvFP8Notice.Match(line) {
+	case !stream.Has(line, "ache"):
+	case kvFormatNotice.Match(line):
+		s.spec.KVBits = string(kvFormatNotice.FindSubmatch(line)[1])
+	case s.spec.KVBits == "" && kvFP8Notice.Match(line):
 		s.spec.KVBits = "fp8"
 	}
 }
 
+// vllmSettings has our setting for each of vLLM's arguments that is just one.
+var vllmSettings = map[string]string{
+	"quantization": "weight-bits", "kv_cache_dtype": "kv-bits", "tensor_parallel_size": "tp", "pipeline_parallel_size": "pp",
+	"max_num_batched_tokens": "max-num-batched-tokens", "max_num_seqs": "max-num-seqs", "max_model_len": "max-model-len", "max_seq_len": "max-model-len",
+	"block_size": "block-size", "gpu_memory_utilization": "gpu-memory-utilization", "enable_prefix_caching": "enable-prefix-caching",
+	"all2all_backend": "all2all-backend", "enforce_eager": "eager", "enable_expert_parallel": "expert-parallel",
+}
+
+func (s *server) set(args arguments) {
+	spec := &s.spec
+	s.said = lo.Assign(s.said, lo.PickByKeys(args, lo.Keys(vllmSettings)))
+	spec.Model = cmp.Or(modelName(cmp.Or(args["model"], args["model_tag"])), spec.Model)
+	for key, value := range args {
+		switch key {
+		case "dtype":
+			spec.DType = strings.TrimPrefix(value, "torch.")
+		case "data_parallel_size":
+			spec.DP = max(spec.DP, args.count(key)) // each engine of a dense model calls itself the only one
+		case "num_gpu_blocks_override":
+			spec.NumGPUBlocks = args.count(key)
+		case "async_scheduling":
+			spec.Scheduling = map[string]string{"True": "async", "False": "sync"}[value]
+		case "speculative_config":
+			s.readSpeculation(value)
+		default:
+			_ = spec.Set(vllmSettings[key], value) // what is no value of a setting leaves it unstated
+		}
+	}
+}
+
 // readSpeculation reads "SpeculativeConfig(method='eagle3', ...)", or the dictionary of vLLM's arguments.
-func (s *startup) readSpeculation(config string) {
+func (s *server) readSpeculation(config string) {
 	spec := &s.spec
 	if config == "" {
 		spec.SpeculativeTokens, spec.SpeculativeMethod, spec.DraftModel = model.Optional[int]{}, "", ""
 	}
-	for _, item := range splitPython([]byte(config[strings.IndexAny(config, "({")+1:])) {
-		at := bytes.IndexAny(item, "=:")
-		value := strings.Trim(string(item[at+1:]), ` '"`)
-		if at < 0 || value == "None" {
-			continue
-		}
-		switch strings.Trim(string(item[:at]), ` '"`) {
-		case "method":
-			spec.SpeculativeMethod = value
-		case "model":
-			spec.DraftModel = modelName(value)
-		case "num_spec_tokens", "num_speculative_tokens":
-			n, _, _ := stream.Count([]byte(value))
-			spec.SpeculativeTokens = model.Some(min(n, maxRequests))
-		}
+	args, _ := readArguments([]byte(config[strings.IndexAny(config, "({")+1:]))
+	spec.SpeculativeMethod, spec.DraftModel = cmp.Or(args["method"], spec.SpeculativeMethod), cmp.Or(modelName(args["model"]), spec.DraftModel)
+	if drafts := cmp.Or(args.count("num_spec_tokens"), args.count("num_speculative_tokens")); drafts > 0 {
+		spec.SpeculativeTokens = model.Some(min(drafts, maxRequests))
 	}
 	if spec.DraftModel == spec.Model || spec.DraftModel == spec.SpeculativeMethod { // MTP's head, or n-grams
 		spec.DraftModel = ""
 	}
 }
 
-// readSettings reports whether a bracket closes the list. A dictionary that has none is cut, and loses its last item.
-func (s *startup) readSettings(settings []byte, separator byte) (closed bool) {
-	items := splitPython(settings)
-	closed = lo.SumBy(items, func(item []byte) int { return len(item) + 1 }) <= len(settings)
-	if !closed && separator == ':' {
-		items = items[:len(items)-1]
-	}
-	for _, item := range items {
-		key, value, ok := bytes.Cut(item, []byte{separator})
-		if ok && len(value) <= maxName {
-			s.set(strings.Trim(string(key), ` '"`), strings.Trim(string(value), ` '"`))
+// readSGLang reads "ServerArgs(model_path='...', ...)", or the dictionary that later releases print.
+func (s *startup) readSGLang(text []byte) {
+	args, closed := readArguments(text[bytes.IndexAny(text, "({")+1:])
+	s.server = server{spec: SGLangSpec(func(name string) string { return args[name] })}
+	for _, key := range []string{"tp_size", "quantization", "kv_cache_dtype"} {
+		if !closed && !lo.HasKey(args, key) {
+			s.spec.Lost = append(s.spec.Lost, sglangSettings[key])
 		}
 	}
-	return closed
 }
 
-func (s *startup) set(key, value string) {
-	spec := &s.spec
-	n, _ := strconv.Atoi(value) // 0 is "not stated"
-	n = min(max(n, 0), maxTokens)
-	if value == "None" || value == "auto" {
-		value = ""
+// sglangSettings is vllmSettings for SGLang.
+var sglangSettings = map[string]string{
+	"quantization": "weight-bits", "kv_cache_dtype": "kv-bits", "dtype": "dtype", "tp_size": "tp", "pp_size": "pp", "disable_cuda_graph": "eager",
+	"chunked_prefill_size": "max-num-batched-tokens", "max_running_requests": "max-num-seqs", "context_length": "max-model-len",
+}
+
+// SGLangSpec returns SGLang's server_args in vLLM's terms. arg returns the text of one, or "" if it has no value.
+func SGLangSpec(arg func(name string) string) model.Spec {
+	spec := model.Spec{Server: "sglang", Model: modelName(arg("model_path"))}
+	for key, name := range sglangSettings {
+		_ = spec.Set(name, arg(key)) // what is no value of a setting leaves it unstated
 	}
-	switch key {
-	case "model", "model_tag":
-		spec.Model = modelName(value)
-	case "dtype":
-		spec.DType = strings.TrimPrefix(value, "torch.")
-	case "quantization":
-		spec.WeightBits = value
-	case "kv_cache_dtype":
-		spec.KVBits = value
-	case "tensor_parallel_size":
-		spec.TP = n
-	case "pipeline_parallel_size":
-		spec.PP = n
-	case "data_parallel_size":
-		spec.DP = max(spec.DP, n) // each engine of a dense model calls itself the only one
-	case "max_num_batched_tokens":
-		spec.TokenBudget = n
-	case "max_num_seqs":
-		spec.MaxRequests = n
-	case "max_model_len", "max_seq_len":
-		spec.MaxModelLen = n
-	case "block_size":
-		spec.BlockSize = n
-	case "num_gpu_blocks_override":
-		spec.NumGPUBlocks = n
-	case "gpu_memory_utilization":
-		share, err := strconv.ParseFloat(value, 64)
-		if err == nil && share > 0 && share <= 1 {
-			spec.MemoryShare = share
-		}
-	case "enable_prefix_caching":
-		spec.EnablePrefixCaching = model.Optional[bool]{Value: value == "True", Known: value != ""}
-	case "all2all_backend":
-		spec.AllToAll = value
-	case "enforce_eager":
-		spec.Eager = model.Some(value == "True")
-	case "enable_expert_parallel":
-		spec.ExpertParallel = model.Some(value == "True")
-	case "speculative_config":
-		s.readSpeculation(value)
-	case "async_scheduling":
-		spec.Scheduling = map[string]string{"True": "async", "False": "sync"}[value]
-	default:
-		return
+	count := func(name string) int { return min(wholeNumber(arg(name)), maxRequests) }
+	isOn := func(name string) bool { return strings.EqualFold(arg(name), "true") }
+	if engines := count("dp_size"); engines > 1 && isOn("enable_dp_attention") { // tp_size then counts the devices of all engines
+		spec.TP, spec.DP = max(spec.TP/engines, 1), engines
+	} else if engines > 1 {
+		spec.Replicas = engines
 	}
-	if !slices.Contains(s.said, key) {
-		s.said = append(s.said, key)
+	spec.ExpertParallel = model.Optional[bool]{Value: count("ep_size") > 1, Known: count("ep_size") > 1}
+	if arg("disable_radix_cache") != "" {
+		spec.EnablePrefixCaching = model.Some(!isOn("disable_radix_cache"))
 	}
+	spec.Scheduling = map[string]string{"true": "sync", "false": "async"}[strings.ToLower(arg("disable_overlap_schedule"))]
+	if method := strings.ToLower(arg("speculative_algorithm")); method != "" {
+		spec.SpeculativeMethod = cmp.Or(map[string]string{"nextn": "mtp", "standalone": "draft_model"}[method], method)
+		spec.SpeculativeTokens = model.Some(max(count("speculative_num_draft_tokens")-1, 1)) // it counts the verified token too
+	}
+	if spec.SpeculativeMethod == "draft_model" {
+		spec.DraftModel = modelName(arg("speculative_draft_model_path"))
+	}
+	return spec
 }
 
 // modelName turns a path in a Hugging Face cache, which holds on the server alone, into the model's id.
@@ -355,32 +325,48 @@ func modelName(path string) string {
 	return path
 }
 
-// splitPython splits Python's printed arguments or dictionary items at the commas outside
-// brackets and quotes, since a nested value has a "model" of its own.
-func splitPython(b []byte) (items [][]byte) {
-	const most = 1024
+// arguments are Python's, by name and without their quotes. None and auto are empty.
+type arguments map[string]string
+
+func (a arguments) count(name string) int { return min(wholeNumber(a[name]), maxTokens) }
+
+func wholeNumber(digits string) int {
+	n, _ := strconv.Atoi(digits) // 0 for anything else
+	return max(n, 0)
+}
+
+// readArguments reads printed arguments or a dictionary's items, up to the bracket that closes them. Without one
+// they are cut, and lose the last. It splits them outside brackets and quotes, since a nested value has a "model" of its own.
+func readArguments(b []byte) (args arguments, closed bool) {
 	var quote byte
-	start, depth := 0, 0
-	for i := 0; i < len(b) && len(items) < most; i++ {
+	args = arguments{}
+	for i, start, depth := 0, 0, 0; i < len(b) && !closed; i++ {
 		switch c := b[i]; {
 		case quote != 0 && c == '\\':
 			i++
-		case quote != 0:
-			if c == quote {
-				quote = 0
-			}
+		case quote != 0 && c != quote:
 		case c == '\'' || c == '"':
-			quote = c
+			quote ^= c
 		case c == '(' || c == '[' || c == '{':
 			depth++
-		case c == ')' || c == ']' || c == '}':
+		case depth > 0 && (c == ')' || c == ']' || c == '}'):
 			depth--
-			if depth < 0 {
-				return append(items, b[start:i])
-			}
-		case c == ',' && depth == 0:
-			items, start = append(items, b[start:i]), i+1
+		case depth == 0 && (c == ',' || c == ')' || c == ']' || c == '}'):
+			args.add(string(b[start:i]))
+			start, closed = i+1, c != ','
 		}
 	}
-	return append(items, b[start:])
+	return args, closed
+}
+
+func (a arguments) add(item string) {
+	const most = 1024
+	at := strings.IndexAny(item, "=:")
+	value := strings.Trim(item[at+1:], ` '"`)
+	if value == "None" || value == "auto" {
+		value = ""
+	}
+	if at >= 0 && len(a) < most && len(value) <= maxName {
+		a[strings.Trim(item[:at], ` '"`)] = value
+	}
 }

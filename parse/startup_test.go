@@ -98,3 +98,23 @@ func TestSGLangIsKnownByEitherFormOfItsArguments(t *testing.T) {
 		}
 	}
 }
+
+func TestSGLangsStartupLines(t *testing.T) {
+	const args = "[2026-01-05 09:00:00] server_args=ServerArgs(model_path='org/big', dtype='auto', quantization=None, kv_cache_dtype='auto', tp_size=8, dp_size=4, " +
+		"enable_dp_attention=True, ep_size=8, chunked_prefill_size=-1, max_running_requests=48, disable_radix_cache=False, disable_overlap_schedule=True, " +
+		"graphs=Graphs(dtype='float32', sizes=[1, 2]), speculative_algorithm='NEXTN', speculative_num_draft_tokens=4)\n"
+	const sizes = "[2026-01-05 09:01:00 DP0 TP0] Load weight end. type=Big, avail mem=47.80 GB, mem usage=64.00 GB.\n" +
+		"[2026-01-05 09:01:00 DP0 TP0] KV Cache is allocated. dtype: torch.float8_e4m3fn, #tokens: 185897, K size: 4.25 GB\n" +
+		"[2026-01-05 09:01:00 DP0 TP0] max_total_num_tokens=185897, chunked_prefill_size=8192\n"
+	whole := model.Spec{
+		Server: "sglang", Model: "org/big", TP: 2, DP: 4, ExpertParallel: model.Some(true), KVBits: "fp8", MaxRequests: 48, EnablePrefixCaching: model.Some(true),
+		Scheduling: "sync", SpeculativeMethod: "mtp", SpeculativeTokens: model.Some(3), WeightBytes: 64 << 30, KVTokens: 185897,
+	}
+	cut := model.Spec{Server: "sglang", Model: "org/big", Lost: []string{"tp"}}
+	for log, want := range map[string]model.Spec{args + sizes: whole, args[:strings.Index(args, "8, dp_size")+1] + "\n": cut} {
+		start, ok := errors.AsType[*parse.StartOnlyError](read(log, parse.Options{}).err)
+		if !ok || !reflect.DeepEqual(start.Spec, want) {
+			t.Errorf("got %+v\nwant %+v", start, want)
+		}
+	}
+}

@@ -2,7 +2,10 @@ package parse
 
 import (
 	"bytes"
+	"cmp"
+	"iter"
 	"maps"
+	"math"
 	"slices"
 
 	"github.com/samber/lo"
@@ -16,30 +19,15 @@ const (
 	hostClock = "host"
 )
 
-func trtllmFormat() format {
-	return format{
-		Format: Format{
-			Name:        "trtllm",
-			Description: "TensorRT-LLM's print_iter_log",
-			Detail:      model.DetailTotals,
-			Clocks:      []string{deviceClock, hostClock},
-		},
-		starts:  isLoop,
-		message: markedBy("[TRT-LLM]", keyIter),
-		open:    openTRTLLM,
-	}
-}
-
 type trtllm struct {
-	log       *log
-	ranks     map[engineKey]*trtllmRank
-	firstRank int  // the rank that counts, unless each is an engine; -1 until one is seen
-	apart     bool // the ranks have different batches: attention is data-parallel
-	width     int  // the tokens of a decode, with its drafts; 0 if that varies
+	*log
+	ranks     map[int]*trtllmRank // by engine
+	firstRank int                 // the rank that counts, unless each is an engine; -1 until one is seen
+	apart     bool                // the ranks have different batches: attention is data-parallel
+	width     int                 // the tokens of a decode, with its drafts; 0 if that varies
 }
 
 type trtllmRank struct {
-	engine    int
 	estimator estimator
 	idle      bool    // the last loop had no request
 	usual     float64 // the last step's time
@@ -50,39 +38,32 @@ type trtllmRank struct {
 	afterIdle bool
 }
 
-func openTRTLLM(l *log) (decoder, error) {
-	t := &trtllm{log: l, ranks: map[engineKey]*trtllmRank{}, firstRank: -1}
-	loops, device := t.firstLoops()
-	t.findRanks(loops)
-	t.findWidth(loops)
-	cached := slices.ContainsFunc(loops, func(p loop) bool { return p.cached.Known })
-	if !device && l.options.Clock == "" {
-		l.run.Clock = hostClock
-	}
-	if !cached {
-		l.run.Detail = model.DetailEstimated
-	}
-	return decoder{record: t.record, finish: t.finish}, nil
-}
-
-// firstLoops looks ahead at the first lines, and reports whether this release has device times.
-func (t *trtllm) firstLoops() (loops []loop, device bool) {
+// openTRTLLM looks ahead at the first lines, for what this release logs.
+func openTRTLLM(l *log) decoder {
 	const enough = 64 // lines with requests
-	busy := 0
-	for r := range t.log.scanner.Ahead() {
-		line, _ := cutLoop(r.Text)
-		device = device || stream.Has(line, "prev_device_step_time")
-		p, ok := parseLoop(line)
-		if ok && p.whole {
-			p.container = r.Origin.Container
-			loops = append(loops, p)
-			busy += min(1, p.totals.Requests())
+	var loops []loop
+	busy, device := 0, false
+	for r := range l.scanner.Ahead() {
+		device = device || stream.Has(r.Text, "prev_device_step_time")
+		for p := range loopsIn(r) {
+			if p.whole {
+				loops, busy = append(loops, p), busy+min(1, p.totals.Requests())
+			}
 		}
-		if busy == enough {
+		if busy >= enough {
 			break
 		}
 	}
-	return loops, device
+	if !device && l.options.Clock == "" {
+		l.run.Clock = hostClock
+	}
+	if !slices.ContainsFunc(loops, func(p loop) bool { return p.cached.Known }) {
+		l.run.Detail = model.DetailEstimated
+	}
+	t := &trtllm{log: l, ranks: map[int]*trtllmRank{}, firstRank: -1}
+	t.findRanks(loops)
+	t.findWidth(loops)
+	return decoder{record: t.record, finish: t.finish}
 }
 
 // findRanks learns whether further ranks repeat the first one's steps. A server's ranks may be in several containers.
@@ -99,49 +80,36 @@ func (t *trtllm) findRanks(loops []loop) {
 }
 
 func (t *trtllm) record(r *stream.Record) {
-	cut := r.Cut && stream.Has(r.Text, "[TRT-LLM]") && stream.Has(r.Text, keyIter)
-	if !cut && !isLoop(r.Text) {
+	if !isLoop(r.Text) && !(r.Cut && stream.Has(r.Text, trtllmTag)) {
 		return
 	}
-	for line, rest := cutLoop(r.Text); len(line) > 0; line, rest = cutLoop(rest) {
-		p, ok := parseLoop(line)
-		if !ok {
-			t.log.skip(r.Line, damagedStep, "its line is cut short or damaged")
-			t.log.lose()
-		} else if rank := t.rank(r, p.rank); rank != nil {
-			t.loop(rank, r, p)
+	for p := range loopsIn(r) {
+		if t.firstRank < 0 && p.numbered {
+			t.firstRank = p.rank
+		}
+		switch {
+		case !p.numbered:
+			t.skipDamaged(r.Line, errDamagedLine)
+		case t.apart:
+			t.loop(t.engineNumber(r.Line, p.container, p.rank), r, p)
+		case p.rank == t.firstRank: // the others only repeat its steps
+			t.loop(t.engineNumber(r.Line, p.container, 0), r, p)
 		}
 	}
 }
 
-// rank returns the state of a rank, or nil if it only repeats another's steps.
-func (t *trtllm) rank(r *stream.Record, number int) *trtllmRank {
-	key := engineKey{r.Origin.Container, number}
-	if t.ranks[key] == nil {
-		if t.firstRank < 0 {
-			t.firstRank = number
-		}
-		if number != t.firstRank && !t.apart || !t.log.within(r.Line, len(t.ranks)+1, maxEngines, "engines") {
-			return nil
-		}
-		if !t.apart {
-			number = 0
-		}
-		t.ranks[key] = &trtllmRank{engine: t.log.numbers.take(number)}
+func (t *trtllm) loop(engine int, r *stream.Record, p loop) {
+	l, rank := t.log, t.ranks[engine]
+	if rank == nil {
+		rank = &trtllmRank{}
+		t.ranks[engine] = rank
 	}
-	return t.ranks[key]
-}
-
-func (t *trtllm) loop(rank *trtllmRank, r *stream.Record, p loop) {
-	l := t.log
-	content := digest(0).totals(p.totals).int(p.cached.Value).float(p.host.Value)
-	isNew, follows := l.admit(mark{line: r.Line, engine: rank.engine, number: p.number, content: content, at: known(p.stamp)})
+	content := digestOf(p.totals, p.cached.Value) + math.Float64bits(p.host.Value)
+	isNew, follows := l.admit(mark{line: r.Line, engine: engine, number: p.number, content: content, at: stampOf(p.stamp)})
 	if !isNew {
 		return
 	}
-	if !follows {
-		p.lastDevice.Known = false // it is the time of a step that is not in the log
-	}
+	p.lastDevice.Known = p.lastDevice.Known && follows // else it is the time of a step that is not in the log
 	t.emit(rank, p.lastDevice)
 	rank.afterIdle = rank.idle || p.number <= 1 // the first loop starts with the server
 	rank.idle = p.whole && p.totals.Requests() == 0
@@ -151,7 +119,7 @@ func (t *trtllm) loop(rank *trtllmRank, r *stream.Record, p loop) {
 		l.run.Idle++
 		return
 	case !p.whole || l.run.Detail == model.DetailTotals && !p.cached.Known:
-		l.skip(r.Line, damagedStep, "its line is cut short or damaged")
+		l.skip(r.Line, damagedStep, "%v", errDamagedLine)
 		return
 	case p.split:
 		rank.estimator.record(p.totals)
@@ -162,7 +130,7 @@ func (t *trtllm) loop(rank *trtllmRank, r *stream.Record, p loop) {
 	}
 	rank.step.begin(r.Line)
 	rank.step.Source.File = l.options.Name // its time may be in the next part
-	rank.step.Engine, rank.step.Number, rank.totals = rank.engine, model.Some(p.number), p.totals
+	rank.step.Engine, rank.step.Number, rank.totals = engine, model.Some(p.number), p.totals
 	rank.step.startedAt(stream.Stamp{Seconds: p.stamp.Seconds})
 	if l.run.Clock == hostClock {
 		t.emit(rank, p.host)
@@ -173,15 +141,15 @@ func (t *trtllm) loop(rank *trtllmRank, r *stream.Record, p loop) {
 func (t *trtllm) emit(rank *trtllmRank, seconds model.Optional[float64]) {
 	switch line := rank.step.Source.Line; {
 	case line == 0:
-	case !seconds.Known && t.log.run.Clock == deviceClock:
-		t.log.skip(line, noTime, "the line after it, which would have its device time, is not in the log")
+	case !seconds.Known && t.run.Clock == deviceClock:
+		t.skip(line, noTime, "the line after it, which would have its device time, is not in the log")
 	case !seconds.Known:
-		t.log.skip(line, noTime, "its line has no host time")
+		t.skip(line, noTime, "its line has no host time")
 	case rank.waited(seconds.Value):
-		t.log.skip(line, noTime, "the engine had no request before it, so its time includes the wait for one")
+		t.skip(line, noTime, "the engine had no request before it, so its time includes the wait for one")
 	default:
 		rank.step.Seconds, rank.usual = seconds.Value, seconds.Value
-		t.log.emitTotals(&rank.step, rank.totals, rank.estimator.variance)
+		t.emitTotals(&rank.step, rank.totals, rank.estimator.variance)
 	}
 	rank.step.Source.Line = 0
 }
@@ -198,8 +166,8 @@ func (r *trtllmRank) waited(seconds float64) bool {
 }
 
 func (t *trtllm) finish() {
-	for _, rank := range slices.SortedFunc(maps.Values(t.ranks), func(a, b *trtllmRank) int { return a.engine - b.engine }) {
-		t.emit(rank, model.Optional[float64]{})
+	for _, engine := range slices.Sorted(maps.Keys(t.ranks)) {
+		t.emit(t.ranks[engine], model.Optional[float64]{})
 	}
 }
 
@@ -211,6 +179,7 @@ func isLoop(line []byte) bool {
 type loop struct {
 	container    string
 	number, rank int
+	numbered     bool // else nothing could be read
 	host         model.Optional[float64]
 	lastDevice   model.Optional[float64] // the device time of the loop before
 	stamp        stream.Stamp
@@ -221,42 +190,35 @@ type loop struct {
 	split  bool                // totals has the contexts
 }
 
-// cutLoop returns the line's first record, and any that are glued to it.
-func cutLoop(line []byte) (first, rest []byte) {
-	for at, found := 0, 0; ; at += len(keyIter) {
-		next := bytes.Index(line[at:], []byte(keyIter))
-		if next < 0 {
-			return line, nil
-		}
-		at += next
-		if at == 0 || !stream.IsWord(line[at-1]) {
-			found++
-			if found == 2 {
-				return line[:at], line[at:]
+// loopsIn yields those of a record. Several may be glued together.
+func loopsIn(r *stream.Record) iter.Seq[loop] {
+	return func(yield func(loop) bool) {
+		lead, rest, more := bytes.Cut(r.Text, []byte(keyIter))
+		for more {
+			isKey := len(lead) == 0 || !stream.IsWord(lead[len(lead)-1])
+			text := rest
+			lead, rest, more = bytes.Cut(rest, []byte(keyIter))
+			if more && !bytes.HasSuffix(lead, []byte("_")) { // else the key is the end of a longer one
+				text = lead
 			}
+			more = (!isKey || yield(parseLoop(r.Origin.Container, text))) && more
 		}
 	}
 }
 
-func parseLoop(line []byte) (p loop, ok bool) {
-	rest, _ := stream.After(line, keyIter)
-	p.number, rest, ok = stream.Count(rest)
-	if !ok || !bytes.HasPrefix(rest, []byte(",")) {
-		return p, false
+func parseLoop(container string, line []byte) loop {
+	number, rest, ok := stream.Count(line)
+	p := loop{
+		container: container, number: number, numbered: ok && bytes.HasPrefix(rest, []byte(",")),
+		rank:       loopCount(line, "global_rank").Value,
+		host:       cmp.Or(secondsIn(stream.After(line, "host_step_time = ")), secondsIn(stream.After(line, "elapsed_time = "))),
+		lastDevice: secondsIn(stream.After(line, "prev_device_step_time = ")),
+		stamp:      stream.ParseStamp(stream.After(line, "timestamp = ")),
 	}
-	p.rank = loopCount(line, "global_rank").Value
-	p.host = loopTime(line, "host_step_time = ")
-	if !p.host.Known {
-		p.host = loopTime(line, "elapsed_time = ")
+	if p.numbered {
+		p.readBatch(line)
 	}
-	p.lastDevice = loopTime(line, "prev_device_step_time = ")
-	stamp, ok := stream.After(line, "timestamp = ")
-	if ok {
-		stamp, _, _ = bytes.Cut(stamp, []byte(","))
-		p.stamp, _ = stream.ParseStamp(stamp)
-	}
-	p.readBatch(line)
-	return p, true
+	return p
 }
 
 func (p *loop) readBatch(line []byte) {
@@ -265,7 +227,7 @@ func (p *loop) readBatch(line []byte) {
 	if p.whole {
 		return // the states are those of the last busy loop
 	}
-	states, _ := stream.After(line, "states = {")
+	states := stream.After(line, "states = {")
 	prefills, prefillTokens := loopCount(states, "'num_ctx_requests'"), loopCount(states, "'num_ctx_tokens'")
 	decodeTokens := loopCount(states, "'num_generation_tokens'")
 	p.whole = requests.Known && prefills.Known && prefillTokens.Known && decodeTokens.Known && stream.Has(states, "}") && prefills.Value <= requests.Value
@@ -275,32 +237,21 @@ func (p *loop) readBatch(line []byte) {
 	}
 	p.cached = loopCount(states, "'cached_kv_tokens'")
 	p.cached.Value = max(0, p.cached.Value-loopCount(states, "'cached_kv_tokens_cuda_graph_padding'").Value)
-	list, ok := stream.After(states, "'cached_kv_tokens_per_req':")
-	if ok && p.cached.Known {
-		j := stream.NewJSON(list)
-		for i := range j.List() { // context requests come first
-			n := min(j.Count(), maxTokens+1)
-			if i < p.totals.Prefills {
-				p.totals.PrefillContext += n
-			}
-		}
-		_, err := j.Rest()
-		p.totals.DecodeContext, p.split = p.cached.Value-p.totals.PrefillContext, err == nil
+	j := stream.NewJSON(stream.After(states, "'cached_kv_tokens_per_req':"))
+	if j.Peek() != '[' || !p.cached.Known {
+		return
 	}
+	for _, n := range j.Counts(nil, min(p.totals.Prefills, maxRequests)) { // context requests come first
+		p.totals.PrefillContext += min(n, maxTokens+1)
+	}
+	p.totals.DecodeContext, p.split = p.cached.Value-p.totals.PrefillContext, j.Err() == nil
 }
 
 // loopCount reads "KEY = 3", "KEY: 3" or "KEY: tensor(3)". Something must follow, or it may be cut short.
 func loopCount(line []byte, key string) model.Optional[int] {
-	rest, _ := stream.After(line, key)
-	rest, _ = stream.Cut(bytes.TrimLeft(rest, " =:"), "tensor(")
+	rest, _ := stream.Cut(bytes.TrimLeft(stream.After(line, key), " =:"), "tensor(")
 	n, rest, ok := stream.Count(rest)
 	return model.Optional[int]{Value: n, Known: ok && len(rest) > 0}
-}
-
-func loopTime(line []byte, key string) model.Optional[float64] {
-	rest, _ := stream.After(line, key)
-	seconds, _, ok := stream.Duration(rest)
-	return model.Optional[float64]{Value: seconds, Known: ok}
 }
 
 // TensorRT-LLM pads a batch of decodes with dummy requests up to the size of a CUDA graph, and
@@ -312,7 +263,7 @@ func (t *trtllm) findWidth(loops []loop) {
 	const convincing = 3 // steps without an accepted draft
 	loops = slices.DeleteFunc(slices.Clone(loops), func(p loop) bool { return p.totals.Decodes == 0 })
 	plain, accepted := countGrowth(loops)
-	switch drafts := t.log.drafts; {
+	switch drafts := t.drafts; {
 	case drafts > 0:
 		t.width = 1 + drafts
 	case accepted == 0 && plain >= convincing, len(loops) == 0:
@@ -366,9 +317,9 @@ func (t *trtllm) warnOfPadding(loops []loop, speculates bool) {
 	padded := slices.ContainsFunc(loops, func(p loop) bool { return p.totals.DecodeTokens != t.width*p.totals.Decodes })
 	switch {
 	case t.width == 0:
-		t.log.warn(0, kind, "decodes have varying numbers of draft tokens, which cannot be told from the padding of CUDA graphs; all are counted as drafts")
+		t.warn(0, kind, "decodes have varying numbers of draft tokens, which cannot be told from the padding of CUDA graphs; all are counted as drafts")
 	case t.width > 1 && (padded || !speculates):
-		t.log.warn(0, kind, "each decode is taken to have %d draft tokens, and the rest of num_generation_tokens to be the padding of CUDA graphs; --speculative states the drafts", t.width-1)
+		t.warn(0, kind, "each decode is taken to have %d draft tokens, and the rest of num_generation_tokens to be the padding of CUDA graphs; --speculative states the drafts", t.width-1)
 	}
 }
 
@@ -381,43 +332,4 @@ func (t *trtllm) unpad(totals *model.Totals) {
 	default:
 		totals.DecodeTokens = min(totals.DecodeTokens, t.width*totals.Decodes)
 	}
-}
-
-// trtllmStatsFormat has one clock. The records' other timers hold waits for requests, and under
-// the overlap scheduler belong to another batch.
-func trtllmStatsFormat() format {
-	return sumsFormat{
-		Format: Format{
-			Name:        "trtllm-stats",
-			Description: "TensorRT-LLM's iteration stats, as GET /metrics returns them",
-			Detail:      model.DetailTotals,
-			Clocks:      []string{deviceClock},
-		},
-		is:   func(line []byte) bool { return stream.Has(line, `"inflightBatchingStats"`) },
-		keys: trtllmStatsKeys, inclusive: true,
-		timeKey: "gpuForwardTimeMS; with a release that lacks it, set print_iter_log: true and read the server's log",
-	}.format()
-}
-
-var trtllmStatsKeys = objectKeys[sums]{
-	"iter":                  func(s *sums, j *stream.JSON) { s.number, s.isStep = j.Count(), true },
-	"attentionDpRank":       func(s *sums, j *stream.JSON) { s.rank = j.Count() },
-	"gpuForwardTimeMS":      func(s *sums, j *stream.JSON) { s.seconds = model.Some(j.Float() / 1e3) },
-	"inflightBatchingStats": func(s *sums, j *stream.JSON) { s.isStep = trtllmBatchKeys.read(s, j) > 0 || s.isStep },
-	"specDecodingStats":     func(s *sums, j *stream.JSON) { trtllmBatchKeys.read(s, j) },
-}
-
-var trtllmBatchKeys = objectKeys[sums]{
-	"numContextRequests":       func(s *sums, j *stream.JSON) { s.totals.Prefills = j.Count() },
-	"numCtxTokens":             func(s *sums, j *stream.JSON) { s.totals.PrefillTokens = j.Count() },
-	"numCtxKvTokens":           func(s *sums, j *stream.JSON) { s.totals.PrefillContext, s.scheduled = j.Count(), true },
-	"numGenRequests":           func(s *sums, j *stream.JSON) { s.totals.Decodes = j.Count() },
-	"numGenKvTokens":           func(s *sums, j *stream.JSON) { s.totals.DecodeContext = j.Count() },
-	"numDraftTokens":           func(s *sums, j *stream.JSON) { s.drafts = min(j.Count(), maxTokens) },
-	"numQueuedContextRequests": addQueued,
-	"numQueuedGenRequests":     addQueued,
-}
-
-func addQueued(s *sums, j *stream.JSON) {
-	s.queue = model.Some(s.queue.Value + min(j.Count(), maxTokens))
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"iter"
 	"math"
 
 	"stepcheck/model"
@@ -11,20 +12,6 @@ import (
 )
 
 const keyIteration = "Iteration("
-
-func vllmFormat() format {
-	return format{
-		Format: Format{
-			Name:        "vllm",
-			Description: "stock vLLM with --enable-logging-iteration-details",
-			Detail:      model.DetailEstimated,
-			Clocks:      []string{elapsedClock, stampClock},
-		},
-		starts:  func(line []byte) bool { return stream.Has(line, keyIteration) && stream.Has(line, " context requests") },
-		message: markedBy("Engine ", keyIteration),
-		open:    openVLLM,
-	}
-}
 
 // An iteration is one of vLLM's lines.
 type iteration struct {
@@ -35,53 +22,44 @@ type iteration struct {
 	usage   model.Optional[float64] // of the KV cache, from 0 to 1
 }
 
-// parseIteration reads the first iteration of the line, and returns the text from the next one on.
-// found is false if there is none, and ok if it is damaged.
-func parseIteration(line []byte) (it iteration, next []byte, found, ok bool) {
-	lead, rest, found := bytes.Cut(line, []byte(keyIteration))
-	if !found {
-		return it, nil, false, false
-	}
-	i := bytes.Index(rest, []byte(keyIteration))
-	if i >= 0 {
-		e := bytes.LastIndex(rest[:i], []byte("Engine "))
-		if e >= 0 {
-			i = e
+// iterations yields those of a line, and whether each is whole. Several may be glued together.
+func iterations(line []byte) iter.Seq2[iteration, bool] {
+	return func(yield func(iteration, bool) bool) {
+		lead, rest, more := bytes.Cut(line, []byte(keyIteration))
+		for more {
+			var it iteration
+			it.engine.Value, it.engine.Known = stream.CountAfter(lead, "Engine ")
+			lead, rest, more = bytes.Cut(rest, []byte(keyIteration))
+			whole := it.read(lead)
+			more = yield(it, whole) && more
 		}
-		rest, next = rest[:i], rest[i:]
 	}
-	it.engine.Value, it.engine.Known = stream.CountAfter(lead, "Engine ")
+}
+
+func (it *iteration) read(text []byte) (whole bool) {
 	t := &it.totals
-	for _, field := range []struct {
-		value *int
-		after string
-	}{
-		{&it.number, "): "},
-		{&t.Prefills, " context requests, "}, {&t.PrefillTokens, " context tokens, "},
-		{&t.Decodes, " generation requests, "}, {&t.DecodeTokens, " generation tokens"},
-	} {
-		*field.value, rest, ok = stream.Count(rest)
-		if ok {
-			rest, ok = stream.Cut(rest, field.after)
-		}
-		if !ok {
-			return it, next, true, false
+	units := [...]string{"): ", " context requests, ", " context tokens, ", " generation requests, ", " generation tokens"}
+	for i, count := range [...]*int{&it.number, &t.Prefills, &t.PrefillTokens, &t.Decodes, &t.DecodeTokens} {
+		var counted bool
+		*count, text, counted = stream.Count(text)
+		text, whole = stream.Cut(text, units[i])
+		if !counted || !whole {
+			return false
 		}
 	}
-	value, timed := stream.Cut(rest, ", iteration elapsed time: ")
-	if timed {
-		it.seconds.Value, rest, it.seconds.Known = stream.Duration(value)
-		if !it.seconds.Known {
-			return it, next, true, false
-		}
-	}
-	it.usage = parseUsage(rest)
-	return it, next, true, true
+	text, timed := stream.Cut(text, ", iteration elapsed time: ")
+	it.seconds, it.usage = secondsIn(text), parseUsage(text)
+	return timed == it.seconds.Known
+}
+
+// secondsIn reads the time that a text starts with.
+func secondsIn(text []byte) model.Optional[float64] {
+	seconds, ok := stream.Duration(text)
+	return model.Optional[float64]{Value: seconds, Known: ok}
 }
 
 func parseUsage(line []byte) model.Optional[float64] {
-	value, _ := stream.After(line, " KV cache usage: ")
-	return parseShare(value)
+	return parseShare(stream.After(line, " KV cache usage: "))
 }
 
 // parseShare reads "12.5%".
@@ -94,10 +72,9 @@ func parseShare(value []byte) model.Optional[float64] {
 }
 
 type vllm struct {
-	log     *log
-	engines *engines[vllmState]
-	timer   timerCheck
-	step    queued
+	*engines[vllmState]
+	timer timerCheck
+	step  queued
 
 	usage map[engineKey]float64 // from the ten-second line, until the engine's next step
 }
@@ -109,12 +86,11 @@ type vllmState struct {
 	last      model.Totals            // that step
 }
 
-func openVLLM(l *log) (decoder, error) {
-	v := &vllm{log: l, engines: newEngines[vllmState](l), usage: map[engineKey]float64{}}
-	return decoder{record: v.record, finish: v.finish}, chooseVLLMClock(l)
+func openVLLM(l *log) decoder {
+	v := &vllm{engines: newEngines[vllmState](l), usage: map[engineKey]float64{}}
+	l.fail(0, chooseVLLMClock(l))
+	return decoder{record: v.record, finish: v.finish}
 }
-
-func (it iteration) digest() digest { return digest(0).totals(it.totals).float(it.seconds.Value) }
 
 // writer is the engine that an iteration is from. One API server logs for all of its engines.
 func (it iteration) writer(r *stream.Record) stream.Origin {
@@ -124,43 +100,40 @@ func (it iteration) writer(r *stream.Record) stream.Origin {
 }
 
 func (v *vllm) record(r *stream.Record) {
-	it, next, found, ok := parseIteration(r.Text)
-	if !found {
-		v.other(r)
-	}
-	isStep := r.Cut || stream.Has(r.Text, " context requests")
-	for ; found; it, next, found, ok = parseIteration(next) {
-		if ok {
-			v.iteration(r, it, r.Cut && next == nil)
-		} else if isStep {
-			v.log.skip(r.Line, damagedStep, "its line is cut short or damaged")
-			v.log.lose()
+	found := false
+	for it, whole := range iterations(r.Text) {
+		found = true
+		if whole {
+			v.iteration(r, it)
+		} else if r.Cut || stream.Has(r.Text, " context requests") {
+			v.skipDamaged(r.Line, errDamagedLine)
 		}
 	}
-}
-
-// other takes the KV usage of the ten-second line, which is all that the oldest variant has.
-func (v *vllm) other(r *stream.Record) {
-	usage := parseUsage(r.Text)
+	if found {
+		return
+	}
+	usage := parseUsage(r.Text) // of the ten-second line, which is all that the oldest variant has
 	if !usage.Known {
-		v.log.other(r)
+		v.other(r)
 	} else if engine, _ := stream.CountAfter(r.Text, "Engine "); len(v.usage) < maxEngines {
 		v.usage[engineKey{r.Origin.Container, engine}] = usage.Value
 	}
 }
 
-func (v *vllm) iteration(r *stream.Record, it iteration, cut bool) {
+var errDamagedLine = errors.New("its line is cut short or damaged")
+
+func (v *vllm) iteration(r *stream.Record, it iteration) {
 	l, origin := v.log, it.writer(r)
-	p := v.engines.named(origin, r.Line)
-	if !v.engines.beginStep(p, r.Line) {
+	p := v.process(origin, r.Line)
+	if !v.beginStep(p, r.Line) {
 		return
 	}
 	state, key := &p.state, engineKey{origin.Container, origin.DP}
-	if cut && state.usage.Known && !it.usage.Known {
+	if r.Cut && state.usage.Known && !it.usage.Known {
 		l.skip(r.Line, unfinishedStep, "its line is cut short")
 		return
 	}
-	isNew, follows := l.admit(mark{line: r.Line, engine: p.engine, number: it.number, content: it.digest(), at: known(r.Stamp)})
+	isNew, follows := l.admit(mark{line: r.Line, engine: p.engine, number: it.number, content: digestOf(it.totals, it.seconds.Value), at: stampOf(r.Stamp)})
 	if !isNew {
 		return
 	}
@@ -178,50 +151,35 @@ func (v *vllm) iteration(r *stream.Record, it iteration, cut bool) {
 	period := state.pace.period(it, r.Stamp)
 	v.timer.add(it, period)
 	state.estimator.budget = l.startup.spec.TokenBudget
-	v.estimate(r.Line, &it, state)
-	state.usage, state.last = it.usage, it.totals
-
-	step := &v.step
-	step.begin(r.Line)
-	step.Engine, step.Number, step.KVUsage = p.engine, model.Some(it.number), it.usage
-	if it.totals.Requests() == 0 || v.time(step, it, period, r.Stamp) {
-		l.emitTotals(step, it.totals, state.estimator.variance)
-	}
-}
-
-// estimate fills in the iteration's contexts.
-func (v *vllm) estimate(line int, it *iteration, state *vllmState) {
-	l, e := v.log, &state.estimator
-	l.warnUnknownContext(line, e.estimate(&it.totals, v.bounds(*it, state)))
-	if l.pool.assumed && e.isMostlyHits() {
-		l.warnOnce(line, "unknown cache layout", "the KV usage shows far more context than the steps have scheduled. That is taken for "+
+	l.warnUnknownContext(r.Line, state.estimator.estimate(&it.totals, v.bounds(it, state)))
+	if l.pool.assumed && state.estimator.isMostlyHits() {
+		l.warnOnce(r.Line, "unknown cache layout", "the KV usage shows far more context than the steps have scheduled. That is taken for "+
 			"prefix hits, but in a model with sliding windows it would make the contexts too large; name the model with --model")
 	}
+	state.usage, state.last = it.usage, it.totals
+	v.emit(p.engine, r, it, period, state.estimator.variance)
 }
 
-// time gives the step its time by the run's clock, or skips it.
-func (v *vllm) time(step *queued, it iteration, period period, stamp stream.Stamp) bool {
-	l, line := v.log, step.Source.Line
-	switch {
-	case l.run.Clock == stampClock && (!period.known || !period.fine):
-		l.skip(line, noTime, "it does not directly follow a step of a busy engine, so the timestamps do not give its time")
-		return false
-	case l.run.Clock == stampClock:
+// emit gives the step its time by the run's clock, or skips it.
+func (v *vllm) emit(engine int, r *stream.Record, it iteration, period period, variance float64) {
+	l, step, stamp := v.log, &v.step, r.Stamp
+	step.begin(r.Line)
+	step.Engine, step.Number, step.KVUsage, step.Seconds = engine, model.Some(it.number), it.usage, it.seconds.Value
+	if l.run.Clock == stampClock {
 		step.Seconds = period.seconds
-	case !it.seconds.Known:
-		l.skip(line, noTime, "its line has no elapsed time")
-		return false
-	case it.seconds.Value > 0 && it.seconds.Value < shortestStep && l.options.Clock == "":
-		l.skip(line, impossibleTime, "its elapsed time of %.2f ms is a wait for a step that had already ended", it.seconds.Value*1e3)
-		return false
-	default:
-		step.Seconds = it.seconds.Value
 	}
-	if l.startup.timesOnDevice() && it.seconds.Known {
-		stamp.Fine = false // the line came late
-	}
+	stamp.Fine = stamp.Fine && !(l.startup.timesOnDevice() && it.seconds.Known) // such a line comes late
 	step.endedAt(stamp)
-	return true
+	switch busy, byStamps := it.totals.Requests() > 0, l.run.Clock == stampClock; {
+	case busy && byStamps && (!period.known || !period.fine):
+		l.skip(r.Line, noTime, "it does not directly follow a step of a busy engine, so the timestamps do not give its time")
+	case busy && !byStamps && !it.seconds.Known:
+		l.skip(r.Line, noTime, "its line has no elapsed time")
+	case busy && !byStamps && step.Seconds > 0 && step.Seconds < shortestStep && l.options.Clock == "":
+		l.skip(r.Line, impossibleTime, "its elapsed time of %.2f ms is a wait for a step that had already ended", step.Seconds*1e3)
+	default:
+		l.emitTotals(step, it.totals, variance)
+	}
 }
 
 // bounds turns KV usage into limits on the step's context. Usage is printed to a thousandth, is
@@ -307,9 +265,9 @@ func (c *timerCheck) add(it iteration, p period) {
 	c.steps++
 	if it.seconds.Known {
 		c.timed++
-		if it.seconds.Value < shortestStep {
-			c.tooShort++
-		}
+	}
+	if it.seconds.Known && it.seconds.Value < shortestStep {
+		c.tooShort++
 	}
 	if !p.known {
 		return
@@ -352,18 +310,13 @@ func (c *timerCheck) fault(onDevice bool) string {
 // surveyVLLM checks the timer on the first steps, until enough time has passed to tell.
 func surveyVLLM(l *log) (c timerCheck) {
 	const enoughSeconds, mostSteps = 20, 4000
-	paces := map[stream.Origin]*pace{}
+	paces := map[stream.Origin]pace{}
 	for r := range l.scanner.Ahead() {
-		for it, next, found, ok := parseIteration(r.Text); found; it, next, found, ok = parseIteration(next) {
-			writer := it.writer(r)
-			if ok {
-				if paces[writer] == nil {
-					paces[writer] = &pace{}
-				}
-				p := paces[writer]
-				if it.number+1 != p.next { // or else the line is doubled
-					c.add(it, p.period(it, r.Stamp))
-				}
+		for it, whole := range iterations(r.Text) {
+			p := paces[it.writer(r)]
+			if whole && it.number+1 != p.next { // or else the line is doubled
+				c.add(it, p.period(it, r.Stamp))
+				paces[it.writer(r)] = p
 			}
 		}
 		if c.passed > enoughSeconds && c.steps > 100 || c.steps > mostSteps {

@@ -10,22 +10,10 @@ import (
 
 const keyThroughput = "Avg prompt throughput: "
 
-func vllmStatsFormat() format {
-	return format{
-		Format: Format{
-			Name:        "vllm-stats",
-			Description: "vLLM's default log, with a line of statistics every ten seconds",
-			Detail:      model.DetailWindows,
-			Clocks:      []string{"throughput"},
-		},
-		// An idle server's lines may come before the first step of a better format.
-		starts: func(line []byte) bool {
-			s, ok := parseStatistics(line)
-			return ok && s.prompt+s.output > 0
-		},
-		message: markedBy("Engine ", keyThroughput),
-		open:    openVLLMStats,
-	}
+// isBusyStatistics passes over an idle server's lines, which may come before the first step of a better format.
+func isBusyStatistics(line []byte) bool {
+	s, ok := parseStatistics(line)
+	return ok && s.prompt+s.output > 0
 }
 
 // statistics are one of vLLM's lines. Its fields come and go with the release, so each is found by its name.
@@ -93,9 +81,9 @@ type lastLine struct {
 	statistics
 }
 
-func openVLLMStats(l *log) (decoder, error) {
+func openVLLMStats(l *log) decoder {
 	v := &vllmStats{log: l, last: map[int]lastLine{}, interval: surveyInterval(l)}
-	return decoder{record: v.record, finish: v.flush}, nil
+	return decoder{record: v.record, finish: v.flush}
 }
 
 // surveyInterval returns the least time between two of an engine's first lines. Longer ones may span idle time.
@@ -137,7 +125,7 @@ func (v *vllmStats) record(r *stream.Record) {
 		v.log.startup.requests++
 	case stream.Has(r.Text, keyThroughput):
 		v.flush()
-		v.log.skip(r.Line, damagedStep, "its line is cut short or damaged")
+		v.log.skip(r.Line, damagedStep, "%v", errDamagedLine)
 	case stream.Has(r.Text, "SpecDecoding metrics: "), stream.Has(r.Text, "Speculative metrics: "):
 		v.speculation(r.Text)
 	default:
@@ -148,11 +136,10 @@ func (v *vllmStats) record(r *stream.Record) {
 
 // isRequest reports whether a line is the web server's, on a request for tokens that succeeded.
 func isRequest(line []byte) bool {
-	rest, ok := stream.After(line, `"POST `)
-	path, status, _ := bytes.Cut(rest, []byte(" HTTP/"))
+	path, status, _ := bytes.Cut(stream.After(line, `"POST `), []byte(" HTTP/"))
 	path, _, _ = bytes.Cut(path, []byte("?"))
 	name := string(path[bytes.LastIndexByte(path, '/')+1:])
-	return ok && stream.Has(status, `" 200`) &&
+	return stream.Has(status, `" 200`) &&
 		(name == "completions" || name == "responses" || name == "messages" || name == "generate" || name == "invocations")
 }
 
@@ -209,8 +196,7 @@ func (v *vllmStats) speculation(line []byte) {
 		return
 	}
 	number := func(key string) float64 {
-		text, _ := stream.After(line, key)
-		x, _, _ := stream.Float(text)
+		x, _, _ := stream.Float(stream.After(line, key))
 		return x
 	}
 	w, each := v.held.Window, 1/float64(v.engines)

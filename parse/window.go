@@ -2,17 +2,10 @@ package parse
 
 import (
 	"cmp"
-	"encoding/json"
-	"errors"
-	"fmt"
 	"math"
-	"reflect"
 	"slices"
-	"strings"
-	"sync"
 
 	"stepcheck/model"
-	"stepcheck/parse/internal/stream"
 )
 
 const impossibleWindow = "impossible window"
@@ -164,90 +157,4 @@ func (l *log) lengths(step *queued) (prompt, output float64) {
 		return w.Context, 0
 	}
 	return usualPrompt, usualOutput
-}
-
-func (w *Writer) writeWindow(step *model.Step) error {
-	if w.text {
-		return errors.New("the text form has no place for windows; write jsonl")
-	}
-	window, err := json.Marshal(step.Window)
-	if err != nil {
-		return fmt.Errorf("window %d: %w", step.Iteration, err)
-	}
-	w.line = appendTimes(append(append(w.line[:0], `{"window":`...), window...), step)
-	_, err = w.out.Write(w.line)
-	return err
-}
-
-// readWindow reads what writeWindow wrote. encoding/json would take most of a replay's time.
-func readWindow(j *stream.JSON) *model.Window {
-	w := new(model.Window)
-	for key := range j.Object() {
-		if j.Null() {
-			continue
-		}
-		switch to := windowField(w, key).(type) {
-		case *float64:
-			*to = j.Float()
-		case *model.Optional[float64]:
-			*to = model.Some(j.Float())
-		case *model.Histogram:
-			readHistogram(to, j)
-		default:
-			j.Skip()
-		}
-	}
-	return w
-}
-
-var windowFields = sync.OnceValue(func() map[string]int {
-	byKey := map[string]int{}
-	for field := range reflect.TypeFor[model.Window]().Fields() {
-		key, _, _ := strings.Cut(field.Tag.Get("json"), ",")
-		byKey[key] = field.Index[0]
-	}
-	delete(byKey, "-")
-	return byKey
-})
-
-// windowField returns the address of the field with that key, or nil.
-func windowField(w *model.Window, key []byte) any {
-	i, ours := windowFields()[string(key)]
-	if !ours {
-		return nil
-	}
-	return reflect.ValueOf(w).Elem().Field(i).Addr().Interface()
-}
-
-func readHistogram(h *model.Histogram, j *stream.JSON) {
-	for key := range j.Object() {
-		switch string(key) {
-		case "count":
-			h.Count = j.Float()
-		case "sum":
-			h.Sum = j.Float()
-		case "buckets":
-			for range j.List() {
-				h.Buckets = append(h.Buckets, readBucket(j))
-			}
-		default:
-			j.Skip()
-		}
-	}
-}
-
-func readBucket(j *stream.JSON) (b model.Bucket) {
-	for key := range j.Object() {
-		switch string(key) {
-		case "from":
-			b.From = j.Float()
-		case "le":
-			b.UpTo = j.Float()
-		case "count":
-			b.Count = j.Float()
-		default:
-			j.Skip()
-		}
-	}
-	return b
 }

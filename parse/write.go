@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/go-json-experiment/json/jsontext"
+
 	"stepcheck/model"
 	"stepcheck/model/document"
 )
@@ -33,12 +35,12 @@ type Writer struct {
 // simulated mark. The form is "jsonl", the native step log, or "text", the scheduler format,
 // which has no place for a step's queue, start time or segment. Call Flush at the end.
 func NewWriter(w io.Writer, run model.Run, form string) (*Writer, error) {
-	line, err := json.Marshal(header{Schema: nativeSchema, Simulated: run.Simulated, Clock: run.Clock, Detail: run.Detail, Spec: run.Spec})
+	line, err := json.Marshal(header{Schema: nativeSchema, Simulated: run.Simulated, Clock: run.Clock, Detail: run.Detail, Spec: run.Spec, Kernels: run.Kernels})
 	switch {
 	case err != nil:
 		return nil, fmt.Errorf("cannot write the header: %w", err)
-	case run.Kernels != nil:
-		return nil, errors.New("a step log cannot hold a trace's kernels, without which its times would pass for whole steps; give the trace itself as the log")
+	case form == "text" && (run.Kernels != nil || run.Detail == model.DetailWindows):
+		return nil, errors.New("the text form has no place for windows, or for a trace's kernels; write jsonl")
 	case form == "text":
 		line = append([]byte(textHeaderMark), line...)
 	case form != nativeName:
@@ -58,13 +60,17 @@ func (w *Writer) Write(step *model.Step) error {
 	if math.IsNaN(sum) || math.IsInf(sum, 0) {
 		return fmt.Errorf("step %d has a time that is not finite", step.Iteration)
 	}
-	if step.Window != nil {
-		return w.writeWindow(step)
-	}
-	if w.text {
+	switch {
+	case step.Window != nil:
+		window, err := json.Marshal(step.Window)
+		if err != nil {
+			return fmt.Errorf("window %d: %w", step.Iteration, err)
+		}
+		w.line = appendRest(append(append(w.line[:0], `{"window":`...), window...), step)
+	case w.text:
 		w.line = w.appendText(w.line[:0], step, w.needsMarks(step))
-	} else {
-		w.line = appendNative(w.line[:0], step, w.needsMarks(step))
+	default:
+		w.line = appendRest(appendBatch(w.line[:0], step, w.needsMarks(step)), step)
 	}
 	_, err := w.out.Write(w.line)
 	return err
@@ -93,21 +99,21 @@ func (w *Writer) needsMarks(step *model.Step) bool {
 	return !plain || !slices.Equal(inferred.Batch, step.Batch)
 }
 
-func appendNative(b []byte, step *model.Step, marked bool) []byte {
+func appendBatch(b []byte, step *model.Step, marked bool) []byte {
 	b = append(b, '{')
 	if len(step.IDs) > 0 {
-		b = append(appendList(b, `"ids":`, step.IDs, appendString), ',')
+		b = append(appendList(b, `"ids":[`, step.IDs, appendString), ',')
 	}
-	b = appendList(b, `"context":`, step.Batch, func(b []byte, r model.Request) []byte { return appendInt(b, "", r.Context) })
-	b = appendList(b, `,"tokens":`, step.Batch, func(b []byte, r model.Request) []byte { return appendInt(b, "", r.Tokens) })
+	b = appendList(b, `"context":[`, step.Batch, func(b []byte, r model.Request) []byte { return appendInt(b, "", r.Context) })
+	b = appendList(b, `,"tokens":[`, step.Batch, func(b []byte, r model.Request) []byte { return appendInt(b, "", r.Tokens) })
 	if marked {
-		b = appendList(b, `,"decoding":`, step.Batch, func(b []byte, r model.Request) []byte { return strconv.AppendBool(b, r.Decoding) })
+		b = appendList(b, `,"decoding":[`, step.Batch, func(b []byte, r model.Request) []byte { return strconv.AppendBool(b, r.Decoding) })
 	}
-	return appendTimes(b, step)
+	return b
 }
 
-// appendTimes ends the line of a step or a window.
-func appendTimes(b []byte, step *model.Step) []byte {
+// appendRest ends the line of a step or a window.
+func appendRest(b []byte, step *model.Step) []byte {
 	b = appendMilliseconds(append(b, `,"time_ms":`...), step.Seconds)
 	if step.Queue.Known {
 		b = appendInt(b, `,"queue":`, step.Queue.Value)
@@ -116,7 +122,7 @@ func appendTimes(b []byte, step *model.Step) []byte {
 		b = appendInt(b, `,"engine":`, step.Engine)
 	}
 	if step.Start.Known {
-		b = strconv.AppendFloat(append(b, `,"start_s":`...), step.Start.Value, 'f', -1, 64)
+		b = appendFloat(b, `,"start_s":`, step.Start.Value)
 	}
 	if step.Segment != "" {
 		b = appendString(append(b, `,"segment":`...), step.Segment)
@@ -124,35 +130,25 @@ func appendTimes(b []byte, step *model.Step) []byte {
 	if step.Number.Known {
 		b = appendInt(b, `,"server_step":`, step.Number.Value)
 	}
-	return append(appendScheduling(b, step), "}\n"...)
-}
-
-// appendScheduling writes what the step says of the scheduler's state.
-func appendScheduling(b []byte, step *model.Step) []byte {
 	if step.KVUsage.Known {
 		b = strconv.AppendFloat(append(b, `,"kv_usage":`...), step.KVUsage.Value, 'g', 6, 64)
 	}
-	separator := `,"arrivals":{`
-	for _, arrival := range step.Arrivals {
-		b = append(appendString(append(b, separator...), arrival.ID), ':')
-		b = strconv.AppendFloat(b, arrival.At, 'f', -1, 64)
-		separator = ","
-	}
 	if len(step.Arrivals) > 0 {
-		b = append(b, '}')
-	}
-	separator = `,"prefixes":{`
-	for _, p := range step.Prefixes {
-		b = fmt.Appendf(appendString(append(b, separator...), p.ID), ":[%d,%d,%d,%d]", p.Number, p.From, p.Tokens, p.Continues)
-		separator = ","
+		b = appendList(b, `,"arrivals":{`, step.Arrivals, func(b []byte, a model.Arrival) []byte { return appendFloat(appendString(b, a.ID), ":", a.At) })
 	}
 	if len(step.Prefixes) > 0 {
-		b = append(b, '}')
+		b = appendList(b, `,"prefixes":{`, step.Prefixes, func(b []byte, p model.Sharing) []byte {
+			return fmt.Appendf(appendString(b, p.ID), ":[%d,%d,%d,%d]", p.Number, p.From, p.Tokens, p.Continues)
+		})
 	}
 	if len(step.Preempted) > 0 {
-		b = appendList(b, `,"preempted":`, step.Preempted, appendString)
+		b = appendList(b, `,"preempted":[`, step.Preempted, appendString)
 	}
-	return b
+	if step.Kernels != nil {
+		kernels, _ := json.Marshal(step.Kernels) // its times are finite
+		b = append(append(b, `,"kernels":`...), kernels...)
+	}
+	return append(b, "}\n"...)
 }
 
 func (w *Writer) appendText(b []byte, step *model.Step, marked bool) []byte {
@@ -181,33 +177,35 @@ func (w *Writer) appendText(b []byte, step *model.Step, marked bool) []byte {
 
 // plainID escapes an id, as in a URL, if it could be read as more of the log.
 func plainID(id string) string {
-	if strings.ContainsFunc(id, func(r rune) bool { return r <= ' ' || r == '[' || r == ',' }) || strings.Contains(id, keyContext) {
+	if strings.ContainsFunc(id, func(r rune) bool { return r <= ' ' || r == '[' || r == ',' }) || firstField([]byte(id), schedulerKeys...).key != "" {
 		return url.QueryEscape(id)
 	}
 	return id
 }
 
+// appendList writes the items behind a key that ends with a list's or an object's bracket, and closes that.
 func appendList[T any](b []byte, key string, items []T, appendItem func([]byte, T) []byte) []byte {
-	b = append(append(b, key...), '[')
+	b = append(b, key...)
 	for i, item := range items {
 		if i > 0 {
 			b = append(b, ',')
 		}
 		b = appendItem(b, item)
 	}
-	return append(b, ']')
+	return append(b, key[len(key)-1]+']'-'[')
 }
 
 func appendInt(b []byte, key string, n int) []byte {
 	return strconv.AppendInt(append(b, key...), int64(n), 10)
 }
 
+func appendFloat(b []byte, key string, x float64) []byte {
+	return strconv.AppendFloat(append(b, key...), x, 'f', -1, 64)
+}
+
 func appendString(b []byte, s string) []byte {
-	if strings.ContainsFunc(s, func(r rune) bool { return r < ' ' || r > '~' || r == '"' || r == '\\' }) {
-		quoted, _ := json.Marshal(s) // a string cannot fail
-		return append(b, quoted...)
-	}
-	return append(append(append(b, '"'), s...), '"')
+	b, _ = jsontext.AppendQuote(b, s) // what is not UTF-8 is replaced
+	return b
 }
 
 // appendMilliseconds writes the shortest number that reads back as the same seconds, so that
@@ -218,5 +216,5 @@ func appendMilliseconds(b []byte, seconds float64) []byte {
 	if rounded/1e3 == seconds {
 		ms = rounded
 	}
-	return strconv.AppendFloat(b, ms, 'f', -1, 64)
+	return appendFloat(b, "", ms)
 }

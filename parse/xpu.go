@@ -4,13 +4,11 @@ import (
 	"bytes"
 	"slices"
 
-	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
 )
 
 const (
-	keyDevice = "forward device:"
-	keyTotal  = "total_num_scheduled_tokens:"
+	keyTotal = "total_num_scheduled_tokens:"
 
 	deviceClock = "device"
 
@@ -18,307 +16,202 @@ const (
 	maxLateSteps = 256
 )
 
-// hostTimers are the XPU runner's other timers, by clock.
-var hostTimers = []struct{ clock, key string }{
-	{"step", "step time (worker):"},
-	{"execute-model", "execute_model time:"},
-	{"forward", "forward time:"},
-	{"preprocess", "preprocess time:"},
-	{"postprocess", "postprocess time:"},
-	{"sample-tokens", "sample_tokens time:"},
-}
-
-func xpuFormat() format {
-	clocks := []string{deviceClock}
-	marks := []string{"m = ", "step = ", keyHeader, keyTotal, keyID, keyContext, keyTokens}
-	for _, t := range hostTimers {
-		clocks, marks = append(clocks, t.clock), append(marks, t.key)
-	}
-	return format{
-		Format: Format{
-			Name:        "xpu",
-			Description: "the trace of Intel's XPU model runner (TRACE=1), with device and host timers",
-			Detail:      model.DetailRequests,
-			Clocks:      clocks,
-		},
-		starts:  func(line []byte) bool { _, _, ok := xpuStart(line); return ok },
-		message: markedBy(marks...),
-		open:    openXPU,
-	}
-}
-
-// xpuStart reads "m = 65, step = 1:".
-func xpuStart(line []byte) (id stepID, rest []byte, ok bool) {
-	before, after, found := bytes.Cut(line, []byte(", step = "))
-	at := bytes.LastIndex(before, []byte("m = "))
-	if !found || at < 0 || at > 0 && stream.IsWord(before[at-1]) {
-		return id, nil, false
-	}
-	tokens, extra, tokensOK := stream.Count(before[at+len("m = "):])
-	number, after, numberOK := stream.Count(after)
-	rest, ok = stream.Cut(after, ":")
-	return stepID{number, tokens}, rest, ok && tokensOK && numberOK && len(extra) == 0
-}
+// The XPU runner's clocks, best first, and the key of each. Those after the first four time only a small part of a step.
+var (
+	xpuClocks = []string{deviceClock, "step", "execute-model", "forward", "preprocess", "postprocess", "sample-tokens"}
+	xpuTimers = []string{"forward device:", "step time (worker):", "execute_model time:", "forward time:", "preprocess time:", "postprocess time:", "sample_tokens time:"}
+	xpuKeys   = append([]string{keyHeader, keyTotal, keyID, keyContext, keyTokens}, xpuTimers...)
+)
 
 // A stepID joins a device time to its step. The number alone would not do: it starts over after the warm-up.
 type stepID struct{ number, tokens int }
 
-// xpu reads blocks that are followed by their host times, and later by their device time.
-type xpu struct {
-	log     *log
-	engines *engines[xpuState]
-	timer   string // the key of the host timer in use, or "" for device time
-	keys    []string
-}
-
-type xpuState struct {
-	block
-	id      stepID
-	started bool // its first line is read, and its header is due
-	waiting []lateStep
-}
-
-// A lateStep is whole but for its device time.
+// A lateStep is whole but for its time.
 type lateStep struct {
 	queued
 	id      stepID
 	unclear bool // another that waits has the same id
 }
 
-func openXPU(l *log) (decoder, error) {
-	l.dropDoubledLines()
-	x := &xpu{log: l, engines: newEngines[xpuState](l)}
-	seen := x.survey()
-	if l.options.Clock == "" {
-		for _, t := range hostTimers[:3] { // the others time only a small part of a step
-			if !seen[deviceClock] && seen[t.clock] {
-				l.run.Clock = t.clock
-				break
-			}
-		}
+// xpuStart reads the last "m = 65, step = 1:" of a text.
+func xpuStart(text []byte) (id stepID, ok bool) {
+	before := text[:max(0, bytes.LastIndex(text, []byte(", step = ")))]
+	at := bytes.LastIndex(before, []byte("m = "))
+	if at < 0 || at > 0 && stream.IsWord(before[at-1]) && !bytes.HasSuffix(before[:at], []byte(" ms")) {
+		return id, false
 	}
-	for _, t := range hostTimers {
-		if t.clock == l.run.Clock {
-			x.timer = t.key
-		}
-	}
-	x.keys = []string{keyHeader, keyTotal, keyID, keyContext, keyTokens, keyDevice}
-	if x.timer != "" {
-		x.keys = append(x.keys, x.timer)
-	}
-	return decoder{record: x.record, finish: x.finish, resume: x.resume}, nil
+	tokens, extra, hasTokens := stream.Count(before[at+len("m = "):])
+	number, rest, hasNumber := stream.Count(text[len(before)+len(", step = "):])
+	return stepID{number, tokens}, hasTokens && len(extra) == 0 && hasNumber && bytes.HasPrefix(rest, []byte(":"))
 }
 
-// survey looks at the first steps for the ranks that log them, and returns the clocks that they have.
-func (x *xpu) survey() map[string]bool {
+func startsXPUStep(line []byte) bool {
+	_, ok := xpuStart(line)
+	return ok
+}
+
+// xpu reads blocks that are followed by their host times, and later by their device time.
+type xpu struct {
+	blocks
+	timer string // the key of the run's clock
+}
+
+func openXPU(l *log) decoder {
+	x := &xpu{}
+	// A step's first line has no key but its colon.
+	x.blocks = blocks{engines: newEngines[block](l), keys: append(slices.Clip(xpuKeys), ":"), field: x.field, close: x.close}
+	x.checkDoubling()
+	best := x.survey()
+	if l.options.Clock == "" && best < 4 {
+		l.run.Clock = xpuClocks[best]
+	}
+	x.timer = xpuTimers[max(0, slices.Index(xpuClocks, l.run.Clock))]
+	return decoder{record: x.record, finish: x.finish, resume: x.resume}
+}
+
+// survey looks at the first steps for the ranks that log them, and returns the index of their best clock.
+func (x *xpu) survey() (best int) {
 	const enough, most = 4, 64
-	seen, steps := map[string]bool{}, map[*stream.Origin]int{}
-	for r := range x.log.scanner.Ahead() {
-		_, _, ok := xpuStart(r.Text)
-		if ok {
+	best, steps := len(xpuTimers), map[*stream.Origin]int{}
+	for r := range x.scanner.Ahead() {
+		if startsXPUStep(r.Text) {
 			steps[r.Origin]++
-			if steps[r.Origin] > most || steps[r.Origin] > enough && seen[deviceClock] {
-				break
-			}
 		} else if steps[r.Origin] > 0 {
-			x.engines.nominate(r.Origin)
+			x.nominate(r.Origin)
 		}
-		seen[deviceClock] = seen[deviceClock] || stream.Has(r.Text, keyDevice)
-		for _, t := range hostTimers {
-			seen[t.clock] = seen[t.clock] || stream.Has(r.Text, t.key)
-		}
-	}
-	return seen
-}
-
-func (x *xpu) record(r *stream.Record) {
-	p := x.engines.of(r)
-	rest, known := r.Text, false
-	if p.counted && p.state.listing() {
-		after, ok := p.state.requestLine(r, stream.Space(rest))
-		if ok {
-			rest, known = after, true
-		}
-	}
-	for len(rest) > 0 {
-		lead, line, found := findKey(rest, x.keys...)
-		if !found {
-			lead = rest
-		}
-		for id, after, ok := xpuStart(lead); ok; id, after, ok = xpuStart(lead) {
-			x.start(p, r, id)
-			lead, known = after, true
-		}
-		if !found {
+		if steps[r.Origin] > most || steps[r.Origin] > enough && best == 0 {
 			break
 		}
-		rest, known = x.field(p, r, lead, line), true
-	}
-	if !known && !bytes.HasSuffix(r.Text, []byte(" ms")) {
-		x.log.other(r)
-	}
-	state := &p.state
-	if p.counted && state.stage == listed && !state.checked {
-		x.listed(state)
-	}
-}
-
-func (x *xpu) start(p *process[xpuState], r *stream.Record, id stepID) {
-	if x.engines.beginStep(p, r.Line) {
-		x.close(&p.state, "the next step starts")
-		p.state.begin(x.log, r, p.engine)
-		p.state.id, p.state.started = id, true
-	}
-}
-
-// field takes a line that starts with a key, and returns any text that follows the value.
-func (x *xpu) field(p *process[xpuState], r *stream.Record, lead, line []byte) (rest []byte) {
-	state := &p.state
-	if !p.counted {
-		if p.steps == 0 && bytes.HasPrefix(line, []byte(keyTokens)) {
-			state.startsInside(r.Line)
+		timer := slices.IndexFunc(xpuTimers[:best], func(key string) bool { return stream.Has(r.Text, key) })
+		if timer >= 0 {
+			best = timer
 		}
-		return nil
 	}
-	if state.stage == listed && !state.checked { // its last request is glued to this line
-		x.listed(state)
-	}
-	key, value, _ := bytes.Cut(line, []byte(":"))
-	switch string(line[:len(key)+1]) {
-	case keyHeader:
-		return x.header(state, r, value)
-	case keyTotal:
-		n, rest, _ := stream.Count(stream.Space(value))
-		if n != state.id.tokens && state.listing() {
-			state.drop(damagedStep, "line %d has %d tokens where the step began with %d", r.Line, n, state.id.tokens)
-		}
-		return rest
-	case keyDevice:
-		return x.deviceTime(state, lead, value)
-	case x.timer:
-		return x.hostTime(state, r, lead, value)
-	}
-	if state.started {
-		state.started = false
-		state.drop(damagedStep, "its %q line is missing", keyHeader)
-	}
-	rest, _ = state.requestLine(r, line)
-	return rest
+	return best
 }
 
-func (x *xpu) header(state *xpuState, r *stream.Record, value []byte) (rest []byte) {
-	if state.started {
-		state.started = false
-		return state.header(r, value)
+func (x *xpu) field(p *process[block], r *stream.Record, f *field) bool {
+	b := &p.state
+	x.settle(b)
+	switch {
+	case f.key == ":":
+		id, starts := xpuStart(r.Text[:len(f.lead)+1])
+		starts = starts && len(f.lead) > 0 && bytes.LastIndexByte(f.lead, ':') < bytes.LastIndex(f.lead, []byte(", step = "))
+		if starts && x.begin(p, r) {
+			b.id = id
+		}
+		return starts
+	case !p.counted:
+	case f.key == keyHeader && b.stage == wantHeader:
+		b.header(r, f)
+	case f.key == keyHeader:
+		x.begin(p, r)
+		b.header(r, f)
+		if b.stage == wantID {
+			b.drop(damagedStep, "the line with its number is missing")
+		}
+	case f.key == keyTotal:
+		n, _, _ := stream.Count(f.value)
+		if n != b.id.tokens && b.stage == wantID {
+			b.drop(damagedStep, "line %d has %d tokens where the step began with %d", r.Line, n, b.id.tokens)
+		}
+	case f.key != x.timer:
+	case f.key == xpuTimers[0]:
+		x.deviceTime(b, f)
+	case b.stage == between, r.Site != b.site, r.Site != "" && len(stream.Space(f.lead)) > 0: // another component's
+	case b.takeTime(r, f):
+		x.emit(&b.step)
 	}
-	x.close(state, "the next step starts")
-	state.begin(x.log, r, state.step.Engine)
-	n, _, ok := stream.Count(stream.Space(value))
-	if ok && n == 0 {
-		x.log.run.Idle++
-	} else {
-		state.drop(damagedStep, "the line with its number is missing")
-	}
-	return nil
+	return true
 }
 
-// listed takes a batch that has just become whole.
-func (x *xpu) listed(state *xpuState) {
-	state.checked = true
-	switch tokens := state.step.Batch.Totals().Tokens(); {
-	case tokens != state.id.tokens:
-		state.drop(damagedStep, "its requests have %d tokens, but it began with m = %d", tokens, state.id.tokens)
-	case state.want == 0:
-		x.log.run.Idle++
-		state.stage = discarded
-	case x.timer == "" && state.usable(state.id.number):
-		late := lateStep{queued: state.batch().clone(), id: state.id}
-		for i := range state.waiting {
-			if state.waiting[i].id == late.id {
-				state.waiting[i].unclear, late.unclear = true, true
-			}
-		}
-		state.waiting, state.stage = append(state.waiting, late), between
-		x.log.hold(late.Source.Line, len(late.Batch))
-		x.giveUp(state, len(state.waiting)-maxLateSteps)
+// settle checks a batch that has become whole. Under the device's clock it then waits for its time.
+func (x *xpu) settle(b *block) {
+	if b.stage != listed {
+		return
 	}
+	switch tokens := b.step.Batch.Totals().Tokens(); {
+	case tokens != b.id.tokens:
+		b.drop(damagedStep, "its requests have %d tokens, but it began with m = %d", tokens, b.id.tokens)
+	case b.want == 0:
+		x.run.Idle++
+		b.stage = discarded
+	case x.timer == xpuTimers[0] && b.usable():
+		twin := b.waitsFor(b.id)
+		if twin >= 0 {
+			b.waiting[twin].unclear = true
+		}
+		b.waiting, b.stage = append(b.waiting, lateStep{b.step.clone(), b.id, twin >= 0}), between
+		x.hold(b.step.Source.Line, b.want)
+		x.giveUp(b, len(b.waiting)-maxLateSteps)
+	}
+}
+
+func (b *block) waitsFor(id stepID) int {
+	return slices.IndexFunc(b.waiting, func(s lateStep) bool { return s.id == id })
 }
 
 // deviceTime reads "step = 53, m = 4, forward device: 29.995 ms".
-func (x *xpu) deviceTime(state *xpuState, lead, value []byte) (rest []byte) {
-	seconds, rest, timed := stream.Duration(stream.Space(value))
-	number, numberOK := stream.CountAfter(lead, "step = ")
-	tokens, tokensOK := stream.CountAfter(lead, ", m = ")
-	i := slices.IndexFunc(state.waiting, func(s lateStep) bool { return s.id == stepID{number, tokens} })
-	if !timed || !numberOK || !tokensOK || i < 0 { // its step is counted where it stands, or will be
-		return rest
+func (x *xpu) deviceTime(b *block, f *field) {
+	seconds, timed := stream.Duration(f.value)
+	lead := f.lead[bytes.LastIndexByte(f.lead, ':')+1:]
+	number, hasNumber := stream.CountAfter(lead, "step = ")
+	tokens, hasTokens := stream.CountAfter(lead, ", m = ")
+	i := b.waitsFor(stepID{number, tokens})
+	if !timed || !hasNumber || !hasTokens || i < 0 { // its step is counted where it stands, or will be
+		return
 	}
-	x.giveUp(state, i) // times are printed in order
-	late := &state.waiting[0]
+	x.giveUp(b, i) // times are printed in order
+	late := x.release(b)
+	late.Seconds = seconds
 	if late.unclear {
-		x.log.skip(late.Source.Line, noTime, "two steps with the number %d wait for their device time", number)
+		x.skip(late.Source.Line, noTime, "two steps with the number %d wait for their device time", number)
 	} else {
-		late.Seconds = seconds
-		x.log.emit(&late.queued)
+		x.emit(&late.queued)
 	}
-	x.release(state)
-	return rest
 }
 
 // giveUp skips the first n steps that wait. They never take a host time instead: a run has one clock.
-func (x *xpu) giveUp(state *xpuState, n int) {
-	for range max(n, 0) {
-		x.log.skip(state.waiting[0].Source.Line, noTime, "its device time was never printed")
-		x.release(state)
+func (x *xpu) giveUp(b *block, n int) {
+	for range n {
+		x.skip(x.release(b).Source.Line, noTime, "its device time was never printed")
 	}
 }
 
-func (x *xpu) release(state *xpuState) {
-	x.log.hold(0, -len(state.waiting[0].Batch))
-	state.waiting = slices.Delete(state.waiting, 0, 1)
+func (x *xpu) release(b *block) lateStep {
+	first := b.waiting[0]
+	b.waiting = slices.Delete(b.waiting, 0, 1)
+	x.hold(0, -len(first.Batch))
+	return first
 }
 
-func (x *xpu) hostTime(state *xpuState, r *stream.Record, lead, value []byte) (rest []byte) {
-	seconds, rest, timed := stream.Duration(stream.Space(value))
-	switch {
-	case state.stage == between, r.Site != state.site, r.Site != "" && len(stream.Space(lead)) > 0:
-		return rest // another component's
-	case state.stage != listed:
-		state.outOfTurn(r, x.timer)
-	case !timed:
-		state.drop(noTime, "line %d has %s, which is not a time with its unit", r.Line, quote(stream.Space(value)))
-	case state.usable(state.id.number):
-		state.step.Seconds = seconds
-		x.log.emit(state.batch())
-	}
-	state.stage = between
-	return rest
-}
-
-// close ends whatever step is open.
-func (x *xpu) close(state *xpuState, why string) {
-	if state.stage == listed && !state.checked {
-		x.listed(state)
-	}
-	switch {
-	case state.started && state.id.tokens == 0:
-		x.log.run.Idle++
-	case state.started:
-		state.drop(unfinishedStep, "%s before its requests", why)
-	case state.stage == listed:
-		state.drop(noTime, "%s before its %q", why, x.timer)
-	case state.listing():
-		state.drop(unfinishedStep, "%s where %s", why, state.missing())
-	}
-	state.started = false
+func (x *xpu) close(b *block, why string) {
+	x.settle(b)
+	b.close(why, x.timer)
 }
 
 func (x *xpu) finish() {
-	for _, p := range x.engines.all() {
-		if p.counted {
-			x.close(&p.state, "the log ends")
-			x.giveUp(&p.state, len(p.state.waiting))
-		}
+	for _, p := range x.all {
+		x.close(&p.state, "the log ends")
+		x.giveUp(&p.state, len(p.state.waiting))
 	}
-	x.engines.checkRanks()
+	x.checkRanks()
+}
+
+// resume goes by the number of the next part's first step.
+func (x *xpu) resume() {
+	for _, p := range x.all {
+		x.settle(&p.state)
+	}
+	x.checkDoubling()
+	for r := range x.scanner.Ahead() {
+		id, starts := xpuStart(r.Text)
+		if !starts {
+			continue
+		}
+		if p := x.of(r); p.counted && id.number <= p.state.id.number {
+			x.abandon()
+		}
+		return
+	}
 }

@@ -110,6 +110,18 @@ type Row struct {
 	err    error
 }
 
+// NewRow returns a row for texts that come from no table. Its numbers have a decimal point and no other mark.
+func NewRow(keys []string) *Row {
+	r := &Reader{numbers: &numbers{decimal: '.'}}
+	return &Row{header: r.headerOf(keys), reader: r}
+}
+
+// Of returns the row with other texts, one for each key.
+func (r *Row) Of(texts []string) *Row {
+	r.values, r.err = texts, nil
+	return r
+}
+
 // Err returns the row's first fault.
 func (r *Row) Err() error { return r.err }
 

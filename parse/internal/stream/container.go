@@ -20,23 +20,23 @@ type partial struct {
 
 // unwrap queues the records of one line.
 func (s *Scanner) unwrap(line []byte) error {
-	e := envelope{Record: Record{Line: s.lines.number, Cut: s.lines.cut}}
+	e := &envelope{Record: Record{Line: s.lines.number, Cut: s.lines.cut}}
 	// A file that was truncated under its writer has a hole of zeros, and files that were
 	// concatenated have byte-order marks inside.
 	line, _ = Cut(bytes.TrimLeft(line, "\x00"), "\xef\xbb\xbf")
 	line = bytes.TrimSuffix(line, []byte("\r"))
 	text, stream, more, ok := e.docker(line)
 	if ok {
-		return s.join(e, text, stream, more)
+		return s.join(*e, text, stream, more)
 	}
-	if s.inList || startsList(line) {
-		done, err := s.listItem(e, line)
+	if s.inList || string(line) == "[" {
+		done, err := s.listItem(*e, line)
 		if done {
 			return err
 		}
 	}
 	if s.JSON && len(line) > 0 && line[0] == '{' {
-		e.Origin = s.origin(originKey{})
+		e.Origin = s.untagged
 		s.push(e, line, line)
 		return nil
 	}
@@ -46,16 +46,15 @@ func (s *Scanner) unwrap(line []byte) error {
 	}
 	text, stream, more, ok = e.cri(line)
 	if ok {
-		return s.join(e, text, stream, more)
+		return s.join(*e, text, stream, more)
 	}
-	s.split(e, line)
+	s.split(*e, line)
 	return nil
 }
 
 // docker reads a line of the json-file driver. A text without a newline goes on in the next.
 func (e *envelope) docker(line []byte) (text, stream []byte, more, ok bool) {
-	_, ok = Cut(line, `{"log"`)
-	if !ok {
+	if !fits(line, `{"log"`) {
 		return nil, nil, false, false
 	}
 	j := NewJSON(line)
@@ -66,12 +65,12 @@ func (e *envelope) docker(line []byte) (text, stream []byte, more, ok bool) {
 		case "stream":
 			stream = j.String()
 		case "time":
-			e.Stamp, _, _ = cutStamp(j.Text())
+			e.Stamp = ParseStamp(j.Text())
 		default:
 			j.Skip()
 		}
 	}
-	if j.End() != nil {
+	if !j.Ended() {
 		return nil, nil, false, true // the text is escaped and may be cut, so none of it is used
 	}
 	text, ended := bytes.CutSuffix(text, []byte("\n"))
@@ -82,22 +81,17 @@ func (e *envelope) docker(line []byte) (text, stream []byte, more, ok bool) {
 // cri reads "TIME stdout F text", where P in place of F marks a text that goes on.
 func (e *envelope) cri(line []byte) (text, stream []byte, more, ok bool) {
 	stamp, rest, ok := cutStamp(line)
-	if !ok || len(rest) < len(" stdout F") {
+	if !ok || !fits(rest, " std??? F") && !fits(rest, " std??? P") {
 		return nil, nil, false, false
 	}
-	switch string(rest[:len(" stdout F")]) {
-	case " stdout F", " stderr F", " stdout P", " stderr P":
-		e.Stamp = stamp
-		text, _ = Cut(rest[len(" stdout F"):], " ")
-		return text, rest[1:len(" stdout")], rest[len(" stdout ")] == 'P', true
-	}
-	return nil, nil, false, false
+	e.Stamp = stamp
+	text, _ = Cut(rest[len(" stdout F"):], " ")
+	return text, rest[1:len(" stdout")], rest[len(" stdout ")] == 'P', true
 }
 
 // label cuts the name that kubectl ("[pod/a/b] ") or compose ("name-1  | ") gives a container.
 func (e *envelope) label(line []byte) []byte {
-	_, ok := Cut(line, "[pod/")
-	if ok {
+	if fits(line, "[pod/") {
 		name, rest, ok := bytes.Cut(line[1:], []byte("] "))
 		if ok && len(name) <= maxName {
 			e.container = string(name)
@@ -202,53 +196,29 @@ func sequenceLength(b []byte, escaped bool) int {
 		return 0
 	case escaped && b[n] >= '@' && b[n] <= '~':
 		return n + 1
-	case b[n] == 'm' && n > 1 && (b[n-1] == '0' || n > 2) && !bytes.HasPrefix(b[n:], []byte("ms]")):
+	case b[n] == 'm' && n > 1 && (b[n-1] == '0' || n > 2) && !fits(b[n:], "ms]"):
 		return n + 1
 	}
 	return 0
 }
 
-func startsList(line []byte) bool { return string(line) == "[" }
-
-// listItem takes a line of an indented JSON list, and queues each object in it as one record.
+// listItem takes a line of an indented JSON list, whose objects become one record each.
 // It reports false for a line that is no part of the list.
 func (s *Scanner) listItem(e envelope, line []byte) (done bool, err error) {
+	text, indent := Space(line), len(line)-len(Space(line))
+	if len(s.partial) > 0 && (len(text) == 0 || indent > s.indent || text[0] == '}') {
+		return true, s.join(e, text, nil, len(text) == 0 || indent > s.indent)
+	}
+	s.flushPartial()    // an object that is cut short
 	s.last.Origin = nil // keeps the list's lines off the fast path
-	switch string(bytes.TrimSpace(line)) {
-	case "[", "][", "":
-		s.inList = true
-		return true, nil
-	case "]":
-		s.inList = false
+	switch string(text) {
+	case "[", "][", "]", "":
+		s.inList = string(text) != "]"
 		return true, nil
 	case "{":
-		return true, s.gather(e, len(line)-len(Space(line)))
+		s.indent = indent
+		return true, s.join(e, text, nil, true)
 	}
-	s.inList = bytes.HasPrefix(Space(line), []byte("{"))
+	s.inList = text[0] == '{'
 	return false, nil
-}
-
-// gather reads the rest of an object whose brace has the indent.
-func (s *Scanner) gather(e envelope, indent int) error {
-	object := []byte("{")
-	e.Origin = s.origin(originKey{})
-	for {
-		line, err := s.lines.next()
-		text := bytes.TrimSpace(line)
-		outside := len(text) > 0 && len(line)-len(Space(line)) <= indent
-		if !outside || text[0] == '}' {
-			object = append(object, text...)
-		}
-		switch {
-		case len(object) > MaxLine:
-			return ErrLongLine
-		case err != nil || outside: // a read error comes back with the next line
-			s.push(e, object, object)
-			s.raw = object
-			if outside && text[0] != '}' {
-				s.lines.putBack(line)
-			}
-			return nil
-		}
-	}
 }

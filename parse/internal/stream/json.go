@@ -2,10 +2,12 @@ package stream
 
 import (
 	"bytes"
-	"encoding/json"
+	"cmp"
 	"errors"
 	"fmt"
 	"iter"
+
+	"github.com/go-json-experiment/json/jsontext"
 )
 
 // maxDepth is the deepest nesting of JSON that is read.
@@ -14,9 +16,13 @@ const maxDepth = 64
 // ErrTooDeep is the error for nesting beyond maxDepth.
 var ErrTooDeep = fmt.Errorf("JSON is nested deeper than the limit of %d levels", maxDepth)
 
+var errCutShort = errors.New("the JSON is cut short")
+
 // JSON is a cursor on one JSON text. After the first fault every method returns a zero
-// value, so a caller reads what it expects and then checks End once.
+// value, so a caller reads what it expects and then checks Err once.
 type JSON struct {
+	Key []byte // the last one that Object has yielded
+
 	rest  []byte
 	depth int
 	err   error
@@ -25,40 +31,32 @@ type JSON struct {
 // NewJSON returns a cursor at the start of data.
 func NewJSON(data []byte) JSON { return JSON{rest: data} }
 
-// End returns the first fault, or an error if text is left over.
-func (j *JSON) End() error {
-	j.Peek()
-	if len(j.rest) > 0 {
-		j.expected("the end of the line")
-	}
-	return j.err
-}
+// Err returns the first fault.
+func (j *JSON) Err() error { return j.err }
 
-// Rest returns the text that has not been read, and the first fault.
-func (j *JSON) Rest() ([]byte, error) { return j.rest, j.err }
+// Rest returns the text that has not been read. After a fault there is none.
+func (j *JSON) Rest() []byte { return j.rest }
+
+// Ended reports whether the whole text has been read without a fault.
+func (j *JSON) Ended() bool { return j.Peek() == 0 && j.err == nil }
+
+// Fail notes a fault, unless there is one.
+func (j *JSON) Fail(err error) { j.err, j.rest = cmp.Or(j.err, err), nil }
 
 func (j *JSON) expected(what string) {
-	switch {
-	case j.err != nil:
-	case len(j.rest) == 0:
-		j.err = errors.New("the JSON is cut short")
-	default:
-		j.err = fmt.Errorf("expected %s at %q", what, string(j.rest[:min(len(j.rest), 20)]))
+	if len(j.rest) > 0 {
+		j.Fail(fmt.Errorf("expected %s at %.20q", what, string(j.rest[:min(len(j.rest), 80)])))
 	}
-	j.rest = nil
+	j.Fail(errCutShort)
 }
 
 // Peek returns the first byte of the next token, or 0 at the end.
 func (j *JSON) Peek() byte {
-	for i, c := range j.rest {
-		if c > ' ' {
-			if i > 0 {
-				j.rest = j.rest[i:]
-			}
-			return c
+	for ; len(j.rest) > 0; j.rest = j.rest[1:] {
+		if j.rest[0] > ' ' {
+			return j.rest[0]
 		}
 	}
-	j.rest = nil
 	return 0
 }
 
@@ -82,7 +80,7 @@ func (j *JSON) open(opener, closer byte, what string) bool {
 	case !j.take(opener):
 		j.expected(what)
 	case j.depth == maxDepth:
-		j.err, j.rest = ErrTooDeep, nil
+		j.Fail(ErrTooDeep)
 	case !j.take(closer):
 		j.depth++
 		return true
@@ -106,20 +104,24 @@ func (j *JSON) more(closer byte) bool {
 func (j *JSON) Object() iter.Seq[[]byte] {
 	return func(yield func([]byte) bool) {
 		for more := j.open('{', '}', "an object"); more; more = j.more('}') {
-			key := j.String()
+			j.Key = j.String()
 			if !j.take(':') {
 				j.expected("a colon")
 			}
-			if j.err != nil || !yield(key) {
+			if j.err != nil || !yield(j.Key) {
 				return
 			}
 		}
 	}
 }
 
-// List yields the indices of a list. The loop's body must read or skip each value.
+// List yields the indices of a list. Any other value is a list of one. The loop's body must read or skip each value.
 func (j *JSON) List() iter.Seq[int] {
 	return func(yield func(int) bool) {
+		if j.Peek() != '[' {
+			yield(0)
+			return
+		}
 		for i, more := 0, j.open('[', ']', "a list"); more && yield(i); more = j.more(']') {
 			i++
 		}
@@ -173,8 +175,11 @@ func (j *JSON) Count() int {
 
 // Counts appends the counts of a list, but no more than most.
 func (j *JSON) Counts(to []int, most int) []int {
-	for more := j.open('[', ']', "a list"); more; more = j.more(']') {
-		to = j.plainCounts(to, most)
+	inList := j.Peek() == '['
+	for range j.List() {
+		if inList {
+			to = j.plainCounts(to, most)
+		}
 		n := j.Count()
 		if len(to) < most {
 			to = append(to, n)
@@ -203,23 +208,16 @@ func (j *JSON) plainCounts(to []int, most int) []int {
 }
 
 // Strings reads list items for as long as they are the expected strings, and returns how many it has read.
-// None of those may have needed an escape.
+// None of those may need an escape.
 func (j *JSON) Strings(expected []string) (n int) {
-	rest := Space(j.rest)
-	for _, s := range expected {
-		end := len(s) + 1
-		if len(rest) <= end+1 || rest[0] != '"' || rest[end] != '"' || string(rest[1:end]) != s {
+	for rest, more := j.rest, true; more && n < len(expected); n++ {
+		rest = Space(rest)
+		end := len(expected[n]) + 1
+		if len(rest) <= end || rest[0] != '"' || rest[end] != '"' || string(rest[1:end]) != expected[n] {
 			break
 		}
-		n++
 		j.rest = rest[end+1:]
-		if rest[end+1] != ',' {
-			break
-		}
-		rest = rest[end+2:]
-		if len(rest) > 0 && rest[0] == ' ' {
-			rest = rest[1:]
-		}
+		rest, more = Cut(j.rest, ",")
 	}
 	return n
 }
@@ -230,32 +228,24 @@ func (j *JSON) String() []byte {
 		j.expected("a string")
 		return nil
 	}
-	body := j.rest[1:]
-	end := bytes.IndexByte(body, '"')
-	if end >= 0 && bytes.IndexByte(body[:end], '\\') < 0 {
-		j.rest = body[end+1:]
-		return body[:end]
+	text := j.rest
+	end := 1 + bytes.IndexByte(text[1:], '"')
+	if end > 0 && bytes.IndexByte(text[:end], '\\') < 0 {
+		j.rest = text[end+1:]
+		return text[1:end]
 	}
-	return j.escapedString()
-}
-
-func (j *JSON) escapedString() []byte {
-	end := 1
-	for ; end < len(j.rest) && j.rest[end] != '"'; end++ {
-		if j.rest[end] == '\\' {
+	for end = 1; end < len(text) && text[end] != '"'; end++ {
+		if text[end] == '\\' {
 			end++
 		}
 	}
-	var s string
-	if end >= len(j.rest) {
-		j.rest = nil
-	}
-	if j.rest == nil || json.Unmarshal(j.rest[:end+1], &s) != nil {
-		j.expected("a string")
+	if end >= len(text) {
+		j.Fail(errCutShort)
 		return nil
 	}
-	j.rest = j.rest[end+1:]
-	return []byte(s)
+	j.rest = text[end+1:]
+	unquoted, _ := jsontext.AppendUnquote(make([]byte, 0, end), text[:end+1]) // what is not valid is replaced, or ends the string
+	return unquoted
 }
 
 // Text reads a string's contents, or any other value as it is written.

@@ -1,7 +1,5 @@
 package stream
 
-// This file reads numbers and JSON out of bytes without allocating.
-
 import (
 	"bytes"
 	"math"
@@ -16,14 +14,10 @@ func IsWord(c byte) bool { return c|0x20-'a' < 26 || IsDigit(c) || c == '_' }
 
 // Space drops the blanks at the start of b.
 func Space(b []byte) []byte {
-	for len(b) >= 4 && string(b[:4]) == "    " { // indents
-		b = b[4:]
+	for len(b) > 0 && (b[0] == ' ' || b[0] == '\t') {
+		b = b[1:]
 	}
-	i := 0
-	for i < len(b) && (b[i] == ' ' || b[i] == '\t') {
-		i++
-	}
-	return b[i:]
+	return b
 }
 
 // Cut drops prefix from b, and reports whether it was there.
@@ -34,10 +28,10 @@ func Cut(b []byte, prefix string) (rest []byte, ok bool) {
 	return b, false
 }
 
-// After returns what follows the first key in b.
-func After(b []byte, key string) (rest []byte, ok bool) {
-	_, rest, ok = bytes.Cut(b, []byte(key))
-	return rest, ok
+// After returns what follows the first key in b, or nil if there is none.
+func After(b []byte, key string) []byte {
+	_, rest, _ := bytes.Cut(b, []byte(key))
+	return rest
 }
 
 // Has reports whether b holds key.
@@ -59,8 +53,7 @@ func Count(b []byte) (n int, rest []byte, ok bool) {
 
 // CountAfter reads the digits that follow the first key in b.
 func CountAfter(b []byte, key string) (n int, ok bool) {
-	rest, _ := After(b, key)
-	n, _, ok = Count(rest)
+	n, _, ok = Count(After(b, key))
 	return n, ok
 }
 
@@ -75,29 +68,18 @@ func Whole(x float64) (n int, ok bool) {
 // Float reads the decimal number at the start of b, or "nan" or "inf" in any case.
 func Float(b []byte) (x float64, rest []byte, ok bool) {
 	// Up to 15 digits and their power of ten are exact, so one division rounds correctly.
-	const exactDigits = 15
-	mantissa, digits, decimals, i := 0.0, 0, -1, 0
-	for ; i < len(b) && (IsDigit(b[i]) || b[i] == '.' && decimals < 0); i++ {
-		if decimals >= 0 || b[i] == '.' {
-			decimals++
-		}
-		if b[i] != '.' {
-			mantissa = mantissa*10 + float64(b[i]-'0')
-			digits++
-		}
+	whole, rest, ok := Count(b)
+	decimals, _ := Cut(rest, ".")
+	fraction, rest, _ := Count(decimals)
+	if ok && len(b)-len(rest) <= 15 && (len(rest) == 0 || rest[0]|0x20 != 'e') {
+		scale := math.Pow10(len(decimals) - len(rest))
+		return (float64(whole)*scale + float64(fraction)) / scale, rest, true
 	}
-	if digits == 0 || digits > exactDigits || i < len(b) && b[i]|0x20 == 'e' {
-		return anyFloat(b)
-	}
-	return mantissa / math.Pow10(max(decimals, 0)), b[i:], true
-}
-
-func anyFloat(b []byte) (x float64, rest []byte, ok bool) {
 	n := 0
-	for n < len(b) && (IsDigit(b[n]) || bytes.IndexByte([]byte("+-.eE"), b[n]) >= 0) {
+	for n < len(b) && (IsDigit(b[n]) || b[n] == '.' || b[n] == '-' || b[n] == '+' || b[n]|0x20 == 'e') {
 		n++
 	}
-	for _, word := range []string{"infinity", "inf", "nan"} {
+	for _, word := range [...]string{"infinity", "inf", "nan"} {
 		if n <= 1 && len(b) >= n+len(word) && bytes.EqualFold(b[n:n+len(word)], []byte(word)) {
 			n += len(word)
 		}
@@ -108,27 +90,21 @@ func anyFloat(b []byte) (x float64, rest []byte, ok bool) {
 
 // Duration reads a number and its unit, and returns seconds. The unit is required:
 // it is what shows that the number was not cut short.
-func Duration(b []byte) (seconds float64, rest []byte, ok bool) {
+func Duration(b []byte) (seconds float64, ok bool) {
 	x, rest, ok := Float(b)
-	if !ok {
-		return 0, b, false
-	}
-	rest = Space(rest)
 	for _, unit := range units {
 		// A number that was cut short may run into a word such as "started".
-		after, found := Cut(rest, unit.name)
-		if found && (unit.name != "s" || len(after) == 0 || !IsWord(after[0])) {
-			return x / unit.perSecond, after, true
+		after, found := Cut(Space(rest), unit.name)
+		if ok && found && (unit.name != "s" || len(after) == 0 || !IsWord(after[0])) {
+			return x / unit.perSecond, true
 		}
 	}
-	return 0, b, false
+	return 0, false
 }
 
-// A name comes before any that it starts with.
 var units = []struct {
 	name      string
 	perSecond float64
 }{
-	{"msec", 1e3}, {"ms", 1e3}, {"milliseconds", 1e3}, {"seconds", 1}, {"secs", 1}, {"sec", 1}, {"s", 1},
-	{"us", 1e6}, {"µs", 1e6}, {"μs", 1e6}, {"ns", 1e9},
+	{"ms", 1e3}, {"millisec", 1e3}, {"sec", 1}, {"s", 1}, {"us", 1e6}, {"µs", 1e6}, {"μs", 1e6}, {"ns", 1e9},
 }

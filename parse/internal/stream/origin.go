@@ -2,7 +2,7 @@ package stream
 
 import (
 	"bytes"
-	"io"
+	"cmp"
 	"regexp"
 	"strings"
 )
@@ -26,11 +26,7 @@ type Origin struct {
 
 // String names the process for a message.
 func (o *Origin) String() string {
-	name := strings.TrimSpace(o.Container + " " + o.Tag)
-	if name != "" {
-		return name
-	}
-	return "the process without a tag"
+	return cmp.Or(strings.TrimSpace(o.Container+" "+o.Tag), "the process without a tag")
 }
 
 type originKey struct{ container, parent, tag string }
@@ -38,26 +34,21 @@ type originKey struct{ container, parent, tag string }
 // cutTags reads the process tags at the start of b. A forked process or a Ray worker has its
 // parent's tag before its own. The origin is nil if the tags are those of two siblings, which
 // wrote at once: the message could be from either.
-func (s *Scanner) cutTags(container string, b []byte) (*Origin, []byte) {
+func (s *Scanner) cutTags(e *envelope, b []byte) []byte {
 	var parent, tag []byte
-	for {
-		next, rest, ok := cutTag(b)
-		if !ok {
-			break
-		}
-		b = rest
+	for next, rest, ok := cutTag(b); ok; next, rest, ok = cutTag(b) {
 		if !bytes.Equal(next, tag) {
 			parent, tag = tag, next
 		}
+		b = rest
 	}
-	if parent != nil && siblings(parent, tag) {
-		return nil, b
+	switch {
+	case parent != nil && siblings(parent, tag):
+		e.Origin = nil
+	case tag != nil || e.Origin == nil || e.Origin.Name == "": // else it is a JSON logger's message, behind that one's tag
+		e.Origin = s.origin(e.container, parent, tag)
 	}
-	origin := s.origins[originKey{container, string(parent), string(tag)}]
-	if origin != nil {
-		return origin, b
-	}
-	return s.origin(originKey{container, string(parent), string(tag)}), b
+	return b
 }
 
 // siblings reports whether two tags are of different processes of one kind. A process that has
@@ -72,51 +63,47 @@ func siblings(a, b []byte) bool {
 // cutTag reads "(Name pid=1) ", Ray's "(Name pid=1, ip=10.0.0.1) " or torchrun's "[rank1]:".
 func cutTag(b []byte) (tag, rest []byte, ok bool) {
 	closer := ")"
-	_, ok = Cut(b, "[rank")
-	if ok {
+	if fits(b, "[rank") {
 		closer = "]:"
-	} else if len(b) == 0 || b[0] != '(' {
+	} else if !fits(b, "(") {
 		return nil, b, false
 	}
 	end := bytes.Index(b[:min(len(b), maxName)], []byte(closer))
-	if end < 0 {
-		return nil, b, false
-	}
-	tag = b[1:end]
-	if closer == ")" && (!Has(tag, "pid=") || bytes.IndexByte(tag, '(') >= 0) {
+	tag = b[1:max(end, 1)]
+	if end < 0 || closer == ")" && (!Has(tag, "pid=") || Has(tag, "(")) {
 		return nil, b, false
 	}
 	rest, _ = Cut(b[end+len(closer):], " ")
 	return tag, rest, true
 }
 
-func (s *Scanner) origin(key originKey) *Origin {
-	origin := s.origins[key]
-	if origin != nil {
-		return origin
+func (s *Scanner) origin(container string, parent, tag []byte) *Origin {
+	o := s.origins[originKey{container, string(parent), string(tag)}]
+	if o != nil {
+		return o
 	}
 	if len(s.origins) >= maxOrigins {
 		clear(s.origins)
 	}
-	name, _, _ := strings.Cut(key.tag, "pid=")
-	o := &Origin{Container: key.container, Name: strings.TrimSpace(name), Tag: key.tag}
-	o.Worker = strings.Contains(name, "Worker")
+	name, _, _ := bytes.Cut(tag, []byte("pid="))
+	o = &Origin{Container: container, Name: string(bytes.TrimSpace(name)), Tag: string(tag)}
+	o.Worker = Has(name, "Worker")
 	o.Ranked = o.Name == "Worker" // vLLM leaves out the rank of an only worker
 	for _, marker := range []string{"_PP", "_TP", "rank=", "rank"} {
-		rank, ok := CountAfter([]byte(name), marker)
+		rank, ok := CountAfter(name, marker)
 		if ok {
 			o.Worker, o.Ranked, o.Rank = true, true, o.Rank<<12+min(rank, 1<<12-1)
 		}
 	}
 	for _, marker := range []string{"_DP", "EngineCore_"} {
-		for _, tag := range []string{key.parent, name} {
-			dp, ok := CountAfter([]byte(tag), marker)
+		for _, tag := range [][]byte{parent, name} {
+			dp, ok := CountAfter(tag, marker)
 			if ok {
 				o.DP = dp
 			}
 		}
 	}
-	s.origins[key] = o
+	s.origins[originKey{container, string(parent), o.Tag}] = o
 	return o
 }
 
@@ -178,11 +165,7 @@ func (n naming) nameWords(line []byte) (words [][]byte) {
 	} else if known == len(lead) {
 		return nil
 	}
-	lead = lead[:known]
-	tag, _, ok := bytes.Cut(lead, []byte(">:"))
-	if ok { // mpirun puts no space behind it
-		lead = tag
-	}
+	lead, _, _ = bytes.Cut(lead[:known], []byte(">:")) // mpirun puts no space behind it
 	for i, word := range bytes.Fields(lead) {
 		kind := n.kind(word)
 		if i == 0 && kind == isTime && rankWord.Match(word) {
@@ -219,14 +202,11 @@ func (s *Scanner) FindServers(message func([]byte) int, starts func([]byte) bool
 	var held []byte
 	var firsts, others [][][]byte // the words of the steps' first lines, and of their other lines
 	for line, err := s.raw, error(nil); err == nil; line, err = s.lines.next() {
-		held = append(held, line...)
-		if !s.lines.cut {
-			held = append(held, '\n')
-		}
+		held = append(held, s.lines.whole(line)...)
 		line = bytes.Clone(s.stripColour(line))
 		if starts(line) {
 			firsts = append(firsts, n.nameWords(line))
-			if len(firsts)%enough == 0 && !mayYetRecur(firsts) {
+			if len(firsts)%enough == 0 && (len(firsts[0]) == 0 || areNames(firsts, nil, len(firsts[0]))) {
 				break
 			}
 		} else if message(line) >= 0 {
@@ -239,15 +219,9 @@ func (s *Scanner) FindServers(message func([]byte) int, starts func([]byte) bool
 	for n.words = maxNameWords; n.words > 0 && !areNames(firsts, others, n.words); {
 		n.words--
 	}
-	rest := s.lines
-	s.lines = lines{r: io.MultiReader(bytes.NewReader(held), &rest), number: first.Line - 1}
+	s.lines.unread, s.lines.number = append(held, s.lines.unread...), first.Line-1
 	s.queue, s.head, s.owned, s.last, s.prefix, s.naming = nil, 0, 0, Record{}, nil, n
 	return true
-}
-
-// mayYetRecur reports whether the lines' words are still too varied to be taken for names.
-func mayYetRecur(firsts [][][]byte) bool {
-	return len(firsts[0]) > 0 && !areNames(firsts, nil, len(firsts[0]))
 }
 
 // areNames reports whether the lines' first n words recur, and are the same on all lines of a step.
@@ -266,9 +240,4 @@ func areNames(firsts, others [][][]byte, n int) bool {
 		}
 	}
 	return len(names) > 0 && len(names) <= max(1, len(firsts)/2) && 4*strangers <= len(others)
-}
-
-// ContinueFrom makes the scanner read its lines as the scanner of the part before did.
-func (s *Scanner) ContinueFrom(before *Scanner) {
-	s.JSON, s.naming, s.lines.newPreparer = before.JSON, before.naming, before.lines.newPreparer
 }

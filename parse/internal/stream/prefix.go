@@ -2,6 +2,7 @@ package stream
 
 import (
 	"bytes"
+	"math"
 	"time"
 )
 
@@ -33,7 +34,7 @@ func (s *Scanner) split(e envelope, line []byte) {
 			s.prefix, s.last = append(s.prefix[:0], line[:numberAt]...), piece.Record
 		}
 		piece.Repeated = Has(message[:end], "x across cluster]")
-		s.push(piece, full, message[:end])
+		s.push(&piece, full, message[:end])
 		line = bytes.TrimLeft(rest, "\r\n")
 	}
 }
@@ -43,7 +44,7 @@ func (s *Scanner) startsLine(line []byte) bool {
 	return len(s.raw) > 0 && &line[0] == &s.raw[0] && s.naming.words == 0
 }
 
-func (s *Scanner) push(e envelope, full, message []byte) {
+func (s *Scanner) push(e *envelope, full, message []byte) {
 	s.pushed++
 	if e.Origin != nil && len(Space(message)) > 0 && s.pushed <= maxRecords {
 		e.Full, e.Text = full, message
@@ -55,15 +56,11 @@ func (s *Scanner) push(e envelope, full, message []byte) {
 // "INFO 08-25 10:31:19 [core.py:359] ". numberAt is the offset of that last number, or 0.
 func (s *Scanner) cutPrefix(e *envelope, line []byte) (message []byte, numberAt int) {
 	message = e.cutTime(line)
-	if bytes.HasPrefix(message, []byte(" ")) && len(message) < len(line) {
-		message = message[1:]
+	if len(message) < len(line) {
+		message, _ = Cut(message, " ")
 	}
-	e.Origin, message = s.cutTags(e.container, message)
-	rest, ok := cutLevel(message)
-	if ok {
-		message = rest
-	}
-	rest = e.cutTime(message)
+	message, _ = cutLevel(s.cutTags(e, message))
+	rest := e.cutTime(message)
 	if len(rest) == len(message) {
 		return message, 0
 	}
@@ -96,15 +93,12 @@ func (e *envelope) cutTime(b []byte) []byte {
 	return rest
 }
 
-var levels = []string{"INFO ", "DEBUG ", "WARNING ", "ERROR ", "CRITICAL "}
-
 // cutLevel cuts a logger's level, if a timestamp follows it.
 func cutLevel(b []byte) ([]byte, bool) {
-	for _, level := range levels {
+	for _, level := range [...]string{"INFO ", "DEBUG ", "WARNING ", "ERROR ", "CRITICAL "} {
 		rest, ok := Cut(b, level)
-		if ok {
-			_, _, ok = cutStamp(rest)
-			return rest, ok
+		if ok && (fits(rest, "00-00?00:00:00") || fits(rest, "0000-00-00?00:00:00")) {
+			return rest, true
 		}
 	}
 	return b, false
@@ -113,19 +107,17 @@ func cutLevel(b []byte) ([]byte, bool) {
 // messageEnd finds where the next record starts.
 func messageEnd(message []byte) int {
 	for i, c := range message {
+		starts := false
 		switch c {
 		case '\r', '\n':
 			return i
 		case '(':
-			_, _, ok := cutTag(message[i:])
-			if ok && i > 0 {
-				return i
-			}
+			_, _, starts = cutTag(message[i:])
 		case 'I', 'D', 'W', 'E', 'C':
-			_, ok := cutLevel(message[i:])
-			if ok && i > 0 {
-				return i
-			}
+			_, starts = cutLevel(message[i:])
+		}
+		if starts && i > 0 {
+			return i
 		}
 	}
 	return len(message)
@@ -133,7 +125,7 @@ func messageEnd(message []byte) int {
 
 // loggedJSON queues the message of a JSON logger's record, and reports whether b is one.
 func (s *Scanner) loggedJSON(e envelope, b []byte) bool {
-	if len(b) == 0 || b[0] != '{' {
+	if !fits(b, "{") {
 		return false
 	}
 	var message []byte
@@ -157,9 +149,9 @@ func (s *Scanner) loggedJSON(e envelope, b []byte) bool {
 	if message == nil || s.JSON && !Has(message, "{") {
 		return false
 	}
-	if j.End() == nil { // a message that is cut or glued is not used
-		e.Cut = false
-		s.splitMessage(e, message)
+	if j.Ended() { // a message that is cut or glued is not used
+		e.Cut, s.scratch = false, nil // it may hold the line's earlier records
+		s.split(e, s.stripColour(message))
 	}
 	return true
 }
@@ -174,20 +166,6 @@ func (e *envelope) nameServer(key, value []byte) {
 	}
 }
 
-// splitMessage queues each line of a message. A collector's message has a prefix of its own.
-func (s *Scanner) splitMessage(e envelope, message []byte) {
-	s.scratch = nil // it may hold the line's earlier records
-	for line := range bytes.Lines(s.stripColour(message)) {
-		line = bytes.TrimRight(line, "\r\n")
-		piece := e
-		text, _ := s.cutPrefix(&piece, line)
-		if piece.Origin != nil && piece.Origin.Name == "" && e.Origin != nil && e.Origin.Name != "" {
-			piece.Origin = e.Origin
-		}
-		s.push(piece, line, text)
-	}
-}
-
 // A Stamp is when a record was logged. The zero Stamp is unknown.
 type Stamp struct {
 	Seconds float64 // since 1970; a time without a zone is taken as UTC, and one without a year as in 2000
@@ -197,10 +175,10 @@ type Stamp struct {
 // Known reports whether the record had a timestamp.
 func (s Stamp) Known() bool { return s.Seconds != 0 }
 
-// ParseStamp reads a text that is one timestamp.
-func ParseStamp(b []byte) (Stamp, bool) {
-	stamp, rest, ok := cutStamp(b)
-	return stamp, ok && len(rest) == 0
+// ParseStamp reads the timestamp that a text starts with, if there is one.
+func ParseStamp(b []byte) Stamp {
+	stamp, _, _ := cutStamp(b)
+	return stamp
 }
 
 // cutStamp reads "[YYYY-]MM-DD(T| )HH:MM:SS[(.|,)FRACTION][Z|±HH:MM]".
@@ -209,20 +187,17 @@ func cutStamp(b []byte) (stamp Stamp, rest []byte, ok bool) {
 	if fits(rest, "0000-") {
 		year, rest = 100*twoDigits(rest)+twoDigits(rest[2:]), rest[5:]
 	}
-	if !fits(rest, "00-00 00:00:00") && !fits(rest, "00-00T00:00:00") {
+	if !fits(rest, "00-00?00:00:00") {
 		return Stamp{}, b, false
 	}
 	at := time.Date(year, time.Month(twoDigits(rest)), twoDigits(rest[3:]),
 		twoDigits(rest[6:]), twoDigits(rest[9:]), twoDigits(rest[12:]), 0, time.UTC)
-	stamp.Seconds, rest = float64(at.Unix()), rest[14:]
+	fraction, rest := 0.0, rest[14:]
 	if fits(rest, ".0") || fits(rest, ",0") {
-		fraction, scale := 0.0, 1.0
-		for rest = rest[1:]; fits(rest, "0"); rest = rest[1:] {
-			scale /= 10
-			fraction += scale * float64(rest[0]-'0')
-		}
-		stamp.Seconds, stamp.Fine = stamp.Seconds+fraction, true
+		n, after, _ := Count(rest[1:])
+		fraction, stamp.Fine, rest = min(float64(n)/math.Pow10(len(rest)-1-len(after)), 1), true, after
 	}
+	stamp.Seconds = float64(at.Unix()) + fraction
 	switch {
 	case fits(rest, "Z"):
 		rest = rest[1:]
@@ -236,13 +211,13 @@ func cutStamp(b []byte) (stamp Stamp, rest []byte, ok bool) {
 	return stamp, rest, true
 }
 
-// fits reports whether b starts with shape, in which 0 stands for any digit.
+// fits reports whether b starts with shape, in which 0 stands for any digit and ? for any byte.
 func fits(b []byte, shape string) bool {
 	if len(b) < len(shape) {
 		return false
 	}
 	for i := range len(shape) {
-		if b[i] != shape[i] && (shape[i] != '0' || !IsDigit(b[i])) {
+		if b[i] != shape[i] && shape[i] != '?' && (shape[i] != '0' || !IsDigit(b[i])) {
 			return false
 		}
 	}

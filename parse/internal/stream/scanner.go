@@ -8,17 +8,15 @@ import (
 	"io"
 	"iter"
 	"slices"
-	"strings"
 )
 
-// The most that Ahead holds.
 const (
+	// The most that Ahead holds.
 	aheadBytes   = 4 << 20
 	aheadRecords = 32 << 10
-)
 
-// maxRecords bounds the records of one line. Each update of a progress bar is one.
-const maxRecords = 1 << 16
+	maxRecords = 1 << 16 // of one line; each update of a progress bar is one
+)
 
 // ErrCrowdedLine is the error for a line beyond that.
 var ErrCrowdedLine = fmt.Errorf("the line holds more than the limit of %d messages", maxRecords)
@@ -32,6 +30,7 @@ type Record struct {
 	Site   string  // the source file that logged it, if the prefix says
 	Stamp  Stamp
 
+	Plain    bool // Full is a whole line as the file has it
 	Cut      bool // its end may be missing
 	Joined   bool // put together from pieces, of which one may be missing
 	Repeated bool // Ray printed it late, in place of several like it
@@ -53,18 +52,25 @@ type Scanner struct {
 	prefix []byte
 	last   Record
 
-	naming  naming
-	inList  bool // of JSON objects that take several lines each
-	origins map[originKey]*Origin
-	partial map[string]*partial // by container and stream
-	site    string              // the last one, to be shared
-	scratch []byte
+	naming   naming
+	inList   bool // of JSON objects that may take several lines each
+	indent   int  // of their braces
+	origins  map[originKey]*Origin
+	untagged *Origin
+	partial  map[string]*partial // by container and stream
+	site     string              // the last one, to be shared
+	scratch  []byte
 }
 
 // NewScanner reads the text that Decode returns.
 func NewScanner(r io.Reader) *Scanner {
-	return &Scanner{lines: lines{r: r}, origins: map[originKey]*Origin{}, partial: map[string]*partial{}}
+	s := &Scanner{lines: lines{r: r, size: firstRead}, origins: map[originKey]*Origin{}, partial: map[string]*partial{}}
+	s.untagged = s.origin("", nil, nil)
+	return s
 }
+
+// ContinueFrom makes the scanner read its lines as the scanner of the part before did.
+func (s *Scanner) ContinueFrom(before *Scanner) { s.JSON, s.naming = before.JSON, before.naming }
 
 // Line returns the number of the last line that was read.
 func (s *Scanner) Line() int { return s.lines.number }
@@ -88,43 +94,24 @@ func (s *Scanner) Next() (*Record, error) {
 
 // asBefore is the fast path: it fills s.last if the line is one plain message behind the last prefix.
 func (s *Scanner) asBefore(line []byte) bool {
-	n := len(line)
-	if n > 1 && line[n-1] == '\r' {
-		line = line[:n-1]
+	if len(line) > 0 && line[len(line)-1] == '\r' {
+		line = line[:len(line)-1]
 	}
-	start := s.messageStart(line)
-	if start < 0 || start == len(line) || s.lines.cut {
+	if s.last.Origin == nil || s.lines.cut || len(line) == 0 || !bytes.HasPrefix(line, s.prefix) {
 		return false
-	}
-	// Colours, progress bars and the prefix of a glued record all have a bracket.
-	message := line[start:]
-	if bytes.IndexByte(message, '[') >= 0 || bytes.IndexByte(message, '(') >= 0 {
-		return false
-	}
-	s.last.Text, s.last.Full, s.last.Line = message, line, s.lines.number
-	return true
-}
-
-// messageStart returns the length of the line's prefix if it is the last one, or else -1.
-func (s *Scanner) messageStart(line []byte) int {
-	i := len(s.prefix)
-	if i == 0 { // no prefix starts with a space
-		if s.last.Origin != nil && len(line) > 0 && line[0] == ' ' {
-			return 0
-		}
-		return -1
-	}
-	if !bytes.HasPrefix(line, s.prefix) {
-		return -1
 	}
 	// The prefix is kept up to the logger's line number, which differs from field to field.
-	for i < len(line) && IsDigit(line[i]) {
-		i++
+	_, message, _ := Count(line[len(s.prefix):])
+	message, ok := Cut(message, "] ")
+	if len(s.prefix) == 0 { // of all prefixes, only a container's name and its bar start in lower case
+		message, ok = line, line[0] == ' ' || line[0]-'a' < 26 && bytes.IndexByte(line, '|') < 0
 	}
-	if i+1 >= len(line) || line[i] != ']' || line[i+1] != ' ' {
-		return -1
+	// Colours, progress bars and the prefix of a glued record all have a bracket.
+	if !ok || len(message) == 0 || bytes.IndexByte(message, '[') >= 0 || bytes.IndexByte(message, '(') >= 0 {
+		return false
 	}
-	return i + len("] ")
+	s.last.Text, s.last.Full, s.last.Line, s.last.Plain = message, line, s.lines.number, true
+	return true
 }
 
 // Unread returns some of the text that follows the last record, as it is in the file.
@@ -135,43 +122,10 @@ func (s *Scanner) Unread() []byte {
 	return s.lines.unread
 }
 
-// SkipTo passes over whole lines at the start of Unread, up to rest.
-func (s *Scanner) SkipTo(rest []byte, lines int) {
-	s.lines.unread = rest
+// Skip passes over so many bytes of Unread, which are so many whole lines.
+func (s *Scanner) Skip(size, lines int) {
+	s.lines.unread = s.lines.unread[size:]
 	s.lines.number += lines
-}
-
-// Prepare has the coming chunks of the log prepared, on several cores where there are enough.
-func (s *Scanner) Prepare(newPreparer func() Preparer) { s.lines.newPreparer = newPreparer }
-
-// Prepared returns the preparer of the chunk that has the next line, or nil if there is none or
-// the line is not to be read as it stands. Unread is then the rest of that chunk.
-func (s *Scanner) Prepared() Preparer {
-	if s.head < len(s.queue) || len(s.partial) > 0 || s.inList || s.naming.words > 0 || len(s.lines.unread) == 0 && !s.lines.nextChunk() {
-		return nil
-	}
-	return s.lines.current.preparer
-}
-
-// Behind returns what the next line's prefix says of its message, if it differs from the last prefix
-// in no more than its digits, or else nil. The prefix ends before the logger's line number.
-func (s *Scanner) Behind(prefix []byte) *Record {
-	switch {
-	case s.last.Origin == nil:
-		return nil
-	case bytes.Equal(prefix, s.prefix):
-		return &s.last
-	case !slices.EqualFunc(prefix, s.prefix, func(a, b byte) bool { return a == b || IsDigit(a) && IsDigit(b) }):
-		return nil
-	}
-	var e envelope
-	line, _, _ := bytes.Cut(s.lines.unread, []byte("\n"))
-	_, numberAt := s.cutPrefix(&e, line)
-	if numberAt != len(prefix) || e.Origin == nil {
-		return nil
-	}
-	s.prefix, s.last = append(s.prefix[:0], prefix...), e.Record
-	return &s.last
 }
 
 // enqueue takes what lines.next returned.
@@ -188,7 +142,7 @@ func (s *Scanner) enqueue(line []byte, err error) error {
 		err = ErrCrowdedLine
 	}
 	if err != nil {
-		s.lines.stop(err)
+		s.lines.unread, s.lines.err = nil, err
 	}
 	return err
 }
@@ -236,9 +190,6 @@ func (s *Scanner) own() {
 // Rest ends the scan. It returns the last line that Peek read and all that follows, unchanged.
 // Empty lines stand in for those before it, so that line numbers hold.
 func (s *Scanner) Rest() io.Reader {
-	first := string(s.raw)
-	if !s.lines.cut {
-		first += "\n"
-	}
-	return io.MultiReader(strings.NewReader(strings.Repeat("\n", s.lines.number-1)+first), &s.lines)
+	held := slices.Concat(bytes.Repeat([]byte("\n"), s.lines.number-1), s.lines.whole(s.raw), s.lines.unread)
+	return io.MultiReader(bytes.NewReader(held), s.lines.r)
 }
