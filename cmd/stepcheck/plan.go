@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/alecthomas/kong"
+	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
@@ -118,80 +119,66 @@ func (c *planCmd) settings() model.Spec {
 func (c *planCmd) search(ctx context.Context, env *cli.Env) (*plan.Answer, error) {
 	defer env.Status("")
 	q := plan.Question{
-		On: scenario.AllTargets(c.On), Budgets: c.Budgets, GPUs: c.GPUs, Rate: c.Workload.Rate, WholeNodes: c.WholeNodes, Front: !c.Output.NoFiles,
+		On: lo.CoalesceSliceOrEmpty(scenario.AllTargets(c.On), []scenario.Target{{}}), Budgets: c.Budgets,
+		GPUs: c.GPUs, Rate: c.Workload.Rate, WholeNodes: c.WholeNodes, Front: !c.Output.NoFiles,
 		Job:      scenario.Job{Workload: c.Workload, Figures: c.figures()},
 		Progress: func(layouts int) { env.Status("searching: " + human.Plural(layouts, "layout") + " simulated so far") },
 	}
 	q.Job.Workload.Rate = 0
-	if len(q.On) == 0 {
-		q.On = []scenario.Target{{}}
-	}
 	c.PerfModel = scenario.FlagsFor(c.PerfModel, q.On)
-	if len(c.Logs) > 0 {
-		return c.searchFromLog(ctx, env, q)
-	}
 	q.Source = scenario.NewSource(c.settings(), c.PerfModel)
+	if len(c.Logs) > 0 {
+		err := c.readLog(ctx, env, &q)
+		if err != nil {
+			return nil, err
+		}
+	}
 	return q.Answer(ctx)
 }
 
-// searchFromLog lets a question open its servers as whatif does.
-func (c *planCmd) searchFromLog(ctx context.Context, env *cli.Env, q plan.Question) (*plan.Answer, error) {
+// readLog gives the question the log's source, and its requests unless flags describe others.
+func (c *planCmd) readLog(ctx context.Context, env *cli.Env, q *plan.Question) error {
 	flags := input.Flags{Format: c.Format, Clock: c.Clock, Map: c.Map, Pattern: c.Pattern, Where: c.Where, Numbers: c.Workload.NumberFormat}
 	log, err := flags.For(c.Spec).Open(ctx, env, c.Logs...)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer log.Close()
-	source, notes, err := c.readSource(ctx, log, &q)
+	q.Source, err = scenario.OpenSource(log, c.settings(), c.PerfModel)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	q.Source, q.Log = source, log.Run().Name
-	notes = slices.Concat(notes, unselected("", log))
-	if source.Spec.Eager.Value {
-		notes = append(notes, "The log's server ran without CUDA graphs, and so do the plans, unless --on says eager=false.")
+	if w := c.Workload; w.Trace != "" || w.PrefixTokens > 0 || !w.PromptTokens.IsZero() || !w.Turns.IsZero() {
+		err = q.Source.ReadSteps(ctx)
+	} else {
+		err = c.readRequests(ctx, q)
 	}
-	if source.Spec.Scheduling == "sync" {
-		notes = append(notes, "The log's server ran without async scheduling, and so do the plans, unless --on says scheduling=async.")
-	}
-	if !c.PerfModel.Chosen() {
-		notes = append(notes, "'stepload simulate' does not calibrate on the log, so it will find another rate for the same target.")
-	}
-	a, err := q.Answer(ctx)
-	if err != nil {
-		return nil, err
-	}
-	a.Notes = append(a.Notes, notes...)
-	return a, nil
+	q.Log, q.Notes = log.Run().Name, append(q.Notes, unselected("", log)...)
+	q.Notes.AddIf(q.Source.Spec.Eager.Value, "The log's server ran without CUDA graphs, and so do the plans, unless --on says eager=false.")
+	q.Notes.AddIf(q.Source.Spec.Scheduling == "sync", "The log's server ran without async scheduling, and so do the plans, unless --on says scheduling=async.")
+	q.Notes.AddIf(!c.PerfModel.Chosen(), "'stepload simulate' does not calibrate on the log, so it will find another rate for the same target.")
+	return err
 }
 
-// readSource also gives the question the log's requests, unless flags describe others.
-func (c *planCmd) readSource(ctx context.Context, log *input.Log, q *plan.Question) (_ *scenario.Source, notes []string, _ error) {
-	source, err := scenario.OpenSource(log, c.settings(), c.PerfModel)
-	if err != nil {
-		return nil, nil, err
-	}
-	w := q.Job.Workload
-	if w.Trace != "" || w.PrefixTokens > 0 || !w.PromptTokens.IsZero() || !w.Turns.IsZero() {
-		return source, nil, source.ReadSteps(ctx)
-	}
-	replicas := source.Spec.Replicas
+func (c *planCmd) readRequests(ctx context.Context, q *plan.Question) error {
+	source, replicas := q.Source, q.Source.Spec.Replicas
 	source.Spec.Replicas = 0 // or each request is repeated for those that the log lacks, and long ones come in bunches
-	err = source.ReadRequests(ctx, metrics.Options{})
+	err := source.ReadRequests(ctx, metrics.Options{})
 	source.Spec.Replicas = max(source.Spec.Replicas, replicas)
 	if errors.Is(err, requests.ErrNoIDs) {
-		return nil, nil, fmt.Errorf("%w\nWith --trace or --prompt-tokens, the log only calibrates the model", err)
+		return fmt.Errorf("%w\nWith --trace or --prompt-tokens, the log only calibrates the model", err)
 	} else if err != nil {
-		return nil, nil, err
+		return err
 	}
-	notes = append(notes, fmt.Sprintf("The log gives the lengths and cached prefixes of %s, which are repeated. "+
-		"Their times are drawn anew; --arrival trace speeds up the log's own.", human.Plural(len(source.Traffic.Requests), "request")))
-	if w.Traced() {
-		q.Job, notes = source.Job(q.Job.Figures), source.Notes
+	q.Notes.AddIf(true, "The log gives the lengths and cached prefixes of %s, which are repeated. "+
+		"Their times are drawn anew; --arrival trace speeds up the log's own.", human.Plural(len(source.Traffic.Requests), "request"))
+	if w := q.Job.Workload; w.Traced() {
+		q.Job, q.Notes = source.Job(q.Job.Figures), source.Notes
+		q.Job.Workload = w
 	}
-	q.Job.Workload, q.Replay = w, c.Logs[0]
+	q.Replay = c.Logs[0]
 	if c.Logs[0] == "-" || len(c.Logs) > 1 {
 		q.Replay = "LOG"
 	}
-	return source, notes, nil
+	return nil
 }

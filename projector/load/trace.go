@@ -145,7 +145,7 @@ func readTrace(ctx context.Context, o Options) (trace, error) {
 		return readTable(ctx, o)
 	}
 	defer log.Close()
-	traffic, err := requests.Read(log, log.Run().Spec.Scheduling != "sync", nil)
+	traffic, err := requests.Rebuild(ctx, log, log.Run())
 	if err != nil {
 		return trace{}, cmp.Or(ctx.Err(), fmt.Errorf("%s is a step log, but %w", o.Trace, err))
 	}

@@ -2,14 +2,18 @@ package plan
 
 import (
 	"cmp"
-	"context"
+	"errors"
+	"fmt"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/samber/lo"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/projector/load"
+	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
 	"stepcheck/projector/scenario"
 )
@@ -84,27 +88,21 @@ type Plan struct {
 	Server  *scenario.Server `json:"-"`
 }
 
-func (p *planner) answer(ctx context.Context, best []candidate) (_ *Answer, err error) {
+func (p *planner) answer(best []candidate) *Answer {
 	a := &Answer{
 		Model: p.Source.Spec.Model, Projector: p.Source.Projector, Log: p.Log, Simulated: p.Source.Simulated,
 		Objectives: p.Job.Figures.Objective, Attainment: p.trialJob.Figures.Attainment, GPUs: p.GPUs, Rate: p.Rate, WholeNodes: p.WholeNodes,
-		RateUnit: p.unit(), RankedBy: "goodput_per_gpu", Job: p.Source.InFlags(p.trialJob), Traffic: p.offers[0].profile.String(),
+		RateUnit: p.unit(), RankedBy: "goodput_per_gpu", Job: p.trialJob, Traffic: p.offers[0].profile.String(),
 	}
 	if p.priced {
 		a.RankedBy = byCost
 	}
 	if len(best) == 0 {
-		best, err = p.fallBack(ctx, a)
-		if err != nil {
-			return nil, err
-		}
+		best = p.fallBack(a)
 	}
 	slices.SortStableFunc(lo.Slice(best, 1, len(best)), func(a, b candidate) int { return cmp.Compare(p.scoreOf(b), p.scoreOf(a)) }) // doubts decide only the first place
 	for i, c := range best {
-		plan, err := p.describe(ctx, c)
-		if err != nil {
-			return nil, err
-		}
+		plan := p.describe(c)
 		a.Plans = append(a.Plans, plan)
 		plan.TooClose = i > 0 && p.tooClose(a.Plans[0], plan, p.scoreOf(c)/p.scoreOf(best[0]))
 	}
@@ -113,14 +111,14 @@ func (p *planner) answer(ctx context.Context, best []candidate) (_ *Answer, err 
 		a.Grade, a.Projector = first.Grade, cmp.Or(a.Projector, first.Server.Model.Name)
 	}
 	if p.Front {
-		err = p.varyLoads(ctx)
+		p.varyLoads()
 	}
 	p.noteTargets(best)
-	a.Layouts, a.Points, a.Notes = len(p.tried), p.points(), p.notes
+	a.Layouts, a.Points, a.Notes = len(p.tried), p.points(), p.Notes
 	for _, points := range lo.PartitionBy(a.Points, func(p Point) string { return p.On }) {
 		a.Front = append(a.Front, front(points)...)
 	}
-	return a, err
+	return a
 }
 
 func (p *planner) unit() string {
@@ -130,37 +128,26 @@ func (p *planner) unit() string {
 	return "req/s"
 }
 
-func (p *planner) describe(ctx context.Context, c candidate) (*Plan, error) {
-	t, err := c.target()
-	if err != nil {
-		return nil, err
-	}
-	s, err := p.search(c.layout, c.effort)
-	if err != nil {
-		return nil, err
-	}
-	server := p.servers[c.layout]
+func (p *planner) describe(c candidate) *Plan {
+	s, server := p.search(c.layout, c.effort), p.servers[c.layout]
 	plan := &Plan{
-		Target: t.Text, On: c.offer.name(), Layout: c.String(), Budget: c.budget, GPUs: c.paid(), Hosts: c.hosts(),
+		Target: c.target(), On: c.offer.name(), Layout: c.String(), Budget: c.budget, GPUs: c.paid(), Hosts: c.hosts(),
 		Rate: c.rate, RateRange: c.ends, Limit: c.found.Limit, Grade: server.Grade, Load: min(c.rate, cmp.Or(p.Rate, c.rate)),
-		TrialRequests: int(float64(c.found.Requests) * s.scale), Longest: c.offer.profile.Longest, Server: server,
+		TrialRequests: int(float64(c.found.Requests) * s.scale), Longest: c.offer.profile.Longest, Server: server, Score: p.scoreOf(c),
 	}
 	if c.routed() {
 		plan.Route = c.route
 	}
-	plan.Score = p.scoreOf(c)
 	trial := c.found.Trial
 	if plan.Load < c.rate {
-		lighter, err := s.Try(ctx, plan.Load/s.scale/s.Luck())
-		if err != nil {
-			return nil, err
-		}
+		lighter := p.try(s, plan.Load)
 		if lighter.Met { // one that is hardly lighter may miss by chance
 			trial = lighter
 		}
 	}
 	plan.addFigures(trial, c.offer.profile)
-	return plan, p.addConfirmation(ctx, plan, s, trial)
+	p.addConfirmation(plan, s, trial)
+	return plan
 }
 
 // hosts counts the machines, each of which has as many whole replicas as fit. It is 0 if the device is not known.
@@ -176,7 +163,7 @@ func (l layout) hosts() int {
 		}
 		return 1 / math.Floor(fit)
 	}
-	return int(math.Ceil(float64(l.replicas)*share(l.serving) + float64(l.prefillReplicas)*share(cmp.Or(l.prefill, l.serving))))
+	return int(math.Ceil(float64(l.replicas)*share(l.serving) + float64(l.prefillReplicas)*share(l.prompter())))
 }
 
 // addFigures takes the tokens of a request from the workload and not from the trial, so that chance does not set the plans' costs apart.
@@ -193,7 +180,7 @@ func (p *Plan) addFigures(trial scenario.Trial, traffic load.Profile) {
 
 // addConfirmation chooses a run that a right plan passes. At the plan's own rate the SLO is only just met, and
 // chance would fail many a run, so the rate gives way until the attainment has room for that.
-func (p *planner) addConfirmation(ctx context.Context, plan *Plan, s *search, trial scenario.Trial) (err error) {
+func (p *planner) addConfirmation(plan *Plan, s *search, trial scenario.Trial) {
 	const (
 		usualRun     = 30 * 60 // seconds
 		fewest, most = 1000, 50_000
@@ -202,7 +189,7 @@ func (p *planner) addConfirmation(ctx context.Context, plan *Plan, s *search, tr
 	w, turns := p.Job.Workload, p.trialJob.Profile.Turns
 	plan.ConfirmRate, plan.ConfirmRequests = plan.Load, w.Requests
 	if w.Traced() || !trial.Met {
-		return nil
+		return
 	}
 	requests := cmp.Or(float64(w.Requests), plan.Load*turns*w.Duration.Seconds())
 	if requests == 0 {
@@ -215,17 +202,16 @@ func (p *planner) addConfirmation(ctx context.Context, plan *Plan, s *search, tr
 	}
 	// A trial with no misses does not show how close the server is to its throughput, which a run's own rate may pass by chance.
 	step := sure * s.Chance() * math.Sqrt(s.scale/requests+1/float64(trial.Requests))
-	for rate := min(plan.Load, plan.Rate/(1+step)); err == nil && rate > plan.Load/4; rate /= 1 + step {
+	for rate := min(plan.Load, plan.Rate/(1+step)); rate > plan.Load/4; rate /= 1 + step {
 		plan.ConfirmRate = scenario.RoundDown(rate)
 		if !safe(trial) && rate < plan.Load {
-			trial, err = s.Try(ctx, rate/s.scale/s.Luck())
+			trial = p.try(s, rate)
 		}
 		if safe(trial) {
 			break
 		}
 		step = max(1.5*step, 0.03)
 	}
-	return err
 }
 
 // tie is the share of a score within which another is as good: the search tells no finer.
@@ -245,20 +231,165 @@ func (p *planner) tooClose(first, other *Plan, scoreRatio float64) bool {
 // noteTargets says what the ranking does not show.
 func (p *planner) noteTargets(best []candidate) {
 	for _, o := range p.offers {
-		switch {
-		case len(best) == 0 || lo.ContainsBy(best, func(c candidate) bool { return c.offer == o }):
-		case len(o.replicas) == 0:
-			p.notef("There is no plan on %s: %s.", o.name(), p.whyNone(o))
-		case p.Rate > 0:
-			p.notef("On %s no layout meets the SLO at that rate.", o.name())
-		default:
-			p.notef("On %s no layout meets the SLO.", o.name())
-		}
-		if o.Price > 0 && !p.priced {
-			p.notef("Not every target has a price, so the plans are ranked by goodput for each GPU.")
+		lacking := len(best) > 0 && !lo.ContainsBy(best, func(c candidate) bool { return c.offer == o })
+		p.Notes.AddIf(lacking && len(o.replicas) == 0, "There is no plan on %s: %s.", o.name(), p.whyNone(o))
+		p.Notes.AddIf(lacking && len(o.replicas) > 0, "On %s no layout meets the SLO as asked.", o.name())
+		p.Notes.AddIf(o.Price > 0 && !p.priced, "Not every target has a price, so the plans are ranked by goodput for each GPU.")
+	}
+	p.Notes.AddIf(lo.ContainsBy(best, func(c candidate) bool { return c.gpus() < c.offer.gpus }),
+		"A plan that leaves some of the %d GPUs idle is ranked as if it paid for them all.", p.GPUs)
+}
+
+// singleLayouts returns the smallest layout of each family without prefill replicas, or of the others
+// where the user asks for them, if it can serve the requests.
+func (p *planner) singleLayouts() (all []layout) {
+	for _, o := range p.offers {
+		for _, f := range o.families() {
+			l := f.first()
+			if (f.prefill == nil || o.disaggregated()) && l.gpus() <= cmp.Or(o.gpus, mostGPUs) && p.open(l) != nil {
+				all = append(all, l)
+			}
 		}
 	}
-	if lo.ContainsBy(best, func(c candidate) bool { return c.gpus() < c.offer.gpus }) {
-		p.notef("A plan that leaves some of the %d GPUs idle is ranked as if it paid for them all.", p.GPUs)
+	return all
+}
+
+// fallBack is for a race that found nothing. It gives the answer the plan that comes closest, and what is wrong
+// with it. Where quick trials missed the SLO only by chance, it returns that plan instead.
+func (p *planner) fallBack(a *Answer) []candidate {
+	var c candidate
+	if p.short.rate > 0 {
+		c = p.measure(p.short.layout, full, p.short.rate)
+		a.Failure = fmt.Sprintf("the nearest carries %g of the %g %s, limited by %s", c.rate, p.Rate, p.unit(), c.found.Limit)
 	}
+	if c.rate == 0 {
+		c = p.lightest()
+		a.Failure = p.whatFails(c.found.Trial)
+	}
+	if c.rate == 0 {
+		p.explainNoLayout(a)
+		return nil
+	}
+	if c.found.Met && p.short.rate == 0 {
+		l, _ := bestSplit(c.splits(cmp.Or(c.offer.gpus, c.paid())))
+		measured := p.refine(candidate{layout: l, hope: 10 * c.rate, effort: fine}, []candidate{{layout: l}})
+		if measured.rate > 0 {
+			a.Failure = ""
+			return []candidate{measured}
+		}
+	}
+	a.Nearest = p.describe(c)
+	return nil
+}
+
+// lightest returns the layout that comes closest to the SLO at a hundredth of its throughput.
+func (p *planner) lightest() (best candidate) {
+	for _, l := range p.singleLayouts() {
+		rate := scenario.RoundDown(l.serving.unlimited.rate * float64(l.replicas) / 100)
+		trial := p.try(p.search(l, fine), rate)
+		if best.rate == 0 || trial.Excess < tie*best.found.Excess {
+			best = candidate{layout: l, rate: rate, effort: fine, found: scenario.Found{Trial: trial}}
+		}
+	}
+	return best
+}
+
+func (p *planner) whatFails(t scenario.Trial) string {
+	ratio, _ := t.Tightest(p.Job.Figures.Objective)
+	ms := map[string]float64{"TTFT": t.TTFT.Value, "TPOT": t.TPOT.Value, "E2EL": t.E2EL.Value}[t.Limit]
+	if ms == 0 || ratio <= 1 {
+		return fmt.Sprintf("even under a light load, only %.1f%% of the nearest one's requests keep all its limits; %s is the tightest", t.Attainment, t.Limit)
+	}
+	return fmt.Sprintf("even under a light load, the nearest has a p%g %s of %s, and the limit is %s",
+		p.trialJob.Figures.Attainment, t.Limit, human.Millis(ms), human.Millis(ms/ratio))
+}
+
+// explainNoLayout withholds the answer if every target would refuse requests, or cannot be answered for.
+func (p *planner) explainNoLayout(a *Answer) {
+	a.Grade = scenario.Grade{Evidence: scenario.Withheld, Because: lo.Uniq(lo.Map(p.offers, func(o *offer, _ int) string { return p.whyNone(o) }))}
+	a.Failure = strings.Join(a.Because, "; ")
+	if !lo.EveryBy(p.offers, func(o *offer) bool { return o.withheld != nil || errors.As(o.refusal, new(*tooSmallError)) }) {
+		a.Grade = scenario.Grade{Evidence: scenario.Supported, Because: []string{}}
+	}
+}
+
+func (p *planner) whyNone(o *offer) string {
+	most := human.Plural(cmp.Or(o.gpus, largestReplica), "GPU")
+	switch {
+	case o.withheld != nil:
+		return strings.Join(o.withheld, "; ")
+	case o.refusal == nil:
+		return "the layout that is asked for takes more than " + most
+	case scenario.IsNoRoom(o.refusal):
+		return fmt.Sprintf("on %s the weights leave no room for a KV cache in any layout within %s; allow more GPUs, or use fewer weight bits", o.name(), most)
+	case lacksRoom(o.refusal):
+		return fmt.Sprintf("on %s within %s, %v; allow more GPUs, use fewer bits, or cut the requests with --max-model-len", o.name(), most, o.refusal)
+	}
+	return o.refusal.Error()
+}
+
+// A Point is one simulated run, of any layout at any load.
+type Point struct {
+	On        string         `json:"on"`
+	Layout    string         `json:"layout"`
+	Budget    int            `json:"max_num_batched_tokens"`
+	UserRate  float64        `json:"tokens_per_second_per_user"`
+	GPURate   float64        `json:"output_throughput_per_gpu"`
+	Price     scenario.Price `json:"-"`
+	KeepsTTFT bool           `json:"-"`
+}
+
+// points returns the trials that ran to their end at a load that can be kept up.
+func (p *planner) points() (all []Point) {
+	limit := metrics.Milliseconds(p.Job.Figures.Objective.TTFT)
+	for _, s := range p.order {
+		for _, t := range s.Trials() {
+			if t.UserRate > 0 && t.Whole && !t.Overloaded {
+				all = append(all, Point{
+					On: s.layout.offer.name(), Layout: s.layout.String(), Budget: s.layout.budget, UserRate: t.UserRate, Price: s.layout.offer.Price,
+					GPURate: t.OutputRate / float64(s.gpus), KeepsTTFT: limit == 0 || t.TTFT.Value <= limit,
+				})
+			}
+		}
+	}
+	return all
+}
+
+// varyLoads serves the plain shapes of replica from light loads to heavy ones, whatever their TPOT. The
+// search itself only visits loads near the SLO.
+func (p *planner) varyLoads() {
+	const mostInFlight = 1000 // requests; more would take a long run
+	brief := scenario.Effort{Requests: 150, Turnover: 1}
+	for _, l := range p.singleLayouts() {
+		if l.serving.dp > 1 || l.serving.pp > 1 && !p.tried[l] || p.Job.Workload.Traced() || p.spent() > 1 {
+			continue
+		}
+		job, most := p.trialJob, l.serving.unlimited
+		job.Profile, job.Figures.Objective.TPOT, job.Figures.Objective.E2EL = l.offer.profile, 0, 0
+		s := &search{Search: scenario.NewSearch(*p.open(l), job, brief), layout: l, gpus: l.gpus(), scale: 1}
+		p.order = append(p.order, s)
+		for _, share := range []float64{0.05, 0.25, 0.5, 0.75} {
+			rate := share * most.rate
+			if (share*share*most.running+rate*job.Profile.Think.Seconds())*job.Profile.Turns > mostInFlight {
+				break
+			}
+			p.try(s, rate*float64(l.replicas))
+		}
+	}
+}
+
+// front returns the points that keep the limit on TTFT and that no other matches on both
+// counts, from the fastest for a user to the slowest.
+func front(points []Point) (front []Point) {
+	const gain = 1.03 // less is chance
+	points = lo.Filter(points, func(p Point, _ int) bool { return p.KeepsTTFT })
+	slices.SortStableFunc(points, func(a, b Point) int {
+		return cmp.Or(cmp.Compare(b.UserRate, a.UserRate), cmp.Compare(b.GPURate, a.GPURate))
+	})
+	for _, p := range points {
+		if p.GPURate > gain*lo.LastOrEmpty(front).GPURate {
+			front = append(front, p)
+		}
+	}
+	return front
 }

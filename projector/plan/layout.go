@@ -11,8 +11,172 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
+	"stepcheck/projector/load"
 	"stepcheck/projector/scenario"
 )
+
+// An offer is one of the targets to plan on, and the replicas that can be made of it.
+type offer struct {
+	scenario.Target
+	given   model.Spec // what is not searched
+	source  model.Spec // what a target keeps where it is silent
+	budgets []int      // ascending
+	lot     int        // GPUs are bought so many at a time
+	gpus    int        // that may be used; 0 for any number
+
+	profile     load.Profile // of the requests
+	prefixes    int          // that each draws one of, if that is all that they share
+	guessesHits bool         // nothing shows which of them share a prefix
+
+	replicas []*replica
+	refusal  error    // why a shape that was tried is none of them
+	withheld []string // why nothing can be said of it
+}
+
+// A shape is the parallelism of one replica.
+type shape struct {
+	tp, dp, pp     int
+	expertParallel bool
+}
+
+func (s shape) gpus() int { return s.tp * s.dp * s.pp }
+
+func (s shape) String() string {
+	text := fmt.Sprintf("TP%d", s.tp)
+	if s.dp > 1 {
+		text += fmt.Sprintf(" DP%d", s.dp)
+	}
+	if s.pp > 1 {
+		text += fmt.Sprintf(" PP%d", s.pp)
+	}
+	if s.expertParallel {
+		text += " EP"
+	}
+	return text
+}
+
+// A replica is a shape that fits in memory.
+type replica struct {
+	shape
+	bounds
+	server *scenario.Server // with a table in place of an external model
+}
+
+const (
+	largestTP      = 16
+	largestPP      = 8
+	largestReplica = 64 // GPUs
+
+	leastShared = 0.02 // cached tokens for each computed one, to count
+)
+
+// paidFor rounds a number of GPUs up to what can be bought.
+func (o *offer) paidFor(gpus int) int { return (gpus + o.lot - 1) / o.lot * o.lot }
+
+// shares reports whether requests find in the prefix cache what particular earlier ones left there. A replica that
+// gets every nth request then finds less than it would with a workload of its own.
+func (o *offer) shares() bool {
+	return o.profile.Cached > leastShared*o.profile.Prompt && o.prefixes == 0
+}
+
+// routes returns those that could be best for the requests, the likeliest first.
+func (o *offer) routes() []model.Route {
+	switch traffic := o.profile; {
+	case o.given.Route != "":
+		return []model.Route{o.given.Route}
+	case o.guessesHits: // no other would keep them
+		return []model.Route{model.Prefix}
+	case o.shares() && traffic.Conversations:
+		return []model.Route{model.Sticky, model.Prefix}
+	case o.shares():
+		return []model.Route{model.Prefix, model.RoundRobin}
+	case o.prefixes > 16:
+		return []model.Route{model.Prefix, model.RoundRobin, model.LeastLoaded}
+	case o.prefixes > 1:
+		return []model.Route{model.RoundRobin, model.Prefix, model.LeastLoaded}
+	case max(traffic.WorkSpread, traffic.OutputSpread) < 0.05 && !traffic.Conversations:
+		return []model.Route{model.RoundRobin} // equal requests load the replicas equally
+	case traffic.OutputSpread > 0.7:
+		return []model.Route{model.LeastLoaded, model.RoundRobin}
+	}
+	return []model.Route{model.RoundRobin, model.LeastLoaded}
+}
+
+// name is the device, and what the target says of it and of the precision.
+func (o *offer) name() string {
+	parts := []string{cmp.Or(o.given.Device, "device")}
+	stated := lo.Assign(o.Stated(), o.Extra)
+	layoutKeys := []string{"device", "tp", "dp", "pp", "expert-parallel", "replicas", "prefill-replicas", "prefill-tp", "prefill-dp", "max-num-batched-tokens"}
+	for _, key := range lo.Without(slices.Sorted(maps.Keys(stated)), layoutKeys...) {
+		parts = append(parts, key+"="+stated[key])
+	}
+	return strings.Join(parts, ",")
+}
+
+// choices returns the value that the user has fixed, or else the powers of two up to most.
+func choices(fixed, most int) (all []int) {
+	if fixed > 0 {
+		return []int{fixed}
+	}
+	for n := 1; n <= most; n *= 2 {
+		all = append(all, n)
+	}
+	return all
+}
+
+// shapes returns what the user's settings leave open, the fewest GPUs first. Without experts, DP
+// is only another word for replicas.
+func (o *offer) shapes(experts bool) (all []shape) {
+	g := o.given
+	largestDP := 1
+	if experts {
+		largestDP = largestReplica
+	}
+	for _, tp := range lo.Union(choices(g.TP, largestTP), choices(g.PrefillTP, largestTP)) {
+		for _, dp := range lo.Union(choices(g.DP, largestDP), choices(g.PrefillDP, 1)) {
+			for _, pp := range lo.Union(choices(g.PP, largestPP), []int{1}) {
+				all = append(all, shape{tp, dp, pp, g.ExpertParallel.Value})
+				if !g.ExpertParallel.Known && experts && tp*dp > 1 {
+					all = append(all, shape{tp, dp, pp, true})
+				}
+			}
+		}
+	}
+	slices.SortStableFunc(all, func(a, b shape) int { return cmp.Or(a.gpus()-b.gpus(), a.pp-b.pp) })
+	return all
+}
+
+func allows(fixed, n int) bool { return fixed == 0 || fixed == n }
+
+// serves reports whether the user's settings allow a shape to decode.
+func (o *offer) serves(s shape) bool {
+	return allows(o.given.TP, s.tp) && allows(o.given.DP, s.dp) && allows(o.given.PP, s.pp)
+}
+
+// disaggregated reports whether the user asks for prefill replicas.
+func (o *offer) disaggregated() bool {
+	return o.given.PrefillReplicas.Value+o.given.PrefillTP+o.given.PrefillDP > 0
+}
+
+// families returns each replica alone, and with the few most efficient prefill replicas that go with it.
+func (o *offer) families() (all []family) {
+	const mostPrefills = 4
+	efficiency := func(r *replica) float64 { return r.likelyPrefill / float64(r.gpus()) }
+	prefills := slices.SortedStableFunc(slices.Values(o.replicas), func(a, b *replica) int { return cmp.Compare(efficiency(b), efficiency(a)) })
+	for _, r := range lo.Filter(o.replicas, func(r *replica, _ int) bool { return o.serves(r.shape) }) {
+		if !o.disaggregated() {
+			all = append(all, family{o, r, nil})
+		}
+		if o.given.PrefillReplicas == model.Some(0) || r.pp > 1 && o.given.PP == 0 {
+			continue
+		}
+		all = append(all, lo.Take(lo.FilterMap(prefills, func(prefill *replica, _ int) (family, bool) {
+			alike := prefill.expertParallel == r.expertParallel || prefill.gpus() == 1 // the setting is one for both
+			return family{o, r, prefill}, alike && prefill.pp == 1 && allows(o.given.PrefillTP, prefill.tp) && allows(o.given.PrefillDP, prefill.dp)
+		}), mostPrefills)...)
+	}
+	return all
+}
 
 // A family is the layouts that differ only in their numbers of replicas, their token budget and their route.
 type family struct {
@@ -48,11 +212,11 @@ func (l layout) with(budget int, route model.Route) layout {
 }
 
 func (l layout) gpus() int {
-	if l.prefill == nil {
-		return l.replicas * l.serving.gpus()
-	}
-	return l.replicas*l.serving.gpus() + l.prefillReplicas*l.prefill.gpus()
+	return l.replicas*l.serving.gpus() + l.prefillReplicas*l.prompter().gpus()
 }
+
+// prompter is the replica that computes the prompts.
+func (f family) prompter() *replica { return cmp.Or(f.prefill, f.serving) }
 
 // paid is the number of GPUs that have to be bought for it.
 func (l layout) paid() int { return l.offer.paidFor(l.gpus()) }
@@ -85,22 +249,21 @@ func (l layout) likely() float64 {
 	return min(float64(l.replicas)*l.serving.decodeOnly.rate, float64(l.prefillReplicas)*l.prefill.likelyPrefill)
 }
 
-// inFlight is how many requests the layout is likely to hold. An open conversation counts with all its turns.
+// inFlight is how many requests a trial of the layout is likely to hold. An open conversation counts with all its turns.
 func (l layout) inFlight() float64 {
 	each, traffic := l.servingBound(), l.offer.profile
 	if each.rate == 0 {
 		return 1
 	}
-	return 0.85 * l.likely() * (each.running/each.rate + traffic.Think.Seconds()) * traffic.Turns
+	rate := 0.85 * l.likely()
+	pausing := min(rate*traffic.Think.Seconds(), float64(scenario.MostOpen*(l.replicas*l.serving.dp+l.prefillReplicas)))
+	return (rate*each.running/each.rate + pausing) * traffic.Turns
 }
 
 // budgetBound is the bound that the token budget sets. It may be a little low for a budget that is
 // no good size for the kernels.
 func (l layout) budgetBound() float64 {
-	if l.prefill == nil {
-		return float64(l.replicas) * l.serving.promptRate[l.budget]
-	}
-	return float64(l.prefillReplicas) * l.prefill.promptRate[l.budget]
+	return float64(cmp.Or(l.prefillReplicas, l.replicas)) * l.prompter().promptRate[l.budget]
 }
 
 // complexity orders layouts by how much there is to set up, and to go wrong.
@@ -182,7 +345,7 @@ func (l layout) settings() model.Spec {
 }
 
 // target names the layout as --to takes it.
-func (l layout) target() (scenario.Target, error) {
+func (l layout) target() string {
 	stated := l.settings().Stated()
 	var parts []string
 	for _, key := range lo.Union([]string{"device"}, model.SettingNames()) {
@@ -203,7 +366,7 @@ func (l layout) target() (scenario.Target, error) {
 	if l.offer.Price > 0 {
 		parts = append(parts, "price="+strconv.FormatFloat(float64(l.offer.Price), 'f', -1, 64))
 	}
-	return scenario.ParseTarget(strings.Join(parts, ","))
+	return strings.Join(parts, ",")
 }
 
 // String returns "2 x TP4", or "4 x TP1 prefill + 1 x TP4 decode".

@@ -2,16 +2,17 @@ package plan
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"math"
 	"slices"
 
 	"github.com/samber/lo"
+
+	"stepcheck/model"
 )
 
 // firstLayouts returns each family's likeliest layout: by its round, and then the most promising first.
-func (p *planner) firstLayouts() (all []layout, _ error) {
+func (p *planner) firstLayouts() (all []layout) {
 	tooLarge := false
 	for _, o := range p.offers {
 		for _, f := range o.families() {
@@ -26,13 +27,13 @@ func (p *planner) firstLayouts() (all []layout, _ error) {
 		}
 	}
 	if len(all) == 0 && tooLarge {
-		return nil, fmt.Errorf("--rate %g would take more than the limit of %d GPUs", p.Rate, mostGPUs)
+		p.stop(fmt.Errorf("--rate %g would take more than the limit of %d GPUs", p.Rate, mostGPUs))
 	}
 	promise := func(l layout) float64 { return l.likely() / p.cost(l) }
 	slices.SortStableFunc(all, func(a, b layout) int {
 		return cmp.Or(a.round()-b.round(), cmp.Compare(promise(b), promise(a)), a.complexity()-b.complexity())
 	})
-	return all, nil
+	return all
 }
 
 // The rounds of the race.
@@ -87,15 +88,12 @@ func (e experience) exhausted(round int) bool {
 }
 
 // screen returns the best layout of each family that may be among the plans, the best first.
-func (p *planner) screen(ctx context.Context, layouts []layout) (found []candidate, _ error) {
+func (p *planner) screen(layouts []layout) (found []candidate) {
 	classes := map[class]experience{}
 	for _, l := range layouts {
 		k, before := class{l.offer, l.round()}, p.work()
 		seen := classes[k]
-		c, raced, err := p.enter(ctx, l, found, seen, classes[class{l.offer, plainRound}])
-		if err != nil {
-			return nil, err
-		}
+		c, raced := p.enter(l, found, seen, classes[class{l.offer, plainRound}])
 		if raced {
 			seen.work, seen.raced = seen.work+p.work()-before, seen.raced+1
 		}
@@ -104,48 +102,55 @@ func (p *planner) screen(ctx context.Context, layouts []layout) (found []candida
 		}
 		classes[k], found = seen, p.rank(append(found, c))
 	}
-	return found, nil
+	return found
 }
 
 // enter races a layout, unless the experience of its class and of the plain layouts on its target says that it would lose.
-func (p *planner) enter(ctx context.Context, l layout, found []candidate, seen, plain experience) (_ candidate, raced bool, _ error) {
+func (p *planner) enter(l layout, found []candidate, seen, plain experience) (_ candidate, raced bool) {
 	round := l.round()
 	if round == pipelineRound && seen.reached > 0 { // pipelines win on this target, so they deserve a closer look
 		round = plainRound
 	}
 	weary := seen.weary() || round == pipelineRound && plain.reached > 0
-	least, err := p.toRace(found, l, weary || round == splitRound && plain.exhausted(plainRound))
+	least := p.toRace(found, l, weary || round == splitRound && plain.exhausted(plainRound))
 	hoped, tunable := p.mostRate(l), 0.85 // other budgets, routes and splits may make up the rest
 	share := cmp.Or(seen.reached, plain.reached, 0.9)
 	if weary {
 		hoped, tunable = min(hoped, 1.25*max(share, plain.reached)*l.likely()), 0.95
 	}
-	if err != nil || least > 0 && (hoped/p.cost(l) < least || seen.exhausted(round)) {
-		return candidate{}, false, err
+	if least > 0 && (hoped/p.cost(l) < least || seen.exhausted(round)) {
+		return candidate{}, false
 	}
 	l = p.warmStart(p.firstSize(l, share, least), found)
 	if p.score(l, math.Inf(1)) < least {
-		return candidate{}, false, nil
+		return candidate{}, false
 	}
-	c, err := p.race(ctx, l, share*l.likely(), tunable*least*p.cost(l), least)
-	return c, true, err
+	needed := tunable * least * p.cost(l)
+	if needed > 0 && !p.carries(l, quick, needed) {
+		return candidate{}, true
+	}
+	c := p.grow(p.tune(p.measure(l, quick, max(share*l.likely(), needed))), quick.enough, least)
+	if c.rate > 0 && l.serving.pp > 1 && p.scoreOf(c) < least {
+		return candidate{}, true
+	}
+	return c, true
 }
 
 // toRace returns the score that a layout must beat. A pipeline that was not asked for takes long
 // to simulate and seldom wins, so it is listed only if it does.
-func (p *planner) toRace(found []candidate, l layout, mustWin bool) (float64, error) {
+func (p *planner) toRace(found []candidate, l layout, mustWin bool) float64 {
 	rival, has := lo.Find(found, func(c candidate) bool { return c.offer == l.offer })
 	switch {
 	case has && l.serving.pp > 1 && l.offer.given.PP == 0 && rival.serving.pp == 1:
-		server, err := p.open(l)
+		server := p.open(l)
 		if server != nil && len(server.Because) > len(rival.because) {
-			return p.scoreOf(rival) * max(server.Margin.Time, 1), nil
+			return p.scoreOf(rival) * max(server.Margin.Time, 1)
 		}
-		return p.scoreOf(rival), err
+		return p.scoreOf(rival)
 	case mustWin:
-		return p.rivalScore(found, l), nil
+		return p.rivalScore(found, l)
 	}
-	return p.toBeListed(found, l), nil
+	return p.toBeListed(found, l)
 }
 
 // firstSize grows a layout to carry the wanted rate at a share of its likely rate, but not past what could get a score.
@@ -183,29 +188,8 @@ func (p *planner) warmStart(l layout, found []candidate) layout {
 	return l
 }
 
-// race measures a layout, unless it fails one trial at a rate that it needs. It returns no rate if it cannot get a score.
-func (p *planner) race(ctx context.Context, l layout, guess, needed, least float64) (candidate, error) {
-	if needed > 0 {
-		carries, err := p.carries(ctx, l, quick, needed)
-		if err != nil || !carries {
-			return candidate{}, err
-		}
-	}
-	c, err := p.measure(ctx, l, quick, max(guess, needed))
-	if err == nil {
-		c, err = p.tune(ctx, c)
-	}
-	if err == nil {
-		c, err = p.grow(ctx, c, quick.enough, least)
-	}
-	if c.rate > 0 && l.serving.pp > 1 && p.scoreOf(c) < least {
-		return candidate{}, err
-	}
-	return c, err
-}
-
 // settle measures ever better those that would be listed, and returns them.
-func (p *planner) settle(ctx context.Context, found []candidate) ([]candidate, error) {
+func (p *planner) settle(found []candidate) []candidate {
 	for {
 		shown := p.list(found)
 		if p.spent() > 0.6 {
@@ -221,14 +205,10 @@ func (p *planner) settle(ctx context.Context, found []candidate) ([]candidate, e
 			c, unsure = lo.Find(shown, func(c candidate) bool { return p.deserves(c, found).level > c.effort.level })
 		}
 		if !unsure {
-			return shown, nil
+			return shown
 		}
 		i := slices.IndexFunc(found, func(other candidate) bool { return other.layout == c.layout })
-		var err error
-		found[i], err = p.refine(ctx, c, found)
-		if err != nil {
-			return nil, err
-		}
+		found[i] = p.refine(c, found)
 		shareRange(found, found[i])
 		found = p.rank(found)
 	}
@@ -264,23 +244,197 @@ func (p *planner) contends(c, first candidate, factor float64) bool {
 	return p.outranks(c, first) || p.Rate > 0 && p.scoreOf(c)*factor > p.scoreOf(first)
 }
 
-func (p *planner) refine(ctx context.Context, c candidate, ranked []candidate) (candidate, error) {
+func (p *planner) refine(c candidate, ranked []candidate) candidate {
 	e, contends := p.deserves(c, ranked), p.contends(c, ranked[0], 1.06)
-	c, err := p.measure(ctx, c.layout, e, 0.99*c.hope)
+	c = p.measure(c.layout, e, 0.99*c.hope)
 	affordable := !c.slow && (p.spent() < 0.5 || c.layout == ranked[0].layout)
 	unsettled := e == fine || p.spent() < 0.4 // fine trials tell close neighbours apart poorly
-	if err == nil && unsettled && contends && affordable && (p.GPUs > 0 || c.rate < 1.25*p.Rate) {
-		c, err = p.tune(ctx, c)
+	if unsettled && contends && affordable && (p.GPUs > 0 || c.rate < 1.25*p.Rate) {
+		c = p.tune(c)
 	}
+	if p.contends(c, ranked[0], 1.2) || c.rate > 1.15*p.Rate {
+		return p.addRange(p.resize(c))
+	}
+	return p.addRange(p.grow(c, 1, 0)) // a replica too many does not matter
+}
+
+// tune climbs from a candidate to the best route, token budget and split between prefill and decode.
+// One trial settles each rival, unless that wins.
+func (p *planner) tune(c candidate) candidate {
+	tried := map[layout]bool{c.layout: true}
+	for {
+		next, has := lo.Find(c.neighbours(), func(l layout) bool { return !tried[l] })
+		if !has {
+			return c
+		}
+		tried[next] = true
+		rate := cmp.Or(c.hope*c.effort.worthwhile, next.bound()/50)
+		if p.carries(next, c.effort, rate) {
+			c = lo.MaxBy([]candidate{c, p.measure(next, c.effort, rate)}, func(a, b candidate) bool { return a.hope > b.hope })
+		}
+	}
+}
+
+// neighbours returns the layouts that differ from a candidate's in one choice.
+func (c candidate) neighbours() (all []layout) {
+	splits := c.splits(cmp.Or(c.offer.gpus, c.paid()))
+	at := slices.IndexFunc(splits, func(l layout) bool { return l.prefillReplicas == c.prefillReplicas })
+	stride := 1 + len(splits)/32
+	for _, i := range []int{at + stride, at - stride} {
+		if at >= 0 && i >= 0 && i < len(splits) {
+			all = append(all, splits[i])
+		}
+	}
+	// The rate may peak twice: where small steps keep TPOT down, and where large ones save time on prompts.
+	// For prefill replicas, the largest budgets are often all alike.
+	budgets := c.offer.budgets
+	at = slices.Index(budgets, c.budget)
+	for i, budget := range budgets {
+		otherPeak := c.prefill == nil && c.effort == quick && c.budget == c.first().budget && i%3 == 1
+		far := c.rate == 0 || otherPeak || c.prefill != nil && i == at-2
+		if (i == at-1 || i == at+1 || far) && c.budgetMatters(budget) {
+			all = append(all, c.with(budget, c.route))
+		}
+	}
+	for _, route := range c.offer.routes() {
+		if c.routed() && !c.slow && (route != model.RoundRobin || !c.offer.shares() || c.replicas <= mostRouted) {
+			all = append(all, c.with(c.budget, route))
+		}
+	}
+	return all
+}
+
+// budgetMatters is false for a layout that spends little time on prompts and is limited by its KV cache, unless
+// another budget would let it run more requests.
+func (c candidate) budgetMatters(other int) bool {
+	r := c.serving
+	moreSeats := other > c.budget && float64(c.budget) < 1.5*r.whole.running/float64(r.dp)
+	return moreSeats || c.rate == 0 || c.rate > 0.15*c.budgetBound() || !c.found.CacheFull
+}
+
+// grow adds replicas until a candidate carries a share of the wanted rate. It
+// returns one with no rate if that cannot be done with more than the given score.
+func (p *planner) grow(c candidate, share, least float64) candidate {
+	wanted := p.Rate * share
+	for c.rate > 0 && c.rate < wanted {
+		// A replica carries more in a larger cluster, which evens out the arrivals, so go only part of the way.
+		larger, exists := c.larger(int(min(float64(c.gpus())*math.Pow(wanted/c.rate, 0.8), mostGPUs)))
+		if !exists && c.rate > p.short.rate {
+			p.short = c
+		}
+		if !exists || p.score(larger, p.Rate) < least {
+			return candidate{}
+		}
+		before := c
+		c = p.measure(larger, c.effort, c.hope*larger.likely()/c.likely())
+		if c.rate < wanted && c.effort == quick && (c.prefill != nil || !before.routed()) {
+			c = p.tune(c)
+		}
+	}
+	return c
+}
+
+// resize gives a candidate the fewest replicas that carry the wanted rate.
+func (p *planner) resize(c candidate) candidate {
+	wanted := p.Rate * c.effort.enough
+	if p.GPUs > 0 || c.rate < wanted {
+		return p.grow(c, c.effort.enough, 0)
+	}
+	for {
+		gpus := min(c.paid()-c.offer.lot, c.offer.paidFor(int(math.Ceil(float64(c.gpus())*math.Sqrt(p.Rate/c.rate)))))
+		smaller, exists := bestSplit(c.splits(gpus))
+		if !exists || c.rate*smaller.likely()/c.likely() < 0.96*wanted {
+			return c
+		}
+		measured := p.measure(smaller, c.effort, c.hope*smaller.likely()/c.likely())
+		if measured.rate < wanted {
+			return c
+		}
+		c = measured
+	}
+}
+
+// cost is what a layout's GPUs cost in an hour, or else their number. A budget of GPUs is paid
+// for whether a layout uses it all or not.
+func (p *planner) cost(l layout) float64 {
+	gpus := float64(cmp.Or(l.offer.gpus, l.paid()))
+	if p.priced {
+		return gpus * float64(l.offer.Price)
+	}
+	return gpus
+}
+
+// score is the traffic for the cost. Capacity beyond a wanted rate earns nothing.
+func (p *planner) score(l layout, rate float64) float64 {
+	return min(rate, cmp.Or(p.Rate, rate)) / p.cost(l)
+}
+
+func (p *planner) scoreOf(c candidate) float64 { return p.score(c.layout, c.rate) }
+
+// outranks reports whether a comes before b. One with more doubts must win even at the low end of its range.
+// Of two that are as good, the simpler wins, and then the one with the higher rate halfway to its low end.
+func (p *planner) outranks(a, b candidate) bool {
+	scoreA, scoreB := p.scoreOf(a), p.scoreOf(b)
 	switch {
-	case err != nil:
-	case p.contends(c, ranked[0], 1.2) || c.rate > 1.15*p.Rate:
-		c, err = p.resize(ctx, c)
-	default: // a replica too many does not matter
-		c, err = p.grow(ctx, c, 1, 0)
+	case len(a.because) > len(b.because):
+		return p.score(a.layout, a.rate*a.low) > scoreB
+	case len(a.because) < len(b.because):
+		return !p.outranks(b, a)
 	}
-	if err != nil {
-		return c, err
+	return cmp.Or(cmp.Compare(scoreA, scoreB), b.complexity()-a.complexity(), cmp.Compare(a.rate*math.Sqrt(a.low), b.rate*math.Sqrt(b.low))) > 0
+}
+
+// rank drops the candidates with no rate, and sorts the others. Since outranks is not transitive, they come up for each place
+// in the order of their doubts, and one takes it by outranking all who have held it.
+func (p *planner) rank(all []candidate) (ranked []candidate) {
+	all = slices.DeleteFunc(all, func(c candidate) bool { return c.rate == 0 })
+	slices.SortStableFunc(all, func(a, b candidate) int {
+		return cmp.Or(len(a.because)-len(b.because), cmp.Compare(p.scoreOf(b), p.scoreOf(a)))
+	})
+	for len(all) > 0 {
+		var holders []int
+		for i, c := range all {
+			if lo.EveryBy(holders, func(h int) bool { return p.outranks(c, all[h]) }) {
+				holders = append(holders, i)
+			}
+		}
+		last := holders[len(holders)-1]
+		ranked = append(ranked, all[last])
+		all = slices.Delete(all, last, last+1)
 	}
-	return p.addRange(ctx, c)
+	return ranked
+}
+
+// rivalScore is the highest score among those that would keep a layout from being listed as the best on its
+// target, or as the best there without prefill replicas.
+func (p *planner) rivalScore(found []candidate, l layout) (score float64) {
+	for _, c := range found {
+		if c.offer == l.offer && (c.prefill == nil || l.prefill != nil) {
+			score = max(score, p.scoreOf(c))
+		}
+	}
+	return score
+}
+
+// worthListing is the share of the best score that a plan needs, unless it has no rival.
+const worthListing = 0.75
+
+// toBeListed is the score that a further layout needs.
+func (p *planner) toBeListed(ranked []candidate, l layout) float64 {
+	if len(ranked) == 0 {
+		return 0
+	}
+	least := worthListing * p.scoreOf(ranked[0])
+	if len(ranked) >= listed {
+		least = max(least, slices.Min(lo.Map(ranked[:listed], func(c candidate, _ int) float64 { return p.scoreOf(c) })))
+	}
+	return min(p.rivalScore(ranked, l), least)
+}
+
+// list returns the first few, and those that beat every rival before them.
+func (p *planner) list(ranked []candidate) []candidate {
+	return lo.Filter(ranked, func(c candidate, i int) bool {
+		score := p.scoreOf(c)
+		return i < listed && score >= worthListing*p.scoreOf(ranked[0]) || score > p.rivalScore(ranked[:i], c.layout)
+	})
 }

@@ -26,19 +26,28 @@ const (
 	roughMiss   = 0.25 // on a latency that is hard to match
 )
 
+// onSample returns a sample of the log's steps, and a projector's times for them.
+func (s *Source) onSample(ctx context.Context, p projector.Projector) (picks []sample.Pick[model.Step], seconds []float64, _ error) {
+	picks = s.sample.Thin(sampleSteps, sample.Shares{})
+	for _, pick := range picks {
+		estimate, err := projector.Ask(ctx, p, pick.Step.Batch, pick.Step.Peers...)
+		if err != nil {
+			return nil, nil, fmt.Errorf("%s: %w", pick.Step.Source, err)
+		}
+		seconds = append(seconds, estimate.Seconds)
+	}
+	return picks, seconds, nil
+}
+
 // errorOn returns how far a projector is off on a sample of the log: in its sum, and in the mean of its steps,
 // weighted by time. It leaves out stalls, one of which could outweigh the rest of a sample.
 func (s *Source) errorOn(ctx context.Context, p projector.Projector) (bias, size float64, _ error) {
 	const stall = 5 // times as slow as the median step, beside the model
-	picks := s.sample.Thin(sampleSteps, sample.Shares{})
-	slowness := make([]float64, len(picks))
-	for i, pick := range picks {
-		estimate, err := projector.Ask(ctx, p, pick.Step.Batch, pick.Step.Peers...)
-		if err != nil {
-			return 0, 0, fmt.Errorf("%s: %w", pick.Step.Source, err)
-		}
-		slowness[i] = pick.Step.Seconds / estimate.Seconds
+	picks, projected, err := s.onSample(ctx, p)
+	if err != nil {
+		return 0, 0, err
 	}
+	slowness := lo.Map(projected, func(seconds float64, i int) float64 { return picks[i].Step.Seconds / seconds })
 	median, actual := slices.Sorted(slices.Values(slowness))[len(picks)/2], 0.0
 	for i, pick := range picks {
 		if slowness[i] < stall*median {
@@ -63,22 +72,38 @@ func (s *Source) levelTo(efficiency float64) {
 
 // gradeModel grades a model that the flags have chosen by its error on the log.
 func (s *Source) gradeModel(ctx context.Context) error {
-	p, err := s.flags.Open(s.Spec, ignore) // opening the source gave the warnings
+	const leastSteps = 2000 // of a log, to gain by a table
+	bias, size, err := s.errorOn(ctx, s.model.Projector)
 	if err != nil {
 		return err
 	}
-	bias, size, err := s.errorOn(ctx, p.Projector)
-	if err == nil {
-		s.levelTo(1 + bias)
-		s.offBy = max(s.offBy, size/2) // much of it evens out over a request's steps
-	}
+	s.levelTo(1 + bias)
+	s.offBy = max(s.offBy, size/2) // much of it evens out over a request's steps
 	if size > largeMiss {
 		s.doubt("the model is off by %s on the log's steps", human.Percent(100*size))
 	}
-	if err == nil && s.Traffic != nil {
-		err = s.tryTable(ctx, p)
+	if s.Traffic != nil && s.cost == nil && s.sample.Steps() >= leastSteps {
+		s.tryTable(ctx)
 	}
-	return errors.Join(err, p.Close())
+	return nil
+}
+
+// tryTable lets tables stand in for an external model, if the log's steps show little loss.
+func (s *Source) tryTable(ctx context.Context) {
+	picks, direct, errDirect := s.onSample(ctx, s.model.Projector)
+	_, between, err := s.onSample(ctx, NewTable(s.model.Projector))
+	if err != nil || errDirect != nil { // a model may know only real batches
+		return
+	}
+	var asked, missed float64
+	for i, pick := range picks {
+		asked, missed = asked+pick.Weight*direct[i], missed+pick.Weight*math.Abs(between[i]-direct[i])
+	}
+	if missed <= leastError*asked {
+		s.tabulated, s.offBy = true, math.Hypot(s.offBy, missed/asked)
+		s.notef("The external model is asked about a grid of batches. Interpolating between them is off by %s on the log's steps, which the ranges allow for.",
+			human.Percent(100*missed/asked))
+	}
 }
 
 // serveAsItRan simulates the source itself, and grades it by how near that comes to the log.
@@ -124,7 +149,7 @@ func (s *Source) serveAsItRan(ctx context.Context, job Job) error {
 func (s *Source) serveBaseline(ctx context.Context, job Job) (err error) {
 	const tries, damping = 4, 0.6 // slower steps also make larger batches
 	level, most := s.level, 1+largeMiss
-	if s.windows != nil && s.windows.kvTokens > 0 { // the level came from contexts that were a guess
+	if s.windows != nil && s.guessedKV { // the level came from contexts that were a guess
 		most *= most
 	}
 	for try := 1; ; try++ {
@@ -153,7 +178,7 @@ func (s *Source) missed(a, ranged *Answer) string {
 			slack = s.Measured.figures["p99_itl_ms"]
 		}
 		if s.windows != nil { // other draws would differ, and a queue most
-			limit.factor, slack = limit.factor+2*s.windows.sums.ITLNoise()+limit.drawn, limit.drawn*frontEndMS
+			limit.factor, slack = limit.factor+2*s.windows.Sums.ITLNoise()+limit.drawn, limit.drawn*frontEndMS
 		}
 		far := simulated > measured*limit.factor+slack || simulated < measured/limit.factor-slack
 		if far && (measured < ends[0] || measured > ends[1]) {
@@ -220,4 +245,55 @@ func (s *Source) likelySettings(ctx context.Context) string {
 		return check + ", such as --max-num-seqs and --num-gpu-blocks-override"
 	}
 	return "; its steps look like those of a server with " + strings.Join(likely, ", or with ")
+}
+
+// readWindows takes the level of the model from the log, unless a flag chooses the model.
+func (s *Source) readWindows(ctx context.Context) error {
+	logged := s.log.Run().Spec
+	s.windows, s.guessedKV = requests.NewWindows(0), s.deployment != nil && logged.KVTokens+logged.NumGPUBlocks == 0
+	if s.guessedKV {
+		s.windows = requests.NewWindows(float64(s.deployment.KVTokens(s.deployment.KVCache(s.Spec.BlockSize))))
+	}
+	level, err := projector.Level(ctx, observed{s.log, s.windows.Add}, s.model.Projector)
+	s.tabulated = s.cost == nil // whose error is small beside that of windows
+	miss := math.Abs(level.Efficiency - 1)
+	if s.flags.Chosen() {
+		s.levelTo(level.Efficiency)
+	} else {
+		s.level, s.Projector = 1/level.Efficiency, "built-in, at the level of this log"
+	}
+	if miss > 2*largeMiss || s.flags.Chosen() && miss > largeMiss {
+		s.doubt("the model's steps take %s times as long as the log's, and windows cannot tell which part is off", human.Number(level.Efficiency))
+	}
+	if level.High > level.Low {
+		s.offBy = math.Hypot(s.offBy, (level.High-level.Low)/2/level.Efficiency)
+	}
+	s.offBy = max(s.offBy, windowsError)
+	return errors.Join(err, s.model.Close())
+}
+
+// drawRequests gives the source traffic like that of its windows, and the figures that they show.
+func (s *Source) drawRequests() {
+	var err error
+	s.Traffic, err = s.windows.Traffic(s.maxLength())
+	t := &s.windows.Sums
+	known := lo.OmitBy(figures{
+		"mean_ttft_ms": 1e3 * t.TTFT.Mean(), "mean_tpot_ms": 1e3 * t.TPOT.Mean(), "mean_itl_ms": 1e3 * t.MeanITL(), "mean_e2el_ms": 1e3 * t.MeanE2EL(),
+		"output_throughput": t.OutputTokens / t.Duration(), "windows": float64(t.Windows),
+	}, func(_ string, value float64) bool { return math.IsNaN(value) })
+	s.Measured = &Answer{Label: "measured", Grade: supported(), summary: known, figures: known}
+	if err != nil {
+		s.withhold("%v", err)
+		return
+	}
+	s.notef("The log has windows, so %s are drawn with its rates and its hit rate, and with %s tokens in and %s out on average.",
+		human.Plural(len(s.Traffic.Requests), "request"), human.Number(t.PromptLength()), human.Number(t.OutputLength()))
+	if !t.CountsRequests() {
+		s.doubt("the log counts no requests, so their mean lengths come from the KV usage; /metrics has them ('stepload subscribe')")
+	} else if len(t.Prompts.Buckets) == 0 {
+		s.doubt("the log does not show how the requests' lengths vary")
+	}
+	if !t.CountsRequests() && s.guessedKV && s.Spec.NumGPUBlocks == 0 {
+		s.doubt("the log does not give the KV cache's size, on which those lengths depend; include the server's start-up lines")
+	}
 }

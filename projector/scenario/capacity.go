@@ -3,19 +3,13 @@ package scenario
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
+	"math"
+	"strconv"
 	"strings"
 
 	"stepcheck/model"
-	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
-)
-
-const (
-	runRequests       = 10_000  // of the run that describes a capacity, unless the workload has a length
-	mostRows          = 200_000 // that a search reads of a trace
-	defaultAttainment = 90
 )
 
 // A Capacity is the answer for one server.
@@ -47,37 +41,6 @@ type Capacity struct {
 	Grade
 }
 
-// Prepare returns the job with a search's defaults and its trace read, or says why it cannot be searched.
-// Unless the workload has a length or times of its own, its trials are of a steady state.
-func Prepare(ctx context.Context, job Job) (Job, error) {
-	w := &job.Workload
-	switch {
-	case job.Figures.Objective.IsZero():
-		return job, errors.New("a search needs --objective, such as ttft=500ms,tpot=50ms")
-	case w.Rate > 0 || w.RampTo > 0 || w.Speed > 0 || w.Arrival == "burst":
-		return job, errors.New("a search chooses the rate, so leave out --rate, --ramp-to, --speed and --arrival burst")
-	}
-	job.Figures.Attainment = cmp.Or(job.Figures.Attainment, defaultAttainment)
-	paced := *w
-	if !w.Traced() {
-		paced.Rate = 1
-	}
-	err := paced.Check()
-	if err == nil {
-		err = w.Preload(ctx, cmp.Or(w.Requests, mostRows))
-	}
-	if err == nil {
-		job.Profile, err = load.Describe(ctx, *w, job.setup(), true)
-	}
-	if w.Requests == 0 && w.Duration == 0 && !w.Traced() {
-		w.Requests = runRequests
-		if w.Concurrency == 0 { // a cap would hide the queue in the client
-			job.Effort = Full
-		}
-	}
-	return job, err
-}
-
 // Capacity finds the highest rate at which the SLO of a job from [Prepare] is met, with its range.
 func (s Server) Capacity(ctx context.Context, job Job) (Capacity, error) {
 	c := Capacity{
@@ -89,26 +52,20 @@ func (s Server) Capacity(ctx context.Context, job Job) (Capacity, error) {
 		c.Note, c.Limit = refusal, refusalLimit
 		return c, err
 	}
-	quick := NewSearch(s, job, Quick)
+	quick, full := NewSearch(s, job, Quick), NewSearch(s, job, Full)
 	found, err := quick.Find(ctx, guess, 0.3, 0.04)
-	if err != nil {
-		return c, err
+	if err == nil {
+		found, err = full.Find(ctx, cmp.Or(found.Estimate, guess/lowestShare), 0.02, 0)
 	}
-	full := NewSearch(s, job, Full)
-	found, err = full.Find(ctx, cmp.Or(found.Estimate, guess/lowestShare), 0.02, 0)
 	c.Trials, c.Limit = full.Trials(), found.Limit
-	if err != nil {
-		return c, err
-	}
-	if !found.Met {
-		c.Note = fmt.Sprintf("even at %g req/s only %.1f%% of the requests are good", c.Trials[0].Rate, c.Trials[0].Attainment)
-		return c, nil
-	}
-	err = c.describe(ctx, s, job, found.Trial)
-	if err != nil {
+	if err != nil || !found.Met {
+		c.Note = fmt.Sprintf("even at %g req/s only %.1f%% of the requests are good", found.Rate, found.Attainment)
 		return c, err
 	}
 	shares, err := quick.Range(ctx, found.Rate)
+	if err == nil {
+		err = c.describe(ctx, s, job, found.Trial)
+	}
 	c.RateRange = shares.Of(c.Rate.Value)
 	return c, err
 }
@@ -121,17 +78,14 @@ func (c *Capacity) describe(ctx context.Context, server Server, job Job, best Tr
 	rate := best.Rate
 	for c.Summary == nil {
 		err := job.Workload.SetRate(rate)
+		if err == nil {
+			c.Summary, err = Run(ctx, server, job)
+		}
 		if err != nil {
 			return err
 		}
-		summary, err := Run(ctx, server, job)
-		if err != nil {
-			return err
-		}
-		if summary.Meets(job.Figures.Attainment) || rate < 0.9*best.Rate {
-			c.Summary = summary
-		} else { // the run that a user would repeat is to meet the SLO as well
-			rate = OnGrid(0.99*rate, 0)
+		if !c.Summary.Meets(job.Figures.Attainment) && rate >= 0.9*best.Rate { // the run that a user would repeat is to meet the SLO as well
+			c.Summary, rate = nil, OnGrid(0.99*rate, 0)
 		}
 	}
 	share := rate / best.Rate
@@ -146,25 +100,66 @@ func (c *Capacity) describe(ctx context.Context, server Server, job Job, best Tr
 	return err
 }
 
-// throughput returns the requests a second that the server finishes when the job's all come at
-// once, or else why it refuses more of them than the SLO allows.
+// Bounds confine a search. Rates are in requests a second.
+type Bounds struct {
+	Lowest, Start, Highest float64
+	Tolerance              float64 // the search ends when Missed is within this share of Met
+}
+
+// A Bracket holds the answer between two rates that were tried.
+type Bracket struct {
+	Met    float64 // the highest that met the objective; 0 if even Lowest did not
+	Missed float64 // the lowest that did not; 0 if even Highest did
+}
+
+// Highest doubles or halves the rate until the answer changes, and then bisects. It takes
+// it that a rate which misses the objective is not followed by one that meets it.
 //
-// As a rate of conversations that is too high by their turns. This leaves room for the prefix cache,
-// which a burst defeats, and a trial of conversations has its own test of overload.
-func throughput(ctx context.Context, server Server, job Job) (rate float64, refusal string, _ error) {
-	w := &job.Workload
-	w.Arrival, w.Burstiness, w.Duration, w.Requests = "burst", 0, 0, cmp.Or(w.Requests, runRequests)
-	if job.Effort != (Effort{}) { // only a first guess
-		w.Requests = Fine.Requests
+// The rates depend only on the bounds and on the answers so far, so a caller can resume a
+// search by answering from what it has stored. After an error, the bracket is the one
+// reached by then.
+func Highest(bounds Bounds, meets func(rate float64) (bool, error)) (Bracket, error) {
+	if !(0 < bounds.Lowest && bounds.Lowest <= bounds.Highest && bounds.Highest < math.Inf(1) && bounds.Tolerance > 0) {
+		return Bracket{}, fmt.Errorf("cannot search from %g to %g requests a second with a tolerance of %g: "+
+			"all three must be positive, and the lowest rate must come first", bounds.Lowest, bounds.Highest, bounds.Tolerance)
 	}
-	w.Think, job.NoITL, job.LeaveOut = load.Think{}, true, nil
-	burst, err := Run(ctx, server, job)
-	if err != nil {
-		return 0, "", err
+	var b Bracket
+	for rate := bounds.clamp(bounds.Start); rate > b.Met && (b.Missed == 0 || rate < b.Missed); rate = bounds.next(b) {
+		met, err := meets(rate)
+		if err != nil {
+			return b, err
+		}
+		if met {
+			b.Met = rate
+		} else {
+			b.Missed = rate
+		}
 	}
-	served := 100 * float64(burst.Completed) / float64(len(burst.Requests))
-	if served < job.Figures.Attainment {
-		return 0, fmt.Sprintf("%.0f%% of the requests are refused: %s", 100-served, burst.Failures[0].Example), nil
+	return b, nil
+}
+
+// next returns a rate inside the bracket, or one of its ends if the search is over.
+func (bounds Bounds) next(b Bracket) float64 {
+	switch {
+	case b.Missed == 0:
+		return bounds.clamp(b.Met * 2)
+	case b.Met == 0:
+		return bounds.clamp(b.Missed / 2)
+	case b.Missed <= b.Met*(1+bounds.Tolerance):
+		return b.Met
 	}
-	return RoundDown(float64(len(burst.Requests)) / burst.Duration.Seconds()), "", nil
+	return bounds.clamp(math.Sqrt(b.Met * b.Missed))
+}
+
+// clamp also rounds to three digits, since people read these rates and type them again.
+func (bounds Bounds) clamp(rate float64) float64 {
+	rounded, _ := strconv.ParseFloat(strconv.FormatFloat(rate, 'g', 3, 64), 64)
+	return min(max(rounded, bounds.Lowest), bounds.Highest)
+}
+
+// RoundDown cuts a positive rate to the three digits that a search's rates have.
+func RoundDown(rate float64) float64 {
+	text := strconv.FormatFloat(rate, 'e', 12, 64) // D.DDDDDDDDDDDDeXX
+	cut, _ := strconv.ParseFloat(text[:4]+text[14:], 64)
+	return cut
 }

@@ -5,11 +5,12 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"math"
 	"reflect"
 	"slices"
 	"strings"
+
+	"gonum.org/v1/gonum/floats"
 
 	"stepcheck/model"
 	"stepcheck/model/human"
@@ -44,7 +45,7 @@ type Projection struct {
 
 	Source  *Outcome   `json:"source"`
 	Targets []*Outcome `json:"targets"`
-	Notes   []string   `json:"notes"`
+	Notes   Notes      `json:"notes"`
 }
 
 // An Outcome is the run's batches on one deployment.
@@ -116,36 +117,27 @@ type Phase struct {
 // Project holds the log's batches fixed, and projects them on each target: all of them, or a sample of so many.
 // A step that the model fails on is a warning, and is left out of every sum.
 func (s *Source) Project(ctx context.Context, targets []Target, steps int) (_ *Projection, err error) {
-	if s.log.Run().Detail == model.DetailWindows {
-		return nil, errors.New("a log of windows has no batches to project; 'stepcheck whatif' takes it")
+	options := projector.Options{Parallel: s.model.Parallel}
+	switch run := s.log.Run(); {
+	case run.Detail == model.DetailWindows:
+		err = errors.New("a log of windows has no batches to project; 'stepcheck whatif' takes it")
+	case run.Kernels != nil:
+		err = errors.New("a profiler's trace lacks the host's time; fit it with 'stepcheck calibrate', and project a log of the run with --calibration")
+	case !s.flags.Chosen():
+		err = cmp.Or(s.ReadSteps(ctx), s.log.Rewind())
 	}
-	if s.log.Run().Kernels != nil {
-		return nil, errors.New("a profiler's trace lacks the host's time; fit it with 'stepcheck calibrate', and project a log of the run with --calibration")
-	}
-	if !s.flags.Chosen() {
-		err = s.ReadSteps(ctx)
-		if err == nil {
-			err = s.log.Rewind()
-		}
-	}
-	var options projector.Options
 	if err == nil && steps > 0 {
 		options.Sample, err = projector.NewSample(ctx, s.log, steps, sample.Shares{})
-		if err == nil {
-			err = s.log.Rewind()
-		}
+		err = cmp.Or(err, s.log.Rewind())
 	}
-	if err != nil {
-		return nil, err
-	}
-	all := &sums{warn: s.log.Warn, peak: peak{deployment: s.deployment}}
+	all := &sums{warn: s.log.Warn, deployment: s.deployment}
 	defer func() { err = errors.Join(err, all.close()) }()
-	err = s.addColumns(all, targets)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		err = s.addColumns(all, targets)
 	}
-	options.Parallel = all.source().Model.Parallel
-	err = all.read(ctx, s.log, options)
+	if err == nil {
+		err = all.read(ctx, s.log, options)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -178,7 +170,9 @@ func (s *Source) addColumns(all *sums, targets []Target) error {
 		if s.flags.External() && !s.changesDeployment(t) {
 			c.projector = source.projector // its cache gives the same answers, even if the model does not
 		}
-		c.notes = append(c.notes, s.notesOn(t, c.side, source.pair.transfer)...)
+		if c.Model.Cost != nil {
+			c.notes = append(c.notes, s.notesOn(t, c.side, source.pair.transfer)...)
+		}
 	}
 	return nil
 }
@@ -212,32 +206,24 @@ func (s *Source) column(t Target) (*column, error) {
 }
 
 // notesOn says how a target of the built-in model was treated, where a reader might expect otherwise.
-func (s *Source) notesOn(t Target, to side, usual model.Transfer) (notes []string) {
-	if to.Model.Cost == nil {
-		return nil
-	}
-	note := func(applies bool, text string) {
-		if applies {
-			notes = append(notes, text)
-		}
-	}
+func (s *Source) notesOn(t Target, to side, usual model.Transfer) (notes Notes) {
 	d, source := to.Model.Deployment, s.deployment
-	note(to.pair.transfer != usual && to.pair.transfer.Note != "", to.pair.transfer.Note+", so the defaults stand in on both sides")
+	notes.AddIf(to.pair.transfer != usual && to.pair.transfer.Note != "", "%s, so the defaults stand in on both sides", to.pair.transfer.Note)
 	narrow := slices.Contains([]string{"fp8", "int8", "nvfp4"}, d.WeightBits) && d.PeakFLOPS() <= 1e12*d.Device.BF16TFLOPS
-	note(narrow && (d.Device.ID != source.Device.ID || d.WeightBits != source.WeightBits),
+	notes.AddIf(narrow && (d.Device.ID != source.Device.ID || d.WeightBits != source.WeightBits),
 		"the device has no faster arithmetic for the weights' format, so that only saves it bytes")
-	note(d.DP != source.DP || d.PP != source.PP, "each engine keeps the source's batches, so it serves another load in all; compare tok/s/GPU, or use whatif")
-	note(d.Speculation.Tokens != source.Speculation.Tokens, "a decode keeps its tokens, so only the drafter's time changes, and not what speculation gains; use whatif")
-	note(d.Eager && !t.Eager.Known && d.Device.Family != source.Device.Family, "it runs without CUDA graphs as the source did, unless it says eager=false")
+	notes.AddIf(d.DP != source.DP || d.PP != source.PP, "each engine keeps the source's batches, so it serves another load in all; compare tok/s/GPU, or use whatif")
+	notes.AddIf(d.Speculation.Tokens != source.Speculation.Tokens, "a decode keeps its tokens, so only the drafter's time changes, and not what speculation gains; use whatif")
+	notes.AddIf(d.Eager && !t.Eager.Known && d.Device.Family != source.Device.Family, "it runs without CUDA graphs as the source did, unless it says eager=false")
 	return notes
 }
 
 func (s *sums) projection(run model.Run) *Projection {
-	peak, source := s.peak.batch.Totals(), s.source()
+	peak, source := s.peak.Totals(), s.source()
 	p := &Projection{
 		Schema: "stepcheck.projection/1", Log: run.Name, Clock: run.Clock, Detail: run.Detail,
 		Steps: s.scored, Idle: run.Idle, Skipped: run.Skipped, SkippedFor: run.SkippedFor, Failed: s.failed, Unsampled: s.unsampled,
-		Efficiency: source.seconds / s.covered, ErrorPct: 100 * source.missed / s.covered,
+		Efficiency: source.total[spent] / s.covered, ErrorPct: 100 * source.total[missed] / s.covered,
 		PeakKVTokens: peak.Context() + peak.Tokens(), Extrapolated: s.extrapolated, Source: s.outcome(source),
 		Notes: []string{"The batches are held fixed. A real server on other hardware would form other batches; " +
 			"'stepcheck whatif' gives its latency, and 'stepcheck plan' its capacity."},
@@ -247,15 +233,10 @@ func (s *sums) projection(run model.Run) *Projection {
 		p.doubt(o, c)
 		p.Targets = append(p.Targets, o)
 	}
-	note := func(applies bool, format string, args ...any) {
-		if applies {
-			p.Notes = append(p.Notes, fmt.Sprintf(format, args...))
-		}
-	}
-	note(!p.Source.Fits.Or(true), "The source itself does not seem to fit, yet it ran. Check its deployment. A shared prefix counts once for each request, so the peak KV may be too high.")
-	note(p.Skipped > 0, "The totals leave out %s: %s.", human.Plural(p.Skipped, "skipped step"), human.Causes(p.SkippedFor))
-	note(p.Failed > 0, "The speed-ups leave out %s that the model failed to project.", human.Plural(p.Failed, "step"))
-	note(p.Unsampled > 0, "The speed-ups come from a sample of %s, out of %s.", human.Plural(p.Steps, "step"), human.Count(p.Steps+p.Failed+p.Unsampled))
+	p.Notes.AddIf(!p.Source.Fits.Or(true), "The source itself does not seem to fit, yet it ran. Check its deployment. A shared prefix counts once for each request, so the peak KV may be too high.")
+	p.Notes.AddIf(p.Skipped > 0, "The totals leave out %s: %s.", human.Plural(p.Skipped, "skipped step"), human.Causes(p.SkippedFor))
+	p.Notes.AddIf(p.Failed > 0, "The speed-ups leave out %s that the model failed to project.", human.Plural(p.Failed, "step"))
+	p.Notes.AddIf(p.Unsampled > 0, "The speed-ups come from a sample of %s, out of %s.", human.Plural(p.Steps, "step"), human.Count(p.Steps+p.Failed+p.Unsampled))
 	return p
 }
 
@@ -292,14 +273,14 @@ func (s *sums) outcome(c *column) *Outcome {
 	o := &Outcome{
 		Label: c.label, Device: c.Spec.Device, TP: cmp.Or(c.Spec.TP, 1), Grade: c.Grade, Notes: c.notes,
 		Price: model.Optional[float64]{Value: float64(c.Price), Known: c.Price > 0},
-		Times: &Times{ProjectedS: c.seconds, SourceProjectedS: c.before.seconds, Phases: map[string]Phase{}, Bound: c.mainBound(), Sensitivity: c.sensitivity()},
+		Times: &Times{ProjectedS: c.total[spent], SourceProjectedS: c.before.total[spent], Phases: map[string]Phase{}, Bound: c.mainBound(), Sensitivity: c.sensitivity},
 	}
 	o.Speedup = o.SourceProjectedS / o.ProjectedS
 	o.SpeedupLow, o.SpeedupHigh = s.speedupRange(c.before, c)
 	for phase, steps := range s.phases {
 		o.TotalS += steps.actual / o.Speedup
 		if steps.scored > 0 {
-			speedup := c.before.phases[phase].seconds / c.phases[phase].seconds
+			speedup := c.before.phases[phase][spent] / c.phases[phase][spent]
 			o.Phases[model.Phase(phase).String()] = Phase{steps.actual / float64(steps.count) / speedup, speedup}
 		}
 	}
@@ -309,8 +290,8 @@ func (s *sums) outcome(c *column) *Outcome {
 	d := c.deployment
 	if d != nil {
 		m := d.Memory()
-		o.Deployment, o.Fits = d.String(), model.Some(d.Fits(s.peak.batch))
-		o.Memory = &Memory{d.Fits(nil), m.WeightBytes, d.KVBytes(s.peak.batch), m.CacheBytes}
+		o.Deployment, o.Fits = d.String(), model.Some(d.Fits(s.peak))
+		o.Memory = &Memory{d.Fits(nil), m.WeightBytes, d.KVBytes(s.peak), m.CacheBytes}
 	}
 	return o
 }
@@ -319,32 +300,29 @@ func (s *sums) outcome(c *column) *Outcome {
 // It also covers two readings of the source. Time that the model misses there may be the host's, which no target
 // shortens. And what a calibration found and could not carry may be the source's alone, as a slow link is.
 func (s *sums) speedupRange(before, after *column) (low, high float64) {
-	was, is := before.seconds, after.seconds
+	was, is := before.total[spent], after.total[spent]
 	if was == is && after.carried == 0 { // the target is the source, as far as these batches can tell
 		return 1, 1
 	}
-	carrying := max(math.Log1p(after.carried), divisionError(before.parts, after.parts))
-	spread := math.Exp(math.Hypot(carrying, math.Log1p(before.missed/s.covered)))
-	missed := max(s.covered-was, 0)
-	ends := reach([2]float64{was / is / spread, was / is * spread}, (was+missed)/(is+missed))
-	ends = reach(ends, s.source().seconds/is)
+	carrying := max(math.Log1p(after.carried), divisionError(before.total, after.total))
+	spread := math.Exp(math.Hypot(carrying, math.Log1p(before.total[missed]/s.covered)))
+	unseen := max(s.covered-was, 0)
+	ends := reach([2]float64{was / is / spread, was / is * spread}, (was+unseen)/(is+unseen))
+	ends = reach(ends, s.source().total[spent]/is)
 	return ends[0], ends[1]
 }
 
 // divisionError is the least error of carrying. One log tells a step's whole time, but little of how it divides
 // among parts that scale differently. So each part's change in share counts, times about the spread of its
 // parameters between devices. That matters when, say, a slow link comes to take most of a step.
-func divisionError(before, after model.Breakdown) (sum float64) {
+func divisionError(before, after tally) (sum float64) {
 	const ofDevice, ofLinkOrHost = 0.15, 0.4
-	if before.Total() == 0 || after.Total() == 0 {
+	was, is := floats.Sum(before[linear:bounded]), floats.Sum(after[linear:bounded])
+	if was == 0 || is == 0 {
 		return 0
 	}
-	shift := func(was, is, allowed float64) {
-		sum = math.Hypot(sum, allowed*(is/after.Total()-was/before.Total()))
+	for i, allowed := range []float64{ofDevice, ofDevice, ofLinkOrHost, ofLinkOrHost} {
+		sum = math.Hypot(sum, allowed*(after[linear+i]/is-before[linear+i]/was))
 	}
-	shift(before.Linear+before.Head, after.Linear+after.Head, ofDevice)
-	shift(before.Attention, after.Attention, ofDevice)
-	shift(before.Communication, after.Communication, ofLinkOrHost)
-	shift(before.Overhead, after.Overhead, ofLinkOrHost)
 	return sum
 }

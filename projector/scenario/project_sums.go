@@ -11,10 +11,12 @@ import (
 	"runtime"
 	"slices"
 
+	"github.com/samber/lo"
 	"golang.org/x/sync/errgroup"
 	"gonum.org/v1/gonum/floats"
 
 	"stepcheck/model"
+	"stepcheck/model/sample"
 	"stepcheck/projector"
 	"stepcheck/projector/perfmodel"
 )
@@ -25,6 +27,7 @@ const (
 	firstBlock    = 5
 	blockSteps    = 512
 	blockRequests = 1 << 16
+	probeSteps    = 128 // of each phase and size
 )
 
 type sums struct {
@@ -32,13 +35,17 @@ type sums struct {
 	targets []*column
 	warn    perfmodel.Warn
 
-	block    []entry
-	requests model.Batch // backs the block's batches
-	probes   probes
+	block    []model.Step
+	requests model.Batch               // backs the block's batches
+	probes   sample.Sample[model.Step] // for sensitivities, since projecting every step three more times would buy nothing
 
 	phases         [model.NumPhases]phaseSums
 	tokens, output int
-	peak           peak
+
+	// The batch that holds the most cache. All targets run the same model, so the largest on the source stands for the largest on each.
+	peak       model.Batch
+	peakSize   int64
+	deployment *model.Deployment // the source's; may be nil
 
 	scored, failed, unsampled, extrapolated int
 	covered                                 float64 // the actual time that the columns' totals stand for
@@ -49,16 +56,6 @@ type sums struct {
 type phaseSums struct {
 	count                     int
 	actual, scored, unsampled float64
-}
-
-// An entry is a step that waits for the columns.
-type entry struct {
-	batch  model.Batch
-	peers  []model.Batch
-	phase  model.Phase
-	actual float64
-	at     model.Position
-	probe  float64 // its weight in the sample for sensitivities; 0 if it is not in it
 }
 
 // A column is one projector's answers for the block, and its sums so far.
@@ -74,79 +71,53 @@ type column struct {
 	errs         [blockSteps]error
 	extrapolated int
 	phases       [model.NumPhases]tally
-	tally        // of the run, once it is read
+
+	total       tally // of the run, once it is read
+	sensitivity map[string]float64
 }
 
 var bounds = [...]model.Bound{model.BoundCompute, model.BoundMemory, model.BoundCommunication, model.BoundOverhead}
 
-// A tally sums a projector's answers.
-type tally struct {
-	seconds float64
-	missed  float64 // the sum of its errors' sizes, which means something only on the source
-	parts   model.Breakdown
-	bound   [len(bounds)]float64 // seconds in steps that each resource bounds
+// A tally sums a projector's answers, in seconds.
+type tally [bounded + len(bounds)]float64
 
-	probed float64                 // the weighted time of the probes,
-	halved [len(resources)]float64 // and their time with each resource doubled
-}
+const (
+	spent   = iota
+	missed               // the sizes of its errors, which mean something only on the source
+	linear               // and after it the other parts of a step: attention, communication and the host
+	bounded = linear + 4 // from here, the steps that each resource bounds
+)
 
-func (t *tally) add(other *tally, weight float64) {
-	t.seconds += weight * other.seconds
-	t.missed += weight * other.missed
-	t.addParts(&other.parts, weight)
-	floats.AddScaled(t.bound[:], weight, other.bound[:])
-	t.probed += weight * other.probed
-	floats.AddScaled(t.halved[:], weight, other.halved[:])
-}
-
-func (t *tally) addParts(parts *model.Breakdown, weight float64) {
-	t.parts.Linear += weight * parts.Linear
-	t.parts.Attention += weight * parts.Attention
-	t.parts.Head += weight * parts.Head
-	t.parts.Communication += weight * parts.Communication
-	t.parts.Overhead += weight * parts.Overhead
-}
-
-func (c *column) record(ctx context.Context, e *entry, answer *model.Estimate) error {
-	t := &c.phases[e.phase]
-	t.seconds += answer.Seconds
-	t.missed += math.Abs(answer.Seconds - e.actual)
-	t.addParts(&answer.Breakdown, 1)
-	at := slices.Index(bounds[:], answer.Bound)
+func (c *column) record(phase model.Phase, actual float64, e *model.Estimate) {
+	b := &e.Breakdown
+	step := tally{e.Seconds, math.Abs(e.Seconds - actual), b.Linear + b.Head, b.Attention, b.Communication, b.Overhead}
+	at := slices.Index(bounds[:], e.Bound)
 	if at >= 0 {
-		t.bound[at] += answer.Seconds
+		step[bounded+at] = e.Seconds
 	}
-	if answer.Extrapolated {
+	floats.Add(c.phases[phase][:], step[:])
+	if e.Extrapolated {
 		c.extrapolated++
 	}
-	if e.probe == 0 || c.doubled == nil {
-		return nil
-	}
-	t.probed += e.probe * answer.Seconds
-	for resource, p := range c.doubled {
-		estimate, err := projector.Ask(ctx, p, e.batch, e.peers...)
-		if err != nil {
-			return fmt.Errorf("%s: %w", c.label, err)
-		}
-		t.halved[resource] += e.probe * estimate.Seconds
-	}
-	return nil
 }
 
 func (c *column) mainBound() model.Optional[model.Bound] {
-	most := floats.MaxIdx(c.bound[:])
-	return model.Optional[model.Bound]{Value: bounds[most], Known: c.bound[most] > 0}
+	most := floats.MaxIdx(c.total[bounded:])
+	return model.Optional[model.Bound]{Value: bounds[most], Known: c.total[bounded+most] > 0}
 }
 
-func (c *column) sensitivity() map[string]float64 {
-	if c.probed == 0 {
-		return nil
+// probe finds the speed-up from doubling each resource.
+func (c *column) probe(ctx context.Context, picks []sample.Pick[model.Step]) {
+	total := func(p projector.Projector) float64 {
+		return lo.SumBy(picks, func(pick sample.Pick[model.Step]) float64 {
+			e, _ := projector.Ask(ctx, p, pick.Step.Batch, pick.Step.Peers...) // the built-in model has answered it before
+			return pick.Weight * e.Seconds
+		})
 	}
-	speedups := map[string]float64{}
-	for i, resource := range resources {
-		speedups[resource] = c.probed / c.halved[i]
+	if c.doubled != nil {
+		own := total(c.projector)
+		c.sensitivity = lo.SliceToMap(lo.Range(len(resources)), func(i int) (string, float64) { return resources[i], own / total(c.doubled[i]) })
 	}
-	return speedups
 }
 
 func (s *sums) source() *column { return s.columns[0] }
@@ -169,6 +140,7 @@ func (s *sums) close() (err error) {
 // the whole run: the sample has a step of even the rarest, which may outweigh a hundred decodes.
 func (s *sums) read(ctx context.Context, steps projector.Source, options projector.Options) error {
 	jobs := cmp.Or(options.Parallel, runtime.GOMAXPROCS(0))
+	s.probes.Most = probeSteps
 	err := projector.Replay(ctx, steps, s.source().projector, options, func(r *projector.Result) error {
 		err := s.take(r)
 		if err == nil && (len(s.block) == blockSteps || len(s.requests) >= blockRequests || s.scored == 0 && len(s.block) == firstBlock) {
@@ -191,8 +163,12 @@ func (s *sums) read(ctx context.Context, steps projector.Source, options project
 		}
 		s.covered += steps.scored + steps.unsampled
 		for _, c := range s.columns {
-			c.add(&c.phases[phase], 1+steps.unsampled/steps.scored)
+			floats.AddScaled(c.total[:], 1+steps.unsampled/steps.scored, c.phases[phase][:])
 		}
+	}
+	probes := s.probes.All()
+	for _, c := range s.columns {
+		c.probe(ctx, probes)
 	}
 	return nil
 }
@@ -203,7 +179,17 @@ func (s *sums) take(r *projector.Result) error {
 	phase.count++
 	phase.actual += step.Seconds
 	s.tokens, s.output = s.tokens+totals.Tokens(), s.output+totals.DecodeTokens
-	s.peak.add(step.Batch, totals)
+	size := int64(totals.Context() + totals.Tokens())
+	if s.deployment != nil {
+		size = s.deployment.KVBytes(step.Batch)
+	}
+	if size > s.peakSize {
+		s.peak, s.peakSize = append(s.peak[:0], step.Batch...), size
+	}
+	probe := s.probes.Add(projector.Stratum(step.Batch))
+	if probe != nil {
+		*probe = step.Clone()
+	}
 	switch {
 	case r.Err != nil:
 		return s.fail(step.Source, r.Err)
@@ -214,7 +200,7 @@ func (s *sums) take(r *projector.Result) error {
 		first := len(s.requests)
 		s.requests = append(s.requests, step.Batch...)
 		s.source().answers[len(s.block)] = r.Estimate
-		s.block = append(s.block, entry{s.requests[first:], step.Peers, totals.Phase(), step.Seconds, step.Source, s.probes.weight(r.Estimate.Seconds)})
+		s.block = append(s.block, model.Step{Batch: s.requests[first:], Peers: step.Peers, Seconds: step.Seconds, Source: step.Source})
 	}
 	return nil
 }
@@ -231,14 +217,14 @@ func (s *sums) flush(ctx context.Context, jobs int) error {
 		e := &s.block[i]
 		at := slices.IndexFunc(s.columns, func(c *column) bool { return c.errs[i] != nil })
 		if at < 0 {
-			err = s.record(ctx, i)
+			s.record(i)
 			continue
 		}
 		err = fmt.Errorf("%s: %w", s.columns[at].label, s.columns[at].errs[i])
 		if s.scored == 0 && i == len(s.block)-1 {
-			return fmt.Errorf("%s: %w", e.at, err)
+			return fmt.Errorf("%s: %w", e.Source, err)
 		}
-		err = s.fail(e.at, err)
+		err = s.fail(e.Source, err)
 	}
 	s.block, s.requests = s.block[:0], s.requests[:0]
 	return err
@@ -255,7 +241,7 @@ func (s *sums) project(ctx context.Context, jobs int) error {
 		for lane := range lanes {
 			group.Go(func() error {
 				for i := lane * len(s.block) / lanes; i < (lane+1)*len(s.block)/lanes && ctx.Err() == nil; i++ {
-					c.answers[i], c.errs[i] = projector.Ask(ctx, c.projector, s.block[i].batch, s.block[i].peers...)
+					c.answers[i], c.errs[i] = projector.Ask(ctx, c.projector, s.block[i].Batch, s.block[i].Peers...)
 				}
 				return ctx.Err()
 			})
@@ -264,56 +250,14 @@ func (s *sums) project(ctx context.Context, jobs int) error {
 	return group.Wait()
 }
 
-func (s *sums) record(ctx context.Context, i int) error {
-	e := &s.block[i]
+func (s *sums) record(i int) {
+	actual, phase := s.block[i].Seconds, s.block[i].Batch.Totals().Phase()
 	s.scored++
-	s.phases[e.phase].scored += e.actual
-	extrapolated := false
+	s.phases[phase].scored += actual
 	for _, c := range s.columns {
-		extrapolated = extrapolated || c.answers[i].Extrapolated
-		err := c.record(ctx, e, &c.answers[i])
-		if err != nil {
-			return err
-		}
+		c.record(phase, actual, &c.answers[i])
 	}
-	if extrapolated {
+	if slices.ContainsFunc(s.columns, func(c *column) bool { return c.answers[i].Extrapolated }) {
 		s.extrapolated++
-	}
-	return nil
-}
-
-// probes picks the steps on which sensitivities are measured, since projecting every step
-// three more times would buy nothing. A step's chance is in proportion to its time, and
-// falls as the run goes on, so a run a thousand times longer has a few times more probes.
-type probes struct{ seconds, draw float64 }
-
-// weight returns the number of steps that the next one stands for, or 0.
-func (p *probes) weight(seconds float64) float64 {
-	const exact = 1000 // about the number of steps up to which every one is a probe
-	p.seconds += seconds
-	chance := min(1, exact*seconds/p.seconds)
-	// Steps of the golden ratio spread evenly, and keep time with no pattern in the log.
-	_, p.draw = math.Modf(p.draw + math.Phi)
-	if p.draw >= chance {
-		return 0
-	}
-	return 1 / chance
-}
-
-// peak keeps the batch that holds the most cache. All targets run the same model, so
-// the largest on the source stands for the largest on each.
-type peak struct {
-	deployment *model.Deployment // may be nil
-	batch      model.Batch
-	size       int64
-}
-
-func (p *peak) add(batch model.Batch, t model.Totals) {
-	size := int64(t.Context() + t.Tokens())
-	if p.deployment != nil {
-		size = p.deployment.KVBytes(batch)
-	}
-	if size > p.size {
-		p.batch, p.size = append(p.batch[:0], batch...), size
 	}
 }

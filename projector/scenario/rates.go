@@ -1,11 +1,17 @@
 package scenario
 
+// The search for the highest rate that meets an SLO.
+
 import (
 	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"math"
 	"slices"
 	"time"
+
+	"stepcheck/projector/load"
 )
 
 // A Search tries rates on one server, and remembers its trials.
@@ -231,6 +237,9 @@ func (s *Search) Range(ctx context.Context, guess float64) (*Shares, error) {
 	}
 	share := func(steps, ttft float64) float64 {
 		other := s.underLimits(1/steps, 1/ttft)
+		if s.server.GuessesHits && steps > 1 {
+			other.server.Limits.PrefixCaching, other.trials, other.highest = false, nil, 0
+		}
 		end, failed := other.Find(ctx, found.Rate, off, within)
 		err, s.sent = cmp.Or(err, failed), s.sent+other.sent
 		return end.Estimate / steps / cmp.Or(found.Estimate, found.Rate)
@@ -248,9 +257,9 @@ func (s *Search) underLimits(factor, ttftFactor float64) *Search {
 	was, slo := s.job.Figures.Objective, &other.job.Figures.Objective
 	slo.TTFT, slo.TPOT, slo.E2EL = scale(was.TTFT, ttftFactor), scale(was.TPOT, factor), scale(was.E2EL, factor)
 	for _, t := range s.trials {
-		if t.Requests > 0 {
-			t.Excess *= t.tightest(*slo) / t.tightest(was)
-		}
+		now, _ := t.Tightest(*slo)
+		before, _ := t.Tightest(was)
+		t.Excess *= now / before
 		t.Met = t.Excess <= 1 && !t.Overloaded
 		if t.Whole || !t.Met {
 			other.trials = append(other.trials, t)
@@ -258,3 +267,63 @@ func (s *Search) underLimits(factor, ttftFactor float64) *Search {
 	}
 	return other
 }
+
+// Prepare returns the job with a search's defaults and its trace read, or says why it cannot be searched.
+// Unless the workload has a length or times of its own, its trials are of a steady state.
+func Prepare(ctx context.Context, job Job) (Job, error) {
+	w := &job.Workload
+	switch {
+	case job.Figures.Objective.IsZero():
+		return job, errors.New("a search needs --objective, such as ttft=500ms,tpot=50ms")
+	case w.Rate > 0 || w.RampTo > 0 || w.Speed > 0 || w.Arrival == "burst":
+		return job, errors.New("a search chooses the rate, so leave out --rate, --ramp-to, --speed and --arrival burst")
+	}
+	job.Figures.Attainment = cmp.Or(job.Figures.Attainment, defaultAttainment)
+	paced := *w
+	if !w.Traced() {
+		paced.Rate = 1
+	}
+	err := paced.Check()
+	if err == nil {
+		err = w.Preload(ctx, cmp.Or(w.Requests, mostRows))
+	}
+	if err == nil {
+		job.Profile, err = job.Describe(ctx, 0, true)
+	}
+	if w.Requests == 0 && w.Duration == 0 && !w.Traced() {
+		w.Requests = runRequests
+		if w.Concurrency == 0 { // a cap would hide the queue in the client
+			job.Effort = Full
+		}
+	}
+	return job, err
+}
+
+// throughput returns the requests a second that the server finishes when the job's all come at
+// once, or else why it refuses more of them than the SLO allows.
+//
+// As a rate of conversations that is too high by their turns. This leaves room for the prefix cache,
+// which a burst defeats, and a trial of conversations has its own test of overload.
+func throughput(ctx context.Context, server Server, job Job) (rate float64, refusal string, _ error) {
+	w := &job.Workload
+	w.Arrival, w.Burstiness, w.Duration, w.Requests = "burst", 0, 0, cmp.Or(w.Requests, runRequests)
+	if job.Effort != (Effort{}) { // only a first guess
+		w.Requests = Fine.Requests
+	}
+	w.Think, job.NoITL, job.cut = load.Think{}, true, nil
+	burst, err := Run(ctx, server, job)
+	if err != nil {
+		return 0, "", err
+	}
+	served := 100 * float64(burst.Completed) / float64(len(burst.Requests))
+	if served < job.Figures.Attainment {
+		return 0, fmt.Sprintf("%.0f%% of the requests are refused: %s", 100-served, burst.Failures[0].Example), nil
+	}
+	return RoundDown(float64(len(burst.Requests)) / burst.Duration.Seconds()), "", nil
+}
+
+const (
+	runRequests       = 10_000  // of the run that describes a capacity, unless the workload has a length
+	mostRows          = 200_000 // that a search reads of a trace
+	defaultAttainment = 90
+)

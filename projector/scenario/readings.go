@@ -1,6 +1,6 @@
 package scenario
 
-// What a log leaves open, and when that is too much for an answer.
+// A log's requests as a job, what the log leaves open, and when that is too much for an answer.
 
 import (
 	"cmp"
@@ -12,15 +12,16 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/projector/load"
+	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/requests"
 )
 
 // A reading is other traffic that would have left the same log. A range covers each, and an answer
 // is withheld if one would change it much.
 type reading struct {
-	job    Job
-	slower bool   // than the traffic as it is served
-	lacks  string // what the log does not show, and what would
+	job   Job
+	end   int    // of the range
+	lacks string // what the log does not show, and what would
 }
 
 const (
@@ -35,32 +36,32 @@ const (
 
 // readings returns those of a stretch of the log's requests, for a server.
 func (s *Source) readings(server *Server, logged []requests.Logged, job Job) (all []reading) {
-	add := func(other []requests.Logged, slower bool, lacks string) {
-		slices.SortStableFunc(other, func(a, b requests.Logged) int { return cmp.Compare(a.At, b.At) })
-		all = append(all, reading{s.jobOf(other, job.Figures), slower, lacks})
+	add := func(other []requests.Logged, end int, lacks string) {
+		requests.SortByArrival(other)
+		all = append(all, reading{s.jobOf(other, job.Figures), end, lacks})
 	}
 	if w := s.windows; w != nil && s.copies == 0 {
 		const lacks = "windows show too little of how the requests' lengths and arrivals vary; " + recordIt
-		add(w.draw(0.5*w.spread(), 2*w.burstiness(), s.maxLength()), false, lacks)
-		add(w.draw(1.2*w.spread()+0.1, w.burstiness()/2, s.maxLength()), true, lacks)
+		add(w.Draw(-1, s.maxLength()), faster, lacks)
+		add(w.Draw(1, s.maxLength()), slower, lacks)
 	}
 	if s.Traffic.ArrivalFrom != requests.Recorded && s.concurrency == 0 {
 		lacks := "the server was full, and the log does not show how long requests waited; " + recordIt
 		if s.mayBeClosed > 0 && s.Spec.MaxRequests == 0 {
 			lacks += ", or, if the client set the concurrency, give the server's --max-num-seqs"
 		}
-		add(s.earliest(logged), true, lacks)
+		add(s.earliest(logged), slower, lacks)
 		if s.mayBeClosed > 0 {
-			add(slices.Clone(logged), false, lacks)
+			add(slices.Clone(logged), faster, lacks)
 			w := &all[len(all)-1].job.Workload
 			w.Arrival, w.Concurrency = "burst", s.mayBeClosed
 		}
 	}
 	if !s.Traffic.Timed && lo.CountBy(logged, func(r requests.Logged) bool { return r.Alone }) > 1 {
-		add(withIdleTime(logged), false, "the log has no wall time, so it does not show how long the server stood idle; "+recordIt)
+		add(withIdleTime(logged), faster, "the log has no wall time, so it does not show how long the server stood idle; "+recordIt)
 	}
 	if s.hasUnknownHits() && server.Limits.PrefixCaching && s.resizes(server) < 1 {
-		add(uncached(logged), true, "the KV cache is smaller, and "+unknownPrefixes)
+		add(uncached(logged), slower, "the KV cache is smaller, and "+unknownPrefixes)
 	}
 	return all
 }
@@ -102,14 +103,14 @@ func (s *Source) metFullEngine(r requests.Logged) bool {
 // withIdleTime returns the requests with a long pause wherever the engine had none of the earlier ones left.
 func withIdleTime(logged []requests.Logged) []requests.Logged {
 	const pauseS = 600
-	spaced, shift := slices.Clone(logged), 0.0
-	for i, r := range logged {
+	shift := 0.0
+	return lo.Map(logged, func(r requests.Logged, i int) requests.Logged {
 		if i > 0 && r.Alone && r.Start > logged[i-1].Start {
 			shift += pauseS
 		}
-		spaced[i].At, spaced[i].Start, spaced[i].End = r.At+shift, r.Start+shift, r.End+shift
-	}
-	return spaced
+		r.At, r.Start, r.End = r.At+shift, r.Start+shift, r.End+shift
+		return r
+	})
 }
 
 func (s *Source) hasUnknownHits() bool {
@@ -175,4 +176,61 @@ func (s *Source) conversationsLast() bool {
 	all := s.Traffic.Requests
 	_, last, _ := lo.FindLastIndexOf(all, func(r requests.Logged) bool { return r.Prefix.Continues == 0 })
 	return all[max(last, 0)].At-all[0].At < (all[len(all)-1].At-all[0].At)/2
+}
+
+// ForgetLayout keeps targets from taking over the source's replicas, and the sizes that were set on its KV cache.
+// Call it before Job: it also settles what other layouts get of cache hits that the log does not explain.
+func (s *Source) ForgetLayout() {
+	spec := &s.Spec
+	spec.Replicas, spec.PrefillReplicas, spec.PrefillTP, spec.PrefillDP = 0, model.Optional[int]{}, 0, 0
+	if spec.BlocksOverride > 0 {
+		spec.BlocksOverride, spec.NumGPUBlocks = 0, 0
+	}
+	if s.log != nil && s.deployment != nil && s.deployment.KVCache(0).Recurrent { // vLLM derives it from the layout
+		spec.BlockSize = 0
+	}
+	switch {
+	case s.Traffic == nil || !s.hasUnknownHits():
+	case s.windows != nil:
+		s.ifCaching.doubt("it keeps the log's hit rate of %s, which on several replicas takes a router that goes by prefixes; the range reaches to no hits",
+			human.Percent(100*s.Traffic.HitRate()))
+	case s.Traffic.HitRate() > muchCached:
+		s.ifCaching.withhold("%s; or describe the requests with --prompt-tokens, --output-tokens, --prefix-tokens and --prefixes", s.unknownHits())
+	default:
+		s.ifCaching.doubt("it does without the log's cache hits (%s of the prompt tokens), since the log does not show which prompts share them", human.Percent(100*s.Traffic.HitRate()))
+		s.Traffic.Requests = uncached(s.Traffic.Requests)
+	}
+}
+
+// Job returns the log's requests for the simulator. Its figures are of the whole requests, as the measured ones are.
+func (s *Source) Job(figures metrics.Options) Job {
+	job := s.jobOf(s.Traffic.Requests, figures)
+	if len(s.stretch()) < len(s.Traffic.Requests) {
+		job.Stretch = new(s.jobOf(s.stretch(), figures))
+	}
+	return job
+}
+
+func (s *Source) jobOf(logged []requests.Logged, figures metrics.Options) Job {
+	w := load.Options{}.WithRequests(s.log.Run().Name, logged)
+	if s.concurrency > 0 {
+		w.Arrival, w.Concurrency = "burst", s.concurrency
+	}
+	return Job{Workload: w, Figures: figures, AtEngine: true, cut: load.Cut(w.Rows)}
+}
+
+// stretch returns the requests that give a range: all, or of a long log those in a row that arrived in the least
+// time, where a slower step matters most.
+func (s *Source) stretch() []requests.Logged {
+	all, first := s.Traffic.Requests, 0
+	n := max(stretchRequests, 4*s.concurrency)
+	if len(all) <= max(longRun, n) || s.windows != nil {
+		return all
+	}
+	for i := range len(all) - n + 1 {
+		if all[i+n-1].At-all[i].At < all[first+n-1].At-all[first].At {
+			first = i
+		}
+	}
+	return all[first : first+n]
 }

@@ -2,13 +2,18 @@ package scenario
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"math"
+	"math/bits"
 	"os"
+	"slices"
 	"strings"
 	"time"
+
+	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/parse"
@@ -31,6 +36,7 @@ type Server struct {
 	// Interpolate says that stretches of decodes need not be projected step by step. It is
 	// set for the built-in model, whose time grows evenly with the context.
 	Interpolate bool
+	GuessesHits bool // the requests were drawn with a log's hit rate, which another layout may not keep
 
 	Replicas int
 	Prefill  *Server // the replicas that compute the prompts, if they are apart
@@ -54,7 +60,7 @@ func Open(flags perfmodel.Flags, spec model.Spec, warn perfmodel.Warn) (*Server,
 }
 
 // Open returns the server that a target makes of the source; the zero Target gives the source itself.
-// It has vLLM's defaults where nothing states a setting. Close it after use.
+// It has vLLM's defaults where nothing states a setting. Close it if it has been run.
 func (s *Source) Open(t Target, warn perfmodel.Warn) (*Server, error) {
 	spec := t.Over(s.Spec)
 	err := spec.Check()
@@ -75,7 +81,7 @@ func (s *Source) Open(t Target, warn perfmodel.Warn) (*Server, error) {
 		err = server.checkTransfer(warn)
 	}
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("prefill replicas: %w", err), server.Close())
+		return nil, fmt.Errorf("prefill replicas: %w", err)
 	}
 	return server, nil
 }
@@ -97,15 +103,23 @@ func (s *Source) openPool(t Target, warn perfmodel.Warn) (*Server, error) {
 			Stages: spec.OverlappingStages(), PipelineChunks: spec.PipelineChunks(), Drafts: spec.SpeculativeTokens.Value, Acceptance: spec.Acceptance,
 		},
 	}
+	if server.Limits.PrefixCaching {
+		server.join(s.ifCaching)
+		server.GuessesHits = s.windows != nil && s.ifCaching.Evidence == Rough
+	}
 	if to.Model.Cost != nil {
 		server.FrontEnd = to.Model.Cost.FrontEnd
 	}
-	err = server.check()
-	if err == nil {
-		err = server.sizeCache(s.blocksOf(t, to), warn)
+	switch engines, l := server.engines(), server.Limits; {
+	case max(engines, l.Stages) > mostEngines:
+		return nil, fmt.Errorf("%d engines of %d stages are too many to simulate; the most is %d", engines, max(l.Stages, 1), mostEngines)
+	case l.Drafts > 0 && l.Acceptance == 0:
+		return nil, fmt.Errorf("say what share of the drafts is accepted, as in --speculative %d,acceptance=0.6; "+
+			"vLLM logs it as 'Avg Draft acceptance rate', and 'stepcheck replay' reports it", l.Drafts)
 	}
+	err = server.sizeCache(s.blocksOf(t, to), warn)
 	if err != nil {
-		return nil, errors.Join(err, server.Close())
+		return nil, err
 	}
 	return server, nil
 }
@@ -122,8 +136,8 @@ func unlessUnfit(warn perfmodel.Warn) perfmodel.Warn {
 
 // Close ends an external model's processes.
 func (s *Server) Close() error {
-	if s.Prefill == nil {
-		return s.Model.Close()
+	if s == nil {
+		return nil
 	}
 	return errors.Join(s.Model.Close(), s.Prefill.Close())
 }
@@ -133,17 +147,6 @@ const (
 	unknownBlocks    = 1 << 20 // the capacity of a device that only an external model knows
 	mostEngines      = 4096    // keeps a slip of the hand from filling the memory
 )
-
-func (s *Server) check() error {
-	switch engines := s.Replicas * cmp.Or(s.Spec.DP, 1); {
-	case engines > mostEngines || s.Limits.Stages > mostEngines:
-		return fmt.Errorf("%d engines of %d stages are too many to simulate; the most is %d", engines, max(s.Limits.Stages, 1), mostEngines)
-	case s.Limits.Drafts > 0 && s.Limits.Acceptance == 0:
-		return fmt.Errorf("say what share of the drafts is accepted, as in --speculative %d,acceptance=0.6; "+
-			"vLLM logs it as 'Avg Draft acceptance rate', and 'stepcheck replay' reports it", s.Limits.Drafts)
-	}
-	return nil
-}
 
 // sizeCache fits vLLM's pool of blocks, which has so many if that is not 0, to the engine's limits.
 // There a block is one of all the layers that keep every token.
@@ -167,7 +170,9 @@ func (s *Server) sizeCache(blocks int, warn perfmodel.Warn) error {
 	l.BlockSize, l.Blocks, l.StateBlocks = cache.BlockSize, int(float64(s.KVBlocks)/lasting), inBlocks(float64(state))
 	l.WholeBlocks = l.PrefixCaching && cache.Recurrent
 	l.WindowRatio = inBlocks(float64(cache.Held(0, cache.BlockSize) - cache.Lasting(cache.BlockSize) - state))
-	l.WindowBlocks = inBlocks(windowBlocks(cache) - float64(state))
+	const samples, start, stride = 64, 1 << 22, 1021 // what a long request holds goes up and down as its windows move
+	held := lo.Times(samples, func(i int) float64 { return float64(cache.Held(start+i*stride, 1) - cache.Lasting(start+i*stride+1)) })
+	l.WindowBlocks = inBlocks(lo.Mean(held) - float64(state))
 	if l.Blocks <= l.StateBlocks {
 		return &NoRoomError{*s.Deployment}
 	}
@@ -177,18 +182,6 @@ func (s *Server) sizeCache(blocks int, warn perfmodel.Warn) error {
 		s.KVTokens = s.Deployment.KVTokens(cache)
 	}
 	return nil
-}
-
-// windowBlocks is the mean of what a long request holds beside its lasting blocks, which goes
-// up and down as its windows move.
-func windowBlocks(cache model.KVCache) float64 {
-	const samples, start, stride = 64, 1 << 22, 1021
-	sum := 0
-	for i := range samples {
-		context := start + i*stride
-		sum += cache.Held(context, 1) - cache.Lasting(context+1)
-	}
-	return float64(sum) / samples
 }
 
 // checkTransfer says what is not known of the way from the prefill replicas to the others.
@@ -218,7 +211,15 @@ func (s *Server) WarnIfUntold(other model.Spec, both string, warn perfmodel.Warn
 func (s Server) layout(job Job) serving.Layout {
 	layout := serving.Layout{Pool: s.pool(), Route: s.Spec.Route, Interpolate: s.Interpolate, Seed: uint64(job.Workload.Seed), Log: job.Steps}
 	if s.Prefill != nil {
-		layout.Prefill, layout.Transfer = new(s.Prefill.pool()), s.transferTime()
+		layout.Prefill = new(s.Prefill.pool())
+		layout.Prefill.Limits.Haste = s.Limits.Haste
+	}
+	if s.Prefill != nil && s.Deployment != nil && s.Prefill.Deployment != nil {
+		bandwidth := s.Deployment.Device.Bandwidth(s.Devices())
+		layout.Transfer = func(tokens int) time.Duration { // each device moves its own part at once, so the side with more bytes on one sets the time
+			prompt := model.Batch{{Context: tokens}}
+			return seconds(float64(max(s.Prefill.Deployment.KVBytes(prompt), s.Deployment.KVBytes(prompt))) / bandwidth)
+		}
 	}
 	if s.FrontEnd != nil && !job.AtEngine {
 		layout.FrontEnd = func(tokens int) (busy, delay time.Duration) {
@@ -233,20 +234,6 @@ func (s Server) layout(job Job) serving.Layout {
 func (s Server) pool() serving.Pool {
 	return serving.Pool{Replicas: s.Replicas, Engines: cmp.Or(s.Spec.DP, 1), Lockstep: s.Deployment == nil || s.Deployment.Lockstep(),
 		Limits: s.Limits, Projector: s.Projector}
-}
-
-// transferTime lets every device send or receive its own part of a prompt's KV cache at once, so
-// the side with more bytes on a device sets the time. It is nil if the hardware is not known.
-func (s Server) transferTime() func(tokens int) time.Duration {
-	from, to := s.Prefill.Deployment, s.Deployment
-	if from == nil || to == nil {
-		return nil
-	}
-	bandwidth := to.Device.Bandwidth(s.Devices())
-	return func(tokens int) time.Duration {
-		prompt := model.Batch{{Context: tokens}}
-		return seconds(float64(max(from.KVBytes(prompt), to.KVBytes(prompt))) / bandwidth)
-	}
 }
 
 func seconds(s float64) time.Duration { return time.Duration(s * float64(time.Second)) }
@@ -271,20 +258,18 @@ func (s Server) NewLog(w io.Writer, form string) (*parse.Writer, error) {
 func (s Server) ModelName() string { return cmp.Or(s.Spec.Model, "simulated") }
 
 // Devices is the number of devices in all.
-func (s Server) Devices() int {
-	devices := s.Replicas * cmp.Or(s.Spec.TP, 1) * cmp.Or(s.Spec.DP, 1) * cmp.Or(s.Spec.PP, 1)
-	if s.Prefill != nil {
-		devices += s.Prefill.Devices()
+func (s *Server) Devices() int {
+	if s == nil {
+		return 0
 	}
-	return devices
+	return s.Replicas*cmp.Or(s.Spec.TP, 1)*cmp.Or(s.Spec.DP, 1)*cmp.Or(s.Spec.PP, 1) + s.Prefill.Devices()
 }
 
-func (s Server) engines() int {
-	engines := s.Replicas * cmp.Or(s.Spec.DP, 1)
-	if s.Prefill != nil {
-		engines += s.Prefill.engines()
+func (s *Server) engines() int {
+	if s == nil {
+		return 0
 	}
-	return engines
+	return s.Replicas*cmp.Or(s.Spec.DP, 1) + s.Prefill.engines()
 }
 
 // Title names the hardware in a few words.
@@ -304,4 +289,88 @@ func (s Server) String() string {
 // CostPerMillion is the money for a million tokens at so many a second, if there is a price.
 func (s Server) CostPerMillion(tokensPerSecond float64) model.Optional[float64] {
 	return s.Price.perMillion(tokensPerSecond / float64(s.Devices()))
+}
+
+// A Table stands in for an external model, which could not answer a search's millions of steps.
+// It asks the model about the points of a grid as they are needed, and interpolates between them.
+// It is not safe for concurrent use.
+type Table struct {
+	model   projector.Projector
+	seconds map[point]float64
+}
+
+// A point describes a batch by its prefill tokens, the keys that each of those sees, its decodes, their
+// mean context, and the tokens of each.
+type point [5]int
+
+// NewTable returns an empty table of a model's answers.
+func NewTable(p projector.Projector) *Table { return &Table{p, map[point]float64{}} }
+
+// Project interpolates.
+func (t *Table) Project(ctx context.Context, batch model.Batch) (model.Estimate, error) {
+	sum, pairs := batch.Totals(), 0
+	for _, r := range batch {
+		if !r.Decoding {
+			pairs += r.Tokens * (r.Context + r.Tokens/2)
+		}
+	}
+	per := func(total, n int) float64 { return float64(total) / float64(max(n, 1)) }
+	seconds, err := t.interpolate(ctx, point{}, []float64{
+		float64(sum.PrefillTokens), per(pairs, sum.PrefillTokens), float64(sum.Decodes), per(sum.DecodeContext, sum.Decodes), per(sum.DecodeTokens, sum.Decodes),
+	})
+	return model.Estimate{Seconds: seconds}, err
+}
+
+// interpolate fills in the last coordinates of p, which are to have the values of rest.
+func (t *Table) interpolate(ctx context.Context, p point, rest []float64) (float64, error) {
+	if len(rest) == 0 {
+		return t.at(ctx, p)
+	}
+	// The grid is 0, 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on.
+	axis, whole := len(p)-len(rest), int(rest[0])
+	gap := 1 << max(0, bits.Len(uint(whole))-2)
+	p[axis] = whole / gap * gap
+	weight := (rest[0] - float64(p[axis])) / float64(gap)
+	below, err := t.interpolate(ctx, p, rest[1:])
+	if err != nil || weight == 0 {
+		return below, err
+	}
+	p[axis] += gap
+	above, err := t.interpolate(ctx, p, rest[1:])
+	return below + weight*(above-below), err
+}
+
+func (t *Table) at(ctx context.Context, p point) (float64, error) {
+	seconds, known := t.seconds[p]
+	if known {
+		return seconds, nil
+	}
+	batch := append(slices.Repeat(model.Batch{{Context: p[3], Tokens: p[4], Decoding: true}}, p[2]), Prefills(p[0], 2*p[1], 0)...)
+	estimate, err := projector.Ask(ctx, t.model, batch)
+	if err != nil && ctx.Err() == nil { // a worker that died has been replaced, and no point can be left out
+		estimate, err = projector.Ask(ctx, t.model, batch)
+	}
+	if err == nil {
+		t.seconds[p] = estimate.Seconds
+	}
+	return estimate.Seconds, err
+}
+
+// Prefills returns so many tokens of prompts of one length, each after so many cached ones. A part of a prompt is its middle.
+func Prefills(tokens, prompt, cached int) (batch model.Batch) {
+	prompt = max(prompt, 1)
+	for ; tokens > 0; tokens -= prompt {
+		part := min(tokens, prompt)
+		batch = append(batch, model.Request{Context: cached + (prompt-part)/2, Tokens: part})
+	}
+	return batch
+}
+
+// tabulate has tables stand in for a server's external model, if the source has found that they may.
+func (s *Source) tabulate(server *Server) {
+	for pool := server; pool != nil && s.tabulated; pool = pool.Prefill {
+		times, _ := pool.Projector.(scaled)
+		times.Projector = NewTable(times.Projector)
+		pool.Projector, pool.Interpolate = times, true
+	}
 }

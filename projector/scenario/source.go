@@ -11,11 +11,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
+	"math"
 	"os"
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/model/human"
@@ -44,11 +46,12 @@ type Source struct {
 	Price     Price      // of one of its devices
 	Projector string     // its name, for a report
 	Simulated bool       // the log or the calibration comes from an emulator
-	Notes     []string   // what was taken from the log's steps
+	Notes     Notes      // what was taken from the log's steps
 
 	Longest int // tokens of its longest request, which evidence depends on; reading the log sets it
 
-	Grade // that every answer starts from
+	Grade           // that every answer starts from
+	ifCaching Grade // and that of those with a prefix cache
 
 	// ReadRequests fills these.
 	Traffic  *requests.Traffic
@@ -60,21 +63,23 @@ type Source struct {
 	warn  perfmodel.Warn // the log's
 
 	// Its model.
-	deployment  *model.Deployment  // nil if only an external model knows it
-	calibration *model.Calibration // nil unless the built-in model is fitted
-	cost        *model.Cost        // the built-in model, with all of the calibration
-	doubts      []string           // reasons not to rely on the calibration
-	level       float64            // the factor that brings a model which is not fitted to the log to its times, or 0
-	offBy       float64            // the model's relative error on the log
-	tabulated   bool               // a Table may stand in for an external model
+	model       *perfmodel.Projector // as the flags open it
+	deployment  *model.Deployment    // nil if only an external model knows it
+	calibration *model.Calibration   // nil unless the built-in model is fitted
+	cost        *model.Cost          // the built-in model, with all of the calibration
+	doubts      []string             // reasons not to rely on the calibration
+	level       float64              // the factor that brings a model which is not fitted to the log to its times, or 0
+	offBy       float64              // the model's relative error on the log
+	tabulated   bool                 // a Table may stand in for an external model
 
 	// What else the log shows.
 	sample      sample.Sample[model.Step]
-	windows     *windows // nil unless it has those
-	kvTokens    float64  // that the cache holds
-	copies      int      // of its requests in Traffic, if it lacks some engines
-	concurrency int      // of the client, if that ran a closed loop
-	mayBeClosed int      // the concurrency of a closed loop that would have left the same log
+	windows     *requests.Windows // nil unless it has those
+	guessedKV   bool              // they do not state the size of the KV cache
+	kvTokens    float64           // that the cache holds
+	copies      int               // of its requests in Traffic, if it lacks some engines
+	concurrency int               // of the client, if that ran a closed loop
+	mayBeClosed int               // the concurrency of a closed loop that would have left the same log
 }
 
 func ignore(model.Warning) error { return nil }
@@ -106,9 +111,9 @@ func (s *Source) Expect(ctx context.Context, job Job) (Job, error) {
 			return job, err
 		}
 	}
-	first := job.Workload
-	first.RampTo, first.Ramp, first.Requests = 0, "", min(cmp.Or(first.Requests, enough), enough)
-	profile, _ := load.Describe(ctx, first, job.setup(), false) // the run says what is wrong with it
+	first := job
+	first.Workload.RampTo, first.Workload.Ramp, first.Workload.Requests = 0, "", min(cmp.Or(job.Workload.Requests, enough), enough)
+	profile, _ := first.Describe(ctx, 0, false) // the run says what is wrong with it
 	s.Longest = max(profile.Longest, job.Profile.Longest)
 	return job, nil
 }
@@ -141,8 +146,8 @@ func OpenSource(log Log, given model.Spec, flags perfmodel.Flags) (*Source, erro
 	return &Source{
 		Spec: spec, Projector: p.Name, Simulated: log.Run().Simulated || p.Calibration != nil && p.Calibration.Simulated(),
 		Grade: supported(), flags: flags, log: log, warn: warn, sample: sample.Sample[model.Step]{Most: sampleSteps},
-		deployment: p.Deployment, calibration: p.Calibration, cost: p.Cost, offBy: leastError,
-	}, p.Close()
+		model: p, deployment: p.Deployment, calibration: p.Calibration, cost: p.Cost, offBy: leastError,
+	}, nil
 }
 
 // ReadSteps reads the log for a caller that brings its own traffic. It needs no request ids.
@@ -150,17 +155,7 @@ func (s *Source) ReadSteps(ctx context.Context) error {
 	if s.log.Run().Detail == model.DetailWindows {
 		return s.readWindows(ctx)
 	}
-	return s.calibrate(ctx, func(steps projector.Source) error {
-		var step model.Step
-		for {
-			err := steps.Read(&step)
-			if errors.Is(err, io.EOF) {
-				return nil
-			} else if err != nil {
-				return err
-			}
-		}
-	})
+	return s.calibrate(ctx, func(steps projector.Source) error { return projector.Each(ctx, steps, func(*model.Step) {}) })
 }
 
 // ReadRequests rebuilds the log's requests, and serves them as they ran to see how far the simulation is off.
@@ -169,16 +164,11 @@ func (s *Source) ReadRequests(ctx context.Context, figures metrics.Options) erro
 		return errors.New("requests cannot be rebuilt from steps that --where picks out from between others; select by step, time or engine")
 	}
 	err := s.rebuild(ctx, figures)
-	if err == nil && len(s.Traffic.Requests) == 0 { // which has withheld every answer
+	if err != nil || len(s.Traffic.Requests) == 0 { // which has withheld every answer
 		s.Baseline = &Answer{Label: "source", Grade: s.Grade}
-		return nil
-	}
-	if err == nil {
-		err = s.infer()
-	}
-	if err != nil {
 		return err
 	}
+	s.infer()
 	return s.serveAsItRan(ctx, s.Job(figures))
 }
 
@@ -191,16 +181,13 @@ func (s *Source) rebuild(ctx context.Context, figures metrics.Options) error {
 		}
 		return err
 	}
-	measured := metrics.New(record.Header{Start: time.Unix(0, 0).UTC(), Backend: "log", Model: run.Spec.Model, Simulated: run.Simulated}, figures)
+	measured := metrics.New(record.Header{Start: time.Unix(0, 0).UTC(), Backend: "log", Model: run.Spec.Model, Simulated: run.Simulated, Traffic: record.Traffic{Shared: true}}, figures)
 	err := s.calibrate(ctx, func(steps projector.Source) (err error) {
-		s.Traffic, err = requests.Read(steps, !strings.EqualFold(s.Spec.Scheduling, "sync"), measured)
-		if err != nil {
-			return fmt.Errorf("%s: %w", run.Name, err)
-		}
-		return nil
+		s.Traffic, err = requests.Read(ctx, steps, !strings.EqualFold(s.Spec.Scheduling, "sync"), measured)
+		return err
 	})
 	if err != nil {
-		return err
+		return fmt.Errorf("%s: %w", run.Name, err)
 	}
 	measured.End(record.End{Figures: []record.Figure{
 		{Key: "steps", Value: float64(s.Traffic.Scheduler.Steps)}, {Key: "preemptions", Value: float64(s.Traffic.Preemptions)},
@@ -216,7 +203,7 @@ func (s *Source) calibrate(ctx context.Context, read func(projector.Source) erro
 		if err != nil {
 			return err
 		}
-		return s.gradeModel(ctx)
+		return errors.Join(s.gradeModel(ctx), s.model.Close())
 	}
 	var fitter model.Fitter
 	err := fitter.Begin(s.log.Run(), *s.deployment)
@@ -264,54 +251,117 @@ func (o observed) Read(step *model.Step) error {
 	return err
 }
 
-// ForgetLayout keeps targets from taking over the source's replicas, and a limit that was set on its KV cache.
-// Call it before Job: it also settles what other layouts get of cache hits that the log does not explain.
-func (s *Source) ForgetLayout() {
-	spec := &s.Spec
-	spec.Replicas, spec.PrefillReplicas, spec.PrefillTP, spec.PrefillDP = 0, model.Optional[int]{}, 0, 0
-	if spec.BlocksOverride > 0 {
-		spec.BlocksOverride, spec.NumGPUBlocks = 0, 0
+// Notes are sentences for a report.
+type Notes []string
+
+// AddIf adds a note that applies, once.
+func (n *Notes) AddIf(applies bool, format string, args ...any) {
+	if applies {
+		*n = lo.Union(*n, Notes{fmt.Sprintf(format, args...)})
 	}
-	switch {
-	case s.Traffic == nil || !s.hasUnknownHits():
-	case s.Traffic.HitRate() > muchCached:
-		s.withhold("%s; or describe the requests with --prompt-tokens, --output-tokens, --prefix-tokens and --prefixes", s.unknownHits())
+}
+
+func (s *Source) notef(format string, args ...any) { s.Notes.AddIf(true, format, args...) }
+
+// infer fills in the Spec, and says so in the Notes.
+func (s *Source) infer() {
+	s.inferLimits()
+	s.inferCache()
+	s.inferSpeculation()
+	cut, waiting := lo.CountBy(s.Traffic.Requests, func(r requests.Logged) bool { return !r.Whole() }), s.Traffic.Waiting
+	s.Notes.AddIf(cut > 0, "In no figure, but served as far as the log shows: %s that its ends may cut off.", human.Plural(cut, "request"))
+	s.Notes.AddIf(waiting > 0, "Left out, since the log ends before their lengths show: %s still in the queue.", human.Plural(waiting, "request"))
+	s.inferEngines()
+	server, err := s.Open(Target{}, ignore)
+	if err != nil { // which serving the source reports, as it does the warnings
+		return
+	}
+	s.kvTokens = float64(server.KVTokens)
+	if s.windows == nil {
+		s.inferClient()
+	}
+}
+
+func (s *Source) inferLimits() {
+	switch tokens, isBudget := s.Traffic.Scheduler.LargestStep(); {
+	case s.Spec.TokenBudget != 0:
+	case isBudget:
+		s.Spec.TokenBudget = tokens
+		s.notef("The token budget is taken to be %s, where the steps stop; --max-num-batched-tokens states it.", human.Count(tokens))
 	default:
-		s.doubt("it does without the log's cache hits (%s of the prompt tokens), since the log does not show which prompts share them", human.Percent(100*s.Traffic.HitRate()))
-		s.Traffic.Requests = uncached(s.Traffic.Requests)
+		s.Spec.TokenBudget = max(tokens, s.Spec.WithDefaults().TokenBudget)
+		s.notef("No step shows the token budget, so it is taken to be %s; --max-num-batched-tokens states it.", human.Count(s.Spec.TokenBudget))
+	}
+	switch most, isLimit := s.Traffic.Scheduler.LargestBatch(); {
+	case s.Spec.MaxRequests != 0:
+	case isLimit:
+		s.Spec.MaxRequests = most
+		s.notef("The sequence limit is taken to be %d, at which requests had to wait; --max-num-seqs states it.", most)
+	case most > s.Spec.WithDefaults().MaxRequests:
+		s.Spec.MaxRequests = most
+	}
+	s.Longest = lo.Max(lo.Map(s.Traffic.Requests, func(r requests.Logged, _ int) int { return r.Prompt + r.Output }))
+	if s.Spec.MaxModelLen == 0 && s.Longest > s.maxLength() {
+		s.Spec.MaxModelLen = s.Longest
 	}
 }
 
-// Job returns the log's requests for the simulator. Its figures are of the whole requests, as the measured ones are.
-func (s *Source) Job(figures metrics.Options) Job {
-	job := s.jobOf(s.Traffic.Requests, figures)
-	if len(s.stretch()) < len(s.Traffic.Requests) {
-		job.Stretch = new(s.jobOf(s.stretch(), figures))
+// maxLength returns the most tokens that the source takes in a request.
+func (s *Source) maxLength() int {
+	if s.deployment == nil {
+		return cmp.Or(s.Spec.MaxModelLen, math.MaxInt32)
 	}
-	return job
+	return cmp.Or(s.Spec.MaxModelLen, s.deployment.Model.MaxLength(), math.MaxInt32)
 }
 
-func (s *Source) jobOf(logged []requests.Logged, figures metrics.Options) Job {
-	w := load.Options{}.WithRequests(s.log.Run().Name, logged)
-	if s.concurrency > 0 {
-		w.Arrival, w.Concurrency = "burst", s.concurrency
+// inferClient finds a closed loop, whose arrivals would follow a target's replies.
+func (s *Source) inferClient() {
+	all, running := s.Traffic.Requests, 0
+	if s.Traffic.ArrivalFrom == requests.FirstStep {
+		running = s.Traffic.Scheduler.Peak().Requests
 	}
-	cut := load.Cut(w.Rows)
-	return Job{Workload: w, Figures: figures, AtEngine: true, LeaveOut: func(index int) bool { return cut[index%len(cut)] }}
+	s.concurrency = load.ClosedLoop(load.Options{}.WithRequests("", all).Rows, running)
+	if running > 0 && (running >= cmp.Or(s.Spec.MaxRequests, running) || 2*lo.CountBy(all, s.metFullEngine) > len(all)) { // a queue would look the same
+		s.concurrency, s.mayBeClosed = 0, s.concurrency
+	}
+	s.Notes.AddIf(s.concurrency > 0, "The client kept %s in flight, and does so on each target; load= multiplies that.", human.Plural(s.concurrency, "request"))
 }
 
-// stretch returns the requests that give a range: all, or of a long log those in a row that arrived in the least
-// time, where a slower step matters most.
-func (s *Source) stretch() []requests.Logged {
-	all, first := s.Traffic.Requests, 0
-	n := max(stretchRequests, 4*s.concurrency)
-	if len(all) <= max(longRun, n) || s.windows != nil {
-		return all
+// inferCache takes a cache that ran full to be as large as its peak.
+func (s *Source) inferCache() {
+	scheduler := &s.Traffic.Scheduler
+	_, sequenceLimited := scheduler.LargestBatch()
+	ranFull := s.Traffic.Preemptions > 0 || scheduler.Held() && !sequenceLimited
+	if ranFull && s.Spec.NumGPUBlocks+s.Spec.BlocksOverride == 0 {
+		s.Spec.NumGPUBlocks = scheduler.PeakBlocks(cmp.Or(s.Spec.BlockSize, defaultBlockSize))
+		s.notef("The KV cache ran full, so it is taken to hold its peak of %s blocks; --num-gpu-blocks-override states its size.", human.Count(s.Spec.NumGPUBlocks))
 	}
-	for i := range len(all) - n + 1 {
-		if all[i+n-1].At-all[i].At < all[first+n-1].At-all[first].At {
-			first = i
-		}
+}
+
+// inferSpeculation takes the drafts' acceptance from the steps, and their length too if nothing states it.
+func (s *Source) inferSpeculation() {
+	drafts, spec := s.Traffic.Scheduler.Drafts, &s.Spec
+	if drafts.Accepted == 0 || spec.Acceptance != 0 {
+		return
 	}
-	return all[first : first+n]
+	if spec.SpeculativeTokens.Value == 0 {
+		spec.SpeculativeTokens = model.Some((drafts.Proposed + drafts.Count - 1) / drafts.Count)
+		spec.SpeculativeMethod = "ngram" // which adds no time, since a drafter's is already in the steps
+	}
+	spec.Acceptance = min(float64(drafts.Accepted)/float64(drafts.Count*spec.SpeculativeTokens.Value), 1)
+	s.notef("Of %d speculative tokens a step, %s are accepted, as the steps show.", spec.SpeculativeTokens.Value, human.Percent(100*spec.Acceptance))
+}
+
+// inferEngines makes the log's engines and the deployment's agree.
+func (s *Source) inferEngines() {
+	inLog, dp := s.Traffic.Engines, cmp.Or(s.Spec.DP, 1)
+	switch stated := dp * cmp.Or(s.Spec.Replicas, 1); {
+	case inLog > stated && s.Spec.Replicas == 0:
+		s.Spec.Replicas = (inLog + dp - 1) / dp
+		s.notef("The log has %d engines, which are taken to be %s behind one router.", inLog, human.Plural(s.Spec.Replicas, "replica"))
+	case inLog < stated && stated%inLog == 0:
+		s.copies = stated / inLog
+		s.Traffic.Repeat(s.copies)
+		s.notef("The log has %d of the %d engines, and the others are taken to get the same requests. The measured throughput and steps are those of the log alone.", inLog, stated)
+	}
 }

@@ -128,12 +128,12 @@ func (t Target) Apply(job Job) (_ Job, err error) {
 	if t.Load > 0 {
 		err = job.Workload.Scale(t.Load)
 	}
-	if err == nil && job.Stretch != nil {
-		job.Stretch = new(*job.Stretch)
-		*job.Stretch, err = t.Apply(*job.Stretch)
+	if job.Stretch != nil { // it has the job's kind of load, as the readings do
+		stretch, _ := t.Apply(*job.Stretch)
+		job.Stretch = &stretch
 	}
-	for i := 0; err == nil && i < len(job.readings); i++ { // which are made for one target
-		job.readings[i].job, err = t.Apply(job.readings[i].job)
+	for i := range job.readings { // which are made for one target
+		job.readings[i].job, _ = t.Apply(job.readings[i].job)
 	}
 	return job, err
 }
@@ -239,11 +239,8 @@ type Axis struct {
 }
 
 // AllTargets returns the targets of every list.
-func AllTargets(lists []TargetList) (targets []Target) {
-	for _, l := range lists {
-		targets = append(targets, l.Targets...)
-	}
-	return targets
+func AllTargets(lists []TargetList) []Target {
+	return lo.FlatMap(lists, func(l TargetList, _ int) []Target { return l.Targets })
 }
 
 // UnmarshalText lets a TargetList be a flag's value.
@@ -253,7 +250,7 @@ func (l *TargetList) UnmarshalText(text []byte) error {
 		return fmt.Errorf("target %q: %w", text, err)
 	}
 	for _, text := range texts {
-		t, err := ParseTarget(text)
+		t, err := ParseTarget(text[1:])
 		if err != nil {
 			return err
 		}
@@ -280,7 +277,7 @@ func parts(text string) (all []Axis) {
 	return all
 }
 
-// combine returns the text of each target, and notes the axes.
+// combine returns the text of each target after a comma, and notes the axes.
 func (l *TargetList) combine(parts []Axis) ([]string, error) {
 	texts := []string{""}
 	for _, part := range parts {
@@ -294,21 +291,9 @@ func (l *TargetList) combine(parts []Axis) ([]string, error) {
 		if len(values) > 1 {
 			l.Axes = append(l.Axes, Axis{strings.TrimSpace(part.Key), values})
 		}
-		texts = part.appendTo(texts, values)
-	}
-	for i := range texts {
-		texts[i] = texts[i][1:]
+		texts = lo.CrossJoinBy2(texts, values, func(text, value string) string { return text + "," + strings.TrimPrefix(part.Key+"="+value, "=") })
 	}
 	return texts, nil
-}
-
-func (a Axis) appendTo(texts, values []string) (longer []string) {
-	for _, text := range texts {
-		for _, value := range values {
-			longer = append(longer, text+","+strings.TrimPrefix(a.Key+"="+value, "="))
-		}
-	}
-	return longer
 }
 
 // thousands matches a list, such as 8,192 tokens, that may be one number.
@@ -328,8 +313,10 @@ func (a Axis) expand() (values []string, err error) {
 			steps, err = evenSteps(strings.TrimSuffix(low, "x"), strings.TrimSuffix(high, "x"), "x")
 		case isRange && isNumber && strings.Contains(low+high, "."):
 			steps, err = evenSteps(low, high, "")
+		case isRange && strings.HasSuffix(name, "replicas"):
+			steps, err = wholeSteps(low, high, 1, 1)
 		case isRange && isNumber:
-			steps, err = wholeSteps(low, high, strings.HasSuffix(name, "replicas"))
+			steps, err = wholeSteps(low, high, 2, 0)
 		}
 		if err != nil {
 			return nil, err
@@ -364,20 +351,15 @@ func evenSteps(lowText, highText, unit string) ([]string, error) {
 	return append(values, highText+unit), nil
 }
 
-// wholeSteps doubles from one end to the other, or counts.
-func wholeSteps(lowText, highText string, count bool) (values []string, err error) {
+// wholeSteps goes from one end to the other, each value so many times the last and so many more.
+func wholeSteps(lowText, highText string, times, plus int) (values []string, err error) {
 	low, _ := strconv.Atoi(lowText)
 	high, _ := strconv.Atoi(highText)
 	if low < 1 || high <= low || high > math.MaxInt32 {
 		return nil, errRange
 	}
-	for n := low; n < high && len(values) <= maxTargets; {
+	for n := low; n < high && len(values) <= maxTargets; n = times*n + plus {
 		values = append(values, strconv.Itoa(n))
-		if count {
-			n++
-		} else {
-			n *= 2
-		}
 	}
 	return append(values, highText), nil
 }

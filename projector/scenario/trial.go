@@ -3,18 +3,19 @@ package scenario
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"slices"
 	"time"
 
+	"github.com/samber/lo"
 	"gonum.org/v1/gonum/stat"
 
 	"stepcheck/model"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
-	"stepcheck/projector/serving"
 )
 
 // An Effort says how long a trial of a steady state is. Such a trial measures the requests after a
@@ -78,87 +79,101 @@ type Latencies struct {
 	E2EL model.Optional[float64] `json:"e2el_ms"`
 }
 
+// MostOpen is as many conversations as a trial keeps between their turns for each engine.
+const MostOpen = 500
+
+// haste is the factor by which a trial of a steady state at that rate shortens the pauses of conversations, and with them the time
+// for which the prefix cache remembers. Turns then come as often and find as much, and far fewer have to be served before
+// that settles. Prefixes that conversations share come no sooner, so they must keep their room.
+func (job Job) haste(server *Server, rate float64) float64 {
+	if job.Effort == (Effort{}) {
+		return 1
+	}
+	open := rate * job.Profile.Think.Seconds() / float64(server.engines())
+	shared := job.Workload.PrefixTokens * max(job.Workload.Prefixes, 1)
+	return max(min(open/MostOpen, float64(server.KVTokens)/float64(4*shared)), 1)
+}
+
 // try serves a job from [Prepare] at a rate.
 func try(ctx context.Context, server Server, job Job, rate float64) (Trial, error) {
 	err := job.Workload.SetRate(rate)
 	if err != nil {
 		return Trial{}, err
 	}
-	w := newWatch(server, job, rate)
+	w := &watch{
+		Effort: job.Effort, profile: job.Profile, rate: rate, share: job.Figures.Attainment / 100, end: math.MaxInt,
+		limits: limitsOf(job.Figures.Objective), engines: server.engines(), chance: max(job.chance(), 0.5),
+	}
 	if w.steady() {
-		job.Workload.Requests, job.Workload.Duration, job.Setup.Endless = 0, 0, true
+		job.Workload.Requests, job.Workload.Duration, w.first = 0, 0, math.MaxInt
 	}
-	workload, err := job.draw(ctx, server)
-	if err != nil {
+	server.Limits.Haste = job.haste(&server, rate)
+	w.player, err = server.newPlayer(ctx, job, w.steady())
+	if err == nil {
+		err = w.player.playAll(ctx, w)
+	}
+	switch {
+	case err != nil && !errors.Is(err, errDecided):
 		return Trial{}, err
-	}
-	w.cluster, err = serving.NewCluster(server.layout(job))
-	if err != nil {
-		return Trial{}, err
-	}
-	p := &player{cluster: w.cluster, server: server, job: &job, watch: w}
-	_, err = p.playAll(ctx, workload)
-	if err != nil {
-		return Trial{}, err
-	}
-	if w.sent == 0 {
+	case w.sent == 0:
 		return Trial{}, fmt.Errorf("at %g req/s no whole request arrives; raise --duration", rate)
 	}
 	return w.trial(), nil
 }
 
-// A watch takes the place of a recorder in a trial. It keeps only what the verdict needs.
+// errDecided ends a trial.
+var errDecided = errors.New("the verdict is certain")
+
+// A watch is the witness of a trial. It keeps only what the verdict needs.
 type watch struct {
 	Effort
-	cluster *serving.Cluster
+	player  *player
 	profile load.Profile
 	rate    float64
-	limits  [3]float64 // on TTFT, TPOT and E2EL, in milliseconds; 0 for none
-	share   float64    // of the requests that must keep them
-
-	chance       float64
-	engines      int
-	longestPause time.Duration
+	limits  latencies // 0 for none
+	share   float64   // of the requests that must keep them
+	chance  float64
+	engines int
 
 	sent, first, end int           // the requests from first to end are measured, in order of sending
 	from, to         time.Duration // when the first and the last of those were due
 	inFlight         float64       // at the end of the warm-up, with all their turns
-	warmed           int           // requests, or conversations, that ended in the warm-up
+	warmed           int           // requests, or conversations, that have ended
 	outcomes         []outcome     // of the measured requests, and until then of the warm-up
 	misses, refused  int
 	waiting, open    []float64 // samples
 	overloaded       bool
-	done             bool
 }
 
 // An outcome is what became of a request.
 type outcome struct {
 	serial         int
-	latencies      [3]float64 // as the limits; a TPOT is 0 if there is none
-	excess         float64    // the largest ratio of one to its limit
+	latencies      latencies // a TPOT is 0 if there is none
+	excess         float64   // the largest ratio of one to its limit
 	prompt, output int
 }
 
-var limitNames = [3]string{"TTFT", "TPOT", "E2EL"}
+// latencies are TTFT, TPOT and E2EL, in milliseconds.
+type latencies [3]float64
 
-func newWatch(server Server, job Job, rate float64) *watch {
-	profile := job.Profile
-	w := &watch{
-		Effort: job.Effort, profile: profile, rate: rate, share: job.Figures.Attainment / 100, end: math.MaxInt, longestPause: never,
-		limits: limitsOf(job.Figures.Objective), engines: server.engines(),
+func limitsOf(slo record.Objectives) latencies {
+	return latencies{metrics.Milliseconds(slo.TTFT), metrics.Milliseconds(slo.TPOT), metrics.Milliseconds(slo.E2EL)}
+}
+
+// over returns the largest ratio of a latency to its limit, which is never 0, and the name of that latency.
+func (l latencies) over(limits latencies) (most float64, name string) {
+	most, name = math.SmallestNonzeroFloat64, "TTFT"
+	for i, own := range [...]string{"TTFT", "TPOT", "E2EL"} {
+		if limits[i] > 0 && l[i]/limits[i] > most {
+			most, name = l[i]/limits[i], own
+		}
 	}
-	if !w.steady() {
-		return w
-	}
-	w.first = math.MaxInt
-	w.chance = max(job.chance(), 0.5)
-	// Where nearly every history has left the cache before its next turn, a pause in which the cache is
-	// overwritten twice is as good as any longer one, and far fewer conversations are then open at once.
-	overwritten := 2 * float64(server.KVTokens*w.engines) / (rate * profile.Turns * profile.Tokens())
-	if profile.Conversations && profile.Think.Seconds()/(profile.Turns-1) > 2*overwritten {
-		w.longestPause = seconds(overwritten)
-	}
-	return w
+	return most, name
+}
+
+// Tightest returns the largest ratio of a latency to its limit, and the name of that latency.
+func (l Latencies) Tightest(slo record.Objectives) (float64, string) {
+	return latencies{l.TTFT.Value, l.TPOT.Value, l.E2EL.Value}.over(limitsOf(slo))
 }
 
 func (job Job) chance() float64 {
@@ -172,34 +187,34 @@ func (w *watch) steady() bool { return w.Effort != Effort{} }
 
 const sampleEvery = 8 // requests
 
-// send counts a request and returns its serial number. So many requests, or conversations, are open.
-func (w *watch) send(due time.Duration, open int) int {
-	switch w.sent {
-	case w.first:
-		w.from = due
-	case w.end - 1:
-		w.to = due
-	}
-	w.sent++
-	if !w.steady() || w.sent%sampleEvery != 0 {
-		return w.sent - 1
-	}
-	waiting := float64(w.cluster.Waiting())
-	if waiting > max(200, 4*w.longestQueue()) {
-		w.overloaded, w.done = true, true
-	}
+func (w *watch) sends(f *flight, open int) error {
 	switch {
+	case f.warmup:
+		return nil
+	case w.sent == w.first:
+		w.from = f.due
+	case w.sent == w.end-1:
+		w.to = f.due
+	}
+	f.serial, w.sent = w.sent, w.sent+1
+	if !w.steady() || w.sent%sampleEvery != 0 {
+		return nil
+	}
+	waiting := float64(w.player.cluster.Waiting())
+	switch {
+	case waiting > max(200, 4*w.longestQueue()):
+		w.overloaded = true
+		return errDecided
 	case w.first < w.sent && w.sent <= w.end:
 		w.waiting, w.open = append(w.waiting, waiting), append(w.open, float64(open))
 	// The fuller the server, the slower its steps, so it fills for longer than a request takes; the
 	// more so, the longer the tail of the lengths.
 	case w.warming() && w.sent > w.Requests/10 && float64(w.warmed) > float64(open)*min(1+w.Turnover/4+w.profile.OutputSpread, 4):
-		turns := float64(open) * w.profile.Turns
-		w.inFlight = turns
-		w.first, w.end = w.sent, w.sent+max(w.Requests, int(min(w.Turnover*turns, max(turns, 4*float64(w.Requests)))))
+		w.inFlight = float64(open) * w.profile.Turns
+		w.first, w.end = w.sent, w.sent+max(w.Requests, int(min(w.Turnover*w.inFlight, max(w.inFlight, 4*float64(w.Requests)))))
 		w.outcomes, w.misses = slices.Grow(w.outcomes[:0], w.end-w.first), 0
 	}
-	return w.sent - 1
+	return nil
 }
 
 // measured is the number of requests that a steady trial measures, as far as that is known yet.
@@ -212,53 +227,46 @@ func (w *watch) longestQueue() float64 {
 	return float64(w.engines) + w.chance*math.Sqrt(float64(w.measured()))/(2.5+1.5*w.Caution)
 }
 
-// finish takes a request that has ended, or was refused if it has no tokens.
-func (w *watch) finish(f *flight, now time.Duration) {
-	if !w.warming() && (f.serial < w.first || f.serial >= w.end) {
-		return
-	}
-	o := w.judge(f, now)
-	w.outcomes = append(w.outcomes, o)
-	if o.excess > 1 {
-		w.misses++
+func (w *watch) ended(f *flight, now time.Duration, refusal error) error {
+	if !f.warmup && (w.warming() || w.first <= f.serial && f.serial < w.end) {
+		w.judge(f, now, refusal != nil)
 	}
 	allowed := (1 - w.share) * float64(w.measured())
-	if w.warming() {
-		// A warm-up is easier than what follows but for its cold caches, so its misses end a trial too.
+	if w.warming() { // which is easier than what follows but for its cold caches, so its misses end a trial too
 		const cold = 100 // requests
 		allowed = cold + max(allowed, (1-w.share)*float64(w.sent))
-		if f.asked.TurnsLeft() == 0 || o.output == 0 {
-			w.warmed++
-		}
 	}
-	w.done = w.done || w.steady() && (w.complete() || float64(w.misses) > allowed)
+	if w.steady() && (w.complete() || float64(w.misses) > allowed) {
+		return errDecided
+	}
+	return nil
 }
 
 func (w *watch) warming() bool  { return w.first == math.MaxInt }
 func (w *watch) complete() bool { return !w.warming() && len(w.outcomes) == w.end-w.first }
 
-func (w *watch) judge(f *flight, now time.Duration) outcome {
-	r := &f.request
-	o := outcome{serial: f.serial, prompt: r.Prompt, output: r.Generated()}
-	if o.output == 0 {
+func (w *watch) judge(f *flight, now time.Duration, refused bool) {
+	o := outcome{serial: f.serial, prompt: f.Prompt, output: f.Generated(), excess: math.Inf(1)}
+	if refused {
 		w.refused++
-		o.excess = math.Inf(1)
-		return o
+	} else {
+		_, first := f.Outputs()
+		o.latencies = latencies{metrics.Milliseconds(first - f.due), metrics.Milliseconds(now-first) / float64(max(o.output-1, 1)), metrics.Milliseconds(now - f.due)}
+		o.excess, _ = o.latencies.over(w.limits)
 	}
-	_, first := r.Outputs()
-	o.latencies = [3]float64{metrics.Milliseconds(first - f.due), metrics.Milliseconds(now-first) / float64(max(o.output-1, 1)), metrics.Milliseconds(now - f.due)}
-	for i, limit := range w.limits {
-		if limit > 0 {
-			o.excess = max(o.excess, o.latencies[i]/limit)
-		}
+	if o.excess > 1 {
+		w.misses++
 	}
-	return o
+	if refused || f.asked.TurnsLeft() == 0 {
+		w.warmed++
+	}
+	w.outcomes = append(w.outcomes, o)
 }
 
 func (w *watch) trial() Trial {
 	const fullShare = 0.95 // the rest may be too little for a waiting prompt
 	t := Trial{Rate: w.rate, Requests: len(w.outcomes), Excess: math.Inf(1), Limit: throughputLimit, Whole: !w.steady() || w.complete(), sent: w.sent, luck: 1}
-	t.CacheFull = w.cluster.TakeCounts().PeakKVUsage > fullShare
+	t.CacheFull = w.player.cluster.TakeCounts().PeakKVUsage > fullShare
 	if len(w.waiting) > 0 {
 		queue := max(stat.Mean(w.waiting, nil), stat.Mean(w.waiting[2*len(w.waiting)/3:], nil)) / w.longestQueue()
 		t.Overloaded, t.queues = queue > 1, queue > 0.25
@@ -282,14 +290,11 @@ func (w *watch) trial() Trial {
 // conversationsPileUp tests a trial of the workload's own length. The burst that bounds its rate says
 // little of conversations, since it defeats the prefix cache.
 func (w *watch) conversationsPileUp() bool {
-	n := len(w.outcomes) / 4
-	if !w.profile.Conversations || n < leastQuarter {
-		return false
+	ttfts := make([]float64, w.sent)
+	for _, o := range w.outcomes {
+		ttfts[o.serial] = o.latencies[0] / 1e3
 	}
-	slices.SortFunc(w.outcomes, func(a, b outcome) int { return a.serial - b.serial })
-	ttft := func(o outcome) float64 { return o.latencies[0] / 1e3 }
-	between := 3 * float64(n) / (w.rate * w.profile.Turns)
-	return grew(quantile(w.outcomes[:n], 0.5, ttft), quantile(w.outcomes[len(w.outcomes)-n:], 0.5, ttft), between)
+	return w.profile.Conversations && grows(ttfts, func(i int) float64 { return float64(i) / (w.rate * w.profile.Turns) })
 }
 
 // standardError comes from the attainments of some stretches of the trial, since misses come in bunches.
@@ -327,13 +332,12 @@ func (w *watch) addFigures(t *Trial) {
 	if tpot > 0 {
 		t.UserRate = 1e3 * decoded / tpot
 	}
-	t.Excess = quantile(w.outcomes, w.share, func(o outcome) float64 { return o.excess })
+	t.Excess = w.quantile(func(o outcome) float64 { return o.excess })
 	for i, figure := range []*model.Optional[float64]{&t.TTFT, &t.TPOT, &t.E2EL} {
-		ms := quantile(w.outcomes, w.share, func(o outcome) float64 { return o.latencies[i] })
+		ms := w.quantile(func(o outcome) float64 { return o.latencies[i] })
 		*figure = model.Optional[float64]{Value: ms, Known: ms > 0}
 	}
-	ratios := t.over(w.limits)
-	t.Limit = limitNames[slices.Index(ratios, slices.Max(ratios))]
+	_, t.Limit = t.Tightest(w.player.job.Figures.Objective)
 }
 
 // buildUp is the share of the arrivals by which the open requests grew. A batch that creeps up may also pause
@@ -345,38 +349,45 @@ func (w *watch) buildUp() float64 {
 	return max(0, grown*w.profile.Turns/(requests*2/3)) + creep*w.inFlight/requests
 }
 
-// over returns the ratio of each latency to its limit, or 0 if it has none.
-func (l Latencies) over(limits [3]float64) []float64 {
-	ratios := make([]float64, len(limits))
-	for i, ms := range []float64{l.TTFT.Value, l.TPOT.Value, l.E2EL.Value} {
-		if limits[i] > 0 {
-			ratios[i] = ms / limits[i]
-		}
-	}
-	return ratios
-}
-
-// tightest returns the largest ratio of a latency to its limit. It is never 0.
-func (l Latencies) tightest(slo record.Objectives) float64 {
-	return max(slices.Max(l.over(limitsOf(slo))), math.SmallestNonzeroFloat64)
-}
-
-func limitsOf(slo record.Objectives) [3]float64 {
-	return [3]float64{metrics.Milliseconds(slo.TTFT), metrics.Milliseconds(slo.TPOT), metrics.Milliseconds(slo.E2EL)}
-}
-
-// quantile leaves out zeros, which are missing values. It is 0 if all are.
-func quantile(outcomes []outcome, share float64, value func(outcome) float64) float64 {
-	values := make([]float64, 0, len(outcomes))
-	for _, o := range outcomes {
-		v := value(o)
-		if v > 0 {
-			values = append(values, v)
-		}
-	}
+// quantile is that of the SLO. It leaves out zeros, which are missing values, and is 0 if all are.
+func (w *watch) quantile(value func(outcome) float64) float64 {
+	values := lo.FilterMap(w.outcomes, func(o outcome, _ int) (float64, bool) { return value(o), value(o) > 0 })
 	if len(values) == 0 {
 		return 0
 	}
 	slices.Sort(values)
-	return stat.Quantile(share, stat.Empirical, values, nil)
+	return stat.Quantile(w.share, stat.Empirical, values, nil)
+}
+
+// Unsteady warns of a run that is too short for its figures to be those of its rate, kept up.
+func Unsteady(s *metrics.Summary) []model.Warning {
+	const leastLatencies = 5
+	latency := s.E2EL.Mean() / 1e3
+	if s.Duration.Seconds() < leastLatencies*latency {
+		return []model.Warning{{Kind: "unsteady", Message: fmt.Sprintf(
+			"a request takes %.3g s of a run of %.3g s, which is too short to settle; raise --requests or --duration", latency, s.Duration.Seconds())}}
+	}
+	return nil
+}
+
+// Overloaded reports whether the latency grew through a run as it does behind a queue that has no end. It counts
+// the wait behind a concurrency cap. The requests are in order of schedule.
+func Overloaded(requests []metrics.Request) bool {
+	latencies := lo.Map(requests, func(r metrics.Request, _ int) float64 { return (r.End - r.Scheduled).Seconds() })
+	return grows(latencies, func(i int) float64 { return requests[i].Scheduled.Seconds() })
+}
+
+// grows compares the medians of the first and the last quarter of some latencies, whose requests came at those times.
+// A server that is offered k times its throughput adds k-1 seconds each second. The ratio keeps chance
+// differences among long requests from passing for that.
+func grows(latencies []float64, at func(int) float64) bool {
+	const leastQuarter, perSecond, ratio = 5, 0.1, 1.5
+	n := len(latencies) / 4
+	if n < leastQuarter {
+		return false
+	}
+	median := func(from int) float64 { return slices.Sorted(slices.Values(latencies[from : from+n]))[n/2] }
+	last := len(latencies) - n
+	early, late := median(0), median(last)
+	return late > ratio*early && late-early > perSecond*(at(last+n/2)-at(n/2))
 }

@@ -28,6 +28,7 @@ type Traffic struct {
 	ArrivalFrom Evidence // the worst of any request
 	Timed       bool     // the log has wall time; without it, idle time is lost
 	Preemptions int
+	Engines     int
 	Scheduler   Scheduler
 }
 
@@ -43,6 +44,11 @@ type Logged struct {
 	Alone                  bool // no earlier request was in its first step
 	// A request that an end of the log cuts off is served as far as it shows, and is in no figure.
 	CutAtStart, CutAtEnd bool
+}
+
+// SortByArrival keeps the order of those that arrived together.
+func SortByArrival(all []Logged) {
+	slices.SortStableFunc(all, func(a, b Logged) int { return cmp.Compare(a.At, b.At) })
 }
 
 // Whole reports whether the log has all of the request.
@@ -83,8 +89,8 @@ func (t *Traffic) HitRate() float64 {
 
 // Read rebuilds the requests of a log. Its memory grows with their number, and not with the steps.
 // async says that the engine planned each step during the one before. If measured is not nil, it gets a record of each whole request.
-func Read(log projector.Source, async bool, measured *metrics.Accumulator) (*Traffic, error) {
-	t := &Traffic{ArrivalFrom: Recorded}
+func Read(ctx context.Context, log projector.Source, async bool, measured *metrics.Accumulator) (*Traffic, error) {
+	t := &Traffic{ArrivalFrom: Recorded, Scheduler: Scheduler{ends: map[int]float64{}}}
 	var scratch record.Record
 	tracker := Tracker{KeepTokens: measured != nil, Done: func(r *Request) error {
 		t.add(r, async)
@@ -93,20 +99,25 @@ func Read(log projector.Source, async bool, measured *metrics.Accumulator) (*Tra
 		}
 		return nil
 	}}
-	err := t.follow(log, &tracker)
-	if err != nil {
-		return nil, err
-	}
-	t.Waiting, t.Timed = tracker.Waiting(), tracker.Origin().Known
-	err = tracker.Close()
+	err := projector.Replay(ctx, log, nil, projector.Options{}, func(r *projector.Result) error { // which parses on another core
+		if len(r.Step.IDs) == 0 {
+			return ErrNoIDs
+		}
+		tracked, err := tracker.Add(&r.Step, 0)
+		t.Scheduler.add(&r.Step, tracked)
+		return err
+	})
+	t.Waiting, t.Timed, t.Engines = tracker.Waiting(), tracker.Origin().Known, len(tracker.engines)
+	err = cmp.Or(err, tracker.Close())
 	if err != nil {
 		return nil, err
 	}
 	if !slices.ContainsFunc(t.Requests, Logged.Whole) {
 		return nil, errors.New("no request both starts and ends within it; give a longer log")
 	}
-	slices.SortStableFunc(t.Requests, func(a, b Logged) int { return cmp.Compare(a.At, b.At) })
+	SortByArrival(t.Requests)
 	t.spreadOut()
+	SortByArrival(t.Requests) // engines' steps overlap
 	return t, nil
 }
 
@@ -125,28 +136,6 @@ func (t *Traffic) spreadOut() {
 		}
 		rest = rest[n:]
 	}
-	slices.SortStableFunc(t.Requests, func(a, b Logged) int { return cmp.Compare(a.At, b.At) }) // engines' steps overlap
-}
-
-// follow uses the replay loop for its reading ahead, which parses on another core. The log itself ends a cancelled read.
-func (t *Traffic) follow(log projector.Source, tracker *Tracker) error {
-	return projector.Replay(context.Background(), log, unprojected{}, projector.Options{}, func(r *projector.Result) error {
-		if len(r.Step.IDs) == 0 {
-			return ErrNoIDs
-		}
-		tracked, err := tracker.Add(&r.Step, 0)
-		if err == nil {
-			t.Scheduler.add(&r.Step, tracked)
-		}
-		return err
-	})
-}
-
-// unprojected gives every batch a time that nothing reads.
-type unprojected struct{}
-
-func (unprojected) Project(context.Context, model.Batch) (model.Estimate, error) {
-	return model.Estimate{Seconds: 1}, nil
 }
 
 func (t *Traffic) add(r *Request, async bool) {
@@ -172,21 +161,22 @@ func (t *Traffic) add(r *Request, async bool) {
 	request.At += 1e-9 * min(r.Start-r.Arrival, 1e3)
 	t.Requests = append(t.Requests, request)
 	t.Preemptions += r.Preemptions
-	t.Scheduler.ended(r)
+	if slices.Contains(t.Scheduler.peak.IDs, r.ID) {
+		t.Scheduler.peakPrefixes = append(t.Scheduler.peakPrefixes, r.Cached)
+	}
 	if request.Whole() && (r.ArrivalFrom == FirstStep || t.ArrivalFrom == Recorded) {
 		t.ArrivalFrom = r.ArrivalFrom
 	}
 }
 
 func fillRecord(to *record.Record, r *Request) *record.Record {
-	events := to.Events[:0]
-	for _, token := range r.Tokens {
-		events = append(events, record.Event{At: duration(token.At), Tokens: token.Count})
-	}
 	*to = record.Record{
-		ID: r.ID, Scheduled: duration(r.Arrival), Sent: duration(r.Arrival), End: duration(r.End), Events: events,
+		ID: r.ID, Scheduled: duration(r.Arrival), Sent: duration(r.Arrival), End: duration(r.End), Events: to.Events[:0],
 		AskedPrompt: r.Prompt, AskedOutput: r.Output,
 		PromptTokens: model.Some(r.Prompt), OutputTokens: model.Some(r.Output), CachedTokens: model.Some(r.Cached),
+	}
+	for _, token := range r.Tokens {
+		to.Events = append(to.Events, record.Event{At: duration(token.At), Tokens: token.Count})
 	}
 	return to
 }
@@ -201,18 +191,20 @@ const evidenceSteps = 3
 // A Scheduler is what a log's steps show of the server's limits.
 type Scheduler struct {
 	Steps  int
-	Drafts struct{ Count, Proposed, Accepted int } // of speculative decodes, and their tokens
+	Drafts Drafts
 
-	tokens, requests maximum
+	tokens, requests maximum    // of the requests, only the times that are held count
 	held             int        // steps that left requests waiting although the budget had room
-	heldAtMost       int        // of those, the ones with the most requests seen so far
 	peak             model.Step // that held the most KV
 	peakKV           int
-	peakPrefixes     []int
+	peakPrefixes     []int // the cached tokens of its requests
 	ends             map[int]float64
 	pauses           int
 	pausedS          float64
 }
+
+// Drafts count speculative decodes, and their tokens.
+type Drafts struct{ Count, Proposed, Accepted int }
 
 // A maximum is the largest of some values, and how often it came.
 type maximum struct{ value, times int }
@@ -227,7 +219,7 @@ func (p *maximum) add(value int) {
 }
 
 func (s *Scheduler) add(step *model.Step, tracked *Step) {
-	totals := step.Batch.Totals()
+	totals := tracked.Totals
 	s.Steps++
 	kv := totals.Context() + totals.Tokens()
 	if kv > s.peakKV {
@@ -237,36 +229,23 @@ func (s *Scheduler) add(step *model.Step, tracked *Step) {
 	s.Drafts.Proposed += tracked.DraftTokens
 	s.Drafts.Accepted += tracked.AcceptedTokens
 	s.tokens.add(totals.Tokens())
-	if totals.Requests() > s.requests.value {
-		s.heldAtMost = 0
-	}
-	s.requests.add(totals.Requests())
-	if step.Queue.Or(0) > 0 && totals.Tokens() < s.tokens.value {
-		s.held++
-		if totals.Requests() == s.requests.value {
-			s.heldAtMost++
-		}
-	}
-	s.addPause(step.Engine, tracked)
-}
-
-// addPause notes the time between two steps, if requests waited through it for a token.
-func (s *Scheduler) addPause(engine int, tracked *Step) {
-	if s.ends == nil {
-		s.ends = map[int]float64{}
-	}
-	end, ran := s.ends[engine]
-	if ran && len(tracked.ITLs) > 0 {
+	s.addRunning(totals.Requests(), step.Queue.Or(0) > 0 && totals.Tokens() < s.tokens.value)
+	end, ran := s.ends[step.Engine]
+	if ran && len(tracked.ITLs) > 0 { // requests waited for a token between the two steps
 		s.pauses++
 		s.pausedS += tracked.Start - end
 	}
-	s.ends[engine] = tracked.End
+	s.ends[step.Engine] = tracked.End
 }
 
-// ended notes a request's cached prefix, if it was in the largest batch.
-func (s *Scheduler) ended(r *Request) {
-	if slices.Contains(s.peak.IDs, r.ID) {
-		s.peakPrefixes = append(s.peakPrefixes, r.Cached)
+// addRunning notes that so many requests ran, and whether others waited for something but the token budget.
+func (s *Scheduler) addRunning(requests int, held bool) {
+	if requests > s.requests.value {
+		s.requests = maximum{requests, 0}
+	}
+	if held {
+		s.held++
+		s.requests.add(requests)
 	}
 }
 
@@ -287,9 +266,6 @@ func (s *Scheduler) Peak() Load {
 // PeakBatch returns the batch that held the most KV.
 func (s *Scheduler) PeakBatch() model.Batch { return s.peak.Batch }
 
-// Engines returns how many engines ran steps.
-func (s *Scheduler) Engines() int { return len(s.ends) }
-
 // PauseS returns the mean time between two steps of a busy engine, which the log's clock leaves out.
 func (s *Scheduler) PauseS() float64 { return max(s.pausedS/float64(max(s.pauses, 1)), 0) }
 
@@ -300,11 +276,13 @@ func (s *Scheduler) LargestStep() (tokens int, isBudget bool) {
 
 // LargestBatch returns the most requests in a step, and whether that number is what kept others waiting.
 func (s *Scheduler) LargestBatch() (requests int, isLimit bool) {
-	return s.requests.value, s.heldAtMost >= evidenceSteps && 2*s.heldAtMost > s.held
+	return s.requests.value, s.requests.times >= evidenceSteps && 2*s.requests.times > s.held
 }
 
 // Held reports whether requests often waited while the token budget had room.
-func (s *Scheduler) Held() bool { return s.held >= evidenceSteps && 100*s.held > s.Steps }
+func (s *Scheduler) Held() bool {
+	return s.Steps > 0 && s.held >= evidenceSteps && 100*s.held > s.Steps
+}
 
 const (
 	// lookBack is how many earlier requests are searched for the one that a cached prefix came from.

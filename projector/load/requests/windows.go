@@ -1,13 +1,9 @@
-package scenario
-
-// A log of windows as a source: it gives the model's level, and requests are drawn with its rates, lengths and hit rate.
+package requests
 
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
 	"maps"
 	"math"
 	"math/rand/v2"
@@ -19,10 +15,7 @@ import (
 	"gonum.org/v1/gonum/stat/distuv"
 
 	"stepcheck/model"
-	"stepcheck/model/human"
 	"stepcheck/projector"
-	"stepcheck/projector/load"
-	"stepcheck/projector/load/requests"
 )
 
 const (
@@ -32,8 +25,9 @@ const (
 	mostRequests = 12_000 // that are drawn, unless one span has more
 )
 
-// windows keeps an even choice of a log's spans, in memory that does not grow with it.
-type windows struct {
+// Windows draw requests with the rates, lengths and hit rate of a log that has no steps. They keep an even choice
+// of its spans, in memory that does not grow with it.
+type Windows struct {
 	spans    map[int][]model.Step
 	every    int             // span is kept
 	origin   float64         // the first window's start
@@ -41,10 +35,16 @@ type windows struct {
 	kvTokens float64         // that the cache is taken to hold, if the log does not say
 
 	played [][]model.Step // with the gaps between the spans closed
-	sums   model.Traffic  // of those
+	Sums   model.Traffic  // of those
 }
 
-func (w *windows) add(step *model.Step) {
+// NewWindows takes the tokens that the KV cache is thought to hold if the log does not say, and else 0.
+func NewWindows(kvTokens float64) *Windows {
+	return &Windows{spans: map[int][]model.Step{}, every: 1, clock: map[int]float64{}, kvTokens: kvTokens}
+}
+
+// Add takes the log's next window.
+func (w *Windows) Add(step *model.Step) {
 	kept := *step
 	kept.Batch, kept.Window, kept.Start = nil, new(*step.Window), model.Some(step.Start.Or(w.clock[step.Engine]))
 	kept.Window.Mix = nil
@@ -65,16 +65,16 @@ func (w *windows) add(step *model.Step) {
 	}
 }
 
-func (w *windows) thin() {
+func (w *Windows) thin() {
 	w.every *= 2
 	maps.DeleteFunc(w.spans, func(span int, _ []model.Step) bool { return span%w.every != 0 })
 }
 
 // choose thins the spans until their requests are few enough, and closes the gaps between them, but for pauses.
 // Of a window that is longer than a span, only so much is played.
-func (w *windows) choose() {
+func (w *Windows) choose() {
 	for {
-		w.played, w.sums = nil, model.Traffic{}
+		w.played, w.Sums = nil, model.Traffic{}
 		var end, shift, output float64
 		for _, span := range slices.Sorted(maps.Keys(w.spans)) {
 			steps := slices.Clone(w.spans[span])
@@ -85,13 +85,13 @@ func (w *windows) choose() {
 			for i := range steps {
 				step := &steps[i]
 				step.Start.Value += shift
-				w.sums.Add(step)
+				w.Sums.Add(step)
 				end, output = max(end, step.Start.Value+min(step.Seconds, spanS)), output+step.Window.OutputTokens*min(1, spanS/step.Seconds)
 			}
 			w.played = append(w.played, steps)
 		}
-		if len(w.spans) == 1 || !(output/w.sums.OutputLength() > mostRequests) {
-			w.repeat(end, output/w.sums.OutputLength())
+		if len(w.spans) == 1 || !(output/w.Sums.OutputLength() > mostRequests) {
+			w.repeat(end, output/w.Sums.OutputLength())
 			return
 		}
 		w.thin()
@@ -99,7 +99,7 @@ func (w *windows) choose() {
 }
 
 // repeat plays a short log again and again, so that chance has less of a say. A queue at its end would grow with each lap.
-func (w *windows) repeat(seconds, requests float64) {
+func (w *Windows) repeat(seconds, requests float64) {
 	const leastRequests, mostLaps = 2000, 10
 	lap := w.played
 	for n := 1.0; n < mostLaps && n*requests < leastRequests && lo.LastOrEmpty(lo.LastOrEmpty(lap)).Queue.Value <= 1; n++ {
@@ -112,16 +112,46 @@ func (w *windows) repeat(seconds, requests float64) {
 	}
 }
 
-// engines returns the most that have windows in one span.
-func (w *windows) engines() int {
-	return lo.Max(lo.MapToSlice(w.spans, func(_ int, steps []model.Step) int {
-		return len(lo.UniqBy(steps, func(s model.Step) int { return s.Engine }))
-	}))
+// ErrNoLengths is the error of windows from which no requests can be drawn.
+var ErrNoLengths = errors.New("the log does not show the requests' lengths; that takes some prompts, and either the lines of the requests or the KV cache's " +
+	"size, from the server's start-up lines or --num-gpu-blocks-override")
+
+// Traffic ends the log, and returns requests of at most so many tokens, and what it shows of the scheduler.
+func (w *Windows) Traffic(longest int) (*Traffic, error) {
+	w.choose()
+	t := &Traffic{ArrivalFrom: Recorded, Timed: true}
+	if w.Sums.OutputLength() >= 1 && w.Sums.PromptLength() >= 1 {
+		t.Requests = w.Draw(0, longest)
+	}
+	if len(t.Requests) == 0 {
+		return t, ErrNoLengths
+	}
+	t.Scheduler.Drafts = Drafts{max(int(cmp.Or(w.Sums.Drafts, w.Sums.Decodes())), 1), int(w.Sums.DraftTokens), int(w.Sums.AcceptedTokens)}
+	for _, span := range w.played {
+		t.Engines = max(t.Engines, len(lo.UniqBy(span, func(s model.Step) int { return s.Engine })))
+		for _, step := range span {
+			t.Scheduler.addRunning(int(step.Window.Running), step.Queue.Value > 0)
+		}
+	}
+	return t, nil
+}
+
+// Rebuild returns the traffic of a log of either kind.
+func Rebuild(ctx context.Context, log projector.Source, run model.Run) (*Traffic, error) {
+	if run.Detail != model.DetailWindows {
+		return Read(ctx, log, run.Spec.Scheduling != "sync", nil)
+	}
+	w := NewWindows(0)
+	err := projector.Each(ctx, log, w.Add)
+	if err != nil {
+		return nil, err
+	}
+	return w.Traffic(cmp.Or(run.Spec.MaxModelLen, math.MaxInt32))
 }
 
 // spread returns the standard deviation of the logarithms of the prompts' lengths, for a log that has only their mean.
 // The KV usage shows it: the mean context of n running requests varies by that of one, over the root of n.
-func (w *windows) spread() float64 {
+func (w *Windows) spread() float64 {
 	const usual, leastWindows = 0.6, 10
 	var squares, freedom float64 // as shares of the mean context, which need no size of the cache
 	for _, span := range w.played {
@@ -140,8 +170,8 @@ func (w *windows) spread() float64 {
 	if freedom < leastWindows {
 		return usual
 	}
-	computed := w.sums.PromptLength() * w.sums.PromptTokens / (w.sums.PromptTokens + w.sums.CachedTokens.Value)
-	output := w.sums.OutputLength()
+	computed := w.Sums.PromptLength() * w.Sums.PromptTokens / (w.Sums.PromptTokens + w.Sums.CachedTokens.Value)
+	output := w.Sums.OutputLength()
 	context := computed + output/2
 	ofPrompts := max(squares/freedom*context*context-output*output/12, 0) // the rest is how far their outputs have come
 	return min(math.Sqrt(math.Log1p(ofPrompts/(computed*computed))), 2*usual)
@@ -149,7 +179,7 @@ func (w *windows) spread() float64 {
 
 // burstiness returns the shape of the gamma distribution of the gaps between arrivals, which is 1 for Poisson's. The
 // prompt tokens of a window vary by its requests, times the squared variation of their gaps and that of their lengths.
-func (w *windows) burstiness() float64 {
+func (w *Windows) burstiness() float64 {
 	const leastRequests, least, most = 100, 0.1, 8
 	var squares, sum float64
 	for _, span := range w.played {
@@ -157,7 +187,7 @@ func (w *windows) burstiness() float64 {
 		for i := range span {
 			step, last := &span[i], before[span[i].Engine]
 			if last != nil && step.Seconds < spanS/2 {
-				a, b := admitted(last, &w.sums), admitted(step, &w.sums)
+				a, b := admitted(last, &w.Sums), admitted(step, &w.Sums)
 				squares, sum = squares+(a-b)*(a-b), sum+a+b
 			}
 			before[step.Engine] = step
@@ -183,11 +213,12 @@ func scatter(n int, start, seconds float64, gap distuv.Gamma, rng *rand.Rand) []
 	return lo.Map(times, func(t float64, _ int) float64 { return start + seconds*math.Mod(t/times[n-1]+turn, 1) })
 }
 
-// draw returns requests that bring each window's prompt tokens, and the change in its queue, at random times within it.
-// None has more than longest tokens.
-func (w *windows) draw(spread, burstiness float64, longest int) (drawn []requests.Logged) {
+// Draw returns requests that bring each window's prompt tokens, and the change in its queue, at random times within it.
+// None has more than longest tokens. At an unevenness of -1 or 1, their lengths and gaps vary as little or as much as the log allows.
+func (w *Windows) Draw(unevenness, longest int) (drawn []Logged) {
 	const enough = 50 // requests, for a span to have lengths of its own
-	rng := rand.New(rand.NewPCG(1, 1))
+	rng, burstiness := rand.New(rand.NewPCG(1, 1)), w.burstiness()*math.Exp2(float64(-unevenness))
+	spread := []float64{0.5 * w.spread(), w.spread(), 1.2*w.spread() + 0.1}[unevenness+1]
 	due, queues := 0.0, map[int]int{}
 	var span []model.Step // of several, where it takes them to tell the lengths
 	t := new(model.Traffic)
@@ -200,7 +231,7 @@ func (w *windows) draw(spread, burstiness float64, longest int) (drawn []request
 		if !tells && at < len(w.played)-1 {
 			continue
 		} else if !tells {
-			t = &w.sums
+			t = &w.Sums
 		}
 		wanted := lo.Map(span, func(step model.Step, _ int) float64 {
 			arrived := admitted(&step, t) + float64(step.Queue.Value-queues[step.Engine])
@@ -219,15 +250,15 @@ func (w *windows) draw(spread, burstiness float64, longest int) (drawn []request
 		}
 		hitRate := t.CachedTokens.Value / (t.PromptTokens + t.CachedTokens.Value)
 		for i, at := range times {
-			r := requests.Logged{At: at, Start: at, End: at, Output: min(outputs[i], longest/2)}
+			r := Logged{At: at, Start: at, End: at, Output: min(outputs[i], longest/2)}
 			r.Prompt = min(prompts[i], longest-r.Output)
-			r.Cached = min(int(hitRate*float64(r.Prompt)/defaultBlockSize+rng.Float64()), (r.Prompt-1)/defaultBlockSize) * defaultBlockSize
+			r.Cached = min(int(hitRate*float64(r.Prompt)/blockTokens+rng.Float64()), (r.Prompt-1)/blockTokens) * blockTokens
 			r.Prefix = model.Sharing{Number: len(drawn) + 2, From: 1, Tokens: r.Cached} // one text, from before the log
 			drawn = append(drawn, r)
 		}
 		span, t = nil, new(model.Traffic)
 	}
-	slices.SortStableFunc(drawn, func(a, b requests.Logged) int { return cmp.Compare(a.At, b.At) })
+	SortByArrival(drawn)
 	return drawn
 }
 
@@ -244,105 +275,4 @@ func lengths(rng *rand.Rand, n int, h *model.Histogram, mean, spread float64) []
 	floats.Scale(mean*float64(n)/floats.Sum(all), all)
 	rng.Shuffle(n, func(i, j int) { all[i], all[j] = all[j], all[i] })
 	return lo.Map(all, func(length float64, _ int) int { return max(int(length+rng.Float64()), 1) })
-}
-
-// measured returns the figures that the windows show.
-func (w *windows) measured() *Answer {
-	t := &w.sums
-	known := lo.OmitBy(figures{
-		"mean_ttft_ms": 1e3 * t.TTFT.Mean(), "mean_tpot_ms": 1e3 * t.TPOT.Mean(), "mean_itl_ms": 1e3 * t.MeanITL(), "mean_e2el_ms": 1e3 * t.MeanE2EL(),
-		"output_throughput": t.OutputTokens / t.Duration(), "windows": float64(t.Windows),
-	}, func(_ string, value float64) bool { return math.IsNaN(value) })
-	summary, _ := json.Marshal(known)
-	return &Answer{Label: "measured", Grade: supported(), summary: summary, figures: known}
-}
-
-// readWindows takes the level of the model from the log, unless a flag chooses the model.
-func (s *Source) readWindows(ctx context.Context) error {
-	p, err := s.flags.Open(s.Spec, ignore)
-	if err != nil {
-		return err
-	}
-	s.windows = &windows{spans: map[int][]model.Step{}, every: 1, clock: map[int]float64{}}
-	if s.deployment != nil && s.log.Run().Spec.KVTokens+s.log.Run().Spec.NumGPUBlocks == 0 {
-		s.windows.kvTokens = float64(s.deployment.KVTokens(s.deployment.KVCache(s.Spec.BlockSize)))
-	}
-	level, err := projector.Level(ctx, observed{s.log, s.windows.add}, p.Projector)
-	err = errors.Join(err, p.Close())
-	if err != nil {
-		return err
-	}
-	s.windows.choose()
-	s.tabulated = p.Cost == nil // whose error is small beside that of windows
-	miss := math.Abs(level.Efficiency - 1)
-	if s.flags.Chosen() {
-		s.levelTo(level.Efficiency)
-	} else {
-		s.level, s.Projector = 1/level.Efficiency, "built-in, at the level of this log"
-	}
-	if miss > 2*largeMiss || s.flags.Chosen() && miss > largeMiss {
-		s.doubt("the model's steps take %s times as long as the log's, and windows cannot tell which part is off", human.Number(level.Efficiency))
-	}
-	if level.High > level.Low {
-		s.offBy = math.Hypot(s.offBy, (level.High-level.Low)/2/level.Efficiency)
-	}
-	s.offBy = max(s.offBy, windowsError)
-	return nil
-}
-
-// InFlags returns a job of drawn requests, which no file has, with flags of about their lengths and hit rate in their place.
-func (s *Source) InFlags(job Job) Job {
-	if s.windows == nil || s.Traffic == nil {
-		return job
-	}
-	like := func(least int, of func(requests.Logged, int) float64) load.Length {
-		mean, deviation := stat.PopMeanStdDev(lo.Map(s.Traffic.Requests, of), nil)
-		reach := max(min(math.Sqrt(3)*deviation, mean-float64(least)), 0)
-		length, _ := load.ParseLength(fmt.Sprintf("%.0f-%.0f", mean-reach, mean+reach))
-		return length
-	}
-	w := &job.Workload
-	w.Trace, w.Rows, w.Primers = "", nil, nil
-	w.PrefixTokens = lo.MeanBy(s.Traffic.Requests, func(r requests.Logged) int { return r.Cached })
-	w.PromptTokens = like(w.PrefixTokens+1, func(r requests.Logged, _ int) float64 { return float64(r.Prompt) })
-	w.OutputTokens = cmp.Or(w.OutputTokens, like(1, func(r requests.Logged, _ int) float64 { return float64(r.Output) }))
-	if w.Arrival == "trace" {
-		w.Arrival, w.Speed = "", 0
-	}
-	return job
-}
-
-// drawRequests gives the source traffic like that of its windows.
-func (s *Source) drawRequests() {
-	w := s.windows
-	s.Measured, s.Traffic = w.measured(), &requests.Traffic{ArrivalFrom: requests.Recorded, Timed: true}
-	if w.sums.OutputLength() >= 1 && w.sums.PromptLength() >= 1 {
-		s.Traffic.Requests = w.draw(w.spread(), w.burstiness(), s.maxLength())
-	}
-	if len(s.Traffic.Requests) == 0 {
-		s.withhold("the log does not show the requests' lengths; that takes some prompts, and either the lines of the requests or the KV cache's " +
-			"size, from the server's start-up lines or --num-gpu-blocks-override")
-		return
-	}
-	s.notef("The log has windows, so %s are drawn with its rates and its hit rate, and with %s tokens in and %s out on average.",
-		human.Plural(len(s.Traffic.Requests), "request"), human.Number(w.sums.PromptLength()), human.Number(w.sums.OutputLength()))
-	if !w.sums.CountsRequests() {
-		s.doubt("the log counts no requests, so their mean lengths come from the KV usage; /metrics has them ('stepload subscribe')")
-	} else if len(w.sums.Prompts.Buckets) == 0 {
-		s.doubt("the log does not show how the requests' lengths vary")
-	}
-	if !w.sums.CountsRequests() && w.kvTokens > 0 && s.Spec.NumGPUBlocks == 0 {
-		s.doubt("the log does not give the KV cache's size, on which those lengths depend; include the server's start-up lines")
-	}
-	if w.sums.AcceptedTokens > 0 {
-		s.Traffic.Scheduler.Drafts.Count, s.Traffic.Scheduler.Drafts.Proposed, s.Traffic.Scheduler.Drafts.Accepted =
-			max(int(cmp.Or(w.sums.Drafts, w.sums.Decodes())), 1), int(w.sums.DraftTokens), int(w.sums.AcceptedTokens)
-	}
-	most := lo.Max(lo.Map(lo.Flatten(w.played), func(step model.Step, _ int) int { return int(step.Window.Running) }))
-	waited := lo.Filter(lo.Flatten(w.played), func(step model.Step, _ int) bool { return step.Queue.Value > 0 })
-	atMost := lo.CountBy(waited, func(step model.Step) bool { return int(step.Window.Running) == most })
-	if s.Spec.MaxRequests == 0 && (atMost >= 3 && 2*atMost > len(waited) || most > s.Spec.WithDefaults().MaxRequests) {
-		s.Spec.MaxRequests = most
-		s.notef("The sequence limit is taken to be %d, the most that ran; --max-num-seqs states it.", most)
-	}
 }
