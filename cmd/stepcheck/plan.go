@@ -94,8 +94,6 @@ func (c *planCmd) check() error {
 	switch {
 	case (c.GPUs == 0) == (rate == 0):
 		return errors.New("give either --gpus N, for the most traffic on so many, or --rate R, for the cheapest plan that carries it")
-	case len(c.Logs) > 1 && !c.Join:
-		return errors.New("plan takes one log; give --join if these are the parts of one run")
 	case c.GPUs < 0 || !(rate >= 0) || math.IsInf(rate, 0):
 		return errors.New("--gpus and --rate must be above 0")
 	case slices.ContainsFunc(c.Budgets, func(tokens int) bool { return tokens < 1 }):
@@ -105,7 +103,7 @@ func (c *planCmd) check() error {
 	case slices.ContainsFunc(scenario.AllTargets(c.On), func(t scenario.Target) bool { return t.Load > 0 }):
 		return errors.New("plan finds the load, so leave load= out of --on")
 	}
-	return cmp.Or(c.figures().Check(), c.settings().Check())
+	return cmp.Or(checkOneRun("plan", c.Logs, c.Join), c.figures().Check(), c.settings().Check())
 }
 
 func (c *planCmd) figures() metrics.Options {

@@ -1,10 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"slices"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/suite"
@@ -14,10 +13,8 @@ import (
 )
 
 type projectCmd struct {
-	Logs  []string              `arg:"" name:"log" help:"A log, or - for standard input."`
-	To    []scenario.TargetList `required:"" sep:"none" placeholder:"DEVICE[,KEY=VALUE]" help:"A device or settings to try, as in h200,tp=2. Repeatable."`
-	Price scenario.Price        `placeholder:"PRICE" help:"The hourly price of one device of the log's own deployment."`
-	Join  bool                  `help:"Read several logs as the parts of one run."`
+	Logs []string `arg:"" name:"log" help:"A log, or - for standard input."`
+	targetFlags
 
 	Output outputFlags `embed:"" set:"folder=stepcheck-projection"`
 	suite.Flags
@@ -36,12 +33,9 @@ Examples:
 }
 
 func (c *projectCmd) Run(ctx context.Context, env *cli.Env) error {
-	if len(c.Logs) > 1 && !c.Join {
-		return errors.New("project takes one run; --join reads several logs as its parts")
-	}
 	projection, err := publish(ctx, env, c.Output, c.project, func(p *scenario.Projection) *report.Document { return targets.Projection(p, c.To) })
-	if err == nil && !slices.ContainsFunc(projection.Targets, func(o *scenario.Outcome) bool { return o.Evidence != scenario.Withheld }) {
-		return errAllWithheld
+	if err == nil && len(scenario.Answered(projection.Targets)) == 0 {
+		return scenario.ErrWithheld
 	}
 	if err == nil && projection.Failed > 0 {
 		err = fmt.Errorf("%d of the steps could not be projected; they are left out of the speed-ups", projection.Failed)
@@ -51,6 +45,7 @@ func (c *projectCmd) Run(ctx context.Context, env *cli.Env) error {
 
 func (c *projectCmd) project(ctx context.Context, env *cli.Env) (*scenario.Projection, error) {
 	runs, err := suite.FromLogs(c.Logs, true, c.Flags)
+	err = cmp.Or(checkOneRun("project", c.Logs, c.Join), err)
 	if err != nil {
 		return nil, err
 	}

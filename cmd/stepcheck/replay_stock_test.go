@@ -19,6 +19,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/parse"
+	"stepcheck/projector/load"
 	"stepcheck/report/replay"
 	"stepcheck/testdata/need"
 )
@@ -221,7 +222,7 @@ func TestPausesCountInTheRate(t *testing.T) {
 	between(t, "the rate", resultOf[replay.Summary](t, 0, "replay", defaultLog(t, path)).Load.RequestsPerS, 0.9*truth, 1.1*truth)
 }
 
-// stepload cannot send the requests of a log of windows.
+// stepload draws the same requests from a log of windows as the plan did.
 func TestAPlanFromWindowsIsConfirmedWithLengths(t *testing.T) {
 	log := defaultLog(t, simulation{rate: 9, requests: 600, prompt: "1000"}.log(t))
 	got := resultOf[struct {
@@ -229,11 +230,9 @@ func TestAPlanFromWindowsIsConfirmedWithLengths(t *testing.T) {
 			Confirm string `json:"confirm_command"`
 		}
 	}](t, 0, "plan", log, "-d", "h100-sxm", "--on", "h100-sxm,max-num-batched-tokens=2048", "--gpus", "1", "--objective", "ttft=1s").Plans[0].Confirm
-	var low, high float64
-	_, lengths, _ := strings.Cut(got, "--prompt-tokens ")
-	_, err := fmt.Sscanf(lengths, "%g-%g", &low, &high)
-	if err != nil || strings.Contains(got, "--trace") || math.Abs((low+high)/2-1000) > 50 {
-		t.Errorf("the command is %s", got)
+	drawn, err := load.Describe(t.Context(), load.Options{Trace: log}, load.Setup{}, false)
+	if err != nil || !strings.Contains(got, "--trace "+log) || math.Abs(drawn.Prompt-1000) > 50 {
+		t.Errorf("the command is %s, in which %s; %v", got, drawn, err)
 	}
 }
 

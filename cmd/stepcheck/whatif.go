@@ -1,10 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
-	"errors"
+	"fmt"
 	"runtime/debug"
 	"slices"
+
+	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
@@ -15,11 +18,23 @@ import (
 	"stepcheck/report/targets"
 )
 
-type whatifCmd struct {
-	Logs  []string              `arg:"" name:"log" help:"A log with request ids, a default vLLM log, or - for standard input."`
+// targetFlags ask about other deployments than that of one run's log.
+type targetFlags struct {
 	To    []scenario.TargetList `required:"" sep:"none" placeholder:"[DEVICE][,KEY=VALUE]" help:"A device or settings to try, as in h200,tp=2. Repeatable."`
 	Price scenario.Price        `placeholder:"PRICE" help:"The hourly price of one device of the log's own deployment."`
 	Join  bool                  `help:"Read several logs as the parts of one run."`
+}
+
+func checkOneRun(verb string, logs []string, join bool) error {
+	if len(logs) > 1 && !join {
+		return fmt.Errorf("%s takes one run; --join reads several logs as its parts", verb)
+	}
+	return nil
+}
+
+type whatifCmd struct {
+	Logs []string `arg:"" name:"log" help:"A log with request ids, a default vLLM log, or - for standard input."`
+	targetFlags
 
 	Figures   metrics.Options `embed:""`
 	Output    outputFlags     `embed:"" set:"folder=stepcheck-whatif"`
@@ -39,26 +54,21 @@ Examples:
   stepcheck whatif steps.jsonl --to h200,price=3.50 --to tp=2,load=2x --objective ttft=1s,tpot=50ms`
 }
 
-var errAllWithheld = errors.New("every answer is withheld; the report says why")
-
 func (c *whatifCmd) Run(ctx context.Context, env *cli.Env) error {
-	if len(c.Logs) > 1 && !c.Join {
-		return errors.New("whatif takes one run; --join reads several logs as its parts")
-	}
-	err := c.Figures.Check()
+	err := cmp.Or(checkOneRun("whatif", c.Logs, c.Join), c.Figures.Check())
 	if err != nil {
 		return err
 	}
-	if len(c.Figures.Percentiles) > 0 && !slices.Contains(c.Figures.Percentiles, 99) {
-		c.Figures.Percentiles = append(c.Figures.Percentiles, 99)
+	if len(c.Figures.Percentiles) > 0 {
+		c.Figures.Percentiles = lo.Union(c.Figures.Percentiles, []float64{99})
 	}
 	defer debug.SetGCPercent(debug.SetGCPercent(200)) // a simulated run leaves much garbage
 	w, err := publish(ctx, env, c.Output, c.answer, (*targets.WhatIf).Document)
-	if err == nil && !slices.ContainsFunc(w.Targets, func(a *scenario.Answer) bool { return a.Evidence != scenario.Withheld }) {
-		return errAllWithheld
-	}
-	meets := func(a *scenario.Answer) bool { return a.Figure("attainment_pct") >= c.Figures.Attainment }
-	if err == nil && c.Figures.Attainment > 0 && !slices.ContainsFunc(w.Targets, meets) {
+	switch {
+	case err != nil:
+	case len(scenario.Answered(w.Targets)) == 0:
+		return scenario.ErrWithheld
+	case c.Figures.Attainment > 0 && !slices.ContainsFunc(w.Targets, func(a *scenario.Answer) bool { return a.Figure("attainment_pct") >= c.Figures.Attainment }):
 		return cli.Failedf("on no target do %g%% of the requests meet the SLO", c.Figures.Attainment)
 	}
 	return err
@@ -71,11 +81,10 @@ func (c *whatifCmd) answer(ctx context.Context, env *cli.Env) (*targets.WhatIf, 
 	}
 	defer log.Close()
 	source, err := scenario.OpenSource(log, c.Settings, scenario.FlagsFor(c.PerfModel, scenario.AllTargets(c.To)))
-	if err != nil {
-		return nil, err
+	if err == nil {
+		source.Price = c.Price
+		err = source.ReadRequests(ctx, c.Figures)
 	}
-	source.Price = c.Price
-	err = source.ReadRequests(ctx, c.Figures)
 	if err != nil {
 		return nil, err
 	}
@@ -83,7 +92,6 @@ func (c *whatifCmd) answer(ctx context.Context, env *cli.Env) (*targets.WhatIf, 
 	if err != nil {
 		return nil, err
 	}
-	w := targets.NewWhatIf(log.Run().Name, source, c.To, answers, c.Figures.Objective)
-	w.Notes = append(w.Notes, unselected("", log)...)
-	return w, nil
+	source.Notes = append(source.Notes, unselected("", log)...)
+	return targets.NewWhatIf(log.Run().Name, source, c.To, answers, c.Figures.Objective), nil
 }

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"path/filepath"
 	"regexp"
-	"slices"
 
 	"github.com/samber/lo"
 
@@ -73,22 +72,21 @@ func (c *simulateCmd) Run(ctx context.Context, env *cli.Env) error {
 	case len(variants) > 1:
 		return c.compare(ctx, env, job, variants)
 	}
-	err = c.with(env, job, variants[0], func(s *scenario.Server, job scenario.Job) error {
-		_, summary, err := c.serve(ctx, env, s, job, c.Out)
-		if err == nil {
-			err = results.Print(env, summary, c.JSON)
+	noRoom := func(full *scenario.NoRoomError, v scenario.Target) error {
+		if c.JSON {
+			return errors.Join(full, env.Print(&report.Document{Data: full.Answer(v)}, true))
 		}
-		if err != nil {
-			return err
-		}
-		c.sayWhere(env, summary.Completed > 0)
-		return results.Verdict(summary, c.FailOnError)
-	})
-	full, ok := errors.AsType[*scenario.NoRoomError](err)
-	if ok && c.JSON {
-		return errors.Join(err, env.Print(&report.Document{Data: full.Answer(variants[0])}, true))
+		return full
 	}
-	return err
+	verdicts, err := each(c, env, job, variants, nil, noRoom, func(s *scenario.Server, job scenario.Job, _ int) (verdict, _ error) {
+		_, summary, err := c.serve(ctx, env, s, job, c.Out)
+		if err != nil {
+			return nil, err
+		}
+		defer c.sayWhere(env, summary.Completed > 0)
+		return results.Verdict(summary, c.FailOnError), results.Print(env, summary, c.JSON)
+	})
+	return cmp.Or(err, errors.Join(verdicts...))
 }
 
 func (c *simulateCmd) job(ctx context.Context, env *cli.Env, searches bool) (scenario.Job, error) {
@@ -129,79 +127,71 @@ func (c *simulateCmd) searches(variants int) bool {
 	return (variants > 1 || len(c.To) > 0) && !c.Figures.Objective.IsZero() && !paced
 }
 
-// with opens a variant's server for one use, and gives the job its name and load.
-func (c *simulateCmd) with(env *cli.Env, job scenario.Job, v scenario.Target, use func(*scenario.Server, scenario.Job) error) error {
-	warn := env.Warnings(false).Add
-	s, err := c.source.Open(v, warn)
-	if err != nil {
-		return err
-	}
-	job, err = v.Apply(job)
-	job.Label = cmp.Or(job.Label, s.Title())
-	if err == nil && len(c.To) > 0 {
-		first := c.To[0].Targets[0]
-		err = s.WarnIfUntold(first.Over(c.Spec), first.Text+" and "+v.Text, warn)
-	}
-	if err == nil {
-		err = use(s, job)
-	}
-	return cmp.Or(err, s.Close())
-}
-
-// claim tries the folder before the work starts.
-func (c *simulateCmd) claim(env *cli.Env, files []string) error {
-	if c.NoFiles {
-		return nil
-	}
-	dir, err := outdir.Claim(env, c.Out, files...)
-	if err == nil {
+// each answers for every variant, whose job has its name and load. It tries the folder for those files before the work starts.
+func each[A any](c *simulateCmd, env *cli.Env, job scenario.Job, variants []scenario.Target, files []string,
+	noRoom func(*scenario.NoRoomError, scenario.Target) A, answer func(s *scenario.Server, job scenario.Job, variant int) (A, error),
+) ([]A, error) {
+	if !c.NoFiles && files != nil {
+		dir, err := outdir.Claim(env, c.Out, files...)
+		if err != nil {
+			return nil, err
+		}
 		dir.Discard()
 	}
-	return err
+	answers, warn := make([]A, len(variants)), env.Warnings(false).Add
+	for i, v := range variants {
+		s, err := c.source.Open(v, warn)
+		full, ok := errors.AsType[*scenario.NoRoomError](err)
+		if ok {
+			answers[i] = noRoom(full, v)
+			continue
+		} else if err != nil {
+			return nil, err
+		}
+		own, err := v.Apply(job)
+		own.Label = cmp.Or(own.Label, s.Title())
+		if err == nil && i > 0 {
+			err = s.WarnIfUntold(variants[0].Over(c.Spec), variants[0].Text+" and "+v.Text, warn)
+		}
+		if err == nil {
+			answers[i], err = answer(s, own, i)
+		}
+		err = cmp.Or(err, s.Close())
+		if err != nil {
+			return nil, err
+		}
+	}
+	return answers, nil
 }
 
 func (c *simulateCmd) search(ctx context.Context, env *cli.Env, job scenario.Job, variants []scenario.Target) error {
 	files := []string{report.PageFile, "capacity.json", "capacity.csv", report.PlotFile("capacity"), report.PlotFile("capacity-cost")}
-	err := c.claim(env, files)
+	found, err := each(c, env, job, variants, files, (*scenario.NoRoomError).Capacity, func(s *scenario.Server, job scenario.Job, _ int) (scenario.Capacity, error) {
+		env.Status("searching " + job.Label)
+		defer env.Status("")
+		return s.Capacity(ctx, job)
+	})
 	if err != nil {
 		return err
 	}
-	all := targets.NewCapacities(job)
-	for _, v := range variants {
-		found, err := c.searchOne(ctx, env, job, v)
-		if err != nil {
-			return err
-		}
-		all.Targets = append(all.Targets, found)
+	all := targets.NewCapacities(job, found)
+	err = c.publish(env, capacityDocument(all), files...)
+	switch _, met := all.Fastest(); {
+	case err != nil || met:
+		return err
+	case len(scenario.Answered(found)) == 0:
+		return scenario.ErrWithheld
 	}
-	d := capacityDocument(all)
-	err = results.Show(env, d, c.JSON)
+	return cli.Failedf("no target meets the objective at any rate")
+}
+
+func (c *simulateCmd) publish(env *cli.Env, d *report.Document, files ...string) error {
+	err := results.Show(env, d, c.JSON)
 	if err == nil && !c.NoFiles {
 		err = results.Write(env.Command, c.Out, d, files...)
 	}
 	c.sayWhere(env, err == nil)
-	if err == nil && !slices.ContainsFunc(all.Targets, func(c scenario.Capacity) bool { return c.Evidence != scenario.Withheld }) {
-		return errors.New("every answer is withheld; the report says why")
-	}
-	_, met := all.Fastest()
-	if err == nil && !met {
-		return cli.Failedf("no target meets the objective at any rate")
-	}
 	return err
-}
-
-func (c *simulateCmd) searchOne(ctx context.Context, env *cli.Env, job scenario.Job, v scenario.Target) (found scenario.Capacity, err error) {
-	defer env.Status("")
-	err = c.with(env, job, v, func(s *scenario.Server, job scenario.Job) (err error) {
-		env.Status("searching " + job.Label)
-		found, err = s.Capacity(ctx, job)
-		return err
-	})
-	full, ok := errors.AsType[*scenario.NoRoomError](err)
-	if ok {
-		return full.Capacity(v), nil
-	}
-	return found, err
 }
 
 // capacityDocument adds the search's trials and the fastest target's run, as a live sweep shows them.
@@ -227,41 +217,25 @@ var notInFolderName = regexp.MustCompile(`[^\w.]+`)
 
 // compare runs the same load on each variant, in a folder of its own.
 func (c *simulateCmd) compare(ctx context.Context, env *cli.Env, job scenario.Job, variants []scenario.Target) error {
-	err := c.claim(env, results.ComparisonFiles())
+	var runs []results.Run
+	answers, err := each(c, env, job, variants, results.ComparisonFiles(), (*scenario.NoRoomError).Answer, func(s *scenario.Server, job scenario.Job, i int) (*scenario.Answer, error) {
+		if len(c.Budgets) > 1 {
+			job.Label += fmt.Sprintf(", budget %d", variants[i].TokenBudget)
+		}
+		folder := filepath.Join(c.Out, fmt.Sprintf("%d-%.80s", i+1, notInFolderName.ReplaceAllString(job.Label, "-")))
+		answer, summary, err := c.serve(ctx, env, s, job, folder)
+		runs = append(runs, results.Run{Path: folder, Summary: summary})
+		return answer, err
+	})
 	if err != nil {
 		return err
+	} else if len(runs) == 0 {
+		d := &report.Document{Data: map[string]string{"schema": "stepload.comparison/1"}}
+		return cmp.Or(targets.Served(d, answers), results.Show(env, d, c.JSON),
+			errors.New("no target leaves room for a KV cache; use more devices (tp) or fewer bits (weight-bits)"))
 	}
-	var runs []results.Run
-	var answers []*scenario.Answer
-	for i, v := range variants {
-		err := c.with(env, job, v, func(s *scenario.Server, job scenario.Job) error {
-			if len(c.Budgets) > 1 {
-				job.Label += fmt.Sprintf(", budget %d", v.TokenBudget)
-			}
-			folder := filepath.Join(c.Out, fmt.Sprintf("%d-%.80s", i+1, notInFolderName.ReplaceAllString(job.Label, "-")))
-			answer, summary, err := c.serve(ctx, env, s, job, folder)
-			runs, answers = append(runs, results.Run{Path: folder, Summary: summary}), append(answers, answer)
-			return err
-		})
-		full, ok := errors.AsType[*scenario.NoRoomError](err)
-		if ok {
-			answers = append(answers, full.Answer(v))
-		} else if err != nil {
-			return err
-		}
-	}
-	d := &report.Document{Data: map[string]string{"schema": "stepload.comparison/1"}}
-	if len(runs) > 0 {
-		d = results.Comparison(runs)
-	}
-	err = cmp.Or(targets.Served(d, answers), results.Show(env, d, c.JSON))
-	if err == nil && len(runs) == 0 {
-		return errors.New("no target leaves room for a KV cache; use more devices (tp) or fewer bits (weight-bits)")
-	}
-	if err == nil && !c.NoFiles {
-		err = results.Write(env.Command, c.Out, d, "plots/comparison-*.png")
-	}
-	c.sayWhere(env, err == nil)
+	d := results.Comparison(runs)
+	err = cmp.Or(targets.Served(d, answers), c.publish(env, d, "plots/comparison-*.png"))
 	for _, run := range runs {
 		verdict := results.Verdict(run.Summary, c.FailOnError)
 		if err == nil && verdict != nil {

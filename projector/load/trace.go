@@ -40,6 +40,11 @@ type Row struct {
 	end float64 // of its last turn in that log
 }
 
+// asTurn returns the row as a later turn of a conversation, which states its whole prompt.
+func (r Row) asTurn(pauseS float64) Turn {
+	return Turn{Tokens: r.Prompt, OutputTokens: r.Output, Delay: model.Some(seconds(max(pauseS, 0))), logged: &r}
+}
+
 // loadTrace returns what a run with those options needs of their trace.
 func loadTrace(ctx context.Context, o Options) (whole trace, err error) {
 	switch {
@@ -184,8 +189,9 @@ func rowsOf(logged []requests.Logged) (rows, primers []Row) {
 		for t = t.next; t != nil; t = t.next {
 			before := r
 			r = logged[t.index]
-			added, pause := max(r.Prompt-before.Prompt-before.Output, 1), seconds(max(r.At-before.End, 0))
-			row.Later = append(row.Later, Turn{Tokens: added, OutputTokens: r.Output, Delay: model.Some(pause), logged: new(rowOf(t))})
+			turn := rowOf(t).asTurn(r.At - before.End)
+			turn.Tokens = max(r.Prompt-before.Prompt-before.Output, 1)
+			row.Later = append(row.Later, turn)
 		}
 		row.end = r.End
 		if r.CutAtEnd {

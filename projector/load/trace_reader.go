@@ -12,6 +12,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/model/document"
 	"stepcheck/parse/table"
@@ -41,6 +43,7 @@ type traceReader struct {
 	perSecond  float64   // if they are numbers
 	usualUnit  string    // the format's, if nothing states another
 	sparse     bool      // the format's requests may be minutes apart
+	nested     bool      // conversations hold requests with times
 	fractional bool      // a time is no whole number
 }
 
@@ -110,6 +113,9 @@ func (r *traceReader) readAll(file *table.File) error {
 		return errors.New("the trace holds no request with a prompt and an output")
 	}
 	slices.SortStableFunc(r.rows, func(a, b Row) int { return cmp.Compare(a.At, b.At) })
+	if r.nested && r.opts.arrival(true) != traced {
+		r.foldConversations()
+	}
 	return r.checkUnit()
 }
 
@@ -151,7 +157,7 @@ func (r *traceReader) readTimed(row *table.Row, calls []*table.Row) error {
 	if outer+r.seconds(r.timeOf(calls[0])) < start {
 		r.offset = start
 	}
-	r.scattered = true
+	r.scattered, r.nested = true, true
 	first, err := len(r.rows), row.Err()
 	for i := 0; i < len(calls) && err == nil; i++ {
 		err = r.readRow(calls[i])
@@ -160,6 +166,21 @@ func (r *traceReader) readTimed(row *table.Row, calls []*table.Row) error {
 		r.rows[i].Group = first + 1
 	}
 	return err
+}
+
+// foldConversations makes each the unit that arrives, for a run that does not keep the trace's times. Its requests keep their gaps, as pauses.
+func (r *traceReader) foldConversations() {
+	alone := 0
+	conversation := func(row Row) int {
+		alone--
+		return cmp.Or(row.Group, alone)
+	}
+	r.rows = lo.Map(lo.PartitionBy(r.rows, conversation), func(rows []Row, _ int) Row {
+		for i := 1; i < len(rows); i++ {
+			rows[0].Later = append(rows[0].Later, rows[i].asTurn(rows[i].At-rows[i-1].At))
+		}
+		return rows[0]
+	})
 }
 
 // readCalls takes one of LLMServingSim's sessions. Each of its calls states its whole prompt, and how long a tool runs before the next.
@@ -284,7 +305,10 @@ func (r *traceReader) leavesOut(e entry) bool {
 // readTurn takes an entry that continues the session of a row, after a delay.
 func (r *traceReader) readTurn(first int, e entry, delay table.Cell) error {
 	turn := Turn{Tokens: e.prompt, OutputTokens: e.output}
-	if e.hashes.Has() {
+	prefix, opening := r.prefixOf(e), r.rows[first].Prefix
+	if len(prefix) > 0 && len(opening) > 0 && prefix[0] == opening[0] { // so it states its whole prompt
+		turn.logged = &Row{Prompt: e.prompt, Prefix: prefix}
+	} else if e.hashes.Has() {
 		e.hashes.Row().Warnf("%s is not used on a later turn, whose prefix is its history", e.hashes.Key())
 	}
 	if delay.Has() {

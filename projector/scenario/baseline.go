@@ -114,7 +114,7 @@ func (s *Source) serveAsItRan(ctx context.Context, job Job) error {
 	}
 	a := s.Baseline
 	if a.Evidence == Withheld {
-		s.withhold("the source cannot serve its own log: %s%s", a.Error, s.likelySettings(ctx))
+		s.withhold("the source cannot serve its own log: %s; %s", a.Error, s.advice(ctx))
 		return nil
 	}
 	s.offBy = max(s.offBy, math.Abs(s.Miss("mean_itl_ms").Or(0)))
@@ -139,7 +139,7 @@ func (s *Source) serveAsItRan(ctx context.Context, job Job) error {
 	if s.missed(a, ranged) == "" {
 		s.doubt("the source is so near saturation that its simulation misses the log's %s", missed)
 	} else {
-		s.withhold("the source's simulation misses the log's %s%s", missed, s.likelySettings(ctx))
+		s.withhold("the source's simulation misses the log's %s; %s", missed, s.advice(ctx))
 	}
 	a.doubt("it misses the log's %s", missed)
 	return nil
@@ -207,19 +207,24 @@ func (s *Source) Miss(key string) model.Optional[float64] {
 	return model.Optional[float64]{Value: simulated/measured - 1, Known: measured > 0 && simulated > 0}
 }
 
-// likelySettings ends a reason with the flags that would describe the log's server better. It tries the settings
-// that nothing states: the log's largest batch must fit, and the model must come near the steps with no calibration.
-func (s *Source) likelySettings(ctx context.Context) string {
-	const (
-		check     = "; check the flags of the deployment and the scheduler"
-		perFlag   = 0.02 // the error that a further flag must remove
-		mostNamed = 2
-	)
-	if s.windows != nil {
+// advice ends a reason with the flags that would describe the log's server better.
+func (s *Source) advice(ctx context.Context) string {
+	const check = "check the flags of the deployment and the scheduler"
+	switch {
+	case s.windows != nil:
 		return check + ", or pick a steadier stretch with --where time=FROM..TO"
-	} else if s.flags.Chosen() {
+	case s.Traffic.HitRate() > 0.99:
+		return "its steps compute no prompts, as a decode replica's do, whose log cannot be served alone"
+	case s.flags.Chosen():
 		return check + ", and the model ('stepcheck replay')"
 	}
+	return cmp.Or(s.lookalikes(ctx, 2*largeMiss), check+", such as --max-num-seqs and --num-gpu-blocks-override")
+}
+
+// lookalikes tries the settings that nothing states, and names the two with which the model comes nearest to
+// the steps with no calibration, if within that error. The log's largest batch must fit.
+func (s *Source) lookalikes(ctx context.Context, within float64) string {
+	const perFlag = 0.02 // the error that a further flag must remove
 	specs := []model.Spec{{}}
 	for _, options := range [][]model.Spec{{{WeightBits: "fp8"}, {WeightBits: "4"}}, {{KVBits: "fp8"}}, {{TP: 2}, {TP: 4}, {TP: 8}}} {
 		if len(lo.PickByKeys(s.Spec.Stated(), lo.Keys(options[0].Stated()))) == 0 {
@@ -229,22 +234,22 @@ func (s *Source) likelySettings(ctx context.Context) string {
 	errs := map[string]float64{}
 	for _, spec := range specs {
 		p, err := s.flags.Open(spec.Over(s.Spec), ignore)
-		if err != nil || !p.Deployment.Fits(s.Traffic.Scheduler.PeakBatch()) {
+		if err != nil || s.Traffic != nil && !p.Deployment.Fits(s.Traffic.Scheduler.PeakBatch()) {
 			continue
 		}
 		stated := spec.Stated()
 		flags := lo.Map(slices.Sorted(maps.Keys(stated)), func(name string, _ int) string { return "--" + name + " " + stated[name] })
 		_, size, err := s.errorOn(ctx, p.Cost)
-		if err == nil && size < 2*largeMiss {
+		if err == nil && size < within {
 			errs[strings.Join(flags, " ")] = size + perFlag*float64(len(flags))
 		}
 	}
 	likely := slices.SortedFunc(maps.Keys(errs), func(a, b string) int { return cmp.Or(cmp.Compare(errs[a], errs[b]), cmp.Compare(a, b)) })
-	likely = lo.TakeWhile(lo.Take(likely, mostNamed), func(flags string) bool { return flags != "" })
+	likely = lo.TakeWhile(lo.Take(likely, 2), func(flags string) bool { return flags != "" })
 	if len(likely) == 0 {
-		return check + ", such as --max-num-seqs and --num-gpu-blocks-override"
+		return ""
 	}
-	return "; its steps look like those of a server with " + strings.Join(likely, ", or with ")
+	return "its steps look like those of a server with " + strings.Join(likely, ", or with ")
 }
 
 // readWindows takes the level of the model from the log, unless a flag chooses the model.

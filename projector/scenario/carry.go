@@ -5,6 +5,7 @@ package scenario
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math"
 
@@ -206,6 +207,28 @@ type Grade struct {
 	Because  []string `json:"because"`
 }
 
+// A Graded is any answer.
+type Graded interface{ Graded() Grade }
+
+// Graded returns the grade, of whatever embeds it.
+func (g Grade) Graded() Grade { return g }
+
+// Answered returns those that are not withheld.
+func Answered[A Graded](all []A) []A {
+	return lo.Filter(all, func(a A, _ int) bool { return a.Graded().Evidence != Withheld })
+}
+
+// ErrWithheld is the error of a question that has no other answers.
+var ErrWithheld = errors.New("every answer is withheld; the report says why")
+
+// Sure returns the figure that ranks an answer: a rough one wins only by more than its range.
+func (g Grade) Sure(figure, lowEnd float64) float64 {
+	if g.Evidence == Rough {
+		return lowEnd
+	}
+	return figure
+}
+
 func supported() Grade { return Grade{Supported, []string{}} }
 
 func (g *Grade) doubt(format string, args ...any) {
@@ -263,6 +286,8 @@ func (s *Source) grade(to *side, t Target) {
 func (s *Source) gradeCarrying(to *side, t Target) {
 	switch {
 	case !s.changesDeployment(t):
+	case s.mistaken != "":
+		to.withhold("the log is too fast for the deployment that is stated, and %s; if that is not so, state its own", s.mistaken)
 	case s.flags.External():
 		to.doubt("the external model's error is known only on the source")
 	default:

@@ -246,12 +246,13 @@ func (p *Projection) doubt(o *Outcome, c *column) {
 	case o.Fits.Or(true):
 	case !m.WeightsFit:
 		o.withhold("the weights alone take %s of each device, and leave no room for a KV cache", human.Bytes(m.WeightBytes))
-		o.Times, o.Notes = nil, nil
-		return
 	default:
 		o.doubt("the run's peak KV takes %s of each device, which has room for %s, so it would run smaller batches", human.Bytes(m.PeakKVBytes), human.Bytes(m.KVSpaceBytes))
 	}
-	if o.SpeedupLow == o.SpeedupHigh {
+	if o.Evidence == Withheld {
+		o.Times, o.Notes = nil, nil
+		return
+	} else if o.SpeedupLow == o.SpeedupHigh {
 		if !strings.EqualFold(o.Device, p.Source.Device) || o.TP != p.Source.TP {
 			o.doubt("the model gives it the very times of the source; check that it reads the device and tp")
 		}

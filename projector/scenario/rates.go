@@ -279,11 +279,10 @@ func Prepare(ctx context.Context, job Job) (Job, error) {
 		return job, errors.New("a search chooses the rate, so leave out --rate, --ramp-to, --speed and --arrival burst")
 	}
 	job.Figures.Attainment = cmp.Or(job.Figures.Attainment, defaultAttainment)
-	paced := *w
 	if !w.Traced() {
-		paced.Rate = 1
+		w.Rate = 1 // each trial sets its own
 	}
-	err := paced.Check()
+	err := w.Check()
 	if err == nil {
 		err = w.Preload(ctx, cmp.Or(w.Requests, mostRows))
 	}
@@ -306,7 +305,7 @@ func Prepare(ctx context.Context, job Job) (Job, error) {
 // which a burst defeats, and a trial of conversations has its own test of overload.
 func throughput(ctx context.Context, server Server, job Job) (rate float64, refusal string, _ error) {
 	w := &job.Workload
-	w.Arrival, w.Burstiness, w.Duration, w.Requests = "burst", 0, 0, cmp.Or(w.Requests, runRequests)
+	w.Arrival, w.Rate, w.Burstiness, w.Duration, w.Requests = "burst", 0, 0, 0, cmp.Or(w.Requests, runRequests)
 	if job.Effort != (Effort{}) { // only a first guess
 		w.Requests = Fine.Requests
 	}

@@ -117,6 +117,10 @@ func (s *Source) hasUnknownHits() bool {
 	return !s.knowsPrefixes() && s.Traffic.HitRate() >= leastHitRate
 }
 
+func (s *Source) keepsPrefixesTogether() bool {
+	return s.Spec.Route == model.Sticky || s.Spec.Route == model.Prefix
+}
+
 func (s *Source) knowsPrefixes() bool { return s.windows == nil && s.Traffic.KnowsPrefixes() }
 
 const unknownPrefixes = "the log does not show which prompts share a prefix; " + recordIt
@@ -141,7 +145,7 @@ func (s *Source) gradeTraffic(t Target, server *Server, rows []load.Row) (g Grad
 	changed := changes(s.Spec, t.Over(s.Spec), model.SchedulerGroup, model.ClusterGroup, model.DeploymentGroup)
 	among := func(names ...string) bool { return lo.Some(changed, names) }
 	spreads := among("replicas", "route", "dp", "prefill-replicas", "prefill-dp")
-	scatters := s.Spec.Route != model.Sticky && s.Spec.Route != model.Prefix && s.Traffic.HitRate() > muchCached
+	scatters := !s.keepsPrefixesTogether() && s.Traffic.HitRate() > muchCached
 	sessions := len(lo.UniqBy(rows, func(r load.Row) int { return r.Group })) > 1 || slices.ContainsFunc(rows, func(r load.Row) bool { return len(r.Later) > 0 })
 	switch {
 	case among("route") && t.Route == model.Sticky && !sessions:
@@ -150,6 +154,8 @@ func (s *Source) gradeTraffic(t Target, server *Server, rows []load.Row) (g Grad
 		g.withhold("this would bring prompts that share a prefix together, and the log has only one replica's share of them")
 	case s.copies > 1 && spreads:
 		g.doubt("the log has only %s of the engines' requests", human.Percent(100/float64(s.copies)))
+		byChance := 1 / math.Sqrt(float64(len(rows)/s.copies+1)) // their load may differ from this one's
+		server.Margin.Time, server.Margin.TTFT = server.Margin.Time+byChance, server.Margin.TTFT+byChance
 	}
 	if t.Load > 1 && s.conversationsLast() {
 		g.doubt("load= only brings conversations closer together, and most of these last through the log")

@@ -68,6 +68,7 @@ type Source struct {
 	calibration *model.Calibration   // nil unless the built-in model is fitted
 	cost        *model.Cost          // the built-in model, with all of the calibration
 	doubts      []string             // reasons not to rely on the calibration
+	mistaken    string               // the flags of a server that the log fits far better
 	level       float64              // the factor that brings a model which is not fitted to the log to its times, or 0
 	offBy       float64              // the model's relative error on the log
 	tabulated   bool                 // a Table may stand in for an external model
@@ -223,6 +224,10 @@ func (s *Source) calibrate(ctx context.Context, read func(projector.Source) erro
 	if !s.calibration.Simulated() { // which a report says at its top
 		s.doubts = s.calibration.Caveats()
 	}
+	bias, size, err := s.errorOn(ctx, s.cost)
+	if err == nil && bias > 1.5*largeMiss { // a fit would take a precision that nothing states for fast kernels
+		s.mistaken = s.lookalikes(ctx, size/2)
+	}
 	s.cost, _, err = s.calibration.Cost(*s.deployment)
 	return err
 }
@@ -271,15 +276,15 @@ func (s *Source) infer() {
 	cut, waiting := lo.CountBy(s.Traffic.Requests, func(r requests.Logged) bool { return !r.Whole() }), s.Traffic.Waiting
 	s.Notes.AddIf(cut > 0, "In no figure, but served as far as the log shows: %s that its ends may cut off.", human.Plural(cut, "request"))
 	s.Notes.AddIf(waiting > 0, "Left out, since the log ends before their lengths show: %s still in the queue.", human.Plural(waiting, "request"))
-	s.inferEngines()
 	server, err := s.Open(Target{}, ignore)
-	if err != nil { // which serving the source reports, as it does the warnings
-		return
+	if err == nil { // or else serving the source reports it, as it does the warnings
+		s.kvTokens = float64(server.KVTokens)
 	}
-	s.kvTokens = float64(server.KVTokens)
 	if s.windows == nil {
 		s.inferClient()
 	}
+	s.inferEngines()
+	s.Notes.AddIf(s.concurrency > 0, "The client kept %s in flight, and does so on each target; load= multiplies that.", human.Plural(s.concurrency, "request"))
 }
 
 func (s *Source) inferLimits() {
@@ -324,7 +329,6 @@ func (s *Source) inferClient() {
 	if running > 0 && (running >= cmp.Or(s.Spec.MaxRequests, running) || 2*lo.CountBy(all, s.metFullEngine) > len(all)) { // a queue would look the same
 		s.concurrency, s.mayBeClosed = 0, s.concurrency
 	}
-	s.Notes.AddIf(s.concurrency > 0, "The client kept %s in flight, and does so on each target; load= multiplies that.", human.Plural(s.concurrency, "request"))
 }
 
 // inferCache takes a cache that ran full to be as large as its peak.
@@ -361,7 +365,8 @@ func (s *Source) inferEngines() {
 		s.notef("The log has %d engines, which are taken to be %s behind one router.", inLog, human.Plural(s.Spec.Replicas, "replica"))
 	case inLog < stated && stated%inLog == 0:
 		s.copies = stated / inLog
-		s.Traffic.Repeat(s.copies)
+		s.concurrency, s.mayBeClosed = s.concurrency*s.copies, s.mayBeClosed*s.copies
+		s.Traffic.Repeat(s.copies, !s.keepsPrefixesTogether())
 		s.notef("The log has %d of the %d engines, and the others are taken to get the same requests. The measured throughput and steps are those of the log alone.", inLog, stated)
 	}
 }

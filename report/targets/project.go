@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"strconv"
 
 	"github.com/samber/lo"
 
@@ -23,11 +22,11 @@ func outcomeLabel(o outcome) string { return o.Label }
 // Projection says what a log's batches would take on the targets of those lists.
 func Projection(p *scenario.Projection, lists []scenario.TargetList) *report.Document {
 	all := append([]outcome{p.Source}, p.Targets...)
-	names := newNames(lo.Map(p.Targets, func(o outcome, _ int) string { return o.Label }))
+	names := newNames(p.Targets, outcomeLabel)
 	name := func(o outcome) string { return names.of(o.Label) }
 	maps := heatMaps(lists, "speedup", "Where a row or a column stops changing, more of that resource no longer pays.",
 		func(i int) float64 {
-			if !usable(p.Targets[i], 0) {
+			if !usable(p.Targets[i]) {
 				return math.NaN()
 			}
 			return p.Targets[i].Speedup
@@ -36,16 +35,16 @@ func Projection(p *scenario.Projection, lists []scenario.TargetList) *report.Doc
 			return chart.HeatMap{Title: "Speed-up on the same batches", Factors: true, X: x, Y: y, Values: values}
 		})
 	source := cmp.Or(p.Source.Deployment, fmt.Sprintf("%d x %s", p.Source.TP, cmp.Or(p.Source.Device, "an unnamed device")))
-	return &report.Document{
+	d := &report.Document{
 		Title: "Projection onto other hardware", Subtitle: source + ", from " + p.Log, Simulated: p.Simulated, Data: p, DataFile: "projection.json",
 		Facts: []report.Fact{
 			{Name: "log", Value: fmt.Sprintf("%s: %s, detail %s, clock %s", p.Log, human.Plural(p.Steps, "step"), p.Detail, p.Clock)},
 			{Name: "source", Value: source},
 			{Name: "projector", Value: fmt.Sprintf("%s; off by %s on the source's steps", p.Projector, human.Percent(p.ErrorPct))},
 		},
-		Verdict: projectionVerdict(p), Tone: toneOf(lo.Filter(p.Targets, usable)), Notes: p.Notes,
+		Notes: p.Notes,
 		Sections: []report.Section{
-			{Title: names.title(), File: "projection.csv", Table: report.NewTable(all, projectionColumns(p, name)...)},
+			{Title: names.title(), File: "projection.csv", Table: report.NewTable(all, projectionColumns(p, names)...)},
 			{Plots: append(maps, speedupPlot(all, name))},
 			{Title: "The mean step of each phase, and the further speed-up from doubling a resource",
 				Table: report.NewTable(all, append([]report.Column[outcome]{report.Text("", "target", name)}, stepColumns()...)...)},
@@ -53,19 +52,25 @@ func Projection(p *scenario.Projection, lists []scenario.TargetList) *report.Doc
 				Table: memoryTable(all)},
 		},
 	}
+	if !slices.ContainsFunc(p.Targets, usable) {
+		d.Tone = report.Bad
+	}
+	return conclude(d, p.Targets, func(answered []outcome) string {
+		return projectionVerdict(*p.Source, lo.Filter(answered, func(o outcome, _ int) bool { return usable(o) }))
+	})
 }
 
 func timesOf(o outcome) *scenario.Times { return o.Times }
 
-func projectionColumns(p *scenario.Projection, name func(outcome) string) []report.Column[outcome] {
+func projectionColumns(p *scenario.Projection, common names) []report.Column[outcome] {
 	type figures = scenario.Times
-	type optional = model.Optional[float64]
-	return slices.Concat(
-		labelColumns(outcomeLabel, name, func(o outcome) string { return caveat(o.Grade, o.Notes...) }),
+	return columns(common, outcomeLabel, func(o outcome) []string { return o.Notes }, slices.Concat(
 		[]report.Column[outcome]{
 			report.Text("device", "", func(o outcome) string { return o.Device }),
 			report.Number("tp", "tp", human.Whole, func(o outcome) int { return o.TP }),
-			report.Text("fits", "", func(o outcome) string { return knownBool(o.Fits) }),
+			report.Text("fits", "", func(o outcome) string {
+				return map[model.Optional[bool]]string{model.Some(true): "true", model.Some(false): "false"}[o.Fits]
+			}),
 			report.Text("", "fits", fits),
 		},
 		report.Within(timesOf,
@@ -83,7 +88,7 @@ func projectionColumns(p *scenario.Projection, name func(outcome) string) []repo
 			report.Text("detail", "", func(outcome) string { return string(p.Detail) }),
 			report.Flag("simulated", "", func(outcome) bool { return p.Simulated }),
 		},
-		gradeColumns(func(o outcome) scenario.Grade { return o.Grade }))
+	)...)
 }
 
 func stepColumns() []report.Column[outcome] {
@@ -113,13 +118,6 @@ func memoryTable(all []outcome) report.Table {
 	)
 }
 
-func knownBool(b model.Optional[bool]) string {
-	if !b.Known {
-		return ""
-	}
-	return strconv.FormatBool(b.Value)
-}
-
 func fits(o outcome) string {
 	switch {
 	case !o.Fits.Known:
@@ -132,7 +130,7 @@ func fits(o outcome) string {
 	return "no: weights"
 }
 
-func usable(o outcome, _ int) bool { return o.Times != nil && o.Fits.Or(true) }
+func usable(o outcome) bool { return o.Times != nil && o.Fits.Or(true) }
 
 func speedupPlot(all []outcome, name func(outcome) string) chart.Plot {
 	c := chart.Ranking{Title: "Speed-up on the same batches", Label: "speed-up (source = 1)", Guide: 1, Note: "The batches are held fixed."}
@@ -149,39 +147,27 @@ func speedupPlot(all []outcome, name func(outcome) string) chart.Plot {
 	return chart.Plot{Name: "speedup", Chart: c, Caption: "Speed-up over the source on the same batches. Whiskers are the range."}
 }
 
-func projectionVerdict(p *scenario.Projection) string {
-	fitting := lo.Filter(p.Targets, usable)
-	answered := lo.Filter(p.Targets, func(o outcome, _ int) bool { return o.Times != nil })
-	if len(answered) == 0 {
-		return withheld(lo.Map(p.Targets, func(o outcome, _ int) scenario.Grade { return o.Grade }))
-	} else if len(fitting) == 0 {
+func projectionVerdict(source scenario.Outcome, fitting []outcome) string {
+	if len(fitting) == 0 {
 		return "The run's largest batches do not fit in the memory of any target, so their speed-ups are rough."
 	}
-	best := slices.MaxFunc(fitting, func(a, b outcome) int { return cmp.Compare(sureSpeedup(a), sureSpeedup(b)) })
-	span := "exact"
-	if best.SpeedupLow != best.SpeedupHigh {
-		span = between(human.Number, [2]float64{best.SpeedupLow, best.SpeedupHigh})
+	first, span := best(fitting, sureSpeedup), "exact"
+	if first.SpeedupLow != first.SpeedupHigh {
+		span = between(human.Number, [2]float64{first.SpeedupLow, first.SpeedupHigh})
 	}
 	text := fmt.Sprintf("On %s these batches would take %s instead of %s, a speed-up of %s (%s; %s).",
-		best.Label, human.Seconds(best.TotalS), human.Seconds(p.Source.TotalS), times(best.Speedup), span, best.Evidence)
-	faster := lo.Filter(fitting, func(o outcome, _ int) bool { return o.Speedup > best.Speedup })
+		first.Label, human.Seconds(first.TotalS), human.Seconds(source.TotalS), times(first.Speedup), span, first.Evidence)
+	faster := lo.Filter(fitting, func(o outcome, _ int) bool { return o.Speedup > first.Speedup })
 	if len(faster) > 0 {
 		text += " Projected faster, but rough and by less than their range: " + joined(lo.Take(faster, 4), outcomeLabel) + "."
 	} else if len(fitting) > 1 {
 		text += " No other target that fits is projected faster."
 	}
-	source := *p.Source
 	source.Label = "the source"
-	return text + cheapest(append([]outcome{&source}, fitting...)) + othersWithheld(len(p.Targets)-len(answered))
+	return text + cheapest(append([]outcome{&source}, fitting...))
 }
 
-// sureSpeedup lets a rough answer win only by more than its range.
-func sureSpeedup(o outcome) float64 {
-	if o.Evidence == scenario.Rough {
-		return o.SpeedupLow
-	}
-	return o.Speedup
-}
+func sureSpeedup(o outcome) float64 { return o.Sure(o.Speedup, o.SpeedupLow) }
 
 // cheapest names the outcome that costs least, and those that the ranges cannot tell from it.
 func cheapest(all []outcome) string {
@@ -189,12 +175,10 @@ func cheapest(all []outcome) string {
 	if len(priced) < 2 {
 		return ""
 	}
-	sureCost := func(o outcome) float64 { return o.CostPerMillionTokens.Value * o.Speedup / sureSpeedup(o) }
-	slices.SortStableFunc(priced, func(a, b outcome) int { return cmp.Compare(sureCost(a), sureCost(b)) })
-	best := priced[0]
-	text := fmt.Sprintf(" Of those with a price, %s costs least: %s a million tokens (%s).", best.Label, human.Number(best.CostPerMillionTokens.Value), best.Evidence)
-	near := lo.Filter(priced[1:], func(o outcome, _ int) bool {
-		return o.CostPerMillionTokens.Value/best.CostPerMillionTokens.Value < max(best.Speedup/best.SpeedupLow, o.SpeedupHigh/o.Speedup)
+	first := best(priced, func(o outcome) float64 { return sureSpeedup(o) / o.Speedup / o.CostPerMillionTokens.Value })
+	text := fmt.Sprintf(" Of those with a price, %s costs least: %s a million tokens (%s).", first.Label, human.Number(first.CostPerMillionTokens.Value), first.Evidence)
+	near := lo.Filter(lo.Without(priced, first), func(o outcome, _ int) bool {
+		return o.CostPerMillionTokens.Value/first.CostPerMillionTokens.Value < max(first.Speedup/first.SpeedupLow, o.SpeedupHigh/o.Speedup)
 	})
 	if len(near) > 0 {
 		text += " Too close to call: " + joined(near, outcomeLabel) + "."

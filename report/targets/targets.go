@@ -9,70 +9,54 @@ import (
 
 	"github.com/samber/lo"
 
+	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/projector/scenario"
 	"stepcheck/report"
 	"stepcheck/report/chart"
 )
 
-// caveat is the footnote of a target's row.
-func caveat(g scenario.Grade, notes ...string) string {
-	var sentences []string
-	if len(g.Because) > 0 {
-		sentences = append(sentences, string(g.Evidence)+": "+strings.Join(g.Because, "; "))
+// columns puts before some others each row's target, as it was typed in a file and for people by its name with its caveats.
+// A file's columns end with its evidence.
+func columns[R scenario.Graded](common names, label func(R) string, notes func(R) []string, own ...report.Column[R]) []report.Column[R] {
+	caveat := func(r R) string {
+		g, sentences := r.Graded(), lo.Without(notes(r), r.Graded().Because...)
+		if len(g.Because) > 0 {
+			sentences = slices.Insert(sentences, 0, string(g.Evidence)+": "+strings.Join(g.Because, "; "))
+		}
+		return strings.Join(lo.Map(lo.Compact(sentences), func(s string, _ int) string { return strings.ToUpper(s[:1]) + s[1:] + "." }), " ")
 	}
-	return strings.Join(lo.Map(append(sentences, notes...), func(s string, _ int) string { return strings.ToUpper(s[:1]) + s[1:] + "." }), " ")
+	name := report.Text("", "target", func(r R) string { return common.of(label(r)) }).Caveat(caveat)
+	return append(slices.Insert(own, 0, report.Text("target", "", label), name),
+		report.Text("evidence", "", func(r R) string { return string(r.Graded().Evidence) }),
+		report.Text("because", "", func(r R) string { return strings.Join(r.Graded().Because, "; ") }))
 }
 
-// labelColumns has each row's target as it was typed in a file, and for people its name with its caveats.
-func labelColumns[R any](label, name, caveat func(R) string) []report.Column[R] {
-	return []report.Column[R]{report.Text("target", "", label), report.Text("", "target", name).Caveat(caveat)}
-}
-
-// gradeColumns end a file's columns.
-func gradeColumns[R any](grade func(R) scenario.Grade) []report.Column[R] {
-	return []report.Column[R]{
-		report.Text("evidence", "", func(r R) string { return string(grade(r).Evidence) }),
-		report.Text("because", "", func(r R) string { return strings.Join(grade(r).Because, "; ") }),
+// conclude gives a document the verdict on the targets that are answered, or else the reasons that none is.
+func conclude[R scenario.Graded](d *report.Document, targets []R, verdict func(answered []R) string) *report.Document {
+	answered := scenario.Answered(targets)
+	switch reasons := lo.Uniq(lo.FlatMap(targets, func(r R, _ int) []string { return r.Graded().Because })); {
+	case len(answered) == len(targets):
+		d.Verdict = verdict(answered)
+	case len(answered) > 0:
+		d.Verdict = verdict(answered) + " The answer is withheld for " + human.Plural(len(targets)-len(answered), "other target") + "."
+	case len(reasons) > 2:
+		d.Verdict, d.Tone = "Every answer is withheld; each row says why.", report.Bad
+	default:
+		d.Verdict, d.Tone = "The answer is withheld: "+strings.Join(reasons, "; and ")+".", report.Bad
 	}
-}
-
-// withheld is the verdict if no target has an answer.
-func withheld(grades []scenario.Grade) string {
-	reasons := lo.Uniq(lo.FlatMap(grades, func(g scenario.Grade, _ int) []string { return g.Because }))
-	if len(reasons) > 2 {
-		return "Every answer is withheld; each row says why."
-	}
-	return "The answer is withheld: " + strings.Join(reasons, "; and ") + "."
-}
-
-// othersWithheld ends a verdict.
-func othersWithheld(n int) string {
-	if n == 0 {
-		return ""
-	}
-	return " The answer is withheld for " + human.Plural(n, "other target") + "."
-}
-
-func toneOf[R any](answered []R) report.Tone {
-	if len(answered) == 0 {
-		return report.Bad
-	}
-	return ""
+	return d
 }
 
 // names shortens targets to what differs between them. It holds the parts that they all have.
 type names []string
 
-func newNames(labels []string) names {
-	var common names
-	for i, label := range lo.Uniq(labels) {
-		if i == 0 {
-			common = strings.Split(label, ",")
-		}
-		common = lo.Intersect(common, strings.Split(label, ","))
-	}
-	if slices.ContainsFunc(labels, func(label string) bool { return len(lo.Without(strings.Split(label, ","), common...)) == 0 }) {
+func newNames[R any](targets []R, label func(R) string) names {
+	parts := lo.Map(targets, func(r R, _ int) []string { return strings.Split(label(r), ",") })
+	common := lo.Filter(parts[0], func(part string, _ int) bool {
+		return lo.EveryBy(parts, func(own []string) bool { return slices.Contains(own, part) })
+	})
+	if slices.ContainsFunc(parts, func(own []string) bool { return len(own) <= len(common) }) {
 		return nil
 	}
 	return common
@@ -112,4 +96,11 @@ func heatMaps(lists []scenario.TargetList, key, caption string, value func(int) 
 		first += len(l.Targets)
 	}
 	return plots
+}
+
+type optional = model.Optional[float64]
+
+// best returns the first of those with the highest score.
+func best[R any](rows []R, score func(R) float64) R {
+	return lo.MaxBy(rows, func(a, b R) bool { return score(a) > score(b) })
 }

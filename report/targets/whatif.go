@@ -58,37 +58,27 @@ func (f figure) of(a answer) string { return f.unit(a.Figure(f.key)) }
 // ratio returns the figure of one answer over that of another.
 func (f figure) ratio(a, to answer) float64 { return a.Figure(f.key) / to.Figure(f.key) }
 
-func (f figure) column() report.Column[answer] {
-	c := report.Number(f.key, f.name, f.unit, func(a answer) float64 { return a.Figure(f.key) }).
-		Range(func(a answer) *[2]float64 { return a.Range(f.key) }).Only(f.reach)
-	if f.key == "preemptions" {
-		return c.Sparse()
-	}
-	return c
-}
-
-// answerColumns returns the label, some columns of the caller's, the figures and the evidence.
-func answerColumns(name func(answer) string, own ...report.Column[answer]) []report.Column[answer] {
-	columns := append(labelColumns(answerLabel, name, func(a answer) string { return caveat(a.Grade, a.Notes...) }), own...)
+// answerColumns has the figures after some columns of the caller's.
+func answerColumns(common names, own ...report.Column[answer]) []report.Column[answer] {
 	for _, f := range figures {
-		columns = append(columns, f.column())
+		c := report.Number(f.key, f.name, f.unit, func(a answer) float64 { return a.Figure(f.key) }).Range(func(a answer) *[2]float64 { return a.Range(f.key) }).Only(f.reach)
+		if f.key == "preemptions" {
+			c = c.Sparse()
+		}
+		own = append(own, c)
 	}
-	return append(columns, gradeColumns(func(a answer) scenario.Grade { return a.Grade })...)
+	return columns(common, answerLabel, func(a answer) []string { return a.Notes }, own...)
 }
 
 // Served puts first in a comparison of simulated runs what each target would give, and adds that to its JSON.
 func Served(d *report.Document, answers []*scenario.Answer) error {
-	names := newNames(lo.Map(answers, func(a answer, _ int) string { return a.Label }))
-	name := func(a answer) string { return names.of(a.Label) }
+	names := newNames(answers, answerLabel)
 	for i := range d.Sections {
 		d.Sections[i].Reach = max(d.Sections[i].Reach, report.OnPage)
 	}
-	d.Sections = slices.Insert(d.Sections, 0, report.Section{Title: names.title(), Table: report.NewTable(answers, answerColumns(name)...)})
-	usable := answered(answers)
-	d.Verdict, d.Tone = withheld(lo.Map(answers, func(a answer, _ int) scenario.Grade { return a.Grade })), toneOf(usable)
-	if len(usable) > 0 {
-		d.Verdict = extremes(usable, nil, name) + othersWithheld(len(answers)-len(usable))
-	}
+	d.Sections = slices.Insert(d.Sections, 0, report.Section{Title: names.title(), Table: report.NewTable(answers, answerColumns(names)...)})
+	d.Tone = ""
+	conclude(d, answers, func(answered []answer) string { return extremes(answered, nil, names) })
 	data, err := scenario.JoinJSON(d.Data, map[string]any{"targets": answers})
 	d.Data = json.RawMessage(data)
 	return err
@@ -116,13 +106,13 @@ func NewWhatIf(log string, s *scenario.Source, lists []scenario.TargetList, answ
 	return &WhatIf{
 		Schema: "stepcheck.whatif/1", Log: log, Projector: s.Projector, Simulated: s.Simulated, Measured: s.Measured, Source: s.Baseline,
 		Targets: answers, Notes: append([]string{}, s.Notes...), source: s, lists: lists, objective: slo,
-		names: newNames(lo.Map(answers, func(a answer, _ int) string { return a.Label })),
+		names: newNames(answers, answerLabel),
 	}
 }
 
 // Document says what would change.
 func (w *WhatIf) Document() *report.Document {
-	columns := answerColumns(w.name,
+	columns := answerColumns(w.names,
 		report.Number("gpus", "", nil, func(a answer) float64 { return cmp.Or(float64(a.GPUs), math.NaN()) }),
 		report.Text("error", "", func(a answer) string { return a.Error }),
 		report.Flag("simulated_log", "", func(answer) bool { return w.Simulated }),
@@ -131,7 +121,7 @@ func (w *WhatIf) Document() *report.Document {
 	if windows := w.Measured.Figure("windows"); windows > 0 {
 		extent = human.Plural(int(windows), "window") + ", with a mean ITL of " + figureOf("mean_itl_ms").of(w.Measured)
 	}
-	return &report.Document{
+	return conclude(&report.Document{
 		Title: "The same requests under other settings", Subtitle: w.Source.Deployment + ", from " + w.Log, Simulated: w.Simulated, Data: w, DataFile: "whatif.json",
 		Facts: []report.Fact{
 			{Name: "log", Value: w.Log + ": " + extent},
@@ -139,12 +129,12 @@ func (w *WhatIf) Document() *report.Document {
 			{Name: "it has", Value: w.sourceValues()},
 			{Name: "projector", Value: w.Projector},
 		},
-		Verdict: w.verdict(), Tone: toneOf(answered(w.Targets)), Notes: append(w.trust(), w.Notes...),
+		Notes: append(w.trust(), w.Notes...),
 		Sections: []report.Section{
 			{Title: w.names.title(), File: "whatif.csv", Table: report.NewTable(append([]answer{w.Measured, w.Source}, w.Targets...), columns...)},
 			{Plots: append(w.heatMaps(), w.tradeOff()...)},
 		},
-	}
+	}, w.Targets, w.verdict)
 }
 
 func (w *WhatIf) name(a answer) string { return w.names.of(a.Label) }
@@ -154,10 +144,6 @@ func (w *WhatIf) sourceValues() string {
 	return strings.Join(lo.Uniq(lo.FlatMap(w.Targets, func(a answer, _ int) []string {
 		return lo.FilterMap(a.Changes, func(c scenario.Change, _ int) (string, bool) { return c.Key + "=" + c.Source, c.Source != "" })
 	})), ", ")
-}
-
-func answered(all []answer) []answer {
-	return lo.Filter(all, func(a answer, _ int) bool { return a.Evidence != scenario.Withheld })
 }
 
 func (w *WhatIf) tradeOff() []chart.Plot {
@@ -181,7 +167,7 @@ func (w *WhatIf) tradeOff() []chart.Plot {
 		Title: "Time to the first token against pauses between tokens",
 		X:     chart.Axis{Label: "mean TTFT (ms)", Log: true}, Y: chart.Axis{Label: "p99 ITL (ms)", Log: true},
 		Series: []chart.Series{
-			series("measured", chart.Black, w.Measured), series("source, simulated", chart.Orange, w.Source), series("targets", chart.Blue, answered(w.Targets)...),
+			series("measured", chart.Black, w.Measured), series("source, simulated", chart.Orange, w.Source), series("targets", chart.Blue, scenario.Answered(w.Targets)...),
 		},
 	}}}
 }
@@ -198,21 +184,17 @@ func (w *WhatIf) heatMaps() (plots []chart.Plot) {
 	return plots
 }
 
-func (w *WhatIf) verdict() string {
+func (w *WhatIf) verdict(usable []answer) string {
 	const mostTold = 2
-	usable := answered(w.Targets)
 	switch {
-	case len(usable) == 0:
-		return withheld(lo.Map(w.Targets, func(a answer, _ int) scenario.Grade { return a.Grade }))
 	case !w.objective.IsZero():
-		return w.verdictOnSLO(usable) + othersWithheld(len(w.Targets)-len(usable))
+		return w.verdictOnSLO(usable)
 	case len(usable) > mostTold:
-		return extremes(usable, w.Source, w.name) + " With --objective, those of equal cost are ranked." + othersWithheld(len(w.Targets)-len(usable))
+		return extremes(usable, w.Source, w.names) + " With --objective, those of equal cost are ranked."
 	}
-	trades := lo.Map(usable, func(a answer, _ int) string {
+	return strings.Join(lo.Map(usable, func(a answer, _ int) string {
 		return fmt.Sprintf("With %s (%s), %s.", w.name(a), w.terms(a), w.trade(a))
-	})
-	return strings.Join(trades, " ") + othersWithheld(len(w.Targets)-len(usable))
+	}), " ")
 }
 
 // terms gives an answer's evidence, and what it pays for if that is not what the source does.
@@ -226,12 +208,12 @@ func (w *WhatIf) terms(a answer) string {
 }
 
 // extremes says between which targets the main latencies lie. Without an SLO, none is the best. The source may be nil.
-func extremes(usable []answer, source answer, name func(answer) string) string {
+func extremes(usable []answer, source answer, common names) string {
 	var spans []string
 	for _, f := range []figure{figureOf("mean_ttft_ms"), figureOf("p99_itl_ms")} {
 		byValue := func(a, b answer) int { return cmp.Compare(a.Figure(f.key), b.Figure(f.key)) }
 		low, high := slices.MinFunc(usable, byValue), slices.MaxFunc(usable, byValue)
-		span := fmt.Sprintf("%s goes from %s (%s) to %s (%s)", f.name, f.of(low), name(low), f.of(high), name(high))
+		span := fmt.Sprintf("%s goes from %s (%s) to %s (%s)", f.name, f.of(low), common.of(low.Label), f.of(high), common.of(high.Label))
 		if f.of(low) == f.of(high) {
 			span = f.name + " is " + f.of(low)
 		}
@@ -281,12 +263,12 @@ func (w *WhatIf) verdictOnSLO(usable []answer) string {
 			between(f.unit, [2]float64{lo.Min(shares), lo.Max(shares)}))
 	}
 	for _, class := range classes {
-		best := slices.MaxFunc(class, func(a, b answer) int { return cmp.Compare(sureAttainment(a), sureAttainment(b)) })
-		text += fmt.Sprintf(" With %s (%s) it is %s", w.name(best), w.terms(best), f.of(best))
-		if ends := best.Ranges[f.key]; f.unit(ends[0]) != f.unit(ends[1]) {
+		first := best(class, func(a answer) float64 { return a.Sure(a.Figure(f.key), a.Ranges[f.key][0]-1e-9) })
+		text += fmt.Sprintf(" With %s (%s) it is %s", w.name(first), w.terms(first), f.of(first))
+		if ends := first.Ranges[f.key]; f.unit(ends[0]) != f.unit(ends[1]) {
 			text += " (" + between(f.unit, ends) + ")"
 		}
-		near := lo.Filter(class, func(a answer, _ int) bool { return a != best && a.Figure(f.key) >= best.Ranges[f.key][0] })
+		near := lo.Filter(class, func(a answer, _ int) bool { return a != first && a.Figure(f.key) >= first.Ranges[f.key][0] })
 		switch {
 		case len(near) > 0:
 			text += "; too close to call at that cost: " + joined(lo.Take(near, mostClasses), w.name)
@@ -296,14 +278,6 @@ func (w *WhatIf) verdictOnSLO(usable []answer) string {
 		text += "."
 	}
 	return text
-}
-
-// sureAttainment lets a rough answer win only by more than its range.
-func sureAttainment(a answer) float64 {
-	if a.Evidence == scenario.Rough {
-		return a.Ranges["attainment_pct"][0] - 1e-9
-	}
-	return a.Figure("attainment_pct")
 }
 
 // costClass is equal for targets that get the same load, and have the same price or, with none, the same hardware.

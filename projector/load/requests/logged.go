@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -61,19 +62,30 @@ func knowsPrefixes(all []Logged) bool {
 	return slices.ContainsFunc(all, func(r Logged) bool { return r.Prefix.Number > 0 })
 }
 
-// Repeat gives each request so many times, as if further engines got the like. A copy's prompts share only among themselves.
-func (t *Traffic) Repeat(copies int) {
-	t.Requests = lo.FlatMap(t.Requests, func(r Logged, _ int) []Logged {
-		return lo.Times(copies, func(n int) Logged {
+// Repeat gives each request so many times, as if further engines got the like. A copy's prompts share only among themselves,
+// and its conversations begin within the gap to the next one: in one order if a router took turns, and else in any.
+func (t *Traffic) Repeat(copies int, inTurn bool) {
+	rng, logged := rand.New(rand.NewPCG(1, 1)), t.Requests
+	t.Requests = nil
+	for i, r := range logged {
+		next, _ := lo.Find(logged[i+1:], func(r Logged) bool { return r.Prefix.Continues == 0 })
+		first := rng.IntN(copies)
+		if inTurn {
+			first = 0
+		}
+		for n := range copies {
 			other := r
-			for _, number := range []*int{&other.Prefix.Number, &other.Prefix.From, &other.Prefix.Continues} {
-				if *number > 0 {
-					*number = *number*copies + n
-				}
+			if r.Prefix.Continues == 0 {
+				later := max(next.At-r.At, 0) * float64((first+n)%copies) / float64(copies)
+				other.At, other.Earliest = r.At+later, r.Earliest+later
 			}
-			return other
-		})
-	})
+			for _, number := range []*int{&other.Prefix.Number, &other.Prefix.From, &other.Prefix.Continues} {
+				*number = *number*copies + min(*number, 1)*n // 0 stands for none
+			}
+			t.Requests = append(t.Requests, other)
+		}
+	}
+	SortByArrival(t.Requests)
 }
 
 // HitRate returns the share of the prompts' tokens that were found in the prefix cache.
