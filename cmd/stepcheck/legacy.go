@@ -67,9 +67,10 @@ func (c *legacyCmd) Run(ctx context.Context, env *cli.Env) error {
 
 // A legacyTable calls a model and prints its answers as the script does.
 type legacyTable struct {
-	env     *cli.Env
-	command *external.Command
-	shown   string // the template with its settings filled in
+	env      *cli.Env
+	command  *external.Command
+	template string
+	settings map[string]string
 
 	// answers holds, until its row is printed, what the model said of each batch.
 	// A batch is known by its first request's address, which no other has meanwhile.
@@ -90,33 +91,20 @@ func (c *legacyCmd) newTable(env *cli.Env) (*legacyTable, error) {
 	}
 	settings := map[string]string{"model": c.Model, "device": c.Device, "tp": c.GPUs, "weight_bits": c.Bits, "values": c.Values}
 	command, err := external.NewCommand(args, external.Options{Settings: settings, Timeout: c.Timeout})
-	if err != nil {
-		return nil, err
-	}
-	var pairs []string
-	for name, value := range settings {
-		pairs = append(pairs, "{"+name+"}", value)
-	}
-	return &legacyTable{env: env, command: command, shown: strings.NewReplacer(pairs...).Replace(template)}, nil
+	return &legacyTable{env: env, command: command, template: template, settings: settings}, err
 }
 
 // Project calls the model, and keeps its words for the row.
 func (t *legacyTable) Project(ctx context.Context, batch model.Batch) (model.Estimate, error) {
 	answer, err := t.command.Run(ctx, batch)
 	t.answers.Store(&batch[0], answer)
-	return model.Estimate{Seconds: answer.Seconds}, err
+	return answer.Estimate, err
 }
 
 func (t *legacyTable) row(r *projector.Result) error {
 	stored, _ := t.answers.LoadAndDelete(&r.Step.Batch[0])
 	answer, _ := stored.(external.Answer)
-	var cached, scheduled []string
-	for _, request := range r.Step.Batch {
-		cached, scheduled = append(cached, strconv.Itoa(request.Context)), append(scheduled, strconv.Itoa(request.Tokens))
-	}
-	contexts, tokens := strings.Join(cached, " "), strings.Join(scheduled, " ")
-	command := strings.NewReplacer("{context}", contexts, "{tokens}", tokens).Replace(t.shown)
-
+	fill := func(text string) string { return external.Fill(text, t.settings, r.Step.Batch) }
 	efficiency, projected := "", "Not found"
 	if r.Err == nil {
 		efficiency, projected = perlNumber(answer.Seconds/r.Step.Seconds), cmp.Or(answer.Text, perlNumber(answer.Seconds))
@@ -124,14 +112,13 @@ func (t *legacyTable) row(r *projector.Result) error {
 		t.projected += answer.Seconds
 		t.actual += r.Step.Seconds
 	}
-	fmt.Fprint(t.env.Stderr, cli.SafeLines(fmt.Sprintf("Calling %s\n%s  Projected iteration time: %s\n", command, answer.Stderr, projected)))
+	fmt.Fprint(t.env.Stderr, cli.SafeLines(fmt.Sprintf("Calling %s\n%s  Projected iteration time: %s\n", fill(t.template), answer.Stderr, projected)))
 	if r.Err != nil {
 		t.failed++
 		t.env.Warnf("%s: %v", r.Step.Source, r.Err)
 	}
 	// Not CSV: the script quotes nothing.
-	_, err := fmt.Fprintf(t.env.Stdout, "%d,%s,%s,%s,%s,%s,%s\n",
-		r.Step.Iteration, efficiency, projected, perlNumber(r.Step.Seconds), contexts, tokens, command)
+	_, err := fmt.Fprintf(t.env.Stdout, "%d,%s,%s,%s,%s\n", r.Step.Iteration, efficiency, projected, perlNumber(r.Step.Seconds), fill("{context},{tokens},"+t.template))
 	return err
 }
 

@@ -1,6 +1,7 @@
 package external
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/binary"
@@ -13,6 +14,7 @@ import (
 	"sync/atomic"
 
 	lru "github.com/hashicorp/golang-lru/v2"
+	"github.com/samber/lo"
 	"golang.org/x/sync/singleflight"
 
 	"stepcheck/model"
@@ -42,11 +44,9 @@ type Cache struct {
 // for other processes. They are filed under identity, which must change with anything that
 // can change an answer: the model's version, its command line and its settings.
 func NewCache(p projector.Projector, dir, identity string) (*Cache, error) {
-	if dir != "" {
-		err := os.MkdirAll(dir, 0o777)
-		if err != nil {
-			return nil, fmt.Errorf("cannot make the cache: %w", err)
-		}
+	err := os.MkdirAll(cmp.Or(dir, "."), 0o777)
+	if err != nil {
+		return nil, fmt.Errorf("cannot make the cache: %w", err)
 	}
 	recent, err := lru.New[string, model.Estimate](remembered)
 	return &Cache{projector: p, dir: dir, identity: sha256.Sum256([]byte(identity)), recent: recent}, err
@@ -71,20 +71,14 @@ func (c *Cache) Project(ctx context.Context, batch model.Batch) (model.Estimate,
 
 // Err returns the first failure to store an answer. Such a failure costs time in a
 // later run, and nothing in this one.
-func (c *Cache) Err() error {
-	err := c.writeErr.Load()
-	if err != nil {
-		return *err
-	}
-	return nil
-}
+func (c *Cache) Err() error { return lo.FromPtr(c.writeErr.Load()) }
 
 func (c *Cache) key(batch model.Batch) string {
 	data := append(make([]byte, 0, sha256.Size+8*len(batch)), c.identity[:]...)
 	for _, r := range batch {
 		data = binary.AppendUvarint(data, uint64(r.Context))
 		data = binary.AppendUvarint(data, uint64(r.Tokens))
-		data = append(data, byte(column("decoding")(r)))
+		data = append(data, byte(columns["decoding"](r)))
 	}
 	digest := sha256.Sum256(data)
 	return hex.EncodeToString(digest[:16])
@@ -96,47 +90,26 @@ func (c *Cache) fetch(ctx context.Context, key string, batch model.Batch) (model
 		return projector.Ask(ctx, c.projector, batch)
 	}
 	path := filepath.Join(c.dir, key[:2], key[2:]+".json")
-	if estimate, err := readAnswer(path); err == nil {
-		return estimate, nil // a missing or damaged file is asked for again
+	var file struct {
+		Schema string `json:"schema"`
+		estimateJSON
 	}
-	estimate, err := projector.Ask(ctx, c.projector, batch)
+	// A missing or damaged file is asked for again. So writing needs no rename: a file cut short is not valid JSON.
+	data, _ := os.ReadFile(path)
+	damage := json.Unmarshal(data, &file)
+	estimate, err := file.estimate()
+	if cmp.Or(damage, err, document.CheckSchema(file.Schema, answerSchema)) == nil {
+		return estimate, nil
+	}
+	estimate, err = projector.Ask(ctx, c.projector, batch)
 	if err != nil {
 		return estimate, err
 	}
-	err = writeAnswer(path, estimate)
+	file.Schema, file.estimateJSON = answerSchema, toJSON(estimate)
+	data, err = json.Marshal(file)
+	err = errors.Join(err, os.MkdirAll(filepath.Dir(path), 0o777), os.WriteFile(path, append(data, '\n'), 0o666))
 	if err != nil {
 		c.writeErr.CompareAndSwap(nil, new(fmt.Errorf("cannot store an answer in the cache: %w", err)))
 	}
 	return estimate, nil
-}
-
-type answerFile struct {
-	Schema string `json:"schema"`
-	estimateJSON
-}
-
-func readAnswer(path string) (model.Estimate, error) {
-	data, err := os.ReadFile(path)
-	if err != nil {
-		return model.Estimate{}, err
-	}
-	var file answerFile
-	err = json.Unmarshal(data, &file)
-	if err != nil {
-		return model.Estimate{}, err
-	}
-	err = document.CheckSchema(file.Schema, answerSchema)
-	if err != nil {
-		return model.Estimate{}, err
-	}
-	return file.estimate()
-}
-
-// writeAnswer needs no rename: a file cut short is not valid JSON, and so is never believed.
-func writeAnswer(path string, estimate model.Estimate) error {
-	data, err := json.Marshal(answerFile{answerSchema, toJSON(estimate)})
-	if err != nil {
-		return err
-	}
-	return errors.Join(os.MkdirAll(filepath.Dir(path), 0o777), os.WriteFile(path, append(data, '\n'), 0o666))
 }

@@ -3,6 +3,7 @@ package external
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -11,6 +12,8 @@ import (
 	"os"
 	"os/exec"
 	"time"
+
+	"github.com/tidwall/gjson"
 
 	"stepcheck/model/document"
 )
@@ -34,16 +37,21 @@ type child struct {
 	reuse  reuseCheck
 }
 
-func startChild(args []string, dir string) (*child, error) {
-	stderr, err := os.CreateTemp("", "stepcheck-worker-")
+func startChild(args []string, dir string) (_ *child, err error) {
+	c := &child{cmd: Process(context.Background(), args), exited: make(chan struct{})} // it outlives the call that starts it
+	c.stderr, err = os.CreateTemp("", "stepcheck-worker-")
 	if err != nil {
 		return nil, startError(err)
 	}
-	_ = os.Remove(stderr.Name()) // Windows refuses while it is open, so stop tries again
-	// A child outlives the call that starts it.
-	c := &child{cmd: Process(context.Background(), args), stderr: stderr, exited: make(chan struct{})}
-	c.cmd.Dir, c.cmd.Stderr = dir, stderr
-	err = c.start()
+	_ = os.Remove(c.stderr.Name())       // Windows refuses while it is open, so release tries again
+	stdout, theirs, pipeErr := os.Pipe() // Wait would close a StdoutPipe before its last reply had been read
+	defer theirs.Close()
+	c.stdout, c.cmd.Dir, c.cmd.Stdout, c.cmd.Stderr = stdout, dir, theirs, c.stderr
+	c.stdin, err = c.cmd.StdinPipe()
+	err = cmp.Or(pipeErr, err)
+	if err == nil {
+		err = c.cmd.Start()
+	}
 	if err != nil {
 		c.release()
 		return nil, startError(err)
@@ -58,40 +66,24 @@ func startChild(args []string, dir string) (*child, error) {
 	return c, nil
 }
 
-func (c *child) start() error {
-	// Wait would close a StdoutPipe before its last reply had been read.
-	stdout, theirs, err := os.Pipe()
-	if err != nil {
-		return err
-	}
-	defer theirs.Close()
-	c.stdout, c.cmd.Stdout = stdout, theirs
-	c.stdin, err = c.cmd.StdinPipe()
-	if err != nil {
-		return err
-	}
-	return c.cmd.Start()
+// A request has a batch for a worker that answers JSON lines, or a script's arguments for worker.py.
+type request struct {
+	Protocol int               `json:"protocol"`
+	ID       int               `json:"id"`
+	Context  []int             `json:"context,omitzero"`
+	Tokens   []int             `json:"tokens,omitzero"`
+	Decoding []bool            `json:"decoding,omitzero"`
+	Settings map[string]string `json:"settings,omitzero"`
+	Args     []string          `json:"args,omitzero"`
+	Fresh    bool              `json:"fresh,omitzero"`
 }
 
-// A header is the part that every request has.
-type header struct {
-	Protocol int `json:"protocol"`
-	ID       int `json:"id"`
-}
-
-const protocolVersion = 1
-
-// next returns the header of the next request.
-func (c *child) next() header {
+// exchange sends a request with the next id, and decodes its reply. After an error the child is broken.
+func (c *child) exchange(ctx context.Context, r request, reply any) error {
 	c.lastID++
-	return header{Protocol: protocolVersion, ID: c.lastID}
-}
-
-// exchange sends a request and decodes its reply. After an error the child is broken.
-func (c *child) exchange(ctx context.Context, request, reply any) error {
-	c.clearStderr()
+	r.Protocol, r.ID = 1, c.lastID
 	spare := context.AfterFunc(ctx, c.kill)
-	err := json.NewEncoder(c.stdin).Encode(request)
+	err := json.NewEncoder(c.stdin).Encode(r)
 	if err != nil {
 		err = c.endedEarly()
 	} else {
@@ -110,27 +102,22 @@ func (c *child) receive(reply any) error {
 	for c.replies.Scan() {
 		line := bytes.TrimSpace(c.replies.Bytes())
 		if bytes.HasPrefix(line, []byte("{")) {
-			return c.decode(document.ValidJSON(line), reply)
+			return withOutput(c.decode(document.ValidJSON(line), reply), "stdout", string(line))
 		}
 		fmt.Fprintf(&ignored, "%s\n", line)
 	}
 	if errors.Is(c.replies.Err(), bufio.ErrTooLong) {
 		return errTooMuchOutput
 	}
-	return withOutput(c.endedEarly(), "stdout", string(ignored))
+	return withOutput(c.endedEarly(), "stdout", string(ignored.text))
 }
 
 func (c *child) decode(line []byte, reply any) error {
-	var got header
-	err := json.Unmarshal(line, &got)
-	if err == nil {
-		err = json.Unmarshal(line, reply)
-	}
-	switch {
-	case err != nil:
-		return withOutput(fmt.Errorf("the worker's reply cannot be read: %w", err), "stdout", string(line))
-	case got.ID != c.lastID:
-		return withOutput(fmt.Errorf(`the worker's reply lacks the "id" of its request, %d`, c.lastID), "stdout", string(line))
+	err := json.Unmarshal(line, reply)
+	if err != nil {
+		return fmt.Errorf("the worker's reply cannot be read: %w", err)
+	} else if gjson.GetBytes(line, "id").Num != float64(c.lastID) {
+		return fmt.Errorf(`the worker's reply lacks the "id" of its request, %d`, c.lastID)
 	}
 	return nil
 }
@@ -141,21 +128,16 @@ func (c *child) endedEarly() error {
 	return fmt.Errorf("the worker ended without a reply (%v)", c.cmd.ProcessState)
 }
 
-// clearStderr empties the file, so that it holds one call's output and does not grow.
-func (c *child) clearStderr() {
-	// The process shares the file's offset. At worst an error quotes too much.
-	size, _ := c.stderr.Seek(0, io.SeekCurrent)
-	if size > 0 {
-		_ = c.stderr.Truncate(0)
-		_, _ = c.stderr.Seek(0, io.SeekStart)
+// takeStderr returns the end of what the process has written since the last time, and empties the file so that it does not grow.
+func (c *child) takeStderr() string {
+	size, _ := c.stderr.Seek(0, io.SeekCurrent) // the process shares the offset
+	if size == 0 {
+		return ""
 	}
-}
-
-// stderrEnd returns the end of what the process has written during the call.
-func (c *child) stderrEnd() string {
-	size, _ := c.stderr.Seek(0, io.SeekCurrent)
 	end := make([]byte, min(size, quotedBytes))
 	n, _ := c.stderr.ReadAt(end, size-int64(len(end)))
+	_ = c.stderr.Truncate(0) // at worst the next error quotes too much
+	_, _ = c.stderr.Seek(0, io.SeekStart)
 	return string(bytes.TrimLeft(end[:n], "\x00"))
 }
 

@@ -13,6 +13,7 @@
 package external
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -49,6 +50,20 @@ func (o Options) withTimeout(ctx context.Context) (context.Context, context.Canc
 	return context.WithTimeoutCause(ctx, o.Timeout, fmt.Errorf("the model timed out after %v, and was killed", o.Timeout))
 }
 
+// pipeGrace bounds the wait for output that a stray descendant holds open.
+const pipeGrace = 2 * time.Second
+
+// Process is like [exec.CommandContext], but the program leads a process group of its
+// own, and the end of ctx kills the whole group. The terminal's Ctrl-C does not reach
+// the group, so let ctx end on it. Args must not be empty.
+func Process(ctx context.Context, args []string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, args[0], args[1:]...)
+	cmd.SysProcAttr = ownGroup()
+	cmd.Cancel = func() error { return Kill(cmd) }
+	cmd.WaitDelay = pipeGrace
+	return cmd
+}
+
 // findProgram fails early on a program that could never start.
 func findProgram(name, dir string) error {
 	path := name
@@ -56,11 +71,10 @@ func findProgram(name, dir string) error {
 		path = dir + string(filepath.Separator) + name
 	}
 	_, err := exec.LookPath(path)
-	var failed *exec.Error
-	if errors.As(err, &failed) {
-		return fmt.Errorf("cannot run %q: %w", name, failed.Err)
+	if err != nil {
+		return fmt.Errorf("cannot run %q: %w", name, errors.Unwrap(err))
 	}
-	return err
+	return nil
 }
 
 // startError explains why a model's process did not start.
@@ -77,10 +91,10 @@ const (
 	quotedLines = 12
 )
 
-// withOutput adds the end of what the model wrote to the named stream, if anything, to err.
+// withOutput adds the end of what the model wrote to the named stream, if anything, to err, if any.
 func withOutput(err error, stream, text string) error {
 	text = strings.TrimRight(text, " \t\r\n")
-	if text == "" {
+	if err == nil || text == "" {
 		return err
 	}
 	end := strings.ToValidUTF8(text[max(0, len(text)-quotedBytes):], "")
@@ -89,15 +103,19 @@ func withOutput(err error, stream, text string) error {
 	return fmt.Errorf("%w\n  %s: %s", err, stream, strings.Join(lines, "\n  "+stream+": "))
 }
 
-// tail is a writer that keeps the last tailBytes or more of what it is given.
-type tail []byte
-
-const tailBytes = 64 << 10
+// tail is a writer that keeps the end of what it is given, and fails once that is more than most, if that is not 0.
+type tail struct {
+	text []byte
+	most int
+}
 
 func (t *tail) Write(data []byte) (int, error) {
-	*t = append(*t, data...)
-	if len(*t) > 2*tailBytes {
-		*t = append((*t)[:0], (*t)[len(*t)-tailBytes:]...)
+	const kept = 64 << 10
+	t.text = append(t.text, data...)
+	if t.most > 0 && len(t.text) > t.most {
+		return 0, errTooMuchOutput
+	} else if t.most == 0 && len(t.text) > 2*kept {
+		t.text = slices.Delete(t.text, 0, len(t.text)-kept)
 	}
 	return len(data), nil
 }
@@ -112,88 +130,56 @@ var errTooMuchOutput = fmt.Errorf("the model printed over %d MiB for one batch",
 // a unit follows. Lines such as "kv_read time: X" before it are the estimate's terms.
 // A program that exits with another status than 0 has failed.
 type Command struct {
-	template *template
-	result   resultReader
-	options  Options
+	*template
+	result  resultReader
+	options Options
 }
 
 // NewCommand returns the projector for a command line with placeholders.
 func NewCommand(args []string, options Options) (*Command, error) {
-	t, err := parseTemplate(args, options.Settings)
+	t, err := newTemplate(args, options.Settings)
 	if err != nil {
 		return nil, err
 	}
 	result, err := newResultReader(options.ResultPattern)
-	if err != nil {
-		return nil, err
-	}
-	err = findProgram(t.fill(nil)[0], options.Dir)
-	if err != nil {
-		return nil, err
-	}
-	return &Command{template: t, result: result, options: options}, nil
+	return &Command{t, result, options}, cmp.Or(err, findProgram(t.fill(nil)[0], options.Dir))
 }
-
-// Uses reports whether the model is told the named setting.
-func (c *Command) Uses(setting string) bool { return slices.Contains(c.template.settings, setting) }
 
 // Project runs the program once. An error quotes the end of its standard error.
 func (c *Command) Project(ctx context.Context, batch model.Batch) (model.Estimate, error) {
-	found, stderr, err := c.run(ctx, batch)
-	if err != nil {
-		return model.Estimate{}, withOutput(err, "stderr", stderr)
-	}
-	return found.estimate(), nil
+	answer, err := c.Run(ctx, batch)
+	return answer.Estimate, withOutput(err, "stderr", answer.Stderr)
 }
 
 // An Answer is what one run of a [Command] gave.
 type Answer struct {
-	Seconds float64
-	Text    string // Seconds as the program printed it; empty if that was in another unit
-	Stderr  string // or its end, if it is long; also set when the run fails
+	model.Estimate
+	Text   string // Seconds as the program printed it; empty if that was in another unit
+	Stderr string // or its end, if it is long; also set when the run fails
 }
 
 // Run is Project for callers that want the program's own words.
-func (c *Command) Run(ctx context.Context, batch model.Batch) (Answer, error) {
-	found, stderr, err := c.run(ctx, batch)
-	return Answer{Seconds: found.seconds, Text: found.text, Stderr: stderr}, err
-}
-
-// run also returns the end of the program's standard error.
-func (c *Command) run(ctx context.Context, batch model.Batch) (reading, string, error) {
+func (c *Command) Run(ctx context.Context, batch model.Batch) (answer Answer, _ error) {
 	ctx, cancel := c.options.withTimeout(ctx)
 	defer cancel()
-	var stdout bounded
-	var stderr tail
-	cmd := Process(ctx, c.template.fill(batch))
-	cmd.Dir, cmd.Stdout, cmd.Stderr = c.options.Dir, &stdout, &stderr
+	cmd, stdout, stderr := Process(ctx, c.fill(batch)), &tail{most: maxOutput}, &tail{}
+	cmd.Dir, cmd.Stdout, cmd.Stderr = c.options.Dir, stdout, stderr
 	err := cmd.Start()
 	if err != nil {
-		return reading{}, "", startError(err)
+		return answer, startError(err)
 	}
 	err = cmd.Wait()
 	_ = Kill(cmd) // whatever it left running
-	var found reading
 	switch {
-	case len(stdout) > maxOutput:
+	case len(stdout.text) > maxOutput:
 		err = errTooMuchOutput
 	case err != nil && ctx.Err() != nil:
 		err = context.Cause(ctx)
 	case err != nil && !errors.Is(err, exec.ErrWaitDelay):
-		err = withOutput(fmt.Errorf("the model failed (%w)", err), "stdout", string(stdout))
+		err = withOutput(fmt.Errorf("the model failed (%w)", err), "stdout", string(stdout.text))
 	default:
-		found, err = c.result.read(string(stdout))
+		answer, err = c.result.read(string(stdout.text))
 	}
-	return found, string(stderr), err
-}
-
-// bounded is a writer that fails once it holds more than maxOutput.
-type bounded []byte
-
-func (b *bounded) Write(data []byte) (int, error) {
-	*b = append(*b, data...)
-	if len(*b) > maxOutput {
-		return 0, errTooMuchOutput
-	}
-	return len(data), nil
+	answer.Stderr = string(stderr.text)
+	return answer, err
 }

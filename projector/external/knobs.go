@@ -9,6 +9,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model/document"
 	"stepcheck/model/stats"
 )
@@ -90,21 +92,14 @@ func (k Knob) Within(value float64) float64 {
 
 // Settings returns each knob's value as the model is told it.
 func Settings(knobs []Knob) map[string]string {
-	settings := map[string]string{}
-	for _, k := range knobs {
-		settings[k.Name] = strconv.FormatFloat(k.Value, 'f', -1, 64)
-	}
-	return settings
+	return lo.SliceToMap(knobs, func(k Knob) (string, string) { return k.Name, strconv.FormatFloat(k.Value, 'f', -1, 64) })
 }
 
 // ReadKnobs reads the JSON of [Knobs].
 func ReadKnobs(r io.Reader) (*Knobs, error) {
 	c := &Knobs{}
 	err := document.Decode(r, KnobsSchema, c)
-	if err != nil {
-		return nil, err
-	}
-	err = document.CheckSchema(c.Schema, KnobsSchema)
+	err = cmp.Or(err, document.CheckSchema(c.Schema, KnobsSchema))
 	if err != nil {
 		return nil, err
 	}

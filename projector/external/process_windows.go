@@ -14,11 +14,13 @@ func ownGroup() *syscall.SysProcAttr {
 	return &syscall.SysProcAttr{CreationFlags: windows.CREATE_NEW_PROCESS_GROUP}
 }
 
-func terminate(group int) error {
-	return windows.GenerateConsoleCtrlEvent(windows.CTRL_BREAK_EVENT, uint32(group))
+// Terminate asks the group of a started [Process] to end, with Ctrl-Break.
+func Terminate(cmd *exec.Cmd) error {
+	return windows.GenerateConsoleCtrlEvent(windows.CTRL_BREAK_EVENT, uint32(cmd.Process.Pid))
 }
 
-func kill(cmd *exec.Cmd) error {
+// Kill ends a started [Process] and its descendants at once. It returns [os.ErrProcessDone] if it has exited.
+func Kill(cmd *exec.Cmd) error {
 	// The handle is gone once the process has been waited for, and its id may then be another's.
 	var treeErr error
 	err := cmd.Process.WithHandle(func(uintptr) {

@@ -12,6 +12,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/dlclark/regexp2/v2"
+	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/model/document"
@@ -25,7 +26,7 @@ const (
 var (
 	colour = regexp.MustCompile(`\x1b\[[0-9;]*m`)
 	// labelled does not match within "subtotal time:" or "sub_total time:".
-	labelled = regexp.MustCompile(`(?:^|[^\pL\d_-])` + label)
+	labelled = regexp.MustCompile(`(?:^|[^\pL\d_-])` + label + `(.*)`)
 	number   = regexp.MustCompile(`^[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b)`)
 	// moreDigits is the rest of a number that was not read whole: 1,234.5 or 0:00:01 or 1/2.
 	moreDigits = regexp.MustCompile(`^([,.:_'’/*^×+–-]\d|%)`)
@@ -39,17 +40,6 @@ var (
 )
 
 var errTwoReadings = errors.New("can be read in two ways; print one number and its unit")
-
-// A reading is a time that a model printed.
-type reading struct {
-	seconds float64
-	text    string // the number as it was printed, if that is the time in seconds
-	terms   map[string]float64
-}
-
-func (r reading) estimate() model.Estimate {
-	return withTerms(model.Estimate{Seconds: r.seconds}, r.terms)
-}
 
 // A resultReader finds the time in what a model printed. The last line that has one counts.
 type resultReader struct {
@@ -78,39 +68,40 @@ func newResultReader(pattern string) (resultReader, error) {
 	return resultReader{pattern: re, group: re.GetGroupNumbers()[1]}, nil
 }
 
-func (r resultReader) read(output string) (reading, error) {
-	if strings.Contains(output, "\x1b") {
-		output = colour.ReplaceAllString(output, "")
-	}
+func (r resultReader) read(output string) (Answer, error) {
+	output = colour.ReplaceAllString(output, "")
 	lines := strings.Split(output, "\n")
 	for i, line := range slices.Backward(lines) {
 		rest, err := r.fromTime(strings.TrimRight(line, "\r"))
 		if err != nil {
-			return reading{}, err
+			return Answer{}, err
 		}
-		rest = strings.TrimSpace(rest)
-		if number.MatchString(rest) {
-			found, err := r.parse(rest)
-			found.terms = readTerms(lines[:i])
-			return found, err
+		digits, scale, err := r.parse(strings.TrimSpace(rest))
+		seconds, ok := document.ParseNumber(digits, '.', "")
+		switch {
+		case digits == "":
+			continue
+		case err != nil:
+			return Answer{}, fmt.Errorf("the model's time %.40q %w", strings.TrimSpace(rest), err)
+		case !ok || !usable(seconds/scale):
+			return Answer{}, fmt.Errorf("the model answered %s; a time must be finite and positive", digits)
+		case scale != 1:
+			digits = ""
 		}
+		return Answer{Estimate: withTerms(model.Estimate{Seconds: seconds / scale}, readTerms(lines[:i])), Text: digits}, nil
 	}
 	missing := fmt.Errorf("the model printed no line with %q and a number", label)
 	if r.pattern != nil {
 		missing = errors.New("the model printed no line in which the result pattern finds a number")
 	}
-	return reading{}, withOutput(missing, "stdout", output)
+	return Answer{}, withOutput(missing, "stdout", output)
 }
 
 // fromTime returns line from where its time would start, or "". It does not stop at the
 // end of a pattern's group, since [\d.]+ would cut 9.5e-05 down to 9.5.
 func (r resultReader) fromTime(line string) (string, error) {
 	if r.pattern == nil {
-		at := labelled.FindStringIndex(line)
-		if at != nil {
-			return line[at[1]:], nil
-		}
-		return "", nil
+		return lo.NthOr(labelled.FindStringSubmatch(line), 1, ""), nil
 	}
 	runes := []rune(line)
 	match, err := r.pattern.FindRunesMatch(runes)
@@ -123,38 +114,17 @@ func (r resultReader) fromTime(line string) (string, error) {
 	return string(runes[match.GroupByNumber(r.group).RuneIndex:]), nil
 }
 
-// parse reads the number that text starts with, and its unit.
-func (r resultReader) parse(text string) (reading, error) {
-	digits := number.FindString(text)
-	rest := text[len(digits):]
-	if r.goesOn(digits, rest) {
-		return reading{}, fmt.Errorf("the model's time %.40q is not a plain number such as 1234.5", text)
+// parse returns the number that text starts with, if any, and how many of its unit make a second.
+func (r resultReader) parse(text string) (digits string, scale float64, err error) {
+	digits = number.FindString(text)
+	rest, hasPoint := text[len(digits):], strings.Contains(digits, ".")
+	// The digits may be only the start of what the model meant. A pattern may pick a field from a line of others.
+	endsField := r.pattern != nil && hasPoint && strings.HasPrefix(rest, ",")
+	if !hasPoint && nextGroup.MatchString(rest) || moreDigits.MatchString(rest) && !endsField || r.pattern == nil && nextTerm.MatchString(rest) {
+		return digits, 0, errors.New("is not a plain number such as 1234.5")
 	}
-	scale, err := r.scale(rest)
-	if err != nil {
-		return reading{}, fmt.Errorf("the model's time %.40q %w", text, err)
-	}
-	value, ok := document.ParseNumber(digits, '.', "")
-	if !ok || !usable(value/scale) {
-		return reading{}, fmt.Errorf("the model answered %s; a time must be finite and positive", digits)
-	}
-	if scale != 1 {
-		digits = ""
-	}
-	return reading{seconds: value / scale, text: digits}, nil
-}
-
-// goesOn reports whether the digits are only the start of what the model meant as its time.
-func (r resultReader) goesOn(digits, rest string) bool {
-	hasPoint := strings.Contains(digits, ".")
-	switch {
-	case !hasPoint && nextGroup.MatchString(rest):
-		return true
-	case r.pattern != nil:
-		endsField := hasPoint && strings.HasPrefix(rest, ",")
-		return moreDigits.MatchString(rest) && !endsField
-	}
-	return moreDigits.MatchString(rest) || nextTerm.MatchString(rest)
+	scale, err = r.scale(rest)
+	return digits, scale, err
 }
 
 func usable(seconds float64) bool { return seconds > 0 && seconds < 1e308 } // Python's Infinity is read as that
@@ -203,13 +173,11 @@ func readTerms(lines []string) map[string]float64 {
 		case labelled.MatchString(line):
 			clear(terms)
 		default:
-			digits := number.FindString(part[2])
-			rest := part[2][len(digits):]
+			digits, scale, err := resultReader{}.parse(part[2])
 			value, ok := document.ParseNumber(digits, '.', "")
-			scale, err := resultReader{}.scale(rest)
 			name := strings.TrimSpace(part[1])
 			sum := terms[name] + value/scale
-			if ok && err == nil && !(resultReader{}).goesOn(digits, rest) && (sum == 0 || usable(math.Abs(sum))) {
+			if ok && err == nil && (sum == 0 || usable(math.Abs(sum))) {
 				terms[name] = sum
 			}
 		}
@@ -225,18 +193,10 @@ func withTerms(e model.Estimate, terms map[string]float64) model.Estimate {
 		Communication: terms["communication"], Overhead: terms["overhead"],
 	}
 	addsUp := func(sum float64) bool { return math.Abs(sum-e.Seconds) <= termSlack*e.Seconds }
-	builtIn := maps.Collect(b.Terms())
-	var own []model.Term
-	var sum float64
-	var others bool
-	for _, name := range slices.Sorted(maps.Keys(terms)) {
-		own = append(own, model.Term{Name: name, Seconds: terms[name]})
-		sum += terms[name]
-		_, known := builtIn[name]
-		others = others || !known
-	}
+	own := lo.Map(slices.Sorted(maps.Keys(terms)), func(name string, _ int) model.Term { return model.Term{Name: name, Seconds: terms[name]} })
+	others := len(lo.OmitByKeys(terms, lo.Keys(maps.Collect(b.Terms())))) > 0
 	// Other keys beside a whole breakdown are details of it, not further terms.
-	if addsUp(b.Total()) && (!others || !addsUp(sum)) {
+	if len(terms) == 0 || addsUp(b.Total()) && (!others || !addsUp(lo.SumBy(own, func(t model.Term) float64 { return t.Seconds }))) {
 		e.Breakdown = b
 		return e
 	}

@@ -15,13 +15,13 @@ func FuzzAnswer(f *testing.F) {
 		if err != nil {
 			return
 		}
-		for _, seconds := range found.terms {
+		for _, seconds := range found.Terms() {
 			if seconds != 0 && !usable(math.Abs(seconds)) {
-				t.Errorf("%q gives the terms %v", output, found.terms)
+				t.Errorf("%q gives the terms %v", output, maps.Collect(found.Terms()))
 			}
 		}
-		if !usable(found.seconds) {
-			t.Errorf("%q gives %g s", output, found.seconds)
+		if !usable(found.Seconds) {
+			t.Errorf("%q gives %g s", output, found.Seconds)
 		}
 	})
 }

@@ -20,27 +20,21 @@ var pythonWorker string
 
 var interpreter = regexp.MustCompile(`(?i)^(py|(python|pypy)[\d.]*t?)(\.exe)?$`)
 
-// script is the protocol of worker.py: a Python script's arguments in, its output out.
-type script struct {
-	template *template
-	first    int // the index of the script's first argument
-	result   resultReader
-}
-
-// newScript returns the command that starts worker.py for the script that t would run.
-func newScript(t *template, options Options) ([]string, *script, error) {
-	result, err := newResultReader(options.ResultPattern)
-	if err != nil {
-		return nil, nil, err
-	}
-	fixed := t.fill(nil)[:t.firstGap()]
+// keepScript makes the worker's processes run worker.py, for the script that its command would run.
+func (w *Worker) keepScript() error {
+	fixed := w.start[:w.command.fixed]
 	start, end := findScript(fixed)
 	if start < 0 {
-		return nil, nil, errors.New("a worker with a placeholder for the batch must be a Python script or module, " +
+		return errors.New("a worker with a placeholder for the batch must be a Python script or module, " +
 			"as in 'python3 model.py -c {context} -t {tokens}'; other programs must answer JSON lines, or run as a command")
 	}
-	args := slices.Concat(fixed[:start], []string{"-c", pythonWorker}, fixed[start:end])
-	return args, &script{template: t, first: end, result: result}, nil
+	w.start = slices.Concat(fixed[:start], []string{"-c", pythonWorker}, fixed[start:end])
+	w.ask = func(ctx context.Context, c *child, batch model.Batch) (model.Estimate, error) {
+		return c.reuse.ask(func(fresh bool) (model.Estimate, bool, error) {
+			return w.runScript(ctx, c, w.command.fill(batch)[end:], fresh)
+		})
+	}
+	return nil
 }
 
 // findScript returns the range of args that names what Python is to run, a file or
@@ -60,57 +54,22 @@ func findScript(args []string) (start, end int) {
 	return -1, -1
 }
 
-func (s *script) uses(setting string) bool { return slices.Contains(s.template.settings, setting) }
-
-// ask runs the script, and makes sure that keeping its modules does not change its answer.
-func (s *script) ask(ctx context.Context, c *child, batch model.Batch) (model.Estimate, error) {
-	args := s.template.fill(batch)[s.first:]
-	t := &c.reuse
-	t.calls++
-	got := s.run(ctx, c, args, t.stateful)
-	if c.broken || t.stateful || t.calls == 1 || !got.ownModules {
-		t.last = got.seconds
-		return got.estimate(), got.err
-	}
-	if t.due() {
-		kept := got
-		got = s.run(ctx, c, args, true)
-		if !c.broken {
-			got.err = errors.Join(t.record(kept.seconds, got.seconds), got.err)
-		}
-	}
-	return got.estimate(), got.err
-}
-
-// An outcome is what one run of a script gave: its time, or 0 and an error.
-type outcome struct {
-	reading
-	err        error
-	ownModules bool // the script has imported modules that are not installed libraries
-}
-
-// run runs the script once; if fresh, with its own modules imported anew.
-func (s *script) run(ctx context.Context, c *child, args []string, fresh bool) outcome {
-	request := struct {
-		header
-		Args  []string `json:"args"`
-		Fresh bool     `json:"fresh"`
-	}{c.next(), args, fresh}
+// runScript runs the script once; if fresh, with its own modules imported anew. It reports whether the
+// script has any: modules that are not installed libraries.
+func (w *Worker) runScript(ctx context.Context, c *child, args []string, fresh bool) (_ model.Estimate, ownModules bool, _ error) {
 	var reply struct {
 		Status     int    `json:"status"`
 		Output     string `json:"output"`
 		OwnModules bool   `json:"own_modules"`
 	}
-	err := c.exchange(ctx, request, &reply)
+	err := c.exchange(ctx, request{Args: args, Fresh: fresh}, &reply)
 	if err != nil {
-		return outcome{err: err}
+		return model.Estimate{}, false, err
+	} else if reply.Status != 0 {
+		return model.Estimate{}, reply.OwnModules, withOutput(fmt.Errorf("the model failed (exit status %d)", reply.Status), "stdout", reply.Output)
 	}
-	if reply.Status != 0 {
-		err := withOutput(fmt.Errorf("the model failed (exit status %d)", reply.Status), "stdout", reply.Output)
-		return outcome{err: err, ownModules: reply.OwnModules}
-	}
-	found, err := s.result.read(reply.Output)
-	return outcome{reading: found, err: err, ownModules: reply.OwnModules}
+	answer, err := w.command.result.read(reply.Output)
+	return answer.Estimate, reply.OwnModules, err
 }
 
 // A reuseCheck finds out whether a script's own modules can be kept between batches.
@@ -128,26 +87,25 @@ type reuseCheck struct {
 	stateful bool
 }
 
-const (
-	firstChecks  = 2
-	checkSpacing = 16 // the factor between the calls that are checked later
-)
-
-// due reports whether the current call is to be checked.
-func (t *reuseCheck) due() bool {
-	due := t.passed < firstChecks || t.calls >= checkSpacing*t.checked
-	t.gap = t.gap || !due
-	return due
-}
-
-// record notes a check. It fails if answers that have been passed on may be wrong.
-func (t *reuseCheck) record(kept, fresh float64) error {
-	if fresh != t.last {
+// ask runs the script, and again if a check is due. It fails if answers that have been passed on may be wrong.
+func (t *reuseCheck) ask(run func(fresh bool) (e model.Estimate, ownModules bool, err error)) (model.Estimate, error) {
+	const firstChecks, spacing = 2, 16 // spacing is the factor between the calls that are checked later
+	t.calls++
+	kept, ownModules, err := run(t.stateful)
+	if t.stateful || t.calls == 1 || !ownModules {
+		t.last = kept.Seconds
+		return kept, err
+	} else if t.passed >= firstChecks && t.calls < spacing*t.checked {
+		t.gap = true
+		return kept, err
+	}
+	fresh, ownModules, err := run(true)
+	if fresh.Seconds != t.last {
 		t.passed++
 	}
-	t.checked, t.last, t.stateful = t.calls, fresh, kept != fresh
-	if t.stateful && t.gap {
-		return errors.New("the script's modules carry state from one batch to the next, so its earlier answers may be wrong; run it as a command, not as a worker")
+	t.checked, t.last, t.stateful = t.calls, fresh.Seconds, kept.Seconds != fresh.Seconds
+	if t.stateful && t.gap && (ownModules || err == nil) {
+		err = errors.Join(errors.New("the script's modules carry state from one batch to the next, so its earlier answers may be wrong; run it as a command, not as a worker"), err)
 	}
-	return nil
+	return fresh, err
 }

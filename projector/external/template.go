@@ -17,125 +17,133 @@ import (
 
 // A MissingError is the error for a placeholder whose setting has not been given.
 type MissingError struct {
-	Name    string
-	unknown error // if not even the name is known
-}
-
-func (e *MissingError) Error() string {
-	if e.unknown != nil {
-		return e.unknown.Error()
-	}
-	return "the placeholder {" + e.Name + "} has no value"
+	Name string
+	error
 }
 
 // placeholder also matches the forms that are left as text: ${NAME} and {{NAME}}.
 var placeholder = regexp.MustCompile(`\$\{\w+\}|\{\{[A-Za-z][\w.,-]*\}\}|\{[A-Za-z][\w-]*(?:\.[\w-]+)*(?:,|\.\.\.)?\}`)
 
-// column returns what a batch placeholder lists for each request, or nil if name is not one.
-func column(name string) func(model.Request) int {
-	switch name {
-	case "context":
-		return func(r model.Request) int { return r.Context }
-	case "tokens":
-		return func(r model.Request) int { return r.Tokens }
-	case "decoding":
-		return func(r model.Request) int {
-			if r.Decoding {
-				return 1
-			}
-			return 0
-		}
-	}
-	return nil
-}
-
-// A template is a command line with its settings filled in, and gaps for a batch.
-type template struct {
-	args     [][]piece
-	settings []string // those that it names
-}
-
-// A piece is part of an argument: text or, if fill is not nil, a gap.
-type piece struct {
-	text string
-	fill func(model.Batch) string
-}
-
 // argumentBreak parts the items of {context...}. No argument can hold it.
 const argumentBreak = "\x00"
 
-func parseTemplate(args []string, settings map[string]string) (*template, error) {
+// columns give what a placeholder for the batch lists of each request.
+var columns = map[string]func(model.Request) int{
+	"context": func(r model.Request) int { return r.Context },
+	"tokens":  func(r model.Request) int { return r.Tokens },
+	"decoding": func(r model.Request) int {
+		if r.Decoding {
+			return 1
+		}
+		return 0
+	},
+}
+
+// ofBatch returns the text for a placeholder's name, if it stands for the batch.
+func ofBatch(name string, batch model.Batch) (string, bool) {
+	bare := strings.TrimRight(name, ".,")
+	if columns[bare] == nil {
+		return strconv.Itoa(len(batch)), name == "requests"
+	}
+	separator := map[string]string{"": " ", ",": ",", "...": argumentBreak}[name[len(bare):]]
+	return strings.Join(lo.Map(batch, func(r model.Request, _ int) string { return strconv.Itoa(columns[bare](r)) }), separator), true
+}
+
+// Fill returns a text with its placeholders filled in.
+func Fill(text string, settings map[string]string, batch model.Batch) string {
+	return placeholder.ReplaceAllStringFunc(text, func(typed string) string {
+		name := typed[1 : len(typed)-1]
+		switch value, listed := ofBatch(name, batch); {
+		case typed[0] == '$':
+			return typed
+		case name[0] == '{':
+			return name
+		case listed:
+			return value
+		}
+		return settings[name]
+	})
+}
+
+// A template is a command line with placeholders.
+type template struct {
+	args     []string
+	settings map[string]string // those that it names
+	fixed    int               // how many of the first arguments do not depend on the batch
+}
+
+func newTemplate(args []string, settings map[string]string) (*template, error) {
 	if len(args) == 0 {
 		return nil, errors.New("the command is empty")
 	}
-	t := &template{}
-	for _, arg := range args {
-		var pieces []piece
-		done := 0
-		for _, at := range placeholder.FindAllStringIndex(arg, -1) {
-			p, err := t.resolve(arg[at[0]:at[1]], settings)
-			if err != nil {
-				return nil, err
+	t := &template{args, map[string]string{}, len(args)}
+	for i, arg := range args {
+		for _, typed := range placeholder.FindAllString(arg, -1) {
+			name := typed[1 : len(typed)-1]
+			value, known := settings[name]
+			switch _, listed := ofBatch(name, nil); {
+			case name[0] == '{':
+			case listed:
+				t.fixed = min(t.fixed, i)
+			case !known:
+				return nil, &MissingError{name, document.Unknown("placeholder", name, append(slices.Sorted(maps.Keys(settings)), "context", "tokens", "decoding", "requests"))}
+			case value == "":
+				return nil, &MissingError{name, fmt.Errorf("the placeholder %s has no value", typed)}
+			case strings.Contains(value, argumentBreak):
+				return nil, fmt.Errorf("the value of %s holds a zero byte", typed)
+			default:
+				t.settings[name] = value
 			}
-			pieces, done = append(pieces, piece{text: arg[done:at[0]]}, p), at[1]
 		}
-		t.args = append(t.args, append(pieces, piece{text: arg[done:]}))
 	}
 	return t, nil
 }
 
-// resolve turns one match of placeholder into a piece.
-func (t *template) resolve(typed string, settings map[string]string) (piece, error) {
-	inner := typed[1 : len(typed)-1]
-	name := strings.TrimRight(inner, ".,")
-	value, isSetting := settings[inner]
-	switch {
-	case typed[0] == '$':
-		return piece{text: typed}, nil
-	case inner[0] == '{':
-		return piece{text: inner}, nil
-	case column(name) != nil:
-		separator := map[string]string{"": " ", ",": ",", "...": argumentBreak}[inner[len(name):]]
-		return piece{fill: list(column(name), separator)}, nil
-	case inner == "requests":
-		return piece{fill: func(b model.Batch) string { return strconv.Itoa(len(b)) }}, nil
-	case !isSetting:
-		known := append(slices.Sorted(maps.Keys(settings)), "context", "tokens", "decoding", "requests")
-		return piece{}, &MissingError{inner, document.Unknown("placeholder", inner, known)}
-	case value == "":
-		return piece{}, &MissingError{Name: inner}
-	case strings.Contains(value, argumentBreak):
-		return piece{}, fmt.Errorf("the value of %s holds a zero byte", typed)
-	}
-	t.settings = append(t.settings, inner)
-	return piece{text: value}, nil
-}
-
-func list(item func(model.Request) int, separator string) func(model.Batch) string {
-	return func(batch model.Batch) string {
-		return strings.Join(lo.Map(batch, func(r model.Request, _ int) string { return strconv.Itoa(item(r)) }), separator)
-	}
-}
-
-// firstGap returns the index of the first argument that depends on the batch, or -1.
-func (t *template) firstGap() int {
-	return slices.IndexFunc(t.args, func(pieces []piece) bool {
-		return slices.ContainsFunc(pieces, func(p piece) bool { return p.fill != nil })
-	})
-}
+// Uses reports whether the model is told the named setting.
+func (t *template) Uses(setting string) bool { return t.settings[setting] != "" }
 
 // fill returns the arguments for a batch.
 func (t *template) fill(batch model.Batch) []string {
-	args := make([]string, 0, len(t.args))
-	for _, pieces := range t.args {
-		var arg strings.Builder
-		for _, p := range pieces {
-			arg.WriteString(p.text)
-			if p.fill != nil {
-				arg.WriteString(p.fill(batch))
-			}
+	return lo.FlatMap(t.args, func(arg string, _ int) []string { return strings.Split(Fill(arg, t.settings, batch), argumentBreak) })
+}
+
+// quoted is the parts of a word that are not as they are typed. A backslash escapes only a quote, a space or a line end.
+const quoted = `'[^']*'|"(?:\\"|[^"])*"|\\["' \n]`
+
+var (
+	word        = regexp.MustCompile(`\\\n|(?:` + quoted + `|[^\s'"])+|['"]`)
+	quotedPart  = regexp.MustCompile(quoted)
+	shellSyntax = regexp.MustCompile(`^(&&?$|[12&]*[|<>;])`)
+)
+
+// Split cuts a command line into arguments as a POSIX shell would, but expands nothing.
+//
+// Single and double quotes group words. A backslash escapes only a quote, a space or a
+// line end, so that Windows paths need no care. An unquoted pipe, redirection or ";"
+// is an error, since no shell will act on it.
+func Split(line string) (args []string, _ error) {
+	for _, typed := range word.FindAllString(line, -1) {
+		switch {
+		case typed == `"` || typed == "'":
+			return nil, fmt.Errorf("the command has a %s that is never closed", typed)
+		case shellSyntax.MatchString(typed):
+			return nil, fmt.Errorf("%q needs a shell, and none runs; put the command in a script, or wrap it in sh -c '...'", typed)
+		case typed != "\\\n":
+			args = append(args, quotedPart.ReplaceAllStringFunc(typed, unquote))
 		}
-		args = slices.AppendSeq(args, strings.SplitSeq(arg.String(), argumentBreak))
 	}
-	return args
+	if len(args) == 0 {
+		return nil, errors.New("the command is empty")
+	}
+	return args, nil
+}
+
+func unquote(part string) string {
+	switch part[0] {
+	case '\'':
+		return part[1 : len(part)-1]
+	case '"':
+		return strings.NewReplacer(`\"`, `"`, "\\\n", "").Replace(part[1 : len(part)-1])
+	}
+	return strings.TrimSuffix(part[1:], "\n")
 }

@@ -18,7 +18,7 @@ func TestPrintedTerms(t *testing.T) {
 		"start time: 12:00:01\nx time: 7 cycles\ny time: nan\ntotal time: 1":  {},
 	} {
 		found, err := resultReader{}.read(output)
-		if got := maps.Collect(found.estimate().Terms()); err != nil || !maps.Equal(got, want) {
+		if got := maps.Collect(found.Terms()); err != nil || !maps.Equal(got, want) {
 			t.Errorf("%q: got %v, error %v", output, got, err)
 		}
 	}

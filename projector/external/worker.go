@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"sync"
 
 	"github.com/samber/lo"
@@ -15,19 +16,14 @@ import (
 // A Worker is a projector whose processes live on between batches. It starts one for
 // each call that runs at the same time, and replaces one that dies or times out.
 type Worker struct {
-	args     []string
-	protocol protocol
-	options  Options
-
-	mu   sync.Mutex
-	idle []*child
+	command *Command // that would run once for each batch
+	start   []string // the command line of a process
+	ask     func(context.Context, *child, model.Batch) (model.Estimate, error)
+	idle    chan *child
 }
 
-// A protocol is a way to ask a child about a batch.
-type protocol interface {
-	ask(ctx context.Context, c *child, batch model.Batch) (model.Estimate, error)
-	uses(setting string) bool
-}
+// mostIdle is more than there are ever calls at a time.
+const mostIdle = 1024
 
 // NewWorker returns the projector for a program that answers JSON lines, as
 // docs/external-models.md describes. Close it after use.
@@ -36,118 +32,79 @@ type protocol interface {
 // script that would suit [NewCommand]. The script is then run again and again inside one
 // interpreter, which pays for start-up and imports once.
 func NewWorker(args []string, options Options) (*Worker, error) {
-	t, err := parseTemplate(args, options.Settings)
+	command, err := NewCommand(args, options)
 	if err != nil {
 		return nil, err
 	}
-	w := &Worker{options: options}
+	w := &Worker{command: command, start: command.fill(nil), idle: make(chan *child, mostIdle)}
 	switch {
-	case t.firstGap() >= 0:
-		w.args, w.protocol, err = newScript(t, options)
+	case command.fixed < len(args):
+		return w, w.keepScript()
 	case options.ResultPattern != "":
-		err = errors.New("a result pattern is for a script's output, and this worker answers in JSON: its command has no {context} or {tokens}")
-	default:
-		w.args, w.protocol = t.fill(nil), jsonLines{lo.OmitByValues(options.Settings, []string{""})}
+		return nil, errors.New("a result pattern is for a script's output, and this worker answers in JSON: its command has no {context} or {tokens}")
 	}
-	if err != nil {
-		return nil, err
-	}
-	err = findProgram(w.args[0], options.Dir)
-	if err != nil {
-		return nil, err
-	}
+	w.ask = w.askJSON
 	return w, nil
 }
 
-// Uses reports whether the model is told the named setting.
-func (w *Worker) Uses(setting string) bool { return w.protocol.uses(setting) }
+// Uses reports whether the model is told the named setting, as one that answers JSON lines is told all.
+func (w *Worker) Uses(setting string) bool {
+	return w.command.fixed == len(w.command.args) || w.command.Uses(setting)
+}
 
 // Project asks a process that is idle, or a new one. An error quotes the end of what the
 // process wrote to standard error meanwhile.
-func (w *Worker) Project(ctx context.Context, batch model.Batch) (model.Estimate, error) {
-	ctx, cancel := w.options.withTimeout(ctx)
+func (w *Worker) Project(ctx context.Context, batch model.Batch) (estimate model.Estimate, err error) {
+	ctx, cancel := w.command.options.withTimeout(ctx)
 	defer cancel()
-	c, err := w.take()
-	if err != nil {
-		return model.Estimate{}, err
+	var c *child
+	select {
+	case c = <-w.idle:
+	default:
+		c, err = startChild(w.start, w.command.options.Dir)
+		if err != nil {
+			return estimate, err
+		}
 	}
-	defer w.giveBack(c)
-	estimate, err := w.protocol.ask(ctx, c, batch)
-	if err != nil {
-		return model.Estimate{}, withOutput(err, "stderr", c.stderrEnd())
-	}
-	return estimate, nil
-}
-
-func (w *Worker) take() (*child, error) {
-	w.mu.Lock()
-	last := len(w.idle) - 1
-	if last >= 0 {
-		defer w.mu.Unlock()
-		c := w.idle[last]
-		w.idle = w.idle[:last]
-		return c, nil
-	}
-	w.mu.Unlock()
-	return startChild(w.args, w.options.Dir)
-}
-
-func (w *Worker) giveBack(c *child) {
+	estimate, err = w.ask(ctx, c, batch)
+	err = withOutput(err, "stderr", c.takeStderr())
 	if c.broken {
 		c.stop()
-		return
+	} else {
+		w.idle <- c
 	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.idle = append(w.idle, c)
+	return estimate, err
 }
 
 // Close ends the processes' input, and kills those that have not exited two seconds
 // later. No call may be under way.
 func (w *Worker) Close() error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
 	var stopping sync.WaitGroup
-	for _, c := range w.idle {
-		stopping.Go(c.stop)
+	for range len(w.idle) {
+		stopping.Go((<-w.idle).stop)
 	}
 	stopping.Wait()
-	w.idle = nil
 	return nil
 }
 
-// jsonLines is the documented protocol: a batch in, an estimate out.
-type jsonLines struct{ settings map[string]string }
-
-const firstCallHint = "A worker must answer each JSON line and flush. To keep a command-line script running, give its whole template, with {context} and {tokens}."
-
-func (jsonLines) uses(string) bool { return true }
-
-func (j jsonLines) ask(ctx context.Context, c *child, batch model.Batch) (model.Estimate, error) {
-	request := struct {
-		header
-		Context  []int             `json:"context"`
-		Tokens   []int             `json:"tokens"`
-		Decoding []bool            `json:"decoding"`
-		Settings map[string]string `json:"settings"`
-	}{header: c.next(), Settings: j.settings}
-	for _, r := range batch {
-		request.Context = append(request.Context, r.Context)
-		request.Tokens = append(request.Tokens, r.Tokens)
-		request.Decoding = append(request.Decoding, r.Decoding)
-	}
+// askJSON is the documented protocol: a batch in, an estimate out.
+func (w *Worker) askJSON(ctx context.Context, c *child, batch model.Batch) (model.Estimate, error) {
 	var reply struct {
 		estimateJSON
 		Error string `json:"error"`
 	}
-	err := c.exchange(ctx, request, &reply)
-	if err != nil {
-		if request.ID == 1 {
-			err = fmt.Errorf("%w\n  %s", err, firstCallHint)
-		}
+	err := c.exchange(ctx, request{
+		Context:  lo.Map(batch, func(r model.Request, _ int) int { return r.Context }),
+		Tokens:   lo.Map(batch, func(r model.Request, _ int) int { return r.Tokens }),
+		Decoding: lo.Map(batch, func(r model.Request, _ int) bool { return r.Decoding }),
+		Settings: lo.OmitByValues(w.command.options.Settings, []string{""}),
+	}, &reply)
+	switch {
+	case err != nil && c.lastID == 1:
+		return model.Estimate{}, fmt.Errorf("%w\n  A worker must answer each JSON line and flush. To keep a command-line script running, give its whole template, with {context} and {tokens}", err)
+	case err != nil:
 		return model.Estimate{}, err
-	}
-	if reply.Error != "" {
+	case reply.Error != "":
 		return model.Estimate{}, fmt.Errorf("the model failed: %.2000s", reply.Error)
 	}
 	return reply.estimate()
@@ -164,10 +121,7 @@ type estimateJSON struct {
 }
 
 func toJSON(e model.Estimate) estimateJSON {
-	terms := map[string]any{}
-	for name, seconds := range e.Terms() {
-		terms[name] = seconds
-	}
+	terms := lo.MapValues(maps.Collect(e.Terms()), func(seconds float64, _ string) any { return seconds })
 	return estimateJSON{model.Some(e.Seconds), terms, e.FLOPs, e.Bytes, e.Bound, e.Extrapolated}
 }
 
@@ -194,8 +148,5 @@ func (j estimateJSON) estimate() (model.Estimate, error) {
 	case e.Bound != "" && !lo.Contains(bounds, string(e.Bound)):
 		err = fmt.Errorf("the worker's reply has an %w", document.Unknown("bound", string(e.Bound), bounds))
 	}
-	if err != nil {
-		return model.Estimate{}, err
-	}
-	return e, nil
+	return e, err
 }

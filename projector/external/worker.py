@@ -186,7 +186,7 @@ def serve(target: list[str]) -> None:
         modules = OwnModules(script)
         for line in requests:
             request = json.loads(line)
-            if request["fresh"]:
+            if request.get("fresh", False):
                 modules.drop()
             with no_new_log_handlers():
                 status = script.run(request["args"])
