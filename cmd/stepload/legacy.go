@@ -157,7 +157,7 @@ func (o legacyCmd) Run(ctx context.Context, env *cli.Env) error {
 		return err
 	}
 	if o.PrintLens {
-		_, err := io.WriteString(env.Stdout, lengthsAndExit(prompts))
+		_, err := fmt.Fprintf(env.Stdout, "prompt_lens=%s\nresponse_lens=%s\nExiting...\n", pyInts(prompts, promptLength), pyInts(prompts, outputLength))
 		return err
 	}
 	log, err := os.OpenFile(o.Results, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
@@ -167,9 +167,9 @@ func (o legacyCmd) Run(ctx context.Context, env *cli.Env) error {
 	return cmp.Or(o.benchmark(ctx, env, prompts, log), log.Close())
 }
 
-func (o legacyCmd) benchmark(ctx context.Context, env *cli.Env, prompts promptList, log io.Writer) error {
+func (o legacyCmd) benchmark(ctx context.Context, env *cli.Env, prompts []load.Prompt, log io.Writer) error {
 	fmt.Fprint(env.Stdout, o.opening(prompts))
-	s, err := drive.Run(ctx, o.run(len(prompts)), drive.Setup{Source: &prompts, Warn: env.Warnf, Status: env.Status})
+	s, err := drive.Run(ctx, o.run(len(prompts)), drive.Setup{Source: prompt.Cycle(prompts), Warn: env.Warnf, Status: env.Status})
 	err = cmp.Or(err, ctx.Err())
 	if err != nil { // the line has no way to say that a run is partial
 		return err
@@ -186,34 +186,28 @@ func (o legacyCmd) benchmark(ctx context.Context, env *cli.Env, prompts promptLi
 	if !s.TokenRate().Known {
 		return fmt.Errorf("the tokenizer %s could not count every reply", o.Tokenizer)
 	}
-	line := o.resultsLine(s)
+	good := lo.Filter(s.Requests, func(r metrics.Request, _ int) bool { return r.Cause == "" })
+	slices.SortStableFunc(good, func(a, b metrics.Request) int { return cmp.Compare(a.End, b.End) })
+	if o.Verbose {
+		fmt.Fprintf(env.Stdout, "check_len actual %s\ncheck_len expect %s\n",
+			pySorted(good, func(r metrics.Request) int { return r.OutputTokens.Value }), pySorted(good, func(r metrics.Request) int { return r.AskedOutput }))
+	}
+	line := o.resultsLine(s, good)
 	_, logErr := io.WriteString(log, line)
-	_, err = io.WriteString(env.Stdout, o.received(s)+line+prettyTable(s))
+	_, err = io.WriteString(env.Stdout, line+prettyTable(s))
 	return cmp.Or(logErr, err, results.Verdict(s, o.FailOnError))
 }
 
-// A promptList is a [load.Source] that gives each of its prompts once.
-type promptList []load.Prompt
-
-func (l *promptList) Next() (load.Prompt, error) {
-	if len(*l) == 0 {
-		return load.Prompt{}, io.EOF
-	}
-	next := (*l)[0]
-	*l = (*l)[1:]
-	return next, nil
-}
-
 // prompts makes every request's prompt and lengths.
-func (o legacyCmd) prompts(ctx context.Context, env *cli.Env) (promptList, error) {
+func (o legacyCmd) prompts(ctx context.Context, env *cli.Env) ([]load.Prompt, error) {
 	counter, err := prompt.LoadTokenizer(ctx, o.Tokenizer)
 	if err != nil {
 		return nil, fmt.Errorf("%w; --tokenizer names another", err)
 	}
-	var prompts promptList
+	var prompts []load.Prompt
 	var compose load.Composer
 	if o.Random {
-		prompts = make(promptList, o.Count)
+		prompts = make([]load.Prompt, o.Count)
 		compose, err = prompt.NewComposer(ctx, counter, counter.Added())
 	} else {
 		all := prompt.Options{Prompts: o.PromptsFile, MaxPrompts: metrics.MostKept + 1}
@@ -230,7 +224,7 @@ func (o legacyCmd) prompts(ctx context.Context, env *cli.Env) (promptList, error
 
 // draw gives each prompt its output length and, with a composer, its random text. The lengths
 // are the same on every run, but the text is not, or a second run would hit the prefix cache.
-func (o legacyCmd) draw(ctx context.Context, prompts promptList, compose load.Composer) error {
+func (o legacyCmd) draw(ctx context.Context, prompts []load.Prompt, compose load.Composer) error {
 	options, err := o.lengths(len(prompts))
 	if err != nil {
 		return err
@@ -249,7 +243,7 @@ func (o legacyCmd) draw(ctx context.Context, prompts promptList, compose load.Co
 }
 
 // truncate shortens the outputs that do not fit, and says so in the script's words.
-func (o legacyCmd) truncate(out io.Writer, prompts promptList) error {
+func (o legacyCmd) truncate(out io.Writer, prompts []load.Prompt) error {
 	limit := o.MaxLength
 	if o.Random { // the script does not measure a file's prompts
 		limit = cmp.Or(limit, scriptMaxLength)
@@ -267,20 +261,14 @@ func (o legacyCmd) truncate(out io.Writer, prompts promptList) error {
 	return nil
 }
 
-func promptLength(p load.Prompt, _ int) int { return p.Tokens }
-func outputLength(p load.Prompt, _ int) int { return p.OutputTokens }
+func promptLength(p load.Prompt) int { return p.Tokens }
+func outputLength(p load.Prompt) int { return p.OutputTokens }
 
-func lengthsAndExit(prompts promptList) string {
-	return fmt.Sprintf("prompt_lens=%s\nresponse_lens=%s\nExiting...\n", pyInts(lo.Map(prompts, promptLength)), pyInts(lo.Map(prompts, outputLength)))
-}
-
-func (o legacyCmd) opening(prompts promptList) string {
+func (o legacyCmd) opening(prompts []load.Prompt) string {
 	text, qps := "", o.QPS
 	if o.Verbose {
-		totals := lo.Map(prompts, func(p load.Prompt, _ int) int { return p.Tokens + p.OutputTokens })
-		slices.Sort(totals)
 		text = fmt.Sprintf("prompt lens %s\nresponse lens %s\ntotal tokens %s\n",
-			pyInts(lo.Map(prompts, promptLength)), pyInts(lo.Map(prompts, outputLength)), pyInts(totals))
+			pyInts(prompts, promptLength), pyInts(prompts, outputLength), pySorted(prompts, func(p load.Prompt) int { return p.Tokens + p.OutputTokens }))
 	}
 	if o.Distribution == "burst" {
 		qps = math.Inf(1)
@@ -289,34 +277,13 @@ func (o legacyCmd) opening(prompts promptList) string {
 		o.Backend, len(prompts), lo.Capitalize(strconv.FormatBool(o.Variable)), o.Distribution, pyFloat(qps))
 }
 
-// succeeded returns the good requests in the order in which they ended.
-func succeeded(s *metrics.Summary) []metrics.Request {
-	good := lo.Filter(s.Requests, func(r metrics.Request, _ int) bool { return r.Cause == "" })
-	slices.SortStableFunc(good, func(a, b metrics.Request) int { return cmp.Compare(a.End, b.End) })
-	return good
-}
-
-func (o legacyCmd) received(s *metrics.Summary) string {
-	if !o.Verbose {
-		return ""
-	}
-	var actual, expected []int
-	for _, r := range succeeded(s) {
-		actual, expected = append(actual, r.OutputTokens.Value), append(expected, r.AskedOutput)
-	}
-	slices.Sort(actual)
-	slices.Sort(expected)
-	return fmt.Sprintf("check_len actual %s\ncheck_len expect %s\n", pyInts(actual), pyInts(expected))
-}
-
-func (o legacyCmd) resultsLine(s *metrics.Summary) string {
+func (o legacyCmd) resultsLine(s *metrics.Summary, good []metrics.Request) string {
 	var latencies, perToken []float64
-	for _, r := range succeeded(s) {
+	for _, r := range good {
 		latency := float64((r.End - r.Sent).Microseconds()) / 1e6
 		latencies = append(latencies, latency)
-		tokens := r.OutputTokens.Value
-		if tokens > 0 {
-			perToken = append(perToken, latency/float64(tokens))
+		if r.OutputTokens.Value > 0 {
+			perToken = append(perToken, latency/float64(r.OutputTokens.Value))
 		}
 	}
 	line := fmt.Sprintf("backend %s dur_s %.2f tokens_per_s %.2f qps %.2f successful_responses %d prompt_token_count %d response_token_count %d, median_token_latency=%s, median_e2e_latency=%s",
@@ -372,7 +339,13 @@ func pyFloat(x float64) string {
 	return strconv.FormatFloat(x, 'f', -1, 64)
 }
 
-func pyInts(values []int) string { return pyList(values, strconv.Itoa) }
+func pyInts[T any](items []T, value func(T) int) string {
+	return pyList(items, func(item T) string { return strconv.Itoa(value(item)) })
+}
+
+func pySorted[T any](items []T, value func(T) int) string {
+	return pyInts(slices.SortedFunc(slices.Values(items), func(a, b T) int { return value(a) - value(b) }), value)
+}
 
 func pyList[T any](values []T, format func(T) string) string {
 	return "[" + strings.Join(lo.Map(values, func(v T, _ int) string { return format(v) }), ", ") + "]"

@@ -30,12 +30,24 @@ func smallJob(t testing.TB, standIn http.Handler) drive.Options {
 
 func perform(t testing.TB, o drive.Options) (*metrics.Summary, []*record.Record) {
 	t.Helper()
-	var all []*record.Record
-	s, err := drive.Run(t.Context(), o, drive.Setup{Observe: func(r *record.Record) { all = append(all, r) }})
+	client, err := drive.Open(t.Context(), o, drive.Setup{})
 	if err != nil {
 		t.Fatal(err)
 	}
-	return s, all
+	defer client.Close()
+	var all []*record.Record
+	figures := metrics.New(client.Header, o.Figures)
+	for range o.Workload.Requests {
+		r, err := client.NewUser().Do(t.Context())
+		if err != nil {
+			t.Fatal(err)
+		}
+		all = append(all, r)
+		r.Truncate()
+		figures.Add(r)
+	}
+	figures.End(client.End())
+	return figures.Summary(), all
 }
 
 func answering(answer func(w http.ResponseWriter, r *openAIRequest)) *openAIServer {

@@ -34,11 +34,11 @@ func (c recorderCmd) Run(_ context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	write, flags := recorder.Write, recorder.Flag+" "+recorder.Class
+	flags := recorder.Flag + " " + recorder.Class
 	if c.Plugin {
-		write, flags = recorder.WritePlugin, recorder.PluginFlag
+		flags = recorder.PluginFlag
 	}
-	path, err := write(c.Dir)
+	path, err := recorder.Write(c.Dir, c.Plugin)
 	if err != nil {
 		return err
 	}

@@ -87,9 +87,10 @@ func (c *reportCmd) claim(env *cli.Env, runs []results.Run) (*outdir.Dir, error)
 }
 
 func (c *reportCmd) compare(env *cli.Env, runs []results.Run) error {
-	err := results.Show(env, results.Comparison(runs), c.JSON)
+	d := results.Comparison(runs)
+	err := results.Show(env, d, c.JSON)
 	if err == nil && c.Out != "" {
-		err = results.WriteComparison(env.Command, c.Out, runs)
+		err = results.Write(env.Command, c.Out, d, "plots/comparison-*.png")
 	}
 	if err != nil {
 		return err

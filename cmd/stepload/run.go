@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/samber/lo"
+
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/internal/suite"
@@ -22,7 +24,9 @@ type runCmd struct {
 	Options drive.Options `embed:""`
 	Monitor watch.Options `embed:""`
 
-	Repeats repeatFlags `embed:""`
+	Repeat      int            `group:"Comparing" default:"1" placeholder:"N" help:"Run the workload this many times, which gives confidence intervals."`
+	Baseline    []string       `group:"Comparing" sep:"none" placeholder:"URL" help:"A server to compare --url with. The two take turns. Repeat it for replicas."`
+	MaxSlowdown *suite.Percent `group:"Comparing" placeholder:"PCT" help:"Exit with status 1 if a figure is distinguishably worse than the baseline's, by more than this."`
 
 	Out         string `group:"Output" short:"o" default:"stepload-report" placeholder:"DIR" help:"Where to write the records, report.html and the figures (default: ${default})."`
 	NoFiles     bool   `group:"Output" help:"Write no files."`
@@ -45,37 +49,40 @@ Examples:
 }
 
 func (c *runCmd) Run(ctx context.Context, env *cli.Env) error {
-	err := cmp.Or(c.Options.Check(), c.Repeats.check())
-	if err != nil {
+	switch err := c.Options.Check(); {
+	case err != nil:
 		return err
-	}
-	if c.NoFiles {
+	case c.Repeat < 1 || c.Repeat > results.MostRepeats:
+		return fmt.Errorf("--repeat must be from 1 to %d", results.MostRepeats)
+	case c.MaxSlowdown != nil && (len(c.Baseline) == 0 || c.Repeat < 2):
+		return errors.New("--max-slowdown needs --baseline and --repeat, such as 5; for stored runs, give it to 'stepload report'")
+	case c.NoFiles:
 		c.Out = ""
 	}
+	run, files := c.once, results.RunFiles()
+	if c.Repeat > 1 || len(c.Baseline) > 0 {
+		run, files = c.repeat, append(files, results.ComparisonFiles()...)
+	}
 	if c.Out != "" {
-		files := results.RunFiles()
-		if c.Repeats.given() {
-			files = append(files, results.ComparisonFiles()...)
-		}
 		dir, err := outdir.Claim(env, c.Out, files...)
 		if err != nil {
 			return err
 		}
 		defer dir.Discard()
 	}
-	monitor, err := watch.Start(ctx, c.Monitor, func(message string) { env.Warnf("%s", message) })
+	monitor, err := watch.Start(ctx, c.Monitor, env.Warnf)
 	if err != nil {
 		return err
 	}
 	defer monitor.Close()
-	if c.Repeats.given() {
-		return c.repeat(ctx, env, monitor)
+	return run(ctx, env, drive.Setup{Warn: env.Warnf, Status: env.Status, Monitor: monitor, Out: c.Out})
+}
+
+func (c *runCmd) once(ctx context.Context, env *cli.Env, setup drive.Setup) error {
+	summary, err := drive.Run(ctx, c.Options, setup)
+	if summary != nil {
+		err = cmp.Or(results.Print(env, summary, c.JSON), err)
 	}
-	summary, err := drive.Run(ctx, c.Options, drive.Setup{Warn: env.Warnf, Status: env.Status, Monitor: monitor, Out: c.Out})
-	if summary == nil {
-		return err
-	}
-	err = cmp.Or(results.Print(env, summary, c.JSON), err)
 	if err != nil {
 		return err
 	}
@@ -89,26 +96,8 @@ func (c *runCmd) sayWhere(env *cli.Env, succeeded bool) {
 		what += " and report.html"
 	}
 	if c.Out != "" && !c.JSON {
-		fmt.Fprintf(env.Stderr, "%s are in %s\n", what, cli.SafeLines(c.Out))
+		env.Sayf("%s are in %s", what, c.Out)
 	}
-}
-
-type repeatFlags struct {
-	Repeat      int            `group:"Comparing" default:"1" placeholder:"N" help:"Run the workload this many times, which gives confidence intervals."`
-	Baseline    []string       `group:"Comparing" sep:"none" placeholder:"URL" help:"A server to compare --url with. The two take turns. Repeat it for replicas."`
-	MaxSlowdown *suite.Percent `group:"Comparing" placeholder:"PCT" help:"Exit with status 1 if a figure is distinguishably worse than the baseline's, by more than this."`
-}
-
-func (f repeatFlags) given() bool { return f.Repeat > 1 || len(f.Baseline) > 0 }
-
-func (f repeatFlags) check() error {
-	switch {
-	case f.Repeat < 1 || f.Repeat > results.MostRepeats:
-		return fmt.Errorf("--repeat must be from 1 to %d", results.MostRepeats)
-	case f.MaxSlowdown != nil && (len(f.Baseline) == 0 || f.Repeat < 2):
-		return errors.New("--max-slowdown needs --baseline and --repeat, such as 5; for stored runs, give it to 'stepload report'")
-	}
-	return nil
 }
 
 // A side is a server, or a set of replicas, and its repeats so far.
@@ -118,68 +107,52 @@ type side struct {
 	runs    []results.Run
 }
 
-func (c *runCmd) sides() []*side {
-	if len(c.Repeats.Baseline) == 0 {
-		return []*side{{options: c.Options, folder: cmp.Or(c.Out, "run")}}
-	}
-	named := func(name string, urls []string) *side {
+func (c *runCmd) sides(env *cli.Env) (all []*side, err error) {
+	add := func(folder, name string, urls []string) {
 		o := c.Options
 		o.Server.URLs, o.Label = urls, strings.TrimSpace(o.Label+" "+name)
-		return &side{options: o, folder: filepath.Join(c.Out, name)}
+		_, wrong := backend.Configure(o.Server)
+		all, err = append(all, &side{options: o, folder: filepath.Join(folder, name)}), cmp.Or(err, wrong)
 	}
-	return []*side{named("baseline", c.Repeats.Baseline), named("candidate", c.Options.Server.URLs)}
+	own := c.Options.Server
+	if len(c.Baseline) > 0 {
+		add(c.Out, "baseline", c.Baseline)
+		add(c.Out, "candidate", own.URLs)
+		return all, err
+	}
+	if len(own.URLs) > 1 && own.Route == "" {
+		env.Warnf("the --url servers are replicas that share the load; to compare two, give one as --baseline")
+	}
+	add(cmp.Or(c.Out, "run"), "", own.URLs)
+	return all, err
 }
 
 // repeat runs the sides in the order ABBA, so that a drift in time favours neither, and compares them.
-func (c *runCmd) repeat(ctx context.Context, env *cli.Env, monitor *watch.Monitor) error {
-	all := c.sides()
-	for _, each := range all {
-		_, err := backend.Configure(each.options.Server)
-		if err != nil {
-			return err
-		}
+func (c *runCmd) repeat(ctx context.Context, env *cli.Env, setup drive.Setup) error {
+	all, err := c.sides(env)
+	if err == nil && c.Out != "" { // earlier runs would be mixed with the repeats, or hide them
+		err = results.SetAside(c.Out, slices.Concat([]string{"repeat-*", "baseline/repeat-*", "candidate/repeat-*"}, results.RunFiles(), results.ComparisonFiles())...)
 	}
-	err := setEarlierAside(c.Out)
-	if err != nil {
-		return err
+	for turn := 0; err == nil && ctx.Err() == nil && turn < c.Repeat*len(all); turn++ {
+		err = c.repeatOnce(ctx, env, setup, all[(turn+1)/2%len(all)])
 	}
-	s := c.Options.Server
-	if len(all) == 1 && len(s.URLs) > 1 && s.Route == "" {
-		env.Warnf("the --url servers are replicas that share the load; to compare two, give one as --baseline")
+	runs := lo.FlatMap(all, func(s *side, _ int) []results.Run { return s.runs })
+	if err != nil || len(runs) == 0 || ctx.Err() != nil && c.MaxSlowdown != nil {
+		return cmp.Or(err, errors.New("the repeats were interrupted"))
 	}
-	order := slices.Clone(all)
-	for n := 1; n <= c.Repeats.Repeat; n++ {
-		for _, each := range order {
-			err := c.repeatOnce(ctx, env, monitor, each, n)
-			if err != nil {
-				return err
-			}
-		}
-		slices.Reverse(order)
-	}
-	var runs []results.Run
-	for _, each := range all {
-		runs = append(runs, each.runs...)
-	}
-	if len(runs) == 0 || ctx.Err() != nil && c.Repeats.MaxSlowdown != nil {
-		return errors.New("the repeats were interrupted")
-	}
-	report := reportCmd{Out: c.Out, JSON: c.JSON, FailOnError: c.FailOnError, MaxSlowdown: c.Repeats.MaxSlowdown}
+	report := reportCmd{Out: c.Out, JSON: c.JSON, FailOnError: c.FailOnError, MaxSlowdown: c.MaxSlowdown}
 	defer c.sayWhere(env, true)
 	return report.compare(env, runs)
 }
 
 // repeatOnce leaves out a run that was interrupted, which would be unlike the others.
-func (c *runCmd) repeatOnce(ctx context.Context, env *cli.Env, monitor *watch.Monitor, each *side, n int) error {
-	if ctx.Err() != nil {
-		return nil
-	}
-	path, out := filepath.Join(each.folder, results.RepeatName(n)), ""
+func (c *runCmd) repeatOnce(ctx context.Context, env *cli.Env, setup drive.Setup, each *side) error {
+	path := filepath.Join(each.folder, results.RepeatName(len(each.runs)+1))
 	if c.Out != "" {
-		out = path
+		setup.Out = path
 	}
-	fmt.Fprintln(env.Stderr, cli.SafeLines(fmt.Sprintf("Running %s of %d", path, c.Repeats.Repeat)))
-	summary, err := drive.Run(ctx, each.options, drive.Setup{Warn: env.Warnf, Status: env.Status, Monitor: monitor, Out: out})
+	env.Sayf("Running %s of %d", path, c.Repeat)
+	summary, err := drive.Run(ctx, each.options, setup)
 	switch {
 	case ctx.Err() != nil:
 		return nil
@@ -190,12 +163,4 @@ func (c *runCmd) repeatOnce(ctx context.Context, env *cli.Env, monitor *watch.Mo
 	}
 	each.runs = append(each.runs, results.Run{Path: path, Side: each.folder, Summary: summary})
 	return nil
-}
-
-// setEarlierAside moves the runs that would be mixed with the repeats, or hide them.
-func setEarlierAside(out string) error {
-	if out == "" {
-		return nil
-	}
-	return results.SetAside(out, slices.Concat([]string{"repeat-*", "baseline/repeat-*", "candidate/repeat-*"}, results.RunFiles(), results.ComparisonFiles())...)
 }

@@ -68,13 +68,10 @@ func (c *serveCmd) Run(ctx context.Context, env *cli.Env) (err error) {
 		defer func() { err = errors.Join(err, file.Close()) }()
 	}
 	server := serve.New(engine, cmp.Or(c.ServedModelName, m.ModelName()), log)
-	fmt.Fprintf(env.Stderr, "Simulating %s\n", cli.SafeLines(m.String()))
+	env.Sayf("Simulating %s", m)
 	fmt.Fprintf(env.Stdout, "http://%s\n", listener.Addr())
-	err = server.Serve(ctx, listener)
-	t := server.Totals()
-	fmt.Fprintf(env.Stderr, "Requests finished: %d, aborted: %d. Tokens in: %d, out: %d. Simulated steps: %d.\n",
-		t.Finished, t.Aborted, t.PromptTokens, t.OutputTokens, engine.Counts().Steps)
-	return err
+	defer env.Sayf("%s", server)
+	return server.Serve(ctx, listener)
 }
 
 // openLog returns a log that is flushed at each step, so that it can be read as it grows.

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	prometheus "github.com/prometheus/common/model"
@@ -13,7 +12,6 @@ import (
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/stepload/internal/subscribe"
 	"stepcheck/model"
-	"stepcheck/model/human"
 )
 
 type subscribeCmd struct {
@@ -80,36 +78,20 @@ func (c *subscribeCmd) Run(ctx context.Context, env *cli.Env) error {
 	}
 	warnings := env.Warnings(false)
 	defer warnings.Flush()
-	log := &subscribe.Log{Out: env.Stdout, Spec: c.Deployment, Every: c.Every, Warn: warnings.Add, Say: func(text string) {
-		fmt.Fprintln(env.Stderr, cli.SafeLines(text))
-	}}
+	log := &subscribe.Log{Out: env.Stdout, Spec: c.Deployment, Every: c.Every, Warn: warnings.Add, Sayf: env.Sayf}
 	if c.Out == "-" {
-		return logSteps(ctx, log, sources)
+		_, err := log.Record(ctx, sources)
+		return err
 	}
 	file, err := outdir.Start(env.Command, c.Out)
 	if err != nil {
 		return err
 	}
 	log.Out = file
-	err = cmp.Or(logSteps(ctx, log, sources), file.Close())
-	if log.Steps == 0 {
+	steps, err := log.Record(ctx, sources)
+	err = cmp.Or(err, file.Close())
+	if steps == 0 {
 		_ = outdir.Remove(env.Command, c.Out) // it holds nothing
 	}
-	return err
-}
-
-func logSteps(ctx context.Context, log *subscribe.Log, sources []subscribe.Source) error {
-	err := log.Record(ctx, sources)
-	if log.Steps == 0 {
-		return cmp.Or(err, errors.New("no step came; "+log.WhyNone))
-	}
-	text := fmt.Sprintf("Wrote %s. Dropped on the way: %s.", human.Plural(log.Steps, "step"), human.Count(log.Dropped))
-	if log.Windows {
-		text = fmt.Sprintf("Wrote %s.", human.Plural(log.Steps, "window"))
-	}
-	if len(log.Unusable) > 0 {
-		text += " Left out: " + human.Causes(log.Unusable) + "."
-	}
-	log.Say(text)
 	return err
 }

@@ -1,9 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 
@@ -46,10 +46,6 @@ func (c *sweepCmd) Run(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	out, err := filepath.Abs(c.Out)
-	if err != nil {
-		return err
-	}
 	if !c.DryRun {
 		dir, err := outdir.Claim(env, c.Out, sweep.Files()...)
 		if err != nil {
@@ -57,16 +53,14 @@ func (c *sweepCmd) Run(ctx context.Context, env *cli.Env) error {
 		}
 		defer dir.Discard()
 	}
+	out, outErr := filepath.Abs(c.Out)
 	home, err := os.Getwd()
-	if err != nil {
-		return err
-	}
 	defer func() { _ = os.Chdir(home) }() // before the claim ends
-	err = os.Chdir(filepath.Dir(c.Plan))
+	err = cmp.Or(outErr, err, os.Chdir(filepath.Dir(c.Plan)))
 	if err != nil {
 		return err
 	}
-	s := sweep.New(p, out, c.Out)
+	s := &sweep.Sweep{Plan: p, Out: out}
 	if c.DryRun {
 		all, err := s.Survey(ctx)
 		if err != nil {
@@ -83,15 +77,10 @@ func (c *sweepCmd) Run(ctx context.Context, env *cli.Env) error {
 		return err
 	}
 	if all.Count(sweep.Finished) > 0 {
-		c.pointOnward(env, all)
+		env.Sayf("\nreport.html, the table and each point's files are in %s", c.Out)
+	}
+	if all.HasSteps() {
+		env.Sayf("To score a model on its steps: %s", human.Quote([]string{"stepcheck", "replay", "--suite", filepath.Join(c.Out, sweep.SuiteFile)}))
 	}
 	return all.Verdict()
-}
-
-func (c *sweepCmd) pointOnward(env *cli.Env, all *sweep.Results) {
-	text := "\nreport.html, the table and each point's files are in " + c.Out + "\n"
-	if all.HasSteps() {
-		text += "To score a model on its steps: " + human.Quote([]string{"stepcheck", "replay", "--suite", filepath.Join(c.Out, sweep.SuiteFile)}) + "\n"
-	}
-	fmt.Fprint(env.Stderr, cli.SafeLines(text))
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -69,24 +70,20 @@ func (*workerCmd) AfterApply(parsed *kong.Context) error {
 
 func (c *workerCmd) Run(ctx context.Context, env *cli.Env) error {
 	master, err := masterAddress(c.Master)
+	variables, envErr := locust.OptionsFromEnv(os.Getenv)
+	settings := locust.Settings{Flags: c.Options, Env: variables, Out: c.Out, Warn: env.Warnf}
+	err = cmp.Or(err, envErr, settings.Check(ctx))
 	if err != nil {
 		return err
 	}
-	settings := locust.Settings{Flags: c.Options, Out: c.Out, Warn: env.Warnf}
-	settings.Env, err = locust.OptionsFromEnv(os.Getenv)
+	_ = os.MkdirAll(c.Out, 0o777) // so that it stays, for other workers too; Create says what is wrong
+	dir, err := outdir.Create(env.Command, c.Out)
 	if err != nil {
 		return err
 	}
-	err = settings.Check(ctx)
-	if err != nil {
-		return err
-	}
-	err = checkWritable(c.Out)
-	if err != nil {
-		return err
-	}
+	dir.Discard()
 	worker := locust.Worker{Master: master, Settings: settings, Logf: func(format string, args ...any) {
-		fmt.Fprintln(env.Stderr, time.Now().Format(time.TimeOnly), cli.SafeLines(fmt.Sprintf(format, args...)))
+		env.Sayf(time.Now().Format(time.TimeOnly)+" "+format, args...)
 	}}
 	worker.Run(ctx)
 	return nil
@@ -102,16 +99,6 @@ func masterAddress(text string) (string, error) {
 		return "", fmt.Errorf("--master %q: expected HOST:PORT, such as 10.0.0.5:5557", text)
 	}
 	return net.JoinHostPort(host, port), nil
-}
-
-// checkWritable makes the folder, which other workers may be using too.
-func checkWritable(path string) error {
-	_ = os.MkdirAll(path, 0o777) // Create says what is wrong
-	dir, err := outdir.Create("stepload worker", path)
-	if err == nil {
-		dir.Discard()
-	}
-	return err
 }
 
 type locustfileCmd struct{}

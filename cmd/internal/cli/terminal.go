@@ -106,6 +106,11 @@ func (e *Env) Status(text string) {
 	}
 }
 
+// Sayf prints a line of progress on standard error.
+func (e *Env) Sayf(format string, args ...any) {
+	fmt.Fprintln(e.Stderr, SafeLines(fmt.Sprintf(format, args...)))
+}
+
 // Warnf prints one warning.
 func (e *Env) Warnf(format string, args ...any) {
 	e.warn(model.Warning{Message: fmt.Sprintf(format, args...)})

@@ -1,108 +1,88 @@
 package metrics
 
 import (
-	"maps"
+	"cmp"
 	"math"
 	"math/bits"
 	"slices"
 	"sort"
 	"time"
+
+	"github.com/samber/lo"
 )
 
-// denseMicros is the time below which values are counted in a table, not a map. Nearly all
-// gaps between tokens are, so they take the same memory however many there are.
-const denseMicros = 1 << 18
+// A Distribution is a set of times. Its figures are in milliseconds, and are NaN if it is empty.
+type Distribution struct {
+	list   []time.Duration         // the first MostKept requests' times
+	dense  []int64                 // counts by microsecond, so that gaps take the same memory however many there are
+	counts map[time.Duration]int64 // of all others
 
-// A histogram collects times: with append, or with add, but not with both.
-type histogram struct {
-	list   []time.Duration
-	counts []int64 // by microsecond
-	rest   map[time.Duration]int64
+	ranked []ranked // all three, in ascending order, as of the last seal
 }
 
-func (h *histogram) append(t time.Duration) { h.list = append(h.list, t) }
-
-func (h *histogram) clone() histogram {
-	return histogram{list: slices.Clone(h.list), rest: maps.Clone(h.rest)}
+type ranked struct {
+	time time.Duration
+	rank int64 // how many there are up to and including these
 }
 
-// round bounds the memory, by counting the times with their first 14 binary digits.
-func (h *histogram) round() {
-	rounded := map[time.Duration]int64{}
-	add := func(t time.Duration, n int64) { rounded[t.Round(1<<max(bits.Len64(uint64(t.Abs()))-14, 0))] += n }
-	for t, n := range h.rest {
-		add(t, n)
+// add takes a request's time.
+func (d *Distribution) add(t time.Duration, exact bool) {
+	if exact {
+		d.list = append(d.list, t)
+	} else {
+		d.count(t, 1, false)
 	}
-	for _, t := range h.list {
-		add(t, 1)
-	}
-	h.list, h.rest = h.list[:0], rounded
 }
 
-// add counts a time of whole microseconds n times.
-func (h *histogram) add(t time.Duration, n int) {
+// addGap counts a time of whole microseconds n times.
+func (d *Distribution) addGap(t time.Duration, n int) {
+	const denseMicros = 1 << 18
 	micros := int(t / time.Microsecond)
 	if micros < 0 || micros >= denseMicros {
-		if h.rest == nil {
-			h.rest = map[time.Duration]int64{}
-		}
-		h.rest[t] += int64(n)
+		d.count(t, n, len(d.counts) < MostKept)
 		return
 	}
-	if micros >= len(h.counts) {
-		h.counts = append(h.counts, make([]int64, min(2*micros+1, denseMicros)-len(h.counts))...)
+	if micros >= len(d.dense) {
+		d.dense = append(d.dense, make([]int64, min(2*micros+1, denseMicros)-len(d.dense))...)
 	}
-	h.counts[micros] += int64(n)
+	d.dense[micros] += int64(n)
 }
 
-func (h *histogram) distribution() Distribution {
-	if h.rest == nil && h.counts == nil {
-		return distributionOf(h.list)
+// count bounds the memory by keeping only the first 14 binary digits of a time that need not be exact.
+func (d *Distribution) count(t time.Duration, n int, exact bool) {
+	if d.counts == nil {
+		d.counts = map[time.Duration]int64{}
 	}
-	if len(h.list) > 0 {
-		h.round()
+	if !exact {
+		t = t.Round(1 << max(bits.Len64(uint64(t.Abs()))-14, 0))
 	}
-	var d Distribution
-	for micros, n := range h.counts {
+	d.counts[t] += int64(n)
+}
+
+// seal makes the figures those of the times so far.
+func (d *Distribution) seal() {
+	slices.Sort(d.list) // which is faster than the sort below, and leaves it little to do
+	all := make([]ranked, 0, len(d.list)+len(d.counts))
+	for _, t := range d.list {
+		all = append(all, ranked{t, 1})
+	}
+	for micros, n := range d.dense {
 		if n > 0 {
-			d.add(time.Duration(micros)*time.Microsecond, n)
+			all = append(all, ranked{time.Duration(micros) * time.Microsecond, n})
 		}
 	}
-	for _, t := range slices.Sorted(maps.Keys(h.rest)) {
-		d.add(t, h.rest[t])
+	for t, n := range d.counts {
+		all = append(all, ranked{t, n})
 	}
-	return d
-}
-
-// A Distribution is a set of times. Its figures are in milliseconds, and
-// are NaN if it is empty.
-type Distribution struct {
-	values []time.Duration // ascending
-	ranks  []int64         // how many there are up to and including each value
-}
-
-// distributionOf sorts times, and keeps their memory.
-func distributionOf(times []time.Duration) Distribution {
-	slices.Sort(times)
-	d := Distribution{values: times, ranks: make([]int64, len(times))}
-	for i := range d.ranks {
-		d.ranks[i] = int64(i + 1)
+	slices.SortFunc(all, func(a, b ranked) int { return cmp.Or(cmp.Compare(a.time, b.time), cmp.Compare(a.rank, b.rank)) })
+	for i := 1; i < len(all); i++ {
+		all[i].rank += all[i-1].rank
 	}
-	return d
-}
-
-func (d *Distribution) add(t time.Duration, n int64) {
-	d.ranks = append(d.ranks, d.Count()+n)
-	d.values = append(d.values, t)
+	d.ranked = all
 }
 
 // Count returns the number of times.
-func (d *Distribution) Count() int64 {
-	if len(d.ranks) == 0 {
-		return 0
-	}
-	return d.ranks[len(d.ranks)-1]
-}
+func (d *Distribution) Count() int64 { return lo.LastOrEmpty(d.ranked).rank }
 
 // Mean returns the mean.
 func (d *Distribution) Mean() float64 { return d.meanOf(func(ms float64) float64 { return ms }) }
@@ -115,9 +95,8 @@ func (d *Distribution) Std() float64 {
 
 func (d *Distribution) meanOf(f func(ms float64) float64) float64 {
 	sum, before := 0.0, int64(0)
-	for i, t := range d.values {
-		sum += float64(d.ranks[i]-before) * f(Milliseconds(t))
-		before = d.ranks[i]
+	for _, r := range d.ranked {
+		sum, before = sum+float64(r.rank-before)*f(Milliseconds(r.time)), r.rank
 	}
 	return sum / float64(before)
 }
@@ -127,14 +106,12 @@ func (d *Distribution) Percentile(p float64) float64 {
 	if d.Count() == 0 {
 		return math.NaN()
 	}
+	at := func(before int64) float64 {
+		return Milliseconds(d.ranked[sort.Search(len(d.ranked), func(i int) bool { return d.ranked[i].rank > before })].time)
+	}
 	rank, fraction := math.Modf(p / 100 * float64(d.Count()-1))
-	low, high := d.at(int64(rank)), d.at(min(int64(rank)+1, d.Count()-1))
+	low, high := at(int64(rank)), at(min(int64(rank)+1, d.Count()-1))
 	return low + (high-low)*fraction
-}
-
-// at returns the time with that many before it.
-func (d *Distribution) at(rank int64) float64 {
-	return Milliseconds(d.values[sort.Search(len(d.ranks), func(i int) bool { return d.ranks[i] > rank })])
 }
 
 // Milliseconds converts a time to the unit of the figures.

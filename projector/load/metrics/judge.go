@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"slices"
 
-	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/projector/load/record"
 )
@@ -21,21 +20,6 @@ const (
 	heldLimitShare  = 0.01 // of the requests
 	promptTolerance = 0.01 // and one token, for a start token
 )
-
-// judge looks for what would make the figures mean something else than they seem to.
-func judge(s *Summary, a *Accumulator, overlap bool) []model.Warning {
-	var j judgement
-	j.ending(s, a.parts)
-	j.merge(a.parts, overlap)
-	j.schedule(s, a.oddities)
-	j.streams(s, a.oddities)
-	j.workload(s)
-	j.conversations(s)
-	j.lengths(s, a.oddities)
-	j.cache(s)
-	j.AddIf(s.Stride > 1, "sampled", "of so many requests the plots show one in %d, and there is no requests.csv and no peak in flight", s.Stride)
-	return j.Warnings
-}
 
 // oddities counts the requests that a warning may be about.
 type oddities struct {
@@ -67,77 +51,6 @@ func (o *oddities) add(r *Request) {
 	}
 }
 
-type judgement struct{ model.Warnings }
-
-func (j *judgement) ending(s *Summary, parts []*part) {
-	j.AddIf(s.Ending.Interrupted && s.Interrupted == 0, "interrupted", "the run was interrupted")
-	j.AddIf(s.Ending.Interrupted && s.Interrupted > 0, "interrupted",
-		"the run was interrupted; the figures leave out %s still in flight, so latency and throughput read low", requests(s.Interrupted))
-	j.AddIf(slices.ContainsFunc(parts, func(p *part) bool { return p.end == nil }), "unfinished",
-		"the records stop without an end line, as when a run is killed; requests then in flight are missing")
-}
-
-// merge looks for runs that the first one's header does not describe.
-func (j *judgement) merge(parts []*part, overlap bool) {
-	differ := func(of func(record.Header) any) bool {
-		return slices.ContainsFunc(parts, func(p *part) bool { return of(p.header) != of(parts[0].header) })
-	}
-	j.AddIf(differ(func(h record.Header) any { return [...]any{h.Model, h.Backend, h.Simulated} }), "unlike",
-		"the merged runs differ in model or backend, or only some are simulated")
-	j.AddIf(differ(func(h record.Header) any {
-		t := h.Traffic
-		if overlap { // these are added up
-			t.Rate, t.RampTo, t.Concurrency = 0, 0, 0
-		}
-		return [...]any{t.Arrival, t.Rate, t.RampTo, t.Concurrency, t.Speed, t.PromptTokens, t.OutputTokens}
-	}), "unlike", "the merged runs differ in arrivals or lengths, and are described as the first one")
-	t := parts[0].header.Traffic
-	j.AddIf(len(parts) > 1 && (t.Rate > 0 || t.Arrival == "trace") && !differ(func(h record.Header) any { return h.Traffic }), "same_arrivals",
-		"the merged runs have the same seed, so their arrivals and lengths are identical and not independent; give each client its own --seed")
-}
-
-// streams looks for replies whose events do not show when the tokens were made.
-func (j *judgement) streams(s *Summary, o oddities) {
-	j.AddIf(s.ITL.Percentile(50) == 0, "bunched",
-		"most events came at the same instant as the one before, so TTFT reads high and ITL low; a proxy may be buffering the stream, or the client is short of CPU")
-	j.AddIf(o.untimed > 0 && s.Options.Objective.TPOT > 0, "untimed",
-		"the SLO counts against %s whose TPOT is unknown, for want of a stream or a token count", requests(o.untimed))
-	j.AddIf(float64(o.tokens) > coalescedLimit*float64(o.events), "coalesced",
-		"%s carried %s, and the server did not count each event's; TPOT takes the first event for one token, so it reads low if that held more, and ITL is the gap between events",
-		human.Plural(o.events, "event"), human.Plural(o.tokens, "token"))
-}
-
-func (j *judgement) conversations(s *Summary) {
-	j.AddIf(s.Ending.Abandoned > 0, "abandoned",
-		"a failed turn ends its conversation, so %s did not get sent", human.Plural(s.Ending.Abandoned, "later turn"))
-	j.AddIf(len(s.ByTurn) > 1 && !s.CachedTokens.Known, "no_cached_tokens",
-		"the server told of no cached tokens; vLLM does with --enable-prompt-tokens-details, and SGLang with --enable-cache-report")
-	j.AddIf(len(s.ByTurn) == 1 && s.Header.Traffic.Turns != "1" && s.Completed > 1, "single_turn",
-		"no conversation got to its second turn; the prompts may have only one, or the run or the model's limit is too short")
-}
-
-func (j *judgement) schedule(s *Summary, o oddities) {
-	lag := s.Lag.Percentile(99)
-	j.AddIf(lag > lagLimitMS && (s.Completed == 0 || lag > lagLimitShare*s.E2EL.Percentile(50)), "behind",
-		"the client fell behind its schedule: 1 request in 100 was sent %.0f ms late or more; see the latencies from the scheduled time", lag)
-	j.AddIf(float64(o.held) > heldLimitShare*float64(s.Count()), "held",
-		"the concurrency cap kept %s behind the schedule, so the server saw less load than was asked for; see the latencies from the scheduled time", requests(o.held))
-	j.AddIf(s.Ending.Unsent > 0, "unsent", "the time was up with %s due but not sent", requests(s.Ending.Unsent))
-	j.AddIf(s.Ending.ClientCPU > busyClientPct, "busy",
-		"the client used %.0f%% of its cores, so it may have been the bottleneck", s.Ending.ClientCPU)
-}
-
-func (j *judgement) workload(s *Summary) {
-	e, limit := s.Ending, s.Header.Traffic.MaxLength
-	j.AddIf(e.Clipped > 0, "clipped", "clipped %s to the model's limit of %d tokens", requests(e.Clipped), limit)
-	j.AddIf(e.Skipped > 0, "skipped", "skipped %s over the model's limit of %d tokens", requests(e.Skipped), limit)
-	j.AddIf(e.Empty > 0, "empty", "left out %s of the trace with no prompt or no output", requests(e.Empty))
-	j.AddIf(e.Repeated > 0, "repeated", "the prompts ran out, so %s repeated one and may have hit the prefix cache", requests(e.Repeated))
-	t := s.Header.Traffic
-	j.AddIf(t.Arrival == "trace" && t.Seconds == 0 && s.Runs == 1 && !e.Interrupted && s.Count()+e.Skipped+e.Abandoned < t.Requests,
-		"short", "only %d of the %s asked for were sent", s.Count(), requests(t.Requests))
-}
-
 // A mismatch sums the lengths of requests that differ from those asked for.
 type mismatch struct{ count, asked, got int }
 
@@ -152,21 +65,77 @@ func (m mismatch) String() string {
 		requests(m.count), float64(m.got)/float64(m.count), float64(m.asked)/float64(m.count))
 }
 
-func (j *judgement) lengths(s *Summary, o oddities) {
+// judgeRuns looks for runs that are not whole, or that the first one's header does not describe.
+func (s *Summary) judgeRuns(parts []*part, overlap bool) {
+	s.Warnings.AddIf(s.Ending.Interrupted && s.Interrupted == 0, "interrupted", "the run was interrupted")
+	s.Warnings.AddIf(s.Ending.Interrupted && s.Interrupted > 0, "interrupted",
+		"the run was interrupted; the figures leave out %s still in flight, so latency and throughput read low", requests(s.Interrupted))
+	s.Warnings.AddIf(slices.ContainsFunc(parts, func(p *part) bool { return p.end == nil }), "unfinished",
+		"the records stop without an end line, as when a run is killed; requests then in flight are missing")
+	differ := func(of func(record.Header) any) bool {
+		return slices.ContainsFunc(parts, func(p *part) bool { return of(p.header) != of(parts[0].header) })
+	}
+	s.Warnings.AddIf(differ(func(h record.Header) any { return [...]any{h.Model, h.Backend, h.Simulated} }), "unlike",
+		"the merged runs differ in model or backend, or only some are simulated")
+	s.Warnings.AddIf(differ(func(h record.Header) any {
+		t := h.Traffic
+		if overlap { // these are added up
+			t.Rate, t.RampTo, t.Concurrency = 0, 0, 0
+		}
+		return [...]any{t.Arrival, t.Rate, t.RampTo, t.Concurrency, t.Speed, t.PromptTokens, t.OutputTokens}
+	}), "unlike", "the merged runs differ in arrivals or lengths, and are described as the first one")
+	t := parts[0].header.Traffic
+	s.Warnings.AddIf(len(parts) > 1 && (t.Rate > 0 || t.Arrival == "trace") && !differ(func(h record.Header) any { return h.Traffic }), "same_arrivals",
+		"the merged runs have the same seed, so their arrivals and lengths are identical and not independent; give each client its own --seed")
+}
+
+// judgeClient looks for sends that were late, and for replies whose events do not show when the tokens were made.
+func (s *Summary) judgeClient(o oddities) {
+	lag := s.Lag.Percentile(99)
+	s.Warnings.AddIf(lag > lagLimitMS && (s.Completed == 0 || lag > lagLimitShare*s.E2EL.Percentile(50)), "behind",
+		"the client fell behind its schedule: 1 request in 100 was sent %.0f ms late or more; see the latencies from the scheduled time", lag)
+	s.Warnings.AddIf(float64(o.held) > heldLimitShare*float64(s.Count()), "held",
+		"the concurrency cap kept %s behind the schedule, so the server saw less load than was asked for; see the latencies from the scheduled time", requests(o.held))
+	s.Warnings.AddIf(s.Ending.Unsent > 0, "unsent", "the time was up with %s due but not sent", requests(s.Ending.Unsent))
+	s.Warnings.AddIf(s.Ending.ClientCPU > busyClientPct, "busy",
+		"the client used %.0f%% of its cores, so it may have been the bottleneck", s.Ending.ClientCPU)
+	s.Warnings.AddIf(s.ITL.Percentile(50) == 0, "bunched",
+		"most events came at the same instant as the one before, so TTFT reads high and ITL low; a proxy may be buffering the stream, or the client is short of CPU")
+	s.Warnings.AddIf(o.untimed > 0 && s.Options.Objective.TPOT > 0, "untimed",
+		"the SLO counts against %s whose TPOT is unknown, for want of a stream or a token count", requests(o.untimed))
+	s.Warnings.AddIf(float64(o.tokens) > coalescedLimit*float64(o.events), "coalesced",
+		"%s carried %s, and the server did not count each event's; TPOT takes the first event for one token, so it reads low if that held more, and ITL is the gap between events",
+		human.Plural(o.events, "event"), human.Plural(o.tokens, "token"))
+}
+
+// judgeWorkload looks for requests that were not those asked for.
+func (s *Summary) judgeWorkload(o oddities) {
+	e, limit := s.Ending, s.Header.Traffic.MaxLength
+	s.Warnings.AddIf(e.Clipped > 0, "clipped", "clipped %s to the model's limit of %d tokens", requests(e.Clipped), limit)
+	s.Warnings.AddIf(e.Skipped > 0, "skipped", "skipped %s over the model's limit of %d tokens", requests(e.Skipped), limit)
+	s.Warnings.AddIf(e.Empty > 0, "empty", "left out %s of the trace with no prompt or no output", requests(e.Empty))
+	s.Warnings.AddIf(e.Repeated > 0, "repeated", "the prompts ran out, so %s repeated one and may have hit the prefix cache", requests(e.Repeated))
+	t := s.Header.Traffic
+	s.Warnings.AddIf(t.Arrival == "trace" && t.Seconds == 0 && s.Runs == 1 && !e.Interrupted && s.Count()+e.Skipped+e.Abandoned < t.Requests,
+		"short", "only %d of the %s asked for were sent", s.Count(), requests(t.Requests))
+	s.Warnings.AddIf(s.Ending.Abandoned > 0, "abandoned",
+		"a failed turn ends its conversation, so %s did not get sent", human.Plural(s.Ending.Abandoned, "later turn"))
+	s.Warnings.AddIf(len(s.ByTurn) > 1 && !s.CachedTokens.Known, "no_cached_tokens",
+		"the server told of no cached tokens; vLLM does with --enable-prompt-tokens-details, and SGLang with --enable-cache-report")
+	s.Warnings.AddIf(len(s.ByTurn) == 1 && s.Header.Traffic.Turns != "1" && s.Completed > 1, "single_turn",
+		"no conversation got to its second turn; the prompts may have only one, or the run or the model's limit is too short")
 	hint := ""
 	if s.Header.FreeLength && o.outputs.got < o.outputs.asked {
 		hint = "; the server was free to stop at an end of sequence"
 	}
-	j.AddIf(o.prompts.count > 0, "prompt_length", "the prompt's length differs from that asked for in %s", o.prompts)
-	j.AddIf(o.outputs.count > 0, "output_length", "the output's length differs from that asked for in %s%s", o.outputs, hint)
-	j.AddIf(o.uncounted > 0, "uncounted",
+	s.Warnings.AddIf(o.prompts.count > 0, "prompt_length", "the prompt's length differs from that asked for in %s", o.prompts)
+	s.Warnings.AddIf(o.outputs.count > 0, "output_length", "the output's length differs from that asked for in %s%s", o.outputs, hint)
+	s.Warnings.AddIf(o.uncounted > 0, "uncounted",
 		"the server gave no token count for %s, so figures that need one are missing; --tokenizer would count them", requests(o.uncounted))
-}
-
-func (j *judgement) cache(s *Summary) {
 	cached, input := s.CachedTokens.Value, float64(s.InputTokens.Value)
-	j.AddIf(!s.Header.Traffic.Shared && float64(cached-templateTokens*int64(s.Completed)) > cachedLimit*input && input > 0, "cached",
+	s.Warnings.AddIf(!s.Header.Traffic.Shared && float64(cached-templateTokens*int64(s.Completed)) > cachedLimit*input && input > 0, "cached",
 		"%.0f%% of the prompt tokens came from the prefix cache, though no prompts were meant to be shared", 100*float64(cached)/input)
+	s.Warnings.AddIf(s.Stride > 1, "sampled", "of so many requests the plots show one in %d, and there is no requests.csv and no peak in flight", s.Stride)
 }
 
 func requests(n int) string { return human.Plural(n, "request") }

@@ -2,8 +2,10 @@ package metrics
 
 import (
 	"cmp"
-	"iter"
+	"maps"
+	"math"
 	"slices"
+	"sort"
 	"time"
 
 	"github.com/samber/lo"
@@ -40,7 +42,7 @@ type Summary struct {
 
 	ByTurn, ByReplica []Group // empty without conversations, and with one server
 
-	Warnings []model.Warning
+	Warnings model.Warnings
 
 	Requests []Request         // in order of schedule
 	Stride   int               // Requests has about one in so many; see [MostKept]
@@ -56,58 +58,112 @@ type Failure struct {
 	first time.Duration // when that one was due
 }
 
-// Summary makes the figures of the records so far. It shares their memory, so it is
-// valid until the next Add.
+// A Group is the requests of one turn, or of one replica.
+type Group struct {
+	Number   int // from 1
+	*Summary     // with their counts, tokens and TTFT, TPOT and E2EL, over the whole run's duration
+}
+
+func newSummary(o Options) *Summary {
+	return &Summary{Options: o, Stride: 1, InputTokens: model.Some[int64](0), OutputTokens: model.Some[int64](0)}
+}
+
+func (s *Summary) add(r *Request, exact bool) {
+	if r.Cause != "" {
+		s.addFailure(r)
+		return
+	}
+	s.Completed++
+	if r.Good {
+		s.Good++
+	}
+	// A total is missing unless every request has its count. But vLLM leaves out cached tokens where there are none.
+	s.InputTokens = model.Optional[int64]{Value: s.InputTokens.Value + int64(r.PromptTokens.Value), Known: s.InputTokens.Known && r.PromptTokens.Known}
+	s.OutputTokens = model.Optional[int64]{Value: s.OutputTokens.Value + int64(r.OutputTokens.Value), Known: s.OutputTokens.Known && r.OutputTokens.Known}
+	s.CachedTokens = model.Optional[int64]{Value: s.CachedTokens.Value + int64(r.CachedTokens.Value), Known: s.CachedTokens.Known || r.CachedTokens.Known}
+	s.E2EL.add(r.End-r.Sent, exact)
+	if r.TTFT.Known {
+		s.TTFT.add(r.TTFT.Value, exact)
+	}
+	if r.TPOT.Known {
+		s.TPOT.add(r.TPOT.Value, exact)
+	}
+}
+
+func (s *Summary) addFailure(r *Request) {
+	if !r.Failed() {
+		s.Interrupted++
+		return
+	}
+	at := slices.IndexFunc(s.Failures, func(f Failure) bool { return f.Cause == r.Cause })
+	if at < 0 {
+		at, s.Failures = len(s.Failures), append(s.Failures, Failure{Cause: r.Cause, first: math.MaxInt64})
+	}
+	f := &s.Failures[at]
+	if r.Scheduled < f.first {
+		f.Example, f.first = r.Error, r.Scheduled
+	}
+	s.Failed, f.Count = s.Failed+1, f.Count+1
+}
+
+// addWaits adds the times that count from the schedule.
+func (s *Summary) addWaits(r *Request, exact bool) {
+	s.Wait.add(r.Wait(), exact)
+	s.Lag.add(r.Lag(), exact)
+	if r.TTFT.Known {
+		s.TTFTScheduled.add(r.Wait()+r.TTFT.Value, exact)
+	}
+	if r.Cause == "" {
+		s.E2ELScheduled.add(r.End-r.Scheduled, exact)
+	}
+}
+
+// sealed returns a copy whose figures can be read.
+func (s *Summary) sealed() *Summary {
+	c := *s
+	for _, l := range c.allLatencies() {
+		l.seal()
+	}
+	slices.SortStableFunc(c.Failures, func(x, y Failure) int { return cmp.Or(y.Count-x.Count, cmp.Compare(x.first, y.first)) })
+	return &c
+}
+
+// Summary makes the figures of the records so far. It shares their memory, so it is valid until the next Add.
 func (a *Accumulator) Summary() *Summary {
 	a.flushTokens()
-	sortBySchedule(a.requests)
-	s := a.all.summary(a.opts)
-	s.Runs, s.Warmups, s.Requests, s.Stride, s.Tokens = len(a.parts), a.warmups, a.requests, a.stride, a.tokens
+	s := a.all.sealed()
+	sort.Slice(s.Requests, func(i, j int) bool { // which copies less than slices.SortFunc, and requests are large
+		x, y := &s.Requests[i], &s.Requests[j]
+		return x.Scheduled < y.Scheduled || x.Scheduled == y.Scheduled && x.ID < y.ID
+	})
 	overlap := s.measureSpan(a.parts)
 	s.describe(a.parts, overlap)
-	a.waits.fill(s)
-	s.ITL = a.gaps.distribution()
 	if s.Stride == 1 {
-		s.PeakConcurrency.Known = true
-		for _, n := range s.InFlight() {
-			s.PeakConcurrency.Value = max(s.PeakConcurrency.Value, int64(n))
-		}
+		s.PeakConcurrency = model.Some(mostInFlight(s.Requests))
 	}
 	if s.TTFT.Count() > 0 {
 		s.GapsPerRequest = model.Some(float64(s.ITL.Count()) / float64(s.TTFT.Count()))
-		s.PeakOutputRate = model.Optional[float64]{Value: lo.Max(lo.Values(a.tokens)), Known: len(a.tokens) > 0 && s.OutputTokens.Known && a.period == 1}
+		s.PeakOutputRate = model.Optional[float64]{Value: lo.Max(lo.Values(s.Tokens)), Known: len(s.Tokens) > 0 && s.OutputTokens.Known && a.period == 1}
 	}
 	s.ByTurn, s.ByReplica = s.groups(a.turns), s.groups(a.replicas)
-	s.Warnings = append(judge(s, a, overlap), s.Ending.Warnings...)
+	s.judgeRuns(a.parts, overlap)
+	s.judgeClient(a.oddities)
+	s.judgeWorkload(a.oddities)
+	s.Warnings = append(s.Warnings, s.Ending.Warnings...)
 	return s
+}
+
+func (s *Summary) groups(byNumber map[int]*Summary) (groups []Group) {
+	for _, n := range slices.Sorted(maps.Keys(byNumber)) {
+		g := byNumber[n].sealed()
+		g.Duration, g.CachedTokens.Known = s.Duration, s.CachedTokens.Known
+		groups = append(groups, Group{n, g})
+	}
+	return groups
 }
 
 // Count returns the number of measured requests.
 func (s *Summary) Count() int { return s.Completed + s.Failed + s.Interrupted }
-
-// sortBySchedule moves each request once, since they are large.
-func sortBySchedule(requests []Request) {
-	order := lo.Range(len(requests))
-	slices.SortFunc(order, func(i, j int) int {
-		x, y := &requests[i], &requests[j]
-		if x.Scheduled != y.Scheduled {
-			return cmp.Compare(x.Scheduled, y.Scheduled)
-		}
-		return cmp.Or(cmp.Compare(requests[i].ID, requests[j].ID), i-j)
-	})
-	for start := range order {
-		if order[start] == start {
-			continue
-		}
-		first, i := requests[start], start
-		for order[i] != start {
-			from := order[i]
-			requests[i], order[i] = requests[from], i
-			i = from
-		}
-		requests[i], order[i] = first, i
-	}
-}
 
 // measureSpan finds the time that the runs cover, and reports whether all of them overlap.
 func (s *Summary) measureSpan(parts []*part) (overlap bool) {
@@ -127,7 +183,7 @@ func (s *Summary) measureSpan(parts []*part) (overlap bool) {
 
 // describe joins the runs' headers and ends. Rates and caps add up if the runs were side by side.
 func (s *Summary) describe(parts []*part, overlap bool) {
-	s.Header = parts[0].header
+	s.Header, s.Runs = parts[0].header, len(parts)
 	s.Header.Objectives = s.Options.Objective
 	for i, p := range parts {
 		t := &s.Header.Traffic
@@ -150,35 +206,21 @@ func (s *Summary) describe(parts []*part, overlap bool) {
 	}
 }
 
-// InFlight yields each time at which the number of requests in flight changes, and the new
-// number, which is an estimate where Requests is a sample.
-func (s *Summary) InFlight() iter.Seq2[time.Duration, int] {
-	starts, ends := make([]time.Duration, len(s.Requests)), make([]time.Duration, len(s.Requests))
-	for i := range s.Requests {
-		r := &s.Requests[i]
-		starts[i], ends[i] = r.Sent, max(r.End, r.Sent+1)
+func mostInFlight(requests []Request) int64 {
+	starts, ends := make([]time.Duration, len(requests)), make([]time.Duration, len(requests))
+	for i := range requests {
+		starts[i], ends[i] = requests[i].Sent, max(requests[i].End, requests[i].Sent+1)
 	}
 	slices.Sort(starts)
 	slices.Sort(ends)
-	return func(yield func(time.Duration, int) bool) {
-		for started, ended := 0, 0; ended < len(ends); {
-			at := ends[ended]
-			if started < len(starts) && starts[started] < at {
-				at = starts[started]
-				started++
-			} else {
-				ended++
-			}
-			if !yield(at, (started-ended)*s.Stride) {
-				return
-			}
+	most, ended := 0, 0
+	for started, at := range starts {
+		for ends[ended] <= at {
+			ended++
 		}
+		most = max(most, started+1-ended)
 	}
-}
-
-// Window returns the wall-clock times between which the measured requests ran.
-func (s *Summary) Window() (from, to time.Time) {
-	return s.Header.Start.Add(s.From), s.Header.Start.Add(s.To)
+	return int64(most)
 }
 
 // RequestRate returns the completed requests a second.

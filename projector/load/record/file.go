@@ -8,19 +8,26 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"slices"
 	"strconv"
+	"sync"
 	"time"
+
+	jsonv2 "github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
+	"github.com/samber/lo"
 
 	"stepcheck/model/document"
 )
 
-// A Writer appends to a records file. Each line goes out in one Write, so that a
-// killed run loses at most the line in progress. It is not safe for concurrent use.
+// A Writer appends to a records file. Each line goes out in one Write, so that a killed run loses at most the
+// line in progress. After a failure nothing more is written, since that line may be torn. It is safe for concurrent use.
 type Writer struct {
+	mu   sync.Mutex
 	out  io.Writer
 	line []byte // kept for its memory
-	err  error  // the first, after which a torn line must stay the last
+	err  error
 }
 
 type headerLine struct {
@@ -29,27 +36,20 @@ type headerLine struct {
 }
 
 // NewWriter writes the header.
-func NewWriter(w io.Writer, h Header) (*Writer, error) {
-	return &Writer{out: w}, json.NewEncoder(w).Encode(headerLine{Schema, h})
+func NewWriter(out io.Writer, h Header) (*Writer, error) {
+	w := &Writer{out: out}
+	return w, w.put(json.Marshal(headerLine{Schema, h}))
 }
 
-// End writes the last line.
-func (w *Writer) End(end End) error {
-	if w.err != nil {
-		return w.err
-	}
-	return json.NewEncoder(w.out).Encode(map[string]End{"end": end})
-}
+// End writes the last line, after all others.
+func (w *Writer) End(end End) error { return w.put(json.Marshal(map[string]End{"end": end})) }
 
-// Write appends a record.
+// Write appends a record, whose times it truncates.
 func (w *Writer) Write(r *Record) error {
-	head, err := json.Marshal(&recordLine{
-		ID: r.ID, Warmup: r.Warmup, Scheduled: new(r.Scheduled.Microseconds()), Held: r.Held.Microseconds(),
-		Sent: new(r.Sent.Microseconds()), End: new(r.End.Microseconds()), Record: *r,
-	})
-	if err != nil || w.err != nil {
-		return cmp.Or(w.err, err)
-	}
+	r.Truncate()
+	head, err := jsonv2.Marshal(r, jsontext.AllowInvalidUTF8(true))
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	w.line = append(w.line[:0], bytes.TrimSuffix(head, []byte("}"))...)
 	if len(r.Events) > 0 {
 		w.addList("event_us", r.Events, func(e Event) int64 { return e.At.Microseconds() })
@@ -57,8 +57,16 @@ func (w *Writer) Write(r *Record) error {
 	if slices.ContainsFunc(r.Events, func(e Event) bool { return e.Tokens > 0 }) {
 		w.addList("event_tokens", r.Events, func(e Event) int64 { return int64(e.Tokens) })
 	}
-	w.line = append(w.line, "}\n"...)
-	_, w.err = w.out.Write(w.line)
+	return w.put(append(w.line, '}'), err)
+}
+
+func (w *Writer) put(line []byte, err error) error {
+	if w.err == nil && err == nil {
+		_, err = w.out.Write(append(line, '\n'))
+	}
+	if w.err == nil && err != nil {
+		w.err = fmt.Errorf("cannot write the records: %w", err)
+	}
 	return w.err
 }
 
@@ -76,6 +84,7 @@ const (
 	maxLine   = 64 << 20 // bytes; a reply of a million tokens takes a fifth of it
 	maxMicros = 1 << 50  // 35 years
 	maxTokens = 1 << 30
+	unstated  = math.MinInt64
 )
 
 // A Reader reads a records file.
@@ -87,51 +96,44 @@ type Reader struct {
 	Torn bool
 
 	lines *bufio.Reader
-	line  int
 	room  io.LimitedReader // under lines, so that one cannot go on for ever
-	open  bool             // the last line had no newline
+	line  int
+	open  bool // the last line had no newline
 }
 
 // NewReader reads the header.
-func NewReader(r io.Reader) (*Reader, error) {
-	reader := &Reader{room: io.LimitedReader{R: document.Text(r)}}
-	reader.lines = bufio.NewReaderSize(&reader.room, 64<<10)
-	data, err := reader.next()
-	if errors.Is(err, io.EOF) {
-		return nil, errors.New("the file is empty")
-	} else if err != nil {
-		return nil, err
-	}
+func NewReader(text io.Reader) (*Reader, error) {
+	r := &Reader{room: io.LimitedReader{R: document.Text(text)}}
+	r.lines = bufio.NewReaderSize(&r.room, 64<<10)
+	data, readErr := r.next()
 	var h headerLine
-	err = json.Unmarshal(data, &h)
-	if h.Schema == "" {
-		return nil, fmt.Errorf("not a file of request records: its first line should name the schema %q", Schema)
+	err := json.Unmarshal(data, &h)
+	switch {
+	case errors.Is(readErr, io.EOF):
+		return nil, errors.New("the file is empty")
+	case h.Schema == "":
+		return nil, cmp.Or(readErr, fmt.Errorf("not a file of request records: its first line should name the schema %q", Schema))
+	case err != nil:
+		err = fmt.Errorf("line %d: %w", r.line, err)
 	}
-	if err := document.CheckSchema(h.Schema, Schema); err != nil {
-		return nil, err
-	}
-	if err != nil {
-		return nil, fmt.Errorf("line %d: %w", reader.line, err)
-	}
-	reader.Header = h.Header
-	return reader, nil
+	r.Header = h.Header
+	return r, cmp.Or(document.CheckSchema(h.Schema, Schema), err)
 }
 
 // next returns the next line that is not blank.
-func (r *Reader) next() ([]byte, error) {
-	for {
+func (r *Reader) next() (data []byte, err error) {
+	for len(data) == 0 && err == nil {
 		r.line, r.room.N = r.line+1, maxLine
-		data, err := r.lines.ReadBytes('\n')
+		data, err = r.lines.ReadBytes('\n')
 		r.open, data = errors.Is(err, io.EOF), bytes.Trim(data, " \t\r\n\x00")
-		switch {
-		case r.room.N == 0:
-			return nil, fmt.Errorf("line %d is over the limit of %d MiB", r.line, maxLine>>20)
-		case len(data) > 0 && r.open:
-			return data, nil
-		case len(data) > 0 || err != nil:
-			return data, err
-		}
 	}
+	switch {
+	case r.room.N == 0:
+		return nil, fmt.Errorf("line %d is over the limit of %d MiB", r.line, maxLine>>20)
+	case len(data) > 0 && r.open:
+		return data, nil
+	}
+	return data, err
 }
 
 // Read returns the next record, or io.EOF.
@@ -141,8 +143,8 @@ func (r *Reader) Read() (*Record, error) {
 		if err != nil {
 			return nil, err
 		}
-		var l recordLine
-		switch err := json.Unmarshal(data, &l); {
+		l := recordLine{Record: Record{Scheduled: unstated, Sent: unstated, End: unstated}}
+		switch err := jsonv2.Unmarshal(data, &l, jsontext.AllowInvalidUTF8(true)); {
 		case err != nil && r.open:
 			r.Torn = true
 		case err != nil:
@@ -152,68 +154,44 @@ func (r *Reader) Read() (*Record, error) {
 		case l.RunEnd != nil:
 			r.End = l.RunEnd
 		default:
-			err := l.check()
+			err := l.complete()
 			if err != nil {
 				return nil, fmt.Errorf("line %d: %w", r.line, err)
 			}
-			return l.record(), nil
+			return &l.Record, nil
 		}
 	}
 }
 
-// A recordLine is any line after the header. It has a record's times in microseconds.
+// A recordLine is any line after the header.
 type recordLine struct {
-	Schema string `json:"schema,omitempty"`
-	RunEnd *End   `json:"end,omitempty"`
-
-	ID        string `json:"id"`
-	Warmup    bool   `json:"warmup,omitempty"`
-	Scheduled *int64 `json:"scheduled_us"`
-	Held      int64  `json:"held_us,omitempty"`
-	Sent      *int64 `json:"sent_us"`
-	End       *int64 `json:"end_us"`
+	Schema string `json:"schema"`
+	RunEnd *End   `json:"end"`
 	Record
-	EventTimes  []int64 `json:"event_us,omitempty"`
-	EventTokens []int   `json:"event_tokens,omitempty"`
+	EventTimes  []int64 `json:"event_us"`
+	EventTokens []int   `json:"event_tokens"`
 }
 
-func (l *recordLine) check() error {
-	if l.ID == "" || l.Scheduled == nil || l.Sent == nil || l.End == nil {
-		return errors.New("a request record needs id, scheduled_us, sent_us and end_us")
-	}
-	if len(l.EventTokens) > 0 && len(l.EventTokens) != len(l.EventTimes) {
-		return fmt.Errorf("%d event_tokens for %d event_us", len(l.EventTokens), len(l.EventTimes))
-	}
-	if min(l.Conversation, l.Turn, l.Replica) < 0 {
-		return errors.New("a conversation, a turn and a replica count from 1")
-	}
-	last := int64(0)
-	for _, times := range [][]int64{{*l.Scheduled, *l.Scheduled + l.Held, *l.Sent}, l.EventTimes, {*l.End, maxMicros}} {
-		for _, t := range times {
-			if t < last {
-				return errors.New("the times are out of order or out of range")
-			}
-			last = t
-		}
-	}
-	for _, n := range append([]int{l.PromptTokens.Value, l.OutputTokens.Value, l.CachedTokens.Value}, l.EventTokens...) {
-		if n < 0 || n > maxTokens {
-			return fmt.Errorf("%d is not a count of tokens", n)
-		}
-	}
-	return nil
-}
-
-func (l *recordLine) record() *Record {
-	micros := func(n int64) time.Duration { return time.Duration(n) * time.Microsecond }
+// complete checks the record, and gives it its events.
+func (l *recordLine) complete() error {
 	r := &l.Record
-	r.ID, r.Warmup = l.ID, l.Warmup
-	r.Scheduled, r.Held, r.Sent, r.End = micros(*l.Scheduled), micros(l.Held), micros(*l.Sent), micros(*l.End)
-	for _, t := range l.EventTimes {
-		r.Events = append(r.Events, Event{At: micros(t)})
+	times := slices.Concat([]int64{0, r.Scheduled.Microseconds(), (r.Scheduled + r.Held).Microseconds(), r.Sent.Microseconds()}, l.EventTimes, []int64{r.End.Microseconds(), maxMicros})
+	wrong, miscounted := lo.Find(append([]int{r.PromptTokens.Value, r.OutputTokens.Value, r.CachedTokens.Value}, l.EventTokens...), func(n int) bool { return n < 0 || n > maxTokens })
+	switch {
+	case r.ID == "" || min(r.Scheduled, r.Sent, r.End) == unstated:
+		return errors.New("a request record needs id, scheduled_us, sent_us and end_us")
+	case len(l.EventTokens) > 0 && len(l.EventTokens) != len(l.EventTimes):
+		return fmt.Errorf("%d event_tokens for %d event_us", len(l.EventTokens), len(l.EventTimes))
+	case min(r.Conversation, r.Turn, r.Replica) < 0:
+		return errors.New("a conversation, a turn and a replica count from 1")
+	case !slices.IsSorted(times):
+		return errors.New("the times are out of order or out of range")
+	case miscounted:
+		return fmt.Errorf("%d is not a count of tokens", wrong)
 	}
-	for i, n := range l.EventTokens {
-		r.Events[i].Tokens = n
+	for i, t := range l.EventTimes {
+		r.Events = append(r.Events, Event{At: time.Duration(t) * time.Microsecond, Tokens: lo.NthOrEmpty(l.EventTokens, i)})
 	}
-	return r
+	r.Truncate()
+	return nil
 }

@@ -1,59 +1,30 @@
-// Package backend speaks the servers' protocols. A backend is one file with a
-// [Kind], listed in [Kinds]. The rest of the package is what they share: the options,
-// the HTTP client, the framing of streams, and the [Reply] that keeps the times.
+// Package backend speaks the servers' protocols. Each is a row of [Kinds]. The rest of the package is what they
+// share: the options, the HTTP client, the framing of streams, and the [Exchange] that keeps the times.
 package backend
 
 import (
 	"context"
-	"encoding/json"
 	"time"
 
-	"stepcheck/model/document"
+	"github.com/tidwall/gjson"
 )
 
-// A Backend sends requests to one server. It is safe for concurrent use. If it is an
-// io.Closer, it is closed after the run.
-type Backend interface {
-	// Prepare does all the work that can be done before the request is due, such as encoding
-	// its body. The backend of any replica can send the result.
-	Prepare(call Call) (Prepared, error)
-	// Send sends one request and reads its reply to the end. It returns soon after ctx
-	// ends. A failure is a [Failure], or an error of the network as it came.
-	Send(ctx context.Context, request Prepared, reply *Reply) error
-}
-
-// Prepared is a request that is ready to send, with no more of its call than Send needs.
-type Prepared struct {
-	Call
-	Body []byte
-}
-
-// A Call is one request, in no protocol yet.
-type Call struct {
-	ID string
-	// The prompt: TokenIDs if it is random and the backend can take them, else Text.
-	TokenIDs []int32
-	Text     string
-	Messages []json.RawMessage // if not empty, a [Chat] backend sends these, and not Text
-
-	PromptTokens int // 0 if unknown
-	OutputTokens int
-	// CacheSalt is set for a text that earlier runs may have sent, and that should not
-	// meet theirs in the prefix cache. A backend sends it if it can.
-	CacheSalt string
-}
-
-// A Kind is an entry in the table of backends.
+// A Kind is a protocol. Most post JSON to /generate and read JSON, and need only Fields and read.
 type Kind struct {
 	Name string
 	Can  Capability
-	// KeyVariable is the environment variable that holds the API key by default, if any; see isKeysOwnHost.
-	KeyVariable string
-	// Describe asks the server about itself, once, before Open. It may be nil. Its error
-	// is only a warning.
-	Describe func(ctx context.Context, c *Config) (Server, error)
-	// Open checks what Can does not express, and makes the backend. It sends nothing.
-	Open func(c *Config) (Backend, error)
+	// Fields returns the body of a request. It is nil if that is not JSON.
+	Fields func(*Config, *Call) Fields
+	// Send, if it is not nil, takes the place of posting the body.
+	Send func(context.Context, *Config, *Exchange) error
+
+	api      string // the route of an OpenAI backend, which has a faster reader than read
+	stream   framing
+	read     func(x *Exchange, message gjson.Result) error
+	reserved string // the fields that --extra-body must leave alone; a dot leads into an object
+	// describe asks the server about itself, and open checks what Can does not express. Either may be nil.
+	describe func(context.Context, *Config) (Server, error)
+	open     func(context.Context, *Config) error
 }
 
 // A Capability is a set of things that a backend can do. An option that needs one
@@ -65,69 +36,42 @@ const (
 	Stream      Capability = 1 << iota // can stream its reply
 	Unary                              // can give its reply whole
 	TokenIDs                           // takes a prompt as token ids
-	IgnoreEOS                          // can be made to reach the length asked for
-	Temperature                        // and the next three: takes that sampling option
-	TopP
-	TopK
-	SamplingSeed
-	BestOf
-	BeamSearch
-	Chat      // takes a prompt as messages
-	ExtraBody // has a JSON body that --extra-body can add to
-	// WholeBatch marks a server that answers only once Config.Requests have all arrived.
-	// It cannot be used with a cap, a warm-up or an open count.
-	WholeBatch
-	NeedsLength // must be told the prompt's length
-	// Overruns marks a server that extends a reply to the longest of its batch. What is beyond
-	// the length asked for is waste, and is not counted as output.
-	Overruns
+	Chat                               // takes a prompt as messages
+	WholeBatch                         // answers only once Config.Requests have all arrived
+	NeedsLength                        // must be told the prompt's length
+	Overruns                           // extends a reply to the longest of its batch, which is waste and not output
+	ignoreEOS                          // can be made to reach the length asked for
+	sampling                           // takes a temperature, top-p and top-k
+	seed
+	bestOf
+	beamSearch
 )
 
 // Has reports whether c includes all of other.
 func (c Capability) Has(other Capability) bool { return c&other == other }
 
-// A Server is what a server tells of itself. Zero means that it does not say.
-type Server struct {
-	Model      string
-	MaxLength  int // tokens of prompt and output together
-	Vocabulary int
-	// PromptOverhead counts the tokens that the server adds to a text, such as a chat template.
-	PromptOverhead int
-	// TurnOverhead counts those that it adds to each later turn of a chat.
-	TurnOverhead int
-	Simulated    bool // it is "stepload serve"
-}
-
-// Kinds returns the table of backends. The first is the default.
+// Kinds returns the table of backends.
 func Kinds() []Kind {
+	const usual, anyscale = Stream | Unary | sampling | seed, Unary | ignoreEOS | NeedsLength
 	return []Kind{
-		openAICompletions(),
-		openAIChat(),
-		vllmLegacy(),
-		tgi(),
-		triton(),
-		sax(),
-		jetStream(),
-		jetStreamHTTP(),
-		naiveHF(),
-		rayGen(),
-		fasterTransformer(),
+		{Name: "openai", Can: usual | ignoreEOS | TokenIDs, Fields: openAIFields, api: completionsRoute, stream: events,
+			describe: describeOpenAI, open: openOpenAI},
+		{Name: "openai-chat", Can: usual | ignoreEOS | Chat, Fields: openAIFields, api: chatRoute, stream: events,
+			describe: describeOpenAIChat, open: openOpenAI},
+		{Name: "vllm", Can: usual | ignoreEOS | bestOf | beamSearch, Fields: vllmFields, read: readVLLM, stream: objects,
+			open: openVLLM, reserved: "prompt stream max_tokens n output_kind"},
+		{Name: "tgi", Can: usual | bestOf, Fields: tgiFields, read: readTGI, stream: events,
+			describe: describeTGI, open: openTGI, reserved: "inputs parameters.max_new_tokens parameters.return_full_text"},
+		{Name: "triton", Can: usual | ignoreEOS | bestOf | beamSearch, Fields: tritonFields, stream: events,
+			open: openTriton, reserved: "text_input max_tokens sampling_param_max_tokens stream streaming exclude_input_in_output"},
+		{Name: "sax", Can: Unary | sampling, Fields: saxFields, read: readSAX,
+			open: openSAX, reserved: "query extra_inputs.per_example_max_decode_steps"},
+		{Name: "jetstream", Can: Stream | TokenIDs, Send: sendJetStream, open: openJetStream},
+		{Name: "jetstream-http", Can: Stream | Unary, Fields: plainFields, read: readJetStreamHTTP, stream: objects, reserved: "prompt max_tokens stream"},
+		{Name: "naive-hf", Can: anyscale | WholeBatch | Overruns, Fields: naiveHFFields, read: readEchoed, open: openNaiveHF, reserved: anyscaleReserved},
+		{Name: "raygen", Can: anyscale, Fields: anyscaleFields, read: readRayGen, open: openAnyscale, reserved: anyscaleReserved},
+		{Name: "fastertransformer", Can: anyscale | Overruns, Fields: anyscaleFields, read: readFasterTransformer, open: openAnyscale, reserved: anyscaleReserved},
 	}
-}
-
-// find returns the backend with that name.
-func find(name string) (Kind, error) {
-	if name == "tensorrt_llm_triton" { // as Google's Locust benchmark calls it
-		name = "triton"
-	}
-	var names []string
-	for _, kind := range Kinds() {
-		if kind.Name == name {
-			return kind, nil
-		}
-		names = append(names, kind.Name)
-	}
-	return Kind{}, document.Unknown("backend", name, names)
 }
 
 // Pause sleeps, and is false if ctx has ended by then.

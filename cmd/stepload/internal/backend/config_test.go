@@ -28,23 +28,21 @@ func TestTheDefaultKeyGoesOnlyWhereItBelongs(t *testing.T) {
 		{"http://192.0.2.1:8000", "", false}, {"https://localhost.invalid", "", false},
 		{"http://192.0.2.1:8000", "OPENAI_API_KEY", true},
 	} {
-		config, err := configure(Options{URL: c.url, APIKeyEnv: c.variable})
+		config, err := configure(Options{URL: c.url, APIKeyEnv: c.variable}, Kinds()[0])
 		if err != nil {
 			t.Fatal(err)
 		}
-		direct := newDirectTransport("", "")
+		direct := &directTransport{}
 		direct.dial = func(ctx context.Context, network, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, network, server.Listener.Addr().String())
 		}
 		config.transport = direct
-		_, err = config.Fetch(t.Context(), config.RootRoute("/health"), nil)
+		_, err = config.Get(t.Context(), "/health")
 		config.Close()
 		if (err == nil) != c.sent {
 			t.Errorf("%s with %q: got %v", c.url, c.variable, err)
-		} else if err != nil {
-			if _, why := config.Explain(err); !strings.Contains(why, "only with --api-key-env OPENAI_API_KEY") {
-				t.Errorf("%s: the 401 does not say how: %s", c.url, why)
-			}
+		} else if err != nil && !strings.Contains(err.Error(), "only with --api-key-env OPENAI_API_KEY") {
+			t.Errorf("%s: the 401 does not say how: %s", c.url, err)
 		}
 	}
 }

@@ -3,6 +3,7 @@ package backend
 import (
 	"bytes"
 	"errors"
+	"slices"
 	"testing"
 	"time"
 )
@@ -13,20 +14,19 @@ func FuzzReplies(f *testing.F) {
 	f.Add([]byte(`data: {"token":{"text":"a"},"generated_text":"a","details":{"generated_tokens":1},"text_output":["a"]}` + "\n\n"))
 	f.Add([]byte(`{"text":["hi a"],"num_output_tokens_cf":1}` + "\n" + `{"error":{"message":"no"}}`))
 	f.Add([]byte(`[["a",-1.5]]`))
-	kinds := []func(Call, *Reply) listener{
-		listenToOpenAI, listenToTGI, listenToVLLM, listenToSAX, listenToJetStreamHTTP, tritonReplies{mayEcho: true}.listen, tritonReplies{cumulative: true}.listen,
-	}
+	kinds := append(Kinds(), Kind{read: (&tritonModel{mayEcho: true}).read}, Kind{read: (&tritonModel{cumulative: true}).read})
+	kinds = slices.DeleteFunc(kinds, func(k Kind) bool { return k.api == "" && k.read == nil })
 	f.Fuzz(func(t *testing.T, body []byte) {
-		for i, listen := range kinds {
-			for _, kind := range []framing{whole, sse, lines, objects} {
-				call := Call{Text: "hi", OutputTokens: 4}
-				reply := (&Config{Streaming: kind != whole}).NewReply(&call, time.Now(), true)
-				err := (&framer{framing: kind, reply: reply, handle: listen(call, reply).message}).read(bytes.NewReader(body))
+		for i, kind := range kinds {
+			for _, kind.stream = range []framing{whole, events, objects} {
+				x, _ := (&Config{Streaming: kind.stream != whole}).Prepare(Call{Text: "hi", OutputTokens: 4}, time.Now())
+				x.KeepText = true
+				err := x.readReply(&kind, bytes.NewReader(body))
 				if err != nil && !errors.Is(err, errDone) && !errors.As(err, new(*Failure)) {
 					t.Errorf("backend %d: %v has no cause", i, err)
 				}
-				if min(reply.PromptTokens.Value, reply.OutputTokens.Value, reply.CachedTokens.Value) < 0 || len(reply.Answer()) > len(reply.Text()) {
-					t.Errorf("backend %d: %+v", i, reply)
+				if min(x.PromptTokens.Value, x.OutputTokens.Value, x.CachedTokens.Value) < 0 || len(x.Answer()) > len(x.Text()) {
+					t.Errorf("backend %d: %+v", i, x)
 				}
 			}
 		}

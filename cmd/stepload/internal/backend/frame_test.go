@@ -30,11 +30,10 @@ func (p *pieces) Read(b []byte) (int, error) {
 
 func TestMessagesDoNotDependOnHowTheBodyArrives(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		kind := rapid.SampledFrom([]framing{sse, lines, objects}).Draw(t, "kind")
+		kind := rapid.SampledFrom([]framing{events, objects}).Draw(t, "kind")
 		wrappers := map[framing][][2]string{
-			sse:     {{"data: ", "\n\n"}, {"data:", "\r\n\r\n"}, {": ping\n\nevent: message\nid: 1\ndata: ", "\n\n"}},
-			lines:   {{"", "\n"}, {"", "\x00"}, {"\n", "\r\n"}},
-			objects: {{"", ""}, {"\n ", ""}},
+			events:  {{"data: ", "\n\n"}, {"data:", "\r\n\r\n"}, {": ping\n\nevent: message\nid: 1\ndata: ", "\n\n"}},
+			objects: {{"", "\n"}, {"", "\x00"}, {"\n", "\r\n"}, {"", ""}, {"\n ", ""}},
 		}[kind]
 		var want, got []string
 		body := &pieces{sizes: rapid.SliceOfN(rapid.IntRange(1, 5000), 1, 5).Draw(t, "sizes")}
@@ -43,11 +42,12 @@ func TestMessagesDoNotDependOnHowTheBodyArrives(t *testing.T) {
 			around := rapid.SampledFrom(wrappers).Draw(t, "wrapper")
 			want, body.rest = append(want, string(message)), body.rest+around[0]+string(message)+around[1]
 		}
-		f := framer{framing: kind, reply: new(Config).NewReply(&Call{}, time.Now(), false), handle: func(m []byte) error {
+		x, _ := new(Config).Prepare(Call{}, time.Now())
+		err := x.readMessages(body, kind, func(m []byte) error {
 			got = append(got, string(m))
 			return nil
-		}}
-		if err := f.read(body); err != nil || !slices.Equal(got, want) {
+		})
+		if err != nil || !slices.Equal(got, want) {
 			t.Fatalf("got %q, %v; want %q", got, err, want)
 		}
 	})

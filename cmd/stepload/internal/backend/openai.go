@@ -2,9 +2,10 @@ package backend
 
 import (
 	"bytes"
+	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -13,75 +14,45 @@ import (
 	"stepcheck/projector/load/record"
 )
 
-const (
-	completionsRoute = "/completions"
-	chatRoute        = "/chat/completions"
-
-	openAICan = Stream | Unary | IgnoreEOS | Temperature | TopP | TopK | SamplingSeed | ExtraBody
-)
-
-func openAICompletions() Kind {
-	return Kind{Name: "openai", Can: openAICan | TokenIDs, KeyVariable: "OPENAI_API_KEY", Describe: describeOpenAI, Open: openOpenAI}
-}
-
-func openAIChat() Kind {
-	return Kind{Name: "openai-chat", Can: openAICan | Chat, KeyVariable: "OPENAI_API_KEY", Describe: describeOpenAIChat, Open: openOpenAI}
-}
+const completionsRoute, chatRoute = "/completions", "/chat/completions"
 
 func isChatURL(url string) bool {
 	path, _, _ := strings.Cut(url, "?")
 	return strings.HasSuffix(strings.TrimRight(path, "/"), chatRoute)
 }
 
-// openAIRoute returns the URL of a route of the API. The base URL may be the server's
-// root, the API's (".../v1") or a whole endpoint.
-func openAIRoute(c *Config, route string) string { return c.urlAt(openAIPath(c) + route) }
-
-func openAIPath(c *Config) string {
-	for _, route := range []string{chatRoute, completionsRoute} {
-		path, ok := strings.CutSuffix(c.Base.Path, route)
-		if ok {
-			return path
-		}
+// apiPath returns the path of the OpenAI API. The base URL may be the server's root, the API's or a whole endpoint.
+func (c *Config) apiPath() string {
+	path, isEndpoint := strings.CutSuffix(c.Base.Path, completionsRoute)
+	if isEndpoint {
+		return strings.TrimSuffix(path, "/chat")
 	}
-	return strings.TrimSuffix(c.Base.Path, "/v1") + "/v1"
-}
-
-// RootRoute returns the URL of a route that an OpenAI-compatible server has outside
-// the API, such as "/tokenize" or "/health".
-func (c *Config) RootRoute(route string) string {
-	return c.urlAt(strings.TrimSuffix(openAIPath(c), "/v1") + route)
+	return strings.TrimSuffix(path, "/v1") + "/v1"
 }
 
 // openOpenAI opens the completions or chat API, as vLLM, SGLang and llama.cpp serve it.
-func openOpenAI(c *Config) (Backend, error) {
-	chat := c.Kind.Can.Has(Chat)
-	if !chat && isChatURL(c.Base.Path) {
-		return nil, errors.New("--url is a chat endpoint; use --backend openai-chat")
+func openOpenAI(_ context.Context, c *Config) error {
+	if !c.Kind.Can.Has(Chat) && isChatURL(c.Base.Path) {
+		return errors.New("--url is a chat endpoint; use --backend openai-chat")
 	}
 	for _, name := range []string{"prompt", "messages", "stream", "n", "echo", "max_tokens", "max_completion_tokens"} {
-		// Either limit may be removed, for a server that refuses it.
 		value, given := c.ExtraBody[name]
-		if value != nil || given && !strings.HasPrefix(name, "max_") {
-			return nil, fmt.Errorf("--extra-body cannot set %q, on which the measurement depends", name)
+		if value != nil || given && !strings.HasPrefix(name, "max_") { // either limit may be removed, for a server that refuses it
+			return reservedField(name)
 		}
 	}
-	route := completionsRoute
-	if chat {
-		route = chatRoute
-	}
-	return &endpoint{c, openAIRoute(c, route), c.streamedAs(sse), c.openAIFields, listenToOpenAI}, nil
+	c.endpoint = c.urlAt(c.apiPath() + c.Kind.api)
+	return nil
 }
 
-func (c *Config) openAIFields(call Call) Fields {
-	// Without a temperature, each model would use its own.
-	f := c.withModel(Fields{"max_tokens": call.OutputTokens, "stream": c.Streaming, "temperature": 0})
+func openAIFields(c *Config, call *Call) Fields {
+	f := c.withModel(plainFields(c, call))
+	f["temperature"] = 0 // or each model would use its own
 	if c.Kind.Can.Has(Chat) {
 		f["messages"], f["max_completion_tokens"] = call.Chat(), call.OutputTokens
+		delete(f, "prompt")
 	} else if call.TokenIDs != nil {
 		f["prompt"] = call.TokenIDs
-	} else {
-		f["prompt"] = call.Text
 	}
 	if c.Streaming {
 		f["stream_options"] = Fields{"include_usage": true, "continuous_usage_stats": true}
@@ -92,7 +63,7 @@ func (c *Config) openAIFields(call Call) Fields {
 	if call.CacheSalt != "" {
 		f["cache_salt"] = call.CacheSalt
 	}
-	return c.sampling(f)
+	return c.withSampling(f)
 }
 
 // withModel adds the model's name, if it is known. A server with one model often needs none.
@@ -113,122 +84,88 @@ func (c Call) Chat() []json.RawMessage {
 
 // Message returns a message of a chat.
 func Message(role, text string) json.RawMessage {
-	message, _ := json.Marshal(struct { // strings always can be
-		Role    string `json:"role"`
-		Content string `json:"content"`
-	}{role, text})
+	message, _ := json.Marshal(Fields{"role": role, "content": text}) // strings always can be
 	return message
 }
 
-// An openAIStream turns messages into a reply.
-type openAIStream struct {
-	reply  *Reply
+// An openAIReply turns messages into a record.
+type openAIReply struct {
+	*Exchange
 	parser openAIParser
-	began  bool // output has come
 	// running is set if the first output came with a count, as with continuous usage
 	// statistics. Without it, a count on a later event is the total, not that event's.
 	running bool
 	counted int
-	done    bool
 }
 
-func listenToOpenAI(_ Call, reply *Reply) listener {
-	s := &openAIStream{reply: reply}
-	if reply.streamed {
-		return listener{message: s.event, end: s.end}
-	}
-	return listener{message: s.whole}
-}
-
-func (s *openAIStream) event(data []byte) error {
-	if string(data) == "[DONE]" {
-		s.done = true
+func (r *openAIReply) read(data []byte) error {
+	if r.streamed && string(data) == "[DONE]" {
 		return errDone
 	}
-	m := &s.parser.openAIMessage
-	err := s.parser.parse(data)
+	err := r.parser.parse(data)
 	if err != nil {
 		return err
 	}
-	s.note(m)
-	if !m.choice || m.role && !m.hasOutput() {
-		return nil
-	}
-	if !s.began {
-		s.running = m.output.Value > 0
-	}
-	if s.running && m.output == model.Some(s.counted) && m.hasOutput() && m.finish == "" && len(s.reply.events) == 1 {
-		s.running, s.reply.events[0].Tokens = false, 0 // the count stands still, so it is not a running one
-	}
-	tokens := 0
-	if s.running && m.output.Known {
-		// The count decides, since a token may have no text, and text may be held back.
-		tokens = m.output.Value - s.counted
-		if tokens <= 0 {
-			return nil
-		}
-		s.counted += tokens
-	} else if !m.hasOutput() {
-		return nil
-	}
-	s.began = true
-	return s.reply.Output(s.text(m), tokens)
-}
-
-// end judges a stream that has ended without an error.
-func (s *openAIStream) end() error {
-	switch {
-	case s.reply.Finish != "":
-	case !s.done:
-		return Failf(record.Cut, "the stream ended with no finish reason and no [DONE]")
-	case !s.began:
-		return Failf(record.Malformed, "the stream held no output and no finish reason")
-	}
-	if s.began && s.reply.OutputTokens.Value == 0 {
-		s.reply.OutputTokens.Known = false // a placeholder, not a count
-	}
-	return nil
-}
-
-func (s *openAIStream) whole(data []byte) error {
-	m := &s.parser.openAIMessage
-	err := s.parser.parse(data)
-	if err != nil {
-		return err
-	}
-	if !m.choice {
-		return malformed(string(data))
-	}
-	s.note(m)
-	return s.reply.Output(s.text(m), 0)
-}
-
-func (s *openAIStream) note(m *openAIMessage) {
+	m := &r.parser.openAIMessage
 	if m.prompt.Value > 0 {
-		s.reply.PromptTokens = m.prompt
+		r.PromptTokens = m.prompt
 	}
-	if m.output.Known {
-		s.reply.OutputTokens = m.output
+	r.OutputTokens, r.CachedTokens, r.Finish = cmp.Or(m.output, r.OutputTokens), cmp.Or(m.cached, r.CachedTokens), cmp.Or(m.finish, r.Finish)
+	switch {
+	case !r.streamed && !m.choice:
+		return malformed(string(data))
+	case !r.streamed:
+		return r.Output(r.textOf(m), 0)
+	case !m.choice || m.role && !m.hasOutput():
+		return nil
 	}
-	if m.cached.Known {
-		s.reply.CachedTokens = m.cached
-	}
-	if m.finish != "" {
-		s.reply.Finish = m.finish
-	}
+	return r.event(m)
 }
 
-// text decodes the message's output, but only if the reply keeps it.
-func (s *openAIStream) text(m *openAIMessage) string {
-	if !s.reply.keepText {
+func (r *openAIReply) event(m *openAIMessage) error {
+	if len(r.Events) == 0 {
+		r.running = m.output.Value > 0
+	}
+	if r.running && m.output == model.Some(r.counted) && m.hasOutput() && m.finish == "" && len(r.Events) == 1 {
+		r.running, r.Events[0].Tokens = false, 0 // the count stands still, so it is not a running one
+	}
+	tokens, some := 0, m.hasOutput()
+	if r.running && m.output.Known { // the count decides, since a token may have no text, and text may be held back
+		tokens = m.output.Value - r.counted
+		some = tokens > 0
+	}
+	if !some {
+		return nil
+	}
+	r.counted += tokens
+	return r.Output(r.textOf(m), tokens)
+}
+
+// judge is given how the reading ended, and returns how the reply did.
+func (r *openAIReply) judge(end error) error {
+	switch {
+	case !r.streamed || end != nil && !errors.Is(end, errDone):
+		return end
+	case r.Finish == "" && end == nil:
+		return Failf(record.Cut, "the stream ended with no finish reason and no [DONE]")
+	case r.Finish == "" && len(r.Events) == 0:
+		return Failf(record.Malformed, "the stream held no output and no finish reason")
+	case len(r.Events) > 0 && r.OutputTokens.Value == 0:
+		r.OutputTokens.Known = false // a placeholder, not a count
+	}
+	return end
+}
+
+// textOf decodes a message's output, but only if the text is kept.
+func (r *openAIReply) textOf(m *openAIMessage) string {
+	if !r.KeepText {
 		return ""
 	}
 	unquote := func(text []byte) string { return gjson.Parse(`"` + string(text) + `"`).Str }
-	if len(m.reasoning) == 0 {
-		return unquote(m.content)
-	}
 	reasoning := unquote(m.reasoning)
-	s.reply.answerFrom = len(s.reply.text) + len(reasoning)
+	if reasoning != "" {
+		r.answerFrom = len(r.text) + len(reasoning)
+	}
 	return reasoning + unquote(m.content)
 }
 
@@ -285,11 +222,11 @@ func (p *openAIParser) parse(data []byte) error {
 	p.walk(data, message)
 	switch {
 	case p.failed:
-		return Failf(record.ServerError, "%s", errorText(string(data)))
+		return serverError(string(data))
 	case p.wrong:
 		return malformed(string(data))
 	case p.finish == "abort" || p.finish == "error":
-		return errGaveUp(p.finish)
+		return gaveUp(p.finish)
 	case p.finish == "" && len(data) <= smallBuffer:
 		p.pattern = append(p.pattern, data...)
 	}
@@ -361,7 +298,10 @@ func (p *openAIParser) match(data []byte) bool {
 // read takes a value from the start of data, and returns its length, or 0 if it is not there.
 func (p *openAIParser) read(data []byte, value slotValue) int {
 	if value == outputCount || value == totalCount {
-		count, n := leadingCount(data)
+		count, n := 0, 0
+		for ; n < min(len(data), 9) && data[n]-'0' < 10; n++ {
+			count = 10*count + int(data[n]-'0')
+		}
 		if value == outputCount {
 			p.output = model.Some(count)
 		}
@@ -376,13 +316,7 @@ func (p *openAIParser) read(data []byte, value slotValue) int {
 	return n
 }
 
-func leadingCount(data []byte) (count, n int) {
-	for ; n < min(len(data), 9) && data[n]-'0' < 10; n++ {
-		count = 10*count + int(data[n]-'0')
-	}
-	return count, n
-}
-
+// leadingString returns the JSON string that data starts with, less its quotes, and its length, or 0.
 func leadingString(data []byte) (text []byte, n int) {
 	for i := 1; i < len(data) && data[0] == '"'; i++ {
 		switch data[i] {

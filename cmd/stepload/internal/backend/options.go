@@ -3,18 +3,19 @@ package backend
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"math"
 	"net"
 	"net/http"
 	"net/url"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -23,6 +24,7 @@ import (
 	"github.com/samber/lo"
 	"go.yaml.in/yaml/v3"
 	"golang.org/x/net/http/httpguts"
+	"google.golang.org/grpc"
 
 	"stepcheck/model"
 	"stepcheck/model/document"
@@ -56,18 +58,6 @@ type Options struct {
 	ExtraBody    Fields   `yaml:"extra-body,omitempty" group:"Requests" placeholder:"JSON" help:"Fields to add to each request's body; null removes one."`
 }
 
-const defaultTimeout = 10 * time.Minute
-
-// Check reports an option that is out of range, or that the backend cannot honour.
-// It does not look at the URL, and contacts nothing.
-func (o Options) Check() error {
-	kind, err := o.kind()
-	if err != nil {
-		return err
-	}
-	return cmp.Or(o.checkValues(), o.checkAgainst(kind))
-}
-
 // Servers returns the URL of each replica, or one that is empty.
 func (o Options) Servers() []string {
 	if o.URL != "" || len(o.URLs) == 0 {
@@ -76,15 +66,24 @@ func (o Options) Servers() []string {
 	return o.URLs
 }
 
-func (o Options) kind() (Kind, error) {
+// kind is the zero Kind for a name that is not known.
+func (o Options) kind() Kind {
+	name := cmp.Or(o.Backend, "openai")
 	if o.Backend == "" && slices.ContainsFunc(o.Servers(), isChatURL) {
-		return openAIChat(), nil
+		name = "openai-chat"
 	}
-	return find(cmp.Or(o.Backend, Kinds()[0].Name))
+	name = strings.Replace(name, "tensorrt_llm_triton", "triton", 1) // as Google's Locust benchmark calls it
+	return lo.FindOrElse(Kinds(), Kind{}, func(k Kind) bool { return k.Name == name })
 }
 
-func (o Options) checkValues() error {
+// Check reports an option that is out of range, or that the backend cannot honour.
+// It does not look at the URL, and contacts nothing.
+func (o Options) Check() error {
+	kind := o.kind()
+	unfit := func(given bool, needs Capability) bool { return given && !kind.Can.Has(needs) }
 	switch {
+	case kind.Name == "":
+		return document.Unknown("backend", o.Backend, lo.Map(Kinds(), func(k Kind, _ int) string { return k.Name }))
 	case o.Timeout < 0:
 		return errors.New("--timeout cannot be negative")
 	case o.Temperature != nil && !(*o.Temperature >= 0 && *o.Temperature < math.Inf(1)):
@@ -97,35 +96,44 @@ func (o Options) checkValues() error {
 		return errors.New("--best-of and --beam-search cannot stream: the best sequence is known only at the end")
 	case o.Key != "" && o.Cert == "":
 		return errors.New("--key needs --cert")
+	case o.BeamSearch && kind.Can.Has(beamSearch) && o.BestOf < 2:
+		return o.cannot("--beam-search: it needs a width of 2 or more from --best-of")
 	}
-	return nil
-}
-
-func (o Options) checkAgainst(kind Kind) error {
-	for _, option := range []struct {
-		flag  string
-		given bool
-		needs Capability
-	}{
-		{"--stream", lo.FromPtr(o.Stream), Stream},
-		{"--no-stream", o.Stream != nil && !*o.Stream, Unary},
-		{"--ignore-eos", lo.FromPtr(o.IgnoreEOS), IgnoreEOS},
-		{"--temperature", o.Temperature != nil, Temperature},
-		{"--top-p", o.TopP != nil, TopP},
-		{"--top-k", o.TopK != nil, TopK},
-		{"--sampling-seed", o.SamplingSeed != nil, SamplingSeed},
-		{"--best-of", o.BestOf > 1 && !o.BeamSearch, BestOf},
-		{"--beam-search", o.BeamSearch, BeamSearch},
-		{"--extra-body", len(o.ExtraBody) > 0, ExtraBody},
-	} {
-		if option.given && !kind.Can.Has(option.needs) {
-			return fmt.Errorf("the %s backend cannot honour %s", kind.Name, option.flag)
-		}
+	refused := lo.Keys(lo.PickByValues(map[string]bool{
+		"--stream":        unfit(lo.FromPtr(o.Stream), Stream),
+		"--no-stream":     unfit(!lo.FromPtrOr(o.Stream, true), Unary),
+		"--ignore-eos":    unfit(lo.FromPtr(o.IgnoreEOS), ignoreEOS),
+		"--temperature":   unfit(o.Temperature != nil, sampling),
+		"--top-p":         unfit(o.TopP != nil, sampling),
+		"--top-k":         unfit(o.TopK != nil, sampling),
+		"--sampling-seed": unfit(o.SamplingSeed != nil, seed),
+		"--best-of":       unfit(o.BestOf > 1 && !o.BeamSearch, bestOf),
+		"--beam-search":   unfit(o.BeamSearch, beamSearch),
+		"--extra-body":    len(o.ExtraBody) > 0 && kind.Fields == nil,
+	}, []bool{true}))
+	if len(refused) > 0 {
+		return o.cannot(slices.Min(refused))
 	}
 	return nil
 }
 
 func (o Options) searches() bool { return o.BestOf > 1 || o.BeamSearch }
+
+// greedy reports whether --temperature 0 was given, which some servers want said in another way.
+func (o Options) greedy() bool { return o.Temperature != nil && *o.Temperature == 0 }
+
+func (o Options) cannot(what string) error {
+	return fmt.Errorf("the %s backend cannot honour %s", o.kind().Name, what)
+}
+
+// withSampling sets the options that were given, under the names that most servers use.
+func (c *Config) withSampling(f Fields) Fields {
+	set(f, "temperature", c.Temperature)
+	set(f, "top_p", c.TopP)
+	set(f, "top_k", c.TopK)
+	set(f, "seed", c.SamplingSeed)
+	return f
+}
 
 // Fields are members of a JSON object.
 type Fields map[string]any
@@ -138,10 +146,7 @@ func (f *Fields) UnmarshalText(text []byte) error {
 	if decoder.Decode(&given) != nil || given == nil || !errors.Is(decoder.Decode(new(any)), io.EOF) {
 		return errors.New(`expected a JSON object, such as '{"min_tokens": 16}'`)
 	}
-	if *f == nil {
-		*f = Fields{}
-	}
-	maps.Copy(*f, given)
+	*f = lo.Assign(*f, given)
 	return nil
 }
 
@@ -160,54 +165,63 @@ func set[T any](f Fields, name string, option *T) {
 	}
 }
 
-// merged lays extra over base. Objects are merged member by member, and null removes a member.
-func merged(base, extra Fields) Fields {
-	result := make(Fields, len(base)+len(extra))
-	maps.Copy(result, base)
+// with lays extra over f. Objects are merged member by member, and null removes a member.
+func (f Fields) with(extra Fields) Fields {
 	for name, value := range extra {
-		inner, isObject := asFields(value)
-		switch old, wasObject := asFields(base[name]); {
+		switch old, inner := asFields(f[name]), asFields(value); {
 		case value == nil:
-			delete(result, name)
-		case isObject && wasObject:
-			result[name] = merged(old, inner)
+			delete(f, name)
+		case old != nil && inner != nil:
+			old.with(inner)
 		default:
-			result[name] = value
+			f[name] = value
 		}
 	}
-	return result
+	return f
 }
 
-func asFields(value any) (Fields, bool) {
-	m, ok := value.(map[string]any)
-	if ok {
-		return m, true
+// at returns a member, or nil. A dot leads into an object.
+func (f Fields) at(path string) (value any) {
+	for name := range strings.SplitSeq(path, ".") {
+		value, f = f[name], asFields(f[name])
 	}
-	f, ok := value.(Fields)
-	return f, ok
+	return value
 }
 
-// A Config is the options, checked and with their defaults settled.
+// asFields is nil for a value that is no object.
+func asFields(value any) Fields {
+	f, ok := value.(Fields)
+	if !ok {
+		f, _ = value.(map[string]any)
+	}
+	return f
+}
+
+func reservedField(path string) error {
+	return fmt.Errorf("--extra-body cannot set %q, on which the measurement depends", path)
+}
+
+// A Config is the way to one server: the options, checked and with their defaults settled.
 type Config struct {
 	Options
 	Kind Kind
+	Base *url.URL // without user name or password
 
 	Streaming bool // the reply is to be streamed
 	FullReply bool // the server is to ignore an end of sequence
 	Requests  int  // how many the run will send, or 0 if that is open; set before Open
 
-	Base    *url.URL    // without user name or password
-	Headers http.Header // the user's, and the API key's
-	TLS     *tls.Config // for an https URL
-
+	endpoint  string      // where requests are posted
+	headers   http.Header // the user's, and the API key's
+	keyAdvice string      // what to do if the server wants a key, or another one
+	secrets   []string
+	tls       *tls.Config
 	transport transport
+	grpc      *grpc.ClientConn
+	triton    tritonModel
 	// noReuse is set on meeting llama.cpp, which says that it keeps a connection alive and
 	// then closes it after a stream. A request sent into that moment would fail.
 	noReuse atomic.Bool
-
-	unsentKey   bool // the default key is set, but not for this host
-	secrets     []string
-	metricsPage string // if it is not at /metrics
 }
 
 // Configure checks the options and reads the files and variables that they name. It returns
@@ -217,8 +231,9 @@ func Configure(o Options) (configs []*Config, err error) {
 	if err != nil {
 		return nil, err
 	}
+	kind := o.kind()
 	for _, o.URL = range o.Servers() {
-		c, err := configure(o)
+		c, err := configure(o, kind)
 		if err != nil {
 			return nil, err
 		}
@@ -227,41 +242,71 @@ func Configure(o Options) (configs []*Config, err error) {
 	return configs, nil
 }
 
-func configure(o Options) (*Config, error) {
-	c := &Config{Options: o, Headers: http.Header{}}
-	c.Kind, _ = o.kind() // Check has found it
-	c.Timeout = cmp.Or(o.Timeout, defaultTimeout)
-	c.Streaming = c.Kind.Can.Has(Stream) && !o.searches() && (o.Stream == nil || *o.Stream)
-	c.FullReply = c.Kind.Can.Has(IgnoreEOS) && (o.IgnoreEOS == nil || *o.IgnoreEOS)
-	return c, c.connect()
-}
+// Keyless returns the Config of a server that is not under load, and is sent no API key.
+func Keyless(o Options) (*Config, error) { return configure(o, Kind{}) }
 
-func (c *Config) connect() error {
-	for _, step := range []func() error{c.parseURL, c.readKey, c.parseHeaders, c.loadTLS} {
+func configure(o Options, kind Kind) (*Config, error) {
+	if kind.Send == nil {
+		kind.Send = post
+	}
+	o.Timeout = cmp.Or(o.Timeout, 10*time.Minute)
+	c := &Config{Options: o, Kind: kind, headers: http.Header{}}
+	c.Streaming = kind.Can.Has(Stream) && !o.searches() && lo.FromPtrOr(o.Stream, true)
+	c.FullReply = kind.Can.Has(ignoreEOS) && lo.FromPtrOr(o.IgnoreEOS, true)
+	for _, step := range []func() error{c.parseURL, c.parseHeaders, c.readKey, c.loadTLS} {
 		err := step()
 		if err != nil {
-			return err
+			return nil, err
 		}
 	}
-	c.transport = newTransport(c)
-	return nil
+	c.transport, c.endpoint = newTransport(c), c.generateRoute("/generate")
+	return c, nil
+}
+
+// Open makes the last checks before the first Prepare. It asks for no output.
+func (c *Config) Open(ctx context.Context) error {
+	for path := range strings.FieldsSeq(c.Kind.reserved) {
+		if c.ExtraBody.at(path) != nil {
+			return reservedField(path)
+		}
+	}
+	if c.Kind.open == nil {
+		return nil
+	}
+	return c.Kind.open(ctx, c)
+}
+
+// Close closes the idle connections.
+func (c *Config) Close() {
+	c.transport.CloseIdleConnections()
+	if c.grpc != nil {
+		_ = c.grpc.Close() // the measurements are in
+	}
 }
 
 func (c *Config) readKey() error {
-	name := cmp.Or(c.APIKeyEnv, c.Kind.KeyVariable)
-	key := strings.TrimSpace(os.Getenv(name))
-	switch {
-	case c.APIKeyEnv == "" && (key == "" || !isKeysOwnHost(c.Base)):
-		c.unsentKey = key != ""
-	case key == "":
+	name := c.APIKeyEnv
+	if name == "" && c.Kind.api != "" {
+		name = "OPENAI_API_KEY"
+	}
+	switch key := strings.TrimSpace(os.Getenv(name)); {
+	case key == "" && c.APIKeyEnv != "":
 		// The name is not repeated, since the usual slip is to give the key itself.
 		return errors.New("--api-key-env takes the name of an environment variable, and none of that name is set")
+	case c.Kind.Name == "":
+		return nil
+	case c.headers.Get("Authorization") != "": // a header, or a password in the URL, comes first
+	case key == "":
+		c.keyAdvice = "; --api-key-env NAME sends the key in that environment variable"
+	case c.APIKeyEnv == "" && !isKeysOwnHost(c.Base):
+		c.keyAdvice = fmt.Sprintf("; %s goes to this host only with --api-key-env %[1]s", name)
 	case !httpguts.ValidHeaderFieldValue(key):
 		return fmt.Errorf("the API key in %s has a line break or another control character", name)
-	case c.Headers.Get("Authorization") == "": // a password in the URL comes first
-		c.Headers.Set("Authorization", "Bearer "+key)
+	default:
+		c.headers.Set("Authorization", "Bearer "+key)
 		c.secrets = append(c.secrets, key)
 	}
+	c.keyAdvice = cmp.Or(c.keyAdvice, "; check the API key (--api-key-env)")
 	return nil
 }
 
@@ -275,19 +320,6 @@ func isKeysOwnHost(u *url.URL) bool {
 // IsLoopback reports whether a request to u stays on this machine. No proxy is used for one.
 func IsLoopback(u *url.URL) bool {
 	return u.Hostname() == "localhost" || net.ParseIP(u.Hostname()).IsLoopback()
-}
-
-// keyAdvice says what to do about a server that wants a key, or another one.
-func (c *Config) keyAdvice() string {
-	switch {
-	case c.Headers.Get("Authorization") != "":
-		return "; check the API key (--api-key-env)"
-	case c.unsentKey:
-		return fmt.Sprintf("; %s goes to this host only with --api-key-env %[1]s", c.Kind.KeyVariable)
-	case c.Kind.Name != "":
-		return "; --api-key-env NAME sends the key in that environment variable"
-	}
-	return ""
 }
 
 func (c *Config) parseURL() error {
@@ -304,12 +336,12 @@ func (c *Config) parseURL() error {
 	}
 	if u.User != nil {
 		password, _ := u.User.Password()
-		request := http.Request{Header: c.Headers}
+		request := http.Request{Header: c.headers}
 		request.SetBasicAuth(u.User.Username(), password)
-		c.secrets = append(c.secrets, password, strings.TrimPrefix(c.Headers.Get("Authorization"), "Basic "))
+		c.secrets = append(c.secrets, password, strings.TrimPrefix(c.headers.Get("Authorization"), "Basic "))
 	}
 	for name, values := range u.Query() {
-		if isSecret(name) {
+		if secretName.MatchString(name) {
 			c.secrets = append(c.secrets, values...)
 		}
 	}
@@ -330,91 +362,65 @@ func (c *Config) parseHeaders() error {
 		if name == requestIDHeader || name == "Content-Length" || name == "Transfer-Encoding" {
 			return fmt.Errorf("--header cannot set %s, which differs for each request", name)
 		}
-		if isSecret(name) {
+		if secretName.MatchString(name) {
 			c.secrets = append(c.secrets, value[strings.LastIndexByte(value, ' ')+1:])
 		}
 		given.Add(name, value)
-		c.Headers[name] = given[name]
+		c.headers[name] = given[name]
 	}
 	return nil
 }
 
-func isSecret(name string) bool {
-	for _, word := range []string{"auth", "key", "token", "secret", "cookie", "password", "sig"} {
-		if strings.Contains(strings.ToLower(name), word) {
-			return true
-		}
-	}
-	return false
-}
+var secretName = regexp.MustCompile(`(?i)auth|key|token|secret|cookie|password|sig`)
 
 func (c *Config) loadTLS() error {
-	c.TLS = &tls.Config{InsecureSkipVerify: c.Insecure, MinVersion: tls.VersionTLS12} //nolint:gosec // only on request
+	readText := func(r io.Reader) ([]byte, error) { return io.ReadAll(io.LimitReader(document.Text(r), 16<<20)) }
+	c.tls = &tls.Config{InsecureSkipVerify: c.Insecure, MinVersion: tls.VersionTLS12} //nolint:gosec // only on request
 	if c.CACert != "" {
-		pem, err := readPEM(c.CACert)
-		if err != nil {
-			return fmt.Errorf("--ca-cert: %w", err)
-		}
-		c.TLS.RootCAs = x509.NewCertPool()
-		if !c.TLS.RootCAs.AppendCertsFromPEM(pem) {
-			return fmt.Errorf("--ca-cert: %s holds no PEM certificate", c.CACert)
+		pem, err := document.ReadFile("--ca-cert", c.CACert, readText)
+		c.tls.RootCAs = x509.NewCertPool()
+		if !c.tls.RootCAs.AppendCertsFromPEM(pem) {
+			return cmp.Or(err, fmt.Errorf("--ca-cert: %s holds no PEM certificate", c.CACert))
 		}
 	}
 	if c.Cert == "" {
 		return nil
 	}
-	cert, certErr := readPEM(c.Cert)
-	key, keyErr := readPEM(cmp.Or(c.Key, c.Cert))
-	pair, pairErr := tls.X509KeyPair(cert, key)
-	err := cmp.Or(certErr, keyErr, pairErr)
+	cert, certErr := document.ReadFile("--cert", c.Cert, readText)
+	key, keyErr := document.ReadFile("--key", cmp.Or(c.Key, c.Cert), readText)
+	pair, err := tls.X509KeyPair(cert, key)
 	if err != nil {
-		return fmt.Errorf("--cert: %w", err)
+		return cmp.Or(certErr, keyErr, fmt.Errorf("--cert: %w", err))
 	}
-	c.TLS.Certificates = []tls.Certificate{pair}
+	c.tls.Certificates = []tls.Certificate{pair}
 	return nil
-}
-
-func readPEM(path string) ([]byte, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	return io.ReadAll(io.LimitReader(document.Text(f), 16<<20))
 }
 
 // Address returns the server's URL in a form that is safe to show and to store.
 func (c *Config) Address() string {
+	address, _, _ := strings.Cut(c.Base.String(), "?")
+	return address
+}
+
+func (c *Config) urlAt(path string) string {
 	u := *c.Base
-	u.RawQuery = ""
+	u.Path = path
 	return u.String()
 }
 
-// minSecret is the shortest secret that is hidden; hiding "x" would only garble a message.
-const minSecret = 4
+// generatePath returns the base URL's path, which may be given with /generate or /generate_stream at its end.
+func (c *Config) generatePath() string {
+	return strings.TrimSuffix(strings.TrimSuffix(c.Base.Path, "/generate_stream"), "/generate")
+}
+
+func (c *Config) generateRoute(route string) string { return c.urlAt(c.generatePath() + route) }
 
 // Redact hides the API key and the like in a message, since servers echo them in errors.
 func (c *Config) Redact(message string) string {
 	for _, secret := range c.secrets {
-		if len(secret) >= minSecret {
+		if len(secret) >= 4 { // hiding "x" would only garble a message
 			message = strings.ReplaceAll(message, secret, "[hidden]")
 		}
 	}
 	return message
-}
-
-// Keyless returns the Config of a server that is not under load, and is sent no API key.
-func Keyless(o Options) (*Config, error) {
-	o.Timeout = defaultTimeout
-	c := &Config{Options: o, Headers: http.Header{}}
-	return c, c.connect()
-}
-
-// Exporter is [Keyless] for a server of metrics. A path in the URL is that of its page.
-func Exporter(url string) (*Config, error) {
-	c, err := Keyless(Options{URL: url})
-	if err == nil && c.Base.Path != "" {
-		c.metricsPage = c.Base.String()
-	}
-	return c, err
 }

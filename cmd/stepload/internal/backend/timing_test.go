@@ -35,24 +35,20 @@ func TestTimesAreTheServersDelays(t *testing.T) {
 		})}
 		go func() { _ = server.Serve(listener) }()
 		defer server.Close()
-		config, err := configure(Options{URL: "127.0.0.1/v1/chat/completions"})
+		config, err := configure(Options{URL: "127.0.0.1/v1/chat/completions"}, Kinds()[1])
 		if err != nil {
 			t.Fatal(err)
 		}
-		direct := newDirectTransport("", "")
+		direct := &directTransport{}
 		direct.dial = func(ctx context.Context, _, _ string) (net.Conn, error) { return listener.DialContext(ctx) }
 		config.transport = direct
 		defer config.Close()
 
-		call := Call{Text: "hello", OutputTokens: 3}
-		chat, _ := config.Kind.Open(config)
-		request, _ := chat.Prepare(call)
-		reply := config.NewReply(&call, time.Now(), false)
-		err = chat.Send(t.Context(), request, reply)
-		var got record.Record
-		reply.Fill(&got)
+		err = config.Open(t.Context())
+		got, _ := config.Prepare(Call{Text: "hello", OutputTokens: 3}, time.Now())
+		config.Send(t.Context(), got)
 		want := []record.Event{{At: 15 * ms, Tokens: 1}, {At: 20 * ms, Tokens: 1}, {At: 25 * ms, Tokens: 1}}
-		if err != nil || !slices.Equal(got.Events, want) || got.End != 25*ms {
+		if err != nil || got.Cause != "" || !slices.Equal(got.Events, want) || got.End != 25*ms {
 			t.Errorf("got %+v, %v", got, err)
 		}
 	})

@@ -10,115 +10,107 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/samber/lo"
 	"golang.org/x/sync/semaphore"
 
+	"stepcheck/cmd/stepload/internal/results"
+	"stepcheck/model"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/record"
 )
 
-const (
-	progressEvery = 250 * time.Millisecond
-	// failurePause keeps a closed loop that runs for a time from spinning on a server that
-	// refuses at once, and filling memory and disk with failures.
-	failurePause = 100 * time.Millisecond
-)
+// FailurePause keeps a closed loop that runs for a time from spinning on a server that
+// refuses at once, and filling memory and disk with failures.
+const FailurePause = 100 * time.Millisecond
 
-// Progress is the state of a run's warm-up, or of its measured part.
-type Progress struct {
-	Warmup   bool
-	Elapsed  time.Duration
-	Duration time.Duration // 0 if open
-	Requests int           // 0 if open
-
-	InFlight, Completed, Failed int
-	OutputTokens                int64 // of the completed requests
-}
-
-// A phase plays one workload. Four kinds of goroutine take part: the feed, which prepares
-// requests; the dispatcher, which keeps the schedule; one for each request or conversation in progress; and
-// the collector, which stores records. The first and last do all that is slow.
+// A phase plays the warm-up, or the measured requests. Four kinds of goroutine take part: the feed, which
+// prepares requests; the dispatcher, which keeps the schedule; one for each request or conversation
+// in progress; and the collector, which stores records. The first and last do all that is slow.
 type phase struct {
-	*runner
+	*Client
 	workload *load.Workload
 	warmup   bool
+	recorder *results.Recorder
 
 	origin         time.Duration      // the phase's start, on the client's clock
 	freed          chan time.Duration // when each free place came free; nil without a cap
 	requests       sync.WaitGroup
-	launched       int
 	sent, inFlight atomic.Int64
 	ended          chan *job
-	end            record.End
+
+	launched int            // the dispatcher's count of jobs
+	changes  record.Changes // the workload's, up to the last of those
+
+	done, failed, tokens int // the collector's counts
 }
 
-func newPhase(r *runner, w *load.Workload, warmup bool) *phase {
-	p := &phase{runner: r, workload: w, warmup: warmup, ended: make(chan *job, 1024)}
-	places := w.Concurrency()
-	if places > 0 {
-		p.freed = make(chan time.Duration, places)
-		for range places {
-			p.freed <- 0
-		}
-	}
-	return p
-}
-
-func (p *phase) run(ctx context.Context) (record.End, error) {
+func (p *phase) run(ctx context.Context) (end record.End, err error) {
 	ctx, abort := context.WithCancel(ctx)
 	defer abort()
 	feeding, stopFeeding := context.WithCancel(ctx)
-	defer stopFeeding()
-	f := startFeed(feeding, p.client, p.workload)
-	<-f.ready
-
-	if !p.warmup && p.watcher != nil {
-		p.watcher.Start(ctx)
+	f := p.startFeed(feeding)
+	p.ended = make(chan *job, 1024)
+	if p.workload.Concurrency() > 0 {
+		p.freed = make(chan time.Duration, p.workload.Concurrency())
+	}
+	for range cap(p.freed) {
+		p.freed <- 0
+	}
+	if p.options.ServerMetrics && !p.warmup {
+		defer p.watchServers(ctx)()
 	}
 	cpu := StartCPUMeter()
-	p.origin = p.client.now()
-	collected := make(chan error)
-	go func() { collected <- p.collect(abort) }()
+	p.origin = p.now()
+	profiled := lo.Async(func() []model.Warning { return p.profile(ctx) })
+	collected := lo.Async(func() error { return p.collect(abort) })
+
 	overdue := p.dispatch(ctx, f)
 	stopFeeding()
 	feedErr := f.drain()
 	p.requests.Wait()
 	close(p.ended)
-	err := cmp.Or(<-collected, feedErr)
+	err = cmp.Or(<-collected, feedErr)
 
-	p.end.Interrupted, p.end.ClientCPU = ctx.Err() != nil || err != nil, cpu.Percent()
-	if overdue {
-		p.end.Unsent = f.drawn + p.countRest(ctx) - p.launched
-	} else if f.drawn == p.launched && errors.Is(f.err, io.EOF) {
-		p.end.Changes = p.workload.Changes() // with what was skipped after the last request
+	end = p.End()
+	end.Interrupted, end.ClientCPU = ctx.Err() != nil || err != nil, cpu.Percent()
+	if overdue || f.drawn > p.launched || !errors.Is(f.err, io.EOF) {
+		end.Changes = p.changes // less what the feed has drawn in vain
 	}
-	return p.end, err
+	if overdue {
+		end.Unsent = f.drawn + p.countRest(ctx) - p.launched
+	}
+	abort()
+	end.Warnings = append(end.Warnings, <-profiled...)
+	return end, err
 }
 
-// dispatch sends each job at its time. It reports whether the run's time ran out on a
-// request that was due.
+// dispatch sends each job at its time. It reports whether the run's time ran out on a request that was due.
 func (p *phase) dispatch(ctx context.Context, f *feed) (overdue bool) {
 	var timeUp <-chan time.Time
-	limit := p.workload.Duration()
-	if limit > 0 {
-		timeUp = time.After(limit)
+	if p.workload.Duration() > 0 {
+		timeUp = time.After(p.workload.Duration())
 	}
 	for j := f.take(); j != nil; j = f.take() {
 		due := p.origin + j.request.At
-		if !p.client.await(ctx, due) {
+		if !p.await(ctx, due) {
 			return false
 		}
 		free, ok := p.takePlace(ctx, timeUp)
-		if !ok || limit > 0 && free >= p.origin+limit {
+		if !ok || p.isOverAt(free) {
 			return ctx.Err() == nil && !p.workload.Closed()
 		}
-		j.record.Warmup, j.record.Scheduled, j.record.Held = p.warmup, due, max(free-due, 0)
+		j.Warmup, j.Scheduled, j.Held = p.warmup, due, max(free-due, 0)
 		if p.workload.Closed() {
-			j.record.Scheduled, j.record.Held = max(free, due), 0
+			j.Scheduled, j.Held = max(free, due), 0
 		}
-		p.end.Changes = j.changes
-		p.launch(ctx, j)
+		p.changes, p.launched = j.changes, p.launched+1
+		p.requests.Go(func() { p.perform(ctx, j) })
 	}
 	return false
+}
+
+func (p *phase) isOverAt(t time.Duration) bool {
+	return p.workload.Duration() > 0 && t >= p.origin+p.workload.Duration()
 }
 
 // takePlace waits for a place under the cap, and returns since when it has been free.
@@ -138,64 +130,49 @@ func (p *phase) takePlace(ctx context.Context, timeUp <-chan time.Time) (free ti
 	return 0, false
 }
 
-func (p *phase) launch(ctx context.Context, j *job) {
-	p.launched++
-	p.requests.Go(func() {
-		for j != nil {
-			j = p.perform(ctx, j)
+// perform sends a job, and each later turn once it is due. A conversation keeps its place
+// until it is over, or until the end of the run.
+func (p *phase) perform(ctx context.Context, next *job) {
+	for more := true; more; {
+		j := next
+		p.sent.Add(1)
+		p.inFlight.Add(1)
+		p.send(ctx, j)
+		p.inFlight.Add(-1)
+		next, j.err = p.follow(j)
+		if next == nil && p.freed != nil {
+			p.freePlace(j.Record)
 		}
-	})
-}
-
-// perform sends a job. If a turn follows it, it returns that one once it is due. A
-// conversation keeps its place until it is over, or until the end of the run.
-func (p *phase) perform(ctx context.Context, j *job) (next *job) {
-	sent := p.sent.Add(1)
-	if p.profiler != nil && !p.warmup {
-		p.profiler.sent(int(sent), p.client.now()-p.origin)
+		p.ended <- j
+		more = next != nil && !p.isOverAt(next.Scheduled) && p.await(ctx, next.Scheduled)
 	}
-	p.inFlight.Add(1)
-	p.client.send(ctx, j)
-	p.inFlight.Add(-1)
-	next, j.err = p.client.follow(j)
-	if next == nil && p.freed != nil {
-		p.freePlace(j.record)
-	}
-	p.ended <- j
-	limit := p.workload.Duration()
-	if next == nil || limit > 0 && next.record.Scheduled >= p.origin+limit || !p.client.await(ctx, next.record.Scheduled) {
-		return nil
-	}
-	return next
 }
 
 func (p *phase) freePlace(rec *record.Record) {
 	free := rec.End
 	if rec.Cause != "" && p.workload.Closed() && p.workload.Requests() == 0 {
-		free = max(free, rec.Sent+failurePause)
-		time.Sleep(free - p.client.now())
+		free = max(free, rec.Sent+FailurePause)
+		time.Sleep(free - p.now())
 	}
 	p.freed <- free
 }
 
 // countRest counts the requests that the feed had not yet come to.
 func (p *phase) countRest(ctx context.Context) (n int) {
-	for ctx.Err() == nil {
+	for ; ctx.Err() == nil; n++ {
 		_, err := p.workload.Next()
 		if err != nil {
 			break
 		}
-		n++
 	}
 	return n
 }
 
 // collect stores records until there are no more. If it cannot, it aborts the run.
 func (p *phase) collect(abort func()) (err error) {
-	progress := Progress{Warmup: p.warmup, Duration: p.workload.Duration(), Requests: p.workload.Requests()}
-	tick := time.NewTicker(progressEvery)
-	defer tick.Stop()
+	var tick <-chan time.Time
 	if p.setup.Status != nil {
+		tick = time.Tick(250 * time.Millisecond)
 		defer p.setup.Status("")
 	}
 	for {
@@ -204,37 +181,47 @@ func (p *phase) collect(abort func()) (err error) {
 			if !ok {
 				return err
 			}
-			err = cmp.Or(err, p.store(j, &progress))
+			err = cmp.Or(err, p.store(j), j.err)
 			if err != nil {
 				abort()
 			}
-		case <-tick.C:
-			if p.setup.Status != nil {
-				progress.Elapsed, progress.InFlight = p.client.now()-p.origin, int(p.inFlight.Load())
-				p.setup.Status(progress.String())
-			}
+		case <-tick:
+			p.setup.Status(p.status())
 		}
 	}
 }
 
-func (p *phase) store(j *job, progress *Progress) error {
-	p.client.count(j)
-	err := p.recorder.Add(j.record)
-	if j.record.Cause == "" {
-		progress.Completed++
-		progress.OutputTokens += int64(j.record.OutputTokens.Or(0))
-	} else if j.record.Cause != record.Interrupted {
-		progress.Failed++
-		p.end.Abandoned += j.request.TurnsLeft()
+func (p *phase) store(j *job) error {
+	p.count(j)
+	err := p.recorder.Add(j.Record)
+	if j.Cause == "" {
+		p.done, p.tokens = p.done+1, p.tokens+j.OutputTokens.Or(0)
+	} else if j.Failed() {
+		p.done, p.failed = p.done+1, p.failed+1
 	}
-	if p.watcher != nil && !p.warmup {
-		p.watcher.count(j.record)
+	p.setup.Monitor.Observe(j.Record)
+	return err
+}
+
+// status fits in 80 columns.
+func (p *phase) status() string {
+	elapsed := p.now() - p.origin
+	line := elapsed.Truncate(time.Second).String()
+	if p.warmup {
+		line = "warm-up " + line
 	}
-	p.setup.Monitor.Observe(j.record)
-	if p.setup.Observe != nil {
-		p.setup.Observe(j.record)
+	if p.workload.Duration() > 0 {
+		line += "/" + p.workload.Duration().String()
 	}
-	return cmp.Or(err, j.err)
+	line += fmt.Sprintf("  %d", p.done)
+	if p.workload.Requests() > 0 {
+		line += fmt.Sprintf("/%d", p.workload.Requests())
+	}
+	line += fmt.Sprintf(" done  %d failed  %d in flight", p.failed, p.inFlight.Load())
+	if p.tokens > 0 {
+		line += fmt.Sprintf("  %.0f tok/s", float64(p.tokens)/elapsed.Seconds())
+	}
+	return line
 }
 
 // feedTokens bounds the prompts that wait ready, to some 50 MB.
@@ -244,26 +231,36 @@ const feedTokens = 8 << 20
 type feed struct {
 	jobs  chan *job
 	room  *semaphore.Weighted
-	ready chan struct{} // closed once the feed is full for the first time, or has ended
-	drawn int           // valid once jobs is closed
-	err   error         // valid once jobs is closed; io.EOF if the workload came to its end
+	drawn int   // valid once jobs is closed
+	err   error // likewise; io.EOF if the workload came to its end
 }
 
-func startFeed(ctx context.Context, c *Client, w *load.Workload) *feed {
-	f := &feed{jobs: make(chan *job, feedDepth(w)), room: semaphore.NewWeighted(feedTokens), ready: make(chan struct{})}
-	full := sync.OnceFunc(func() { close(f.ready) })
+// startFeed returns once the feed is full, or has ended.
+func (p *phase) startFeed(ctx context.Context) *feed {
+	depth := feedDepth(p.workload)
+	f, ready := &feed{jobs: make(chan *job, depth), room: semaphore.NewWeighted(feedTokens)}, make(chan struct{})
+	full := sync.OnceFunc(func() { close(ready) })
 	go func() {
 		defer close(f.jobs)
 		defer full()
 		for f.err == nil {
 			var j *job
-			j, f.err = c.next(w)
+			j, f.err = p.next(p.workload)
+			if f.err != nil {
+				return
+			}
+			f.drawn, j.size = f.drawn+1, min(max(j.size, feedTokens/depth+1), feedTokens) // so the room holds fewer than the channel
+			if !f.room.TryAcquire(int64(j.size)) {
+				full()
+				f.err = f.room.Acquire(ctx, int64(j.size))
+			}
 			if f.err == nil {
-				f.drawn++
-				f.err = f.put(ctx, j, full)
+				f.jobs <- j
+				f.err = ctx.Err()
 			}
 		}
 	}()
+	<-ready
 	return f
 }
 
@@ -278,34 +275,14 @@ func feedDepth(w *load.Workload) int {
 	case t.Arrival == "trace":
 		return 8 * least
 	}
-	return min(w.Requests(), most)
-}
-
-func (f *feed) put(ctx context.Context, j *job, full func()) error {
-	j.size = min(j.size, feedTokens)
-	if !f.room.TryAcquire(j.size) {
-		full()
-		err := f.room.Acquire(ctx, j.size)
-		if err != nil {
-			return err
-		}
-	}
-	if len(f.jobs) == cap(f.jobs) {
-		full()
-	}
-	select {
-	case f.jobs <- j:
-		return ctx.Err()
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	return min(least+w.Requests(), most)
 }
 
 // take returns the next job, or nil once the feed has ended.
 func (f *feed) take() *job {
 	j := <-f.jobs
 	if j != nil {
-		f.room.Release(j.size)
+		f.room.Release(int64(j.size))
 	}
 	return j
 }
@@ -313,30 +290,9 @@ func (f *feed) take() *job {
 // drain waits for the feed to end, and returns what went wrong with it.
 func (f *feed) drain() error {
 	for f.take() != nil {
-		continue
 	}
 	if errors.Is(f.err, io.EOF) || errors.Is(f.err, context.Canceled) {
 		return nil
 	}
 	return f.err
-}
-
-// String fits in 80 columns.
-func (p Progress) String() string {
-	line := p.Elapsed.Truncate(time.Second).String()
-	if p.Warmup {
-		line = "warm-up " + line
-	}
-	if p.Duration > 0 {
-		line += "/" + p.Duration.String()
-	}
-	line += fmt.Sprintf("  %d", p.Completed+p.Failed)
-	if p.Requests > 0 {
-		line += fmt.Sprintf("/%d", p.Requests)
-	}
-	line += fmt.Sprintf(" done  %d failed  %d in flight", p.Failed, p.InFlight)
-	if p.OutputTokens > 0 {
-		line += fmt.Sprintf("  %.0f tok/s", float64(p.OutputTokens)/p.Elapsed.Seconds())
-	}
-	return line
 }

@@ -1,13 +1,10 @@
 package drive
 
 import (
-	"cmp"
 	"context"
 	"fmt"
-	"io"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"stepcheck/cmd/stepload/internal/backend"
@@ -15,22 +12,19 @@ import (
 	"stepcheck/model/human"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/record"
-	"stepcheck/projector/serving"
 )
 
-const (
-	// failuresWhenDown is how many failures in a row, of those that are not the request's
-	// own fault, take a replica out of the route. One connection that cannot be made does too.
-	failuresWhenDown = 3
-	recheckEvery     = time.Second
-)
+// failuresWhenDown is how many failures in a row, of those that are not the request's
+// own fault, take a replica out of the route. One connection that cannot be made does too.
+const failuresWhenDown = 3
 
 // A replica is one of the servers.
 type replica struct {
-	index   int
-	config  *backend.Config
-	backend backend.Backend
+	*backend.Config
+	number int // as in the records: from 1, or 0 if it is the only one
+	readings
 
+	// Under Client.routing:
 	inFlight int
 	failures int // in a row
 	down     bool
@@ -38,97 +32,58 @@ type replica struct {
 	outages  int
 }
 
-// replicas spreads requests over the servers that are up. It is safe for concurrent use.
-type replicas struct {
-	all  []*replica
-	warn func(format string, args ...any)
-
-	life context.Context // of the health checks
-	end  context.CancelFunc
-
-	mu     sync.Mutex
-	router serving.Router
-	loads  []int
-}
-
-func newReplicas(configs []*backend.Config, warn func(string, ...any)) *replicas {
-	rs := &replicas{warn: warn, router: serving.Router{Route: configs[0].Route}, loads: make([]int, len(configs))}
-	rs.life, rs.end = context.WithCancel(context.Background())
-	for i, config := range configs {
-		rs.all = append(rs.all, &replica{index: i, config: config})
-	}
-	return rs
-}
-
-func (rs *replicas) configs() (configs []*backend.Config) {
-	for _, r := range rs.all {
-		configs = append(configs, r.config)
-	}
-	return configs
-}
-
-func (rs *replicas) describe(h *record.Header) {
-	if len(rs.all) == 1 {
+// send chooses a replica for the job, and performs it there.
+func (c *Client) send(ctx context.Context, j *job) {
+	if len(c.replicas) == 1 {
+		c.server.Send(ctx, j.Exchange)
 		return
 	}
-	for _, r := range rs.all {
-		h.Replicas = append(h.Replicas, r.config.Address())
-	}
-	h.URL, h.Route = h.Replicas[0], string(cmp.Or(rs.router.Route, model.RoundRobin))
+	to := c.pick(&j.request)
+	j.Replica = to.number
+	to.Send(ctx, j.Exchange)
+	c.release(to, j.Record)
 }
 
-// pick chooses the replica for a request. If all are down, it chooses among them all, so
-// that the request is counted as the failure that it is.
-func (rs *replicas) pick(request *load.Request, rec *record.Record) *replica {
-	if len(rs.all) == 1 {
-		return rs.all[0]
-	}
+// pick chooses among all if all are down, so that the request is counted as the failure that it is.
+func (c *Client) pick(request *load.Request) *replica {
 	var shared []load.Part
-	if rs.router.Route == model.Prefix {
+	if c.router.Route == model.Prefix {
 		shared = request.Shared()
 	}
-	rs.mu.Lock()
-	defer rs.mu.Unlock()
-	anyUp := slices.ContainsFunc(rs.all, func(r *replica) bool { return !r.down })
-	for i, r := range rs.all {
-		rs.loads[i] = r.inFlight
+	c.routing.Lock()
+	defer c.routing.Unlock()
+	anyUp := slices.ContainsFunc(c.replicas, func(r *replica) bool { return !r.down })
+	loads := make([]int, len(c.replicas))
+	for i, r := range c.replicas {
+		loads[i] = r.inFlight
 		if r.down && anyUp {
-			rs.loads[i] = -1
+			loads[i] = -1
 		}
 	}
-	r := rs.all[rs.router.Pick(request.Session(), shared, rs.loads)]
+	r := c.replicas[c.router.Pick(request.Session(), shared, loads)]
 	r.inFlight++
-	rec.Replica = r.index + 1
 	return r
 }
 
 // release notes how a request ended.
-func (rs *replicas) release(r *replica, rec *record.Record) {
-	if len(rs.all) == 1 {
-		return
-	}
-	rs.mu.Lock()
-	defer rs.mu.Unlock()
+func (c *Client) release(r *replica, rec *record.Record) {
+	c.routing.Lock()
+	defer c.routing.Unlock()
 	r.inFlight--
 	if !serversFault(rec.Cause) {
 		r.failures = 0
 		return
 	}
 	r.failures++
-	if r.down || r.failures < failuresWhenDown && !noConnection(rec.Cause) {
+	if r.down || r.failures < failuresWhenDown && !slices.Contains([]record.Cause{record.Refused, record.Unreachable, record.TLS}, rec.Cause) {
 		return
 	}
-	r.down = true
-	r.outages++
-	if r.outage == "" {
-		r.outage = fmt.Sprintf("replica %d (%s) went down %s into the run (%s)", rec.Replica, r.config.Address(), human.Seconds(rec.End.Seconds()), rec.Error)
-		rs.warn("%s; the run goes on", r.outage)
+	r.down, r.outages = true, r.outages+1
+	if r.outages == 1 {
+		r.outage = fmt.Sprintf("replica %d (%s) went down %s into the run (%s)", r.number, r.Address(), human.Seconds(rec.End.Seconds()), rec.Error)
+		c.setup.warn("%s; the run goes on", r.outage)
 	}
-	go rs.awaitRecovery(r)
-}
-
-func noConnection(cause record.Cause) bool {
-	return cause == record.Refused || cause == record.Unreachable || cause == record.TLS
+	go c.awaitRecovery(r)
 }
 
 func serversFault(cause record.Cause) bool {
@@ -137,54 +92,32 @@ func serversFault(cause record.Cause) bool {
 
 // awaitRecovery puts a replica back once it answers at /health. A server that has no such
 // route, or speaks gRPC, answers in its own way.
-func (rs *replicas) awaitRecovery(r *replica) {
-	for healthy := false; !healthy; {
-		if !backend.Pause(rs.life, recheckEvery) {
+func (c *Client) awaitRecovery(r *replica) {
+	for backend.Pause(c.life, time.Second) {
+		_, err := r.Get(c.life, "/health")
+		cause := backend.CauseOf(err)
+		if c.life.Err() == nil && (!serversFault(cause) || cause == record.Malformed) {
+			c.routing.Lock()
+			defer c.routing.Unlock()
+			r.down, r.failures = false, 0
 			return
 		}
-		ctx, cancel := context.WithTimeout(rs.life, describeLimit)
-		_, err := r.config.Fetch(ctx, r.config.RootRoute("/health"), nil)
-		var cause record.Cause
-		if err != nil {
-			cause, _ = r.config.Explain(err)
-		}
-		healthy = ctx.Err() == nil && (!serversFault(cause) || cause == record.Malformed)
-		cancel()
 	}
-	rs.mu.Lock()
-	defer rs.mu.Unlock()
-	r.down, r.failures = false, 0
 }
 
 // outages returns a warning for each replica that has been down.
-func (rs *replicas) outages() (warnings []model.Warning) {
-	rs.mu.Lock()
-	defer rs.mu.Unlock()
-	for _, r := range rs.all {
-		if r.outages == 0 {
-			continue
-		}
-		message := r.outage
+func (c *Client) outages() (warnings model.Warnings) {
+	c.routing.Lock()
+	defer c.routing.Unlock()
+	for _, r := range c.replicas {
+		times, now := "", "came back"
 		if r.outages > 1 {
-			message += fmt.Sprintf(", %d times in all", r.outages)
+			times = fmt.Sprintf(", %d times in all", r.outages)
 		}
 		if r.down {
-			message += ", and was down at the end"
-		} else {
-			message += ", and came back"
+			now = "was down at the end"
 		}
-		warnings = append(warnings, model.Warning{Kind: "replica_down", Message: message + "; the others took its load meanwhile"})
+		warnings.AddIf(r.outages > 0, "replica_down", "%s%s, and %s; the others took its load meanwhile", r.outage, times, now)
 	}
 	return warnings
-}
-
-func (rs *replicas) close() {
-	rs.end()
-	for _, r := range rs.all {
-		closer, ok := r.backend.(io.Closer)
-		if ok {
-			_ = closer.Close() // the measurements are in
-		}
-		r.config.Close()
-	}
 }

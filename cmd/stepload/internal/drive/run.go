@@ -6,8 +6,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"os"
 	"runtime"
 	"time"
+
+	"github.com/shirou/gopsutil/v4/process"
 
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/prompt"
@@ -61,10 +64,8 @@ type Setup struct {
 
 	// The rest is for [Run] alone.
 
-	Out string // the folder for records, figures and plots; no files if empty
-	// Observe sees each record, warm-up too, once it is stored. Calls come from one goroutine,
-	// and delay no send. It must not change the record.
-	Observe func(*record.Record)
+	Out     string            // the folder for records, figures and plots; no files if empty
+	Warm    func()            // is called between a warm-up and the measured requests
 	Status  func(line string) // is told the progress a few times a second, and "" at the end
 	Monitor *watch.Monitor
 	GPUs    []int // in place of those in the monitor's options
@@ -82,70 +83,35 @@ func (s Setup) warn(format string, args ...any) {
 // as far as it got, with Ending.Interrupted set and no error. Failed requests are no error
 // either. An error with a summary means that the run broke off, or that a file could not be written.
 func Run(ctx context.Context, o Options, setup Setup) (*metrics.Summary, error) {
-	client, err := Open(ctx, o, setup)
+	c, err := Open(ctx, o, setup)
 	if err != nil {
 		return nil, err
 	}
-	defer client.Close()
-	r := &runner{client: client, setup: setup}
+	defer c.Close()
 	if o.Profile {
-		r.profiler, err = newProfiler(ctx, client, o.ProfileFor)
-		if err != nil {
-			return nil, err
-		}
-		defer r.profiler.stop()
+		err = c.checkProfilers(ctx)
 	}
-	r.recorder, err = results.NewRecorder(setup.Out, client.Header(), o.Figures)
 	if err != nil {
 		return nil, err
 	}
-	defer r.recorder.Close()
-	return r.measure(ctx, o.ServerMetrics)
-}
-
-// measure runs the phases, with all that watches them.
-func (r *runner) measure(ctx context.Context, serverMetrics bool) (*metrics.Summary, error) {
-	client, setup, recorder := r.client, r.setup, r.recorder
-
-	if serverMetrics {
-		r.watcher = newWatcher(client.replicas.configs(), client.header.Start, setup.warn)
+	recorder, err := results.NewRecorder(setup.Out, c.Header, o.Figures)
+	if err != nil {
+		return nil, err
 	}
-	if setup.Monitor.Samples() {
-		file, err := recorder.Telemetry()
-		if err != nil {
-			return nil, err
-		}
-		setup.Monitor.Record(file, setup.GPUs)
+	defer recorder.Close()
+	err = setup.Monitor.Record(recorder.Telemetry, setup.GPUs)
+	if err != nil {
+		return nil, err
 	}
-	end, runErr := r.run(ctx)
-	end.Warnings = client.End().Warnings
-	if r.profiler != nil {
-		end.Warnings = append(end.Warnings, r.profiler.stop()...)
-	}
-	if r.watcher != nil {
-		r.watcher.Stop(context.WithoutCancel(ctx))
-	}
-	client.Close() // idle connections may hold every file that the process is allowed
-	summary, err := recorder.Finish(end, func(s *metrics.Summary) (figures []record.Figure) {
-		if r.watcher != nil {
-			figures = r.watcher.Report(s)
-		}
-		if setup.Monitor.Samples() {
-			more, err := setup.Monitor.Finish(ctx, s)
-			figures, runErr = append(figures, more...), cmp.Or(runErr, err)
-		}
-		return figures
+	end, runErr := c.play(ctx, recorder)
+	c.Close() // idle connections may hold every file that the process is allowed
+	summary, err := recorder.Finish(end, func(s *metrics.Summary) []record.Figure {
+		servers := c.reportServers(s)
+		gpus, err := setup.Monitor.Finish(ctx, s)
+		runErr = cmp.Or(runErr, err)
+		return append(servers, gpus...)
 	})
 	return summary, cmp.Or(runErr, err)
-}
-
-// A runner holds what the phases of a run share.
-type runner struct {
-	client   *Client
-	setup    Setup
-	recorder *results.Recorder
-	watcher  *watcher  // nil without --server-metrics
-	profiler *profiler // nil without --profile
 }
 
 // ballastSize is the least garbage between two collections. A small heap would be collected
@@ -153,42 +119,56 @@ type runner struct {
 // The ballast itself is never touched, so it takes no memory.
 const ballastSize = 64 << 20
 
-func (r *runner) run(ctx context.Context) (record.End, error) {
+func (c *Client) play(ctx context.Context, recorder *results.Recorder) (record.End, error) {
 	defer runtime.KeepAlive(make([]byte, ballastSize))
-	warmup := r.client.workload.Warmup()
+	warmup := c.workload.Warmup()
 	if warmup != nil {
-		end, err := newPhase(r, warmup, true).run(ctx)
-		if err != nil || end.Interrupted {
-			return record.End{Interrupted: true}, err
+		end, err := (&phase{Client: c, workload: warmup, warmup: true, recorder: recorder}).run(ctx)
+		if end.Interrupted {
+			return record.End{Interrupted: true, Warnings: end.Warnings}, err
+		}
+		if c.setup.Warm != nil {
+			c.setup.Warm()
 		}
 	}
-	return newPhase(r, r.client.workload, false).run(ctx)
+	return (&phase{Client: c, workload: c.workload, recorder: recorder}).run(ctx)
 }
 
 // A CPUMeter measures the share of its cores that the process uses.
 type CPUMeter struct {
-	start time.Time
-	used  time.Duration
+	*process.Process
+	since time.Time
 }
 
 // StartCPUMeter starts measuring.
-func StartCPUMeter() CPUMeter { return CPUMeter{time.Now(), cpuTime()} }
-
-// Percent returns 0 for a time too short to tell.
-func (m CPUMeter) Percent() float64 {
-	elapsed := time.Since(m.start)
-	if elapsed < time.Second {
-		return 0
-	}
-	return 100 * (cpuTime() - m.used).Seconds() / elapsed.Seconds() / float64(runtime.GOMAXPROCS(0))
+func StartCPUMeter() *CPUMeter {
+	m := &CPUMeter{Process: &process.Process{Pid: int32(os.Getpid())}}
+	m.Percent()
+	return m
 }
 
-// CheckWorkload reads the trace or the prompts, and sees that the run can end. Endless is that of [Setup].
-func CheckWorkload(ctx context.Context, o Options, endless bool) error {
-	w, err := load.New(ctx, o.Workload, load.Setup{Endless: endless})
+// Percent returns the share since the last call, or 0 for a time too short to tell.
+func (m *CPUMeter) Percent() float64 {
+	elapsed := time.Since(m.since)
+	ofOneCore, _ := m.Process.Percent(0) // 0 where the system does not tell
+	m.since = time.Now()
+	if elapsed < 900*time.Millisecond {
+		return 0
+	}
+	return ofOneCore / float64(runtime.GOMAXPROCS(0))
+}
+
+func (o Options) newWorkload(ctx context.Context, setup load.Setup) (*load.Workload, error) {
+	w, err := load.New(ctx, o.Workload, setup)
 	if err == nil && len(o.Server.Servers()) > 1 {
 		err = w.CheckRoute(o.Server.Route)
 	}
+	return w, err
+}
+
+// CheckWorkload reads the trace or the prompts, and sees that the run can end. Endless is that of [Setup].
+func (o Options) CheckWorkload(ctx context.Context, endless bool) error {
+	_, err := o.newWorkload(ctx, load.Setup{Endless: endless})
 	if err != nil {
 		return err
 	}
@@ -196,16 +176,4 @@ func CheckWorkload(ctx context.Context, o Options, endless bool) error {
 	o.Text.Class, o.Workload.OutputTokens = "", load.Fixed(1)
 	_, err = o.Text.Source(ctx, prompt.Setup{Workload: o.Workload, Endless: endless, Warn: func(string, ...any) {}})
 	return err
-}
-
-// CheckTokenizer loads the one that is named. One that stepload cannot use is left to the server.
-func CheckTokenizer(ctx context.Context, name string) error {
-	if name == "" || name == prompt.FromServer {
-		return nil
-	}
-	_, err := prompt.LoadTokenizer(ctx, name)
-	if !errors.Is(err, prompt.ErrUnsupported) {
-		return err
-	}
-	return nil
 }

@@ -23,12 +23,12 @@ type slowBackend struct {
 	failure              error
 }
 
-func (b slowBackend) Prepare(backend.Call) (backend.Prepared, error) {
+func (b slowBackend) fields(*backend.Config, *backend.Call) backend.Fields {
 	time.Sleep(b.preparing)
-	return backend.Prepared{}, nil
+	return nil
 }
 
-func (b slowBackend) Send(ctx context.Context, _ backend.Prepared, reply *backend.Reply) error {
+func (b slowBackend) send(ctx context.Context, _ *backend.Config, reply *backend.Exchange) error {
 	select {
 	case <-time.After(b.answering):
 	case <-ctx.Done():
@@ -44,17 +44,16 @@ func (b slowBackend) Send(ctx context.Context, _ backend.Prepared, reply *backen
 // playVirtually returns "scheduled/sent" in milliseconds for each measured request.
 func playVirtually(t *testing.T, o load.Options, b slowBackend, interruptAfter time.Duration) (times string, s *metrics.Summary) {
 	synctest.Test(t, func(t *testing.T) {
-		configs, configErr := backend.Configure(backend.Options{URL: "127.0.0.1:1"})
 		w, err := load.New(t.Context(), o, load.Setup{})
-		if err != nil || configErr != nil {
-			t.Fatal(err, configErr)
+		if err != nil {
+			t.Fatal(err)
 		}
-		client := &Client{config: configs[0], replicas: newReplicas(configs, nil), workload: w, header: record.Header{Start: time.Now()}}
-		client.replicas.all[0].backend = b
-		recorder, _ := results.NewRecorder("", client.header, metrics.Options{})
+		server := &replica{Config: &backend.Config{Options: backend.Options{Timeout: time.Hour}, Kind: backend.Kind{Fields: b.fields, Send: b.send}}}
+		client := &Client{server: server, replicas: []*replica{server}, workload: w, Header: record.Header{Start: time.Now()}}
+		recorder, _ := results.NewRecorder("", client.Header, metrics.Options{})
 		ctx, cancel := context.WithCancel(t.Context())
 		defer time.AfterFunc(interruptAfter, cancel).Stop()
-		end, err := (&runner{client: client, recorder: recorder}).run(ctx)
+		end, err := client.play(ctx, recorder)
 		if err != nil {
 			t.Fatal(err)
 		}

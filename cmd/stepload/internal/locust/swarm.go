@@ -1,6 +1,7 @@
 package locust
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,21 +9,17 @@ import (
 	"sync"
 	"time"
 
+	"github.com/samber/lo"
+
+	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/projector/load/record"
 )
 
-// How long a user waits before it tries again. Without the first, a server that refuses
-// connections would fill the disk with records.
-const (
-	failurePause = 100 * time.Millisecond
-	faultPause   = 2 * time.Second
-)
-
 // A swarm is the users of one test. Each sends a request as soon as its last has ended, or after its think time.
-// Only the worker's own goroutine calls its methods.
+// Only the worker's own goroutine calls its methods. It keeps nothing of its records in memory.
 type swarm struct {
 	test    Test
 	faults  chan<- error
@@ -34,34 +31,53 @@ type swarm struct {
 	done    chan struct{}      // closed once the users are gone and the records are closed
 	running sync.WaitGroup
 
-	opened chan struct{} // closed once load is set
-	load   *share
+	opened  chan struct{} // closed once the next three are set
+	client  *drive.Client
+	file    *outdir.Record
+	records *record.Writer
 
-	mu     sync.Mutex
-	alive  int // users, those that are finishing their last request included
-	grace  time.Duration
-	report *report
+	mu          sync.Mutex
+	alive       int // users, those that are finishing their last request included
+	grace       time.Duration
+	report      *report
+	interrupted bool // a request was
 }
 
-// newSwarm opens the load in the background, since that may take longer than the master
-// waits for a heartbeat.
+// newSwarm opens the load in the background, since that may take longer than the master waits for a heartbeat.
 func newSwarm(ctx context.Context, test Test, settings Settings, faults chan<- error) *swarm {
-	s := &swarm{test: test, faults: faults, done: make(chan struct{}), opened: make(chan struct{}), report: newReport(time.Now())}
+	s := &swarm{test: test, faults: faults, done: make(chan struct{}), opened: make(chan struct{}), report: newReport()}
 	s.flight, s.cut = context.WithCancel(ctx)
-	opening, endOpen := context.WithCancel(s.flight)
-	s.endOpen = endOpen
+	ctx, s.endOpen = context.WithCancel(s.flight)
 	s.running.Go(func() {
-		for opening.Err() == nil {
-			load, err := settings.open(opening, test)
+		for ctx.Err() == nil {
+			err := s.open(ctx, settings)
 			if err == nil {
-				s.load = load
 				close(s.opened)
 				return
 			}
-			s.fault(opening, err)
+			s.fault(ctx, err)
 		}
 	})
 	return s
+}
+
+// open prepares the load, whose records go to a new folder OUT/TEST/worker-RUN.
+func (s *swarm) open(ctx context.Context, settings Settings) error {
+	o, err := settings.options(s.test)
+	if err != nil || len(o.Server.URLs) == 0 {
+		return cmp.Or(err, errors.New("there is no server to load: set the master's host, or the worker's --url"))
+	}
+	s.client, err = drive.Open(ctx, o, drive.Setup{Test: s.test.Name, Worker: s.test.Worker + 1, Endless: true, DefaultOutput: DefaultOutput, Warn: settings.Warn})
+	if err != nil {
+		return err
+	}
+	h := s.client.Header
+	h.Traffic.Arrival = "locust"
+	s.file, s.records, err = results.CreateRecords(filepath.Join(settings.Out, h.Test, "worker-"+h.Run, results.RecordsFile), h)
+	if err != nil {
+		s.client.Close()
+	}
+	return err
 }
 
 // resize starts or retires users. A retired one has the grace time to finish its request.
@@ -93,12 +109,11 @@ func (s *swarm) end() {
 		defer close(s.done)
 		defer s.cut()
 		s.running.Wait()
-		if s.load == nil {
-			return
-		}
-		err := s.load.close()
-		if err != nil {
-			s.tell(err)
+		if s.records != nil {
+			defer s.client.Close()
+			end := s.client.End()
+			end.Interrupted = s.interrupted
+			s.tell(errors.Join(s.records.End(end), s.file.Close()))
 		}
 	}()
 }
@@ -121,36 +136,42 @@ func (s *swarm) use(active context.Context) {
 	})
 	select {
 	case <-s.opened:
+		for user := s.client.NewUser(); user.Think(active); {
+			s.send(active, request, user)
+		}
 	case <-active.Done():
-	}
-	var user *drive.User
-	if active.Err() == nil {
-		user = s.load.client.NewUser()
-	}
-	for active.Err() == nil && user.Think(active) {
-		r, err := s.load.send(request, user)
-		if r != nil {
-			s.count(r)
-		}
-		if err != nil {
-			s.fault(active, err)
-		} else if r.Cause != "" {
-			backend.Pause(active, failurePause)
-		}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.alive--
 }
 
+// send makes a user's next request. One that the server fails is a record with a cause, and no fault of the worker's.
+func (s *swarm) send(active, request context.Context, user *drive.User) {
+	r, err := user.Do(request)
+	if r != nil {
+		lost := s.records.Write(r)
+		s.count(r)
+		for lost != nil && active.Err() == nil { // no more is sent that could not be kept
+			s.fault(active, lost)
+		}
+	}
+	if err != nil {
+		s.fault(active, fmt.Errorf("cannot make a request: %w", err))
+	} else if r.Cause != "" {
+		backend.Pause(active, drive.FailurePause)
+	}
+}
+
 // count leaves out a request that the test's end cut short, as Locust's own workers do.
 func (s *swarm) count(r *record.Record) {
-	if r.Cause == record.Interrupted {
-		return
-	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.report.add(r, time.Now(), s.test.Options.Chart == chartFirstToken)
+	if r.Cause == record.Interrupted {
+		s.interrupted = true
+	} else {
+		s.report.add(r, s.test.Options.Chart == "first-token")
+	}
 }
 
 // take returns what has not been reported yet. The master ends a test when it hears of no
@@ -159,91 +180,26 @@ func (s *swarm) take() *report {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	p := s.report
-	s.report = newReport(time.Now())
-	p.UserCount = s.alive
-	p.seal()
+	s.report, p.UserCount = newReport(), s.alive
+	p.Entries = lo.Filter(p.Entries, func(e *entry, _ int) bool { return e.Requests > 0 })
 	return p
 }
 
+// fault tells of an error, and waits before the next try.
 func (s *swarm) fault(ctx context.Context, err error) {
 	if ctx.Err() == nil {
 		s.tell(err)
-		backend.Pause(ctx, faultPause)
+		backend.Pause(ctx, 2*time.Second)
 	}
 }
 
-// tell drops the fault if earlier ones are still waiting: every user meets the same.
+// tell drops the fault if an earlier one is still waiting: every user meets the same.
 func (s *swarm) tell(err error) {
+	if err == nil {
+		return
+	}
 	select {
 	case s.faults <- err:
 	default:
 	}
-}
-
-// open prepares a test's load, which keeps its records in a new folder OUT/TEST/worker-RUN.
-// The context ends with the test, and the requests that are then in flight do not depend on it.
-func (s Settings) open(ctx context.Context, t Test) (*share, error) {
-	if t.Host == "" && len(s.Flags.Server.URLs) == 0 {
-		return nil, errors.New("there is no server to load: set the master's host, or the worker's --url")
-	}
-	o, err := s.options(t)
-	if err != nil {
-		return nil, err
-	}
-	client, err := drive.Open(ctx, o, drive.Setup{Test: t.Name, Worker: t.Worker + 1, Endless: true, DefaultOutput: DefaultOutput, Warn: s.Warn})
-	if err != nil {
-		return nil, err
-	}
-	header := client.Header()
-	header.Traffic.Arrival = "locust"
-	l := &share{client: client}
-	l.records, err = results.CreateRecords(filepath.Join(s.Out, t.Name, "worker-"+header.Run, results.RecordsFile), header)
-	if err != nil {
-		client.Close()
-		return nil, err
-	}
-	return l, nil
-}
-
-// A share sends one worker's part of one test. It keeps nothing of its records in memory.
-type share struct {
-	client *drive.Client
-
-	mu      sync.Mutex
-	records *results.Records
-	cut     bool  // a request was interrupted
-	broken  error // the records cannot be written, so no more is sent
-}
-
-// send makes a user's next request, and is safe for concurrent use. A request that the server
-// fails is a record with a cause; the error is for the worker's own faults.
-func (l *share) send(ctx context.Context, user *drive.User) (*record.Record, error) {
-	err := l.keep(nil)
-	if err != nil {
-		return nil, err
-	}
-	r, err := user.Do(ctx)
-	if err != nil {
-		return nil, fmt.Errorf("cannot make a request: %w", err)
-	}
-	r.Truncate()
-	return r, l.keep(r)
-}
-
-// keep appends the record, if there is one, and says whether the file is still good.
-func (l *share) keep(r *record.Record) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if r != nil && l.broken == nil {
-		l.broken = l.records.Add(r)
-		l.cut = l.cut || r.Cause == record.Interrupted
-	}
-	return l.broken
-}
-
-func (l *share) close() error {
-	defer l.client.Close()
-	end := l.client.End()
-	end.Interrupted = l.cut
-	return l.records.End(end)
 }

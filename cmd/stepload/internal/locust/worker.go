@@ -3,14 +3,18 @@
 package locust
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"math"
+	"net"
 	"os"
-	"runtime/metrics"
+	"strconv"
 	"time"
 
+	"github.com/go-zeromq/zmq4"
+	"github.com/samber/lo"
 	"github.com/vmihailenco/msgpack/v5"
 
 	"stepcheck/cmd/stepload/internal/backend"
@@ -20,7 +24,7 @@ import (
 
 const (
 	beat           = time.Second      // between heartbeats, reports and attempts to connect
-	patience       = 5 * time.Second  // for a connection, or the master's first answer on it
+	patience       = 5 * time.Second  // for the master's first answer on a connection
 	longestSilence = 30 * time.Second // of a master that answers heartbeats
 	longestAbsence = 10 * time.Second // of a connection, before the users stop
 )
@@ -34,13 +38,14 @@ type Worker struct {
 	node   string // its name at the master
 	joined bool   // the master has acknowledged that name
 	index  int
-	meter  meter
+	link   *link
+	cpu    *drive.CPUMeter
 
 	order  spawn  // the latest
 	swarm  *swarm // nil between tests
 	parts  int    // swarms that this worker has already run in this test
 	asked  bool   // the master waits to hear that the swarm has stopped
-	unsent *report
+	unsent []*report
 	faults chan error
 	said   string // the latest complaint, so as not to repeat it
 }
@@ -53,18 +58,17 @@ var (
 // Run works until the master quits or the context ends. It waits for a master that is
 // not there yet, and rejoins one that it has lost.
 func (w *Worker) Run(ctx context.Context) {
-	w.faults = make(chan error, 1)
+	w.faults, w.cpu = make(chan error, 1), drive.StartCPUMeter()
 	w.forget()
 	defer w.abandon()
 	for lost := time.Now(); ; backend.Pause(ctx, beat) {
-		l, err := dial(ctx, w.Master, w.node)
+		err := w.dial(ctx)
 		if err == nil {
-			err = w.greet(ctx, l)
+			err = w.greet(ctx)
 			if err == nil {
-				err = w.follow(ctx, l)
-				lost = time.Now()
+				err, lost = w.follow(ctx), time.Now()
 			}
-			l.close()
+			w.link.close()
 		}
 		if ctx.Err() != nil || errors.Is(err, errQuit) {
 			return
@@ -110,23 +114,19 @@ func (w *Worker) complain(text string) {
 // greet joins the master. After a lost connection it sends a heartbeat instead: a master
 // that still knows the worker answers, and the test goes on undisturbed. To register again
 // there would make the master hand this worker a second share of the users.
-func (w *Worker) greet(ctx context.Context, l *link) error {
+func (w *Worker) greet(ctx context.Context) error {
 	greeting, unanswered := w.ready, errors.New("it does not answer")
 	if w.joined {
 		greeting, unanswered = w.heartbeat, errForgotten
 	}
-	err := greeting(l)
-	if err != nil {
-		return err
-	}
+	greeting()
 	select {
-	case m, open := <-l.inbox:
-		if !open {
-			return l.broken
+	case m := <-w.link.inbox:
+		if m.broken == nil {
+			w.said = ""
+			w.Logf("joined the master at %s", w.Master)
 		}
-		w.said = ""
-		w.Logf("joined the master at %s", w.Master)
-		return w.handle(ctx, l, m)
+		return w.handle(ctx, m)
 	case <-time.After(patience):
 		return unanswered
 	case <-ctx.Done():
@@ -135,201 +135,200 @@ func (w *Worker) greet(ctx context.Context, l *link) error {
 }
 
 // follow obeys the master until the link fails or the work is over.
-func (w *Worker) follow(ctx context.Context, l *link) (err error) {
-	tick := time.NewTicker(beat)
-	defer tick.Stop()
+func (w *Worker) follow(ctx context.Context) (err error) {
 	var silence <-chan time.Time // older masters answer no heartbeat
-	for err == nil {
+	for tick := time.Tick(beat); err == nil; {
 		var stopped <-chan struct{}
 		if w.asked {
 			stopped = w.swarm.done
 		}
 		select {
-		case m, open := <-l.inbox:
-			if !open {
-				return l.broken
-			}
+		case m := <-w.link.inbox:
 			if m.Type == "heartbeat" {
 				silence = time.After(longestSilence)
 			}
-			err = w.handle(ctx, l, m)
-		case <-tick.C:
-			err = w.heartbeat(l)
-			if err == nil {
-				err = w.report(l)
-			}
-		case <-stopped:
-			err = w.stopped(l)
+			err = w.handle(ctx, m)
+		case <-tick:
+			w.heartbeat()
+			w.report()
+		case <-stopped: // the last report goes first, so that the master has it when the test ends
+			w.report()
+			w.abandon()
+			w.send("client_stopped", nil)
+			w.ready()
 		case fault := <-w.faults:
 			w.complain(fault.Error())
-			err = l.send("exception", map[string]string{"msg": fault.Error(), "traceback": "stepload worker: " + fault.Error()})
+			w.send("exception", map[string]string{"msg": fault.Error(), "traceback": "stepload worker: " + fault.Error()})
 		case <-silence:
 			return errors.New("it has stopped answering")
 		case <-ctx.Done():
-			return w.quit(l)
+			return w.quit()
 		}
 	}
 	return err
 }
 
 // handle ignores what only a Python worker can use, such as custom messages.
-func (w *Worker) handle(ctx context.Context, l *link, m message) error {
+func (w *Worker) handle(ctx context.Context, m message) error {
 	switch m.Type {
 	case "ack":
-		var ack struct {
-			Index *int `msgpack:"index"`
-		}
-		if msgpack.Unmarshal(m.Data, &ack) != nil || ack.Index == nil {
+		var ack map[string]any
+		_ = msgpack.Unmarshal(m.Data, &ack) // then it has no index
+		index, err := strconv.Atoi(fmt.Sprint(ack["index"]))
+		if err != nil {
 			return errors.New("it gives its workers no index; Locust 2.11 and later do")
 		}
-		w.joined, w.index = true, *ack.Index
+		w.joined, w.index = true, index
 	case "spawn":
-		return w.spawn(ctx, l, m.Data)
+		var order spawn
+		err := msgpack.Unmarshal(m.Data, &order)
+		if err != nil {
+			return fmt.Errorf("cannot read its options; give it the file from 'stepload locustfile': %w", err)
+		}
+		w.spawn(ctx, order)
 	case "stop":
 		if w.swarm != nil {
 			w.asked = true
 			w.swarm.end()
 		}
 	case "quit":
-		return w.quit(l)
+		return w.quit()
 	case "reconnect":
 		return errors.New("it asked for a new connection")
 	}
-	return nil
+	return m.broken
 }
 
-func (w *Worker) spawn(ctx context.Context, l *link, data []byte) error {
-	var order spawn
-	err := msgpack.Unmarshal(data, &order)
-	if err != nil {
-		return fmt.Errorf("cannot read its options; give it the file from 'stepload locustfile': %w", err)
-	}
+func (w *Worker) spawn(ctx context.Context, order spawn) {
 	if order.Timestamp <= w.order.Timestamp {
-		return nil // overtaken
+		return // overtaken
 	}
-	err = w.prepare(ctx, l, order)
-	if err != nil {
-		return err
-	}
+	w.prepare(ctx, order)
 	w.order = order
 	w.swarm.resize(order.users(), time.Duration(order.StopTimeout*float64(time.Second)))
-	err = l.send("spawning", nil)
-	if err != nil {
-		return err
-	}
-	return l.send("spawning_complete", map[string]any{"user_classes_count": order.classes(order.users()), "user_count": order.users()})
+	w.send("spawning", nil)
+	w.send("spawning_complete", map[string]any{"user_classes_count": order.classes(order.users()), "user_count": order.users()})
 }
 
-// partStride sets a worker's later swarms in one test apart from every worker's first.
-const partStride = 1 << 20
-
 // prepare starts a swarm, unless one is running with the settings of the order.
-func (w *Worker) prepare(ctx context.Context, l *link, order spawn) error {
+func (w *Worker) prepare(ctx context.Context, order spawn) {
+	const partStride = 1 << 20 // sets a worker's later swarms in one test apart from every worker's first
 	var current Test
 	if w.swarm != nil && !w.swarm.ending {
 		current = w.swarm.test
 	}
 	test := Test{Name: order.testName(current.Name), Worker: current.Worker, Host: order.Host, Options: order.Parsed.Options}
 	if test == current {
-		return nil
+		return
 	}
 	if test.Name == current.Name { // new settings in mid-test: what was measured so far still counts
-		err := w.cutAndReport(l)
-		if err != nil {
-			return err
-		}
+		w.swarm.halt()
+		w.report()
 	}
 	w.abandon()
 	w.parts++
 	if test.Name != w.order.testName(current.Name) {
 		w.parts, w.unsent = 0, nil
 	}
-	test.Worker = w.index + w.parts*partStride
-	w.said = ""
+	test.Worker, w.said = w.index+w.parts*partStride, ""
 	w.Logf("test %s started", test.Name)
 	w.swarm = newSwarm(ctx, test, w.Settings, w.faults)
-	return nil
-}
-
-// stopped sends the last report first, so that the master has it when the test ends.
-func (w *Worker) stopped(l *link) error {
-	err := w.report(l)
-	if err != nil {
-		return err
-	}
-	w.abandon()
-	err = l.send("client_stopped", nil)
-	if err != nil {
-		return err
-	}
-	return w.ready(l)
 }
 
 // quit does not wait for requests in flight, since a master that quits listens for only
 // half a second. The master file stops the test properly before that.
-func (w *Worker) quit(l *link) error {
-	if w.cutAndReport(l) == nil {
-		_ = l.send("quit", nil)
-	}
-	return errQuit
-}
-
-func (w *Worker) cutAndReport(l *link) error {
+func (w *Worker) quit() error {
 	if w.swarm != nil {
 		w.swarm.halt()
 	}
-	return w.report(l)
+	w.report()
+	w.send("quit", nil)
+	return errQuit
 }
 
 // ready gives -1 for a version, which Locust takes from workers in other languages.
-func (w *Worker) ready(l *link) error { return l.send("client_ready", -1) }
+func (w *Worker) ready() { w.send("client_ready", -1) }
 
-func (w *Worker) heartbeat(l *link) error {
+// heartbeat gives the CPU as a share of all the worker's cores, so that Locust's warning at 90% means what it means for one.
+func (w *Worker) heartbeat() {
 	state := "ready"
 	if w.swarm != nil {
 		state = "running"
 	}
-	cpu, memory := w.meter.read()
-	return l.send("heartbeat", map[string]any{"state": state, "current_cpu_usage": cpu, "current_memory_usage": memory})
+	memory, _ := w.cpu.MemoryInfo() // nil where the system does not tell
+	w.send("heartbeat", map[string]any{"state": state, "current_cpu_usage": math.Round(w.cpu.Percent()), "current_memory_usage": lo.FromPtr(memory).RSS})
 }
 
 // report keeps what it could not send for the next connection.
-func (w *Worker) report(l *link) error {
-	if w.unsent != nil {
-		err := l.send("stats", w.unsent)
-		if err != nil {
-			return err
-		}
-		w.unsent = nil
+func (w *Worker) report() {
+	if w.swarm != nil {
+		p := w.swarm.take()
+		p.UserClasses, w.unsent = w.order.classes(p.UserCount), append(w.unsent, p)
 	}
-	if w.swarm == nil {
-		return nil
+	for len(w.unsent) > 0 && w.send("stats", w.unsent[0]) {
+		w.unsent = w.unsent[1:]
 	}
-	p := w.swarm.take()
-	p.UserClasses = w.order.classes(p.UserCount)
-	err := l.send("stats", p)
-	if err != nil {
-		w.unsent = p
-	}
-	return err
 }
 
-// A meter gives the master's Workers tab its figures. The CPU's is a share of all the
-// worker's cores, so that Locust's warning at 90% means what it means for one core.
-type meter struct {
-	cpu     drive.CPUMeter
-	since   time.Time
-	percent float64
+// A message is Locust's unit of talk: a MessagePack array in one ZeroMQ frame.
+type message struct {
+	_msgpack struct{} `msgpack:",as_array"` //nolint:unused // sets the encoding
+	Type     string
+	Data     msgpack.RawMessage
+	Node     string
+
+	broken error // why there are no more
 }
 
-func (m *meter) read() (cpuPercent float64, memory uint64) {
-	if time.Since(m.since) > 2*beat {
-		if !m.since.IsZero() {
-			m.percent = math.Round(m.cpu.Percent()*10) / 10
-		}
-		m.cpu, m.since = drive.StartCPUMeter(), time.Now()
+// A link is one connection to the master.
+type link struct {
+	*backend.Socket
+	inbox chan message
+}
+
+func (w *Worker) dial(ctx context.Context) error {
+	socket, err := backend.DialZMQ(ctx, "tcp", w.Master, zmq4.Dealer, w.node)
+	if errors.Is(err, backend.ErrNotZMQ) {
+		return errors.New("it does not answer as a Locust master does; name the port for workers (5557), not the web UI's")
+	} else if err != nil {
+		return err
 	}
-	samples := []metrics.Sample{{Name: "/memory/classes/total:bytes"}, {Name: "/memory/classes/heap/released:bytes"}}
-	metrics.Read(samples)
-	return m.percent, samples[0].Value.Uint64() - samples[1].Value.Uint64()
+	w.link = &link{socket, make(chan message)}
+	go w.link.receive()
+	return nil
+}
+
+func (l *link) receive() {
+	defer close(l.inbox)
+	for {
+		var m message
+		frame, err := l.Receive()
+		if err != nil || msgpack.Unmarshal(frame, &m) != nil {
+			l.inbox <- message{broken: cmp.Or(err, errors.New("cannot read its message"))}
+			return
+		}
+		l.inbox <- m
+	}
+}
+
+// send breaks the link if it fails, and the inbox then says so.
+func (w *Worker) send(kind string, data any) (sent bool) {
+	encoded, err := msgpack.Marshal([]any{kind, data, w.node})
+	_ = w.link.SetWriteDeadline(time.Now().Add(longestSilence))
+	sent = err == nil && w.link.Frames.SendMsg(zmq4.NewMsg(encoded)) == nil
+	if !sent {
+		_ = w.link.Close()
+	}
+	return sent
+}
+
+// close lets the master read what was sent: closing outright, with its replies still
+// unread, would reset the connection and could take the last report with it.
+func (l *link) close() {
+	tcp, _ := l.Conn.(*net.TCPConn) // it was dialled as one
+	_ = tcp.CloseWrite()
+	_ = tcp.SetReadDeadline(time.Now().Add(time.Second))
+	for range l.inbox { // until the master hangs up
+	}
+	_ = tcp.Close()
 }

@@ -14,10 +14,10 @@ import (
 	"unicode"
 
 	"github.com/samber/lo"
+	"github.com/tidwall/gjson"
 
 	"stepcheck/model/document"
 	"stepcheck/parse/table"
-	"stepcheck/projector/load"
 )
 
 // A reader yields the entries of a file. Finding an entry is much cheaper than reading
@@ -27,36 +27,26 @@ type reader interface {
 	Next() error
 	// Line is where the current one starts.
 	Line() int
-	// entry reads the current one. Its text is empty if it holds no prompt.
+	// entry reads the current one. It may have no turn, or no text.
 	entry() (entry, error)
 }
 
-// A format is a kind of prompt file.
-type format int
-
-const (
-	textFile  format = iota
-	fieldFile        // a table, or JSON
-	shareGPTFile
-)
-
 // newReader tells the file's format.
-func (o Options) newReader(file *table.File, w load.Options, warn func(string)) (_ reader, _ format, err error) {
-	fields, options := &fieldReader{turns: !w.Turns.IsZero()}, table.Options{Header: columns[:1].Names(), NumberFormat: w.NumberFormat, Warn: warn}
+func (s *sampler) newReader(file *table.File) (_ reader, shareGPT bool, err error) {
+	fields := &fieldReader{turns: !s.Workload.Turns.IsZero()}
+	options := table.Options{Header: columns[:1].Names(), NumberFormat: s.Workload.NumberFormat, Warn: func(warning string) { s.Warn("%s: %s", s.Prompts, warning) }}
 	switch {
-	case o.Separator != "":
-		return newTextReader(file, o.Separator), textFile, nil
-	case file.Extension == ".csv" || file.Extension == ".tsv":
+	case s.Separator == "" && (file.Extension == ".csv" || file.Extension == ".tsv"):
 		fields.Reader, err = table.NewCSV(file, options)
-		return fields, fieldFile, err
-	case !file.NamedJSON() && !looksLikeJSON(file.Head):
-		return newTextReader(file, ""), textFile, nil
+		return fields, false, err
+	case s.Separator == "" && (file.NamedJSON() || looksLikeJSON(file.Head)):
+		shareGPT, fields.Reader = conversationKey.Match(file.Head), table.NewJSON(file, options)
+		return fields, shareGPT, nil
 	}
-	fields.Reader = table.NewJSON(file, options)
-	if conversationKey.Match(file.Head) {
-		return fields, shareGPTFile, nil
-	}
-	return fields, fieldFile, nil
+	t := &textReader{scanner: bufio.NewScanner(file), separator: []byte(s.Separator)}
+	t.scanner.Buffer(make([]byte, 64<<10), table.MaxRow)
+	t.scanner.Split(t.split)
+	return t, false, nil
 }
 
 var (
@@ -67,25 +57,9 @@ var (
 // looksLikeJSON tells JSON from text in a file whose name does not. A line of text may be in
 // quotes, so strings count only if every line is one.
 func looksLikeJSON(head []byte) bool {
-	if jsonStart.Match(head) {
-		return true
-	}
-	end := bytes.LastIndexByte(head, '\n')
-	if end > 0 {
-		head = head[:end] // the last line may go on
-	}
-	quoted := false
-	for _, line := range bytes.FieldsFunc(head, func(r rune) bool { return r == '\n' || r == '\r' }) {
-		line = bytes.TrimSpace(line)
-		if len(line) == 0 {
-			continue
-		}
-		quoted = line[0] == '"' && json.Valid(line)
-		if !quoted {
-			return false
-		}
-	}
-	return quoted
+	whole := head[:cmp.Or(bytes.LastIndexByte(head, '\n')+1, len(head))] // the last line may go on
+	lines := lo.Compact(lo.Map(strings.Split(lineEnds.Replace(string(whole)), "\n"), func(line string, _ int) string { return strings.TrimSpace(line) }))
+	return jsonStart.Match(head) || len(lines) > 0 && lo.EveryBy(lines, func(line string) bool { return line[0] == '"' && json.Valid([]byte(line)) })
 }
 
 // A textReader reads one prompt from each line, or from between separators.
@@ -95,13 +69,6 @@ type textReader struct {
 	searched  int // how much of the next entry is known to hold no separator
 
 	start, passed int // line ends before the current entry, and before the next
-}
-
-func newTextReader(r io.Reader, separator string) *textReader {
-	t := &textReader{scanner: bufio.NewScanner(r), separator: []byte(separator)}
-	t.scanner.Buffer(make([]byte, 64<<10), table.MaxRow)
-	t.scanner.Split(t.split)
-	return t
 }
 
 func (t *textReader) split(data []byte, atEOF bool) (used int, entry []byte, err error) {
@@ -148,17 +115,14 @@ func (t *textReader) entry() (entry, error) {
 	if len(t.separator) > 0 {
 		text = lineEnds.Replace(strings.TrimSpace(text))
 	}
-	return entry{exchange: exchange{text: text}}, document.CheckText(t.scanner.Bytes())
+	return entry{turns: []exchange{{text: text}}}, document.CheckText(t.scanner.Bytes())
 }
-
-// maxOutput is far above any model's limit.
-const maxOutput = 1 << 24
 
 // An entry is one prompt of a file.
 type entry struct {
-	exchange
-	messages     []json.RawMessage // the prompt, if it is to be sent as chat messages
-	later        []exchange        // the user's further turns
+	turns        []exchange
+	messages     []json.RawMessage // the first turn, if it is to be sent as chat messages
+	key          float64           // by which it is sampled
 	outputTokens int
 }
 
@@ -196,9 +160,9 @@ func (f *fieldReader) entry() (e entry, err error) {
 	case text.IsObject():
 		text.Fail(errors.New("it must be a string"))
 	case key == "instruction": // as in Alpaca and Dolly
-		e.text, e.reply = strings.Join(lo.Compact([]string{text.Text(), row.Cell("input", "context").Text()}), "\n\n"), row.Cell("output", "response").Text()
+		e.turns = []exchange{{strings.Join(lo.Compact([]string{text.Text(), row.Cell("input", "context").Text()}), "\n\n"), row.Cell("output", "response").Text()}}
 	default:
-		e.text = text.Text()
+		e.turns = []exchange{{text: text.Text()}}
 	}
 	for key, name := range columns.Unused(row) {
 		if name != table.Bare {
@@ -208,9 +172,9 @@ func (f *fieldReader) entry() (e entry, err error) {
 		}
 	}
 	if output.Has() {
-		e.outputTokens = output.Int(1, maxOutput)
+		e.outputTokens = output.Int(1, 1<<24) // far above any model's limit
 	}
-	return e, cmp.Or(row.Err(), document.CheckText([]byte(strings.ReplaceAll(e.text, "\x00", "")))) // JSON may spell out a NUL
+	return e, cmp.Or(row.Err(), document.CheckText([]byte(strings.ReplaceAll(lo.FirstOrEmpty(e.turns).text, "\x00", "")))) // JSON may spell out a NUL
 }
 
 // A message is one of a conversation, in OpenAI's words, in ShareGPT's, or as a user's bare text.
@@ -222,34 +186,18 @@ type message struct {
 }
 
 func (m *message) UnmarshalJSON(data []byte) error {
-	if data[0] == '"' {
-		m.role, m.bare = "user", true
-		return json.Unmarshal(data, &m.text)
-	}
-	var fields struct {
-		Role, From, Value string
-		Content           json.RawMessage
-	}
-	err := json.Unmarshal(data, &fields)
-	if err != nil {
-		return err
-	}
-	m.raw, m.role, m.text = slices.Clone(data), table.Fold(cmp.Or(fields.Role, fields.From)), fields.Value
-	if len(fields.Content) == 0 || json.Unmarshal(fields.Content, &m.text) == nil {
-		if m.role == "" {
-			return errors.New("no role")
-		}
-		return nil
-	}
-	var parts []struct{ Type, Text string }
-	err = json.Unmarshal(fields.Content, &parts)
-	var texts []string
-	for _, part := range parts {
-		m.otherParts = m.otherParts || part.Text == "" && part.Type != "text"
-		texts = append(texts, part.Text)
+	v := gjson.ParseBytes(data)
+	m.raw, m.bare, m.role = slices.Clone(data), v.Type == gjson.String, table.Fold(cmp.Or(v.Get("role").Str, v.Get("from").Str))
+	texts := []string{v.Str, v.Get("value").Str}
+	for _, part := range v.Get("content").Array() { // a string is a list of itself
+		text := cmp.Or(part.Str, part.Get("text").Str)
+		texts, m.otherParts = append(texts, text), m.otherParts || text == "" && part.Type != gjson.String && part.Get("type").Str != "text"
 	}
 	m.text = strings.Join(lo.Compact(texts), "\n") // as vLLM joins them
-	return err
+	if !m.bare && (m.role == "" || v.Get("content").IsObject()) {
+		return errors.New("it is no message")
+	}
+	return nil
 }
 
 func (f *fieldReader) conversation(list table.Cell) (e entry) {
@@ -265,31 +213,29 @@ func (f *fieldReader) conversation(list table.Cell) (e entry) {
 	case lo.SomeBy(all, func(m message) bool { return m.bare != all[0].bare }):
 		list.Fail(errors.New("it mixes texts and messages"))
 	case all[0].bare:
-		e.text = all[0].text
-		e.later = lo.Map(all[1:], func(m message, _ int) exchange { return exchange{text: m.text} })
+		e.turns = lo.Map(all, func(m message, _ int) exchange { return exchange{text: m.text} })
 	case strings.HasPrefix(key, "conversation"):
-		e = fromShareGPT(all)
+		e.turns = fromShareGPT(all)
 	default:
 		e = fromChat(all, f.turns)
 	}
 	if !f.turns {
-		e.later = nil
+		e.turns = e.turns[:min(len(e.turns), 1)]
 	}
 	return e
 }
 
 // fromShareGPT takes the messages in pairs, whoever they are from, as vllm bench does. A
 // conversation that has no reply is left out.
-func fromShareGPT(all []message) entry {
+func fromShareGPT(all []message) (pairs []exchange) {
 	all = slices.DeleteFunc(all, func(m message) bool { return m.role == "system" })
-	if len(all) == 0 || len(all) == 1 && all[0].role != "user" {
-		return entry{}
+	if len(all) == 1 && all[0].role != "user" {
+		return nil
 	}
-	var pairs []exchange
 	for pair := range slices.Chunk(all, 2) {
 		pairs = append(pairs, exchange{pair[0].text, lo.NthOrEmpty(pair, 1).text})
 	}
-	return entry{exchange: pairs[0], later: pairs[1:]}
+	return pairs
 }
 
 // fromChat takes all messages before the assistant's closing reply as the prompt. Turn by turn,
@@ -308,14 +254,13 @@ func fromChat(all []message, turns bool) (e entry) {
 	for _, m := range all[:end] {
 		e.messages, texts = append(e.messages, m.raw), append(texts, m.text)
 	}
-	pairs := []exchange{{text: strings.Join(lo.Compact(texts), "\n\n")}}
+	e.turns = []exchange{{text: strings.Join(lo.Compact(texts), "\n\n")}}
 	for _, m := range all[end:] {
 		if isReply(m) {
-			pairs[len(pairs)-1].reply += m.text
+			e.turns[len(e.turns)-1].reply += m.text
 		} else if m.role == "user" {
-			pairs = append(pairs, exchange{text: m.text})
+			e.turns = append(e.turns, exchange{text: m.text})
 		}
 	}
-	e.exchange, e.later = pairs[0], pairs[1:]
 	return e
 }

@@ -7,11 +7,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"math"
 	"math/rand/v2"
 	"slices"
 	"strings"
+
+	"github.com/samber/lo"
+	"golang.org/x/sync/errgroup"
 
 	"stepcheck/model/document"
 	"stepcheck/parse/table"
@@ -30,13 +34,6 @@ type Options struct {
 
 // FromServer is the tokenizer's name that stands for the server's /tokenize.
 const FromServer = "server"
-
-const (
-	openEndedPool = 10_000
-	shortRun      = 100 // requests, in a run with no count or duration
-	// reporterSeparator stands between the prompts in the file that reporter.py writes.
-	reporterSeparator = "***********************************"
-)
 
 // Check reports what is wrong with the options, without reading a file.
 func (o Options) Check(w load.Options) error {
@@ -60,8 +57,16 @@ type Setup struct {
 	Worker   int     // of a distributed test; each draws its own sample
 	Endless  bool    // the count of requests is open, whatever Workload says
 	Counter  Counter // may be nil
-	Added    int     // the special tokens that count towards each prompt
+	Added    int     // the special tokens that count towards each prompt; 0 without a Counter
 	Warn     func(format string, args ...any)
+}
+
+// LocalTokenizer loads the one that is named. It is nil, with no error, if that is none or the server's.
+func (o Options) LocalTokenizer(ctx context.Context) (*Tokenizer, error) {
+	if o.Tokenizer == "" || o.Tokenizer == FromServer {
+		return nil, nil
+	}
+	return LoadTokenizer(ctx, o.Tokenizer)
 }
 
 // Source loads the prompts of the file that the options name. It is nil if they name none.
@@ -77,73 +82,164 @@ func (o Options) Source(ctx context.Context, setup Setup) (load.Source, error) {
 	return Cycle(prompts), nil
 }
 
+// Cycle returns a source that goes through the prompts, and then starts again.
+func Cycle(prompts []load.Prompt) load.Source { return &pool{prompts: prompts} }
+
+type pool struct {
+	prompts []load.Prompt
+	given   int
+}
+
+func (p *pool) Next() (load.Prompt, error) {
+	next := p.prompts[p.given%len(p.prompts)]
+	next.Repeated, p.given = p.given >= len(p.prompts), p.given+1
+	return next, nil
+}
+
+// A sampler takes some of a file's prompts, in memory that does not depend on the file's size.
+type sampler struct {
+	Options
+	Setup
+	class *class // nil takes any length
+	empty int    // entries without text, of those that were looked at
+}
+
 // Read returns as many of the file's prompts as the run needs, and one at least.
 func (o Options) Read(ctx context.Context, setup Setup) ([]load.Prompt, error) {
-	s := &sampler{size: cmp.Or(o.MaxPrompts, setup.demand()), counter: setup.Counter, added: setup.Added}
-	if o.Class != "" {
-		s.class, _ = findClass(o.Class)
-		if s.counter == nil {
-			return nil, errors.New("--prompt-class selects by length in tokens, so it needs --tokenizer")
-		}
+	s := &sampler{Options: o, Setup: setup}
+	s.class, _ = findClass(o.Class)
+	if s.class != nil && s.Counter == nil {
+		return nil, errors.New("--prompt-class selects by length in tokens, so it needs --tokenizer")
 	}
-	sample, err := o.sample(ctx, s, setup)
-	at, ok := errors.AsType[lineError](err)
-	if ok {
-		return nil, fmt.Errorf("%s:%d: %w", o.Prompts, at.line, at.error)
-	}
+	sample, err := s.read(ctx)
 	switch {
 	case err != nil:
-		return nil, err
+		return nil, cmp.Or(ctx.Err(), err)
 	case len(sample) == 0 && s.class != nil:
 		return nil, fmt.Errorf("%s has no prompt of %d to %d tokens, as --prompt-class %s needs", o.Prompts, s.class.minPrompt, s.class.maxPrompt, o.Class)
 	case len(sample) == 0:
 		return nil, fmt.Errorf("%s holds no prompts", o.Prompts)
-	}
-	if !setup.Workload.OutputTokens.IsZero() {
-		for i := range sample {
-			sample[i].dropReplies()
-		}
-	}
-	if s.counter == nil && slices.ContainsFunc(sample, drawn.needsReplyLength) {
+	case s.Counter == nil && lo.SomeBy(sample, func(e entry) bool { return s.needsLength(e, e.turns[0]) }):
 		return nil, fmt.Errorf("%s: the length of each reply is its request's output length, so give --tokenizer, or --output-tokens", o.Prompts)
 	}
-	return s.measure(ctx, sample)
+	// All is counted before the run, so that no send waits for it; and several at once, since a server may be counting.
+	prompts := make([]load.Prompt, len(sample))
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(8)
+	for i, e := range sample {
+		group.Go(func() error { return s.measure(ctx, e, &prompts[i]) })
+	}
+	return prompts, group.Wait()
 }
 
-func (o Options) sample(ctx context.Context, s *sampler, setup Setup) ([]drawn, error) {
-	f, err := table.Open(ctx, o.Prompts)
+func (s *sampler) read(ctx context.Context) ([]entry, error) {
+	// reporterSeparator stands between the prompts in the file that reporter.py writes.
+	const reporterSeparator = "***********************************"
+	f, err := table.Open(ctx, s.Prompts)
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
-	file, kind, err := o.newReader(f, setup.Workload, func(warning string) { setup.Warn("%s: %s", o.Prompts, warning) })
+	file, shareGPT, err := s.newReader(f)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", o.Prompts, err)
+		return nil, fmt.Errorf("%s: %w", s.Prompts, err)
 	}
-	if o.Shuffle || kind == shareGPTFile || setup.Worker != 0 {
-		s.random = rand.New(rand.NewPCG(uint64(setup.Workload.Seed), uint64(setup.Worker)))
+	draw := func() float64 { return 0 }
+	if s.Shuffle || shareGPT || s.Worker != 0 {
+		draw = rand.New(rand.NewPCG(uint64(s.Workload.Seed), uint64(s.Worker))).Float64
 	}
-	sample, err := s.sample(ctx, file)
-	switch {
-	case kind == textFile && o.Separator == "" && slices.ContainsFunc(sample, func(d drawn) bool { return strings.Contains(d.text, reporterSeparator) }):
-		setup.Warn("%s is read as one prompt a line; if asterisks separate its prompts, give --prompt-separator '%s'", o.Prompts, reporterSeparator)
-	case kind == fieldFile && s.empty > 0:
-		setup.Warn("%s: left out for having no text: %d of its entries", o.Prompts, s.empty)
+	sample, err := s.sample(ctx, file, draw)
+	switch _, isText := file.(*textReader); {
+	case err != nil:
+		return nil, fmt.Errorf("%s:%d: %w", s.Prompts, file.Line(), err)
+	case isText && s.Separator == "" && lo.SomeBy(sample, func(e entry) bool { return strings.Contains(e.turns[0].text, reporterSeparator) }):
+		s.Warn("%s is read as one prompt a line; if asterisks separate its prompts, give --prompt-separator '%s'", s.Prompts, reporterSeparator)
+	case !isText && !shareGPT && s.empty > 0:
+		s.Warn("%s: left out for having no text: %d of its entries", s.Prompts, s.empty)
 	}
-	return sample, err
+	return sample, nil
+}
+
+// sample keeps the entries that draw the lowest keys. Random keys give a uniform sample in random order, and zeros the first entries.
+func (s *sampler) sample(ctx context.Context, file reader, draw func() float64) (kept []entry, _ error) {
+	size := cmp.Or(s.MaxPrompts, s.demand())
+	lowest := func() []entry {
+		slices.SortStableFunc(kept, func(a, b entry) int { return cmp.Compare(a.key, b.key) })
+		return slices.Delete(kept, min(size, len(kept)), len(kept))
+	}
+	for cutoff := 1.0; len(kept) < size || kept[size-1].key > 0; { // a key from the cutoff up can no longer be among the lowest
+		err := cmp.Or(ctx.Err(), file.Next())
+		key := draw()
+		if err == nil && key < cutoff {
+			kept, err = s.consider(ctx, file, key, kept)
+		}
+		if errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return nil, err
+		}
+		if len(kept) > size+size/4 {
+			kept = lowest()
+			cutoff = kept[size-1].key
+		}
+	}
+	return lowest(), nil
+}
+
+// consider reads the current entry, and appends it if it is wanted.
+func (s *sampler) consider(ctx context.Context, file reader, key float64, kept []entry) ([]entry, error) {
+	e, err := file.entry()
+	e.key = key
+	switch text := lo.FirstOrEmpty(e.turns).text; {
+	case err != nil:
+	case strings.TrimSpace(text) == "":
+		s.empty++
+	case s.class == nil:
+		return append(kept, e), nil
+	case len(text)+s.Added >= s.class.minPrompt-1: // a token has a byte at least, but for a space that may be put in front
+		var tokens int
+		tokens, err = s.Counter.Count(ctx, text)
+		e.outputTokens = s.class.output
+		if tokens+s.Added >= s.class.minPrompt && tokens+s.Added <= s.class.maxPrompt {
+			return append(kept, e), err
+		}
+	}
+	return kept, err
+}
+
+// needsLength reports whether only the length of a turn's reply tells how much output to ask for.
+func (s *sampler) needsLength(e entry, turn exchange) bool {
+	return turn.reply != "" && e.outputTokens == 0 && s.Workload.OutputTokens.IsZero()
+}
+
+func (s *sampler) measure(ctx context.Context, e entry, p *load.Prompt) (err error) {
+	count := func(text string) (n int) {
+		if s.Counter != nil && err == nil {
+			n, err = s.Counter.Count(ctx, text)
+		}
+		return n
+	}
+	err = ctx.Err()
+	turns := lo.Map(e.turns, func(x exchange, _ int) load.Turn {
+		turn := load.Turn{Text: x.text, Tokens: count(x.text), OutputTokens: e.outputTokens}
+		if s.needsLength(e, x) {
+			turn.OutputTokens = count(x.reply)
+		}
+		return turn
+	})
+	*p = load.Prompt{Text: turns[0].Text, Tokens: turns[0].Tokens + s.Added, Messages: e.messages, OutputTokens: turns[0].OutputTokens, Later: turns[1:]}
+	return err
 }
 
 // demand returns how many prompts the run may use.
 func (s Setup) demand() int {
 	w := s.Workload
-	requests := float64(w.Requests)
+	requests := float64(cmp.Or(w.Requests, 100)) // as in a run with no count or duration
 	switch rate := max(w.Rate, w.RampTo); {
 	case s.Endless, w.Requests == 0 && w.Duration > 0 && (rate == 0 || math.IsInf(rate, 1)):
-		return openEndedPool
+		return 10_000
 	case w.Requests == 0 && w.Duration > 0:
 		requests = rate * w.Duration.Seconds()
-	case w.Requests == 0:
-		requests = shortRun
 	}
 	// The margin is for chance arrivals, and for prompts that are skipped as too long.
 	return int(min(1.25*requests+100+float64(w.Warmup), math.MaxInt32))
@@ -169,11 +265,6 @@ func findClass(name string) (*class, error) {
 	}
 	return nil, document.Unknown("--prompt-class", name, slices.Sorted(maps.Keys(classes)))
 }
-
-const (
-	maxWords = 4096
-	minWords = 16 // with fewer, random prompts would share their first blocks by chance
-)
 
 // NewComposer returns a writer of random text that has exactly the length asked for, with the
 // special tokens that a server adds to it, of which there are added.
@@ -205,8 +296,16 @@ func NewComposer(ctx context.Context, counter Counter, added int) (load.Composer
 	return compose, err
 }
 
+// singleTokenWords tries the vocabulary's own words or, where a server counts, common English ones.
 func singleTokenWords(ctx context.Context, counter Counter) (words []string, err error) {
-	for _, word := range candidates(counter) {
+	const maxWords = 4096
+	common, _ := load.Words([]load.Part{{Tokens: maxWords}})
+	candidates := slices.Compact(slices.Sorted(strings.FieldsSeq(common)))
+	local, hasVocabulary := counter.(*Tokenizer)
+	if hasVocabulary {
+		candidates = local.Words()
+	}
+	for _, word := range candidates {
 		tokens, err := counter.Count(ctx, word+" "+word)
 		if err != nil {
 			return nil, err
@@ -218,18 +317,8 @@ func singleTokenWords(ctx context.Context, counter Counter) (words []string, err
 			break
 		}
 	}
-	if len(words) < minWords {
+	if len(words) < 16 { // with fewer, random prompts would share their first blocks by chance
 		return nil, errors.New("the tokenizer has too few whole words to write random text with; use --prompts")
 	}
 	return words, nil
-}
-
-// candidates returns the vocabulary's own words or, where a server counts, common English ones.
-func candidates(counter Counter) []string {
-	local, ok := counter.(*Tokenizer)
-	if ok {
-		return local.Words()
-	}
-	common, _ := load.Words([]load.Part{{Tokens: maxWords}})
-	return slices.Compact(slices.Sorted(strings.FieldsSeq(common)))
 }

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/samber/lo"
 )
 
 // ErrUnsupported marks a tokenizer that is sound, but of a kind that this package cannot run.
@@ -28,12 +30,10 @@ type Counter interface {
 
 // A Tokenizer encodes text with one vocabulary. It is safe for concurrent use.
 type Tokenizer struct {
-	stages  []stage
-	model   *bpe
-	before  []int32 // the special tokens around a prompt
-	after   []int32
-	tokens  map[int32]string
-	isAdded map[int32]bool
+	stages        []stage
+	model         *bpe
+	before, after []int32 // the special tokens around a prompt
+	added         []addedToken
 }
 
 // A piece is a stretch of the text on its way to becoming tokens.
@@ -108,14 +108,13 @@ func (t *Tokenizer) Added() int { return len(t.before) + len(t.after) }
 
 // Words returns the vocabulary's lower-case words of three letters or more, in order of id.
 func (t *Tokenizer) Words() []string {
-	var words []string
-	for _, id := range slices.Sorted(maps.Keys(t.tokens)) {
-		word := t.tokens[id]
-		if len(word) >= 3 && !t.isAdded[id] && strings.Trim(word, "abcdefghijklmnopqrstuvwxyz") == "" {
-			words = append(words, word)
-		}
+	words := lo.PickBy(t.model.vocab, func(word string, _ int32) bool {
+		return len(word) >= 3 && strings.Trim(word, "abcdefghijklmnopqrstuvwxyz") == ""
+	})
+	for _, token := range t.added {
+		delete(words, token.Content)
 	}
-	return words
+	return slices.SortedFunc(maps.Keys(words), func(a, b string) int { return int(words[a] - words[b]) })
 }
 
 // An addedToken is matched as it stands, before the text around it is split or merged.
@@ -128,55 +127,33 @@ type addedToken struct {
 	Normalized bool   `json:"normalized"`  // is looked for after normalising
 }
 
-// addedTokens finds the longest added token at a position.
-type addedTokens struct {
-	byText  map[string]*addedToken
-	lengths [256][]int // of those that start with each byte, longest first
-}
-
-func newAddedTokens() *addedTokens { return &addedTokens{byText: map[string]*addedToken{}} }
-
-func (t *addedTokens) add(text string, token *addedToken) {
-	if text == "" {
-		return
-	}
-	t.byText[text] = token
-	lengths := append(t.lengths[text[0]], len(text))
-	slices.SortFunc(lengths, func(a, b int) int { return b - a })
-	t.lengths[text[0]] = slices.Compact(lengths)
-}
-
-// longest returns the longest token that text starts with, and its length.
-func (t *addedTokens) longest(text string) (token *addedToken, length int) {
-	for _, n := range t.lengths[text[0]] {
-		if n <= len(text) && t.byText[text[:n]] != nil {
-			return t.byText[text[:n]], n
+// cutOut returns the stage that cuts added tokens out of a piece, the longest first.
+func cutOut(tokens []addedToken) stage {
+	var byFirst [256][]addedToken
+	for _, token := range slices.SortedStableFunc(slices.Values(tokens), func(a, b addedToken) int { return len(b.Content) - len(a.Content) }) {
+		if token.Content != "" {
+			byFirst[token.Content[0]] = append(byFirst[token.Content[0]], token)
 		}
 	}
-	return nil, 0
-}
-
-// cut is the stage that cuts the added tokens out of a piece.
-func (t *addedTokens) cut(out []piece, p piece) ([]piece, error) {
-	done := 0
-	for at := 0; at < len(p.text); {
-		token, length := t.longest(p.text[at:])
-		start, end := at, at+length
-		at += max(length, 1)
-		if token == nil || token.SingleWord && touchesWord(p.text[:start], p.text[end:]) {
-			continue
+	return func(out []piece, p piece) ([]piece, error) {
+		done := 0
+		for at := 0; at < len(p.text); {
+			token, found := lo.Find(byFirst[p.text[at]], func(t addedToken) bool { return strings.HasPrefix(p.text[at:], t.Content) })
+			start, end := at, at+len(token.Content)
+			at = max(end, at+1)
+			if !found || token.SingleWord && touchesWord(p.text[:start], p.text[end:]) {
+				continue
+			}
+			if token.LStrip {
+				start = done + len(strings.TrimRightFunc(p.text[done:start], unicode.IsSpace))
+			}
+			if token.RStrip {
+				at = len(p.text) - len(strings.TrimLeftFunc(p.text[end:], unicode.IsSpace))
+			}
+			out, done = append(p.part(out, done, start), piece{id: token.ID}), at
 		}
-		before := p.text[done:start]
-		if token.LStrip {
-			before = strings.TrimRightFunc(before, unicode.IsSpace)
-		}
-		if token.RStrip {
-			at = len(p.text) - len(strings.TrimLeftFunc(p.text[end:], unicode.IsSpace))
-		}
-		out = append(p.part(out, done, done+len(before)), piece{id: token.ID})
-		done = at
+		return p.part(out, done, len(p.text)), nil
 	}
-	return p.part(out, done, len(p.text)), nil
 }
 
 func touchesWord(before, after string) bool {
@@ -202,7 +179,7 @@ type bpe struct {
 	// joins holds the two characters that meet in each merge. Between any others no token
 	// can form, so a long piece falls into short ones there, and time grows with its length.
 	joins       map[pair]bool
-	bytes       []int32 // the tokens <0x00> to <0xFF>, if unknown characters fall back to them
+	bytes       [256]int32 // the tokens <0x00> to <0xFF>, or none unless unknown characters fall back to them
 	unknown     int32
 	fuseUnknown bool
 	wholeFirst  bool // a piece that is in the vocabulary is taken without merging
@@ -215,7 +192,7 @@ type merge struct{ rank, id int32 }
 func newBPE(spec *modelSpec) (*bpe, error) {
 	m := &bpe{
 		vocab: spec.Vocab, letters: map[rune]int32{}, merges: make(map[pair]merge, len(spec.Merges)), joins: map[pair]bool{},
-		unknown: none, fuseUnknown: spec.FuseUnk, wholeFirst: spec.IgnoreMerges,
+		fuseUnknown: spec.FuseUnk, wholeFirst: spec.IgnoreMerges,
 	}
 	for token, id := range m.vocab {
 		r, size := utf8.DecodeRuneInString(token)
@@ -223,13 +200,10 @@ func newBPE(spec *modelSpec) (*bpe, error) {
 			m.letters[r] = id
 		}
 	}
-	id, ok := m.vocab[spec.UnkToken]
-	if ok {
-		m.unknown = id
-	}
-	if spec.ByteFallback {
-		m.bytes = make([]int32, 256)
-		for b := range m.bytes {
+	m.unknown = m.id(spec.UnkToken)
+	for b := range m.bytes {
+		m.bytes[b] = none
+		if spec.ByteFallback {
 			m.bytes[b] = m.id(fmt.Sprintf("<0x%02X>", b))
 		}
 	}
@@ -246,21 +220,9 @@ func newBPE(spec *modelSpec) (*bpe, error) {
 	return m, nil
 }
 
-func (m *bpe) id(token string) int32 {
-	id, ok := m.vocab[token]
-	if ok {
-		return id
-	}
-	return none
-}
+func (m *bpe) id(token string) int32 { return lo.ValueOr(m.vocab, token, none) }
 
-func (m *bpe) letter(r rune) int32 {
-	id, ok := m.letters[r]
-	if ok {
-		return id
-	}
-	return none
-}
+func (m *bpe) letter(r rune) int32 { return lo.ValueOr(m.letters, r, none) }
 
 // A merger holds the buffers for encoding the pieces of one text.
 type merger struct {
@@ -273,11 +235,8 @@ type symbol struct{ id, prev, next int32 }
 
 // encode appends the tokens of a piece.
 func (m *merger) encode(ids []int32, text string) []int32 {
-	if m.wholeFirst {
-		id, ok := m.vocab[text]
-		if ok {
-			return append(ids, id)
-		}
+	if m.wholeFirst && m.id(text) != none {
+		return append(ids, m.id(text))
 	}
 	last, lastUnknown := int32(none), false
 	for _, r := range text {
@@ -297,13 +256,8 @@ func (m *merger) encode(ids []int32, text string) []int32 {
 
 // pushStranger adds a character that has no token, and reports whether it became the unknown token.
 func (m *merger) pushStranger(r rune, afterUnknown bool) bool {
-	var buffer [utf8.UTFMax]byte
-	raw := utf8.AppendRune(buffer[:0], r)
-	spelt := m.bytes != nil
-	for _, b := range raw {
-		spelt = spelt && m.bytes[b] != none
-	}
-	if spelt {
+	raw := []byte(string(r))
+	if !slices.ContainsFunc(raw, func(b byte) bool { return m.bytes[b] == none }) {
 		for _, b := range raw {
 			m.push(m.bytes[b])
 		}

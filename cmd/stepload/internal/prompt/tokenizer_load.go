@@ -18,12 +18,11 @@ import (
 	"strings"
 	"time"
 
+	"github.com/tidwall/gjson"
+
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/model/document"
 )
-
-// maxFile is several times the largest tokenizer.json, and keeps a file of weights out of memory.
-const maxFile = 256 << 20
 
 // A folder returns one of a model's files by name, or an error that is [fs.ErrNotExist].
 type folder func(name string) ([]byte, error)
@@ -39,25 +38,33 @@ func LoadTokenizer(ctx context.Context, source string) (*Tokenizer, error) {
 }
 
 func loadTokenizer(ctx context.Context, source string) (*Tokenizer, error) {
-	info, err := os.Stat(source)
-	switch {
-	case err == nil && info.IsDir():
-		return fromFolder(func(name string) ([]byte, error) { return readFile(filepath.Join(source, name)) })
-	case err == nil && filepath.Ext(source) == ".model":
-		return nil, unsupported("SentencePiece's own file (give the model's tokenizer.json)")
-	case err == nil:
-		data, err := readFile(source)
-		if err != nil {
-			return nil, err
-		}
-		return parse(data)
-	case !errors.Is(err, fs.ErrNotExist):
-		return nil, err
-	case !isHubName(source):
+	var read folder
+	switch info, err := os.Stat(source); {
+	case errors.Is(err, fs.ErrNotExist) && isHubName(source):
+		read = func(name string) ([]byte, error) { return newRepo(source).file(ctx, name) }
+	case errors.Is(err, fs.ErrNotExist):
 		return nil, errors.New("no such file or folder")
+	case err == nil && info.IsDir():
+		read = func(name string) ([]byte, error) { return readFile(filepath.Join(source, name)) }
+	case filepath.Ext(source) == ".model":
+		return nil, unsupported("SentencePiece's own file (give the model's tokenizer.json)")
+	default:
+		read = func(string) ([]byte, error) { return readFile(source) }
 	}
-	repo := newRepo(source)
-	return fromFolder(func(name string) ([]byte, error) { return repo.file(ctx, name) })
+	data, err := read("tokenizer.json")
+	if err == nil {
+		return parse(data)
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	t, older := fromVocabAndMerges(read)
+	switch {
+	case !errors.Is(older, fs.ErrNotExist):
+		return t, older
+	case errors.As(err, new(notFound)):
+		return nil, err
+	}
+	return nil, unsupported("a folder with no tokenizer.json")
 }
 
 func readFile(path string) ([]byte, error) {
@@ -66,116 +73,58 @@ func readFile(path string) ([]byte, error) {
 		return nil, err
 	}
 	defer file.Close()
-	data, err := readBounded(document.Text(file))
-	if bytes.HasPrefix(data, []byte("version https://git-lfs")) {
-		return nil, fmt.Errorf("%s is only a Git LFS pointer; run git lfs pull", filepath.Base(path))
-	}
-	return data, err
+	return readAll(document.Text(file))
 }
 
-func readBounded(r io.Reader) ([]byte, error) {
-	data, err := io.ReadAll(io.LimitReader(r, maxFile+1))
-	if len(data) > maxFile {
-		return nil, fmt.Errorf("more than %d MiB is too much for a tokenizer", maxFile>>20)
+func readAll(r io.Reader) ([]byte, error) {
+	const most = 256 << 20 // several times the largest tokenizer.json; it keeps a file of weights out of memory
+	switch data, err := io.ReadAll(io.LimitReader(r, most+1)); {
+	case len(data) > most:
+		return nil, fmt.Errorf("more than %d MiB is too much for a tokenizer", most>>20)
+	case bytes.HasPrefix(data, []byte("version https://git-lfs")):
+		return nil, errors.New("its file is only a Git LFS pointer; run git lfs pull")
+	default:
+		return data, err
 	}
-	return data, err
 }
 
-func fromFolder(read folder) (*Tokenizer, error) {
-	data, err := read("tokenizer.json")
-	if err == nil {
-		return parse(data)
-	}
-	if !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
-	}
-	t, older := fromVocabAndMerges(read)
-	if errors.Is(older, fs.ErrNotExist) {
-		_, ok := errors.AsType[notFound](err)
-		if ok {
+// fromVocabAndMerges reads GPT-2's three files, which came before tokenizer.json, and are all that OPT has.
+func fromVocabAndMerges(read folder) (_ *Tokenizer, err error) {
+	var files [3][]byte
+	for i, name := range []string{"vocab.json", "tokenizer_config.json", "merges.txt"} {
+		files[i], err = read(name)
+		if err != nil {
 			return nil, err
 		}
-		return nil, unsupported("a folder with no tokenizer.json")
 	}
-	return t, older
-}
-
-// A namedToken is a token in tokenizer_config.json: its text, or an object that holds it.
-type namedToken struct {
-	Content string `json:"content"`
-}
-
-func (n *namedToken) UnmarshalJSON(data []byte) error {
-	type object namedToken
-	if data[0] == '{' {
-		return json.Unmarshal(data, (*object)(n))
+	config := gjson.ParseBytes(files[1])
+	s := spec{PreTokenizer: fmt.Appendf(nil, `{"type": "ByteLevel", "add_prefix_space": %t}`, config.Get("add_prefix_space").Bool())}
+	switch class := config.Get("tokenizer_class").Str; {
+	case json.Unmarshal(files[0], &s.Model.Vocab) != nil || !json.Valid(files[1]):
+		return nil, errors.New("vocab.json or tokenizer_config.json is not what its name says")
+	case class != "" && !strings.HasPrefix(class, "GPT2Tokenizer"):
+		return nil, unsupported("a %s with no tokenizer.json", class)
 	}
-	return json.Unmarshal(data, &n.Content)
-}
-
-// gpt2Config is the tokenizer_config.json of a model that has GPT-2's three files.
-type gpt2Config struct {
-	Class          string     `json:"tokenizer_class"`
-	AddPrefixSpace bool       `json:"add_prefix_space"`
-	AddBOS         bool       `json:"add_bos_token"`
-	BOS            namedToken `json:"bos_token"`
-	EOS            namedToken `json:"eos_token"`
-	Unknown        namedToken `json:"unk_token"`
-	Pad            namedToken `json:"pad_token"`
-}
-
-// fromVocabAndMerges reads the files that came before tokenizer.json, which are all that OPT has.
-func fromVocabAndMerges(read folder) (*Tokenizer, error) {
-	var config gpt2Config
-	var s spec
-	err := read.decode("vocab.json", &s.Model.Vocab)
-	if err != nil {
-		return nil, err
-	}
-	err = read.decode("tokenizer_config.json", &config)
-	if err != nil {
-		return nil, err
-	}
-	if config.Class != "" && !strings.HasPrefix(config.Class, "GPT2Tokenizer") {
-		return nil, unsupported("a %s with no tokenizer.json", config.Class)
-	}
-	merges, err := read("merges.txt")
-	if err != nil {
-		return nil, err
-	}
-	for line := range strings.Lines(string(merges)) {
+	for line := range strings.Lines(string(files[2])) {
 		left, right, ok := strings.Cut(strings.TrimRight(line, "\r\n"), " ")
 		if ok && left != "#version:" {
 			s.Model.Merges = append(s.Model.Merges, mergeRule{left, right})
 		}
 	}
-	s.PreTokenizer = &component{Type: "ByteLevel", AddPrefixSpace: &config.AddPrefixSpace}
-	for _, token := range []namedToken{config.BOS, config.EOS, config.Unknown, config.Pad, {"<|endoftext|>"}} {
-		id, ok := s.Model.Vocab[token.Content]
+	named := func(key string) string { return cmp.Or(config.Get(key).Str, config.Get(key+".content").Str) }
+	for _, token := range []string{named("bos_token"), named("eos_token"), named("unk_token"), named("pad_token"), "<|endoftext|>"} {
+		id, ok := s.Model.Vocab[token]
 		if ok {
-			s.AddedTokens = append(s.AddedTokens, addedToken{ID: id, Content: token.Content})
+			s.AddedTokens = append(s.AddedTokens, addedToken{ID: id, Content: token})
 		}
 	}
-	id, ok := s.Model.Vocab[config.BOS.Content]
-	if ok && config.AddBOS {
-		s.PostProcessor = &component{Type: "TemplateProcessing", Single: []templateItem{{IDs: []int32{id}}, {}}}
+	t, err := s.build()
+	bos, ok := s.Model.Vocab[named("bos_token")]
+	if err == nil && ok && config.Get("add_bos_token").Bool() {
+		t.before = []int32{bos}
 	}
-	return s.build()
+	return t, err
 }
-
-func (read folder) decode(name string, into any) error {
-	data, err := read(name)
-	if err != nil {
-		return err
-	}
-	err = json.Unmarshal(data, into)
-	if err != nil {
-		return fmt.Errorf("%s: %w", name, err)
-	}
-	return nil
-}
-
-const downloadTimeout = 5 * time.Minute
 
 var (
 	hubName  = regexp.MustCompile(`^(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?$`)
@@ -189,18 +138,11 @@ func isHubName(source string) bool {
 
 // A repo is one revision of a model on the hub. It shares the cache, and the environment
 // variables, of the huggingface_hub package.
-type repo struct {
-	name, revision string
-	endpoint       string
-	cache          string
-}
+type repo struct{ name, revision, cache string }
 
 func newRepo(source string) repo {
 	name, revision, _ := strings.Cut(source, "@")
-	return repo{
-		name: name, revision: cmp.Or(revision, "main"), cache: document.HubFolder(name),
-		endpoint: strings.TrimRight(cmp.Or(os.Getenv("HF_ENDPOINT"), "https://huggingface.co"), "/"),
-	}
+	return repo{name, cmp.Or(revision, "main"), document.HubFolder(name)}
 }
 
 func envIsOn(name string) bool {
@@ -234,22 +176,17 @@ func (r repo) file(ctx context.Context, name string) ([]byte, error) {
 	if !commitID.MatchString(served) {
 		return data, err
 	}
-	// A cache that cannot be written only costs the next run a download.
 	if err == nil {
-		_ = r.store(served, filepath.Join("snapshots", served, name), data)
+		r.store(served, "snapshots", name, data)
 	} else if errors.Is(err, fs.ErrNotExist) { // the revision is there, so only the file is not
-		_ = r.store(served, filepath.Join(".no_exist", served, name), nil)
+		r.store(served, ".no_exist", name, nil)
 		return nil, fs.ErrNotExist
 	}
 	return data, err
 }
 
 func (r repo) cachedCommit() string {
-	commit := cmp.Or(document.HubCommit(r.cache, r.revision), r.revision)
-	if commitID.MatchString(commit) {
-		return commit
-	}
-	return ""
+	return commitID.FindString(cmp.Or(document.HubCommit(r.cache, r.revision), r.revision))
 }
 
 func (r repo) token() string {
@@ -262,7 +199,7 @@ func (r repo) token() string {
 
 // download returns a file, and the commit that the hub says it belongs to.
 func (r repo) download(ctx context.Context, revision, name string) (data []byte, commit string, err error) {
-	address := r.endpoint + "/" + r.name + "/resolve/" + url.PathEscape(revision) + "/" + name
+	address := strings.TrimRight(cmp.Or(os.Getenv("HF_ENDPOINT"), "https://huggingface.co"), "/") + "/" + r.name + "/resolve/" + url.PathEscape(revision) + "/" + name
 	reply, err := r.ask(ctx, http.MethodGet, address)
 	if err != nil {
 		return nil, "", fmt.Errorf("no such file or folder, and the hub cannot be reached: %w", err)
@@ -277,7 +214,7 @@ func (r repo) download(ctx context.Context, revision, name string) (data []byte,
 	}
 	switch reply.StatusCode {
 	case http.StatusOK:
-		data, err = readBounded(reply.Body)
+		data, err = readAll(reply.Body)
 		return data, commit, err
 	case http.StatusNotFound:
 		return nil, commit, notFound("no such file or folder, and the hub has no model of that name with a " + name)
@@ -292,7 +229,7 @@ func (r repo) ask(ctx context.Context, method, address string) (*http.Response, 
 	if err != nil {
 		return nil, err
 	}
-	return (&http.Client{Timeout: downloadTimeout, Transport: withToken{request.URL.Host, r.token(), http.DefaultTransport}}).Do(request)
+	return (&http.Client{Timeout: 5 * time.Minute, Transport: withToken{request.URL.Host, r.token(), http.DefaultTransport}}).Do(request)
 }
 
 // withToken adds the user's token to each request for the hub itself, also after a redirect,
@@ -319,25 +256,19 @@ func commitOf(reply *http.Response) (commit string) {
 	return commit
 }
 
-// store adds a file to the cache. It never moves a revision that the cache knows, since
-// the weights of the earlier commit would then seem to be gone.
-func (r repo) store(commit, path string, data []byte) error {
-	err := writeWhole(filepath.Join(r.cache, path), data)
-	if err != nil || r.cachedCommit() != "" {
-		return err
+// store adds a file to the cache, if it can. It never moves a revision that the cache knows,
+// since the weights of the earlier commit would then seem to be gone.
+func (r repo) store(commit, folder, name string, data []byte) {
+	if writeWhole(filepath.Join(r.cache, folder, commit, name), data) == nil && r.cachedCommit() == "" {
+		_ = writeWhole(filepath.Join(r.cache, "refs", r.revision), []byte(commit))
 	}
-	return writeWhole(filepath.Join(r.cache, "refs", r.revision), []byte(commit))
 }
 
 // writeWhole writes a file so that another process sees all of it or nothing.
 func writeWhole(path string, data []byte) error {
-	err := os.MkdirAll(filepath.Dir(path), 0o755)
-	if err != nil {
-		return err
-	}
 	partial := fmt.Sprintf("%s.%d.incomplete", path, time.Now().UnixNano())
 	defer os.Remove(partial)
-	err = os.WriteFile(partial, data, 0o644)
+	err := cmp.Or(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(partial, data, 0o644))
 	if err != nil {
 		return err
 	}

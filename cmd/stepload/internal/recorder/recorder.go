@@ -31,35 +31,26 @@ var (
 	pluginSource string
 )
 
-// Write puts the module in dir, and returns the file's path.
-func Write(dir string) (string, error) {
-	path := filepath.Join(dir, "stepcheck_recorder.py")
-	return path, write(path, source)
-}
-
-// WritePlugin also puts the stat-logger plug-in there, and returns its path. The metadata beside
-// it makes it a package that vLLM finds on PYTHONPATH, with nothing to install.
-func WritePlugin(dir string) (string, error) {
-	_, err := Write(dir)
-	if err != nil {
-		return "", err
-	}
+// Write puts the module in dir, and returns its path. With the stat-logger plug-in, it returns that one's. The
+// metadata beside the plug-in makes it a package that vLLM finds on PYTHONPATH, with nothing to install.
+func Write(dir string, plugin bool) (path string, err error) {
 	const name = "stepcheck_plugin"
-	path, metadata := filepath.Join(dir, name+".py"), filepath.Join(dir, name+"-1.dist-info")
-	err = write(path, pluginSource)
-	if err != nil {
-		return "", err
+	files := [][2]string{{"stepcheck_recorder.py", source}}
+	if plugin {
+		files = append(files,
+			[2]string{name + "-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: " + name + "\nVersion: 1\n"},
+			[2]string{name + "-1.dist-info/entry_points.txt", "[vllm.stat_logger_plugins]\nstepcheck = " + name + ":StatLogger\n"},
+			[2]string{name + ".py", pluginSource})
 	}
-	err = write(filepath.Join(metadata, "METADATA"), "Metadata-Version: 2.1\nName: "+name+"\nVersion: 1\n")
-	if err != nil {
-		return "", err
+	for _, file := range files {
+		path = filepath.Join(dir, file[0])
+		err = outdir.WriteFile("stepload recorder", path, func(w io.Writer) error {
+			_, err := io.WriteString(w, file[1])
+			return err
+		})
+		if err != nil {
+			return "", err
+		}
 	}
-	return path, write(filepath.Join(metadata, "entry_points.txt"), "[vllm.stat_logger_plugins]\nstepcheck = "+name+":StatLogger\n")
-}
-
-func write(path, text string) error {
-	return outdir.WriteFile("stepload recorder", path, func(w io.Writer) error {
-		_, err := io.WriteString(w, text)
-		return err
-	})
+	return path, nil
 }

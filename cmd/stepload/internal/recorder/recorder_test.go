@@ -26,7 +26,7 @@ import (
 func play(t testing.TB, scenario string, env ...string) (logs []string, stdout, stderr string) {
 	t.Helper()
 	dir := t.TempDir()
-	_, err := recorder.WritePlugin(dir)
+	_, err := recorder.Write(dir, true)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -4,11 +4,15 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/samber/lo"
+	"gonum.org/v1/gonum/stat"
+	"gonum.org/v1/gonum/stat/distuv"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/model"
@@ -24,8 +28,6 @@ type Run struct {
 	Side    string // if not empty, a path that it shares with its repeats
 	Summary *metrics.Summary
 }
-
-func (r Run) title() string { return cmp.Or(r.Summary.Header.Label, r.Path) }
 
 // A comparison is the JSON of several runs.
 type comparison struct {
@@ -44,14 +46,10 @@ type side struct {
 	Conclusion  string       `json:"conclusion,omitempty"`
 
 	title   string
+	header  record.Header // of the first repeat
 	repeats []Run
 	sample  Sample
 	caveat  string // ends the Conclusion, where there are no Differences
-}
-
-// WriteComparison is [WriteFolder] for runs side by side.
-func WriteComparison(command, dir string, runs []Run) error {
-	return Write(command, dir, Comparison(runs), "plots/comparison-*.png")
 }
 
 // Comparison sets runs side by side, each against the first.
@@ -62,7 +60,7 @@ func Comparison(runs []Run) *report.Document {
 	}
 	d := &report.Document{
 		Program: Program, Title: "Load tests compared", Verdict: c.verdict(), Tone: c.tone(), Notes: c.warnings(),
-		Subtitle:  strings.Join(lo.Uniq(lo.Compact(lo.Map(c.Sides, func(s side, _ int) string { return s.header().Model }))), ", "),
+		Subtitle:  strings.Join(lo.Uniq(lo.Compact(lo.Map(c.Sides, func(s side, _ int) string { return s.header.Model }))), ", "),
 		Simulated: slices.ContainsFunc(c.Runs, func(s *metrics.Summary) bool { return s.Header.Simulated }),
 		Sections: []report.Section{
 			{Table: report.NewTable(c.Sides,
@@ -78,44 +76,49 @@ func Comparison(runs []Run) *report.Document {
 	return d
 }
 
-// sidesOf groups the repeats, and compares each later side with the first.
+// sidesOf groups the repeats, and compares each later side with the first. A run that is
+// named twice is on two sides, since it is no repeat of itself.
 func sidesOf(runs []Run) []side {
-	var sides []side
-	for _, indices := range repeatsOf(runs) {
-		s := side{Path: runs[indices[0]].Path, Runs: indices}
-		if len(indices) > 1 {
-			s.Path = runs[indices[0]].Side
+	named := map[string]int{}
+	sides := lo.Map(lo.PartitionBy(lo.Range(len(runs)), func(i int) string {
+		named[runs[i].Path]++
+		return fmt.Sprint(named[runs[i].Path], " ", cmp.Or(runs[i].Side, strconv.Itoa(i)))
+	}), func(indices []int, _ int) side { return newSide(runs, indices) })
+	for i, name := range namesOf(sides) {
+		sides[i].title = name
+		if i > 0 && len(sides[i].sample) > 0 && len(sides[0].sample) > 0 {
+			sides[i].compare(sides[0])
 		}
-		for _, i := range indices {
-			s.repeats = append(s.repeats, runs[i])
-			if runs[i].Summary.Completed == 0 { // its zeros are no measurement of speed
-				s.Failed = append(s.Failed, runs[i].Path)
-			} else {
-				s.sample = append(s.sample, Tested(runs[i].Summary))
-			}
-		}
-		sides = append(sides, s)
-	}
-	nameSides(sides)
-	for i := range sides[1:] {
-		sides[i+1].compare(sides[0])
 	}
 	return sides
 }
 
-// nameSides gives each side its label. Where labels repeat, it gives what differs, or else the path.
-func nameSides(sides []side) {
-	traits := lo.Map(sides, func(s side, _ int) []string { return traitsOf(s.header()) })
-	common := lo.Intersect(traits...)
-	labels := lo.Map(sides, func(s side, _ int) string { return cmp.Or(s.header().Label, s.Path) })
-	differences := lo.Map(traits, func(own []string, _ int) string { return strings.Join(lo.Without(own, common...), ", ") })
-	names, found := lo.Find([][]string{labels, differences}, func(names []string) bool { return len(lo.Uniq(lo.Compact(names))) == len(sides) })
-	for i := range sides {
-		sides[i].title = sides[i].Path
-		if found {
-			sides[i].title = names[i]
+func newSide(runs []Run, indices []int) side {
+	first := runs[indices[0]]
+	s := side{Path: first.Path, Runs: indices, header: first.Summary.Header}
+	if len(indices) > 1 {
+		s.Path = first.Side
+	}
+	for _, i := range indices {
+		s.repeats = append(s.repeats, runs[i])
+		if runs[i].Summary.Completed == 0 { // its zeros are no measurement of speed
+			s.Failed = append(s.Failed, runs[i].Path)
+		} else {
+			s.sample = append(s.sample, Tested(runs[i].Summary))
 		}
 	}
+	return s
+}
+
+// namesOf gives each side its label. Where labels repeat, it gives what differs, or else the path.
+func namesOf(sides []side) []string {
+	traits := lo.Map(sides, func(s side, _ int) []string { return traitsOf(s.header) })
+	labels := lo.Map(sides, func(s side, _ int) string { return cmp.Or(s.header.Label, s.Path) })
+	differences := lo.Map(traits, func(own []string, _ int) string {
+		return strings.Join(lo.Without(own, lo.Intersect(traits...)...), ", ")
+	})
+	paths := lo.Map(sides, func(s side, _ int) string { return s.Path })
+	return lo.FindOrElse([][]string{labels, differences}, paths, func(names []string) bool { return len(lo.Uniq(lo.Compact(names))) == len(sides) })
 }
 
 func traitsOf(h record.Header) []string {
@@ -126,36 +129,29 @@ func traitsOf(h record.Header) []string {
 	})
 }
 
-func (s side) header() record.Header { return s.repeats[0].Summary.Header }
-
-func (s side) failed() int { return lo.SumBy(s.repeats, func(r Run) int { return r.Summary.Failed }) }
-
 func (s side) about() string {
-	if s.header().Simulated {
+	if s.header.Simulated {
 		return Describe(s.repeats[0].Summary) + "; simulated"
 	}
 	return Describe(s.repeats[0].Summary)
 }
 
 func (s *side) compare(base side) {
-	if len(s.sample) == 0 || len(base.sample) == 0 {
-		return
-	}
 	s.Differences = Differences(base.sample, s.sample)
 	if len(s.Differences) > 0 {
 		s.Conclusion = Conclusion(s.title, base.title, s.Differences)
 		return
 	}
 	advice := "Repeat both, as with --repeat 5."
-	if s.header().Virtual() {
+	if s.header.Virtual() {
 		advice = "A simulation's noise is that of its --seed, so try others."
 	}
 	s.caveat = "With one run a side, stepload cannot know whether a change is more than noise. " + advice
 	var changes []string
 	for _, f := range s.sample[0] {
-		from := lo.Mean(base.sample.values(f.Key))
+		from := base.sample.Mean(f.Key)
 		if from > 0 && slices.Contains([]string{"output_throughput", "median_ttft_ms", "median_tpot_ms"}, f.Key) {
-			changes = append(changes, inProse(f.Label)+" "+human.Signed(100*(lo.Mean(s.sample.values(f.Key))/from-1)))
+			changes = append(changes, inProse(f.Label)+" "+human.Signed(100*(s.sample.Mean(f.Key)/from-1)))
 		}
 	}
 	s.Conclusion = s.caveat
@@ -168,7 +164,7 @@ func (s *side) compare(base side) {
 // with what they have in common once and last.
 func (c comparison) verdict() string {
 	var sentences, caveats []string
-	simulated, measured := lo.FilterReject(c.Sides, func(s side, _ int) bool { return s.header().Simulated })
+	simulated, measured := lo.FilterReject(c.Sides, func(s side, _ int) bool { return s.header.Simulated })
 	if len(simulated) > 0 && len(measured) > 0 {
 		sentences = append(sentences, fmt.Sprintf("Only %s was measured, and %s is simulated, so their differences include the model's error.", titles(measured), titles(simulated)))
 	}
@@ -197,14 +193,13 @@ func titles(sides []side) string {
 }
 
 func (c comparison) tone() report.Tone {
-	switch worseCount, betterCount, _ := Tally(lo.FlatMap(c.Sides, func(s side, _ int) []Difference { return s.Differences })); {
-	case lo.SomeBy(c.Sides, func(s side) bool { return len(s.Failed) > 0 }):
+	count := lo.CountValuesBy(lo.FlatMap(c.Sides, func(s side, _ int) []Difference { return s.Differences }), func(d Difference) string { return d.Verdict })
+	switch {
+	case lo.SomeBy(c.Sides, func(s side) bool { return len(s.Failed) > 0 }), count[worse] > 0 && count[better] == 0:
 		return report.Bad
-	case worseCount > 0 && betterCount > 0:
+	case count[worse] > 0:
 		return report.Warn
-	case worseCount > 0:
-		return report.Bad
-	case betterCount > 0:
+	case count[better] > 0:
 		return report.Good
 	}
 	return ""
@@ -217,21 +212,21 @@ func (c comparison) figures() (section report.Section) {
 	if len(c.Runs) > len(c.Sides) {
 		section.Note = "Each figure is the mean of its repeats."
 		for i, s := range c.Sides {
-			counts := []record.Figure{{Key: "runs", Label: "Runs", Value: float64(len(s.sample))}, {Key: "failed", Label: "Failed requests, in all", Value: float64(s.failed())}}
+			counts := []record.Figure{{Key: "runs", Label: "Runs", Value: float64(len(s.sample))}, {Key: "failed", Label: "Failed requests, in all", Value: float64(lo.SumBy(s.repeats, func(r Run) int { return r.Summary.Failed }))}}
 			samples[i] = append(slices.Clone(s.sample), counts)
 		}
 	}
 	columns := []report.Column[record.Figure]{labelColumn()}
 	for i, s := range c.Sides {
 		columns = append(columns,
-			report.Number("", c.heading(s), human.Whole, func(f record.Figure) float64 { return samples[i].mean(f.Key) }),
+			report.Number("", c.heading(s), human.Whole, func(f record.Figure) float64 { return samples[i].Mean(f.Key) }),
 			report.Number("", "± (95%)", human.Percent, func(f record.Figure) float64 { return samples[i].margin(f.Key) }).Only(report.OnPage))
 		if i > 0 {
 			columns = append(columns, s.changeColumns(samples[0], samples[i])...)
 		}
 	}
 	rows := lo.Filter(union(slices.Concat(samples...)...), func(f record.Figure, _ int) bool {
-		return lo.SomeBy(samples, func(s Sample) bool { return s.mean(f.Key) > 0 })
+		return lo.SomeBy(samples, func(s Sample) bool { return s.Mean(f.Key) > 0 })
 	})
 	section.Table = report.NewTable(rows, columns...)
 	return section
@@ -239,7 +234,7 @@ func (c comparison) figures() (section report.Section) {
 
 // heading marks a simulated side that stands beside a measured one.
 func (c comparison) heading(s side) string {
-	if s.header().Simulated && lo.SomeBy(c.Sides, func(other side) bool { return !other.header().Simulated }) {
+	if s.header.Simulated && lo.SomeBy(c.Sides, func(other side) bool { return !other.header.Simulated }) {
 		return s.title + " (simulated)"
 	}
 	return s.title
@@ -248,7 +243,7 @@ func (c comparison) heading(s side) string {
 func (s side) changeColumns(base, own Sample) []report.Column[record.Figure] {
 	if len(s.Differences) == 0 {
 		return []report.Column[record.Figure]{report.Number("", "change", human.Signed, func(f record.Figure) model.Optional[float64] {
-			from, to := base.mean(f.Key), own.mean(f.Key)
+			from, to := base.Mean(f.Key), own.Mean(f.Key)
 			return knownIf(from > 0 && from != to, 100*(to/from-1))
 		})}
 	}
@@ -260,7 +255,7 @@ func (s side) changeColumns(base, own Sample) []report.Column[record.Figure] {
 }
 
 // comparedFigures keeps, of each latency, the median and the highest percentile.
-func comparedFigures(s *metrics.Summary) []record.Figure {
+func comparedFigures(s *metrics.Summary) record.Figures {
 	figures := totals(s)
 	for _, l := range s.Latencies() {
 		all := s.Statistics(l) // mean, std, median, the percentiles, max
@@ -286,7 +281,7 @@ func (c comparison) warnings() (all []string) {
 					run.Path, run.Summary.Failed, human.Plural(run.Summary.Count(), "request"), run.Summary.Failures[0].Cause))
 			}
 		}
-		if len(s.Differences) > 0 && workloadOf(s.repeats[0]) != workloadOf(c.Sides[0].repeats[0]) {
+		if len(s.Differences) > 0 && workloadOf(s.header) != workloadOf(c.Sides[0].header) {
 			all = append(all, fmt.Sprintf("%s and %s ran different workloads, which may be all that their differences show", c.Sides[0].Path, s.Path))
 		}
 	}
@@ -294,20 +289,9 @@ func (c comparison) warnings() (all []string) {
 }
 
 // workloadOf returns what a run's repeats have in common.
-func workloadOf(run Run) record.Traffic {
-	t := run.Summary.Header.Traffic
-	t.Seed, t.MaxLength = 0, 0
-	return t
-}
-
-// repeatsOf returns the indices of each side's runs. A run that is named twice is on two
-// sides, since it is no repeat of itself.
-func repeatsOf(runs []Run) [][]int {
-	named := map[string]int{}
-	return lo.PartitionBy(lo.Range(len(runs)), func(i int) string {
-		named[runs[i].Path]++
-		return fmt.Sprint(named[runs[i].Path], " ", cmp.Or(runs[i].Side, strconv.Itoa(i)))
-	})
+func workloadOf(h record.Header) record.Traffic {
+	h.Traffic.Seed, h.Traffic.MaxLength = 0, 0
+	return h.Traffic
 }
 
 // CheckSlowdown fails if a figure of a later side is distinguishably worse than the first
@@ -335,4 +319,165 @@ func CheckSlowdown(env *cli.Env, runs []Run, limit float64) error {
 		}
 	}
 	return errors.Join(failures...)
+}
+
+// alpha is how often two sides of one system may be called different, in any of the figures.
+const alpha = 0.05
+
+// A Sample has the [Tested] figures of each repeat of a run.
+type Sample []record.Figures
+
+var testedKey = regexp.MustCompile(`^((request|output)_throughput|request_goodput|joules_per_output_token|\w+(\.\d+)?_(ttft|tpot|itl|e2el)_ms)$`)
+
+// Tested returns the figures by which runs are told apart.
+func Tested(s *metrics.Summary) record.Figures {
+	return lo.FilterMap(comparedFigures(s), func(f record.Figure, _ int) (record.Figure, bool) {
+		if f.Key == "joules_per_output_token" { // its own label needs the row above
+			f.Label = "Energy per output token (J)"
+		}
+		return f, testedKey.MatchString(f.Key)
+	})
+}
+
+func (s Sample) values(key string) []float64 {
+	return lo.FilterMap(slices.Concat(s...), func(f record.Figure, _ int) (float64, bool) { return f.Value, f.Key == key })
+}
+
+// The verdicts on a difference.
+const (
+	better = "better"
+	worse  = "worse"
+	same   = "not distinguishable"
+)
+
+// A Difference is the change of one figure from a baseline, with its confidence interval.
+type Difference struct {
+	Key     string  `json:"key"`
+	Label   string  `json:"-"`
+	Change  float64 `json:"change_pct"`
+	Low     float64 `json:"low_pct"`
+	High    float64 `json:"high_pct"`
+	Verdict string  `json:"verdict"`
+}
+
+// Differences compares each figure that two runs or more of both sides have. The intervals hold
+// together with 95% confidence: each is Welch's, widened by Bonferroni's rule.
+func Differences(base, other Sample) []Difference {
+	figures := lo.Filter(union(base...), func(f record.Figure, _ int) bool {
+		from := base.values(f.Key)
+		return len(from) > 1 && lo.Sum(from) > 0 && len(other.values(f.Key)) > 1
+	})
+	return lo.Map(figures, func(f record.Figure, _ int) Difference {
+		d := Difference{Key: f.Key, Label: f.Label, Verdict: same}
+		d.Change, d.Low, d.High = relativeChange(base.values(f.Key), other.values(f.Key), alpha/float64(len(figures)))
+		switch {
+		case d.Low <= 0 && d.High >= 0:
+		case d.slowdown() > 0:
+			d.Verdict = worse
+		default:
+			d.Verdict = better
+		}
+		return d
+	})
+}
+
+// slowdown returns by how many percent the figure is worse.
+func (d Difference) slowdown() float64 {
+	if strings.HasSuffix(d.Key, "put") { // a throughput, or goodput
+		return -d.Change
+	}
+	return d.Change
+}
+
+// vague reports whether the interval spans more than a factor of ten, as it may with two runs a side.
+func (d Difference) vague() bool { return 100+d.High > 10*(100+d.Change) && d.Change > -100 }
+
+func (d Difference) interval() string {
+	switch {
+	case !d.vague():
+		return fmt.Sprintf("%s to %s", human.Signed(d.Low), human.Signed(d.High))
+	case d.Verdict == same:
+		return "too noisy to bound"
+	}
+	return "at least " + human.Signed(d.Low)
+}
+
+// String returns "median TPOT, +9.7% (+4.4% to +15.2%)".
+func (d Difference) String() string {
+	return fmt.Sprintf("%s, %s (%s)", inProse(d.Label), human.Signed(d.Change), d.interval())
+}
+
+// inProse turns the label "TPOT, median (ms)" into "median TPOT".
+func inProse(label string) string {
+	name, _, _ := strings.Cut(label, " (")
+	latency, statistic, ok := strings.Cut(name, ", ")
+	if ok {
+		return statistic + " " + latency
+	}
+	return strings.ToLower(name)
+}
+
+// relativeChange is in percent. Noise scales with a figure, so logarithms are compared, unless a value is zero.
+func relativeChange(from, to []float64, alpha float64) (change, low, high float64) {
+	mean := stat.Mean(from, nil)
+	transform, percent := math.Log, func(x float64) float64 { return 100 * math.Expm1(x) }
+	if min(slices.Min(from), slices.Min(to)) <= 0 {
+		transform, percent = func(v float64) float64 { return v / mean }, func(x float64) float64 { return 100 * x }
+	}
+	each := func(v float64, _ int) float64 { return transform(v) }
+	shift, margin := welch(lo.Map(from, each), lo.Map(to, each), alpha)
+	return percent(shift), max(percent(shift-margin), -100), percent(min(shift+margin, math.Log(math.MaxFloat32)))
+}
+
+// welch returns the difference of the means, and half the width of its confidence interval.
+func welch(a, b []float64, alpha float64) (shift, margin float64) {
+	const rounding = 1e-9 // the least margin, or equal values that were summed in another order would differ
+	meanA, varA := stat.MeanVariance(a, nil)
+	meanB, varB := stat.MeanVariance(b, nil)
+	nA, nB := float64(len(a)), float64(len(b))
+	errA, errB := varA/nA, varB/nB
+	if errA+errB < rounding*rounding {
+		return meanB - meanA, rounding
+	}
+	freedom := (errA + errB) * (errA + errB) / (errA*errA/(nA-1) + errB*errB/(nB-1))
+	return meanB - meanA, tQuantile(freedom, alpha) * math.Sqrt(errA+errB)
+}
+
+func tQuantile(freedom, alpha float64) float64 {
+	return distuv.StudentsT{Sigma: 1, Nu: freedom}.Quantile(1 - alpha/2)
+}
+
+// Mean is NaN if no repeat has the figure.
+func (s Sample) Mean(key string) float64 { return stat.Mean(s.values(key), nil) }
+
+// margin returns half the width of the mean's own 95% interval, in percent, or NaN.
+func (s Sample) margin(key string) float64 {
+	values := s.values(key)
+	n := float64(len(values))
+	if n < 2 {
+		return math.NaN()
+	}
+	return 100 * tQuantile(n-1, alpha) * stat.StdErr(stat.StdDev(values, nil), n) / s.Mean(key)
+}
+
+// Conclusion says in a sentence how other differs from base. There must be differences.
+func Conclusion(other, base string, differences []Difference) string {
+	largest := func(all []Difference) Difference {
+		return lo.MaxBy(all, func(a, b Difference) bool { return math.Abs(a.Change) > math.Abs(b.Change) })
+	}
+	var parts []string
+	for _, verdict := range []string{worse, better} {
+		found := lo.Filter(differences, func(d Difference, _ int) bool { return d.Verdict == verdict })
+		if len(found) > 0 {
+			parts = append(parts, fmt.Sprintf("%s than %s in %d of %d figures, most in %s", verdict, base, len(found), len(differences), largest(found)))
+		}
+	}
+	if len(parts) > 0 {
+		return other + " is " + strings.Join(parts, ", and ") + "."
+	}
+	text := fmt.Sprintf("%s is not distinguishable from %s in any of %d figures. The largest change is in %s.", other, base, len(differences), largest(differences))
+	if lo.SomeBy(differences, Difference.vague) {
+		text += " More repeats would tell more."
+	}
+	return text
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/samber/lo"
 
+	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
@@ -17,11 +18,11 @@ import (
 
 var mainLatencies = []string{"ttft", "tpot", "itl", "e2el"}
 
-// drawn returns the stacks that have something to show.
+// drawn returns the plots that have something to show.
 func drawn(plots ...chart.Plot) []chart.Plot {
 	return lo.Filter(plots, func(p chart.Plot, _ int) bool {
-		stack, _ := p.Chart.(chart.Stack)
-		return len(stack) > 0
+		stack, isStack := p.Chart.(chart.Stack)
+		return !isStack || len(stack) > 0
 	})
 }
 
@@ -45,48 +46,42 @@ func percentilePlots(s *metrics.Summary) []chart.Plot {
 			Chart: percentiles("End-to-end latency (E2EL)", o.E2EL, curve(scheduled, &s.E2ELScheduled), curve(sent, &s.E2EL))})
 }
 
-// percentileAxis spreads out the tail: each step to the right is a named percentile.
-func percentileAxis() (chart.Axis, []float64) {
-	return chart.Axis{Label: "percentile", Names: []string{"min", "10", "25", "50", "75", "90", "95", "99", "99.9", "max"}},
-		[]float64{0, 10, 25, 50, 75, 90, 95, 99, 99.9, 100}
-}
+// The axis of percentiles spreads out the tail: each step to the right is a named one.
+var (
+	percentileSteps = []float64{0, 10, 25, 50, 75, 90, 95, 99, 99.9, 100}
+	percentileAxis  = chart.Axis{Label: "percentile", Names: []string{"min", "10", "25", "50", "75", "90", "95", "99", "99.9", "max"}}
+)
 
-// curve draws a distribution over the percentileAxis.
 func curve(name string, d *metrics.Distribution) chart.Series {
-	_, steps := percentileAxis()
 	series := chart.Series{Name: name}
-	for i, p := range steps {
-		if d.Count() > 0 {
-			series.Points = append(series.Points, chart.Point{X: float64(i), Y: d.Percentile(p)})
-			series.Tips = append(series.Tips, fmt.Sprintf("p%g: %s", p, human.Millis(d.Percentile(p))))
-		}
+	for i, p := range percentileSteps {
+		series.Points = append(series.Points, chart.Point{X: float64(i), Y: d.Percentile(p)})
+		series.Tips = append(series.Tips, fmt.Sprintf("p%g: %s", p, human.Millis(d.Percentile(p))))
 	}
 	return series
 }
 
 // percentiles returns one chart of the curves, or none if they are all empty.
 func percentiles(title string, objective time.Duration, curves ...chart.Series) chart.Stack {
-	curves = slices.DeleteFunc(curves, func(c chart.Series) bool { return len(c.Points) == 0 })
+	curves = slices.DeleteFunc(curves, func(c chart.Series) bool { return math.IsNaN(c.Points[0].Y) })
 	if len(curves) == 0 {
 		return nil
 	}
-	x, _ := percentileAxis()
-	return chart.Stack{WithSLO(chart.Chart{Title: title, X: x, Y: chart.Axis{Label: "time (ms)", Zero: true}, Series: curves}, objective)}
+	return chart.Stack{WithSLO(chart.Chart{Title: title, X: percentileAxis, Y: chart.Axis{Label: "time (ms)", Zero: true}, Series: curves}, objective)}
 }
 
 // plots shows the differences, and then each latency with a line for each run.
 func (c comparison) plots() (all []chart.Plot) {
-	sides := c.Sides
-	for i, s := range sides {
+	for i, s := range c.Sides {
 		if len(s.Differences) > 0 {
-			all = append(all, chart.Plot{Name: fmt.Sprintf("comparison-change-%d", i), Chart: changeRanking(s, sides[0]),
+			all = append(all, chart.Plot{Name: fmt.Sprintf("comparison-change-%d", i), Chart: changeRanking(s, c.Sides[0]),
 				Caption: "A change whose interval includes zero is not distinguishable from noise."})
 		}
 	}
 	for _, key := range mainLatencies {
 		var title string
 		var curves []chart.Series
-		for i, s := range sides {
+		for i, s := range c.Sides {
 			name := c.heading(s)
 			for _, run := range s.repeats {
 				l, found := lo.Find(run.Summary.Latencies(), func(l metrics.Latency) bool { return l.Key == key })
@@ -97,12 +92,9 @@ func (c comparison) plots() (all []chart.Plot) {
 				}
 			}
 		}
-		stack := percentiles(title, 0, curves...)
-		if stack != nil {
-			all = append(all, chart.Plot{Name: "comparison-" + key, Caption: title + " by percentile, with a line for each run.", Chart: stack})
-		}
+		all = append(all, chart.Plot{Name: "comparison-" + key, Caption: title + " by percentile, with a line for each run.", Chart: percentiles(title, 0, curves...)})
 	}
-	return all
+	return drawn(all...)
 }
 
 func changeRanking(s, base side) chart.Ranking {
@@ -185,14 +177,14 @@ func latencyStack(s *metrics.Summary) (stack chart.Stack) {
 			stack = append(stack, WithSLO(chart.Chart{X: x, Y: chart.Axis{Label: label, Zero: true}, Series: []chart.Series{series}}, limit))
 		}
 	}
-	add("TTFT (ms)", slo.TTFT, func(r *metrics.Request) (time.Duration, bool) { return r.Wait() + r.TTFT.Value, r.TTFT.Known })
-	add("TPOT (ms)", slo.TPOT, func(r *metrics.Request) (time.Duration, bool) { return r.TPOT.Value, r.TPOT.Known })
-	add("E2EL (ms)", slo.E2EL, func(r *metrics.Request) (time.Duration, bool) { return r.End - r.Scheduled, r.Cause == "" })
+	add("TTFT (ms)", slo.TTFT, func(r *metrics.Request) span { return knownIf(r.TTFT.Known, r.Wait()+r.TTFT.Value) })
+	add("TPOT (ms)", slo.TPOT, func(r *metrics.Request) span { return r.TPOT })
+	add("E2EL (ms)", slo.E2EL, func(r *metrics.Request) span { return knownIf(r.Cause == "", r.End-r.Scheduled) })
 	if len(stack) == 0 { // a sample may have only failures
 		return nil
 	}
 	stack[0].Title, stack[0].Note = "Latency over time", "Times count from the scheduled time."
-	failed := dots(s, func(r *metrics.Request) (time.Duration, bool) { return r.End - r.Scheduled, r.Cause != "" })
+	failed := dots(s, func(r *metrics.Request) span { return knownIf(r.Cause != "", r.End-r.Scheduled) })
 	if len(failed.Points) > 0 {
 		failed.Name, failed.Color = "failed or interrupted", chart.Red
 		last := &stack[len(stack)-1]
@@ -205,8 +197,10 @@ func latencyStack(s *metrics.Summary) (stack chart.Stack) {
 	return stack
 }
 
+type span = model.Optional[time.Duration]
+
 // A timing returns one of a request's times, if it has that.
-type timing func(*metrics.Request) (time.Duration, bool)
+type timing func(*metrics.Request) span
 
 // serverStack leaves out each panel that was zero throughout.
 func serverStack(s *metrics.Summary, delays bool) (stack chart.Stack) {
@@ -235,27 +229,17 @@ func serverStack(s *metrics.Summary, delays bool) (stack chart.Stack) {
 
 // dots keeps, of many requests, the fastest and slowest of each stretch, so that no outlier is lost.
 func dots(s *metrics.Summary, value timing) chart.Series {
-	type dot struct {
-		*metrics.Request
-		took time.Duration
-	}
-	var all []dot
-	for i := range s.Requests {
-		took, has := value(&s.Requests[i])
-		if has {
-			all = append(all, dot{&s.Requests[i], took})
-		}
-	}
+	all := lo.Filter(lo.ToSlicePtr(s.Requests), func(r *metrics.Request, _ int) bool { return value(r).Known })
 	if len(all) > maxDots {
-		byTime := func(a, b dot) int { return cmp.Compare(a.took, b.took) }
-		all = lo.FlatMap(lo.Chunk(all, 2*len(all)/maxDots+1), func(stretch []dot, _ int) []dot {
-			return []dot{slices.MinFunc(stretch, byTime), slices.MaxFunc(stretch, byTime)}
+		byTime := func(a, b *metrics.Request) int { return cmp.Compare(value(a).Value, value(b).Value) }
+		all = lo.FlatMap(lo.Chunk(all, 2*len(all)/maxDots+1), func(stretch []*metrics.Request, _ int) []*metrics.Request {
+			return []*metrics.Request{slices.MinFunc(stretch, byTime), slices.MaxFunc(stretch, byTime)}
 		})
 	}
 	series := chart.Series{Kind: chart.Dots}
-	for _, d := range all {
-		series.Points = append(series.Points, chart.Point{X: (d.Scheduled - s.From).Seconds(), Y: metrics.Milliseconds(d.took)})
-		series.Tips = append(series.Tips, fmt.Sprintf("%s: %s %s", d.ID, human.Seconds(d.took.Seconds()), d.Cause))
+	for _, r := range all {
+		series.Points = append(series.Points, chart.Point{X: (r.Scheduled - s.From).Seconds(), Y: metrics.Milliseconds(value(r).Value)})
+		series.Tips = append(series.Tips, fmt.Sprintf("%s: %s %s", r.ID, human.Seconds(value(r).Value.Seconds()), r.Cause))
 	}
 	return series
 }
@@ -296,19 +280,12 @@ func tokenRates(s *metrics.Summary) []chart.Point {
 // inFlight gives the mean number of requests in flight in each window.
 func inFlight(s *metrics.Summary) []chart.Point {
 	width := (s.To-s.From)/maxWindows + 1
-	points := make([]chart.Point, maxWindows)
-	last, level := s.From, 0
-	for at, next := range s.InFlight() {
-		for at = min(at, s.To); last < at; {
-			i := int((last - s.From) / width)
-			until := min(at, s.From+time.Duration(i+1)*width)
-			points[i].Y += float64(level) * float64(until-last) / float64(width)
-			last = until
+	points := lo.Times(maxWindows, func(i int) chart.Point { return chart.Point{X: (float64(i) + 0.5) * width.Seconds()} })
+	for _, r := range s.Requests {
+		from, to := r.Sent-s.From, r.End-s.From
+		for start := from.Truncate(width); start < to; start += width {
+			points[start/width].Y += float64(s.Stride) * float64(min(to, start+width)-max(from, start)) / float64(width)
 		}
-		level = next
-	}
-	for i := range points {
-		points[i].X = (float64(i) + 0.5) * width.Seconds()
 	}
 	return points
 }

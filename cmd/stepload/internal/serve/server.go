@@ -5,6 +5,7 @@ package serve
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/http"
 	"strings"
@@ -32,12 +33,12 @@ type Server struct {
 
 	mu     sync.Mutex
 	engine *serving.Engine
-	totals Totals
+	totals totals
 }
 
-// Totals counts what a server has served. Tokens count when they are generated, so
+// totals counts what a server has served. Tokens count when they are generated, so
 // those of an aborted request count too.
-type Totals struct {
+type totals struct {
 	Finished, Aborted          int // requests
 	PromptTokens, OutputTokens int
 }
@@ -49,11 +50,11 @@ func New(engine *serving.Engine, name string, log func(*model.Step) error) *Serv
 	return s
 }
 
-// Totals returns the counts so far.
-func (s *Server) Totals() Totals {
+func (s *Server) String() string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.totals
+	t := s.totals
+	return fmt.Sprintf("Requests finished: %d, aborted: %d. Tokens in: %d, out: %d. Simulated steps: %d.", t.Finished, t.Aborted, t.PromptTokens, t.OutputTokens, s.engine.Counts().Steps)
 }
 
 // Serve answers on the listener until the context ends, which is no error, or until a
@@ -77,8 +78,6 @@ const mostLag = 250 * time.Millisecond
 // runSteps starts each step when the one before it was due to end, not when the timer
 // happened to fire, so that the timer's lateness does not add up.
 func (s *Server) runSteps(ctx context.Context) error {
-	timer := time.NewTimer(0)
-	defer timer.Stop()
 	start := time.Now()
 	var logged model.Step
 	prompts := serving.Prompts{BlockSize: s.engine.Limits().BlockSize}
@@ -100,17 +99,13 @@ func (s *Server) runSteps(ctx context.Context) error {
 		if time.Since(start) > mostLag+step.Duration {
 			start = time.Now()
 		}
-		timer.Reset(time.Until(start.Add(step.Duration)))
-		err = wait(ctx, timer.C)
+		err = wait(ctx, time.After(time.Until(start.Add(step.Duration))))
+		if err == nil && s.log != nil { // first, so that a client that has its reply finds its steps in the log
+			step.Fill(&logged, start, &prompts)
+			err = s.log(&logged)
+		}
 		if err != nil {
 			return err
-		}
-		if s.log != nil { // first, so that a client that has its reply finds its steps in the log
-			step.Fill(&logged, start, &prompts)
-			err := s.log(&logged)
-			if err != nil {
-				return err
-			}
 		}
 		s.endStep()
 		start = start.Add(step.Duration)

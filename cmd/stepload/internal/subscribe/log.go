@@ -10,48 +10,40 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/parse"
 )
 
-// missingStep is the kind under which a reader counts the gaps in a server's numbers.
-const missingStep = "missing step"
-
-// A Log is a step log that is written as the steps come. Set its first five fields.
+// A Log is a step log that is written as the steps come. Set its exported fields.
 type Log struct {
 	Out   io.Writer
 	Spec  model.Spec    // for the header
 	Every time.Duration // between two pages of a server
 	Warn  func(model.Warning) error
-	Say   func(progress string)
+	Sayf  func(format string, args ...any)
 
-	// The counts, once Record has returned.
-	Steps    int
-	Dropped  int            // messages that the server numbered, and that never came
-	Unusable map[string]int // those that came and were left out, by cause
-	Windows  bool           // the steps are windows
-	WhyNone  string         // what may explain that no step came
-
-	mu     sync.Mutex
-	format string
-	model  string        // that the pages name
-	writer *parse.Writer // into line
-	line   bytes.Buffer
-	pages  parse.Pages
-	next   map[int]int // each engine's number for its next step
+	mu      sync.Mutex
+	run     model.Run     // of the first step
+	model   string        // that the pages name
+	writer  *parse.Writer // into line
+	line    bytes.Buffer
+	pages   parse.Pages
+	next    map[int]int // each engine's number for its next step
+	steps   int
+	lost    []map[string]int // what each source left out, by cause
+	whyNone string           // what may explain that no step came
 }
 
-// Record writes until ctx ends, or a source fails. With several sources, each is an engine.
-func (l *Log) Record(ctx context.Context, sources []Source) error {
-	l.next, l.Unusable = map[int]int{}, map[string]int{}
-	l.pages.Every, l.WhyNone = l.Every.Seconds(), "a server has none to tell of while it has no requests"
-	defer func() { maps.Copy(l.Unusable, l.pages.Lost) }()
+// Record writes until ctx ends or a source fails, and says how much. With several sources, each is an engine.
+func (l *Log) Record(ctx context.Context, sources []Source) (steps int, _ error) {
+	l.lost = make([]map[string]int, len(sources))
+	l.next, l.pages.Every, l.whyNone = map[int]int{}, l.Every.Seconds(), "a server has none to tell of while it has no requests"
 	group, ctx := errgroup.WithContext(ctx)
 	for i, source := range sources {
 		lines, feed := io.Pipe()
@@ -60,36 +52,56 @@ func (l *Log) Record(ctx context.Context, sources []Source) error {
 			return source.keepReading(ctx, feed, l)
 		})
 		group.Go(func() error {
-			err := l.copySteps(lines, source, model.Optional[int]{Value: i, Known: len(sources) > 1})
+			err := l.copySteps(lines, source, i)
 			context.AfterFunc(ctx, func() { _ = lines.Close() }) // not before, or the feed's error would hide this one
+			if errors.Is(err, io.EOF) || errors.Is(err, parse.ErrNoSteps) {
+				return nil
+			}
 			return err
 		})
 	}
-	return group.Wait()
+	err := group.Wait()
+	if l.steps == 0 {
+		return 0, cmp.Or(err, errors.New("no step came; "+l.whyNone))
+	}
+	l.Sayf("%s", l.outcome())
+	return l.steps, err
 }
 
-func (l *Log) copySteps(lines io.Reader, source Source, engine model.Optional[int]) error {
+func (l *Log) outcome() string {
+	const dropped = "missing step" // the kind under which a reader counts the gaps in a server's numbers
+	lost := map[string]int{}
+	for _, counts := range append(l.lost, l.pages.Lost) {
+		for cause, n := range counts {
+			lost[cause] += n
+		}
+	}
+	text := fmt.Sprintf("Wrote %s. Dropped on the way: %s.", human.Plural(l.steps, "step"), human.Count(lost[dropped]))
+	if l.run.Detail == model.DetailWindows {
+		text = fmt.Sprintf("Wrote %s.", human.Plural(l.steps, "window"))
+	}
+	delete(lost, dropped)
+	if len(lost) > 0 {
+		text += " Left out: " + human.Causes(lost) + "."
+	}
+	return text
+}
+
+func (l *Log) copySteps(lines io.Reader, source Source, index int) error {
 	reader, err := parse.NewReader(lines, parse.Options{Name: source.name, Format: source.format, Warn: l.Warn})
-	if err != nil {
-		return unlessEmpty(err)
-	}
-	defer func() { l.count(reader.Run()) }()
-	var step model.Step
-	for skipped := 0; ; {
-		err := reader.Read(&step)
-		if err != nil {
-			return unlessEmpty(err)
+	for step, skipped := new(model.Step), 0; err == nil; skipped = reader.Run().Skipped {
+		err = reader.Read(step)
+		if len(l.lost) > 1 {
+			step.Engine = index
 		}
-		run := reader.Run()
-		step.Engine = engine.Or(step.Engine)
 		l.mu.Lock()
-		err = l.write(run, &step, max(run.Skipped-skipped, 0))
-		l.mu.Unlock()
-		if err != nil {
-			return err
+		l.lost[index] = reader.Run().SkippedFor
+		if err == nil {
+			err = l.write(reader.Run(), step, max(reader.Run().Skipped-skipped, 0))
 		}
-		skipped = run.Skipped
+		l.mu.Unlock()
 	}
+	return err
 }
 
 // addPage writes the windows that end with a server's page, but for idle ones.
@@ -105,8 +117,7 @@ func (l *Log) addPage(server string, page *parse.Page) error {
 			continue
 		}
 		run := page.Run()
-		run.Name = server
-		l.model = cmp.Or(l.model, run.Spec.Model)
+		run.Name, l.model = server, cmp.Or(l.model, run.Spec.Model)
 		if run.Spec.Model != l.model {
 			return fmt.Errorf("both %s and %s are served, and a log is of one deployment; name its servers alone, or give --select model_name=NAME", l.model, run.Spec.Model)
 		}
@@ -121,65 +132,31 @@ func (l *Log) addPage(server string, page *parse.Page) error {
 func (l *Log) explain(whyNone string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.WhyNone = whyNone
-}
-
-func unlessEmpty(err error) error {
-	if errors.Is(err, io.EOF) || errors.Is(err, parse.ErrNoSteps) {
-		return nil
-	}
-	return err
+	l.whyNone = whyNone
 }
 
 // write numbers the step so that those which were lost before it leave a gap, and every
 // report of the log counts them too. Each line goes out whole, in one Write.
-func (l *Log) write(run model.Run, step *model.Step, lost int) error {
-	err := l.begin(run)
+func (l *Log) write(run model.Run, step *model.Step, lost int) (err error) {
+	if l.writer == nil { // the header waits for the first step, which tells the clock
+		l.Sayf("Reading %s, as %s", run.Name, run.Format)
+		l.run, run.Spec = run, l.Spec.Over(run.Spec)
+		l.writer, err = parse.NewWriter(&l.line, run, "jsonl")
+	}
 	if err != nil {
 		return err
 	}
-	number := l.next[step.Engine] + lost
-	l.next[step.Engine] = number + 1
-	l.line.Reset()
-	err = cmp.Or(l.writer.Write(step), l.writer.Flush())
-	if err != nil {
-		return err
-	}
-	_, err = fmt.Fprintf(l.Out, `{"step":%d,%s`, number, bytes.TrimPrefix(l.line.Bytes(), []byte("{")))
-	if err != nil {
-		return err
-	}
-	l.Steps++
-	return nil
-}
-
-// begin writes the header before the first step, which tells the clock.
-func (l *Log) begin(run model.Run) (err error) {
-	switch {
-	case l.writer != nil && run.Format != l.format:
-		return fmt.Errorf("%s publishes %s, and another address %s; a log has one clock, so subscribe to each alone, or give --format", run.Name, run.Format, l.format)
-	case l.writer != nil:
-		return nil
-	}
-	l.Say(fmt.Sprintf("Reading %s, as %s", run.Name, run.Format))
-	l.format, l.Windows, run.Spec = run.Format, run.Detail == model.DetailWindows, l.Spec.Over(run.Spec)
-	l.writer, err = parse.NewWriter(&l.line, run, "jsonl")
-	if err != nil {
-		return err
+	if run.Format != l.run.Format {
+		return fmt.Errorf("%s publishes %s, and another address %s; a log has one clock, so subscribe to each alone, or give --format", run.Name, run.Format, l.run.Format)
 	}
 	_ = l.writer.Flush() // into memory
-	_, err = l.line.WriteTo(l.Out)
-	return err
-}
-
-func (l *Log) count(run model.Run) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for kind, n := range run.SkippedFor {
-		if kind == missingStep {
-			l.Dropped += n
-		} else {
-			l.Unusable[kind] += n
-		}
+	header := string(l.line.Next(l.line.Len()))
+	err = cmp.Or(l.writer.Write(step), l.writer.Flush())
+	if err == nil {
+		_, err = fmt.Fprintf(l.Out, `%s{"step":%d,%s`, header, l.next[step.Engine]+lost, bytes.TrimPrefix(l.line.Next(l.line.Len()), []byte("{")))
 	}
+	if err == nil {
+		l.next[step.Engine], l.steps = l.next[step.Engine]+lost+1, l.steps+1
+	}
+	return err
 }

@@ -2,20 +2,28 @@ package subscribe
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"net"
+	"net/url"
 	"os"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
 	"github.com/go-zeromq/zmq4"
-	"github.com/go-zeromq/zmq4/security/null"
+	"github.com/prometheus/client_golang/api"
+	v1 "github.com/prometheus/client_golang/api/prometheus/v1"
+	prometheus "github.com/prometheus/common/model"
+	"github.com/samber/lo"
 	"github.com/vmihailenco/msgpack/v5"
 
 	"stepcheck/cmd/stepload/internal/backend"
@@ -23,8 +31,6 @@ import (
 	"stepcheck/parse"
 	"stepcheck/projector/load/record"
 )
-
-const retryEvery = 250 * time.Millisecond
 
 // A Source is a place where a server publishes its steps.
 type Source struct {
@@ -80,11 +86,11 @@ func (s Source) keepReading(ctx context.Context, lines io.Writer, log *Log) erro
 		if !errors.As(err, new(absentError)) {
 			return fmt.Errorf("%s: %w", s.name, err)
 		}
-		if !said || time.Since(began) > 2*handshakeLimit { // or it had been there for a while
-			log.Say(fmt.Sprintf("Waiting for %s: %v", s.name, err))
+		if !said || time.Since(began) > 10*time.Second { // or it had been there for a while
+			log.Sayf("Waiting for %s: %v", s.name, err)
 			said = true
 		}
-		if !backend.Pause(ctx, retryEvery) {
+		if !backend.Pause(ctx, 250*time.Millisecond) {
 			return nil
 		}
 	}
@@ -105,11 +111,13 @@ func pollSource(url string) (Source, error) {
 		defer config.Close()
 		for more := true; ; {
 			asked := time.Now()
-			text, err := config.Scrape(context.WithoutCancel(ctx))
+			text, err := config.Get(context.WithoutCancel(ctx), "/metrics")
 			pause := log.Every
-			switch {
+			switch cause := backend.CauseOf(err); {
+			case cause == record.TLS || strings.HasPrefix(string(cause), "http_4"):
+				return backend.AdviseOnMetrics(err)
 			case err != nil:
-				return scrapeFailure(config, err)
+				return absentError{err}
 			case bytes.HasPrefix(bytes.TrimSpace(text), []byte("[")):
 				pause, err = listEvery, copyList(text, lines, log)
 			default:
@@ -121,17 +129,6 @@ func pollSource(url string) (Source, error) {
 			more = backend.Pause(ctx, pause-time.Since(asked))
 		}
 	}}, nil
-}
-
-func scrapeFailure(config *backend.Config, err error) error {
-	cause, why := config.Explain(err)
-	switch {
-	case cause == record.HTTPStatus(404):
-		return fmt.Errorf("%s; SGLang needs --enable-metrics", why)
-	case cause == record.TLS || strings.HasPrefix(string(cause), "http_4"):
-		return errors.New(why)
-	}
-	return absentError{errors.New(why)}
 }
 
 func copyList(text []byte, lines io.Writer, log *Log) error {
@@ -177,8 +174,6 @@ func savedSource(paths []string) Source {
 	}}
 }
 
-const handshakeLimit = 5 * time.Second
-
 // zmqSource subscribes to the forward-pass metrics of one of SGLang's or Dynamo's engines.
 func zmqSource(scheme, address, format string) (Source, error) {
 	network := "unix"
@@ -190,7 +185,7 @@ func zmqSource(scheme, address, format string) (Source, error) {
 		}
 	}
 	return Source{name: scheme + "://" + address, format: format, read: func(ctx context.Context, lines io.Writer, _ *Log) error {
-		socket, err := (&net.Dialer{Timeout: handshakeLimit}).DialContext(ctx, network, address)
+		socket, err := backend.DialZMQ(ctx, network, address, zmq4.Sub, "")
 		if errors.Is(err, fs.ErrNotExist) && !strings.HasSuffix(address, ".0") {
 			err = fmt.Errorf("%w (SGLang adds the rank to the name, as in ipc://fpm.0)", err)
 		}
@@ -199,53 +194,148 @@ func zmqSource(scheme, address, format string) (Source, error) {
 		}
 		defer socket.Close()
 		defer context.AfterFunc(ctx, func() { _ = socket.Close() })()
-		conn, err := subscribeAll(socket)
-		if err != nil {
-			return err
-		}
-		return copyMessages(conn, json.NewEncoder(lines))
+		_ = socket.Frames.SendMsg(zmq4.NewMsg([]byte{1})) // subscribes to the empty topic; a failure shows in the reading
+		return copyMessages(socket, json.NewEncoder(lines))
 	}}, nil
 }
 
-// subscribeAll uses zmq4's framing but not its socket, which cannot time out a handshake.
-func subscribeAll(socket net.Conn) (*zmq4.Conn, error) {
-	_ = socket.SetDeadline(time.Now().Add(handshakeLimit))
-	conn, err := zmq4.Open(socket, null.Security(), zmq4.Sub, nil, false, nil)
-	if err == nil {
-		err = conn.SendMsg(zmq4.NewMsg([]byte{1})) // to the empty topic
+// copyMessages takes messages of three frames: a topic, a number, and a msgpack map that has the number too.
+// One that cannot be read, or be written as JSON, leaves a gap that is counted.
+func copyMessages(socket *backend.Socket, lines *json.Encoder) error {
+	for understood := false; ; understood = true {
+		frame, err := socket.Receive()
+		var record map[string]any
+		switch fits := msgpack.Unmarshal(frame, &record) == nil && record["scheduled_requests"] != nil; {
+		case err != nil:
+			return absentError{err}
+		case !fits && !understood:
+			return errors.New("its messages are not forward-pass metrics; is it the socket for KV events?")
+		case fits && record["version"] != nil && fmt.Sprint(record["version"]) != "1":
+			return fmt.Errorf("its forward-pass metrics have version %v, and stepload reads version 1", record["version"])
+		case fits && errors.Is(lines.Encode(record), io.ErrClosedPipe):
+			return io.ErrClosedPipe
+		}
 	}
-	if err != nil { // a server that is going down fails in the same way
-		return nil, absentError{errors.New("it does not answer as a ZMQ publisher does")}
-	}
-	return conn, socket.SetDeadline(time.Time{})
 }
 
-// copyMessages takes messages of three frames: a topic, a number, and a msgpack map that has the number too.
-func copyMessages(conn *zmq4.Conn, lines *json.Encoder) error {
-	for understood := false; ; {
-		message, err := conn.RecvMsg()
-		if err != nil {
-			return absentError{errors.New("the connection broke")}
+// A history is a stretch of what a Prometheus server has scraped.
+type history struct {
+	api      v1.API
+	selector string // more matchers, each after a comma
+}
+
+// History returns the source of the pages that Prometheus has kept of the last while. The
+// labels are matchers, such as job=vllm,pod=~"llama.*".
+func History(address string, since time.Duration, labels string) (Source, error) {
+	parsed, err := url.Parse(address)
+	if err != nil || parsed.Host == "" {
+		return Source{}, errors.New("--prometheus takes the URL of a Prometheus server, such as http://localhost:9090")
+	}
+	client, _ := api.NewClient(api.Config{Address: address}) // it only parses the address
+	h := history{api: v1.NewAPI(client)}
+	h.selector, err = selectorOf(labels)
+	return Source{name: parsed.Redacted(), read: func(ctx context.Context, _ io.Writer, log *Log) error {
+		log.explain("Prometheus has no vLLM or SGLang with requests in that time and with those labels")
+		now := time.Now().Truncate(time.Millisecond)
+		return h.copy(ctx, now.Add(-since.Truncate(log.Every)), now, log)
+	}}, err
+}
+
+var matcher = regexp.MustCompile(`^\s*(\w+)\s*(=~|!~|!=|=)\s*("(?:[^"\\]|\\.)*"|[^,"]*?)\s*(?:,|$)`)
+
+// selectorOf quotes each value anew, so that it stays a value.
+func selectorOf(labels string) (selector string, _ error) {
+	rest := strings.TrimSuffix(strings.TrimPrefix(strings.TrimSpace(labels), "{"), "}")
+	for rest != "" {
+		match := matcher.FindStringSubmatch(rest)
+		if match == nil {
+			return "", fmt.Errorf(`--select takes labels such as job=vllm,pod=~"llama.*", not %q`, rest)
 		}
-		if message.Type == zmq4.CmdMsg {
+		value, err := strconv.Unquote(match[3])
+		if err != nil {
+			value = strings.Trim(match[3], `"'`)
+		}
+		selector, rest = selector+","+match[1]+match[2]+strconv.Quote(value), rest[len(match[0]):]
+	}
+	return selector, nil
+}
+
+// copy asks for a few hundred points at a time, and for fewer where the server refuses so many.
+func (h history) copy(ctx context.Context, from, to time.Time, log *Log) error {
+	for points := 256; !from.After(to); {
+		last := from.Add(time.Duration(points-1) * log.Every)
+		pages, err := h.pages(ctx, v1.Range{Start: from, End: lo.Earliest(last, to), Step: log.Every}, log)
+		var refusal *v1.Error
+		if errors.As(err, &refusal) && refusal.Type != v1.ErrClient && refusal.Type != v1.ErrBadResponse && points > 1 {
+			points /= 4
 			continue
 		}
-		var record map[string]any
-		err = msgpack.Unmarshal(message.Frames[len(message.Frames)-1], &record)
-		if err != nil || record["scheduled_requests"] == nil {
-			if !understood {
-				return errors.New("its messages are not forward-pass metrics; is it the socket for KV events?")
-			}
-			continue // the gap that it leaves is counted
-		}
-		version := fmt.Sprint(record["version"])
-		if record["version"] != nil && version != "1" {
-			return fmt.Errorf("its forward-pass metrics have version %s, and stepload reads version 1", version)
-		}
-		understood = true
-		err = lines.Encode(record)
-		if errors.Is(err, io.ErrClosedPipe) { // others, as for NaN, leave a gap
+		if err != nil {
 			return err
 		}
+		for _, key := range slices.SortedFunc(maps.Keys(pages), pageKey.compare) {
+			err := log.addPage(key.server, pages[key])
+			if err != nil {
+				return err
+			}
+		}
+		from = last.Add(log.Every)
 	}
+	return nil
+}
+
+type pageKey struct {
+	at     prometheus.Time
+	server string
+}
+
+func (a pageKey) compare(b pageKey) int {
+	return cmp.Or(cmp.Compare(a.at, b.at), cmp.Compare(a.server, b.server))
+}
+
+// pages returns each server's page at each point of the range, with the time at which it was scraped.
+func (h history) pages(ctx context.Context, r v1.Range, log *Log) (map[pageKey]*parse.Page, error) {
+	all, always := parse.MetricNames()
+	times, err := h.query(ctx, fmt.Sprintf("timestamp({__name__=~%q%s})", always, h.selector), r, log)
+	if err != nil || len(times) == 0 {
+		return nil, err
+	}
+	pages := map[pageKey]*parse.Page{}
+	for _, stream := range times {
+		server := serverOf(stream.Metric)
+		for _, point := range stream.Values {
+			pages[pageKey{point.Timestamp, server}] = &parse.Page{At: model.Some(float64(point.Value))}
+		}
+	}
+	values, err := h.query(ctx, fmt.Sprintf("{__name__=~%q%s}", all, h.selector), r, log)
+	for _, stream := range values {
+		server, series := serverOf(stream.Metric), parse.NewSeries(stream.Metric)
+		for _, point := range stream.Values {
+			page := pages[pageKey{point.Timestamp, server}]
+			if page != nil {
+				page.Add(&series, float64(point.Value))
+			}
+		}
+	}
+	return pages, err
+}
+
+func (h history) query(ctx context.Context, query string, r v1.Range, log *Log) (prometheus.Matrix, error) {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Minute)
+	defer cancel()
+	value, warnings, _, err := h.api.QueryRange(ctx, query, r)
+	for _, warning := range warnings {
+		err = cmp.Or(err, log.Warn(model.Warning{Kind: "Prometheus", Message: "Prometheus: " + warning}))
+	}
+	matrix, _ := value.(prometheus.Matrix)
+	return matrix, err
+}
+
+// serverOf names a replica by the labels that Prometheus gives a target.
+func serverOf(labels prometheus.Metric) string {
+	var parts []string
+	for _, name := range []prometheus.LabelName{"cluster", "namespace", "job", "pod", "instance"} {
+		parts = append(parts, string(labels[name]))
+	}
+	return strings.Join(lo.Compact(parts), "/")
 }

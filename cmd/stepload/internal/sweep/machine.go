@@ -1,10 +1,13 @@
 package sweep
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
+	"strings"
 	"time"
 
 	"stepcheck/cmd/internal/cli"
@@ -13,21 +16,19 @@ import (
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/watch"
 	"stepcheck/model/human"
+	"stepcheck/projector/external"
 	"stepcheck/projector/load/metrics"
-	"stepcheck/projector/load/record"
 )
 
 // A machine is brought into the state that each point needs, changing as little as it can.
 type machine struct {
-	plan    *Plan
-	out     folder
-	env     *cli.Env
+	*Sweep
+	*cli.Env
 	monitor *watch.Monitor
 
-	planned     *Server // of the last point
-	server      *server // nil until it is started, and after it has failed
-	startErr    error   // it is not tried again for each point
-	clock       Clock
+	last        Point
+	server      *server      // nil until it is started, and after it has failed
+	startErr    error        // it is not tried again for each point
 	restore     func() error // nil unless the clock is locked
 	lockErr     error
 	stuck       error // the clocks could not be restored, so nothing more can be measured
@@ -36,127 +37,139 @@ type machine struct {
 
 // measure finishes a point, or says why it could not.
 func (m *machine) measure(ctx context.Context, p Point) error {
-	if p.Server != m.planned || p.Clock != m.clock {
+	if p.Server != m.last.Server {
+		m.leave()
+	} else if p.Clock != m.last.Clock {
 		m.unlock()
 	}
-	if p.Server != m.planned {
-		m.stopServer()
-		m.planned, m.startErr = p.Server, nil
-	}
+	m.last = p
 	if ctx.Err() != nil || m.stuck != nil {
 		return errNotRun
 	}
-	err := m.prepare(ctx, p)
+	if m.server == nil && m.startErr == nil {
+		m.startErr = m.warn(ctx, m.start(ctx, p.Server))
+	}
+	if m.server != nil && p.Clock != Unlocked && m.restore == nil && m.lockErr == nil {
+		m.Sayf("Locking the clock at %s", p.Clock)
+		m.lockErr = m.warn(ctx, m.lock(p))
+	}
+	err := cmp.Or(m.startErr, m.lockErr)
 	if err == nil {
 		err = m.run(ctx, p)
-		if err != nil && ctx.Err() == nil {
-			m.env.Warnf("%s: %v", p.Name(), err)
-		}
 	}
-	if err != nil && ctx.Err() != nil {
+	switch {
+	case err != nil && ctx.Err() != nil:
 		return errNotRun
+	case err != nil && m.startErr == nil && m.lockErr == nil:
+		m.Warnf("%s: %v", p.Name(), err)
 	}
 	return err
 }
 
-func (m *machine) prepare(ctx context.Context, p Point) error {
-	if m.server == nil && m.startErr == nil {
-		m.server, m.startErr = m.start(ctx, p.Server)
+// warn passes an error on, after showing it unless the user has caused it.
+func (m *machine) warn(ctx context.Context, err error) error {
+	if err != nil && ctx.Err() == nil {
+		m.Warnf("%v", err)
 	}
-	if m.startErr != nil {
-		return m.startErr
-	}
-	if p.Clock != m.clock {
-		m.sayf("Locking the clock at %s", p.Clock)
-		m.clock = p.Clock
-		m.restore, m.lockErr = lockClock(m.plan.ClockCommand, p.Server.GPUs, int(p.Clock))
-		if m.lockErr != nil {
-			m.env.Warnf("%v", m.lockErr)
-		}
-	}
-	if m.lockErr != nil {
-		return m.lockErr
-	}
-	return m.coolDown(ctx)
+	return err
 }
 
-func (m *machine) start(ctx context.Context, s *Server) (*server, error) {
+func (m *machine) start(ctx context.Context, s *Server) (err error) {
 	doing, failure := "Waiting for", "cannot be used"
 	if s.Started() {
 		doing, failure = "Starting", "did not start"
 	}
-	m.sayf("%s server %s", doing, s.Name)
+	m.Sayf("%s server %s", doing, s.Name)
 	began := time.Now()
-	srv, err := startServer(ctx, s, m.out)
+	m.server, err = startServer(ctx, s, m.Out)
 	if err != nil {
-		err = fmt.Errorf("server %s %s: %w", s.Name, failure, err)
-		if ctx.Err() == nil {
-			m.env.Warnf("%v", err)
-		}
-		return nil, err
+		return fmt.Errorf("server %s %s: %w", s.Name, failure, err)
 	}
-	m.sayf("Server %s is healthy after %s", s.Name, time.Since(began).Round(100*time.Millisecond))
-	return srv, nil
+	m.Sayf("Server %s is healthy after %s", s.Name, time.Since(began).Round(100*time.Millisecond))
+	return nil
 }
 
-func (m *machine) coolDown(ctx context.Context) error {
-	left := time.Until(m.lastLoadEnd.Add(*m.plan.Cooldown))
-	if left >= time.Second {
-		m.sayf("Cooling down for %s", left.Round(time.Second))
+// lock locks the clock of the server's GPUs, or of all if it names none. It is restored by unlock, or when this process dies.
+func (m *machine) lock(p Point) error {
+	smi := m.Plan.ClockCommand
+	if len(p.Server.GPUs) > 0 {
+		smi = slices.Concat(smi, Command{"-i", watch.ListGPUs(p.Server.GPUs)})
 	}
-	backend.Pause(ctx, left)
-	return ctx.Err()
+	reset := slices.Concat(smi, Command{"-rgc"})
+	release, err := guard(reset...)
+	if err != nil {
+		return err
+	}
+	restore := func() error {
+		defer release()
+		return runSMI(reset)
+	}
+	err = runSMI(slices.Concat(smi, Command{"-lgc", fmt.Sprintf("%d,%[1]d", int(p.Clock))}))
+	if err != nil {
+		_ = restore() // some GPUs may have taken the lock; without the right to, this fails too
+		return fmt.Errorf("cannot lock the clock: %w; it takes root, as with \"clock-command: sudo -n nvidia-smi\"", err)
+	}
+	m.restore = restore
+	return nil
 }
 
 func (m *machine) unlock() {
 	if m.restore != nil {
-		m.sayf("Restoring the clock")
-		m.stuck = errors.Join(m.stuck, m.restore())
+		m.Sayf("Restoring the clock")
+		err := m.restore()
+		if err != nil {
+			m.stuck = fmt.Errorf("the GPU clocks may still be locked: %w; run that command yourself", err)
+		}
 	}
-	m.clock, m.restore, m.lockErr = Unlocked, nil, nil
+	m.restore, m.lockErr = nil, nil
+}
+
+// runSMI is deaf to Ctrl-C, so that the state of the clocks is always known.
+func runSMI(args []string) error {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	output, err := external.Process(ctx, args).CombinedOutput()
+	said := strings.Join(strings.Fields(string(output)), " ")
+	if err == nil && !strings.Contains(strings.ToLower(said), "not supported") { // of which nvidia-smi makes only a warning
+		return nil
+	}
+	return fmt.Errorf("%s: %w (%.300s)", human.Quote(args), cmp.Or(err, errors.New("refused")), cmp.Or(said, "it printed nothing"))
 }
 
 func (m *machine) stopServer() {
-	if m.server != nil && m.planned.Started() {
-		m.sayf("Stopping server %s", m.planned.Name)
+	if m.server != nil && m.server.Started() {
+		m.Sayf("Stopping server %s", m.server.Name)
 		m.server.stop()
 	}
-	m.server = nil
+	m.server, m.startErr = nil, nil
 }
 
 // leave puts the machine back as it was.
-func (m *machine) leave() error {
+func (m *machine) leave() {
 	m.unlock()
 	m.stopServer()
-	return m.stuck
-}
-
-func (m *machine) sayf(format string, args ...any) {
-	fmt.Fprintln(m.env.Stderr, cli.SafeLines(fmt.Sprintf(format, args...)))
 }
 
 // run measures a point on the prepared machine. A point that does not finish gets no
 // marker, and its files are set aside when it is tried again.
 func (m *machine) run(ctx context.Context, p Point) error {
-	dir := m.out.join(pointsFolder, filepath.FromSlash(p.Name()))
-	err := results.SetAside(dir.path, append(results.RunFiles(), "steps.jsonl", "steps.log")...)
+	left := time.Until(m.lastLoadEnd.Add(m.Plan.Cooldown))
+	if left >= time.Second {
+		m.Sayf("Cooling down for %s", left.Round(time.Second))
+	}
+	if !backend.Pause(ctx, left) {
+		return ctx.Err()
+	}
+	dir := m.folderOf(p)
+	err := results.SetAside(dir, append(results.RunFiles(), "steps.jsonl", "steps.log")...)
 	if err != nil {
 		return err
 	}
-	m.sayf("Running %s", p.Name())
-	srv := m.server
-	summary, before, err := m.load(ctx, p, dir)
-	var steps string
-	if summary != nil {
-		var sliceErr error
-		steps, sliceErr = writeSlice(dir.path, before, srv.logs.settledMark())
-		if sliceErr != nil {
-			err = errors.Join(err, fmt.Errorf("cannot keep the point's steps: %w", sliceErr))
-		}
-	}
+	m.Sayf("Running %s", p.Name())
+	summary, steps, err := m.load(ctx, p, dir)
 	// A load that came to its end with no failure stands, whatever has happened since.
 	flawless := err == nil && summary.Completed > 0 && summary.Failed == 0 && !summary.Ending.Interrupted
-	ill := srv.recheck(ctx)
+	ill := m.server.await(ctx, 15*time.Second)
 	if ill != nil && ctx.Err() == nil {
 		m.stopServer() // the next point starts it again
 		if !flawless {
@@ -173,31 +186,27 @@ func (m *machine) run(ctx context.Context, p Point) error {
 	return writeMarker(dir, p, steps)
 }
 
-// load also returns where the step logs ended when the measured requests began.
-func (m *machine) load(ctx context.Context, p Point, dir folder) (summary *metrics.Summary, before mark, err error) {
+// load also keeps the steps of the measured requests, and returns the name of their file.
+func (m *machine) load(ctx context.Context, p Point, dir string) (_ *metrics.Summary, steps string, _ error) {
 	ctx, cancel := m.server.whileAlive(ctx)
 	defer cancel()
-	options := p.Options()
+	options, logs := p.Options(), m.server.logs
 	options.Server.URL = m.server.url
 	m.monitor.Point(p.Name())
 	defer m.monitor.Point("")
-
-	before = m.server.logs.mark()
-	warmups := 0
-	summary, err = drive.Run(ctx, options, drive.Setup{
-		Out: dir.path, Warn: m.env.Warnf, Status: m.env.Status, Monitor: m.monitor, GPUs: p.Server.GPUs,
-		Observe: func(r *record.Record) { // the measured requests wait for the last of these calls
-			if !r.Warmup {
-				return
-			}
-			warmups++
-			if warmups == options.Workload.Warmup {
-				before = m.server.logs.settledMark()
-			}
-		},
+	before := logs.mark()
+	summary, err := drive.Run(ctx, options, drive.Setup{
+		Out: dir, Warn: m.Warnf, Status: m.Status, Monitor: m.monitor, GPUs: p.Server.GPUs, Warm: func() { before = logs.settledMark() },
 	})
 	m.lastLoadEnd = time.Now()
-	return summary, before, err
+	if summary == nil {
+		return nil, "", err
+	}
+	steps, sliceErr := writeSlice(dir, before, logs.settledMark())
+	if sliceErr != nil {
+		err = errors.Join(err, fmt.Errorf("cannot keep the point's steps: %w", sliceErr))
+	}
+	return summary, steps, err
 }
 
 // unusable returns why a run is no measurement, or nil. Some failed requests are one.
@@ -214,15 +223,15 @@ func unusable(s *metrics.Summary) error {
 }
 
 func (m *machine) describe(p Point, s *metrics.Summary, steps string) {
-	m.sayf("  %d completed, %d failed, %s requests a second", s.Completed, s.Failed, human.Whole(s.RequestRate().Or(0)))
+	m.Sayf("  %d completed, %d failed, %s requests a second", s.Completed, s.Failed, human.Whole(s.RequestRate().Or(0)))
 	for _, w := range s.Warnings {
-		m.env.Warnf("%s: %s", p.Name(), w.Message)
+		m.Warnf("%s: %s", p.Name(), w.Message)
 	}
 	switch {
 	case steps != "":
 	case p.Server.StepLog != "":
-		m.env.Warnf("%s: nothing was added to %s, so the point has no step log", p.Name(), p.Server.StepLog)
+		m.Warnf("%s: nothing was added to %s, so the point has no step log", p.Name(), p.Server.StepLog)
 	case *p.Server.Recorder:
-		m.env.Warnf("%s: the recorder logged no step; look for \"stepcheck recorder\" in %s", p.Name(), m.out.join("servers", p.Server.Name).shown)
+		m.Warnf("%s: the recorder logged no step; look for \"stepcheck recorder\" in %s", p.Name(), filepath.Join(m.Out, "servers", p.Server.Name))
 	}
 }

@@ -51,16 +51,18 @@ func TestASearchDoesNotMeetItsObjectiveByOverload(t *testing.T) {
 			figures.Add(&r.Record)
 		}
 		figures.End(record.End{})
-		return newRow(point, figures.Summary())
+		row := newRow(point)
+		row.finish(figures.Summary())
+		return row
 	}
-	all := &Results{Rows: []Row{row(0.5, 100), row(2, 100)}}
-	if low, high := all.Rows[0], all.Rows[1]; !low.Meets || high.Meets || high.figure("attainment_pct") != 100 {
-		t.Errorf("all requests are good at both rates, but only the lower can be kept up: %+v", all.Rows)
+	all := &Results{Points: []Row{row(0.5, 100), row(2, 100)}}
+	if low, high := all.Points[0], all.Points[1]; !low.meets || high.meets || high.Figures["attainment_pct"] != 100 {
+		t.Errorf("all requests are good at both rates, but only the lower can be kept up: %+v", all.Points)
 	}
-	if got := row(100, 4).warnings; !slices.ContainsFunc(got, func(w model.Warning) bool { return w.Kind == "unsteady" }) {
+	if got := row(100, 4).Warnings; !slices.ContainsFunc(got, func(w model.Warning) bool { return w.Kind == "unsteady" }) {
 		t.Errorf("four requests in a heap are too short a run: %v", got)
 	}
-	all.Searches = []searched{{Point: point, Bracket: scenario.Bracket{Met: 0.5, Missed: 2}, Finished: true}}
+	all.Searches = []search{{series: seriesOf(point), point: point, Met: 0.5, Missed: 2, Finished: true}}
 	data, _ := json.Marshal(all)
 	if text := text(t, all); strings.Count(text, "overloaded") != 2 || strings.Count(string(data), `"kind":"overloaded"`) != 1 {
 		t.Errorf("want the higher rate marked, and the mark explained:\n%s\n%s", text, data)
@@ -69,10 +71,10 @@ func TestASearchDoesNotMeetItsObjectiveByOverload(t *testing.T) {
 
 func TestRepeatedSearchesGiveTheLowestRate(t *testing.T) {
 	point := Point{Server: &Server{Name: "a"}, Workload: &Workload{Name: "w"}}
-	all := &Results{Searches: []searched{
-		{Point: point, Bracket: scenario.Bracket{Met: 5, Missed: 6}, Finished: true},
-		{Point: point, Bracket: scenario.Bracket{Met: 4, Missed: 5}, Finished: true},
-		{Point: point, Bracket: scenario.Bracket{Met: 1}},
+	all := &Results{Searches: []search{
+		{series: seriesOf(point), point: point, Met: 5, Missed: 6, Finished: true},
+		{series: seriesOf(point), point: point, Met: 4, Missed: 5, Finished: true},
+		{series: seriesOf(point), point: point, Met: 1},
 	}}
 	if got := text(t, all); !strings.Contains(got, "a, w 4 requests a second meet") || !strings.Contains(got, "which found 5, 4") {
 		t.Error(got)

@@ -24,13 +24,13 @@ func TestFrozenPlanOpensWhole(t *testing.T) {
 	point := sweep.Point{Server: running, Clock: p.Clocks[1], Workload: chat, Load: chat.Listed()[0]}
 	run, searched := point.Options(), sweep.Point{Server: running, Workload: capacity}.Options()
 	for want, got := range map[string][]any{
-		"30s [default 1410 MHz] [sudo -n nvidia-smi] {{auto 500ms [0 1]} {9464 true 1m0s node-1}}":     {p.Cooldown, p.Clocks, p.ClockCommand, p.Monitor},
+		"30s [default 1410 MHz] [sudo -n nvidia-smi] {auto 500ms [0 1] 9464 true 1m0s node-1}":         {p.Cooldown, p.Clocks, p.ClockCommand, p.Monitor},
 		"[vllm serve Qwen/Qwen3-32B -tp 2 --port {port} --scheduler-cls stepcheck_recorder.Scheduler]": {started.Command},
 		"http://127.0.0.1:{port} map[VLLM_LOGGING_LEVEL:INFO] [2 3] 20m0s 1m0s h100-sxm fp8": {
 			started.Client.URL, started.Env, started.GPUs, started.StartTimeout, started.StopTimeout, started.Deployment.Device, started.Deployment.WeightBits,
 		},
 		"false port rec/steps-*.jsonl [0 1]":                        {*running.Recorder, running.Health, running.StepLog, running.GPUs},
-		"[{0.5 0} {2 0} {0 8}] [] {1 4 64 0.1}":                     {chat.Listed(), capacity.Listed(), capacity.Loads.Search.Bounds()},
+		"[{0.5 0} {2 0} {0 8}] [] {1 64 4 10}":                      {chat.Listed(), capacity.Listed(), *capacity.Loads.Search},
 		"running/chat/rate-0.5-1410mhz 0.5 5m0s 10 100-900 exp:200": {point.Name(), run.Workload.Rate, run.Workload.Duration, run.Workload.Warmup, run.Workload.PromptTokens, run.Workload.OutputTokens},
 		"http://127.0.0.1:8000 openai-chat qwen [X-Team: perf] 1":   {run.Server.URL, run.Server.Backend, run.Server.Model, run.Server.Header, *run.Server.Temperature},
 		"openai ttft=500ms,tpot=50ms 95":                            {searched.Server.Backend, searched.Figures.Objective, searched.Figures.Attainment},

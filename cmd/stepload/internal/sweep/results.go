@@ -2,7 +2,6 @@ package sweep
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"io"
 	"math"
@@ -12,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/samber/lo"
+	"gonum.org/v1/gonum/stat"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/outdir"
@@ -27,160 +27,167 @@ import (
 // command is whose the files of a sweep are.
 const command = "stepload sweep"
 
-// Results hold a row for each point that is known so far. A search's points become
-// known one at a time.
+// Results are sweep.json, with a row for each point that is known so far. A search's points become known one at a time.
 type Results struct {
-	Rows     []Row
-	Searches []searched
+	Schema      string       `json:"schema"`
+	Points      []Row        `json:"points"`
+	Searches    []search     `json:"searches"`
+	Comparisons []comparison `json:"comparisons,omitempty"`
 }
 
-// Status says how far a point has got.
-type Status string
+// How far a point has got.
+const Finished, failed, waiting = "finished", "failed", "not run"
 
-const (
-	Finished Status = "finished"
-	Failed   Status = "failed"
-	Waiting  Status = "not run"
-)
+// A series is the points of one repeat that differ only in their load.
+type series struct {
+	Server   string `json:"server"`
+	Clock    int    `json:"clock_mhz,omitempty"`
+	Workload string `json:"workload"`
+	Repeat   int    `json:"repeat"`
+}
+
+func seriesOf(p Point) series { return series{p.Server.Name, int(p.Clock), p.Workload.Name, p.Repeat} }
+
+// deployment names the server, and its clock if that is locked.
+func (s series) deployment() string {
+	if s.Clock == 0 {
+		return s.Server
+	}
+	return fmt.Sprintf("%s at %s", s.Server, Clock(s.Clock))
+}
+
+// name is the same in each repeat.
+func (s series) name() string { return s.deployment() + ", " + s.Workload }
 
 // A Row is one point's result.
 type Row struct {
-	Point   Point
-	Status  Status
-	Failure string
+	Name string `json:"name"`
+	series
+	Rate        float64            `json:"rate,omitempty"`
+	Concurrency int                `json:"concurrency,omitempty"`
+	Status      string             `json:"status"`
+	Error       string             `json:"error,omitempty"`
+	Simulated   bool               `json:"simulated"`
+	Steps       string             `json:"steps,omitempty"` // the step log's slash-separated path in the sweep's folder
+	Warnings    model.Warnings     `json:"warnings,omitempty"`
+	Figures     map[string]float64 `json:"figures"`
 
-	Simulated bool
-	Meets     bool   // the workload's objective, at a load that can be kept up
-	Steps     string // the step log's slash-separated path in the sweep's folder, if it has one
-	figures   []record.Figure
-	tested    []record.Figure // those by which points are told apart
-	warnings  []model.Warning
+	point   Point
+	meets   bool           // the workload's objective, at a load that can be kept up
+	ordered record.Figures // as Figures
+	tested  record.Figures // those by which points are told apart
 }
 
-var overload = model.Warning{Kind: "overloaded", Message: "the latency was still growing, so the server cannot keep up this rate"}
-
-// newRow returns the row of a finished point, and keeps no reference to the summary.
-func newRow(p Point, s *metrics.Summary) Row {
-	row := Row{Point: p, Status: Finished, Simulated: s.Header.Simulated, Meets: s.Meets(s.Options.Attainment), figures: s.Totals()}
-	row.warnings, row.tested = slices.Clone(s.Warnings), results.Tested(s)
+func newRow(p Point) Row {
 	load := p.Options().Workload
-	if load.Rate > 0 && load.RampTo == 0 {
-		if scenario.Overloaded(s.Requests) {
-			row.Meets, row.warnings = false, append(row.warnings, overload)
-		} else {
-			row.warnings = append(row.warnings, scenario.Unsteady(s)...)
-		}
-	}
-	shown := *s // the table and the plots need the 99th percentile
-	if len(s.Options.Percentiles) > 0 {
-		shown.Options.Percentiles = append(slices.Clone(s.Options.Percentiles), 99)
-	}
-	for _, latency := range s.Latencies() {
-		row.figures = append(row.figures, shown.Statistics(latency)...)
-	}
-	return row
+	return Row{Name: p.Name(), series: seriesOf(p), Rate: load.Rate, Concurrency: load.Concurrency, Status: waiting, Figures: map[string]float64{}, point: p}
 }
 
-// figure is NaN if the point does not have it.
-func (r Row) figure(key string) float64 { return results.Value(r.figures, key) }
+// finish keeps no reference to the summary.
+func (r *Row) finish(s *metrics.Summary) {
+	steady := r.Rate > 0 && r.point.Options().Workload.RampTo == 0
+	overloaded := steady && scenario.Overloaded(s.Requests)
+	r.Status, r.Simulated, r.Warnings = Finished, s.Header.Simulated, slices.Clone(s.Warnings)
+	r.meets, r.tested = s.Meets(s.Options.Attainment) && !overloaded, results.Tested(s)
+	r.Warnings.AddIf(overloaded, "overloaded", "the latency was still growing, so the server cannot keep up this rate")
+	if steady && !overloaded {
+		r.Warnings = append(r.Warnings, scenario.Unsteady(s)...)
+	}
+	if len(s.Options.Percentiles) > 0 { // the table and the plots need the 99th
+		s.Options.Percentiles = append(slices.Clone(s.Options.Percentiles), 99)
+	}
+	r.ordered = append(s.Totals(), s.AllStatistics()...)
+	for _, f := range r.ordered {
+		r.Figures[f.Key] = f.Value
+	}
+}
 
-func (r Row) has(key string) bool { return !math.IsNaN(r.figure(key)) }
+// byLoad orders rows by their rate, and then those of closed loops by their concurrency.
+func byLoad(a, b Row) int {
+	return cmp.Or(cmp.Compare(a.point.Load.Concurrency, b.point.Load.Concurrency), cmp.Compare(a.point.Load.Rate, b.point.Load.Rate))
+}
 
 // Count returns how many points have the status.
-func (all *Results) Count(status Status) int {
-	return lo.CountBy(all.Rows, func(r Row) bool { return r.Status == status })
+func (all *Results) Count(status string) int {
+	return lo.CountBy(all.Points, func(r Row) bool { return r.Status == status })
 }
 
 // HasSteps reports whether any point has a step log, and so whether there is a suite.
 func (all *Results) HasSteps() bool {
-	return slices.ContainsFunc(all.Rows, func(r Row) bool { return r.Steps != "" })
+	return lo.SomeBy(all.Points, func(r Row) bool { return r.Steps != "" })
 }
 
 // Verdict returns the error that the command ends with.
 func (all *Results) Verdict() error {
 	const again = "the same command runs what is missing"
-	switch failed, waiting := all.Count(Failed), all.Count(Waiting); {
-	case waiting > 0:
+	switch s, missed := lo.Find(all.Searches, func(s search) bool { return s.Met == 0 }); {
+	case all.Count(waiting) > 0:
 		return fmt.Errorf("stopped with %d of the points finished; %s", all.Count(Finished), again)
-	case failed > 0:
-		return fmt.Errorf("%d of %d points failed; %s", failed, len(all.Rows), again)
-	}
-	for _, s := range all.Searches {
-		if s.Bracket.Met == 0 {
-			return cli.Failedf("%s meets the SLO of %s at no rate that was tried", deployment(s.Point), s.Point.Workload.Name)
-		}
+	case all.Count(failed) > 0:
+		return fmt.Errorf("%d of %d points failed; %s", all.Count(failed), len(all.Points), again)
+	case missed:
+		return cli.Failedf("%s meets the SLO of %s at no rate that was tried", s.deployment(), s.Workload)
 	}
 	return nil
 }
 
-// SuiteFile is the suite's name in the sweep's folder.
-const SuiteFile = "suite.yaml"
+// The suite's name in the sweep's folder, and that of the folder with one for each point.
+const SuiteFile, pointsFolder = "suite.yaml", "points"
 
 // Files lists what a sweep may write or remove, as globs.
 func Files() []string {
 	return []string{report.PageFile, "sweep.json", "sweep.csv", SuiteFile, "plots/sweep-*.png"}
 }
 
-// write puts the page, the table, the plots and the suite into the sweep's folder.
+// write puts the page, the table, the plots and the suite of the step logs into the sweep's folder.
 func (all *Results) write(dir string) error {
 	err := results.Write(command, dir, all.Document(), "plots/sweep-*.png")
 	if err != nil || !all.HasSteps() {
 		return err
 	}
-	return outdir.WriteFile(command, filepath.Join(dir, SuiteFile), func(w io.Writer) error { return all.writeSuite(w, dir) })
+	runs := lo.FilterMap(all.Points, func(r Row, _ int) (suite.Run, bool) {
+		run := suite.Run{Name: r.Name, Log: suite.Paths{r.Steps}}
+		run.Deploy = r.point.Server.Deployment
+		run.Deploy.Model, run.Deploy.Device = seenFrom(dir, run.Deploy.Model), seenFrom(dir, run.Deploy.Device)
+		return run, r.Steps != ""
+	})
+	return outdir.WriteFile(command, filepath.Join(dir, SuiteFile), func(w io.Writer) error { return suite.Write(w, runs) })
 }
 
-// deployment names a point's server, and its clock if that is locked.
-func deployment(p Point) string {
-	if p.Clock == Unlocked {
-		return p.Server.Name
+// seenFrom returns name as a path from dir if it is a file's, and else unchanged.
+func seenFrom(dir, name string) string {
+	_, absent := os.Stat(name)
+	path, err := filepath.Abs(name)
+	if absent != nil || err != nil || filepath.IsAbs(name) {
+		return name
 	}
-	return fmt.Sprintf("%s at %s", p.Server.Name, p.Clock)
+	relative, _ := filepath.Rel(dir, path) // there is none to another drive
+	return cmp.Or(filepath.ToSlash(relative), path)
 }
 
-// byLoad orders rows by their rate, and then those of closed loops by their concurrency.
-func byLoad(a, b Row) int {
-	return cmp.Or(cmp.Compare(a.Point.Load.Concurrency, b.Point.Load.Concurrency), cmp.Compare(a.Point.Load.Rate, b.Point.Load.Rate))
+// repeats are the rows of one point.
+type repeats struct {
+	Row       // of the first that is finished, or else the first, under the point's own name
+	completed []Row
 }
 
-// repeats returns the rows of each point.
-func (all *Results) repeats() [][]Row {
-	var ordered []Row // as the loads rise, since a later repeat of a search may try other rates
-	for _, rows := range lo.PartitionBy(all.Rows, func(r Row) series { return seriesOf(r.Point) }) {
-		slices.SortStableFunc(rows, byLoad)
-		ordered = append(ordered, rows...)
-	}
-	return lo.PartitionBy(ordered, func(r Row) string { return r.Point.First().Name() })
-}
-
-func (all *Results) repeated() bool {
-	return slices.ContainsFunc(all.Rows, func(r Row) bool { return r.Point.Repeat > 1 })
-}
-
-func finished(rows []Row) []Row {
-	return lo.Filter(rows, func(r Row, _ int) bool { return r.Status == Finished })
-}
-
-// means returns a row for each point, with the means of the repeats that are finished.
-func (all *Results) means() []Row {
-	return lo.Map(all.repeats(), func(rows []Row, _ int) Row {
-		done := finished(rows)
-		mean := lo.FirstOr(done, rows[0])
-		mean.Point, mean.figures, mean.warnings = mean.Point.First(), nil, nil
-		var figures []record.Figure
-		for _, r := range done {
-			figures, mean.warnings = append(figures, r.figures...), append(mean.warnings, r.warnings...)
-		}
-		for _, values := range lo.PartitionBy(figures, func(f record.Figure) string { return f.Key }) {
-			values[0].Value = lo.MeanBy(values, func(f record.Figure) float64 { return f.Value })
-			mean.figures = append(mean.figures, values[0])
-		}
-		if all.repeated() {
-			mean.figures = append(mean.figures, record.Figure{Key: "runs", Value: float64(len(done))})
-		}
-		return mean
+// byPoint keeps each series together, in the order of its loads, since a later repeat of a search may try other rates.
+func (all *Results) byPoint() []repeats {
+	ordered := lo.FlatMap(lo.PartitionBy(all.Points, Row.name), func(rows []Row, _ int) []Row { return slices.SortedStableFunc(slices.Values(rows), byLoad) })
+	return lo.Map(lo.PartitionBy(ordered, func(r Row) string { return r.point.First().Name() }), func(rows []Row, _ int) repeats {
+		completed := lo.Filter(rows, func(r Row, _ int) bool { return r.Status == Finished })
+		first := lo.FirstOr(completed, rows[0])
+		first.Name = first.point.First().Name()
+		return repeats{first, completed}
 	})
 }
+
+// mean is NaN if no repeat has the figure.
+func (r repeats) mean(key string) float64 {
+	return stat.Mean(lo.FilterMap(r.completed, func(r Row, _ int) (float64, bool) { return r.Figures[key], lo.HasKey(r.Figures, key) }), nil)
+}
+
+func (r repeats) has(key string) bool { return !math.IsNaN(r.mean(key)) }
 
 // A comparison is of one point with that of the first server and clock, at the same workload and load.
 type comparison struct {
@@ -190,162 +197,61 @@ type comparison struct {
 	Conclusion  string               `json:"conclusion"`
 }
 
-func (all *Results) comparisons() (found []comparison) {
-	sample := func(rows []Row) results.Sample {
-		return lo.Map(finished(rows), func(r Row, _ int) []record.Figure { return r.tested })
+func (all *Results) compare() {
+	sample := func(r repeats) results.Sample {
+		return lo.Map(r.completed, func(r Row, _ int) record.Figures { return r.tested })
 	}
-	load := func(rows []Row) string { return fmt.Sprint(rows[0].Point.Workload.Name, rows[0].Point.Load) }
-	for _, points := range lo.PartitionBy(all.repeats(), load) {
+	for _, points := range lo.PartitionBy(all.byPoint(), func(r repeats) string { return fmt.Sprint(r.Workload, r.point.Load) }) {
 		for _, other := range points[1:] {
-			c := comparison{Point: other[0].Point.First().Name(), Baseline: points[0][0].Point.First().Name()}
-			c.Differences = results.Differences(sample(points[0]), sample(other))
-			if len(c.Differences) > 0 {
-				c.Conclusion = results.Conclusion(c.Point, c.Baseline, c.Differences)
-				found = append(found, c)
+			base, differences := points[0].Name, results.Differences(sample(points[0]), sample(other))
+			if len(differences) > 0 {
+				all.Comparisons = append(all.Comparisons, comparison{other.Name, base, differences, results.Conclusion(other.Name, base, differences)})
 			}
 		}
 	}
-	return found
 }
 
-// A searched is the result of one for a server, a clock and a workload.
-type searched struct {
-	Point    Point // less its Load
-	Bracket  scenario.Bracket
-	Finished bool
-}
-
-// An answer is the repeats of one search.
-type answer struct {
-	point   Point
-	repeats []searched
-}
-
-func (all *Results) answers() []answer {
-	searches := lo.PartitionBy(all.Searches, func(s searched) series { return seriesOf(s.Point) })
-	return lo.Map(searches, func(repeats []searched, _ int) answer { return answer{repeats[0].Point, repeats} })
-}
-
-func (a answer) finished() []searched {
-	return lo.Filter(a.repeats, func(s searched, _ int) bool { return s.Finished })
-}
-
-// lowest returns the finished repeat that found the lowest rate, which is the one to rely on.
-func (a answer) lowest() searched {
-	return lo.MinBy(a.finished(), func(x, y searched) bool { return x.Bracket.Met < y.Bracket.Met })
-}
-
-// rate is 0 if no search is finished, or one has met the SLO at no rate.
-func (a answer) rate() float64 { return a.lowest().Bracket.Met }
-
-func (a answer) name() string { return deployment(a.point) + ", " + a.point.Workload.Name }
-
-func (a answer) String() string {
-	figures := a.point.Workload.Run.Figures
-	text := fmt.Sprintf("%s (%g%% of requests within %s)", a.lowest().finding(unit(a.point.Workload)), figures.Attainment, figures.Objective)
-	rates := lo.Map(a.finished(), func(s searched, _ int) string { return fmt.Sprint(s.Bracket.Met) })
-	if len(lo.Uniq(rates)) > 1 {
-		text += "; that is the lowest of the repeats, which found " + strings.Join(rates, ", ")
-	}
-	return text
-}
-
-func unit(w *Workload) string { return results.RateUnit(!w.Run.Workload.Turns.IsZero()) }
-
-func (s searched) finding(unit string) string {
-	b := s.Bracket
-	switch {
-	case !s.Finished:
-		return "the search for the highest rate is not finished"
-	case b.Met == 0:
-		return fmt.Sprintf("even %g %s a second miss the SLO", b.Missed, unit)
-	case b.Missed == 0:
-		return fmt.Sprintf("even %g %s a second, the end of the search, meet the SLO", b.Met, unit)
-	}
-	return fmt.Sprintf("%g %s a second meet the SLO, and %g do not", b.Met, unit, b.Missed)
-}
-
-// A series is the points that differ only in their load.
-type series struct {
-	Server   string `json:"server"`
-	Clock    int    `json:"clock_mhz,omitempty"`
-	Workload string `json:"workload"`
-}
-
-func seriesOf(p Point) series { return series{p.Server.Name, int(p.Clock), p.Workload.Name} }
-
-type jsonPoint struct {
-	Name string `json:"name"`
+// A search is the outcome of one for a series.
+type search struct {
 	series
-	Repeat      int                `json:"repeat"`
-	Rate        float64            `json:"rate,omitempty"`
-	Concurrency int                `json:"concurrency,omitempty"`
-	Status      Status             `json:"status"`
-	Error       string             `json:"error,omitempty"`
-	Simulated   bool               `json:"simulated"`
-	Steps       string             `json:"steps,omitempty"`
-	Warnings    []model.Warning    `json:"warnings,omitempty"`
-	Figures     map[string]float64 `json:"figures"`
-}
-
-type jsonSearch struct {
-	series
-	Repeat   int     `json:"repeat"`
 	Finished bool    `json:"finished"`
 	Met      float64 `json:"highest_rate_met,omitempty"`
 	Missed   float64 `json:"lowest_rate_missed,omitempty"`
+
+	point Point
 }
 
-// MarshalJSON writes sweep.json.
-func (all *Results) MarshalJSON() ([]byte, error) {
-	file := struct {
-		Schema      string       `json:"schema"`
-		Points      []jsonPoint  `json:"points"`
-		Searches    []jsonSearch `json:"searches"`
-		Comparisons []comparison `json:"comparisons,omitempty"`
-	}{Schema: "stepload.sweep/1", Searches: []jsonSearch{}, Comparisons: all.comparisons()}
-	for _, r := range all.Rows {
-		load := r.Point.Options().Workload
-		point := jsonPoint{r.Point.Name(), seriesOf(r.Point), r.Point.Repeat, load.Rate, load.Concurrency, r.Status, r.Failure, r.Simulated, r.Steps, r.warnings, map[string]float64{}}
-		for _, f := range r.figures {
-			point.Figures[f.Key] = f.Value
-		}
-		file.Points = append(file.Points, point)
-	}
-	for _, s := range all.Searches {
-		file.Searches = append(file.Searches, jsonSearch{seriesOf(s.Point), s.Point.Repeat, s.Finished, s.Bracket.Met, s.Bracket.Missed})
-	}
-	return json.Marshal(file)
+// An answer is that of the finished repeat which found the lowest rate, and is the one to rely on.
+// Its Met is 0 if none is finished, or one has met the SLO at no rate.
+type answer struct {
+	search
+	rates []string // that the finished repeats found
 }
 
-// writeSuite lists the step logs, for a file in dir.
-func (all *Results) writeSuite(w io.Writer, dir string) error {
-	var runs []suite.Run
-	for _, r := range all.Rows {
-		if r.Steps == "" {
-			continue
-		}
-		run := suite.Run{Name: r.Point.Name(), Log: suite.Paths{r.Steps}}
-		run.Deploy = r.Point.Server.Deployment
-		run.Deploy.Model, run.Deploy.Device = seenFrom(dir, run.Deploy.Model), seenFrom(dir, run.Deploy.Device)
-		runs = append(runs, run)
-	}
-	return suite.Write(w, runs)
+func (all *Results) answers() []answer {
+	return lo.Map(lo.PartitionBy(all.Searches, search.name), func(repeats []search, _ int) answer {
+		done := lo.Filter(repeats, func(s search, _ int) bool { return s.Finished })
+		a := answer{lo.MinBy(done, func(x, y search) bool { return x.Met < y.Met }), lo.Map(done, func(s search, _ int) string { return fmt.Sprint(s.Met) })}
+		a.series, a.point = repeats[0].series, repeats[0].point
+		return a
+	})
 }
 
-// seenFrom returns name as a path from dir if it is a file's, and else unchanged.
-func seenFrom(dir, name string) string {
-	_, err := os.Stat(name)
-	if err != nil || filepath.IsAbs(name) {
-		return name
+func (a answer) unit() string { return results.RateUnit(!a.point.Workload.Run.Workload.Turns.IsZero()) }
+
+func (a answer) String() string {
+	text, figures := fmt.Sprintf("%g %s a second meet the SLO, and %g do not", a.Met, a.unit(), a.Missed), a.point.Workload.Run.Figures
+	switch {
+	case !a.Finished:
+		text = "the search for the highest rate is not finished"
+	case a.Met == 0:
+		text = fmt.Sprintf("even %g %s a second miss the SLO", a.Missed, a.unit())
+	case a.Missed == 0:
+		text = fmt.Sprintf("even %g %s a second, the end of the search, meet the SLO", a.Met, a.unit())
 	}
-	path, err := filepath.Abs(name)
-	if err != nil {
-		return name
+	text += fmt.Sprintf(" (%g%% of requests within %s)", figures.Attainment, figures.Objective)
+	if len(lo.Uniq(a.rates)) > 1 {
+		text += "; that is the lowest of the repeats, which found " + strings.Join(a.rates, ", ")
 	}
-	relative, err := filepath.Rel(dir, path)
-	if err == nil {
-		return filepath.ToSlash(relative)
-	}
-	return path
+	return text
 }

@@ -5,10 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net"
 	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -19,105 +21,81 @@ import (
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/recorder"
 	"stepcheck/cmd/stepload/internal/watch"
-	"stepcheck/projector/load/record"
+	"stepcheck/projector/external"
 )
 
-// recheckLimit is how long a server may take to answer its health check after a load.
-const recheckLimit = 15 * time.Second
-
-// A server is a server of the plan that has become healthy.
+// A server is one of the plan's, while it runs.
 type server struct {
-	url     string
-	probes  []probe // of each replica
-	logs    stepLogs
-	process *group // nil for a server that was running
-	output  string // the process's, as a path to show
+	*Server
+	url      string
+	replicas []*backend.Config
+	health   string
+	checker  *backend.Config // of a health URL on another server, which gets none of the load's credentials
+	logs     stepLogs
+
+	// life ends when the server's first process does, with its exit status as the cause.
+	life    context.Context
+	cmd     *exec.Cmd // nil for a server that was running
+	output  string    // the path of what it prints
+	release func()    // of its guard
 }
 
 // startServer starts s if it has a command, and waits for it to be healthy.
-func startServer(ctx context.Context, s *Server, out folder) (*server, error) {
-	srv := &server{logs: stepLogs{pattern: s.StepLog}}
-	var err error
+func startServer(ctx context.Context, s *Server, out string) (_ *server, err error) {
+	srv := &server{Server: s, logs: stepLogs{pattern: s.StepLog}, life: context.Background(), release: func() {}}
 	if s.Started() {
-		err = srv.launch(ctx, s, out)
+		err = srv.launch(ctx, filepath.Join(out, "servers", s.Name))
 	} else {
-		err = srv.aim(s, strings.NewReplacer())
+		err = srv.aim(strings.NewReplacer())
+	}
+	if err == nil {
+		err = srv.await(ctx, s.StartTimeout)
 	}
 	if err != nil {
-		return nil, err
-	}
-	ctx, cancel := srv.whileAlive(ctx)
-	defer cancel()
-	err = srv.await(ctx, s.StartTimeout)
-	if err != nil {
-		err = srv.explain(err)
 		srv.stop()
 		return nil, err
 	}
 	return srv, nil
 }
 
-func (srv *server) await(ctx context.Context, limit time.Duration) error {
-	for _, p := range srv.probes {
-		err := p.await(ctx, limit)
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (srv *server) aim(s *Server, fill *strings.Replacer) (err error) {
-	client := s.Client
+func (srv *server) aim(fill *strings.Replacer) (err error) {
+	client := srv.Client
 	client.URL = fill.Replace(client.URL)
-	srv.url = client.URL
-	srv.probes, err = newProbes(client, fill.Replace(s.Health))
+	srv.url, srv.health = client.URL, fill.Replace(srv.Health)
+	srv.replicas, err = backend.Configure(client)
+	if err == nil && strings.Contains(srv.health, "://") {
+		srv.checker, err = backend.Keyless(backend.Options{URL: srv.health, CACert: client.CACert, Insecure: client.Insecure})
+	}
 	return err
 }
 
-func (srv *server) launch(ctx context.Context, s *Server, out folder) error {
-	dir, err := nextStart(out.join("servers", s.Name))
+// launch gives each start a numbered folder, so that no output is lost.
+func (srv *server) launch(ctx context.Context, parent string) error {
+	var dir string
+	err := os.MkdirAll(parent, 0o777)
+	for n := 1; n == 1 && err == nil || errors.Is(err, fs.ErrExist); n++ {
+		dir = filepath.Join(parent, "start-"+strconv.Itoa(n))
+		err = os.Mkdir(dir, 0o777)
+	}
+	port, portErr := freePort(ctx)
+	fill := strings.NewReplacer(portMark, port, stepsMark, filepath.Join(dir, "steps-all.jsonl"))
+	err = cmp.Or(err, portErr, srv.aim(fill))
 	if err != nil {
 		return err
 	}
-	port, err := freePort(ctx)
+	address, err := dial(ctx, srv.replicas[0])
+	if err == nil { // or the sweep would measure that one
+		return fmt.Errorf("another server already listens on %s; stop it, or use %s in the command", address, portMark)
+	}
+	if srv.StepLog == "" {
+		srv.logs = stepLogs{dir: dir, pattern: recorder.Logs}
+	}
+	env, err := srv.environment(dir, fill)
 	if err != nil {
 		return err
 	}
-	fill := strings.NewReplacer(portMark, port, stepsMark, filepath.Join(dir.path, "steps-all.jsonl"))
-	err = srv.aim(s, fill)
-	if err != nil {
-		return err
-	}
-	if srv.probes[0].dial(ctx) == nil { // or the sweep would measure that one
-		return fmt.Errorf("another server already listens on %s; stop it, or use %s in the command", srv.probes[0].address(), portMark)
-	}
-	if s.StepLog == "" {
-		srv.logs = stepLogs{dir: dir.path, pattern: recorder.Logs}
-	}
-	env, err := environment(s, dir.path, fill)
-	if err != nil {
-		return err
-	}
-	args, output := lo.Map(s.Command, func(arg string, _ int) string { return fill.Replace(arg) }), dir.join("server.log")
-	srv.output = output.shown
-	srv.process, err = startProcess(args, env, output.path, s.StopTimeout)
-	return err
-}
-
-// nextStart makes a numbered folder for a start of a server, so that no output is lost.
-func nextStart(parent folder) (folder, error) {
-	err := os.MkdirAll(parent.path, 0o777)
-	if err != nil {
-		return folder{}, err
-	}
-	for n := 1; ; n++ {
-		dir := parent.join("start-" + strconv.Itoa(n))
-		err := os.Mkdir(dir.path, 0o777)
-		if !errors.Is(err, fs.ErrExist) {
-			return dir, err
-		}
-	}
+	srv.output = filepath.Join(dir, "server.log")
+	return srv.start(lo.Map(srv.Command, func(arg string, _ int) string { return fill.Replace(arg) }), env)
 }
 
 func freePort(ctx context.Context) (string, error) {
@@ -125,13 +103,12 @@ func freePort(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	defer listener.Close()
-	_, port, err := net.SplitHostPort(listener.Addr().String())
-	return port, err
+	_, port, _ := net.SplitHostPort(listener.Addr().String())
+	return port, listener.Close()
 }
 
 // environment returns what is added to the server's; of two settings the later wins.
-func environment(s *Server, dir string, fill *strings.Replacer) (env []string, err error) {
+func (s *Server) environment(dir string, fill *strings.Replacer) (env []string, err error) {
 	if len(s.GPUs) > 0 { // in this order CUDA counts GPUs as nvidia-smi does
 		env = append(env, "CUDA_DEVICE_ORDER=PCI_BUS_ID", "CUDA_VISIBLE_DEVICES="+watch.ListGPUs(s.GPUs))
 	}
@@ -141,133 +118,119 @@ func environment(s *Server, dir string, fill *strings.Replacer) (env []string, e
 	if !*s.Recorder {
 		return env, nil
 	}
-	path := dir
-	rest := lo.ValueOr(s.Env, "PYTHONPATH", os.Getenv("PYTHONPATH"))
-	if rest != "" {
-		path += string(os.PathListSeparator) + rest
-	}
-	_, err = recorder.Write(dir)
+	path := strings.Join(lo.Compact([]string{dir, lo.ValueOr(s.Env, "PYTHONPATH", os.Getenv("PYTHONPATH"))}), string(os.PathListSeparator))
+	_, err = recorder.Write(dir, false)
 	return append(env, "PYTHONPATH="+path, recorder.FolderVariable+"="+dir, recorder.KeepAll), err
+}
+
+func (srv *server) start(args, env []string) error {
+	output, err := os.Create(srv.output)
+	if err != nil {
+		return err
+	}
+	defer output.Close() // the server has its own copy
+	cmd := external.Process(context.Background(), args)
+	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), env...), output, output
+	err = cmd.Start()
+	if err != nil {
+		return err
+	}
+	life, end := context.WithCancelCause(context.Background())
+	go func() {
+		_ = cmd.Wait() // the state says it all
+		end(fmt.Errorf("it ended (%s)", cmd.ProcessState))
+	}()
+	srv.cmd, srv.life = cmd, life
+	release, err := guardGroup(cmd, srv.StopTimeout)
+	if err == nil {
+		srv.release = release
+	}
+	return err
+}
+
+// stop returns once the whole process group is gone, and with it its hold on the GPUs.
+func (srv *server) stop() {
+	defer srv.release()
+	if srv.cmd == nil || external.Terminate(srv.cmd) == nil && srv.goneWithin(srv.StopTimeout) {
+		return
+	}
+	_ = external.Kill(srv.cmd)       // there may be nothing left
+	srv.goneWithin(30 * time.Second) // freeing a large model's memory takes a while
+}
+
+func (srv *server) goneWithin(limit time.Duration) bool {
+	for deadline := time.Now().Add(limit); srv.life.Err() == nil || groupLives(srv.cmd); time.Sleep(20 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			return false
+		}
+	}
+	return true
 }
 
 // whileAlive returns a context that also ends when the server's process does.
 func (srv *server) whileAlive(ctx context.Context) (context.Context, func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
-	if srv.process == nil {
-		return ctx, func() { cancel(nil) }
-	}
-	life := srv.process.life
-	stop := context.AfterFunc(life, func() { cancel(context.Cause(life)) })
+	stop := context.AfterFunc(srv.life, func() { cancel(context.Cause(srv.life)) })
 	return ctx, func() { stop(); cancel(nil) }
 }
 
-// recheck returns why the server is no longer well, or nil.
-func (srv *server) recheck(ctx context.Context) error {
+// await returns once each replica is healthy. Its error quotes the last lines of the server's output, which often say why not.
+func (srv *server) await(ctx context.Context, limit time.Duration) (err error) {
 	ctx, cancel := srv.whileAlive(ctx)
 	defer cancel()
-	err := srv.await(ctx, recheckLimit)
-	if err != nil {
-		return srv.explain(err)
+	for i := 0; err == nil && i < len(srv.replicas); i++ {
+		err = srv.awaitReplica(ctx, srv.replicas[i], limit)
 	}
-	return nil
-}
-
-// explain adds where to look for the cause of err.
-func (srv *server) explain(err error) error {
-	if srv.process == nil {
+	if err == nil || srv.cmd == nil {
 		return err
 	}
-	var quoted strings.Builder
-	for _, line := range srv.process.LastWords() {
-		fmt.Fprintf(&quoted, "\n    %.200s", srv.probes[0].config.Redact(line))
-	}
-	if quoted.Len() == 0 {
+	f, _ := os.Open(srv.output) // without it, there is nothing to quote
+	defer f.Close()
+	_, _ = f.Seek(-4096, io.SeekEnd) // a shorter file is read from its start
+	tail, _ := io.ReadAll(f)
+	lines := strings.FieldsFunc(srv.replicas[0].Redact(string(tail)), func(r rune) bool { return r == '\r' || r == '\n' })
+	if len(lines) == 0 {
 		return err
 	}
-	return fmt.Errorf("%w; %s ends with:%s", err, srv.output, &quoted)
+	quoted := lo.Map(lines[max(len(lines)-3, 0):], func(line string, _ int) string { return fmt.Sprintf("\n    %.200s", line) })
+	return fmt.Errorf("%w; %s ends with:%s", err, srv.output, strings.Join(quoted, ""))
 }
 
-func (srv *server) stop() {
-	if srv.process != nil {
-		srv.process.Stop()
+// awaitReplica asks with the headers and certificates of the load. If ctx ends first, the error is its cause.
+func (srv *server) awaitReplica(ctx context.Context, c *backend.Config, limit time.Duration) (err error) {
+	if srv.checker != nil && !strings.HasPrefix(srv.health+"/", c.Base.Scheme+"://"+c.Base.Host+"/") {
+		c = srv.checker
 	}
-}
-
-const (
-	probeEvery   = 100 * time.Millisecond // at first
-	probeAtLeast = time.Second
-	probeTimeout = 10 * time.Second
-)
-
-// A probe asks a server whether it is well, with the headers and certificates of its load.
-type probe struct {
-	config, checker *backend.Config // of the server, and of its health check
-	health          string
-}
-
-// newProbes returns one for each replica. A health URL on another server gets none of the load's credentials.
-func newProbes(client backend.Options, health string) (probes []probe, err error) {
-	configs, err := backend.Configure(client)
-	for _, config := range configs {
-		p := probe{config, config, health}
-		if strings.Contains(health, "://") && !strings.HasPrefix(health+"/", config.Base.Scheme+"://"+config.Base.Host+"/") {
-			p.checker, err = backend.Keyless(backend.Options{URL: health, CACert: client.CACert, Insecure: client.Insecure})
-		}
-		probes = append(probes, p)
-	}
-	return probes, err
-}
-
-func (p probe) address() string {
-	base := p.config.Base
-	return net.JoinHostPort(base.Hostname(), cmp.Or(base.Port(), base.Scheme))
-}
-
-func (p probe) dial(ctx context.Context) error {
-	conn, err := (&net.Dialer{Timeout: probeTimeout}).DialContext(ctx, "tcp", p.address())
-	if err != nil {
-		return err
-	}
-	return conn.Close()
-}
-
-func (p probe) ask(ctx context.Context) error {
-	if p.health == portOnly {
-		return p.dial(ctx)
-	}
-	url := p.health
-	if strings.HasPrefix(url, "/") {
-		url = p.config.RootRoute(url)
-	}
-	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
-	defer cancel()
-	_, err := p.checker.Fetch(ctx, url, nil)
-	return err
-}
-
-// await returns once the server is healthy. If ctx ends first, the error is its cause.
-func (p probe) await(ctx context.Context, limit time.Duration) error {
-	defer p.checker.Close()
+	defer c.Close()
 	waiting, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	last := "no answer"
-	for gap := probeEvery; ; gap = min(gap*11/10, probeAtLeast) {
-		err := p.ask(waiting)
-		if err == nil {
+	last := errors.New("no answer")
+	for gap := time.Duration(0); backend.Pause(waiting, gap); gap = min(max(gap*11/10, 100*time.Millisecond), time.Second) {
+		if srv.health == portOnly {
+			_, err = dial(waiting, c)
+		} else {
+			_, err = c.Fetch(waiting, http.MethodGet, srv.health, nil, 10*time.Second)
+		}
+		switch backend.CauseOf(err) {
+		case "":
 			return nil
-		}
-		cause, message := p.checker.Explain(err)
-		if cause == record.HTTPStatus(http.StatusUnauthorized) {
-			return fmt.Errorf("its health check gives %s", message)
-		}
-		if cause == record.HTTPStatus(http.StatusNotFound) || cause == record.HTTPStatus(http.StatusMethodNotAllowed) { // waiting cannot help
-			return fmt.Errorf("its health check gives %s; set health in the plan to the right path, or to %q", message, portOnly)
+		case "http_401":
+			return fmt.Errorf("its health check gives %w", err)
+		case "http_404", "http_405": // waiting cannot help
+			return fmt.Errorf("its health check gives %w; set health in the plan to the right path, or to %q", err, portOnly)
 		}
 		if waiting.Err() == nil {
-			last = message
-		}
-		if !backend.Pause(waiting, gap) {
-			return cmp.Or(context.Cause(ctx), fmt.Errorf("it was not healthy within %s (%s)", limit, last))
+			last = err
 		}
 	}
+	return cmp.Or(context.Cause(ctx), fmt.Errorf("it was not healthy within %s (%w)", limit, last))
+}
+
+func dial(ctx context.Context, c *backend.Config) (address string, _ error) {
+	address = net.JoinHostPort(c.Base.Hostname(), cmp.Or(c.Base.Port(), c.Base.Scheme))
+	conn, err := (&net.Dialer{Timeout: 10 * time.Second}).DialContext(ctx, "tcp", address)
+	if err != nil {
+		return address, err
+	}
+	return address, conn.Close()
 }

@@ -21,10 +21,7 @@ func TestAHealthCheckElsewhereGetsNoCredentials(t *testing.T) {
 	}
 	own, other := answer("Bearer secret"), answer("")
 	for _, health := range []string{"/ready", own.URL + "/ready", other.URL + "/ready"} {
-		probes, err := newProbes(backend.Options{URL: own.URL, Header: []string{"Authorization: Bearer secret"}}, health)
-		if err == nil {
-			err = probes[0].await(t.Context(), time.Minute)
-		}
+		_, err := startServer(t.Context(), &Server{Client: backend.Options{URL: own.URL, Header: []string{"Authorization: Bearer secret"}}, Health: health, StartTimeout: time.Minute}, "")
 		if err != nil {
 			t.Errorf("%s: %v", health, err)
 		}

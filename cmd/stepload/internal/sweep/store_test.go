@@ -24,14 +24,14 @@ workloads: [{duration: 5m, prompt-tokens: 100-900, rates: [1.5]}]`
 		{"A: b", "A: c", "another env A;"},
 		{"duration: 5m", "requests: 5", "another duration and requests;"},
 		{"point/1", "point/2", "newer release"},
-		{"}}\n", "", "point.json: unexpected end"},
+		{"}}\n", "", "point.json: unexpected EOF"},
 	} {
 		p, err := ReadPlan(strings.NewReader(strings.Replace(original, c.old, c.new, 1)))
 		if err != nil {
 			t.Fatal(err)
 		}
-		dir := folder{path: t.TempDir()}
-		if err := os.WriteFile(dir.join(markerFile).path, []byte(strings.Replace(string(frozen), c.old, c.new, 1)), 0o666); err != nil {
+		dir := t.TempDir()
+		if err := os.WriteFile(filepath.Join(dir, markerFile), []byte(strings.Replace(string(frozen), c.old, c.new, 1)), 0o666); err != nil {
 			t.Fatal(err)
 		}
 		r, err := readMarker(dir, Point{Server: p.Servers[0], Workload: p.Workloads[0], Load: p.Workloads[0].Listed()[0]})

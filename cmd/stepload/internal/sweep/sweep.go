@@ -12,7 +12,6 @@ import (
 	"io"
 	"io/fs"
 	"maps"
-	"os"
 	"path"
 	"path/filepath"
 	"slices"
@@ -24,7 +23,7 @@ import (
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/outdir"
 	"stepcheck/cmd/stepload/internal/backend"
-	"stepcheck/cmd/stepload/internal/drive"
+	"stepcheck/cmd/stepload/internal/prompt"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/watch"
 	"stepcheck/model"
@@ -33,23 +32,23 @@ import (
 	"stepcheck/projector/scenario"
 )
 
-// A Sweep is a plan and the folder of its results. The plan's paths start from the
-// working directory.
+// A Sweep is a plan and the folder of its results. The plan's paths start from the working directory.
 type Sweep struct {
-	plan *Plan
-	out  folder
-	rows map[string]Row // of the points that are finished or have failed, by name
+	Plan *Plan
+	Out  string // absolute
+
+	rows    map[string]Row    // of the points that are finished or have failed, by name
+	measure func(Point) error // finishes a point, or says why it could not; nil while the sweep only reads
 }
 
-// New returns the sweep whose results are in the absolute path dir. Messages call that shown.
-func New(p *Plan, dir, shown string) *Sweep {
-	return &Sweep{plan: p, out: folder{dir, shown}, rows: map[string]Row{}}
-}
+// errNotRun says that a point was not finished, for no fault of its own.
+var errNotRun = errors.New("not run")
 
 // Survey returns the results so far, and checks what the other points need. It starts
 // nothing, and writes no result.
 func (s *Sweep) Survey(ctx context.Context) (*Results, error) {
-	all, err := s.walk(nil)
+	s.rows = map[string]Row{}
+	all, err := s.walk()
 	if err != nil {
 		return nil, err
 	}
@@ -64,49 +63,42 @@ func (s *Sweep) Run(ctx context.Context, env *cli.Env) (*Results, error) {
 	if err != nil {
 		return nil, err
 	}
-	finished := all.Count(Finished)
-	if finished < len(all.Rows) {
-		if finished > 0 {
-			fmt.Fprintf(env.Stderr, "Resuming, with %d of the points finished\n", finished)
+	if all.Count(waiting) > 0 {
+		if all.Count(Finished) > 0 {
+			env.Sayf("Resuming, with %d of the points finished", all.Count(Finished))
 		}
-		all, err = s.measure(ctx, env)
-		if all == nil {
-			return nil, err
-		}
+		all, err = s.measureAll(ctx, env)
 	}
-	return all, errors.Join(err, all.write(s.out.path))
+	if all == nil {
+		return nil, err
+	}
+	return all, errors.Join(err, all.write(s.Out))
 }
 
-func (s *Sweep) measure(ctx context.Context, env *cli.Env) (all *Results, err error) {
-	watch, err := watch.Start(ctx, s.plan.Monitor, func(message string) { env.Warnf("%s", message) })
+func (s *Sweep) measureAll(ctx context.Context, env *cli.Env) (*Results, error) {
+	monitor, err := watch.Start(ctx, s.Plan.Monitor, env.Warnf)
 	if err != nil {
 		return nil, err
 	}
-	defer watch.Close()
-	m := &machine{plan: s.plan, out: s.out, env: env, monitor: watch}
-	defer func() { err = errors.Join(err, m.leave()) }()
-	return s.walk(func(p Point) error { return m.measure(ctx, p) })
+	defer monitor.Close()
+	m := &machine{Sweep: s, Env: env, monitor: monitor}
+	s.measure = func(p Point) error { return m.measure(ctx, p) }
+	all, err := s.walk()
+	m.leave()
+	return all, errors.Join(err, m.stuck)
 }
-
-// errNotRun is the answer of a measurer that has not finished a point, for no fault of the point.
-var errNotRun = errors.New("not run")
-
-// A measurer finishes a point, or says why it could not.
-type measurer func(Point) error
 
 // walk goes through the points in the order that needs the fewest starts and changes of
 // clock. Each repeat takes the servers and clocks in the reverse order of the one before, so
-// that a drift in time favours none. With a nil measurer it only reads.
-func (s *Sweep) walk(measure measurer) (*Results, error) {
-	all := &Results{}
-	deployments := lo.CrossJoinBy2(s.plan.Servers, s.plan.Clocks, func(server *Server, clock Clock) Point {
-		return Point{Server: server, Clock: clock}
-	})
-	for repeat := 1; repeat <= s.plan.Repeats; repeat++ {
+// that a drift in time favours none.
+func (s *Sweep) walk() (*Results, error) {
+	all := &Results{Schema: "stepload.sweep/1", Searches: []search{}}
+	deployments := lo.CrossJoinBy2(s.Plan.Servers, s.Plan.Clocks, func(server *Server, clock Clock) Point { return Point{Server: server, Clock: clock} })
+	for repeat := 1; repeat <= s.Plan.Repeats; repeat++ {
 		for _, p := range deployments {
-			for _, workload := range s.plan.Workloads {
+			for _, workload := range s.Plan.Workloads {
 				p.Workload, p.Repeat = workload, repeat
-				err := s.walkLoads(all, p, measure)
+				err := s.walkLoads(all, p)
 				if err != nil {
 					return nil, err
 				}
@@ -114,79 +106,77 @@ func (s *Sweep) walk(measure measurer) (*Results, error) {
 		}
 		slices.Reverse(deployments)
 	}
+	all.compare()
 	return all, nil
 }
 
-func (s *Sweep) walkLoads(all *Results, p Point, measure measurer) error {
-	var rows []Row
-	visit := func(load Load) (Row, error) {
-		p.Load = load
-		row, err := s.row(p, measure)
-		if !slices.ContainsFunc(rows, func(r Row) bool { return r.Point.Load == load }) {
-			rows = append(rows, row)
-		}
-		return row, err
-	}
-	for _, load := range p.Workload.Listed() {
-		_, err := visit(load)
+func (s *Sweep) walkLoads(all *Results, p Point) (err error) {
+	rows := map[Load]Row{}
+	for _, p.Load = range p.Workload.Listed() {
+		rows[p.Load], err = s.row(p)
 		if err != nil {
 			return err
 		}
 	}
 	wanted := p.Workload.Loads.Search
 	if wanted != nil {
-		bracket, err := scenario.Highest(wanted.Bounds(), func(rate float64) (bool, error) {
-			row, err := visit(Load{Rate: rate})
-			if err == nil && row.Status != Finished {
+		bounds := scenario.Bounds{Lowest: wanted.From, Highest: wanted.To, Start: wanted.Start, Tolerance: wanted.Tolerance / 100}
+		bracket, err := scenario.Highest(bounds, func(rate float64) (_ bool, err error) {
+			p.Load = Load{Rate: rate}
+			rows[p.Load], err = s.row(p)
+			if err == nil && rows[p.Load].Status != Finished {
 				err = errNotRun
 			}
-			return row.Meets, err
+			return rows[p.Load].meets, err
 		})
 		if err != nil && !errors.Is(err, errNotRun) {
 			return err
 		}
-		all.Searches = append(all.Searches, searched{Point: p, Bracket: bracket, Finished: err == nil})
+		all.Searches = append(all.Searches, search{seriesOf(p), err == nil, bracket.Met, bracket.Missed, p})
 	}
-	slices.SortFunc(rows, byLoad)
-	all.Rows = append(all.Rows, rows...)
+	all.Points = append(all.Points, slices.SortedFunc(maps.Values(rows), byLoad)...)
 	return nil
 }
 
 // row returns a point's row, and measures the point first if it has not been tried.
-func (s *Sweep) row(p Point, measure measurer) (Row, error) {
+func (s *Sweep) row(p Point) (Row, error) {
 	if row, known := s.rows[p.Name()]; known {
 		return row, nil
 	}
 	row, err := s.stored(p)
-	if err == nil && row.Status == Waiting && measure != nil {
-		failure := measure(p)
+	if err == nil && row.Status == waiting && s.measure != nil {
+		failure := s.measure(p)
 		if failure == nil {
 			row, err = s.stored(p)
 		} else if !errors.Is(failure, errNotRun) {
-			row.Status, row.Failure = Failed, failure.Error()
+			row.Status, row.Error = failed, failure.Error()
 		}
 	}
-	if row.Status != Waiting {
+	if row.Status != waiting {
 		s.rows[p.Name()] = row
 	}
 	return row, err
 }
 
+func (s *Sweep) folderOf(p Point) string {
+	return filepath.Join(s.Out, pointsFolder, filepath.FromSlash(p.Name()))
+}
+
 // stored makes a point's row from its folder, so that a resumed sweep reports as an unbroken one,
 // and an interrupted one still reports.
 func (s *Sweep) stored(p Point) (Row, error) {
-	dir := s.out.join(pointsFolder, filepath.FromSlash(p.Name()))
-	r, err := readMarker(dir, p)
-	if r == nil || err != nil {
-		return Row{Point: p, Status: Waiting}, err
+	row, dir := newRow(p), s.folderOf(p)
+	m, err := readMarker(dir, p)
+	if m == nil || err != nil {
+		return row, err
 	}
-	runs, err := results.Load(context.Background(), []string{dir.join(results.RecordsFile).path}, false, p.Workload.Run.Figures)
+	runs, err := results.Load(context.Background(), []string{filepath.Join(dir, results.RecordsFile)}, false, p.Workload.Run.Figures)
 	if err != nil {
-		return Row{}, fmt.Errorf("%w; delete %s to measure the point again", err, dir.shown)
+		return row, fmt.Errorf("%w; delete %s to measure the point again", err, dir)
 	}
-	row := newRow(p, runs[0].Summary)
-	if r.Steps != "" {
-		row.Steps = path.Join(pointsFolder, p.Name(), r.Steps)
+	row.finish(runs[0].Summary)
+	if m.Steps != "" {
+		row.Steps = path.Join(pointsFolder, p.Name(), m.Steps)
 	}
 	return row, nil
 }
@@ -194,46 +184,27 @@ func (s *Sweep) stored(p Point) (Row, error) {
 // checkWaiting reads what the points that are still to run will need: a slip should not cost
 // the start of a large model, nor show only hours into the sweep.
 func checkWaiting(ctx context.Context, all *Results) error {
-	checked := map[*Workload]bool{}
-	for _, row := range all.Rows {
-		if row.Status != Waiting {
-			continue
-		}
-		p, o := row.Point, row.Point.Options()
+	toRun := lo.Filter(all.Points, func(r Row, _ int) bool { return r.Status == waiting })
+	for _, row := range lo.UniqBy(toRun, func(r Row) [2]string { return [2]string{r.Server, r.Workload} }) {
+		o := row.point.Options()
 		o.Server.URL = strings.ReplaceAll(o.Server.URL, portMark, "1")
+		part := "server " + row.Server
 		_, err := backend.Configure(o.Server)
-		if err != nil {
-			return inPlan("server "+p.Server.Name, err)
+		first, _ := lo.Find(toRun, func(r Row) bool { return r.Workload == row.Workload })
+		if err == nil && (first.Server == row.Server || o.Server.Route == model.Sticky) { // a workload may be slow to read
+			_, unread := o.Text.LocalTokenizer(ctx)
+			if errors.Is(unread, prompt.ErrUnsupported) { // it is left to the server
+				unread = nil
+			}
+			part, err = "workload "+row.Workload, cmp.Or(o.CheckWorkload(ctx, false), unread)
 		}
-		if checked[p.Workload] && o.Server.Route != model.Sticky {
-			continue
-		}
-		checked[p.Workload] = true
-		err = cmp.Or(drive.CheckWorkload(ctx, o, false), drive.CheckTokenizer(ctx, o.Text.Tokenizer))
-		if err != nil {
-			return inPlan("workload "+p.Workload.Name, err)
+		if errors.As(err, new(*fs.PathError)) && errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("%s: %w; paths start from the plan's folder", part, err)
+		} else if err != nil {
+			return fmt.Errorf("%s: %w", part, err)
 		}
 	}
 	return nil
-}
-
-func inPlan(part string, err error) error {
-	_, onDisk := errors.AsType[*fs.PathError](err)
-	if onDisk && errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("%s: %w; paths start from the plan's folder", part, err)
-	}
-	return fmt.Errorf("%s: %w", part, err)
-}
-
-// A folder is a place under the sweep's output.
-type folder struct {
-	path  string // absolute, since a sweep works in its plan's folder
-	shown string // as the user named it
-}
-
-func (f folder) join(names ...string) folder {
-	rest := filepath.Join(names...)
-	return folder{filepath.Join(f.path, rest), filepath.Join(f.shown, rest)}
 }
 
 const (
@@ -250,17 +221,11 @@ type marker struct {
 	Settings map[string]string `json:"settings"`
 }
 
-func settingsOf(p Point) (map[string]string, error) {
-	run := p.Options()
+func settingsOf(p Point) map[string]string {
+	run, values := p.Options(), map[string]any{}
 	run.Label, run.Figures = "", metrics.Options{} // these can be changed after the fact
-	var values map[string]any
-	text, err := yaml.Marshal(run)
-	if err == nil {
-		err = yaml.Unmarshal(text, &values)
-	}
-	if err != nil {
-		return nil, err
-	}
+	text, _ := yaml.Marshal(run)                   // it was read from YAML
+	_ = yaml.Unmarshal(text, &values)
 	if p.Server.Started() {
 		values["command"] = p.Server.Command
 	}
@@ -270,49 +235,32 @@ func settingsOf(p Point) (map[string]string, error) {
 	for name, value := range p.Server.Env {
 		values["env "+name] = value
 	}
-	settings := map[string]string{}
-	for key, value := range values {
-		sum := sha256.Sum256(fmt.Appendf(nil, "%v", value))
-		settings[key] = fmt.Sprintf("%x", sum[:3])
-	}
-	return settings, nil
+	return lo.MapValues(values, func(value any, _ string) string {
+		return fmt.Sprintf("%.3x", sha256.Sum256(fmt.Appendf(nil, "%v", value)))
+	})
 }
 
-func writeMarker(dir folder, p Point, steps string) error {
-	settings, err := settingsOf(p)
-	if err != nil {
-		return err
-	}
-	return outdir.WriteFile(command, dir.join(markerFile).path, func(w io.Writer) error {
-		return json.NewEncoder(w).Encode(marker{pointSchema, steps, settings})
+func writeMarker(dir string, p Point, steps string) error {
+	return outdir.WriteFile(command, filepath.Join(dir, markerFile), func(w io.Writer) error {
+		return json.NewEncoder(w).Encode(marker{pointSchema, steps, settingsOf(p)})
 	})
 }
 
 // readMarker returns nil for a point that is not finished. It is an error if the point
 // was measured with other settings: its figures must neither pass as p's nor be overwritten.
-func readMarker(dir folder, p Point) (*marker, error) {
-	file := dir.join(markerFile)
-	data, err := os.ReadFile(file.path)
+func readMarker(dir string, p Point) (*marker, error) {
+	m, err := document.ReadFile("marker", filepath.Join(dir, markerFile), func(r io.Reader) (m marker, err error) {
+		err = json.NewDecoder(r).Decode(&m)
+		return m, cmp.Or(err, document.CheckSchema(m.Schema, pointSchema))
+	})
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
-	var r marker
-	if err == nil {
-		err = json.Unmarshal(data, &r)
-	}
-	if err == nil || r.Schema != "" {
-		err = errors.Join(document.CheckSchema(r.Schema, pointSchema), err)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", file.shown, err)
-	}
-	settings, err := settingsOf(p)
-	changed := differingKeys(r.Settings, settings)
+	changed := differingKeys(m.Settings, settingsOf(p))
 	if err == nil && len(changed) > 0 {
-		return nil, fmt.Errorf("%s was measured with another %s; name another --out, give the server or workload a new name, or delete that folder",
-			dir.shown, strings.Join(changed, " and "))
+		err = fmt.Errorf("%s was measured with another %s; name another --out, give the server or workload a new name, or delete that folder", dir, strings.Join(changed, " and "))
 	}
-	return &r, err
+	return &m, err
 }
 
 // differingKeys leaves out where the API key comes from, which shapes no measurement.

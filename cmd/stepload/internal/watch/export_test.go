@@ -45,15 +45,16 @@ func TestConnectionStrings(t *testing.T) {
 }
 
 func TestPrometheusPage(t *testing.T) {
-	e, registry := newEndpoint(`a"b`, time.Minute)
+	e := newMonitor(Options{Interval: time.Minute}, `a"b`)
+	e.server = &http.Server{}
 	now := float64(time.Now().Unix())
-	e.Sample(parse.Sample{Time: now, Power: model.Some(300.0), Temperature: model.Some(60.0)})
-	e.Sample(parse.Sample{Time: now, Power: model.Some(310.0)})
-	e.Sample(parse.Sample{Time: now - 3600, GPU: 1, Power: model.Some(50.0)})
-	e.Request(streamed(250 * time.Millisecond))
-	e.Request(&record.Record{Cause: record.Timeout, End: time.Hour})
+	e.sample(parse.Sample{Time: now, Power: model.Some(300.0), Temperature: model.Some(60.0)})
+	e.sample(parse.Sample{Time: now, Power: model.Some(310.0)})
+	e.sample(parse.Sample{Time: now - 3600, GPU: 1, Power: model.Some(50.0)})
+	e.Observe(streamed(250 * time.Millisecond))
+	e.Observe(&record.Record{Cause: record.Timeout, End: time.Hour})
 	reply := httptest.NewRecorder()
-	promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(reply, httptest.NewRequest(http.MethodGet, "/metrics", nil))
+	promhttp.HandlerFor(e.registry, promhttp.HandlerOpts{}).ServeHTTP(reply, httptest.NewRequest(http.MethodGet, "/metrics", nil))
 	page := strings.ReplaceAll(reply.Body.String(), `host="a\"b"`, "H")
 	for line, want := range map[string]bool{
 		`gpu_power_watts{gpu="0",H} 310`: true, `time_to_first_token_seconds_sum{H} 0.25`: true, `time_per_output_token_seconds_sum{H} 0.01`: true,
@@ -73,20 +74,23 @@ func TestInsightsEnvelopes(t *testing.T) {
 		bodies <- body
 	}))
 	defer collector.Close()
-	x := startInsights(connection{collector.URL, "key"}, "vm", time.Hour, func(w string) { t.Error(w) })
-	x.Sample(parse.Sample{GPU: 2, Temperature: model.Some(60.0), MemoryTemp: model.Some(50.0)})
-	x.Request(streamed(250 * time.Millisecond))
-	x.Request(streamed(500 * time.Millisecond))
+	t.Setenv(connectionVariable, "InstrumentationKey=key;IngestionEndpoint="+collector.URL)
+	x, err := Start(t.Context(), Options{AppInsights: true, HostLabel: "vm", Every: time.Hour}, t.Errorf)
+	if err != nil {
+		t.Fatal(err)
+	}
+	x.sample(parse.Sample{GPU: 2, Temperature: model.Some(60.0), MemoryTemp: model.Some(50.0)})
+	x.Observe(streamed(250 * time.Millisecond))
+	x.Observe(streamed(500 * time.Millisecond))
 	x.Close()
 	body := string(<-bodies)
 	for part, want := range map[string]bool{
-		`{"ver":1,"name":"Microsoft.ApplicationInsights.Metric","time":"2`: true,
-		`"iKey":"key"`: true,
-		`"data":{"baseType":"MetricData","baseData":{"ver":2,"metrics":[{"ns":"latency_vm","name":"latency_vm","kind":1,"value":750,"count":2,"min":250,"max":500}]`: true,
-		`"name":"latency1_vm","kind":1,"value":20,"count":2,`:                                                     true,
-		`"name":"temp_vm","kind":1,"value":60,"count":1,"min":60,"max":60}],"properties":{"host":"vm","gpu":"2"}`: true,
-		`"name":"memp_vm","kind":1,"value":50,`:                                                                   true,
-		`power_vm`:                                                                                                false,
+		`"iKey":"key","name":"Microsoft.ApplicationInsights.Metric",`: true, `"time":"2`: true, `"ver":1}`: true, `"ver":2},"baseType":"MetricData"}`: true,
+		`"metrics":[{"count":2,"kind":1,"max":500,"min":250,"name":"latency_vm","ns":"latency_vm","value":750}]`: true,
+		`"ns":"latency1_vm","value":20}`: true,
+		`{"count":1,"kind":1,"max":60,"min":60,"name":"temp_vm","ns":"temp_vm","value":60}],"properties":{"host":"vm","gpu":"2"}`: true,
+		`"ns":"memp_vm","value":50}`: true,
+		`power_vm`:                   false,
 	} {
 		if strings.Contains(body, part) != want {
 			t.Errorf("%s should be there: %v\n%s", part, want, body)
@@ -97,13 +101,13 @@ func TestInsightsEnvelopes(t *testing.T) {
 func TestOutboxRetriesOnlyWhatMayPass(t *testing.T) {
 	var got []string
 	collector := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		var batch []envelope
+		var batch []object
 		_ = json.NewDecoder(r.Body).Decode(&batch)
 		if r.URL.Path != "/moved" {
 			http.Redirect(w, r, "/moved", http.StatusTemporaryRedirect)
 			return
 		}
-		switch got = append(got, fmt.Sprint(len(batch), " from ", batch[0].Time)); len(got) {
+		switch got = append(got, fmt.Sprint(len(batch), " from ", batch[0]["time"])); len(got) {
 		case 1:
 			w.WriteHeader(http.StatusServiceUnavailable)
 		case 2:
@@ -115,7 +119,7 @@ func TestOutboxRetriesOnlyWhatMayPass(t *testing.T) {
 	}))
 	o := outbox{to: connection{url: collector.URL}}
 	for i := range 210 {
-		o.put([]envelope{{Time: fmt.Sprint(i)}})
+		o.put([]object{{"time": fmt.Sprint(i)}})
 	}
 	for range 3 {
 		if o.flush(t.Context()) == nil {
@@ -126,7 +130,7 @@ func TestOutboxRetriesOnlyWhatMayPass(t *testing.T) {
 	if want := "[100 from 0 100 from 0 100 from 7 11 from 199]"; fmt.Sprint(got) != want || o.dropped != 1+11 || len(o.waiting) != 0 {
 		t.Errorf("got %v, with %d dropped and %d waiting", got, o.dropped, len(o.waiting))
 	}
-	if o.put(make([]envelope, mostWaiting+5)); len(o.waiting) != mostWaiting || o.dropped != 12+5 {
+	if o.put(make([]object, mostWaiting+5)); len(o.waiting) != mostWaiting || o.dropped != 12+5 {
 		t.Errorf("%d waiting, %d dropped", len(o.waiting), o.dropped)
 	}
 }
@@ -141,7 +145,7 @@ func TestOutboxWaitsAsLongAsTheServiceAsks(t *testing.T) {
 			}
 		}))
 		defer collector.Close()
-		o := outbox{to: connection{url: collector.URL}, waiting: make([]envelope, 3)}
+		o := outbox{to: connection{url: collector.URL}, waiting: make([]object, 3)}
 		if o.flush(t.Context()) == nil || o.flush(t.Context()) != nil || len(o.waiting) != 3 || time.Until(o.notBefore).Round(time.Minute) != time.Hour {
 			t.Errorf("%s: %d wait until %v", header, len(o.waiting), o.notBefore)
 		}

@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"time"
 
-	"stepcheck/model"
+	"github.com/samber/lo"
+
 	"stepcheck/parse"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
@@ -22,46 +22,18 @@ const (
 	gapPeriods   = 3
 )
 
-// A meter sums up the samples of a window of time. Give it those around the window too.
+// The keys of the figures that a sweep's table shows.
+const (
+	IdleGPUs       = "idle_gpus"
+	JoulesPerToken = "joules_per_output_token"
+	MeanPower      = "mean_power_w"
+)
+
+// A meter sums up the samples of a window of time.
 type meter struct {
 	from, to, period float64
-	gpus             map[int]*energy
-
-	hottest, hottestMemory model.Optional[float64]
-	clock, throttled       mean
-	worked                 map[int]bool // of each GPU that tells its utilisation
-}
-
-// newMeter returns a meter for samples that come every period. It expects to hear of each of gpus.
-func newMeter(from, to time.Time, period time.Duration, gpus []int) *meter {
-	m := &meter{from: unixTime(from), to: unixTime(to), period: period.Seconds(), gpus: map[int]*energy{}, worked: map[int]bool{}}
-	for _, index := range gpus {
-		m.gpus[index] = &energy{}
-	}
-	return m
-}
-
-// Add takes the next sample.
-func (m *meter) Add(s parse.Sample) {
-	if m.gpus[s.GPU] == nil {
-		m.gpus[s.GPU] = &energy{}
-	}
-	m.addCounter(m.gpus[s.GPU], s)
-	m.addPower(m.gpus[s.GPU], s)
-	if s.Time < m.from || s.Time > m.to {
-		return
-	}
-	raise(&m.hottest, s.Temperature)
-	raise(&m.hottestMemory, s.MemoryTemp)
-	if s.Utilization.Known {
-		m.worked[s.GPU] = m.worked[s.GPU] || s.Utilization.Value > 0
-	}
-	if s.Clock.Known {
-		m.clock.add(s.Clock.Value)
-	}
-	if s.Throttle.Known {
-		m.throttled.add(100 * float64(min(s.Throttle.Value.Forced(), 1)))
-	}
+	gpus             []int          // that it expects to hear of
+	samples          []parse.Sample // those around the window too
 }
 
 // energy is what one GPU used, by both ways of telling.
@@ -79,7 +51,7 @@ type point struct{ time, value float64 }
 type portion struct{ joules, seconds float64 }
 
 // addCounter dates each value of the counter by when it was first seen.
-func (m *meter) addCounter(e *energy, s parse.Sample) {
+func (m meter) addCounter(e *energy, s parse.Sample) {
 	last, now := e.counter, point{s.Time, s.Energy.Value}
 	switch {
 	case !s.Energy.Known:
@@ -99,7 +71,7 @@ func (m *meter) addCounter(e *energy, s parse.Sample) {
 	e.counter = now
 }
 
-func (m *meter) addPower(e *energy, s parse.Sample) {
+func (m meter) addPower(e *energy, s parse.Sample) {
 	if !s.Power.Known {
 		return
 	}
@@ -111,10 +83,10 @@ func (m *meter) addPower(e *energy, s parse.Sample) {
 }
 
 // near allows a second at least, since the tools' own readings are averages over that long.
-func (m *meter) near(a, b point) bool { return b.time-a.time <= max(gapPeriods*m.period, 1) }
+func (m meter) near(a, b point) bool { return b.time-a.time <= max(gapPeriods*m.period, 1) }
 
 // cover adds the window's share of the joules that were used from a to b.
-func (m *meter) cover(p *portion, a, b point, joules float64) {
+func (m meter) cover(p *portion, a, b point, joules float64) {
 	shared := min(b.time, m.to) - max(a.time, m.from)
 	if shared > 0 {
 		p.joules += joules * shared / (b.time - a.time)
@@ -122,18 +94,23 @@ func (m *meter) cover(p *portion, a, b point, joules float64) {
 	}
 }
 
-// Joules returns what all the GPUs used in the window, or the reason why that cannot be told.
-func (m *meter) Joules() (float64, error) {
+// joules returns what all the GPUs used in the window, or the reason why that cannot be told.
+func (m meter) joules() (float64, error) {
 	window := m.to - m.from
 	if window < leastPeriods*m.period {
 		return 0, fmt.Errorf("the run lasted under %d samples; make it longer, or shorten telemetry-interval", leastPeriods)
 	}
-	if len(m.gpus) == 0 {
+	byGPU := lo.GroupBy(m.samples, func(s parse.Sample) int { return s.GPU })
+	if len(m.gpus)+len(byGPU) == 0 {
 		return 0, errors.New("there was no sample")
 	}
 	total := 0.0
-	for _, index := range slices.Sorted(maps.Keys(m.gpus)) {
-		e := m.gpus[index]
+	for _, index := range lo.Union(m.gpus, slices.Sorted(maps.Keys(byGPU))) {
+		var e energy
+		for _, s := range byGPU[index] {
+			m.addCounter(&e, s)
+			m.addPower(&e, s)
+		}
 		best, hint := e.byCounter, ""
 		if e.repeated {
 			hint = "; its readings change more slowly than they are sampled (start dcgm-exporter with -c 1000)"
@@ -148,51 +125,33 @@ func (m *meter) Joules() (float64, error) {
 	return total, nil
 }
 
-func raise(highest *model.Optional[float64], v model.Optional[float64]) {
-	if v.Known && (!highest.Known || v.Value > highest.Value) {
-		*highest = v
-	}
-}
-
-type mean struct{ sum, count float64 }
-
-func (m *mean) add(v float64) { m.sum, m.count = m.sum+v, m.count+1 }
-
-func (m mean) value() model.Optional[float64] {
-	if m.count == 0 {
-		return model.Optional[float64]{}
-	}
-	return model.Some(m.sum / m.count)
-}
-
 // figures leaves out what the readings do not tell, and says why in the summary's warnings.
-func (m *meter) figures(s *metrics.Summary) (figures []record.Figure) {
-	add := func(key, label string, v model.Optional[float64]) {
-		if v.Known {
-			figures = append(figures, record.Figure{Key: key, Label: label, Value: v.Value})
-		}
-	}
-	joules, err := m.Joules()
+func (m meter) figures(s *metrics.Summary) (f record.Figures) {
+	inside := lo.Filter(m.samples, func(s parse.Sample, _ int) bool { return m.from <= s.Time && s.Time <= m.to })
+	joules, err := m.joules()
+	s.Warnings.AddIf(err != nil && s.Completed > 0 && !s.Ending.Interrupted, "no_energy", "energy is not reported: %v", err)
 	if err == nil {
-		per := func(n float64) model.Optional[float64] {
-			return model.Optional[float64]{Value: joules / n, Known: n > 0}
-		}
-		add("energy_j", "GPU energy (J)", model.Some(joules))
-		add(JoulesPerToken, "  per output token", per(float64(s.OutputTokens.Or(0))))
-		add("joules_per_request", "  per request", per(float64(s.Completed)))
-		add(MeanPower, "Mean power of all GPUs (W)", per((s.To - s.From).Seconds()))
-		idle := slices.DeleteFunc(slices.Sorted(maps.Keys(m.worked)), func(index int) bool { return m.worked[index] })
+		f.Add("energy_j", "GPU energy (J)", joules)
+		f.Add(JoulesPerToken, "  per output token", joules/float64(s.OutputTokens.Or(0)))
+		f.Add("joules_per_request", "  per request", joules/float64(s.Completed))
+		f.Add(MeanPower, "Mean power of all GPUs (W)", joules/(s.To-s.From).Seconds())
+		told := lo.FilterMap(inside, func(s parse.Sample, _ int) (int, bool) { return s.GPU, s.Utilization.Known })
+		worked := lo.FilterMap(inside, func(s parse.Sample, _ int) (int, bool) { return s.GPU, s.Utilization.Value > 0 })
+		idle := slices.Sorted(slices.Values(lo.Without(lo.Uniq(told), worked...)))
 		if len(idle) > 0 {
-			add(IdleGPUs, "GPUs that were idle throughout", model.Some(float64(len(idle))))
-			s.Warnings = append(s.Warnings, model.Warning{Kind: "idle_gpus", Message: fmt.Sprintf(
-				"the energy includes GPUs that were idle throughout (%s); name the server's own with gpus, and sample its machine", ListGPUs(idle))})
+			f.Add(IdleGPUs, "GPUs that were idle throughout", float64(len(idle)))
 		}
-	} else if s.Completed > 0 && !s.Ending.Interrupted {
-		s.Warnings = append(s.Warnings, model.Warning{Kind: "no_energy", Message: fmt.Sprintf("energy is not reported: %v", err)})
+		s.Warnings.AddIf(len(idle) > 0, "idle_gpus", "the energy includes GPUs that were idle throughout (%s); name the server's own with gpus, and sample its machine", ListGPUs(idle))
 	}
-	add("max_gpu_temp_c", "Highest GPU temperature (C)", m.hottest)
-	add("max_memory_temp_c", "Highest memory temperature (C)", m.hottestMemory)
-	add("mean_sm_clock_mhz", "Mean GPU clock (MHz)", m.clock.value())
-	add("throttled_pct", "Throttled samples (%)", m.throttled.value())
-	return figures
+	add := func(key, label string, reduce func([]float64) float64, of func(parse.Sample) number) {
+		known := lo.FilterMap(inside, func(s parse.Sample, _ int) (float64, bool) { return of(s).Value, of(s).Known })
+		if len(known) > 0 {
+			f.Add(key, label, reduce(known))
+		}
+	}
+	add("max_gpu_temp_c", "Highest GPU temperature (C)", slices.Max, func(s parse.Sample) number { return s.Temperature })
+	add("max_memory_temp_c", "Highest memory temperature (C)", slices.Max, func(s parse.Sample) number { return s.MemoryTemp })
+	add("mean_sm_clock_mhz", "Mean GPU clock (MHz)", lo.Mean, func(s parse.Sample) number { return s.Clock })
+	add("throttled_pct", "Throttled samples (%)", lo.Mean, func(s parse.Sample) number { return per(throttled(s), 0.01) })
+	return f
 }

@@ -4,10 +4,10 @@ import (
 	"math"
 	"strings"
 	"testing"
-	"time"
 
 	"stepcheck/model"
 	"stepcheck/parse"
+	"stepcheck/projector/load/metrics"
 )
 
 // The window is from second 100.5 to 400.5. Each case makes GPU 0's sample for a second.
@@ -46,13 +46,13 @@ func TestJoules(t *testing.T) {
 		"a long gap in power":    {at: silent(150, 250, steady), err: "cover only 67%"},
 		"no reading":             {at: func(float64) sample { return sample{} }, err: "cover only 0%"},
 	} {
-		m := newMeter(time.UnixMilli(100_500), time.UnixMilli(400_500), time.Second, nil)
+		m := meter{from: 100.5, to: 400.5, period: 1}
 		for at := 90.0; at < 410; at++ {
 			s := c.at(at)
 			s.Time = at
-			m.Add(s)
+			m.samples = append(m.samples, s)
 		}
-		got, err := m.Joules()
+		got, err := m.joules()
 		if math.Abs(got-c.joules) > 1e-6 || (err == nil) != (c.err == "") || err != nil && !strings.Contains(err.Error(), c.err) {
 			t.Errorf("%s: got %v, %v; want %v, %q", name, got, err, c.joules, c.err)
 		}
@@ -60,26 +60,26 @@ func TestJoules(t *testing.T) {
 }
 
 func TestMeterNeedsEveryGPUAndALongEnoughRun(t *testing.T) {
-	for want, m := range map[string]*meter{
-		"GPU 1 cover only 0%": newMeter(time.Unix(2, 0), time.Unix(8, 0), time.Second, []int{0, 1}),
-		"under 3 samples":     newMeter(time.Unix(2, 0), time.Unix(4, 0), time.Second, nil),
+	for want, m := range map[string]meter{
+		"GPU 1 cover only 0%": {from: 2, to: 8, period: 1, gpus: []int{0, 1}},
+		"under 3 samples":     {from: 2, to: 4, period: 1},
 	} {
 		for at := range 10 {
-			m.Add(parse.Sample{Time: float64(at + 1), Power: model.Some(100.0)})
+			m.samples = append(m.samples, parse.Sample{Time: float64(at + 1), Power: model.Some(100.0)})
 		}
-		if _, err := m.Joules(); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := m.joules(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
 }
 
 func TestMeterKeepsToItsWindow(t *testing.T) {
-	m := newMeter(time.Unix(2, 0), time.Unix(5, 0), time.Second, nil)
+	m := meter{from: 2, to: 5, period: 1}
 	for i, throttle := range []parse.Throttle{0x4, 0x1, 0x2, 0x44, 0, 0x4} {
 		at := float64(i + 1)
-		m.Add(parse.Sample{Time: at, Temperature: model.Some(10 * at), Clock: model.Some(100 * at), Throttle: model.Some(throttle)})
+		m.samples = append(m.samples, parse.Sample{Time: at, Temperature: model.Some(10 * at), Clock: model.Some(100 * at), Throttle: model.Some(throttle)})
 	}
-	if gpu, memory := m.hottest, m.hottestMemory; gpu.Value != 50 || memory.Known || m.clock.value().Value != 350 || m.throttled.value().Value != 25 {
-		t.Errorf("got %v, %v, %v, %v", gpu, memory, m.clock.value(), m.throttled.value())
+	if f := m.figures(&metrics.Summary{}); f.Value("max_gpu_temp_c") != 50 || !math.IsNaN(f.Value("max_memory_temp_c")) || f.Value("mean_sm_clock_mhz") != 350 || f.Value("throttled_pct") != 25 {
+		t.Errorf("got %v", f)
 	}
 }
