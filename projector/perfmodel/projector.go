@@ -124,6 +124,17 @@ func (f Flags) openBuiltIn(d model.Deployment, warnings model.Warnings, warn War
 	return p, warn.All(warnings)
 }
 
+// WithoutForeignKernels takes from the flags a calibration that was fitted to the kernels of another device than spec's, and returns it.
+func (f Flags) WithoutForeignKernels(spec model.Spec) (Flags, *model.Calibration) {
+	c, err := document.ReadFile("calibration", f.Calibration, model.ReadCalibration)
+	device, _ := model.FindDevice(spec.Device)
+	if err != nil || f.External() || len(c.Fits) != 1 || len(c.Fits[0].Kernels) == 0 || c.Fits[0].Device.ID == device.ID {
+		return f, nil
+	}
+	f.Calibration = ""
+	return f, c
+}
+
 // FittedOn reports whether the calibration saw a run of so many steps and measured seconds.
 func (p *Projector) FittedOn(steps int, seconds float64) bool {
 	same := func(n int, s float64) bool { return n == steps && math.Abs(s-seconds) <= 1e-6*max(1, seconds) }
@@ -183,6 +194,18 @@ func Edit(device model.Device, factors map[string]string) (model.Device, error) 
 		}
 	}
 	return device, nil
+}
+
+// IsEdit reports whether a device is another with at most other figures in its datasheet, as factors or a file with a base make it.
+func IsEdit(d, of model.Device) bool {
+	if d.ID != of.ID && d.Source() != "" { // the catalogue's are devices of their own
+		return false
+	}
+	for _, figure := range lo.Flatten(slices.Concat(lo.Values(datasheet(&d)), lo.Values(datasheet(&of)))) {
+		*figure = 0
+	}
+	d.ID, d.Name = of.ID, of.Name
+	return d == of
 }
 
 // Scales reports whether a target's key and value are a factor on the device's datasheet, as bandwidth=2x is.

@@ -147,9 +147,9 @@ func (s *Source) serveAsItRan(ctx context.Context, job Job) error {
 
 // serveBaseline also moves a level that windows gave, within bounds, until the drawn requests have their mean ITL.
 func (s *Source) serveBaseline(ctx context.Context, job Job) (err error) {
-	const tries, damping = 4, 0.6 // slower steps also make larger batches
-	level, most := s.level, 1+largeMiss
-	if s.windows != nil && s.guessedKV { // the level came from contexts that were a guess
+	const tries = 6
+	level, most, damping, before := s.level, 1+largeMiss, 0.6, 0.0 // slower steps also make larger batches
+	if s.guessedKV {                                               // the level came from contexts that were a guess
 		most *= most
 	}
 	for try := 1; ; try++ {
@@ -157,10 +157,14 @@ func (s *Source) serveBaseline(ctx context.Context, job Job) (err error) {
 			server.Margin, server.Grade = model.Margin{}, supported()
 			return Grade{}
 		})
-		if err != nil || level == 0 || s.windows == nil || try == tries || math.Abs(s.Miss("mean_itl_ms").Value) < leastError || !s.Miss("mean_itl_ms").Known {
+		if err != nil || level == 0 || s.windows == nil || try == tries || math.Abs(s.Miss("mean_itl_ms").Or(0)) < leastError {
 			return err
 		}
-		s.level = lo.Clamp(s.level/math.Pow(1+s.Miss("mean_itl_ms").Value, damping), level/most, level*most)
+		miss := math.Log1p(s.Miss("mean_itl_ms").Value)
+		if miss*before < 0 { // it overshot, as it does near saturation, so it goes back to where the two misses point
+			damping *= before / (before - miss)
+		}
+		s.level, before = lo.Clamp(s.level*math.Exp(-damping*miss), level/most, level*most), miss
 	}
 }
 

@@ -66,7 +66,7 @@ func (s *Source) side(t Target, spec model.Spec, warn perfmodel.Warn) (side, err
 
 // familyFor returns the source's family for a target whose device has none, and else "".
 func (s *Source) familyFor(t Target) string {
-	if t.Device == "" || s.flags.External() {
+	if t.Device == "" || s.flags.External() || s.ofTargets != nil {
 		return ""
 	}
 	source, errSource := model.FindDevice(s.Spec.Device)
@@ -89,7 +89,11 @@ func (s *Source) priceOf(t Target) Price {
 }
 
 func (s *Source) pair(d model.Deployment) (p pair, err error) {
-	if s.calibration != nil {
+	if s.ofTargets != nil && s.ofTargets.Fits[0].Device.ID == d.Device.ID { // each side has a fit of its own
+		p.from = s.cost
+		p.to, _, err = s.ofTargets.Cost(d)
+		return p, err
+	} else if s.calibration != nil {
 		p.from, p.to, p.transfer, err = s.calibration.Pair(*s.deployment, d)
 		return p, err
 	}
@@ -169,11 +173,7 @@ func (s *Source) blocksOf(t Target, to side) int {
 	case s.deployment == nil || to.Model.Deployment == nil:
 		return had
 	}
-	source, _, err := model.Resolve(s.Spec.WithoutSizes().WithDefaults())
-	if err != nil {
-		return had
-	}
-	target := to.Model.Deployment
+	source, target := s.unsized(), to.Model.Deployment
 	room, targetRoom := source.KVCache(s.Spec.BlockSize).Blocks, target.KVCache(to.Spec.BlockSize).Blocks
 	limited := math.Abs(float64(had)/float64(room)-1) > largeMiss && !s.changesDeployment(t) && t.MemoryShare == 0 && t.BlockSize == 0
 	if limited || targetRoom == room {
@@ -184,6 +184,15 @@ func (s *Source) blocksOf(t Target, to side) int {
 	missingBytes := float64(source.Memory().CacheBytes) * (1 - float64(had)/float64(room))
 	left := 1 - missingBytes/float64(target.Memory().CacheBytes)
 	return cmp.Or(int(math.Round(left*float64(targetRoom))), -1)
+}
+
+// unsized returns the source's deployment as if the log did not state its sizes.
+func (s *Source) unsized() model.Deployment {
+	d, _, err := model.NewDeployment(s.deployment.Model, s.deployment.Device, s.Spec.WithoutSizes().WithDefaults())
+	if err != nil {
+		return *s.deployment
+	}
+	return d
 }
 
 // changesDeployment reports whether a target changes the time that a batch takes.
@@ -306,7 +315,7 @@ func carrying(source, target model.Deployment, size model.Size, g *Grade) model.
 	margin := model.SpeedupMargin(source, target, size)
 	alike := target
 	alike.Device, alike.Scheduling = source.Device, source.Scheduling
-	sameKernels := target.Device.ID == source.Device.ID && target.Device.Family == source.Device.Family && alike.String() == source.String()
+	sameKernels := perfmodel.IsEdit(target.Device, source.Device) && alike.String() == source.String()
 	switch {
 	case margin.Time == 1:
 		return model.Margin{Time: 1}

@@ -117,10 +117,6 @@ func (s *Source) hasUnknownHits() bool {
 	return !s.knowsPrefixes() && s.Traffic.HitRate() >= leastHitRate
 }
 
-func (s *Source) keepsPrefixesTogether() bool {
-	return s.Spec.Route == model.Sticky || s.Spec.Route == model.Prefix
-}
-
 func (s *Source) knowsPrefixes() bool { return s.windows == nil && s.Traffic.KnowsPrefixes() }
 
 const unknownPrefixes = "the log does not show which prompts share a prefix; " + recordIt
@@ -140,12 +136,12 @@ func (s *Source) resizes(server *Server) float64 {
 	return ratio
 }
 
-// gradeTraffic withholds an answer if the log lacks what a target acts on.
-func (s *Source) gradeTraffic(t Target, server *Server, rows []load.Row) (g Grade) {
-	changed := changes(s.Spec, t.Over(s.Spec), model.SchedulerGroup, model.ClusterGroup, model.DeploymentGroup)
+// fitTraffic gives a target's job its readings, and withholds the answer if the log lacks what the target acts on.
+func (s *Source) fitTraffic(t Target, server *Server, job *Job) (g Grade) {
+	logged, rows, changed := s.Traffic.Requests, job.Workload.Rows, changes(s.Spec, t.Over(s.Spec))
 	among := func(names ...string) bool { return lo.Some(changed, names) }
 	spreads := among("replicas", "route", "dp", "prefill-replicas", "prefill-dp")
-	scatters := !s.keepsPrefixesTogether() && s.Traffic.HitRate() > muchCached
+	scatters := s.Spec.Route != model.Sticky && s.Spec.Route != model.Prefix && s.Traffic.HitRate() > muchCached
 	sessions := len(lo.UniqBy(rows, func(r load.Row) int { return r.Group })) > 1 || slices.ContainsFunc(rows, func(r load.Row) bool { return len(r.Later) > 0 })
 	switch {
 	case among("route") && t.Route == model.Sticky && !sessions:
@@ -156,7 +152,10 @@ func (s *Source) gradeTraffic(t Target, server *Server, rows []load.Row) (g Grad
 		g.doubt("the log has only %s of the engines' requests", human.Percent(100/float64(s.copies)))
 		byChance := 1 / math.Sqrt(float64(len(rows)/s.copies+1)) // their load may differ from this one's
 		server.Margin.Time, server.Margin.TTFT = server.Margin.Time+byChance, server.Margin.TTFT+byChance
+		logged = requests.Staggered(logged)
+		*job = s.jobOf(logged, job.Figures)
 	}
+	job.readings = s.readings(server, s.stretch(logged), *job)
 	if t.Load > 1 && s.conversationsLast() {
 		g.doubt("load= only brings conversations closer together, and most of these last through the log")
 	}
@@ -209,27 +208,25 @@ func (s *Source) ForgetLayout() {
 }
 
 // Job returns the log's requests for the simulator. Its figures are of the whole requests, as the measured ones are.
-func (s *Source) Job(figures metrics.Options) Job {
-	job := s.jobOf(s.Traffic.Requests, figures)
-	if len(s.stretch()) < len(s.Traffic.Requests) {
-		job.Stretch = new(s.jobOf(s.stretch(), figures))
-	}
-	return job
-}
+func (s *Source) Job(figures metrics.Options) Job { return s.jobOf(s.Traffic.Requests, figures) }
 
 func (s *Source) jobOf(logged []requests.Logged, figures metrics.Options) Job {
 	w := load.Options{}.WithRequests(s.log.Run().Name, logged)
 	if s.concurrency > 0 {
 		w.Arrival, w.Concurrency = "burst", s.concurrency
 	}
-	return Job{Workload: w, Figures: figures, AtEngine: true, cut: load.Cut(w.Rows)}
+	job := Job{Workload: w, Figures: figures, AtEngine: true, cut: load.Cut(w.Rows)}
+	stretch := s.stretch(logged)
+	if len(stretch) < len(logged) {
+		job.Stretch = new(s.jobOf(stretch, figures))
+	}
+	return job
 }
 
 // stretch returns the requests that give a range: all, or of a long log those in a row that arrived in the least
 // time, where a slower step matters most.
-func (s *Source) stretch() []requests.Logged {
-	all, first := s.Traffic.Requests, 0
-	n := max(stretchRequests, 4*s.concurrency)
+func (s *Source) stretch(all []requests.Logged) []requests.Logged {
+	first, n := 0, max(stretchRequests, 4*s.concurrency)
 	if len(all) <= max(longRun, n) || s.windows != nil {
 		return all
 	}

@@ -251,7 +251,7 @@ type flight struct {
 
 func (s Server) newPlayer(ctx context.Context, job Job, endless bool) (*player, error) {
 	w, err := load.New(ctx, job.Workload, job.setup(s.Limits.MaxLength, endless))
-	if err == nil && s.Replicas > 1 && job.cut == nil { // for a log's own requests, gradeTraffic judges the route
+	if err == nil && s.Replicas > 1 && job.cut == nil { // for a log's own requests, fitTraffic judges the route
 		err = w.CheckRoute(s.Spec.Route)
 	}
 	return &player{Workload: w, server: s, job: &job, layout: s.layout(job)}, err

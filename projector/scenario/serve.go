@@ -158,8 +158,7 @@ func (s *Source) Serve(ctx context.Context, t Target, job Job) (*Answer, error) 
 		if s.Evidence == Withheld {
 			return s.Grade
 		}
-		job.readings = s.readings(server, s.stretch(), *job)
-		return s.gradeTraffic(t, server, job.Workload.Rows)
+		return s.fitTraffic(t, server, job)
 	})
 	if err != nil {
 		return nil, err

@@ -66,6 +66,7 @@ type Source struct {
 	model       *perfmodel.Projector // as the flags open it
 	deployment  *model.Deployment    // nil if only an external model knows it
 	calibration *model.Calibration   // nil unless the built-in model is fitted
+	ofTargets   *model.Calibration   // a fit to the kernels of other devices, or nil
 	cost        *model.Cost          // the built-in model, with all of the calibration
 	doubts      []string             // reasons not to rely on the calibration
 	mistaken    string               // the flags of a server that the log fits far better
@@ -131,6 +132,7 @@ func OpenSource(log Log, given model.Spec, flags perfmodel.Flags) (*Source, erro
 		spec.NumGPUBlocks, spec.BlocksOverride, spec.KVTokens = given.BlocksOverride, 0, 0
 	}
 	warn := once(log.Warn)
+	flags, ofTargets := flags.WithoutForeignKernels(spec)
 	p, err := flags.Open(spec, warn)
 	if err != nil {
 		return nil, err
@@ -147,7 +149,7 @@ func OpenSource(log Log, given model.Spec, flags perfmodel.Flags) (*Source, erro
 	return &Source{
 		Spec: spec, Projector: p.Name, Simulated: log.Run().Simulated || p.Calibration != nil && p.Calibration.Simulated(),
 		Grade: supported(), flags: flags, log: log, warn: warn, sample: sample.Sample[model.Step]{Most: sampleSteps},
-		model: p, deployment: p.Deployment, calibration: p.Calibration, cost: p.Cost, offBy: leastError,
+		model: p, ofTargets: ofTargets, deployment: p.Deployment, calibration: p.Calibration, cost: p.Cost, offBy: leastError,
 	}, nil
 }
 
@@ -225,7 +227,8 @@ func (s *Source) calibrate(ctx context.Context, read func(projector.Source) erro
 		s.doubts = s.calibration.Caveats()
 	}
 	bias, size, err := s.errorOn(ctx, s.cost)
-	if err == nil && bias > 1.5*largeMiss { // a fit would take a precision that nothing states for fast kernels
+	tooLarge := float64(s.Spec.NumGPUBlocks) > (1+largeMiss)*float64(s.unsized().KVCache(s.Spec.BlockSize).Blocks)
+	if err == nil && (bias > 1.5*largeMiss || tooLarge && bias > largeMiss/2) { // a fit would take a precision that nothing states for fast kernels
 		s.mistaken = s.lookalikes(ctx, size/2)
 	}
 	s.cost, _, err = s.calibration.Cost(*s.deployment)
@@ -366,7 +369,7 @@ func (s *Source) inferEngines() {
 	case inLog < stated && stated%inLog == 0:
 		s.copies = stated / inLog
 		s.concurrency, s.mayBeClosed = s.concurrency*s.copies, s.mayBeClosed*s.copies
-		s.Traffic.Repeat(s.copies, !s.keepsPrefixesTogether())
+		s.Traffic.Repeat(s.copies)
 		s.notef("The log has %d of the %d engines, and the others are taken to get the same requests. The measured throughput and steps are those of the log alone.", inLog, stated)
 	}
 }

@@ -62,30 +62,31 @@ func knowsPrefixes(all []Logged) bool {
 	return slices.ContainsFunc(all, func(r Logged) bool { return r.Prefix.Number > 0 })
 }
 
-// Repeat gives each request so many times, as if further engines got the like. A copy's prompts share only among themselves,
-// and its conversations begin within the gap to the next one: in one order if a router took turns, and else in any.
-func (t *Traffic) Repeat(copies int, inTurn bool) {
-	rng, logged := rand.New(rand.NewPCG(1, 1)), t.Requests
-	t.Requests = nil
-	for i, r := range logged {
-		next, _ := lo.Find(logged[i+1:], func(r Logged) bool { return r.Prefix.Continues == 0 })
-		first := rng.IntN(copies)
-		if inTurn {
-			first = 0
+// Repeat gives each request so many times, as if further engines got the like. A copy's prompts share only among themselves.
+func (t *Traffic) Repeat(copies int) {
+	t.Requests = lo.CrossJoinBy2(t.Requests, lo.Range(copies), func(r Logged, n int) Logged {
+		for _, number := range []*int{&r.Prefix.Number, &r.Prefix.From, &r.Prefix.Continues} {
+			*number = *number*copies + min(*number, 1)*n // 0 stands for none
 		}
-		for n := range copies {
-			other := r
-			if r.Prefix.Continues == 0 {
-				later := max(next.At-r.At, 0) * float64((first+n)%copies) / float64(copies)
-				other.At, other.Earliest = r.At+later, r.Earliest+later
-			}
-			for _, number := range []*int{&other.Prefix.Number, &other.Prefix.From, &other.Prefix.Continues} {
-				*number = *number*copies + min(*number, 1)*n // 0 stands for none
-			}
-			t.Requests = append(t.Requests, other)
+		return r
+	})
+}
+
+// Staggered returns repeated requests whose conversations begin anywhere in the gap to the next. As they
+// are, a router that takes turns would give each replica the log's own again.
+func Staggered(repeated []Logged) []Logged {
+	all, rng := slices.Clone(repeated), rand.New(rand.NewPCG(1, 1))
+	at, next := lo.LastOrEmpty(all).At, lo.LastOrEmpty(all).At
+	for i, r := range slices.Backward(repeated) {
+		if r.Prefix.Continues == 0 && r.At < at {
+			at, next = r.At, at
+		}
+		if r.Prefix.Continues == 0 {
+			all[i].At += rng.Float64() * (next - at)
 		}
 	}
-	SortByArrival(t.Requests)
+	SortByArrival(all)
+	return all
 }
 
 // HitRate returns the share of the prompts' tokens that were found in the prefix cache.
