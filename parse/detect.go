@@ -199,6 +199,8 @@ func (l *log) whyNoSteps() string {
 		return "this is SGLang's log, which holds no step records.\n" + remedySGLang
 	case saw(trtllmTag):
 		return "this is TensorRT-LLM's log, but it holds no step records.\n" + remedyTRTLLM
+	case l.startup.cutArgs || l.startup.cutBanner:
+		return "this is vLLM's log, but it holds no step records, and its lines are cut off, as by a terminal's width; save it to a file"
 	case saw(vllmPhrases...) && !saw(servingPhrases...):
 		return "this is vLLM's log, but it ends before the server is up, so it holds no step records.\n" + remedyVLLM
 	case saw(vllmPhrases...) && saw(detailsOn):

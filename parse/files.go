@@ -1,22 +1,17 @@
 package parse
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
-	"fmt"
 	"io"
 	"maps"
 	"os"
-	"path/filepath"
-	"regexp"
 	"slices"
-	"strconv"
-	"strings"
 
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/human"
 	"stepcheck/parse/internal/stream"
 )
 
@@ -45,6 +40,9 @@ type Opener func(path string) (r io.ReadCloser, name string, err error)
 // Files that each have the timed steps of one engine, as the recorder's do, are merged by time.
 func OpenFiles(paths []string, options Options, open Opener, follow bool) (*Files, error) {
 	paths, err := expand(paths)
+	if len(paths) > 1 {
+		sortByTime(paths)
+	}
 	err = cmp.Or(err, warnOfMissingParts(paths, options, 0))
 	if err != nil {
 		return nil, err
@@ -63,52 +61,6 @@ func OpenFiles(paths []string, options Options, open Opener, follow bool) (*File
 		}
 	}
 	return f, nil
-}
-
-func expand(paths []string) (files []string, err error) {
-	for _, path := range paths {
-		info, err := os.Stat(path)
-		if err != nil || !info.IsDir() {
-			files = append(files, path)
-			continue
-		}
-		logs, err := LogsIn(path)
-		if len(logs) == 0 {
-			return nil, cmp.Or(err, fmt.Errorf("the folder %s has no file named *.jsonl or *.log; name the log itself", path))
-		}
-		for _, name := range slices.Sorted(maps.Keys(logs)) {
-			files = append(files, logs[name]...)
-		}
-	}
-	return files, nil
-}
-
-// warnOfMissingParts names the recorder's parts that come before one of the paths from an index on, and are gone.
-func warnOfMissingParts(paths []string, options Options, from int) error {
-	last := map[string]int{} // one past the number of each log's last part
-	for i, path := range paths {
-		name, number := partOf(strings.TrimSuffix(strings.TrimSuffix(path, ".gz"), ".zst"))
-		log := filepath.Join(filepath.Dir(path), name)
-		missing := number - last[log]
-		last[log] = number + 1
-		if i < from || missing <= 0 || options.Warn == nil || exists(partPath(log, number-1)) {
-			continue
-		}
-		message := fmt.Sprintf("%s of the log before this one, from %s on, cannot be found, so the figures leave out that time",
-			human.Plural(missing, "part"), filepath.Base(partPath(log, number-missing)))
-		err := options.Warn(model.Warning{Position: model.Position{File: path}, Kind: "missing parts", Message: message})
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func partPath(log string, number int) string {
-	if number == 0 {
-		return log + ".jsonl"
-	}
-	return fmt.Sprintf("%s.p%06d.jsonl", log, number)
 }
 
 func (s *series) open(paths []string, options Options, open Opener, follow bool) error {
@@ -143,6 +95,24 @@ func (s *series) close() {
 		_ = s.file.Close() // it was only read
 	}
 	s.file = nil
+}
+
+// sortByTime puts the paths in the order of their first timestamps, if all have one, since a shell's
+// order is not that of rotated or numbered parts.
+func sortByTime(paths []string) {
+	const months = 300 * 24 * 60 * 60 // without a year, December may well come before January
+	first := map[string]float64{}
+	for _, path := range paths {
+		for r := range stream.NewScanner(bytes.NewReader(startOfFile(path))).Ahead() {
+			first[path] = cmp.Or(first[path], r.Stamp.Seconds)
+		}
+		if first[path] == 0 {
+			return
+		}
+	}
+	if times := lo.Values(first); lo.Max(times)-lo.Min(times) < months {
+		slices.SortStableFunc(paths, func(a, b string) int { return cmp.Compare(first[a], first[b]) })
+	}
 }
 
 // byEngine sorts the paths into a series for each engine, or else leaves them as one.
@@ -275,74 +245,4 @@ func (f *Files) Close() {
 	for _, s := range f.series {
 		s.close()
 	}
-}
-
-// partName matches a log's file, with the number that the recorder gives each part after the first.
-// What logrotate has renamed or compressed does not match.
-var partName = regexp.MustCompile(`^(?:([^.].*?)(?:\.p(\d+))?\.jsonl|([^.].*\.log))$`)
-
-// partOf returns what the parts of a log have in common, or "" for a file that is not named like a log.
-func partOf(path string) (name string, number int) {
-	match := partName.FindStringSubmatch(filepath.Base(path))
-	if match == nil {
-		return "", 0
-	}
-	number, _ = strconv.Atoi(match[2]) // the first has none
-	return cmp.Or(match[1], match[3]), number
-}
-
-// LogsIn returns the logs in a folder by their names, each as the paths of its parts in order. In a
-// folder without any, the profiler traces are one.
-func LogsIn(folder string) (map[string][]string, error) {
-	entries, err := os.ReadDir(folder) // sorted by name, which is the order of the parts
-	logs, traces := map[string][]string{}, map[string][]string{}
-	for _, entry := range entries {
-		path := filepath.Join(folder, entry.Name())
-		name, _ := partOf(path)
-		if name != "" && !entry.IsDir() {
-			logs[name] = append(logs[name], path)
-		} else if strings.Contains(entry.Name(), ".trace.json") && !strings.Contains(entry.Name(), "merged-") { // SGLang's copy of all ranks
-			traces["trace"] = append(traces["trace"], path)
-		}
-	}
-	if len(logs) == 0 {
-		return traces, err
-	}
-	return logs, err
-}
-
-// HasLaterPart reports whether the recorder has gone on from the part at path to another.
-func HasLaterPart(path string) bool { return len(laterParts(path)) > 0 }
-
-// laterParts returns the next part alone if it is there. The folder is searched only if reading has
-// fallen so far behind that both this part and the next are gone.
-func laterParts(path string) []string {
-	name, number := partOf(path)
-	next := partPath(filepath.Join(filepath.Dir(path), name), number+1)
-	switch {
-	case exists(next):
-		return []string{next}
-	case name == "" || exists(path):
-		return nil
-	}
-	logs, _ := LogsIn(filepath.Dir(path)) // none if it is gone too
-	return slices.DeleteFunc(logs[name], func(part string) bool { return part < next })
-}
-
-func exists(path string) bool {
-	_, err := os.Stat(path)
-	return err == nil
-}
-
-// PartsPrefix returns what the paths have in common if they are the parts of one recorder's log, or else "".
-func PartsPrefix(paths []string) (prefix string) {
-	for _, path := range paths {
-		name, _ := partOf(path)
-		own := filepath.Join(filepath.Dir(path), name)
-		if name == "" || filepath.Ext(path) != ".jsonl" || prefix != "" && prefix != own {
-			return ""
-		}
-		prefix = own
-	}
-	return prefix
 }

@@ -288,14 +288,11 @@ func (l *log) checkSpan(step *queued) {
 }
 
 func (l *log) warnTimeGoesBack(step *queued, seconds, first float64) {
-	const newYear = 300 * 24 * 60 * 60 // vLLM's timestamps have no year
-	switch {
-	case seconds > newYear:
-	case step.logged.Value >= first:
+	if step.logged.Value >= first {
 		l.warnOnce(step.Source.Line, "time goes back", "the timestamps go back by %.0f s, into time that this engine's steps have filled; "+
 			"all count as one engine's, so if they are another server's, replay the logs apart", seconds)
-	case step.logged.Value > 1e8: // a monotonic clock starts over with its machine
-		l.warnOnce(step.Source.Line, "time goes back", "the timestamps go back by %.0f s; give a log's parts oldest first", seconds)
+	} else if step.logged.Value > 1e8 { // a monotonic clock starts over with its machine
+		l.warnOnce(step.Source.Line, "time goes back", "the timestamps go back by %.0f s; give a log's parts oldest first, and its times in UTC", seconds)
 	}
 }
 

@@ -20,8 +20,13 @@ type loggedCache struct {
 	spread      bool    // contexts are spread over several devices
 }
 
-func (c *loggedCache) read(line []byte) {
-	c.tokens = cmp.Or(tokensAfter(line, " KV cache size: "), c.tokens)
+func (c *loggedCache) read(line []byte, blockSize int) {
+	gpu, _ := stream.CountAfter(line, "# GPU blocks: ") // of the V0 engine
+	cuda, _ := stream.CountAfter(line, "# cuda blocks: ")
+	tokens := cmp.Or(tokensAfter(line, " KV cache size: "), min(max(gpu, cuda), maxTokens)*blockSize)
+	if tokens > 0 && (c.tokens == 0 || tokens < c.tokens) { // each worker may tell its own, and the least holds
+		c.tokens = tokens
+	}
 	c.length = cmp.Or(min(tokensAfter(line, "Maximum concurrency for "), maxTokens), c.length)
 	c.bytes = cmp.Or(gibibytes(line, "Available KV cache memory: "), c.bytes)
 	c.concurrency = cmp.Or(amountAfter(line, " tokens per request: ", "x"), c.concurrency)

@@ -136,8 +136,8 @@ func (l *log) emit(step *queued) {
 		l.warnOnce(step.Source.Line, "impossible start", "a start time of %g is over the limit of %g s, so it is not used; is it in milliseconds?", slot.logged.Value, maxStart)
 		slot.Start, slot.logged = model.Optional[float64]{}, model.Optional[float64]{}
 	}
+	l.checkSpan(slot)
 	if slot.Window == nil {
-		l.checkSpan(slot)
 		l.followRequests(slot)
 	}
 }

@@ -125,7 +125,7 @@ func startIn(unit string) func(*entry, table.Cell) {
 func readStartDate(e *entry, c table.Cell) {
 	at, ok := document.ParseDate(c.Text())
 	if !ok {
-		at, ok = document.ParseDate("2000-" + c.Text()) // vLLM's have no year
+		at, ok = document.ParseDate(fmt.Sprint(stream.FirstYear, "-", c.Text())) // vLLM's have no year
 	}
 	if !ok {
 		c.Fail(fmt.Errorf("%.40q is not a number, or a time such as 2026-03-04T10:00:00.5Z", c.Text()))

@@ -142,7 +142,7 @@ func (p *profile) open(l *log) decoder {
 		}
 		p.addEngine(stages)
 	}
-	p.placeRanks(engines[len(engines)-1], len(engines))
+	p.placeRanks(engines[len(engines)-1])
 	if !p.onHost {
 		l.run.Kernels = p.classes.largest(len(p.ranks[places[0]]))
 	}
@@ -157,18 +157,24 @@ func (p *profile) open(l *log) decoder {
 	}}
 }
 
-// placeRanks says what the ranks beyond one TP group are, if the files' names tell. last is the stages of the last engine.
-func (p *profile) placeRanks(last []place, engines int) {
-	spec := &p.run.Spec
-	groups := p.world / max(spec.TP, 1) / len(last)
-	if len(last) > 1 {
-		spec.PP = len(last)
+// placeRanks says what the ranks are, as far as the files' names tell. last is the stages of the last engine.
+func (p *profile) placeRanks(last []place) {
+	spec, stages, engine := &p.run.Spec, len(last), last[0].engine
+	spec.TP = min(spec.TP, p.world/stages)
+	if stages > 1 {
+		spec.PP = stages
 	}
-	switch first, engine := lo.Min(lo.Keys(p.ranks[last[0]])), last[0].engine; {
-	case groups > 1 && engines > 1:
+	// Engines that step together number their ranks through. Under SGLang's DP attention they even share one TP group.
+	before := lo.Min(lo.Keys(p.ranks[last[0]])) / max(engine, 1)
+	if spec.Server != "sglang" { // which numbers a stage's ranks first
+		before /= stages
+	}
+	if engine > 0 && before > 0 {
+		spec.TP = min(spec.TP, before)
+	}
+	switch groups := p.world / max(spec.TP, 1) / stages; {
+	case groups > 1 && engine > 0:
 		spec.DP = groups
-	case groups == 1 && engine > 0 && first >= engine && first < spec.TP: // under SGLang's DP attention, the engines divide one TP group
-		spec.TP, spec.DP = first/engine, spec.TP/(first/engine)
 	case groups > max(p.deployment.DP, 1):
 		p.warn(0, "other ranks", "the server has %d ranks at TP %d; give all their traces under the server's file names, or --dp", p.world, spec.TP)
 	}

@@ -170,12 +170,14 @@ func TestRanksGiveTheLayout(t *testing.T) {
 		tp, dp int
 	}{
 		{[]string{"7-TP-0-DP-0-EP-0", "7-TP-1-DP-0-EP-1", "7-TP-2-DP-1-EP-2", "7-TP-3-DP-1-EP-3"}, "", 2, 2}, // SGLang's --tp 4 --dp 2 --enable-dp-attention
+		{[]string{"dp0_pp0_tp0_rank0", "dp0_pp0_tp1_rank1", "dp1_pp0_tp0_rank0", "dp1_pp0_tp1_rank1"}, "", 2, 2},
+		{[]string{"dp0_pp0_tp0_rank0", "dp0_pp0_tp1_rank1", "dp0_pp1_tp0_rank2", "dp0_pp1_tp1_rank3"}, "", 2, 0},
 		{[]string{"7-TP-0", "7-TP-1", "7-TP-2", "7-TP-3"}, "", 4, 0},
 		{[]string{"dp0_pp0_tp0_rank0", "dp0_pp0_tp1_rank1", "dp1_pp0_tp0_rank0", "dp1_pp0_tp1_rank1"}, named, 2, 2},
 	} {
 		files := map[string][]byte{}
 		for rank, name := range c.names {
-			text := (&trace{rank: rank}).step("step[DECODE bs=2]", ran{"fmha", 0, 5}).json()
+			text := (&trace{rank: rank}).step(lo.Ternary(name[0] == 'd', twoDecodes, "step[DECODE bs=2]"), ran{"fmha", 0, 5}).json()
 			files[name+".trace.json"] = bytes.Replace(text, []byte(`"world_size":2`), []byte(c.groups+`"world_size":4`), 1)
 		}
 		if steps, run, err := readTraces(parse.Options{}, files); err != nil || run.Spec.TP != c.tp || run.Spec.DP != c.dp || len(steps) != max(c.dp, 1) {

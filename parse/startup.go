@@ -16,9 +16,10 @@ import (
 
 // What the servers' first lines begin with.
 const (
-	keyArguments = "non-default args: {"
-	keyBanner    = " LLM engine (v"
-	keySGLang    = "server_args="
+	keyArguments    = "non-default args: {"
+	keyAllArguments = "args: Namespace(" // until 0.8
+	keyBanner       = " LLM engine (v"
+	keySGLang       = "server_args="
 )
 
 // startup is what a log has said outside its steps.
@@ -54,9 +55,9 @@ func (l *log) other(r *stream.Record) {
 		l.header(r, object)
 		return
 	case stream.Has(line, keyArguments):
-		args, closed := readArguments(stream.After(line, keyArguments))
-		s.server, s.wholeArgs, s.cutArgs = server{}, closed, !closed
-		s.set(args)
+		l.readArguments(r.Line, stream.After(line, keyArguments))
+	case stream.Has(line, keyAllArguments) && stream.Has(line, "tensor_parallel_size="):
+		l.readArguments(r.Line, stream.After(line, keyAllArguments))
 	case stream.Has(line, keyBanner):
 		l.readBanner(r)
 	case stream.Has(line, keySGLang+"ServerArgs("), stream.Has(line, keySGLang+"{"):
@@ -81,6 +82,16 @@ func (l *log) other(r *stream.Record) {
 	}
 }
 
+func (l *log) readArguments(line int, text []byte) {
+	s := &l.startup
+	args, closed := parseArguments(text)
+	s.server, s.wholeArgs, s.cutArgs = server{}, closed, !closed
+	s.set(args)
+	if strings.Trim(args["cpu_offload_gb"], "0.") != "" {
+		l.warnOnce(line, "offloading", "the server keeps weights in the host's memory, which the built-in model does not know of: it understates the steps' times")
+	}
+}
+
 // A StartOnlyError is the error for a log that has no step, but does say what server it is of.
 type StartOnlyError struct {
 	error
@@ -90,7 +101,7 @@ type StartOnlyError struct {
 func (e *StartOnlyError) Unwrap() error { return e.error }
 
 func (l *log) startOnly(noSteps error) error {
-	if l.run.Spec.Model == "" {
+	if l.run.Spec.Model == "" && !l.startup.cutArgs && l.startup.starts == 0 && l.startup.cache.tokens == 0 {
 		return noSteps
 	}
 	l.resolve()
@@ -152,6 +163,7 @@ var (
 	bannerStart = regexp.MustCompile(` LLM engine \(v((\d{0,3})\.?(\d{0,3})[^)]{0,60})\).*?with config: `)
 	openEnd     = regexp.MustCompile(`(^|, ?)\w*(=('[^']*)?)?$`) // before a value, or inside its quotes
 	wholeEnd    = regexp.MustCompile(`=('[^']*'|None|True|False|auto)$`)
+	noGraphs    = regexp.MustCompile(`cudagraph_mode['"]: ?(<CUDAGraphMode.NONE|0,)`)
 
 	// compileRanges finds the end of the last range that vLLM compiles for, which is its token budget.
 	compileRanges = regexp.MustCompile(`'compile_ranges_\w+': \[(?:\d+, )*(\d{1,8})\]`)
@@ -171,9 +183,12 @@ func (l *log) readBanner(r *stream.Record) {
 	if !s.cutBanner || wholeEnd.Match(config) {
 		config = append(config, ')')
 	}
-	args, _ := readArguments(config)
+	args, _ := parseArguments(config)
 	s.set(args)
-	s.spec.ServerVersion = string(start[1])
+	s.spec.ServerVersion, s.cache.tokens = string(start[1]), 0
+	if noGraphs.Match(config) {
+		s.spec.Eager = model.Some(true)
+	}
 	s.spec.GraphTokens, _ = stream.CountAfter(config, "'max_cudagraph_capture_size': ")
 	ranges := compileRanges.FindSubmatch(config)
 	if ranges != nil && s.spec.TokenBudget == 0 && s.spec.SpeculativeTokens.Value == 0 { // some releases add room for drafts
@@ -208,7 +223,7 @@ func (s *server) readNotice(line []byte) {
 		n, _ := stream.CountAfter(line, key)
 		*to = cmp.Or(min(n, maxTokens), *to)
 	}
-	s.cache.read(line)
+	s.cache.read(line, cmp.Or(s.spec.BlockSize, 16))
 	s.spec.MaxModelLen = cmp.Or(s.spec.MaxModelLen, s.cache.length)
 	switch {
 	case stream.Has(line, "Asynchronous scheduling is enabled"): // later releases print neither line, so silence says nothing
@@ -234,7 +249,7 @@ var vllmSettings = map[string]string{
 func (s *server) set(args arguments) {
 	spec := &s.spec
 	s.said = lo.Assign(s.said, lo.PickByKeys(args, lo.Keys(vllmSettings)))
-	spec.Model = cmp.Or(modelName(cmp.Or(args["model"], args["model_tag"])), spec.Model)
+	spec.Model = cmp.Or(modelName(cmp.Or(args["model_tag"], args["model"])), spec.Model)
 	for key, value := range args {
 		switch key {
 		case "dtype":
@@ -259,7 +274,7 @@ func (s *server) readSpeculation(config string) {
 	if config == "" {
 		spec.SpeculativeTokens, spec.SpeculativeMethod, spec.DraftModel = model.Optional[int]{}, "", ""
 	}
-	args, _ := readArguments([]byte(config[strings.IndexAny(config, "({")+1:]))
+	args, _ := parseArguments([]byte(config[strings.IndexAny(config, "({")+1:]))
 	spec.SpeculativeMethod, spec.DraftModel = cmp.Or(args["method"], spec.SpeculativeMethod), cmp.Or(modelName(args["model"]), spec.DraftModel)
 	if drafts := cmp.Or(args.count("num_spec_tokens"), args.count("num_speculative_tokens")); drafts > 0 {
 		spec.SpeculativeTokens = model.Some(min(drafts, maxRequests))
@@ -271,7 +286,7 @@ func (s *server) readSpeculation(config string) {
 
 // readSGLang reads "ServerArgs(model_path='...', ...)", or the dictionary that later releases print.
 func (s *startup) readSGLang(text []byte) {
-	args, closed := readArguments(text[bytes.IndexAny(text, "({")+1:])
+	args, closed := parseArguments(text[bytes.IndexAny(text, "({")+1:])
 	s.server = server{spec: SGLangSpec(func(name string) string { return args[name] })}
 	for _, key := range []string{"tp_size", "quantization", "kv_cache_dtype"} {
 		if !closed && !lo.HasKey(args, key) {
@@ -335,9 +350,9 @@ func wholeNumber(digits string) int {
 	return max(n, 0)
 }
 
-// readArguments reads printed arguments or a dictionary's items, up to the bracket that closes them. Without one
+// parseArguments reads printed arguments or a dictionary's items, up to the bracket that closes them. Without one
 // they are cut, and lose the last. It splits them outside brackets and quotes, since a nested value has a "model" of its own.
-func readArguments(b []byte) (args arguments, closed bool) {
+func parseArguments(b []byte) (args arguments, closed bool) {
 	var quote byte
 	args = arguments{}
 	for i, start, depth := 0, 0, 0; i < len(b) && !closed; i++ {

@@ -2,6 +2,7 @@ package parse_test
 
 import (
 	"errors"
+	"fmt"
 	"reflect"
 	"strings"
 	"testing"
@@ -115,6 +116,25 @@ func TestSGLangsStartupLines(t *testing.T) {
 		start, ok := errors.AsType[*parse.StartOnlyError](read(log, parse.Options{}).err)
 		if !ok || !reflect.DeepEqual(start.Spec, want) {
 			t.Errorf("got %+v\nwant %+v", start, want)
+		}
+	}
+}
+
+func TestOtherFormsOfStartupLines(t *testing.T) {
+	const workers = "(Worker_TP0 pid=1) Model loading took 8 GiB\n(Worker_TP3 pid=4) Model loading took 8 GiB\n"
+	for name, c := range map[string]struct{ log, want string }{
+		"V0":        {"args: Namespace(model='m', tensor_parallel_size=2, block_size=32, max_num_seqs=256)\n# GPU blocks: 1000, # CPU blocks: 9\n", "2 256 32000 false "},
+		"0.7":       {banner + "# cuda blocks: 1000, # CPU blocks: 9\n", "4 0 16000 false "},
+		"stages":    {banner + "GPU KV cache size: 440,000 tokens\nGPU KV cache size: 458,752 tokens\n", "4 0 440000 false "},
+		"no graphs": {strings.Replace(banner, "\n", ", compilation_config={'cudagraph_mode': <CUDAGraphMode.NONE: 0>}\n", 1), "4 0 0 true "},
+		"offload":   {"non-default args: {'cpu_offload_gb': 20.0}\n" + banner, "4 0 0 false offloading"},
+		"a tail":    {workers + "GPU KV cache size: 9,000 tokens\n", "4 0 9000 false "},
+		"cropped":   {"non-default args: {'model_t\n" + workers, "4 0 0 false cut start-up lines"},
+	} {
+		got := read(c.log, parse.Options{})
+		start, ok := errors.AsType[*parse.StartOnlyError](got.err)
+		if !ok || fmt.Sprint(start.Spec.TP, start.Spec.MaxRequests, start.Spec.KVTokens, start.Spec.Eager.Value, " "+got.kinds()) != c.want {
+			t.Errorf("%s: got %+v and %v, want %s", name, start, got.warnings, c.want)
 		}
 	}
 }

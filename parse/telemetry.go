@@ -5,12 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"stepcheck/model"
 	"stepcheck/model/document"
+	"stepcheck/parse/internal/stream"
 	"stepcheck/parse/table"
 )
 
@@ -118,6 +121,17 @@ func readSampleTime(s *Sample, c table.Cell) {
 	}
 	s.Time = c.Float()
 	s.Time /= document.PerSecond(cmp.Or(document.UnixUnit(s.Time), "s"))
+}
+
+// TimeBeside returns the sample's time as a log has it that began at a Unix time. If the log's
+// timestamps have no year, that is the same date in the year that they were given.
+func (s *Sample) TimeBeside(logStart float64) float64 {
+	const year = 365.25 * 24 * 60 * 60
+	if time.Unix(int64(logStart), 0).UTC().Year() != stream.FirstYear {
+		return s.Time
+	}
+	years := int(math.Round((s.Time - logStart) / year))
+	return float64(time.UnixMicro(int64(s.Time*1e6)).UTC().AddDate(-years, 0, 0).UnixMicro()) / 1e6
 }
 
 // Throttle is NVIDIA's bit mask of the reasons why a GPU runs below its top clock.

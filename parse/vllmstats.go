@@ -2,7 +2,10 @@ package parse
 
 import (
 	"bytes"
+	"errors"
 	"math"
+
+	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
@@ -67,29 +70,19 @@ func parseStatistics(line []byte) (s statistics, ok bool) {
 }
 
 type vllmStats struct {
-	log      *log
-	interval float64          // seconds between an engine's lines
-	last     map[int]lastLine // by engine
-	held     queued           // until it is known whether a line on speculation follows
-	engines  int              // that held is of; 0 if there is none
-	counted  bool             // the log has had an access line
+	*log
+	interval float64             // seconds between an engine's lines
+	busyAt   [maxEngines]float64 // when each engine last reported work
+	held     queued              // until it is known whether a line on speculation follows
+	engines  int                 // that held is of; 0 if there is none
+	counted  bool                // the log has had an access line
 }
 
-// A lastLine is when an engine last reported, and what.
-type lastLine struct {
-	at float64
-	statistics
-}
-
+// openVLLMStats takes the least time between two of an engine's first lines for their interval. Longer ones may span idle time.
 func openVLLMStats(l *log) decoder {
-	v := &vllmStats{log: l, last: map[int]lastLine{}, interval: surveyInterval(l)}
-	return decoder{record: v.record, finish: v.flush}
-}
-
-// surveyInterval returns the least time between two of an engine's first lines. Longer ones may span idle time.
-func surveyInterval(l *log) float64 {
-	const enough = 3
-	usual, least, gaps := 10.0, math.Inf(1), 0
+	const enough = 6
+	v := &vllmStats{log: l, interval: 10}
+	var gaps []float64
 	last := map[engineKey]float64{}
 	for r := range l.scanner.Ahead() {
 		s, ok := parseStatistics(r.Text)
@@ -97,22 +90,27 @@ func surveyInterval(l *log) float64 {
 			continue
 		}
 		if s.swaps {
-			usual = 5
+			v.interval = 5
 		}
 		key := engineKey{r.Origin.Container, s.engine}
-		gap := r.Stamp.Seconds - last[key]
-		if last[key] > 0 && gap > 0 {
-			least, gaps = min(least, gap), gaps+1
+		if last[key] > 0 && r.Stamp.Seconds > last[key] {
+			gaps = append(gaps, r.Stamp.Seconds-last[key])
 		}
 		last[key] = r.Stamp.Seconds
-		if gaps == enough || !r.Stamp.Known() {
+		if len(gaps) == enough || !r.Stamp.Known() {
 			break
 		}
 	}
-	if gaps < 2 || math.Abs(least-usual) <= 1 {
-		return usual
+	// Lines of several servers come sooner than the interval, and unevenly.
+	uneven := lo.CountBy(gaps, func(gap float64) bool { return gap > lo.Min(gaps)+1.5 && gap < v.interval })
+	if uneven > 1 {
+		l.fail(0, errors.New("one engine's lines of statistics come at uneven times, so the log mixes servers that it does not name; "+
+			"keep the lines of one, or put each one's name before its lines, as kubectl logs --prefix does"))
 	}
-	return least
+	if len(gaps) >= 2 && math.Abs(lo.Min(gaps)-v.interval) > 1 {
+		v.interval = lo.Min(gaps)
+	}
+	return decoder{record: v.record, finish: v.flush}
 }
 
 func (v *vllmStats) record(r *stream.Record) {
@@ -122,15 +120,15 @@ func (v *vllmStats) record(r *stream.Record) {
 		v.flush()
 		v.statistics(r, s)
 	case isRequest(r.Text):
-		v.log.startup.requests++
+		v.startup.requests++
 	case stream.Has(r.Text, keyThroughput):
 		v.flush()
-		v.log.skip(r.Line, damagedStep, "%v", errDamagedLine)
+		v.skip(r.Line, damagedStep, "%v", errDamagedLine)
 	case stream.Has(r.Text, "SpecDecoding metrics: "), stream.Has(r.Text, "Speculative metrics: "):
 		v.speculation(r.Text)
 	default:
 		v.flush()
-		v.log.other(r)
+		v.other(r)
 	}
 }
 
@@ -146,21 +144,17 @@ func isRequest(line []byte) bool {
 func (v *vllmStats) statistics(r *stream.Record, s statistics) {
 	l, step := v.log, &v.held
 	engine := l.engineNumber(r.Line, r.Origin.Container, s.engine)
-	last := v.last[engine]
-	const year = 366 * 24 * 60 * 60 // as that which a timestamp without one is given
-	if r.Stamp.Known() {
-		r.Stamp.Seconds += year * max(math.Round((last.at-r.Stamp.Seconds)/year), 0)
-	}
-	if r.Stamp.Known() && last == (lastLine{r.Stamp.Seconds, s}) { // two handlers wrote it
+	if r.Stamp.Known() && !l.isNew(mark{line: r.Line, engine: engine, number: -1, content: digestOf(s, r.Stamp), at: stampOf(r.Stamp), exact: true}) {
 		return
 	}
-	v.last[engine] = lastLine{r.Stamp.Seconds, s}
-
 	step.begin(r.Line)
 	step.Engine, step.Seconds, step.Queue, step.KVUsage = engine, v.interval, model.Some(s.waiting/s.engines), s.usage
 	// A busy engine reports every time, so a line that follows one closely ends a window that began with it.
-	gap := r.Stamp.Seconds - last.at
-	if last.prompt+last.output > 0 && gap > v.interval/2 && gap < 1.9*v.interval && (r.Stamp.Fine || math.Abs(gap-v.interval) > 1) {
+	gap := r.Stamp.Seconds - v.busyAt[engine]
+	if s.prompt+s.output > 0 {
+		v.busyAt[engine] = r.Stamp.Seconds
+	}
+	if gap > v.interval/2 && gap < 1.9*v.interval && (r.Stamp.Fine || math.Abs(gap-v.interval) > 1) {
 		step.Seconds = gap
 	}
 	if r.Stamp.Known() {
@@ -183,7 +177,7 @@ func (v *vllmStats) statistics(r *stream.Record, s statistics) {
 // splitPrompt works out the cached tokens. The rate is that of the last thousand requests, which is the best that the log has.
 func (v *vllmStats) splitPrompt(w *model.Window, hitRate model.Optional[float64]) {
 	const computedSince, highest = 16, 0.999
-	hits, release := min(hitRate.Value, highest), v.log.startup.version
+	hits, release := min(hitRate.Value, highest), v.startup.version
 	if release > 0 && release < computedSince { // the throughput includes them
 		w.PromptTokens *= 1 - hits
 	}
@@ -217,7 +211,7 @@ func (v *vllmStats) flush() {
 		if i > 0 {
 			v.held.Engine, v.held.Window = v.held.Engine+1, new(*v.held.Window)
 		}
-		v.log.emitWindow(&v.held)
+		v.emitWindow(&v.held)
 	}
 	v.engines = 0
 }

@@ -3,10 +3,16 @@ package parse_test
 import (
 	"bytes"
 	"fmt"
+	"io"
 	"math"
+	"os"
+	"path/filepath"
 	"reflect"
 	"strings"
 	"testing"
+	"time"
+
+	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/parse"
@@ -78,11 +84,70 @@ func TestLengthsFollowFromAccessLinesAndTheRelease(t *testing.T) {
 	}
 }
 
-func TestTimeGoesOnIntoTheNewYear(t *testing.T) {
+func TestDatesWithoutAYearFollowEachOther(t *testing.T) {
 	lines := statistics(3, "", "Running: 8 reqs, Waiting: 0 reqs, GPU KV cache usage: 25.0%")
-	steps := mustRead(t, strings.ReplaceAll(lines, "03-01", "12-31")+strings.ReplaceAll(lines, "03-01", "01-01"), parse.Options{}).steps
-	if gap := steps[3].Start.Value - steps[0].Start.Value; gap != 24*60*60 {
-		t.Errorf("the next day is %g s later", gap)
+	for _, dates := range [][]string{{"12-31", "01-01"}, {"02-28", "03-01"}, {"02-28", "02-29", "03-01", "03-02"}} {
+		log := ""
+		for _, date := range dates {
+			log += strings.ReplaceAll(lines, "03-01", date)
+		}
+		steps := mustRead(t, log, parse.Options{}).steps
+		for i := 3; i < 3*len(dates); i += 3 {
+			if gap := steps[i].Start.Value - steps[i-3].Start.Value; gap != 24*60*60 {
+				t.Errorf("%s: the next day is %g s later", dates, gap)
+			}
+		}
+	}
+	start := mustRead(t, lines, parse.Options{}).steps[0].Start.Value
+	if sample := (parse.Sample{Time: float64(time.Date(2028, 3, 1, 12, 0, 7, 0, time.UTC).Unix())}); sample.TimeBeside(start) != start+7 {
+		t.Errorf("telemetry of the same date is %g s after the log's start", sample.TimeBeside(start)-start)
+	}
+}
+
+func TestAccidentsOfADefaultLog(t *testing.T) {
+	lines := strings.SplitAfter(statistics(9, "", "Running: 8 reqs, Waiting: 0 reqs, GPU KV cache usage: 25.0%"), "\n")
+	part := func(from, to int) string { return strings.Join(lines[from:to], "") }
+	if got := mustRead(t, part(0, 6)+part(2, 9), parse.Options{}); len(got.steps) != 9 || got.kinds() != "repeated steps" {
+		t.Errorf("dumps that overlap give %d windows, and %v", len(got.steps), got.warnings)
+	}
+	if got := mustRead(t, part(0, 5)+strings.ReplaceAll(part(5, 9), " 12:", " 11:"), parse.Options{}); got.kinds() != "time goes back" {
+		t.Errorf("a clock that is put back gives %v", got.warnings)
+	}
+	mixed := ""
+	for _, line := range lines {
+		mixed += line + strings.Replace(line, "0 [loggers", "4 [loggers", 1)
+	}
+	if err := read(mixed, parse.Options{}).err; err == nil || !strings.Contains(err.Error(), "mixes servers") {
+		t.Errorf("two servers give %v", err)
+	}
+}
+
+func TestRotatedPartsAreJoinedInOrder(t *testing.T) {
+	lines := strings.SplitAfter(statistics(3, "", "Running: 8 reqs, Waiting: 0 reqs, GPU KV cache usage: 25.0%"), "\n")
+	for _, names := range [][]string{
+		{"s.log.10.gz", "s.log.9", "s.log"}, {"s.log-20261101", "s.log-20261102", "s.log"}, {"0.log.20261103-090000.gz", "0.log.20261103-090500", "0.log"}, {"p-9.out", "p-10.out", "p-11.out"},
+	} {
+		for _, stamped := range []bool{true, strings.HasPrefix(names[0], "p-")} { // names alone order the parts of one log
+			dir := t.TempDir()
+			for i, name := range names {
+				text := strings.Replace(lines[i], "Waiting: 0", fmt.Sprint("Waiting: ", i), 1)
+				if !stamped {
+					text = text[strings.Index(text, "Avg"):]
+				}
+				lo.Must0(os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
+			}
+			files := lo.Must(parse.OpenFiles([]string{dir}, parse.Options{}, func(path string) (io.ReadCloser, string, error) {
+				file, err := os.Open(path)
+				return file, path, err
+			}, false))
+			var order []int
+			for step := new(model.Step); files.Read(step) == nil; {
+				order = append(order, step.Queue.Value)
+			}
+			if files.Close(); fmt.Sprint(order) != "[0 1 2]" {
+				t.Errorf("%s are read in the order %v", names, order)
+			}
+		}
 	}
 }
 

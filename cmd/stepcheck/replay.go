@@ -123,17 +123,14 @@ func logsOf(runs []suite.Run) []string {
 
 // runsIn returns a run for each log in a folder, or one for all if join is set.
 func runsIn(folder string, join bool, flags suite.Flags) (runs []suite.Run, err error) {
-	logs, err := parse.LogsIn(folder)
+	logs, err := parse.LogsIn(folder, false)
 	for _, name := range slices.Sorted(maps.Keys(logs)) {
 		runs = append(runs, suite.Run{Name: name, Log: logs[name], Flags: flags})
 	}
-	switch {
-	case len(runs) == 0:
-		return nil, cmp.Or(err, fmt.Errorf("the folder %s has no file named *.jsonl or *.log; name the log itself", folder))
-	case join:
+	if join && err == nil {
 		return suite.FromLogs(logsOf(runs), true, flags)
 	}
-	return runs, nil
+	return runs, err
 }
 
 // withNextCommands adds the commands that advice may end with, less the flags that it gives them.

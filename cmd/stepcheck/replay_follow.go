@@ -104,7 +104,7 @@ func (j *replayJob) followFolder(ctx context.Context, run suite.Run) (runs []*re
 
 // scan follows the logs that have grown, and lets go of those that have stopped or gone.
 func (j *replayJob) scan(ctx context.Context, run suite.Run, logs map[string]*folderLog) error {
-	found, err := parse.LogsIn(run.Log[0])
+	found, err := parse.LogsIn(run.Log[0], true)
 	for name, parts := range found {
 		if logs[name] == nil {
 			logs[name] = &folderLog{Run: run, size: -1, read: -1}

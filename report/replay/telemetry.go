@@ -88,6 +88,7 @@ func readGPUs(r *parse.TelemetryReader, wall wallSpan) (gpuHistory, error) {
 	var s parse.Sample
 	err := r.Read(&s)
 	for ; err == nil; err = r.Read(&s) {
+		s.Time = s.TimeBeside(wall.From)
 		place := (s.Time - wall.From) / (wall.To - wall.From)
 		if !(place >= 0 && place < 1) {
 			continue

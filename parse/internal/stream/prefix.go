@@ -2,8 +2,6 @@ package stream
 
 import (
 	"bytes"
-	"math"
-	"time"
 )
 
 const noBreakSpace = "\u00a0"
@@ -55,12 +53,12 @@ func (s *Scanner) push(e *envelope, full, message []byte) {
 // cutPrefix reads what precedes a message: a time, process tags, and vLLM's
 // "INFO 08-25 10:31:19 [core.py:359] ". numberAt is the offset of that last number, or 0.
 func (s *Scanner) cutPrefix(e *envelope, line []byte) (message []byte, numberAt int) {
-	message = e.cutTime(line)
+	message = s.cutTime(e, line)
 	if len(message) < len(line) {
 		message, _ = Cut(message, " ")
 	}
 	message, _ = cutLevel(s.cutTags(e, message))
-	rest := e.cutTime(message)
+	rest := s.cutTime(e, message)
 	if len(rest) == len(message) {
 		return message, 0
 	}
@@ -78,14 +76,14 @@ func (s *Scanner) cutPrefix(e *envelope, line []byte) (message []byte, numberAt 
 }
 
 // cutTime reads a timestamp, which may be in brackets, and keeps it unless a finer one is known.
-func (e *envelope) cutTime(b []byte) []byte {
+func (s *Scanner) cutTime(e *envelope, b []byte) []byte {
 	inner, bracket := Cut(b, "[")
 	stamp, rest, ok := cutStamp(inner)
 	if !ok {
 		return b
 	}
 	if stamp.Fine || !e.Stamp.Fine {
-		e.Stamp = stamp
+		e.Stamp = s.calendar.place(stamp)
 	}
 	if bracket {
 		rest, _ = Cut(rest, "]")
@@ -141,7 +139,7 @@ func (s *Scanner) loggedJSON(e envelope, b []byte) bool {
 		case k == "message", k == "msg", k == "MESSAGE", k == "log", k == "textPayload":
 			message = j.String()
 		case k == "asctime", k == "timestamp", k == "@timestamp", k == "time":
-			e.cutTime(j.String())
+			s.cutTime(&e, j.String())
 		default:
 			e.nameServer(key, j.String())
 		}
@@ -165,63 +163,3 @@ func (e *envelope) nameServer(key, value []byte) {
 		}
 	}
 }
-
-// A Stamp is when a record was logged. The zero Stamp is unknown.
-type Stamp struct {
-	Seconds float64 // since 1970; a time without a zone is taken as UTC, and one without a year as in 2000
-	Fine    bool    // it has fractions of a second
-}
-
-// Known reports whether the record had a timestamp.
-func (s Stamp) Known() bool { return s.Seconds != 0 }
-
-// ParseStamp reads the timestamp that a text starts with, if there is one.
-func ParseStamp(b []byte) Stamp {
-	stamp, _, _ := cutStamp(b)
-	return stamp
-}
-
-// cutStamp reads "[YYYY-]MM-DD(T| )HH:MM:SS[(.|,)FRACTION][Z|±HH:MM]".
-func cutStamp(b []byte) (stamp Stamp, rest []byte, ok bool) {
-	year, rest := 2000, b
-	if fits(rest, "0000-") {
-		year, rest = 100*twoDigits(rest)+twoDigits(rest[2:]), rest[5:]
-	}
-	if !fits(rest, "00-00?00:00:00") {
-		return Stamp{}, b, false
-	}
-	at := time.Date(year, time.Month(twoDigits(rest)), twoDigits(rest[3:]),
-		twoDigits(rest[6:]), twoDigits(rest[9:]), twoDigits(rest[12:]), 0, time.UTC)
-	fraction, rest := 0.0, rest[14:]
-	if fits(rest, ".0") || fits(rest, ",0") {
-		n, after, _ := Count(rest[1:])
-		fraction, stamp.Fine, rest = min(float64(n)/math.Pow10(len(rest)-1-len(after)), 1), true, after
-	}
-	stamp.Seconds = float64(at.Unix()) + fraction
-	switch {
-	case fits(rest, "Z"):
-		rest = rest[1:]
-	case fits(rest, "+00:00"), fits(rest, "-00:00"):
-		offset := float64(3600*twoDigits(rest[1:]) + 60*twoDigits(rest[4:]))
-		if rest[0] == '+' {
-			offset = -offset
-		}
-		stamp.Seconds, rest = stamp.Seconds+offset, rest[6:]
-	}
-	return stamp, rest, true
-}
-
-// fits reports whether b starts with shape, in which 0 stands for any digit and ? for any byte.
-func fits(b []byte, shape string) bool {
-	if len(b) < len(shape) {
-		return false
-	}
-	for i := range len(shape) {
-		if b[i] != shape[i] && shape[i] != '?' && (shape[i] != '0' || !IsDigit(b[i])) {
-			return false
-		}
-	}
-	return true
-}
-
-func twoDigits(b []byte) int { return int(b[0]-'0')*10 + int(b[1]-'0') }

@@ -53,6 +53,7 @@ type Scanner struct {
 	last   Record
 
 	naming   naming
+	calendar calendar
 	inList   bool // of JSON objects that may take several lines each
 	indent   int  // of their braces
 	origins  map[originKey]*Origin
@@ -70,7 +71,9 @@ func NewScanner(r io.Reader) *Scanner {
 }
 
 // ContinueFrom makes the scanner read its lines as the scanner of the part before did.
-func (s *Scanner) ContinueFrom(before *Scanner) { s.JSON, s.naming = before.JSON, before.naming }
+func (s *Scanner) ContinueFrom(before *Scanner) {
+	s.JSON, s.naming, s.calendar = before.JSON, before.naming, before.calendar
+}
 
 // Line returns the number of the last line that was read.
 func (s *Scanner) Line() int { return s.lines.number }
