@@ -2,15 +2,31 @@ package main
 
 import (
 	"bufio"
+	"context"
 	"encoding/json"
 	"fmt"
 	"math"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
+	"strconv"
 	"strings"
 	"testing"
+	"testing/synctest"
 
+	"github.com/samber/lo"
+	"google.golang.org/grpc/test/bufconn"
+
+	"stepcheck/cmd/stepload/internal/backend"
+	"stepcheck/cmd/stepload/internal/drive"
+	"stepcheck/cmd/stepload/internal/serve"
+	"stepcheck/model"
+	"stepcheck/model/document"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/scenario"
+	"stepcheck/projector/serving"
 	"stepcheck/testdata/need"
 )
 
@@ -82,32 +98,48 @@ BadRequestError NotFoundError
 	}
 }
 
-// The schedule does not hang on the machine that runs the test. Requests come 250 ms apart, so
-// none overtakes another, as two close Poisson arrivals may. Each prompt takes longer than that,
-// so a request that is late only waits less in the queue. A machine that stalls for longer than
-// the gap gets another try.
+// The clock is virtual and the connections are in memory, so the figures do not hang on the machine that runs the test.
 func TestRunAgainstServeAgreesWithSimulate(t *testing.T) {
-	t.Parallel()
-	const hardware, load = " -m llama-3.1-8b -d l4 --max-num-batched-tokens 256",
-		" --no-files --rate 4 --arrival uniform -n 8 --prompt-tokens 1500-2500 --output-tokens 10-30 --prefix-tokens 300"
-	simulated := steploadNumbers(t, "simulate"+hardware+load)
-	url := emulator(t, strings.Fields(hardware)...)
-	var misses []string
-	for range 3 {
-		measured := steploadNumbers(t, "run --url "+url+load)
-		misses = nil
-		for _, key := range []string{"duration", "total_cached_tokens", "output_throughput", "mean_ttft_ms", "mean_tpot_ms", "mean_e2el_ms", "p99_e2el_ms"} {
-			off := 100 * (measured[key]/simulated[key] - 1)
-			t.Logf("%s: %.2f against %.2f, %+.2f%%", key, measured[key], simulated[key], off)
-			if !(math.Abs(off) <= 5) {
-				misses = append(misses, key)
+	const hardware = "model: llama-3.1-8b, device: l4, max-num-batched-tokens: 256"
+	for _, workload := range []string{
+		"rate: 4, arrival: uniform, requests: 8, prompt-tokens: 1500-2500, output-tokens: 10-30, prefix-tokens: 300",
+		"rate: 0.2, requests: 12, turns: 3, think: 1s, prompt-tokens: 100-400, output-tokens: 5", // mostly idle, so the front end shows
+	} {
+		simulated := steploadNumbers(t, "simulate --no-files --"+strings.NewReplacer(": ", "=", ", ", " --").Replace(hardware+", "+workload))
+		var spec model.Spec
+		var o drive.Options
+		for setting := range strings.SplitSeq(hardware, ", ") {
+			name, value, _ := strings.Cut(setting, ": ")
+			lo.Must0(spec.Set(name, value))
+		}
+		lo.Must0(document.Decode(strings.NewReader("{url: 127.0.0.1, "+workload+"}"), "", &o))
+		m := lo.Must(scenario.Open(perfmodel.Flags{}, spec, nil))
+		synctest.Test(t, func(t *testing.T) {
+			listener, server := bufconn.Listen(1<<20), serve.New(lo.Must(serving.NewEngine(m.Limits, m.Projector)), m.FrontEnd, "m", nil)
+			go func() { _ = server.Serve(t.Context(), listener) }()
+			o.Server.Dial = func(ctx context.Context, _, _ string) (net.Conn, error) { return listener.DialContext(ctx) }
+			measured := numbersIn(t, lo.Must(json.Marshal(lo.Must(drive.Run(t.Context(), o, drive.Setup{})))))
+			for _, key := range []string{"duration", "total_cached_tokens", "output_throughput", "mean_ttft_ms", "mean_tpot_ms", "mean_e2el_ms", "p99_e2el_ms"} {
+				if !(math.Abs(measured[key]/simulated[key]-1) <= 0.005) {
+					t.Errorf("%s: %s is %g, and %g in the simulation", workload, key, measured[key], simulated[key])
+				}
 			}
-		}
-		if misses == nil {
-			return
-		}
+			if own := serversITL(t, o.Server); !(math.Abs(own/measured["mean_itl_ms"]-1) <= 0.001) {
+				t.Errorf("%s: the mean ITL is %g ms at /metrics, and %g ms at the client", workload, own, measured["mean_itl_ms"])
+			}
+		})
 	}
-	t.Errorf("more than 5%% apart: %v", misses)
+}
+
+// serversITL returns the mean of all that a server's /metrics has counted, in ms.
+func serversITL(t *testing.T, o backend.Options) float64 {
+	config := lo.Must(backend.Keyless(o))
+	defer config.Close()
+	page := lo.Must(config.Get(t.Context(), "/metrics"))
+	value := func(suffix string) float64 {
+		return lo.Must(strconv.ParseFloat(string(regexp.MustCompile(`inter_token_latency_seconds_` + suffix + `\S* (\S+)`).FindSubmatch(page)[1]), 64))
+	}
+	return 1e3 * value("sum") / value("count")
 }
 
 func TestTheRateThatASearchFindsIsTheLimit(t *testing.T) {

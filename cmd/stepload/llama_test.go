@@ -3,10 +3,8 @@ package main
 import (
 	"bytes"
 	"encoding/json"
-	"net"
 	"net/http"
 	"os/exec"
-	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -18,12 +16,7 @@ import (
 func startLlama(t *testing.T) string {
 	t.Helper()
 	program, weights := need.Program(t, "llama-server"), need.Tool(t, "smollm2.gguf")
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	port := strconv.Itoa(listener.Addr().(*net.TCPAddr).Port)
-	_ = listener.Close()
+	port := reservePort(t)
 	var log bytes.Buffer
 	server := exec.CommandContext(t.Context(), program, "--model", weights, "--alias", "smol", "--host", "127.0.0.1", "--port", port,
 		"--ctx-size", "512", "--parallel", "2", "--threads", "1", "--no-warmup",

@@ -14,6 +14,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -47,23 +48,20 @@ func listenOnLoopback(t testing.TB) (listener net.Listener, port string) {
 	return listener, port
 }
 
-// reservePort returns a port for a program that is slow to bind it. A closed connection
-// keeps the port in TIME_WAIT, in which Linux gives it to nobody who asks for any free one.
+// reservePort returns a port for a program that is slow to bind it. It is below those that the
+// system and a sweep hand out, and no other test of this process gets it.
 func reservePort(t testing.TB) string {
-	listener, port := listenOnLoopback(t)
-	defer listener.Close()
-	client, err := net.Dial("tcp", listener.Addr().String())
-	if err != nil {
-		t.Fatal(err)
+	for range 100 {
+		port := strconv.Itoa(10_000 + (97*os.Getpid()+int(portsReserved.Add(1)))%10_000)
+		if listener, err := net.Listen("tcp", "127.0.0.1:"+port); err == nil && listener.Close() == nil {
+			return port
+		}
 	}
-	defer client.Close()
-	server, err := listener.Accept()
-	if err != nil {
-		t.Fatal(err)
-	}
-	server.Close()
-	return port
+	t.Fatal("no port is free")
+	return ""
 }
+
+var portsReserved atomic.Int32
 
 // A rigProcess runs in the rig's folder until the test ends.
 type rigProcess struct {

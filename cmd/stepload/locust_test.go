@@ -13,7 +13,10 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
+
+	"github.com/samber/lo"
 )
 
 // row returns a line of Locust's own statistics.
@@ -212,7 +215,16 @@ func locustLosesItsMaster(r *locustRig) {
 		return ""
 	})
 	before := r.served(rigTotals{})
-	r.awaitExit(r.master(nil, "--headless", "--users", "2", "--run-time", "2s", "--max_output_len", "100"), 0)
+	master = r.master(nil, "--headless", "--users", "2", "--max_output_len", "100")
+	r.until(func() string {
+		files, _ := filepath.Glob(filepath.Join(r.latest("stepload-workers/*"), "*", "requests.jsonl"))
+		if text, _ := os.ReadFile(lo.FirstOrEmpty(files)); !strings.Contains(string(text), `"turn":2`) || !strings.Contains(master.output(), "All users spawned") {
+			return "the ramp is not over, or no conversation has got to its second turn"
+		}
+		return ""
+	})
+	_ = master.Process.Signal(syscall.SIGTERM)
+	r.awaitExit(master, 0)
 	r.awaitExit(worker, 0)
 	if merged := r.checkFiles(r.served(before), 1); merged["total_cached_tokens"] == 0 {
 		r.Errorf("no turn found its history in the prefix cache: %v", merged)

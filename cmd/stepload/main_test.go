@@ -22,4 +22,4 @@ func TestMain(m *testing.M) {
 	testscript.Main(m, map[string]func(){"stepload": main})
 }
 
-func TestScripts(t *testing.T) { need.Scripts(t, "testdata/script") }
+func TestScripts(t *testing.T) { need.Scripts(t, "testdata/script", "CLOSED="+closedAddress(t)) }

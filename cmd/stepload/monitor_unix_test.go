@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"regexp"
 	"strings"
 	"sync"
 	"testing"
@@ -84,7 +85,7 @@ func TestSweepExportsLive(t *testing.T) {
 			page, _ = io.ReadAll(response.Body)
 			response.Body.Close()
 		}
-		return strings.Contains(string(page), `outcome="success"`)
+		return strings.Contains(string(page), `gpu="1"`) && regexp.MustCompile(`per_output_token_seconds_count\S* [1-9]`).Match(page) // a late reply is one event
 	})
 	r.match(string(page), `^stepload_gpu_power_watts{gpu="1",host="vm7"} 100$`, `^stepload_point_info{host="vm7",point="a/w/once"} 1$`)
 	stdout, stderr := job.signal(os.Interrupt).ends(2)

@@ -62,14 +62,19 @@ func TestRoutesOnATraceAndOnTexts(t *testing.T) {
 
 func TestLeastLoadedAvoidsAReplicaThatIsBusy(t *testing.T) {
 	var served atomic.Int32
-	rest := make(chan struct{})
-	fast := httptest.NewServer(&openAIServer{Done: func(*openAIRequest) {
+	busy, rest := make(chan struct{}), make(chan struct{})
+	isBusy := sync.OnceFunc(func() { close(busy) })
+	fast := httptest.NewServer(&openAIServer{Intercept: func(http.ResponseWriter, *openAIRequest) bool {
+		<-busy
+		return false
+	}, Done: func(*openAIRequest) {
 		if served.Add(1) == 5 {
 			close(rest)
 		}
 	}})
 	defer fast.Close()
 	slow := httptest.NewServer(&openAIServer{Intercept: func(http.ResponseWriter, *openAIRequest) bool {
+		isBusy()
 		<-rest
 		return false
 	}})

@@ -181,7 +181,17 @@ func TestTheProfilerTracesAStretchInsideTheRun(t *testing.T) {
 	var mu sync.Mutex
 	var calls []string
 	mux := http.NewServeMux()
-	mux.Handle("/v1/", &openAIServer{FirstToken: 10 * time.Millisecond})
+	var awaited string // the twentieth request is answered only after this call
+	mux.Handle("/v1/", &openAIServer{Intercept: func(http.ResponseWriter, *openAIRequest) bool {
+		for ; ; time.Sleep(time.Millisecond) {
+			mu.Lock()
+			held := len(calls) >= 20 && !slices.Contains(calls, awaited)
+			mu.Unlock()
+			if !held {
+				return false
+			}
+		}
+	}})
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Method == http.MethodPost {
 			mu.Lock()
@@ -201,10 +211,33 @@ func TestTheProfilerTracesAStretchInsideTheRun(t *testing.T) {
 	mux.HandleFunc("POST /start_profile", func(http.ResponseWriter, *http.Request) {})
 	mux.HandleFunc("POST /stop_profile", func(http.ResponseWriter, *http.Request) {})
 	for length, last := range map[string]string{"1ms": "/v1/completions", "1h": "/stop_profile"} {
+		mu.Lock()
+		awaited = map[string]string{"1ms": "/stop_profile", "1h": "/start_profile"}[length]
+		mu.Unlock()
 		got := run("--profile-for", length)
 		start, stop := slices.Index(calls, "/start_profile"), slices.Index(calls, "/stop_profile")
 		if got.status != 0 || start < 9 || stop < start || len(calls) != 32 || calls[31] != last || !strings.Contains(got.stdout, `"profiled"`) {
 			t.Errorf("for %s: got %v\n%s", length, calls, got.stderr)
 		}
+	}
+}
+
+// No request is sent after a third of the time, since the first is answered only when the profiler has started.
+func TestTheProfilerStartsByTheClock(t *testing.T) {
+	started, mux := make(chan struct{}), http.NewServeMux()
+	mux.HandleFunc("POST /start_profile", func(http.ResponseWriter, *http.Request) { close(started) })
+	mux.HandleFunc("POST /stop_profile", func(http.ResponseWriter, *http.Request) {})
+	mux.Handle("/v1/", &openAIServer{Intercept: func(_ http.ResponseWriter, r *openAIRequest) bool {
+		select {
+		case <-started:
+		case <-r.Context().Done():
+		}
+		return false
+	}})
+	server := httptest.NewServer(mux)
+	defer server.Close()
+	result := runLine(t, "--profile -c 1 --duration 90ms --timeout 1m --url "+server.URL)
+	if kinds := result.column(t, "warnings", "kind"); result.status != 0 || !strings.Contains(kinds, "profiled") {
+		t.Errorf("got %s\n%s", kinds, result.stderr)
 	}
 }

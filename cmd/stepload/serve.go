@@ -6,10 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
+	"path/filepath"
+	"regexp"
 	"strconv"
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/outdir"
+	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/serve"
 	"stepcheck/model"
 	"stepcheck/projector/perfmodel"
@@ -67,7 +71,7 @@ func (c *serveCmd) Run(ctx context.Context, env *cli.Env) (err error) {
 		}
 		defer func() { err = errors.Join(err, file.Close()) }()
 	}
-	server := serve.New(engine, cmp.Or(c.ServedModelName, m.ModelName()), log)
+	server := serve.New(engine, m.FrontEnd, cmp.Or(c.ServedModelName, m.ModelName()), log)
 	env.Sayf("Simulating %s", m)
 	fmt.Fprintf(env.Stdout, "http://%s\n", listener.Addr())
 	defer env.Sayf("%s", server)
@@ -75,8 +79,13 @@ func (c *serveCmd) Run(ctx context.Context, env *cli.Env) (err error) {
 }
 
 // openLog returns a log that is flushed at each step, so that it can be read as it grows.
+// That of an earlier start is set aside.
 func (c *serveCmd) openLog(env *cli.Env, m *scenario.Server) (*outdir.Record, func(*model.Step) error, error) {
-	err := outdir.Remove(env.Command, c.StepLog)
+	err := outdir.Try(env.Command, nil, outdir.File{Flag: "--step-log", Path: c.StepLog})
+	info, absent := os.Lstat(c.StepLog)
+	if err == nil && absent == nil && info.Mode().IsRegular() {
+		err = results.SetAside(filepath.Dir(c.StepLog), regexp.QuoteMeta(info.Name()))
+	}
 	if err != nil {
 		return nil, nil, err
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"os"
 	"time"
 
 	prometheus "github.com/prometheus/common/model"
@@ -82,6 +83,10 @@ func (c *subscribeCmd) Run(ctx context.Context, env *cli.Env) error {
 	if c.Out == "-" {
 		_, err := log.Record(ctx, sources)
 		return err
+	}
+	info, err := os.Stat(c.Out)
+	if err == nil && info.Size() == 0 { // as one leaves it that is killed before its first step
+		_ = outdir.Remove(env.Command, c.Out)
 	}
 	file, err := outdir.Start(env.Command, c.Out)
 	if err != nil {

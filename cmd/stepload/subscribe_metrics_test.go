@@ -1,29 +1,29 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"math"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/tidwall/gjson"
-
+	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/model"
 	"stepcheck/parse"
 	"stepcheck/testdata/need"
 )
 
 // trafficOf subscribes, and sums the windows that it wrote.
-func trafficOf(t *testing.T, args ...string) (traffic model.Traffic, run model.Run, stderr string) {
+func trafficOf(ctx context.Context, t *testing.T, args ...string) (traffic model.Traffic, run model.Run, stderr string) {
 	t.Helper()
-	result := invoke(t.Context(), append([]string{"subscribe", "--out", "-"}, args...)...)
+	result := invoke(ctx, append([]string{"subscribe", "--out", "-"}, args...)...)
 	reader, err := parse.NewReader(strings.NewReader(result.stdout), parse.Options{})
 	if err != nil {
 		return traffic, run, result.stderr
@@ -38,7 +38,7 @@ func trafficOf(t *testing.T, args ...string) (traffic model.Traffic, run model.R
 func TestSavedPagesGiveTheClientsTPOT(t *testing.T) {
 	for run, want := range map[string]float64{"c16": 7.61e-3, "c64": 17.65e-3} {
 		pages := need.Shared(t, "data/stock-logs") + "/rtx4090-" + run
-		traffic, _, stderr := trafficOf(t, pages+"-after.prom.gz", pages+"-before.prom.gz")
+		traffic, _, stderr := trafficOf(t.Context(), t, pages+"-after.prom.gz", pages+"-before.prom.gz")
 		if got := traffic.TPOT.Mean(); !(math.Abs(got/want-1) < 0.02) {
 			t.Errorf("%s: TPOT is %g, want %g\n%s", run, got, want, stderr)
 		}
@@ -48,7 +48,7 @@ func TestSavedPagesGiveTheClientsTPOT(t *testing.T) {
 func TestSubscribeNamesTheOptionThatFillsAnEmptyList(t *testing.T) {
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "[]") }))
 	defer server.Close()
-	if _, _, stderr := trafficOf(t, server.URL, "--duration", "50ms"); !strings.Contains(stderr, "enable_iter_perf_stats") {
+	if _, _, stderr := trafficOf(t.Context(), t, server.URL, "--duration", "50ms"); !strings.Contains(stderr, "enable_iter_perf_stats") {
 		t.Errorf("got %s", stderr)
 	}
 }
@@ -88,12 +88,7 @@ func startPrometheus(t *testing.T, target string) string {
 		}
 	}
 	outputOf(t, need.Program(t, "promtool"), "tsdb", "create-blocks-from", "openmetrics", filepath.Join(dir, "past.txt"), filepath.Join(dir, "data"))
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	address := listener.Addr().String()
-	_ = listener.Close()
+	address := "127.0.0.1:" + reservePort(t)
 	server := exec.CommandContext(t.Context(), need.Program(t, "prometheus"), "--config.file", "prometheus.yml", "--storage.tsdb.path", "data",
 		"--web.listen-address", address, "--query.max-samples", "900")
 	server.Dir = dir
@@ -109,47 +104,44 @@ func TestAServersHistoryIsReadBackFromPrometheus(t *testing.T) {
 	t.Parallel()
 	url := emulator(t, "-m", "llama-3.1-8b", "-d", "h100-sxm")
 	prometheus := startPrometheus(t, url)
-	history := func(tokens float64) (traffic model.Traffic, run model.Run) {
-		stderr := ""
-		for end := time.Now().Add(2 * time.Minute); traffic.OutputTokens < tokens; time.Sleep(300 * time.Millisecond) {
-			if time.Now().After(end) {
-				t.Fatalf("%g tokens, want %g\n%s", traffic.OutputTokens, tokens, stderr)
-			}
-			if tokens == 1 {
-				invoke(t.Context(), "run", "--url", url, "-n", "1", "--output-tokens", "1", "--no-files")
-			}
-			traffic, run, stderr = trafficOf(t, "--prometheus", prometheus, "--since", "5m", "--select", "job=live")
+	// A busy machine misses scrapes, and the history then lacks their requests. So the load goes on until enough are there.
+	for end := time.Now().Add(2 * time.Minute); ; {
+		invoke(t.Context(), "run", "--url", url, "-n", "4", "--output-tokens", "100", "--no-files")
+		traffic, run, stderr := trafficOf(t.Context(), t, "--prometheus", prometheus, "--since", "5m", "--select", "job=live")
+		got, want := 1e3*traffic.MeanITL(), serversITL(t, backend.Options{URL: url})
+		if traffic.OutputTokens >= 1200 && traffic.ITL.Count <= traffic.OutputTokens && math.Abs(got/want-1) <= 0.1 && run.Simulated {
+			break
+		} else if time.Now().After(end) {
+			t.Fatalf("%g tokens and %g ITLs of %g ms, want 1,200 of %g ms; the log says %+v\n%s", traffic.OutputTokens, traffic.ITL.Count, got, want, run, stderr)
 		}
-		return traffic, run
-	}
-	history(1) // from now on, no request comes before the first page
-	client := gjson.Parse(invoke(t.Context(), "run", "--url", url, "-n", "12", "--concurrency", "4", "--output-tokens", "100", "--no-files", "--json").stdout)
-	traffic, run := history(12 * 100)
-	if got, want := 1e3*traffic.MeanITL(), client.Get("mean_tpot_ms").Float(); traffic.ITL.Count > 12*99 || math.Abs(got/want-1) > 0.2 || !run.Simulated {
-		t.Errorf("%g ITLs of %g ms, want 1,188 of %g ms; the log says %+v", traffic.ITL.Count, got, want, run)
 	}
 
 	// Of each replica's 399 minutes, the restart costs one and the gap 31.
-	traffic, run, stderr := trafficOf(t, "--prometheus", prometheus, "--since", "1d", "--every", "1m", "--select", `{job="past"}`)
+	traffic, run, stderr := trafficOf(t.Context(), t, "--prometheus", prometheus, "--since", "1d", "--every", "1m", "--select", `{job="past"}`)
 	const minutes = 2*399 - 1 - 31
 	if traffic.Windows != minutes || traffic.OutputTokens != 600*minutes || traffic.Seconds != 60*minutes || run.Skipped != 2 || !strings.Contains(stderr, "gap (1), restart (1)") {
 		t.Errorf("%d windows, %g tokens, %g s, %d lost; want %d windows\n%s", traffic.Windows, traffic.OutputTokens, traffic.Seconds, run.Skipped, minutes, stderr)
 	}
 }
 
+// Every second page has 50 more tokens, and the idle windows between are left out. So may one be that a busy machine delays.
 func TestSubscribeToMetricsOfTwoReplicas(t *testing.T) {
+	ctx, interrupt := context.WithCancel(t.Context())
+	defer interrupt()
 	var urls []string
-	for range 2 {
-		tokens := 0
+	var polls [2]atomic.Int32
+	for i := range polls {
 		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-			tokens = min(tokens+50, 150)
-			fmt.Fprintf(w, "sglang:generation_tokens_total{model_name=\"qwen3-8b\"} %d\nsglang:num_running_reqs 2\n", tokens)
+			fmt.Fprintf(w, "sglang:generation_tokens_total{model_name=\"qwen3-8b\"} %d\nsglang:num_running_reqs 2\n", 50*(min(polls[i].Add(1), 10)/2))
+			if min(polls[0].Load(), polls[1].Load()) >= 10 {
+				interrupt()
+			}
 		}))
 		defer server.Close()
 		urls = append(urls, server.URL)
 	}
-	traffic, run, stderr := trafficOf(t, append(urls, "--every", "100ms", "--duration", "1500ms", "-d", "h200")...)
-	if traffic.OutputTokens != 2*100 || traffic.Windows != 2*2 || run.Spec.Model != "qwen3-8b" || run.Spec.Device != "h200" || run.Spec.Server != "sglang" {
+	traffic, run, stderr := trafficOf(ctx, t, append(urls, "--every", "100ms", "-d", "h200")...)
+	if traffic.OutputTokens != 50*float64(traffic.Windows) || traffic.Windows > 2*5 || traffic.Windows < 2*5 && !strings.Contains(stderr, "gap") || run.Spec.Model != "qwen3-8b" || run.Spec.Device != "h200" || run.Spec.Server != "sglang" {
 		t.Errorf("%g tokens in %d windows; the log says %+v\n%s", traffic.OutputTokens, traffic.Windows, run, stderr)
 	}
 }

@@ -135,20 +135,26 @@ workloads: [{name: w, requests: 1, output-tokens: 2}]
 	}
 }
 
-// slowPoint has points that take moments, around one that takes at least 3 s.
+// slowPoint has points that take moments, around one whose trace is slow.csv.
 const slowPoint = `
 cooldown: 0s
 clocks: [1410]
 servers: [` + standinServer + `]
 workloads:
   - {name: first, requests: 2, prompt-tokens: 10, output-tokens: 2}
-  - {name: slow, requests: 16, rate: 5, arrival: uniform, prompt-tokens: 10, output-tokens: 2}
+  - {name: slow, trace: slow.csv}
   - {name: last, requests: 2, prompt-tokens: 10, output-tokens: 2}
 `
+
+// slowTrace has two requests, so many seconds apart.
+func slowTrace(seconds int) string {
+	return fmt.Sprintf("timestamp,prompt_tokens,output_tokens\n0,10,2\n%d,10,2\n", seconds)
+}
 
 func TestSweepRestartsAServerThatDiesUnderLoad(t *testing.T) {
 	r := newRig(t)
 	r.write("plan.yaml", slowPoint)
+	r.write("slow.csv", slowTrace(600))
 	job := r.sweep()
 	r.untilLoaded("out/points/a/slow/once-1410mhz")
 	if err := syscall.Kill(r.pids()[1], syscall.SIGKILL); err != nil {
@@ -166,6 +172,7 @@ func TestSweepResumes(t *testing.T) {
 		t.Run(signal.String(), func(t *testing.T) {
 			r := newRig(t)
 			r.write("plan.yaml", slowPoint)
+			r.write("slow.csv", slowTrace(600))
 			job := r.sweep()
 			r.untilLoaded("out/points/a/slow/once-1410mhz")
 			job.signal(signal).ends(status)
@@ -182,10 +189,11 @@ func TestSweepResumes(t *testing.T) {
 			stdout, _ := r.sweep("--dry-run").ends(0)
 			r.match(stdout, `^a/first/\S+ +2 requests +finished`, `^2 of 3 points to run`)
 			r.write("out/points/a/slow/once-1410mhz/notes.txt", "mine")
+			r.write("slow.csv", slowTrace(0))
 			r.sweep().ends(0)
 			r.match(r.read("out/points/a/slow/once-1410mhz/notes.txt"), "mine")
 			r.expectPoints("a/first/once-1410mhz finished", "a/slow/once-1410mhz finished", "a/last/once-1410mhz finished")
-			r.expectTokens("a/slow/once-1410mhz", 16*11)
+			r.expectTokens("a/slow/once-1410mhz", 2*11)
 			if first == "" || r.read("out/points/a/first/once-1410mhz/requests.jsonl") != first {
 				t.Error("the finished point was not kept as it was")
 			}

@@ -23,7 +23,7 @@ var Update = flag.Bool("update", false, "rewrite golden text")
 //	need python MODULE...  skip unless python3 has the modules
 //	need program NAME      skip unless the program is on PATH
 //	status N PROGRAM ARG...  run the program, and expect that exit status
-func Scripts(t *testing.T, dir string) {
+func Scripts(t *testing.T, dir string, variables ...string) {
 	t.Helper()
 	root := Root(t)
 	testscript.Run(t, testscript.Params{
@@ -31,6 +31,7 @@ func Scripts(t *testing.T, dir string) {
 		UpdateScripts:       *Update,
 		RequireExplicitExec: true,
 		Setup: func(env *testscript.Env) error {
+			env.Vars = append(env.Vars, variables...)
 			env.Setenv("ROOT", root)
 			env.Setenv("SHARED", filepath.Join(root, "..", "shared"))
 			env.Setenv("STEPCHECK_TOOLS", os.Getenv("STEPCHECK_TOOLS"))

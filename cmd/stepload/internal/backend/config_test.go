@@ -18,6 +18,9 @@ func TestTheDefaultKeyGoesOnlyWhereItBelongs(t *testing.T) {
 		}
 	}))
 	defer server.Close()
+	dial := func(ctx context.Context, network, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, network, server.Listener.Addr().String())
+	}
 	for _, c := range []struct {
 		url, variable string
 		sent          bool
@@ -28,15 +31,10 @@ func TestTheDefaultKeyGoesOnlyWhereItBelongs(t *testing.T) {
 		{"http://192.0.2.1:8000", "", false}, {"https://localhost.invalid", "", false},
 		{"http://192.0.2.1:8000", "OPENAI_API_KEY", true},
 	} {
-		config, err := configure(Options{URL: c.url, APIKeyEnv: c.variable}, Kinds()[0])
+		config, err := configure(Options{URL: c.url, APIKeyEnv: c.variable, Dial: dial}, Kinds()[0])
 		if err != nil {
 			t.Fatal(err)
 		}
-		direct := &directTransport{}
-		direct.dial = func(ctx context.Context, network, _ string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, network, server.Listener.Addr().String())
-		}
-		config.transport = direct
 		_, err = config.Get(t.Context(), "/health")
 		config.Close()
 		if (err == nil) != c.sent {

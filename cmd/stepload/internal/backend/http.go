@@ -49,8 +49,13 @@ type transport interface {
 // a redirect nor repeats a request, and every URL given to it must be on the base URL's host.
 func newTransport(c *Config) transport {
 	proxy, err := http.ProxyFromEnvironment(&http.Request{URL: c.Base})
-	if canGoDirect && c.Base.Scheme == "http" && proxy == nil && err == nil {
-		return &directTransport{address: net.JoinHostPort(c.Base.Hostname(), cmp.Or(c.Base.Port(), "80")), dial: new(net.Dialer).DialContext}
+	direct := &directTransport{address: net.JoinHostPort(c.Base.Hostname(), cmp.Or(c.Base.Port(), "80")), dial: c.Dial}
+	switch {
+	case c.Dial != nil:
+		return direct
+	case canGoDirect && c.Base.Scheme == "http" && proxy == nil && err == nil:
+		direct.dial = new(net.Dialer).DialContext
+		return direct
 	}
 	return tracedTransport{&http.Transport{
 		Proxy:                  http.ProxyFromEnvironment,

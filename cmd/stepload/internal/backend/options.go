@@ -56,6 +56,9 @@ type Options struct {
 	BestOf       int      `yaml:"best-of,omitempty" group:"Requests" placeholder:"N" help:"Generate this many sequences, or beams, and return the best. Turns streaming off."`
 	BeamSearch   bool     `yaml:"beam-search,omitempty" group:"Requests" help:"Use beam search, as wide as --best-of. Turns streaming off."`
 	ExtraBody    Fields   `yaml:"extra-body,omitempty" group:"Requests" placeholder:"JSON" help:"Fields to add to each request's body; null removes one."`
+
+	// Dial, if it is not nil, makes the connections of plain HTTP in the network's place.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error) `yaml:"-" kong:"-"`
 }
 
 // Servers returns the URL of each replica, or one that is empty.

@@ -35,13 +35,11 @@ func TestTimesAreTheServersDelays(t *testing.T) {
 		})}
 		go func() { _ = server.Serve(listener) }()
 		defer server.Close()
-		config, err := configure(Options{URL: "127.0.0.1/v1/chat/completions"}, Kinds()[1])
+		dial := func(ctx context.Context, _, _ string) (net.Conn, error) { return listener.DialContext(ctx) }
+		config, err := configure(Options{URL: "127.0.0.1/v1/chat/completions", Dial: dial}, Kinds()[1])
 		if err != nil {
 			t.Fatal(err)
 		}
-		direct := &directTransport{}
-		direct.dial = func(ctx context.Context, _, _ string) (net.Conn, error) { return listener.DialContext(ctx) }
-		config.transport = direct
 		defer config.Close()
 
 		err = config.Open(t.Context())

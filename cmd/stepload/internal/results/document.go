@@ -231,9 +231,9 @@ func union(lists ...record.Figures) (all record.Figures) {
 	return all
 }
 
-// FigureTable follows the leading columns with one for each figure that any of the rows has.
+// FigureTable follows the leading columns with one for each figure that any of the rows has, as they first appear.
 func FigureTable[R any](rows []R, figures func(R) record.Figures, leading ...report.Column[R]) report.Table {
-	for _, f := range union(lo.Map(rows, func(row R, _ int) record.Figures { return figures(row) })...) {
+	for _, f := range lo.UniqBy(lo.FlatMap(rows, func(row R, _ int) []record.Figure { return figures(row) }), func(f record.Figure) string { return f.Key }) {
 		leading = append(leading, report.Number(human.CSVText(f.Key), f.Label, human.Whole, func(row R) float64 { return figures(row).Value(f.Key) }).Sparse())
 	}
 	return report.NewTable(rows, leading...)

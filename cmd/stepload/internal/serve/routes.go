@@ -237,7 +237,7 @@ func (s *Server) answer(ctx context.Context, w http.ResponseWriter, b *body, tok
 		request.Shared = serving.TokenParts(s.limits.BlockSize, b.CacheSalt, appendWords(tokens, words(0, request.Output)))
 	}
 	var err error
-	p.job, err = s.submit(request, b.Stream)
+	p.job, err = s.submit(ctx, request, b.Stream)
 	if err != nil {
 		return err
 	}

@@ -36,7 +36,7 @@ func start(t *testing.T, log func(*model.Step) error) (string, <-chan error) {
 		t.Fatal(err)
 	}
 	ended := make(chan error, 1)
-	go func() { ended <- serve.New(engine, "m", log).Serve(t.Context(), listener) }()
+	go func() { ended <- serve.New(engine, nil, "m", log).Serve(t.Context(), listener) }()
 	return "http://" + listener.Addr().String(), ended
 }
 

@@ -15,6 +15,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+	"github.com/samber/lo"
 	"golang.org/x/sync/errgroup"
 
 	"stepcheck/model"
@@ -26,14 +27,16 @@ type Server struct {
 	name    string
 	limits  serving.Limits
 	log     func(*model.Step) error
+	front   func(tokens int) (busy, delay float64)
 	started time.Time
 	meter   *meter
 	serial  atomic.Uint32
 	wake    chan struct{} // a request has come
 
-	mu     sync.Mutex
-	engine *serving.Engine
-	totals totals
+	mu        sync.Mutex
+	engine    *serving.Engine
+	totals    totals
+	frontFree time.Time // when the front end will have done the prompts so far
 }
 
 // totals counts what a server has served. Tokens count when they are generated, so
@@ -43,9 +46,10 @@ type totals struct {
 	PromptTokens, OutputTokens int
 }
 
-// New returns a server that calls its model name. The log may be nil.
-func New(engine *serving.Engine, name string, log func(*model.Step) error) *Server {
-	s := &Server{name: name, limits: engine.Limits(), log: log, started: time.Now(), wake: make(chan struct{}, 1), engine: engine}
+// New returns a server that calls its model name. The log may be nil, and so may front,
+// which gives the seconds that the front end is busy with a prompt, and those that then pass without a queue.
+func New(engine *serving.Engine, front func(tokens int) (busy, delay float64), name string, log func(*model.Step) error) *Server {
+	s := &Server{name: name, limits: engine.Limits(), log: log, front: front, started: time.Now(), wake: make(chan struct{}, 1), engine: engine}
 	s.meter = newMeter(s)
 	return s
 }
@@ -155,9 +159,17 @@ type job struct {
 	progress               chan struct{}
 }
 
-func (s *Server) submit(r serving.Request, streamed bool) (*job, error) {
+func (s *Server) submit(ctx context.Context, r serving.Request, streamed bool) (*job, error) {
 	j := &job{request: r, streamed: streamed, arrived: time.Now(), progress: make(chan struct{}, 1)}
 	j.request.Owner = j
+	if s.front != nil && r.Prompt <= s.limits.Longest() {
+		busy, delay := s.front(r.Prompt)
+		s.mu.Lock()
+		s.frontFree = lo.Latest(s.frontFree, j.arrived).Add(time.Duration(busy * 1e9))
+		queued := s.frontFree.Add(time.Duration(delay * 1e9))
+		s.mu.Unlock()
+		_ = wait(ctx, time.After(time.Until(queued))) // a client that has left is noticed later
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	err := s.engine.Add(&j.request)

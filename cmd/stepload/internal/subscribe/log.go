@@ -40,10 +40,12 @@ type Log struct {
 	whyNone string           // what may explain that no step came
 }
 
+const idle = "a server has none to tell of while it has no requests"
+
 // Record writes until ctx ends or a source fails, and says how much. With several sources, each is an engine.
 func (l *Log) Record(ctx context.Context, sources []Source) (steps int, _ error) {
 	l.lost = make([]map[string]int, len(sources))
-	l.next, l.pages.Every, l.whyNone = map[int]int{}, l.Every.Seconds(), "a server has none to tell of while it has no requests"
+	l.next, l.pages.Every, l.whyNone = map[int]int{}, l.Every.Seconds(), idle
 	group, ctx := errgroup.WithContext(ctx)
 	for i, source := range sources {
 		lines, feed := io.Pipe()

@@ -80,12 +80,13 @@ func (s Source) keepReading(ctx context.Context, lines io.Writer, log *Log) erro
 	for said := false; ; {
 		began := time.Now()
 		err := s.read(ctx, lines, log)
-		if err == nil || ctx.Err() != nil {
+		switch absent := errors.As(err, new(absentError)); {
+		case err == nil, !absent && ctx.Err() != nil:
 			return nil
-		}
-		if !errors.As(err, new(absentError)) {
+		case !absent:
 			return fmt.Errorf("%s: %w", s.name, err)
 		}
+		log.explain(fmt.Sprintf("%s was not there: %v", s.name, err))
 		if !said || time.Since(began) > 10*time.Second { // or it had been there for a while
 			log.Sayf("Waiting for %s: %v", s.name, err)
 			said = true
@@ -154,6 +155,7 @@ func copyPage(text []byte, server string, at time.Time, log *Log) error {
 	case err != nil:
 		return fmt.Errorf("its /metrics is not in Prometheus's text format: %w", err)
 	}
+	log.explain(idle)
 	page.At = model.Some(float64(at.UnixMicro()) / 1e6)
 	return log.addPage(server, page)
 }
@@ -184,8 +186,8 @@ func zmqSource(scheme, address, format string) (Source, error) {
 			return Source{}, fmt.Errorf("tcp://%s should name the server's host and port, as in tcp://localhost:20380", address)
 		}
 	}
-	return Source{name: scheme + "://" + address, format: format, read: func(ctx context.Context, lines io.Writer, _ *Log) error {
-		socket, err := backend.DialZMQ(ctx, network, address, zmq4.Sub, "")
+	return Source{name: scheme + "://" + address, format: format, read: func(ctx context.Context, lines io.Writer, log *Log) error {
+		socket, err := backend.DialZMQ(context.WithoutCancel(ctx), network, address, zmq4.Sub, "")
 		if errors.Is(err, fs.ErrNotExist) && !strings.HasSuffix(address, ".0") {
 			err = fmt.Errorf("%w (SGLang adds the rank to the name, as in ipc://fpm.0)", err)
 		}
@@ -195,7 +197,9 @@ func zmqSource(scheme, address, format string) (Source, error) {
 		defer socket.Close()
 		defer context.AfterFunc(ctx, func() { _ = socket.Close() })()
 		_ = socket.Frames.SendMsg(zmq4.NewMsg([]byte{1})) // subscribes to the empty topic; a failure shows in the reading
-		return copyMessages(socket, json.NewEncoder(lines))
+		log.explain(idle)
+		err = copyMessages(socket, json.NewEncoder(lines))
+		return cmp.Or(ctx.Err(), err)
 	}}, nil
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"math/rand/v2"
 	"net"
 	"net/http"
 	"os"
@@ -98,13 +99,17 @@ func (srv *server) launch(ctx context.Context, parent string) error {
 	return srv.start(lo.Map(srv.Command, func(arg string, _ int) string { return fill.Replace(arg) }), env)
 }
 
-func freePort(ctx context.Context) (string, error) {
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
-	if err != nil {
-		return "", err
+// freePort looks below the range from which systems give ports to connections, since the server may take minutes to bind it.
+func freePort(ctx context.Context) (port string, err error) {
+	for range 100 {
+		var listener net.Listener
+		port = strconv.Itoa(20_000 + rand.IntN(10_000))
+		listener, err = new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:"+port)
+		if err == nil {
+			return port, listener.Close()
+		}
 	}
-	_, port, _ := net.SplitHostPort(listener.Addr().String())
-	return port, listener.Close()
+	return "", err
 }
 
 // environment returns what is added to the server's; of two settings the later wins.
