@@ -13,8 +13,11 @@ import (
 	"math/bits"
 	"slices"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/model/sample"
+	"stepcheck/model/stats"
 )
 
 // A Projector gives a batch a time. It must be safe for concurrent use, and must not
@@ -115,12 +118,12 @@ func Slowest(ctx context.Context, p Projector, batches []model.Batch) (slowest m
 	return slowest, nil
 }
 
-// A Sample is a choice of steps from one run, for a projector too slow to project them all.
+// A Sample is a choice of steps from one run, by their numbers, for a projector too slow to project them all.
 //
 // Each phase and size of batch has its share of the sample, so the sample's figures
 // estimate the run's, and its steps are evenly spaced over the run. A rare phase gets more than
 // its share, so weight the phases by their steps in the run.
-type Sample struct{ picks []sample.Pick[struct{}] }
+type Sample map[int]bool
 
 // Stratum returns a batch's phase and power of two of tokens.
 func Stratum(batch model.Batch) sample.Stratum {
@@ -130,30 +133,46 @@ func Stratum(batch model.Batch) sample.Stratum {
 
 // NewSample reads source to its end and chooses n of its steps, or all if it has no
 // more. Give the sample to [Replay] with a second reading of the same steps.
-func NewSample(ctx context.Context, source Source, n int, shares sample.Shares) (*Sample, error) {
+func NewSample(ctx context.Context, source Source, n int, shares sample.Shares) (Sample, error) {
 	if n < 1 {
 		return nil, fmt.Errorf("a sample needs at least one step, not %d", n)
 	}
 	steps := sample.Sample[struct{}]{Most: max(4*n, 1<<18)} // of which only the numbers are kept
 	err := Each(ctx, source, func(step *model.Step) { steps.Add(Stratum(step.Batch)) })
-	if err != nil {
-		return nil, err
-	}
-	return &Sample{steps.Thin(n, shares)}, nil
+	return lo.SliceToMap(steps.Thin(n, shares), func(p sample.Pick[struct{}]) (int, bool) { return p.Index, true }), err
 }
 
-// picker returns a function that says whether the run's next step is in the sample. A nil sample has them all.
-func (s *Sample) picker() func() bool {
-	if s == nil {
-		return func() bool { return true }
-	}
-	left, index := s.picks, -1
-	return func() bool {
-		index++
-		picked := len(left) > 0 && left[0].Index == index
-		if picked {
-			left = left[1:]
+// askMix projects the steps that stand for a window. The estimate is that of all of them together.
+func askMix(ctx context.Context, p Projector, mix []model.Repeat) (sum model.Estimate, _ error) {
+	for _, r := range mix {
+		e, err := Ask(ctx, p, r.Batch)
+		if err != nil {
+			return model.Estimate{}, err
 		}
-		return picked
+		sum.Seconds += r.Steps * e.Seconds
+		sum.Extrapolated = sum.Extrapolated || e.Extrapolated
 	}
+	return sum, nil
+}
+
+// Decoding returns the seconds that a window's requests waited for their tokens, summed. Windows
+// are judged by these, since they tell them without bias, and the engine's busy time they do not.
+func (r *Result) Decoding() (projected, actual float64) {
+	return r.Estimate.Seconds * float64(len(r.Step.Batch)), r.Step.Window.Decoding
+}
+
+// Level returns a projector's efficiency on a log of windows, which is all that such a log can tell of it.
+func Level(ctx context.Context, source Source, p Projector) (stats.Level, error) {
+	var l stats.Ratio
+	err := Replay(ctx, source, p, Options{}, func(r *Result) error {
+		if r.Step.Window != nil && r.Scored() {
+			l.Add(r.Decoding())
+		}
+		return r.Err
+	})
+	level := l.Level()
+	if err == nil && math.IsNaN(level.Efficiency) {
+		err = errors.New("no window caught a request running, so the log does not show how long steps take")
+	}
+	return level, err
 }

@@ -26,7 +26,7 @@ type Options struct {
 	Parallel int
 
 	// Sample, if not nil, limits projection to its steps. The others are delivered as Unsampled.
-	Sample *Sample
+	Sample Sample
 
 	Terms TermMap // for a profiler's trace
 }
@@ -46,11 +46,11 @@ type Options struct {
 func Replay(ctx context.Context, source Source, p Projector, options Options, deliver func(*Result) error) error {
 	blocks := blocksPerCall * max(options.Parallel, 2)
 	r := &replay{
-		source: source, projector: p, deliver: deliver, terms: options.Terms, picks: options.Sample.picker(),
+		source: source, projector: p, deliver: deliver, Options: options,
 		free: make(chan *block, blocks), queue: make(chan *block, blocks),
 	}
 	for range blocks {
-		r.free <- newBlock()
+		r.free <- &block{sealed: make(chan struct{}, 1)}
 	}
 
 	ctx, cancel := context.WithCancel(ctx)
@@ -84,8 +84,8 @@ type replay struct {
 	source    Source
 	projector Projector
 	deliver   func(*Result) error
-	terms     TermMap
-	picks     func() bool
+	Options
+	steps int // read
 
 	free, queue chan *block
 	calls       chan *block // blocks whose last step awaits a parallel call; nil if receive projects
@@ -105,9 +105,7 @@ func (r *replay) read(ctx context.Context) error {
 		case b := <-r.free:
 			r.queue <- b
 			err := r.fill(ctx, b, &step)
-			if errors.Is(err, io.EOF) {
-				return nil
-			} else if err != nil {
+			if err != nil {
 				return err
 			}
 		}
@@ -126,7 +124,8 @@ func (r *replay) fill(ctx context.Context, b *block, step *model.Step) error {
 			return err
 		}
 		result := b.add(step)
-		result.Unsampled = r.projector == nil || !r.picks()
+		result.Unsampled = r.projector == nil || r.Sample != nil && !r.Sample[r.steps]
+		r.steps++
 		if r.calls != nil && !result.Unsampled {
 			r.calls <- b
 			return nil
@@ -146,7 +145,7 @@ func (r *replay) project(ctx context.Context, result *Result) {
 		return
 	}
 	result.Estimate, result.Err = Ask(ctx, r.projector, result.Step.Batch, result.Step.Peers...)
-	r.terms.Match(result)
+	r.Terms.Match(result)
 }
 
 // call projects the last step of each block that it is given, and seals the block.
@@ -172,6 +171,9 @@ func (r *replay) receive(ctx context.Context) error {
 		}
 		b.reset()
 		r.free <- b
+	}
+	if errors.Is(r.readErr, io.EOF) {
+		return nil
 	}
 	return r.readErr
 }
@@ -236,8 +238,6 @@ type block struct {
 	ready  atomic.Int32  // results that the receiver may take
 	sealed chan struct{} // receives once, when ready is final
 }
-
-func newBlock() *block { return &block{sealed: make(chan struct{}, 1)} }
 
 // add copies step into the block. The receiver does not see it until publish or seal.
 func (b *block) add(step *model.Step) *Result {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -12,77 +11,38 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/document"
 )
 
-// A TermMap says which classes of kernel a model's terms stand for, where their names do not.
-// A term with no class is the host's.
-type TermMap map[string][]model.Class
+// A TermMap says which classes of kernel a model's terms stand for, where their names do not: in text
+// such as "gemm+head", or "host" for none.
+type TermMap map[string]string
 
 // usualNames are tried in order.
 var usualNames = []struct {
 	name    *regexp.Regexp
-	classes []model.Class
+	classes string
 }{
-	{regexp.MustCompile(`(?i)^linear$`), []model.Class{model.GEMM, model.Experts, model.Other}}, // as in a Breakdown
-	{regexp.MustCompile(`(?i)all.?(reduce|gather|to.?all)|comm|link|collective|nccl|network|(^|_)(ar|tp)($|_)`), []model.Class{model.Communication}},
-	{regexp.MustCompile(`(?i)^other$|norm|elementwise|rope|sampl|rout(er|ing)|kv.?write`), []model.Class{model.Other}},
-	{regexp.MustCompile(`(?i)moe|expert`), []model.Class{model.Experts}},
-	{regexp.MustCompile(`(?i)(^|_|lm)head|logits|vocab`), []model.Class{model.Head}},
-	{regexp.MustCompile(`(?i)qkv|proj|gemm|linear|matmul`), []model.Class{model.GEMM}},
-	{regexp.MustCompile(`(?i)kv|cache|att(n|ention|end)|mha|mla|sdpa`), []model.Class{model.Attention}},
-	{regexp.MustCompile(`(?i)host|overhead|launch|cpu|sched|fixed|const`), nil},
-	{regexp.MustCompile(`(?i)mlp|ffn|weight|dense|compute|flop`), []model.Class{model.GEMM}},
+	{regexp.MustCompile(`(?i)^linear$`), "gemm+experts+other"}, // as in a Breakdown
+	{regexp.MustCompile(`(?i)all.?(reduce|gather|to.?all)|comm|link|collective|nccl|network|(^|_)(ar|tp)($|_)`), "communication"},
+	{regexp.MustCompile(`(?i)^other$|norm|elementwise|rope|sampl|rout(er|ing)|kv.?write`), "other"},
+	{regexp.MustCompile(`(?i)moe|expert`), "experts"},
+	{regexp.MustCompile(`(?i)(^|_|lm)head|logits|vocab`), "head"},
+	{regexp.MustCompile(`(?i)qkv|proj|gemm|linear|matmul`), "gemm"},
+	{regexp.MustCompile(`(?i)kv|cache|att(n|ention|end)|mha|mla|sdpa`), "attention"},
+	{regexp.MustCompile(`(?i)host|overhead|launch|cpu|sched|fixed|const`), "host"},
+	{regexp.MustCompile(`(?i)mlp|ffn|weight|dense|compute|flop`), "gemm"},
 }
 
-// Classes returns what a term stands for, and whether the map or the term's name says.
-func (m TermMap) Classes(term string) ([]model.Class, bool) {
-	classes, given := m[term]
-	if given {
-		return classes, true
+// Classes returns what a term stands for, and an error if neither the map nor the term's name says.
+func (m TermMap) Classes(term string) ([]model.Class, error) {
+	text, known := m[term]
+	for i := 0; i < len(usualNames) && !known; i++ {
+		text, known = usualNames[i].classes, usualNames[i].name.MatchString(term)
 	}
-	for _, usual := range usualNames {
-		if usual.name.MatchString(term) {
-			return usual.classes, true
-		}
+	if !known {
+		return nil, fmt.Errorf("the model's term %q counts only in the total, since its name is no class of kernel; say which it is with --term %[1]s=CLASS", term)
 	}
-	return nil, false
-}
-
-// ParseTermMap reads each term's classes from text such as "gemm+head", or "host" for none.
-func ParseTermMap(texts map[string]string) (TermMap, error) {
-	m := TermMap{}
-	for term, text := range texts {
-		m[term] = nil
-		for _, name := range lo.Without(strings.Split(text, "+"), "host") {
-			class, err := model.ParseClass(name)
-			if err != nil {
-				return nil, fmt.Errorf("--term %s: %w", term, err)
-			}
-			m[term] = append(m[term], class)
-		}
-	}
-	return m, nil
-}
-
-// Misfit says why not all of an estimate's terms can be set beside measured ones, or returns nil.
-func (m TermMap) Misfit(e *model.Estimate) error {
-	for _, name := range TermNames(e) {
-		_, known := m.Classes(name)
-		if !known {
-			return fmt.Errorf("the model's term %q counts only in the total, since its name is no class of kernel; say which it is with --term %[1]s=CLASS", name)
-		}
-	}
-	return nil
-}
-
-// Check refuses a term that is not among all those that the model gave, if it gave any.
-func (m TermMap) Check(given []string) error {
-	unused := lo.Without(slices.Sorted(maps.Keys(m)), given...)
-	if len(unused) > 0 && len(given) > 0 {
-		return fmt.Errorf("--term: %w", document.Unknown("term", unused[0], given))
-	}
-	return nil
+	return lo.MapErr(lo.Without(strings.Split(text, "+"), "host"), func(name string, _ int) (model.Class, error) { return model.ParseClass(name) })
 }
 
 // TermNames lists an estimate's terms, as a TermMap names them.
@@ -135,11 +95,11 @@ func (m Match) Name() string {
 // group joins the terms that share a class, and returns the host's seconds apart.
 func (m TermMap) group(e *model.Estimate) (matches []Match, host float64) {
 	for _, term := range termsOf(e) {
-		classes, known := m.Classes(term.Name)
-		if len(classes) == 0 {
-			if known {
-				host += term.Seconds
-			}
+		classes, err := m.Classes(term.Name)
+		if err != nil {
+			continue
+		} else if len(classes) == 0 {
+			host += term.Seconds
 			continue
 		}
 		joined := Match{Terms: []model.Term{term}, Classes: classes, Projected: term.Seconds}
@@ -168,7 +128,7 @@ func (m TermMap) Match(r *Result) {
 	for _, match := range matches {
 		match.Actual = lo.SumBy(match.Classes, func(c model.Class) float64 { return r.Step.Kernels.Seconds[c] })
 		attends := slices.Contains(match.Classes, model.Attention)
-		if attends && r.Step.Kernels.Guessed && match.Projected > 0 {
+		if attends && r.Step.Kernels.Guessed && min(match.Projected, match.Actual) > 0 {
 			match.Excused = max(match.Actual, match.Projected/GuessFactor) - match.Projected
 			if r.Step.Batch.Totals().Prefills == 0 {
 				match.Excused = min(match.Excused, (GuessFactor-1)*match.Projected)

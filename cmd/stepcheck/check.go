@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -22,12 +21,13 @@ import (
 	"stepcheck/model/document"
 	"stepcheck/projector"
 	"stepcheck/projector/benchmarks"
+	"stepcheck/projector/perfmodel"
 	"stepcheck/report/check"
 )
 
 type checkCmd struct {
 	Args   suite.Args   `embed:""`
-	Limits suite.Limits `embed:""`
+	Limits check.Limits `embed:""`
 
 	Baseline     string `group:"Baseline" placeholder:"FILE" help:"Fail on what is worse than in this file."`
 	SaveBaseline string `group:"Baseline" placeholder:"FILE" help:"Record the scores, unless the check fails."`
@@ -58,88 +58,55 @@ func (c *checkCmd) Run(ctx context.Context, env *cli.Env) error {
 		return c.checkResults(ctx, env)
 	}
 	runs, err := c.Args.Runs(c.Flags)
-	err = errors.Join(err, c.Limits.Check())
 	if err != nil {
 		return err
 	}
-	err = c.tryOutputs(env, c.Args.Inputs(runs))
-	if err != nil {
-		return err
-	}
-	baseline, err := c.readBaseline()
+	baseline, err := c.prepare(env, c.Args.Inputs(runs))
 	if err != nil {
 		return err
 	}
 	scored := make([]check.Run, len(runs))
 	for i, run := range runs {
-		scored[i] = check.Run{Limits: checkLimits(c.Limits.Over(run.Limits)), Informational: run.Informational}
+		scored[i] = check.Run{Limits: suite.Overlay(c.Limits, run.Limits), Informational: run.Informational}
 		if run.Sample > 0 {
 			run.Shares.Least = scored[i].Limits.SampleLeast(run.Name, baseline)
 		}
 		scored[i].Score, scored[i].Err = scoreRun(ctx, env, run)
 		scored[i].Score.Name = run.Name
-		err := ctx.Err()
-		if err != nil {
-			return err
+		if ctx.Err() != nil {
+			return ctx.Err()
 		}
 	}
 	checked := check.Judge(scored, baseline)
 	return errors.Join(env.Print(checked.Document(), c.JSON), c.conclude(env, checked))
 }
 
-// tryOutputs takes --save-baseline as the request to replace a baseline, whoever wrote it: it mostly comes from git.
-func (c *checkCmd) tryOutputs(env *cli.Env, inputs []string) error {
+// prepare tries the outputs before the work, and returns the baseline, if one is named. It takes
+// --save-baseline as the request to replace a baseline, whoever wrote it: it mostly comes from git.
+func (c *checkCmd) prepare(env *cli.Env, inputs []string) (*check.Baseline, error) {
+	if c.Limits.Tolerance != nil && c.Baseline == "" && c.SaveBaseline == "" {
+		return nil, errors.New("--tolerance is for --baseline, which is not given")
+	}
 	if !document.SameFile(c.Baseline, c.SaveBaseline) {
 		inputs = append(inputs, c.Baseline)
 	}
-	if isBaseline(c.SaveBaseline) {
-		_ = outdir.Adopt(env.Command, c.SaveBaseline) // Try says what is wrong
-	}
-	return outdir.Try(env.Command, inputs,
-		outdir.File{Flag: "--junit", Path: c.JUnit},
-		outdir.File{Flag: "--markdown", Path: c.Markdown},
-		outdir.File{Flag: "--save-baseline", Path: c.SaveBaseline})
-}
-
-func isBaseline(path string) bool {
-	info, err := os.Stat(path)
-	if err != nil || !info.Mode().IsRegular() {
-		return false
-	}
-	data, _ := os.ReadFile(path)
-	_, err = check.ReadBaseline(bytes.NewReader(data))
-	return err == nil
-}
-
-func (c *checkCmd) readBaseline() (*check.Baseline, error) {
-	if c.Baseline == "" {
-		if c.Limits.Tolerance != nil && c.SaveBaseline == "" {
-			return nil, errors.New("--tolerance is for --baseline, which is not given")
+	info, err := os.Stat(c.SaveBaseline)
+	if err == nil && info.Mode().IsRegular() {
+		_, err = document.ReadFile("baseline", c.SaveBaseline, check.ReadBaseline)
+		if err == nil {
+			_ = outdir.Adopt(env.Command, c.SaveBaseline) // Try says what is wrong
 		}
-		return nil, nil
 	}
-	f, err := os.Open(c.Baseline)
-	if err != nil {
-		return nil, fmt.Errorf("cannot read the baseline: %w; --save-baseline makes one", err)
+	err = cmp.Or(c.Limits.Check(), outdir.Try(env.Command, inputs,
+		outdir.File{Flag: "--junit", Path: c.JUnit}, outdir.File{Flag: "--markdown", Path: c.Markdown}, outdir.File{Flag: "--save-baseline", Path: c.SaveBaseline}))
+	if err != nil || c.Baseline == "" {
+		return nil, err
 	}
-	defer f.Close()
-	baseline, err := check.ReadBaseline(f)
-	if err != nil {
-		return nil, fmt.Errorf("baseline %s: %w", c.Baseline, err)
+	baseline, err := document.ReadFile("baseline", c.Baseline, check.ReadBaseline)
+	if errors.Is(err, os.ErrNotExist) {
+		err = fmt.Errorf("%w; --save-baseline makes one", err)
 	}
-	return baseline, nil
-}
-
-func checkLimits(l suite.Limits) check.Limits {
-	pct := func(p *suite.Percent) model.Optional[float64] { return ifGiven((*float64)(p)) }
-	return check.Limits{
-		MaxMAPE: pct(l.MaxMAPE), MaxBias: pct(l.MaxBias), MaxP95: pct(l.MaxP95),
-		MinScored: pct(l.MinScored), MinSteps: ifGiven(l.MinSteps), Tolerance: pct(l.Tolerance),
-	}
-}
-
-func ifGiven[T any](flag *T) model.Optional[T] {
-	return model.Optional[T]{Value: lo.FromPtr(flag), Known: flag != nil}
+	return baseline, err
 }
 
 func scoreRun(ctx context.Context, env *cli.Env, run suite.Run) (check.Score, error) {
@@ -231,7 +198,7 @@ type resultScoring struct {
 func (c *checkCmd) checkResults(ctx context.Context, env *cli.Env) error {
 	warnings := env.Warnings(c.Flags.Input.Strict)
 	defer warnings.Flush()
-	err := errors.Join(c.refuseLogFlags(), c.Limits.Check(), c.Flags.PerfModel.Check())
+	err := errors.Join(c.refuseLogFlags(), c.Flags.PerfModel.Check())
 	if err != nil {
 		return err
 	}
@@ -239,15 +206,11 @@ func (c *checkCmd) checkResults(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	err = c.tryOutputs(env, append(slices.Clone(c.Results.Results), c.Flags.PerfModel.Calibration))
+	baseline, err := c.prepare(env, append(slices.Clone(c.Results.Results), c.Flags.PerfModel.Calibration))
 	if err != nil {
 		return err
 	}
-	baseline, err := c.readBaseline()
-	if err != nil {
-		return err
-	}
-	options := check.ResultOptions{Limits: checkLimits(c.Limits), Baseline: baseline, Judged: c.Scoring.Figures, By: c.Scoring.By}
+	options := check.ResultOptions{Limits: c.Limits, Baseline: baseline, Judged: c.Scoring.Figures, By: c.Scoring.By}
 	output := outputFlags{Out: cmp.Or(c.Scoring.Out, "stepcheck-check"), NoFiles: c.Scoring.NoFiles, JSON: c.JSON}
 	checked, err := publish(ctx, env, output, func(ctx context.Context, _ *cli.Env) (*check.ResultsReport, error) {
 		return c.scoreResults(ctx, results, options, warnings)
@@ -277,20 +240,16 @@ func (c *checkCmd) scoreResults(ctx context.Context, results []benchmarks.Result
 	if err != nil {
 		return nil, err
 	}
-	failed := lo.Filter(played, func(r benchmarks.Played, _ int) bool { return r.Err != nil })
+	failed := lo.FilterMap(played, func(r benchmarks.Played, _ int) (model.Warning, bool) {
+		return model.Warning{Position: r.Source, Kind: "projection failed", Message: fmt.Sprint(r.Err)}, r.Err != nil
+	})
 	if len(failed) == len(played) {
-		return nil, fmt.Errorf("%s: %w", failed[0].Source, failed[0].Err)
-	}
-	for _, r := range failed {
-		err := warnings.Add(model.Warning{Position: r.Source, Kind: "projection failed", Message: r.Err.Error()})
-		if err != nil {
-			return nil, err
-		}
+		return nil, fmt.Errorf("%s: %w", played[0].Source, played[0].Err)
 	}
 	checked, err := check.JudgeResults(played, o)
 	if err != nil {
 		return nil, err
 	}
 	checked.Notes = append(checked.Notes, benchmarks.Assumptions(results)...)
-	return checked, nil
+	return checked, perfmodel.Warn(warnings.Add).All(failed)
 }

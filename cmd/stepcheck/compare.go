@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/samber/lo"
+
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/suite"
@@ -186,4 +188,8 @@ func (f sideFlags) over(in input.Flags, base model.Spec) (input.Flags, model.Spe
 		Model: f.Model, Device: f.Device, TP: f.TP, WeightBits: f.WeightBits, KVBits: f.KVBits,
 		ExpertParallel: ifGiven(f.ExpertParallel), Scheduling: f.Scheduling, Eager: ifGiven(f.Eager),
 	}.Over(f.With.Over(base))
+}
+
+func ifGiven(flag *bool) model.Optional[bool] {
+	return model.Optional[bool]{Value: lo.FromPtr(flag), Known: flag != nil}
 }

@@ -13,7 +13,6 @@ import (
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
 	"stepcheck/model/human"
-	"stepcheck/projector"
 	"stepcheck/report/diagnose"
 )
 
@@ -91,14 +90,14 @@ func sampleRun(ctx context.Context, env *cli.Env, run suite.Run, project bool) (
 	if !project {
 		replay.Projector.Projector = nominal{}
 	}
-	sample := &diagnose.Run{Projector: replay.Projector.Name, Deployment: replay.Projector.Deployment}
-	sample.Terms, _ = projector.ParseTermMap(run.Terms) // the flags have been checked
-	if err := replay.Run(ctx, sample.Add); err != nil {
+	sample := &diagnose.Run{Projector: replay.Projector.Name, Deployment: replay.Projector.Deployment, Terms: run.Terms}
+	err = replay.Run(ctx, sample.Add)
+	if err != nil {
 		return nil, fmt.Errorf("%s: %w", run.Name, err)
 	}
 	sample.Log = replay.Log.Run()
 	sample.Log.Name, sample.Log.Spec = run.Name, replay.Spec
-	return sample, ctx.Err()
+	return sample, nil
 }
 
 // nominal is a projector that costs no call.

@@ -62,3 +62,22 @@ func Quote(args []string) string {
 	}
 	return strings.Join(words, " ")
 }
+
+// Notes are sentences for a reader.
+type Notes []string
+
+// AddIf adds one if it applies.
+func (n *Notes) AddIf(applies bool, format string, args ...any) {
+	if applies {
+		*n = append(*n, fmt.Sprintf(format, args...))
+	}
+}
+
+// List returns "a, b and c", with a conjunction such as "and".
+func List(items []string, conjunction string) string {
+	last := len(items) - 1
+	if last < 1 {
+		return strings.Join(items, "")
+	}
+	return strings.Join(items[:last], ", ") + " " + conjunction + " " + items[last]
+}

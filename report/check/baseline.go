@@ -27,23 +27,14 @@ type Baseline struct {
 
 // Baseline returns the report's scores, for a later check to be held against.
 func (r *Report) Baseline() *Baseline {
-	b := &Baseline{}
-	for _, v := range r.Runs {
-		if v.Outcome != Errored {
-			b.Runs = append(b.Runs, v.Score)
-		}
-	}
-	return b
+	return &Baseline{Runs: lo.FilterMap(r.Runs, func(v Verdict, _ int) (Score, bool) { return v.Score, v.Outcome != Errored })}
 }
 
 // ReadBaseline reads what [Baseline.Write] wrote.
 func ReadBaseline(r io.Reader) (*Baseline, error) {
 	var file Baseline
 	err := document.Decode(r, baselineSchema, &file)
-	if err != nil {
-		return nil, err
-	}
-	err = document.CheckSchema(file.Schema, baselineSchema)
+	err = cmp.Or(err, document.CheckSchema(file.Schema, baselineSchema))
 	if err != nil {
 		return nil, err
 	}
@@ -102,16 +93,14 @@ func (b *Baseline) Write(w io.Writer) error {
 // Runs are paired by name; failing that by their steps, as when a log has moved; and
 // failing that by being the only one on either side.
 func (b *Baseline) pair(runs []Run) (paired []*Score, left []*Score) {
-	paired = make([]*Score, len(runs))
-	for i := range b.Runs {
-		left = append(left, &b.Runs[i])
-	}
+	stored := lo.FromPtr(b).Runs
+	paired, left = make([]*Score, len(runs)), lo.ToSlicePtr(stored)
 	for _, same := range []func(now, then *Score) bool{
 		func(now, then *Score) bool { return now.Name == then.Name },
 		func(now, then *Score) bool {
 			return now.Times == then.Times && (now.Batches == then.Batches || reread(now, then))
 		},
-		func(_, _ *Score) bool { return len(runs) == 1 && len(b.Runs) == 1 },
+		func(_, _ *Score) bool { return len(runs) == 1 && len(stored) == 1 },
 	} {
 		for i := range runs {
 			at := slices.IndexFunc(left, func(then *Score) bool { return same(&runs[i].Score, then) })
@@ -132,41 +121,25 @@ const (
 	p95Precision = 0.008
 )
 
-// incomparable explains why a score cannot be held against then, or returns false if it can.
-func incomparable(now, then *Score) (Finding, bool) {
-	all := now.whole()
-	if then == nil {
-		return all.finding(kindNotInBaseline, "the baseline lacks this run; save it again"), true
-	}
-	advice := "; this says nothing of the model, so save the baseline again if the change is meant"
-	if now.Reading != then.Reading {
-		advice += ". The baseline is from another release, which may have counted the same log's steps differently"
-	}
-	changed := func(format string, args ...any) (Finding, bool) {
-		return all.finding(kindLogChanged, "%s%s", fmt.Sprintf(format, args...), advice), true
-	}
+// otherLog says how the log differs from the baseline's, or returns "".
+func otherLog(now, then *Score) string {
 	otherBatches := now.Batches != then.Batches && !reread(now, then)
-	was := then.whole()
-	asked, askedThen := all.Count+all.Failed, was.Count+was.Failed
 	switch {
 	case now.Detail == detailResults && (now.Batches != then.Batches || now.Times != then.Times):
-		return changed("the measurements changed: there are %d, and %d in the baseline", asked, askedThen)
+		return fmt.Sprintf("the measurements changed: there are %d, and %d in the baseline", now.asked(), then.asked())
 	case otherBatches && now.Unselected != then.Unselected:
-		return changed("the log changed, or the choice of its steps: %s left out, and %s in the baseline",
-			human.Plural(now.Unselected, "step"), human.Count(then.Unselected))
+		return fmt.Sprintf("the log changed, or the choice of its steps: %s left out, and %s in the baseline", human.Plural(now.Unselected, "step"), human.Count(then.Unselected))
 	case otherBatches:
-		return changed("the log changed: it has other batches (%s, and %s in the baseline)",
-			human.Plural(asked+now.Unsampled, "step"), human.Count(askedThen+then.Unsampled))
+		return fmt.Sprintf("the log changed: it has other batches (%s, and %s in the baseline)", human.Plural(now.asked()+now.Unsampled, "step"), human.Count(then.asked()+then.Unsampled))
 	case now.Times != then.Times && now.Clock != then.Clock:
-		return changed("the log's clock changed from %s to %s", then.Clock, now.Clock)
+		return fmt.Sprintf("the log's clock changed from %s to %s", then.Clock, now.Clock)
 	case now.Times != then.Times:
-		return changed("the log changed: it has the same batches with other measured times")
-	case asked != askedThen:
-		return all.finding(kindSampleChanged, "the sample changed from %s to %s; ask for as many as the baseline has",
-			human.Count(askedThen), human.Plural(asked, "step")), true
+		return "the log changed: it has the same batches with other measured times"
 	}
-	return Finding{}, false
+	return ""
 }
+
+func (s *Score) asked() int { return s.whole().Count + s.whole().Failed }
 
 // reread reports whether the log is the baseline's, of which another release made other batches.
 // Every step has the time that it had, which no other log would.
@@ -174,47 +147,68 @@ func reread(now, then *Score) bool {
 	return now.Reading != then.Reading && now.Times == then.Times && now.Batches != then.Batches
 }
 
-// changes holds each group against the baseline's. The log is the same, so the model made them.
-func (l Limits) changes(now, then *Score) (worse, moved []Finding) {
-	if reread(now, then) {
-		moved = append(moved, now.whole().finding(kindMoved, "this release reads some batches more exactly than the baseline's did, which can move the figures; save it again"))
+// holdToBaseline adds what is worse and what has moved, or why the run cannot be compared with the baseline's.
+func (v *Verdict) holdToBaseline() {
+	now, then := &v.Score, v.then
+	fail := func(kind, format string, args ...any) {
+		v.Failures = append(v.Failures, now.whole().finding(kind, format, args...))
 	}
-	for _, g := range slices.Concat(now.Groups, now.Measured) {
-		was := then.find(g)
-		figures := l.worse(now, then, g, was)
-		switch {
-		case g.isWhole() && now.SampleEfficiency > 0 && then.SampleEfficiency == 0: // only the phases compare
-		case len(figures) > 0:
-			worse = append(worse, g.finding(kindWorse, "the model got worse: %s%s", strings.Join(figures, ", "), shift("; ", g, was)))
-		case now.Detail == detailResults && !l.enough(g, g.Count):
-		case g.Part == "" || was.Count == 0 || g.Count == 0:
-		case shift("", g, was) != "" || math.Abs(g.MAPEPct-was.MAPEPct) >= leastMove:
-			f := g.finding(kindMoved, "MAPE %s%s%s", from(was.MAPEPct, g.MAPEPct), shift("; ", g, was), l.unjudged(g))
-			f.tooFew = !l.enough(g, g.Count)
-			moved = append(moved, f)
+	switch {
+	case then == nil:
+		fail(kindNotInBaseline, "the baseline lacks this run; save it again")
+	case otherLog(now, then) != "":
+		advice := "this says nothing of the model, so save the baseline again if the change is meant"
+		if now.Reading != then.Reading {
+			advice += ". The baseline is from another release, which may have counted the same log's steps differently"
 		}
+		fail(kindLogChanged, "%s; %s", otherLog(now, then), advice)
+	case now.asked() != then.asked():
+		fail(kindSampleChanged, "the sample changed from %s to %s; ask for as many as the baseline has", human.Count(then.asked()), human.Plural(now.asked(), "step"))
+	default:
+		if reread(now, then) {
+			v.Moved = append(v.Moved, now.whole().finding(kindMoved, "this release reads some batches more exactly than the baseline's did, which can move the figures; save it again"))
+		}
+		for _, g := range slices.Concat(now.Groups, now.Measured) {
+			v.compare(g, then.find(g))
+		}
+		v.MovedTerms = movedTerms(now, then)
 	}
-	return worse, moved
+}
+
+// compare holds a group against the baseline's. The log is the same, so the model made any change.
+func (v *Verdict) compare(g, was Group) {
+	worse, enough, shift := v.worse(g, was), v.limits.enough(g, g.Count), ""
+	pct := 100 * (g.ProjectedS/was.ProjectedS - 1)
+	if g.Count == was.Count && math.Abs(pct) >= leastMove {
+		shift = "; projected time " + human.Signed(pct)
+	}
+	switch {
+	case g.isWhole() && v.SampleEfficiency > 0 && v.then.SampleEfficiency == 0: // only the phases compare
+	case len(worse) > 0:
+		v.Failures = append(v.Failures, g.finding(kindWorse, "the model got worse: %s%s", strings.Join(worse, ", "), shift))
+	case v.Detail == detailResults && !enough || g.Part == "" || was.Count == 0 || g.Count == 0:
+	case shift != "" || math.Abs(g.MAPEPct-was.MAPEPct) >= leastMove:
+		f := g.finding(kindMoved, "MAPE %s%s", from(was.MAPEPct, g.MAPEPct), shift)
+		if !enough {
+			f.Message, f.tooFew = f.Message+" ("+human.Plural(g.Count, "step")+", too few to judge)", true
+		}
+		v.Moved = append(v.Moved, f)
+	}
 }
 
 // worse describes the figures of g that are worse than was's beyond the tolerance.
 // A part is judged by its MAPE alone: it is there to say where its group went wrong.
-func (l Limits) worse(now, then *Score, g, was Group) (figures []string) {
-	tolerance := l.Tolerance.Or(defaultTolerance) + 1e-9 // the figures are rounded decimals
+func (v *Verdict) worse(g, was Group) (figures human.Notes) {
+	tolerance := float64(lo.FromPtrOr(v.limits.Tolerance, 1)) + 1e-9 // the figures are rounded decimals
 	rose := func(figure string, before, after, margin float64) {
-		if math.Abs(after)-math.Abs(before) > tolerance+margin && l.enough(g, min(g.Count, was.Count)) {
-			figures = append(figures, figure+" "+from(before, after))
-		}
+		figures.AddIf(math.Abs(after)-math.Abs(before) > tolerance+margin && v.limits.enough(g, min(g.Count, was.Count)), "%s %s", figure, from(before, after))
 	}
 	rose("MAPE", was.MAPEPct, g.MAPEPct, 0)
-	if g.Part != "" {
-		return figures
-	}
-	rose("bias", was.BiasPct, g.BiasPct, 0)
-	rose("p95 error", was.P95APEPct, g.P95APEPct, p95Precision*was.P95APEPct)
-	before, after := then.scoredPct(was), now.scoredPct(g)
-	if g.Failed > was.Failed && before-after > tolerance && l.enough(g, g.Count+g.Failed) {
-		figures = append(figures, "steps scored "+from(before, after))
+	if g.Part == "" {
+		rose("bias", was.BiasPct, g.BiasPct, 0)
+		rose("p95 error", was.P95APEPct, g.P95APEPct, p95Precision*was.P95APEPct)
+		before, after := v.then.scoredPct(was), v.scoredPct(g)
+		figures.AddIf(g.Failed > was.Failed && before-after > tolerance && v.limits.enough(g, g.Count+g.Failed), "steps scored %s", from(before, after))
 	}
 	return figures
 }
@@ -225,22 +219,6 @@ func from(before, after float64) string {
 		return fmt.Sprintf("%.3f%% -> %.3f%%", before, after)
 	}
 	return human.Percent(before) + " -> " + human.Percent(after)
-}
-
-// shift says, after lead, how far a group's projected time moved, or returns "".
-func shift(lead string, g, was Group) string {
-	pct := 100 * (g.ProjectedS/was.ProjectedS - 1)
-	if g.Count != was.Count || !(math.Abs(pct) >= leastMove) {
-		return ""
-	}
-	return lead + "projected time " + human.Signed(pct)
-}
-
-func (l Limits) unjudged(g Group) string {
-	if l.enough(g, g.Count) {
-		return ""
-	}
-	return " (" + human.Plural(g.Count, "step") + ", too few to judge)"
 }
 
 // movedTerms returns a finding that names the terms whose sums differ from the baseline's,

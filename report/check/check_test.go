@@ -67,7 +67,7 @@ func lines(findings []check.Finding) string {
 }
 
 func TestLimits(t *testing.T) {
-	some := model.Some[float64]
+	some := func(pct check.Percent) *check.Percent { return &pct }
 	skipping := score(decodes(30, 1), decodes(60, -1))
 	skipping.Skipped = 10
 	for name, c := range map[string]struct {
@@ -156,7 +156,7 @@ func TestBaseline(t *testing.T) {
 
 func TestNewFailuresAreWorseEvenWithinTheirLimit(t *testing.T) {
 	baseline := &check.Baseline{Runs: []check.Score{score(decodes(100, 1))}}
-	run := check.Run{Score: score(decodes(90, 1), decodes(10, 0)), Limits: check.Limits{MinScored: model.Some(50.0)}}
+	run := check.Run{Score: score(decodes(90, 1), decodes(10, 0)), Limits: check.Limits{MinScored: new(check.Percent(50.0))}}
 	if got := lines(check.Judge([]check.Run{run}, baseline).Runs[0].Failures); !strings.Contains(got, "decode: the model got worse: steps scored 100.0% -> 90.0%") {
 		t.Error(got)
 	}
@@ -186,7 +186,7 @@ func TestASavedBaselinePassesItsOwnModelWithNoTolerance(t *testing.T) {
 		if err != nil || !reflect.DeepEqual(baseline.Runs, []check.Score{s}) {
 			t.Fatalf("read %+v, error %v; wrote %+v", baseline, err, s)
 		}
-		got := check.Judge([]check.Run{{Score: s, Limits: check.Limits{Tolerance: model.Some(0.0)}}}, baseline)
+		got := check.Judge([]check.Run{{Score: s, Limits: check.Limits{Tolerance: new(check.Percent(0.0))}}}, baseline)
 		if got.Outcome != check.Passed || len(got.Runs[0].Moved) > 0 {
 			t.Fatalf("%+v", got)
 		}
@@ -206,7 +206,7 @@ func TestBaselineVersion1OpensWhole(t *testing.T) {
 	want := score(decodes(30, 1.1), mixed(20, 99, 0.7), mixed(1, 99, 0), decodes(2, -1))
 	want.Projector, want.Deployment, want.Clock, want.Detail = "built-in", "llama-3.1-8b on l4", "wall", model.DetailRequests
 	want.Simulated, want.InSample, want.Idle, want.Skipped, want.Unselected = true, true, 3, 4, 5
-	if got := check.Judge([]check.Run{{Score: want, Limits: check.Limits{MinScored: model.Some(0.0)}}}, baseline); got.Outcome != check.Passed {
+	if got := check.Judge([]check.Run{{Score: want, Limits: check.Limits{MinScored: new(check.Percent(0.0))}}}, baseline); got.Outcome != check.Passed {
 		t.Errorf("the same model got worse: %+v", got.Runs[0].Failures)
 	}
 	// That release gave each sampled step the same weight: (30 x 10% +- 20 x 30%) / 50.
@@ -230,7 +230,7 @@ func TestBaselineVersion1OpensWhole(t *testing.T) {
 
 func TestUsersTextStaysText(t *testing.T) {
 	const name = "a|b <img src=x> *c* @team\x1b[2J\n# d"
-	report := check.Judge([]check.Run{{Score: named(name, score(decodes(1, 2))), Limits: check.Limits{MaxMAPE: model.Some(1.0)}}}, nil)
+	report := check.Judge([]check.Run{{Score: named(name, score(decodes(1, 2))), Limits: check.Limits{MaxMAPE: new(check.Percent(1.0))}}}, nil)
 	var text, markdown, junit strings.Builder
 	if err := errors.Join(report.Document().WriteText(&text), report.Document().WriteMarkdown(&markdown), report.WriteJUnit(&junit)); err != nil {
 		t.Fatal(err)

@@ -19,12 +19,8 @@ import (
 func (r *Report) Document() *report.Document {
 	var rows []row
 	notes := r.Notes
-	for i := range r.Runs {
-		v := &r.Runs[i]
-		notes = lo.Without(notes, v.caveats(v.Name)...) // they hang on its row
-		for _, g := range v.mainGroups() {
-			rows = append(rows, row{v, g})
-		}
+	for _, v := range r.Runs {
+		rows, notes = append(rows, v.rows()...), lo.Without(notes, v.caveats(v.Name)...) // they hang on its row
 	}
 	short := func(name string) string { // a long path would push the result off the line
 		const longest = 32
@@ -74,39 +70,27 @@ func (r *Report) summary() string {
 
 // findings returns a section for each sort of them, with an item for each run.
 func (r *Report) findings() (decisive, others []report.Section) {
-	section := func(title string, of func(Verdict) []Finding) report.Section {
-		s := report.Section{Title: title}
-		for _, v := range r.Runs {
-			item := report.Item{Label: v.Name}
-			for _, f := range of(v) {
-				if !f.tooFew {
-					item.Details = slices.AppendSeq(item.Details, strings.SplitSeq(f.String(), "\n"))
-				}
-			}
-			if item.Details != nil {
-				s.Items = append(s.Items, item)
-			}
-		}
-		return s
+	section := func(title string, of func(Verdict) []Finding, outcomes ...Outcome) report.Section {
+		return report.Section{Title: title, Items: lo.FilterMap(r.Runs, func(v Verdict, _ int) (report.Item, bool) {
+			lines := lo.FilterMap(of(v), func(f Finding, _ int) (string, bool) { return f.String(), !f.tooFew })
+			return report.Item{Label: v.Name, Details: strings.Split(strings.Join(lines, "\n"), "\n")}, len(lines) > 0 && (outcomes == nil || outcomes[0] == v.Outcome)
+		})}
 	}
-	failures := func(title string, outcome Outcome) report.Section {
-		return section(title, func(v Verdict) []Finding {
-			if v.Outcome != outcome {
-				return nil
-			}
-			return v.Failures
-		})
-	}
+	failures := func(v Verdict) []Finding { return v.Failures }
 	terms := section("Terms that moved", func(v Verdict) []Finding { return v.MovedTerms })
 	moved := section("Predictions that moved without failing", func(v Verdict) []Finding { return v.Moved })
-	return []report.Section{failures("Errors", Errored), failures("Failures", Failed), terms},
-		[]report.Section{failures("Informational runs, which cannot fail", Informational), moved}
+	return []report.Section{section("Errors", failures, Errored), section("Failures", failures, Failed), terms},
+		[]report.Section{section("Informational runs, which cannot fail", failures, Informational), moved}
 }
 
 // A row is a group of a run. Its figures are NaN if nothing in it was scored.
 type row struct {
 	run *Verdict
 	Group
+}
+
+func (v *Verdict) rows() []row {
+	return lo.Map(v.mainGroups(), func(g Group, _ int) row { return row{v, g} })
 }
 
 func (g Group) ifScored(figure float64) float64 {
@@ -179,18 +163,10 @@ func (r row) caveat() string {
 }
 
 func (r row) leftOut() string {
-	var parts []string
-	add := func(n int, why string) {
-		if n > 0 {
-			parts = append(parts, human.Count(n)+" "+why)
-		}
-	}
-	add(r.Failed, "failed")
-	if r.isWhole() {
-		add(r.run.Skipped, "skipped")
-		add(r.run.Idle, "idle")
-		add(r.run.Unselected, "unselected")
-		add(r.run.Unsampled, "unsampled")
+	var parts human.Notes
+	parts.AddIf(r.Failed > 0, "%s failed", human.Count(r.Failed))
+	for i, n := range []int{r.run.Skipped, r.run.Idle, r.run.Unselected, r.run.Unsampled} {
+		parts.AddIf(n > 0 && r.isWhole(), "%s %s", human.Count(n), []string{"skipped", "idle", "unselected", "unsampled"}[i])
 	}
 	return strings.Join(parts, ", ")
 }

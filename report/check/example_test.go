@@ -23,7 +23,7 @@ func Example() {
 	add(100, 0.07, 0.10, model.NewRequest(500, 1), model.NewRequest(0, 800))
 
 	score := scorer.Score(model.Run{Name: "server.log", Detail: model.DetailRequests})
-	report := check.Judge([]check.Run{{Score: score, Limits: check.Limits{MaxMAPE: model.Some(10.0)}}}, nil)
+	report := check.Judge([]check.Run{{Score: score, Limits: check.Limits{MaxMAPE: new(check.Percent(10.0))}}}, nil)
 	if err := report.Document().WriteText(os.Stdout); err != nil {
 		log.Fatal(err)
 	}

@@ -11,97 +11,65 @@ import (
 	"stepcheck/model/human"
 )
 
-type junitReport struct {
-	XMLName xml.Name `xml:"testsuites"`
-	junitCounts
-	Suites []junitSuite `xml:"testsuite"`
+// An element is one of XML.
+type element struct {
+	XMLName    xml.Name
+	Attributes []xml.Attr `xml:",any,attr"`
+	Text       string     `xml:",chardata"`
+	Children   []element
 }
 
-type junitSuite struct {
-	junitCounts
-	Cases []junitCase `xml:"testcase"`
-}
-
-type junitCounts struct {
-	Name     string `xml:"name,attr"`
-	Tests    int    `xml:"tests,attr"`
-	Failures int    `xml:"failures,attr"`
-	Errors   int    `xml:"errors,attr"`
-	Skipped  int    `xml:"skipped,attr"`
-}
-
-type junitCase struct {
-	Class   string      `xml:"classname,attr"`
-	Name    string      `xml:"name,attr"`
-	Failure *junitCause `xml:"failure"`
-	Error   *junitCause `xml:"error"`
-	Skipped *junitCause `xml:"skipped"`
-	Output  string      `xml:"system-out"`
-}
-
-type junitCause struct {
-	Message string `xml:"message,attr"`
-	Text    string `xml:",chardata"`
+// newElement takes each attribute as a name and a value.
+func newElement(name, text string, children []element, attributes ...any) element {
+	return element{xml.Name{Local: name}, lo.Map(lo.Chunk(attributes, 2), func(pair []any, _ int) xml.Attr {
+		return xml.Attr{Name: xml.Name{Local: fmt.Sprint(pair[0])}, Value: fmt.Sprint(pair[1])}
+	}), text, children}
 }
 
 // WriteJUnit writes the report as JUnit XML: a suite for each run, with a case for the
 // whole and for each group. What was not judged is marked as skipped.
 func (r *Report) WriteJUnit(w io.Writer) error {
-	all := junitReport{junitCounts: junitCounts{Name: "stepcheck"}}
+	counted := func(tag, name string, children, cases []element) element {
+		n := lo.CountValuesBy(cases, func(c element) string { return c.Children[0].XMLName.Local })
+		return newElement(tag, "", children, "name", name, "tests", len(cases), "failures", n["failure"], "errors", n["error"], "skipped", n["skipped"])
+	}
+	var suites, all []element
 	for _, v := range r.Runs {
-		suite := junitSuite{junitCounts: junitCounts{Name: v.Name}}
-		for _, g := range v.mainGroups() {
-			c := v.junitCase(g)
-			suite.Cases = append(suite.Cases, c)
-			suite.count(c)
-			all.count(c)
-		}
-		all.Suites = append(all.Suites, suite)
+		cases := lo.Map(v.rows(), func(r row, _ int) element { return r.testCase() })
+		suites, all = append(suites, counted("testsuite", v.Name, cases, cases)), append(all, cases...)
 	}
-	data, err := xml.MarshalIndent(all, "", "  ")
-	if err != nil {
-		return err
+	data, err := xml.MarshalIndent(counted("testsuites", "stepcheck", suites, all), "", "  ")
+	if err == nil {
+		_, err = fmt.Fprintf(w, "%s%s\n", xml.Header, data)
 	}
-	_, err = fmt.Fprintf(w, "%s%s\n", xml.Header, data)
 	return err
 }
 
-func (v *Verdict) junitCase(g Group) junitCase {
-	r := row{v, g}
-	c := junitCase{Class: v.Name, Name: g.Name, Output: fmt.Sprintf("steps %s, scored %s, efficiency %s, MAPE %s, bias %s, p95 error %s, detail %s",
-		human.Count(g.Count), human.Percent(r.scored()), human.Ratio(r.efficiency()),
-		human.Percent(r.mape()), human.Signed(r.bias()), human.Percent(r.p95()), v.Detail)}
+func (r row) testCase() element {
+	v, lines := r.run, lo.Map(r.failures(), func(f Finding, _ int) string { return f.String() })
+	output := fmt.Sprintf("steps %s, scored %s, efficiency %s, MAPE %s, bias %s, p95 error %s, detail %s", human.Count(r.Count),
+		human.Percent(r.scored()), human.Ratio(r.efficiency()), human.Percent(r.mape()), human.Signed(r.bias()), human.Percent(r.p95()), v.Detail)
 	if v.Simulated {
-		c.Output += ", simulated"
+		output += ", simulated"
 	}
-	leftOut := r.leftOut()
-	if leftOut != "" {
-		c.Output += "; left out: " + leftOut
+	if r.leftOut() != "" {
+		output += "; left out: " + r.leftOut()
 	}
-	lines := lo.Map(r.failures(), func(f Finding, _ int) string { return f.String() })
+	var children []element
+	cause := func(tag, message string) {
+		children = append(children, newElement(tag, strings.Join(lines, "\n"), nil, "message", message))
+	}
 	switch {
 	case v.Outcome == Errored && len(lines) > 0:
-		c.Error = &junitCause{lines[0], strings.Join(lines, "\n")}
+		cause("error", lines[0])
 	case v.Outcome == Failed && len(lines) > 0:
-		c.Failure = &junitCause{lines[0], strings.Join(lines, "\n")}
+		cause("failure", lines[0])
 	case v.Outcome != Passed && v.Outcome != Failed:
-		c.Skipped = &junitCause{string(v.Outcome), strings.Join(lines, "\n")}
-	case !v.limits.enough(g, g.Count):
-		c.Skipped = &junitCause{Message: tooFew}
+		cause("skipped", string(v.Outcome))
+	case !v.limits.enough(r.Group, r.Count):
+		cause("skipped", tooFew)
 	case !v.compared():
-		c.Skipped = &junitCause{Message: "not comparable with the baseline"}
+		cause("skipped", "not comparable with the baseline")
 	}
-	return c
-}
-
-func (n *junitCounts) count(c junitCase) {
-	n.Tests++
-	switch {
-	case c.Failure != nil:
-		n.Failures++
-	case c.Error != nil:
-		n.Errors++
-	case c.Skipped != nil:
-		n.Skipped++
-	}
+	return newElement("testcase", "", append(children, newElement("system-out", output, nil)), "classname", v.Name, "name", r.Name)
 }

@@ -126,14 +126,9 @@ func JudgeResults(results []benchmarks.Played, o ResultOptions) (*ResultsReport,
 	r.Errors = labelErrors(results, lo.Uniq(slices.Concat(r.by, usualLabels)))
 	r.Worst = worst(&r.Runs[0].Score)
 	r.Outliers = outliers(r.lead().points(results))
-	n := lo.CountBy(results, func(r benchmarks.Played) bool { return r.Simulated })
-	if n > 0 {
-		r.Notes = append(r.Notes, "Simulated, not measured: "+human.Plural(n, "result")+". That proves nothing about a model's accuracy.")
-	}
-	n = lo.CountBy(results, func(r benchmarks.Played) bool { return r.InSample })
-	if n > 0 {
-		r.Notes = append(r.Notes, "The model was fitted on "+human.Plural(n, "result")+", so its error there understates the error on others.")
-	}
+	simulated, seen := lo.CountBy(results, func(r benchmarks.Played) bool { return r.Simulated }), lo.CountBy(results, func(r benchmarks.Played) bool { return r.InSample })
+	r.Notes.AddIf(simulated > 0, "Simulated, not measured: %s. That proves nothing about a model's accuracy.", human.Plural(simulated, "result"))
+	r.Notes.AddIf(seen > 0, "The model was fitted on %s, so its error there understates the error on others.", human.Plural(seen, "result"))
 	return r, nil
 }
 
@@ -188,14 +183,10 @@ func (o ResultOptions) check(results []benchmarks.Played) error {
 	return nil
 }
 
-func (f figure) points(results []benchmarks.Played) (points []point) {
-	for i, r := range results {
-		measured := f.of(r.Measured)
-		if measured.Known {
-			points = append(points, point{r.Device, r.Model, r.Experiment, measured.Value, f.of(r.Projected).Or(0), &results[i]})
-		}
-	}
-	return points
+func (f figure) points(results []benchmarks.Played) []point {
+	return lo.FilterMap(results, func(r benchmarks.Played, i int) (point, bool) {
+		return point{r.Device, r.Model, r.Experiment, f.of(r.Measured).Value, f.of(r.Projected).Or(0), &results[i]}, f.of(r.Measured).Known
+	})
 }
 
 func scorePoints(name string, points []point, results []benchmarks.Played) Score {
@@ -333,18 +324,9 @@ func projectedOnly(points []point) []point {
 	return lo.Filter(points, func(p point, _ int) bool { return p.projected > 0 })
 }
 
-func winners(pairs []point) (w Winners) {
-	for _, p := range pairs {
-		w.Pairs++
-		if max(p.measured, 1/p.measured) <= clearLead {
-			continue
-		}
-		w.Clear++
-		if (p.measured > 1) != (p.projected > 1) {
-			w.Wrong++
-		}
-	}
-	return w
+func winners(pairs []point) Winners {
+	led := lo.Filter(pairs, func(p point, _ int) bool { return max(p.measured, 1/p.measured) > clearLead })
+	return Winners{len(pairs), len(led), lo.CountBy(led, func(p point) bool { return (p.measured > 1) != (p.projected > 1) })}
 }
 
 func speedups(pairs []point) []Speedup {

@@ -37,7 +37,7 @@ func (r *ResultsReport) Document() *report.Document {
 }
 
 func (r *ResultsReport) subtitle() string {
-	files := lo.UniqMap(r.Results, func(p benchmarks.Played, _ int) string { return filepath.Base(p.Source.File) })
+	files := lo.Uniq(lo.Map(r.Results, func(p benchmarks.Played, _ int) string { return filepath.Base(p.Source.File) }))
 	if len(files) > 2 {
 		files = []string{human.Plural(len(files), "file")}
 	}
@@ -45,13 +45,9 @@ func (r *ResultsReport) subtitle() string {
 }
 
 func (r *ResultsReport) verdict() string {
-	var parts []string
-	for _, v := range r.Runs {
-		all := v.whole()
-		if all.Count > 0 {
-			parts = append(parts, human.Percent(all.MAPEPct)+" for "+v.Name)
-		}
-	}
+	parts := lo.FilterMap(r.Runs, func(v Verdict, _ int) (string, bool) {
+		return human.Percent(v.whole().MAPEPct) + " for " + v.Name, v.whole().Count > 0
+	})
 	if len(parts) == 0 {
 		return "No result could be projected."
 	}

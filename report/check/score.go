@@ -16,7 +16,6 @@ import (
 	"math"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/samber/lo"
 
@@ -69,6 +68,7 @@ type Score struct {
 	Measured []Group `json:"measured_terms,omitempty" yaml:"measured_terms"`
 
 	noContexts bool // so attention is not among them
+	guessed    bool // so it is judged only roughly
 	unclassed  bool // so many kernels are unknown that there are none
 }
 
@@ -109,13 +109,12 @@ func (g Group) label() string {
 type words struct{ run, group, unit, ratio string }
 
 func (s *Score) words() words {
-	if s.Detail == detailResults {
+	switch {
+	case s.Detail == detailResults:
 		return words{"figure", "device", "result", "ratio of sums"}
-	}
-	if s.Detail == model.DetailWindows {
+	case s.Detail == model.DetailWindows:
 		return words{"run", "phase", "window", "efficiency"}
-	}
-	if s.Measured != nil {
+	case s.Measured != nil:
 		return words{"run", "phase or term", "step", "efficiency"}
 	}
 	return words{"run", "phase", "step", "efficiency"}
@@ -154,15 +153,19 @@ func (s *Score) scoredPct(g Group) float64 {
 
 // A Scorer accumulates one run's results, in memory that does not grow with the run.
 type Scorer struct {
-	sizes          [model.NumPhases][stats.Octaves]tally
-	unsampled      [model.NumPhases]int
-	terms          stats.Terms
-	termless       bool // some scored step has no terms
-	measured       map[string]*tally
-	noContexts     bool
-	windows        windowTally
-	batches, times hash.Hash
-	scratch        []byte
+	sizes               [model.NumPhases][stats.Octaves]tally
+	unsampled           [model.NumPhases]int
+	terms               stats.Terms
+	termless            bool // some scored step has no terms
+	measured            map[string]*tally
+	noContexts, guessed bool
+	batches, times      hash.Hash
+	scratch             []byte
+
+	// Windows tell only the model's level.
+	level stats.Ratio
+	busy  float64
+	exact bool // a histogram times the tokens
 }
 
 type tally struct {
@@ -178,9 +181,16 @@ func NewScorer() *Scorer {
 // Add counts the run's next result.
 func (s *Scorer) Add(r *projector.Result) {
 	s.digest(&r.Step)
-	if r.Step.Window != nil {
-		s.windows.add(r)
-		return
+	excused := 0.0
+	for _, m := range r.Matches {
+		excused += m.Excused
+		if m.Actual > 0 {
+			s.measured[m.Name()] = cmp.Or(s.measured[m.Name()], &tally{})
+			s.measured[m.Name()].Add(m.Projected+m.Excused, m.Actual)
+		}
+	}
+	if k := r.Step.Kernels; k != nil {
+		s.noContexts, s.guessed = s.noContexts || k.NoContexts, s.guessed || k.Guessed
 	}
 	totals := r.Step.Batch.Totals()
 	switch t := &s.sizes[totals.Phase()][stats.Octave(stats.Size(totals))]; {
@@ -188,30 +198,13 @@ func (s *Scorer) Add(r *projector.Result) {
 		s.unsampled[totals.Phase()]++
 	case r.Err != nil:
 		t.failed++
+	case r.Step.Window != nil:
+		s.level.Add(r.Decoding())
+		s.busy, s.exact = s.busy+r.Step.Window.Busy, r.Step.Window.ITL.Count > 0
 	default:
-		t.Add(r.Estimate.Seconds, r.Step.Seconds)
+		t.Add(r.Estimate.Seconds+excused, r.Step.Seconds)
 		s.termless = !s.terms.Add(&r.Estimate) || s.termless
 	}
-	s.noContexts = s.noContexts || r.Step.Kernels != nil && r.Step.Kernels.NoContexts
-	for _, m := range r.Matches {
-		if m.Actual > 0 {
-			s.measured[m.Name()] = cmp.Or(s.measured[m.Name()], &tally{})
-			s.measured[m.Name()].Add(m.Projected, m.Actual)
-		}
-	}
-}
-
-// measuredTerms leaves out those that are too small a part of the steps' seconds to be timed well, or to matter.
-func (s *Scorer) measuredTerms(seconds float64) (groups []Group) {
-	const leastShare = 0.02
-	for name, t := range sorted(s.measured) {
-		g := t.group(name, "")
-		g.isTerm = true
-		if max(g.ActualS, g.ProjectedS) >= leastShare*seconds {
-			groups = append(groups, g)
-		}
-	}
-	return groups
 }
 
 // reading must rise with each release that makes other batches of an unchanged log.
@@ -235,40 +228,23 @@ func (s *Scorer) digest(step *model.Step) {
 
 // Score returns the score so far, named after the run.
 func (s *Scorer) Score(run model.Run) Score {
-	var phases [model.NumPhases]stats.Accuracy
-	var failed int
-	var groups []Group
-	for phase := range model.Phase(model.NumPhases) {
-		var ofPhase tally
-		var sizes []Group
-		for class := range s.sizes[phase] {
-			t := &s.sizes[phase][class]
-			if !t.empty() {
-				ofPhase.merge(t)
-				sizes = append(sizes, t.group(phase.String(), sizeName(phase, class)))
-			}
-		}
-		if !ofPhase.empty() {
-			phases[phase].Merge(&ofPhase.Accuracy)
-			failed += ofPhase.failed
-			g := ofPhase.group(phase.String(), "")
-			g.Unsampled = s.unsampled[phase]
-			groups = append(append(groups, g), sizes...)
-		}
-	}
-	all := stats.Overall(&phases, s.unsampled)
+	groups, all := s.groups()
 	score := Score{
 		Name: run.Name, Clock: run.Clock, Detail: run.Detail, Simulated: run.Simulated, Reading: reading,
 		Batches: hex.EncodeToString(s.batches.Sum(nil)[:8]), Times: hex.EncodeToString(s.times.Sum(nil)[:8]),
-		Idle: run.Idle, Skipped: run.Skipped, Unsampled: lo.Sum(s.unsampled[:]),
-		Groups:     append([]Group{newGroup(whole, "", all, failed)}, groups...),
-		noContexts: s.noContexts, unclassed: projector.UnknownShare(run.Kernels) > projector.MuchUnknown,
+		Idle: run.Idle, Skipped: run.Skipped, Unsampled: lo.Sum(s.unsampled[:]), Groups: groups,
+		noContexts: s.noContexts, guessed: s.guessed, unclassed: projector.UnknownShare(run.Kernels) > projector.MuchUnknown,
 	}
-	if !score.unclassed {
-		score.Measured = s.measuredTerms(all.ActualS)
+	const leastShare = 0.02 // of the time: a smaller term is not timed well, and does not matter
+	for name, t := range sorted(s.measured) {
+		g := t.group(name, "")
+		g.isTerm = true
+		if !score.unclassed && max(g.ActualS, g.ProjectedS) >= leastShare*all.ActualS {
+			score.Measured = append(score.Measured, g)
+		}
 	}
 	if run.Detail == model.DetailWindows {
-		s.windows.fill(&score)
+		s.scoreLevel(&score)
 	}
 	if score.Unsampled > 0 && all.Steps > 0 {
 		score.SampleEfficiency = round(all.Efficiency, 'g', 7)
@@ -279,20 +255,41 @@ func (s *Scorer) Score(run model.Run) Score {
 	return score
 }
 
-// sizeName returns "8-15 requests" or "1 token". Baselines know a size by it, so it must never change.
-func sizeName(phase model.Phase, class int) string {
-	sizes, unit := stats.OctaveRange(class), stats.SizeUnit(phase)
-	if sizes.High == 1 {
-		unit = strings.TrimSuffix(unit, "s")
+// groups returns the whole, and each phase followed by its sizes. Baselines know a size by its name, so that must never change.
+func (s *Scorer) groups() (groups []Group, all stats.Figures) {
+	var phases [model.NumPhases]stats.Accuracy
+	failed := 0
+	for phase := range model.Phase(model.NumPhases) {
+		var sizes []Group
+		for class := range s.sizes[phase] {
+			t := &s.sizes[phase][class]
+			if t.Steps()+t.failed > 0 {
+				phases[phase].Merge(&t.Accuracy)
+				sizes = append(sizes, t.group(phase.String(), stats.OctaveRange(class).Of(stats.SizeUnit(phase))))
+			}
+		}
+		if sizes != nil {
+			g := newGroup(phase.String(), "", phases[phase].Figures(), lo.SumBy(sizes, func(g Group) int { return g.Failed }))
+			g.Unsampled, failed = s.unsampled[phase], failed+g.Failed
+			groups = append(append(groups, g), sizes...)
+		}
 	}
-	return sizes.String() + " " + unit
+	all = stats.Overall(&phases, s.unsampled)
+	return append([]Group{newGroup(whole, "", all, failed)}, groups...), all
 }
 
-func (t *tally) empty() bool { return t.Steps()+t.failed == 0 }
-
-func (t *tally) merge(other *tally) {
-	t.Merge(&other.Accuracy)
-	t.failed += other.failed
+// scoreLevel gives every figure of error that of the level. Nothing is scored if the windows are too few to tell it.
+func (s *Scorer) scoreLevel(score *Score) {
+	var f stats.Figures
+	level := s.level.Level()
+	if level.Low > 0 || s.exact && level.Efficiency > 0 {
+		pct := 100 * (level.Efficiency - 1)
+		f = stats.Figures{Steps: s.level.Count(), ProjectedS: level.Efficiency * s.busy, ActualS: s.busy, BiasPct: pct, MAPEPct: math.Abs(pct), P95APEPct: math.Abs(pct)}
+	}
+	if level.Low > 0 {
+		score.EfficiencyRange = []float64{stats.Round(level.Low, 4), stats.Round(level.High, 4)}
+	}
+	score.Groups = []Group{newGroup(whole, "", f, score.whole().Failed)}
 }
 
 func (t *tally) group(name, part string) Group { return newGroup(name, part, t.Figures(), t.failed) }

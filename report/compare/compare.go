@@ -20,7 +20,7 @@ type Comparison struct {
 
 	Change
 	Phases map[string]Phase `json:"phases"` // those that either run has
-	Notes  []string         `json:"notes"`
+	Notes  human.Notes      `json:"notes"`
 
 	// ExpectedPct is the slowdown that a model expects on the compared steps from the change of
 	// deployment alone. It is missing if they are alike or not known.
@@ -99,25 +99,19 @@ func Compare(a, b *Run) *Comparison {
 	}
 	queues := a.summary.Serving.QueueingMS.Known && b.summary.Serving.QueueingMS.Known
 	c.Latency.onlyITL = !queues && !c.A.windows() && (c.Latency.ratio("mean_ttft_ms") > 0 || c.Latency.queues != nil)
-	c.note(c.Latency.onlyITL, "TTFT is not compared, since the logs do not both show how long requests queued.")
+	c.Notes.AddIf(c.Latency.onlyITL, "TTFT is not compared, since the logs do not both show how long requests queued.")
 	c.Changes = c.causes(a, b)
-	c.note(c.A.Clock != c.B.Clock && c.Compared > 0,
+	c.Notes.AddIf(c.A.Clock != c.B.Clock && c.Compared > 0,
 		"The clocks differ (A: %s, B: %s), and what one spans and the other does not looks like a change of speed.", c.A.Clock, c.B.Clock)
-	c.note(c.A.windows() && c.B.windows() && c.A.Deployment == "", "With --device, the model would tell the effect of the load from the speed of steps.")
+	c.Notes.AddIf(c.A.windows() && c.B.windows() && c.A.Deployment == "", "With --device, the model would tell the effect of the load from the speed of steps.")
 	for i, side := range []Side{c.A, c.B} {
-		c.note(side.Detail != model.DetailRequests && !side.windows(), "%c has the detail %q, so its batches are known only roughly.", 'A'+i, side.Detail)
-		c.note(side.Skipped > 0, "%c leaves out %s: %s.", 'A'+i, human.Plural(side.Skipped, "skipped step"), human.Causes(side.SkippedFor))
+		c.Notes.AddIf(side.Detail != model.DetailRequests && !side.windows(), "%c has the detail %q, so its batches are known only roughly.", 'A'+i, side.Detail)
+		c.Notes.AddIf(side.Skipped > 0, "%c leaves out %s: %s.", 'A'+i, human.Plural(side.Skipped, "skipped step"), human.Causes(side.SkippedFor))
 	}
 	return c
 }
 
 func (s Side) windows() bool { return s.Detail == model.DetailWindows }
-
-func (c *Comparison) note(applies bool, format string, args ...any) {
-	if applies {
-		c.Notes = append(c.Notes, fmt.Sprintf(format, args...))
-	}
-}
 
 func (r *Run) side() Side {
 	t, log, all := r.totals, r.log, r.sums[everyPhase][everyClass]

@@ -239,7 +239,7 @@ func (c *Comparison) compareSteps(a, b *Run) {
 		c.ExpectedPct = percent(math.Log(like.expected / like.onA))
 	}
 	left := (c.B.ActualS - stallsB.at(whole).stalls - c.ComparedS) / c.B.ActualS
-	c.note(c.Compared < c.StepsB && left > 1-mostCompared,
+	c.Notes.AddIf(c.Compared < c.StepsB && left > 1-mostCompared,
 		"Not comparable: %s of B, about %.0f%% of its time, of kinds that A lacks. Any change in their speed is counted as workload.", human.Plural(c.StepsB-c.Compared, "step"), 100*left)
 }
 

@@ -127,7 +127,7 @@ func (c *Comparison) causeVerdict() string {
 		shares := lo.Map(main, func(cause Cause, _ int) string {
 			return fmt.Sprintf("%.0f%% to %s", cause.ExplainsPct.Value, cause.name())
 		})
-		sentences = append(sentences, fmt.Sprintf("The change in %s is due %s.", nameOf(c.Explained), strings.Join(shares, ", and ")))
+		sentences = append(sentences, fmt.Sprintf("The change in %s is due %s.", nameOf(c.Explained), human.List(shares, "and")))
 	}
 	if c.compound {
 		sentences = append(sentences, "Each alone would have done far less.")

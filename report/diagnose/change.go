@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/samber/lo"
+	"gonum.org/v1/gonum/stat"
 
 	"stepcheck/model"
 	"stepcheck/model/human"
@@ -34,11 +35,11 @@ var (
 
 // roleOf goes by a term's name, and failing that by what the term grows with.
 func (e *evidence) roleOf(term string) role {
-	classes, named := projector.TermMap{}.Classes(term)
+	classes, unnamed := projector.TermMap{}.Classes(term)
 	switch {
 	case term == totalTerm:
 		return roleUnknown
-	case !named:
+	case unnamed != nil:
 	case len(classes) == 0:
 		return roleHost
 	case classes[0] == model.Communication:
@@ -95,17 +96,16 @@ var parts = []part{
 	{roleKVRead, 0.01, "", perCall, func(p *point) float64 { return float64(min(1, p.totals.DecodeTokens)) }},
 }
 
-// An axis is a quantity along which a term's error may vary.
+// An axis is a quantity of a batch, along which a term's error may vary.
 type axis struct {
-	name  string // as in JSON
-	place string // the format of a place on it
-	of    func(*point) float64
+	name, unit string // the name is as in JSON
+	of         func(*point) float64
 }
 
-var batchAxes = []axis{
-	{"tokens", "at %s tokens", (*point).tokens},
-	{"context", "at %s tokens of context", func(p *point) float64 { return float64(p.totals.Context() + 1) }},
-	{"requests", "at %s requests", (*point).requests},
+var axes = []axis{
+	{"tokens", "tokens", (*point).tokens},
+	{"context", "tokens of context", func(p *point) float64 { return float64(p.totals.Context() + 1) }},
+	{"requests", "requests", (*point).requests},
 }
 
 // The odds of each kind of fault. Of two readings that fit alike, the more usual one wins.
@@ -118,10 +118,6 @@ const (
 // changes returns all the ways in which the model may be wrong, and each term's change if it is sound.
 func (e *evidence) changes(roles map[string]role) (all []*change) {
 	whole, deployments := place{"", e.everywhere()}, e.deployments()
-	axes := []axis{{"tp", "at TP %s", (*point).tp}}
-	if e.terms[0] != totalTerm { // along these, a part says more about a total
-		axes = slices.Concat(batchAxes, axes)
-	}
 	for _, term := range e.terms {
 		own, terms := e.seconds(term), []string{term}
 		varied := func(odds float64, growsWith string, places []place) {
@@ -132,8 +128,11 @@ func (e *evidence) changes(roles map[string]role) (all []*change) {
 		}
 		all = append(all, change{terms: terms, sound: true}.in(own, whole), change{terms: terms, role: roles[term], odds: oddsOfScale}.in(own, whole))
 		varied(oddsOfDeployments, "deployment", deployments)
+		varied(oddsOfShape, "tp", e.places(func(p *point) string { return fmt.Sprint("at TP ", p.tp()) }))
 		for _, a := range axes {
-			varied(oddsOfShape, a.name, e.along(a, own))
+			if term != totalTerm { // of which a part says more
+				varied(oddsOfShape, a.name, e.halves(a, own))
+			}
 		}
 	}
 	// One wrong efficiency rescales several terms. That is the less usual, the more the largest could explain alone.
@@ -164,38 +163,37 @@ func (e *evidence) changes(roles map[string]role) (all []*change) {
 	return slices.DeleteFunc(all, func(c *change) bool { return c.columns == nil })
 }
 
-// deployments groups the steps by model, device and precision.
-func (e *evidence) deployments() []place {
-	groups := lo.PartitionBy(e.runs, func(r *Run) [4]string {
-		return [4]string{r.Log.Spec.Model, r.Log.Spec.Device, r.Log.Spec.WeightBits, r.Log.Spec.KVBits}
-	})
-	return lo.Map(groups, func(runs []*Run, _ int) place {
-		name := "in " + runs[0].Log.Name
-		if len(runs) > 1 {
-			name += " and its like"
-		}
-		return place{name, e.where(func(p *point) bool { return slices.Contains(runs, p.run) })}
+// places groups the steps by a name.
+func (e *evidence) places(name func(*point) string) []place {
+	names := lo.Map(e.points, func(p *point, _ int) string { return name(p) })
+	return lo.Map(lo.Uniq(names), func(one string, _ int) place {
+		return place{one, lo.Map(names, func(other string, _ int) float64 { return oneIf(other == one) })}
 	})
 }
 
-// along returns a place at each end of an axis, and in the middle of a long one, joined by straight
-// lines on a log scale. It returns none if the steps that have some seconds hardly vary along it.
-func (e *evidence) along(a axis, seconds series) []place {
-	at := e.each(a.of).times(seconds.over(seconds)) // NaN where there are none
-	low, high, last := at.quantile(0.05), at.quantile(0.95), 1.0
-	if high <= 0 || high < 2*low {
-		return nil
+// deployments groups the steps by model, device and precision.
+func (e *evidence) deployments() []place {
+	key := func(r *Run) [4]string {
+		return [4]string{r.Log.Spec.Model, r.Log.Spec.Device, r.Log.Spec.WeightBits, r.Log.Spec.KVBits}
 	}
-	if high >= 16*low {
-		last = 2
-	}
-	return lo.Times(int(last)+1, func(k int) place {
-		knot := math.Round(low * math.Pow(high/low, float64(k)/last))
-		return place{fmt.Sprintf(a.place, human.Whole(knot)), e.each(func(p *point) float64 {
-			way := min(max(math.Log(a.of(p)/low)/math.Log(high/low), 0), 1)
-			return max(0, 1-math.Abs(way*last-float64(k)))
-		})}
+	alike := lo.GroupBy(e.runs, key)
+	return e.places(func(p *point) string {
+		runs := alike[key(p.run)]
+		if len(runs) > 1 {
+			return "in " + runs[0].Log.Name + " and its like"
+		}
+		return "in " + runs[0].Log.Name
 	})
+}
+
+// halves cuts the steps at the point of an axis below which they have half of some seconds, as shares of their time.
+func (e *evidence) halves(a axis, seconds series) []place {
+	at, weights := e.each(a.of), seconds.over(e.actual)
+	stat.SortWeighted(at, weights)
+	middle := stat.Quantile(0.5, stat.Empirical, at, weights)
+	below := e.where(func(p *point) bool { return a.of(p) <= middle })
+	size := human.Whole(middle) + " " + a.unit
+	return []place{{"up to " + size, below}, {"above", e.everywhere().plus(-1, below)}}
 }
 
 // adding returns c with a part at a rate of its own for each deployment. A value of 1 adds about a step's time.

@@ -8,7 +8,6 @@ package diagnose
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"slices"
 
 	"github.com/samber/lo"
@@ -27,9 +26,9 @@ type Diagnosis struct {
 	MAPEPct          float64 `json:"mape_pct"`
 	CorrectedMAPEPct float64 `json:"corrected_mape_pct"` // with all suspects corrected
 
-	Suspects []Suspect `json:"suspects"` // worst first
-	Terms    []Term    `json:"terms"`
-	Notes    notes     `json:"notes"`
+	Suspects []Suspect   `json:"suspects"` // worst first
+	Terms    []Term      `json:"terms"`
+	Notes    human.Notes `json:"notes"`
 
 	evidence   *evidence
 	correction correction
@@ -78,8 +77,8 @@ func New(runs []*Run) (d *Diagnosis, err error) {
 // diagnosis returns the figures of the model as it is and with a correction.
 func (e *evidence) diagnosis(c correction) *Diagnosis {
 	d := &Diagnosis{
-		Schema: "stepcheck.diagnosis/1", Projector: list(lo.Uniq(lo.Map(e.runs, func(r *Run, _ int) string { return r.Projector })), "and"),
-		MAPEPct: e.mape(nil), CorrectedMAPEPct: e.mape(c), Suspects: []Suspect{}, Terms: []Term{}, Notes: notes{},
+		Schema: "stepcheck.diagnosis/1", Projector: human.List(lo.Uniq(lo.Map(e.runs, func(r *Run, _ int) string { return r.Projector })), "and"),
+		MAPEPct: e.mape(nil), CorrectedMAPEPct: e.mape(c), Suspects: []Suspect{}, Terms: []Term{}, Notes: human.Notes{},
 		evidence: e, correction: c,
 	}
 	for _, r := range e.runs {
@@ -97,19 +96,10 @@ func (e *evidence) diagnosis(c correction) *Diagnosis {
 		d.Terms = append(d.Terms, Term{Term: term, SharePct: share(nil), CorrectedSharePct: share(c)})
 	}
 	skipped := lo.SumBy(d.Runs, func(r RunFigures) int { return r.Skipped })
-	d.Notes.add(d.Failed() > 0, "Left out: %s whose projection failed.", human.Plural(d.Failed(), "step"))
-	d.Notes.add(skipped > 0, "Left out: %s that the logs do not tell in full.", human.Plural(skipped, "skipped step"))
+	d.Notes.AddIf(d.Failed() > 0, "Left out: %s whose projection failed.", human.Plural(d.Failed(), "step"))
+	d.Notes.AddIf(skipped > 0, "Left out: %s that the logs do not tell in full.", human.Plural(skipped, "skipped step"))
 	return d
 }
 
 // Failed returns how many sampled steps could not be projected.
 func (d *Diagnosis) Failed() int { return lo.SumBy(d.Runs, func(r RunFigures) int { return r.Failed }) }
-
-// notes say what limits a diagnosis.
-type notes []string
-
-func (n *notes) add(applies bool, format string, args ...any) {
-	if applies {
-		*n = append(*n, fmt.Sprintf(format, args...))
-	}
-}

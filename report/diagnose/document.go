@@ -127,7 +127,7 @@ func (d *Diagnosis) plots() (plots []chart.Plot) {
 	if plots != nil {
 		return plots
 	}
-	return lo.Map(batchAxes, func(a axis, _ int) chart.Plot {
+	return lo.Map(axes, func(a axis, _ int) chart.Plot {
 		x := chart.Axis{Label: a.name + " in the step", Log: true}
 		return chart.Plot{Name: a.name, Caption: "A slope shows what the error grows with.", Chart: d.errors(a.name, x, e.each(a.of))}
 	})

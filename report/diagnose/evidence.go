@@ -165,9 +165,9 @@ type column struct {
 	index int     // among all columns
 }
 
-// A place is some of the steps. Its weights may lie between 0 and 1.
+// A place is some of the steps, with a weight on each.
 type place struct {
-	name    string // as in "at 8 tokens"; empty for everywhere
+	name    string // as in "at TP 8"; empty for everywhere
 	weights series
 }
 

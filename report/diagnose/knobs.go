@@ -5,14 +5,17 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/samber/lo"
-	"gonum.org/v1/gonum/floats"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/model/robust"
+	"stepcheck/model/stats"
 	"stepcheck/projector"
 	"stepcheck/projector/external"
+	"stepcheck/report"
 )
 
 // blocks is the number of stretches into which each run is cut. Neighbouring steps are near
@@ -50,12 +53,40 @@ type knobStep struct {
 }
 
 // A knobFit counts the model's calls. After an error it makes no more, and all residuals are 0.
+//
+// Its unknowns count nudges from where the knobs start. A nudge is a factor, unless the knob may be negative.
 type knobFit struct {
 	runs  []*Run
+	knobs []external.Knob
 	model KnobModel
 	calls int
 	err   error
 	width int // residuals of a step: one, or with a trace one for each class of kernel
+}
+
+const (
+	nudge       = 0.05 // wide enough for a model that rounds its answers
+	leastEffect = 2e-4 // of a nudge of an informed knob on a step's time
+)
+
+// nudges returns the unknown of a knob at a place in its range.
+func nudges(k external.Knob, place float64) float64 {
+	if k.Low < 0 {
+		return (k.At(place) - k.Value) / (k.High - k.Low) / nudge
+	}
+	return math.Log(k.At(place)/k.Value) / nudge
+}
+
+// at returns the knobs at some unknowns.
+func (f *knobFit) at(x []float64) []external.Knob {
+	return lo.Map(f.knobs, func(k external.Knob, j int) external.Knob {
+		value := k.Value * math.Exp(nudge*x[j])
+		if k.Low < 0 {
+			value = k.Value + nudge*x[j]*(k.High-k.Low)
+		}
+		k.Value = k.Within(value)
+		return k
+	})
 }
 
 // FitKnobs returns the values with which the model fits the runs best. The runs hold a sample of
@@ -67,23 +98,24 @@ func FitKnobs(knobs []external.Knob, runs []*Run, m KnobModel, calls int) (*exte
 	for i, run := range runs {
 		steps = append(steps, lo.Map(run.Steps, func(s Step, j int) knobStep { return knobStep{s, i, j * blocks / max(len(run.Steps), blocks)} })...)
 	}
-	f := &knobFit{runs: runs, model: m, width: 1}
+	f := &knobFit{runs: runs, knobs: knobs, model: m, width: 1}
 	if slices.ContainsFunc(runs, (*Run).tellsTerms) {
 		f.width = int(model.NumClasses)
 	} else if len(steps) < leastSteps {
 		return nil, fmt.Errorf("a fit needs at least %d steps, and has %d", leastSteps, len(steps))
 	}
 	steps = thinned(steps, SampleSize(len(knobs), calls))
-	knobs = f.approach(thinned(steps, max(len(steps)/20, leastSteps)), knobs, int(usableShare*float64(calls))-(len(knobs)+lastPasses)*len(steps))
+	x := f.approach(thinned(steps, max(len(steps)/20, leastSteps)), int(usableShare*float64(calls))-(len(knobs)+lastPasses)*len(steps))
 
-	t, fitted := f.linearise(steps, knobs)
-	x := t.Solve(30)
-	there := f.project(steps, t.at(x))
-	if robust.Loss(f.residuals(there)) <= robust.Loss(t.Residuals) { // if not, the model is not linear that far
-		t.At, t.Residuals, fitted = x, t.ResidualsAt(x), there
+	last := f.problem(steps, calls)
+	last.Linearise(x)
+	x = last.Solve(30)
+	fitted := f.project(steps, x)
+	if robust.Loss(f.residuals(fitted)) <= robust.Loss(last.Residuals) { // if not, the model is not linear that far
+		last.At, last.Residuals = x, last.ResidualsAt(x)
 	}
-	c := &external.Knobs{Schema: external.KnobsSchema, Knobs: t.judge(steps)}
-	c.Runs, c.HeldOutMAPEPct = f.score(steps, t)
+	c := &external.Knobs{Schema: external.KnobsSchema, Knobs: f.judge(steps, last.Linear)}
+	c.Runs, c.HeldOutMAPEPct = f.score(steps, last.Linear)
 	c.Calls, c.Caveats = f.calls, caveats(c, f.runsOf(fitted))
 	return c, f.err
 }
@@ -103,44 +135,55 @@ func thinned(steps []knobStep, n int) []knobStep {
 	return lo.Times(n, func(i int) knobStep { return steps[i*len(steps)/n] })
 }
 
-// approach returns values near the best ones. It stops before the calls made so far pass limit.
-func (f *knobFit) approach(steps []knobStep, knobs []external.Knob, limit int) []external.Knob {
-	const halvings, settled = 2, 0.01
-	loss := func(knobs []external.Knob) float64 { return robust.Loss(f.residuals(f.project(steps, knobs))) }
-	affords := func(passes int) bool { return f.err == nil && f.calls+passes*len(steps) <= limit }
-	triedEnds := make([]bool, len(knobs))
-	for affords(len(knobs) + halvings + 2) {
-		t, _ := f.linearise(steps, knobs)
-		before := robust.Loss(t.Residuals)
-		x, least := robust.Descend(t.At, t.Solve(20), before, halvings, func(x []float64) float64 { return loss(t.at(x)) })
-		knobs = t.at(x)
-		// A knob may do nothing here, as when a roofline's other side binds, and yet matter elsewhere.
-		for j, slope := range t.Slopes {
-			if informs(slope) || triedEnds[j] || !affords(2) {
-				continue
-			}
-			triedEnds[j] = true
-			for _, end := range []float64{0.1, 0.9} {
-				other := with(knobs, j, knobs[j].At(end))
-				l := loss(other)
-				if l < (1-settled)*least {
-					knobs, least = other, l
-				}
-			}
-		}
-		if least >= (1-settled)*before {
-			break
-		}
+// problem is the fit to some steps. Once the calls made so far would pass limit, nothing is better than where it is.
+func (f *knobFit) problem(steps []knobStep, limit int) *robust.Problem {
+	each := func(place float64) []float64 {
+		return lo.Map(f.knobs, func(k external.Knob, _ int) float64 { return nudges(k, place) })
 	}
-	return knobs
+	p := &robust.Problem{Linear: robust.Linear{At: make([]float64, len(f.knobs)), Least: each(0), Most: each(1)}, Settled: 0.01}
+	p.Evaluate = func(x []float64) []float64 {
+		if f.calls+len(steps) > limit {
+			return slices.Repeat([]float64{mostFactor}, f.width*len(steps))
+		}
+		return f.residuals(f.project(steps, x))
+	}
+	p.Differentiate = func(x, residuals []float64) [][]float64 {
+		return lo.Map(x, func(at float64, j int) []float64 {
+			by := math.Copysign(min(1, (p.Most[j]-p.Least[j])/2), p.Most[j]+p.Least[j]-2*at) // towards the middle
+			return series(p.Evaluate(with(x, j, at+by))).plus(-1, residuals).scaled(1 / by)
+		})
+	}
+	return p
 }
 
+// approach returns unknowns near the best ones.
+func (f *knobFit) approach(steps []knobStep, limit int) []float64 {
+	p := f.problem(steps, limit)
+	x, least := p.Minimise()
+	// A knob may do nothing here, as when a roofline's other side binds, and yet matter elsewhere.
+	for j, slope := range p.Slopes {
+		for _, end := range []float64{0.1, 0.9} {
+			p.At = with(x, j, nudges(f.knobs[j], end))
+			if !informs(slope) && robust.Loss(p.Evaluate(p.At)) < (1-p.Settled)*least {
+				x, least = p.Minimise()
+			}
+		}
+	}
+	return x
+}
+
+func with(x []float64, j int, value float64) []float64 {
+	return slices.Replace(slices.Clone(x), j, j+1, value)
+}
+
+func informs(slope series) bool { return slope.rms() > leastEffect }
+
 // project returns the steps, which are in order of run, with the model's estimates. For a trace they are of the device's time.
-func (f *knobFit) project(steps []knobStep, knobs []external.Knob) (projected []knobStep) {
+func (f *knobFit) project(steps []knobStep, x []float64) (projected []knobStep) {
 	for _, ofRun := range lo.PartitionBy(steps, func(s knobStep) int { return s.run }) {
 		var answers []model.Estimate
 		if f.err == nil {
-			answers, f.err = f.model(ofRun[0].run, external.Settings(knobs), lo.Map(ofRun, func(s knobStep, _ int) model.Batch { return s.Batch }))
+			answers, f.err = f.model(ofRun[0].run, external.Settings(f.at(x)), lo.Map(ofRun, func(s knobStep, _ int) model.Batch { return s.Batch }))
 			f.calls += len(ofRun)
 		}
 		for i, s := range ofRun {
@@ -173,76 +216,113 @@ func (r *Run) tellsTerms() bool {
 	return r.traced() && projector.UnknownShare(r.Log.Kernels) <= projector.MuchUnknown
 }
 
-const (
-	nudge   = 0.05 // of a value, for a slope; wide enough for a model that rounds its answers
-	maxMove = 3    // the factor by which a positive value may change in one round
-
-	// leastEffect is what a nudge of an informed knob does to a step's time.
-	leastEffect = 2e-4
-)
-
-// A tangent is the model's answers as linear in each knob, near some values. Its unknowns count
-// nudges. Time is linear in a cost but in the inverse of an efficiency, so a knob that shortens
-// steps is taken by its inverse: knobs that trade off then do so along a straight line.
-type tangent struct {
-	robust.Linear
-	knobs  []external.Knob // with the values at which the unknowns are 0
-	nudged []float64       // and at which they are 1
-	powers []float64       // 1 or -1
-	width  int             // as the fit's
-}
-
-// linearise returns the tangent at some knobs, and the steps as projected there.
-func (f *knobFit) linearise(steps []knobStep, knobs []external.Knob) (*tangent, []knobStep) {
-	there := f.project(steps, knobs)
-	t := &tangent{knobs: knobs, width: f.width, Linear: robust.Linear{At: make([]float64, len(knobs)), Residuals: f.residuals(there)}}
-	for j, k := range knobs {
-		by, least, most := nudge*k.Value, k.Value/maxMove, k.Value*maxMove
-		if k.Low < 0 {
-			by, least, most = nudge*(k.High-k.Low), k.Low, k.High
-		}
-		by = min(by, (k.High-k.Low)/2)
-		if k.Value+by > k.High {
-			by = -by
-		}
-		nudged := k.Within(k.Value + by)
-		slope := f.residuals(f.project(steps, with(knobs, j, nudged)))
-		floats.Sub(slope, t.Residuals)
-		power := 1.0
-		if k.Low >= 0 && floats.Sum(slope)*(nudged-k.Value) < 0 {
-			power = -1
-		}
-		t.Slopes, t.nudged, t.powers = append(t.Slopes, slope), append(t.nudged, nudged), append(t.powers, power)
-
-		var from, to float64 // a knob that has no effect stays where it is
-		if informs(slope) {
-			from, to = t.nudges(j, k.Within(least)), t.nudges(j, k.Within(most))
-		}
-		t.Least, t.Most = append(t.Least, min(from, to)), append(t.Most, max(from, to))
-	}
-	return t, there
-}
-
-func informs(slope series) bool { return slope.rms() > leastEffect }
-
-// nudges returns the unknown of knob j at a value.
-func (t *tangent) nudges(j int, value float64) float64 {
-	start := math.Pow(t.knobs[j].Value, t.powers[j])
-	return (math.Pow(value, t.powers[j]) - start) / (math.Pow(t.nudged[j], t.powers[j]) - start)
-}
-
-// at returns the knobs at some unknowns.
-func (t *tangent) at(x []float64) []external.Knob {
-	return lo.Map(t.knobs, func(k external.Knob, j int) external.Knob {
-		start := math.Pow(k.Value, t.powers[j])
-		k.Value = k.Within(math.Pow(start+x[j]*(math.Pow(t.nudged[j], t.powers[j])-start), t.powers[j]))
-		return k
+// judge returns the knobs at t.At, with how well the steps determine each.
+func (f *knobFit) judge(steps []knobStep, t robust.Linear) []external.Knob {
+	knobs := f.at(t.At)
+	without := lo.Times(blocks, func(block int) []external.Knob {
+		return f.at(t.Subset(func(i int) bool { return steps[i/f.width].block != block }).Solve(10))
 	})
+	// With these ridges, a knob is tied if others can undo about nine tenths of what it does to the steps.
+	t.Ridge = lo.Map(t.Slopes, func(slope []float64, _ int) float64 { return math.Pow(max(series(slope).rms()/6, 3.5*leastEffect), 2) })
+	for j, known := range t.Explain() {
+		k := &knobs[j]
+		k.Informed = informs(t.Slopes[j])
+		if k.Informed {
+			k.AtBound = k.Value == k.At(0) || k.Value == k.At(1)
+			k.Noise = stats.Round(robust.Jackknife(lo.Map(without, func(knobs []external.Knob, _ int) float64 { return knobs[j].Value })), 2)
+			k.TiedTo = lo.Map(known.Tied, func(other, _ int) string { return knobs[other].Name })
+		}
+	}
+	return knobs
 }
 
-// with returns a copy of the knobs in which one has another value.
-func with(knobs []external.Knob, j int, value float64) []external.Knob {
-	knobs = slices.Clone(knobs)
-	knobs[j].Value = value
-	return knobs
+// score fits the odd blocks of the steps and asks the model about the even ones, and the reverse. It
+// returns each run's record, and the held-out MAPE of all. One traced step has none.
+func (f *knobFit) score(steps []knobStep, t robust.Linear) ([]external.FittedRun, *float64) {
+	var unseen []knobStep
+	for fold := range 2 {
+		own, others := lo.FilterReject(steps, func(s knobStep, _ int) bool { return s.block%2 == fold })
+		if len(others) > 0 {
+			x := t.Subset(func(i int) bool { return steps[i/f.width].block%2 != fold }).Solve(20)
+			unseen = append(unseen, f.project(own, x)...)
+		}
+	}
+	runs := f.runsOf(unseen)
+	mape := func(runs ...*Run) *float64 {
+		e := newEvidence(runs, pointsOf(runs), nil)
+		if len(e.points) == 0 {
+			return nil
+		}
+		return new(stats.Round(e.mape(nil), 3))
+	}
+	return lo.Map(runs, func(run *Run, i int) external.FittedRun {
+		spec := run.Log.Spec
+		return external.FittedRun{
+			Name: run.Log.Name, Model: spec.Model, Device: spec.Device, TP: cmp.Or(spec.TP, 1), Simulated: run.Log.Simulated,
+			Steps: run.seen, Seconds: stats.Round(run.seconds, 9), Sampled: len(f.runs[i].Steps), HeldOutMAPEPct: mape(run),
+		}
+	}), mape(runs...)
+}
+
+// caveats returns the signs that a knob makes up for a wrong term, and what else limits the fit.
+func caveats(c *external.Knobs, fitted []*Run) []string {
+	var signs []string
+	for _, k := range c.Knobs {
+		if k.AtBound {
+			signs = append(signs, k.Name+" stopped at its bound")
+		}
+	}
+	if lo.FromPtr(c.HeldOutMAPEPct) > poorFit {
+		signs = append(signs, "the fit still misses by "+human.Percent(*c.HeldOutMAPEPct))
+	}
+	d, err := New(fitted)
+	if err == nil && len(d.Suspects) > 0 {
+		signs = append(signs, "after the fit, "+d.Suspects[0].Message)
+	}
+	caveats := human.Notes{}
+	caveats.AddIf(signs != nil, "a knob may be hiding a wrong term: %s. Run 'stepcheck diagnose' with values that you believe", strings.Join(signs, "; "))
+	for _, run := range fitted {
+		caveats.AddIf(run.Log.Simulated, "%s is simulated, so the fit says nothing about real hardware", run.Log.Name)
+		caveats.AddIf(run.traced() && run.Log.Detail == model.DetailEstimated, "%s lacks the contexts, so a knob of attention is no better than --contexts", run.Log.Name)
+	}
+	return caveats
+}
+
+// KnobsDocument returns the fitted values and the held-out errors for people.
+func KnobsDocument(c *external.Knobs) *report.Document {
+	type run = external.FittedRun
+	values := external.Settings(c.Knobs)
+	heldOut := "No step could be held out"
+	if c.HeldOutMAPEPct != nil {
+		heldOut = "The held-out MAPE is " + human.Percent(*c.HeldOutMAPEPct)
+	}
+	return &report.Document{
+		Data: c, Verdict: heldOut + ", after " + human.Plural(c.Calls, "call") + " of the model.",
+		Sections: []report.Section{{Table: report.NewTable(c.Knobs,
+			report.Text("", "knob", func(k external.Knob) string { return k.Name }),
+			report.Text("", "fitted", func(k external.Knob) string { return values[k.Name] }).Caveat(knobCaveat),
+			report.Text("", "noise", func(k external.Knob) string {
+				if !k.Informed || k.AtBound || c.HeldOutMAPEPct == nil {
+					return human.Missing
+				}
+				return fmt.Sprintf("±%g", k.Noise)
+			}),
+			report.Text("", "range", func(k external.Knob) string { return fmt.Sprintf("%g..%g", k.Low, k.High) }),
+		)}, {
+			Note: "Held out: of ten blocks of time, the odd ones are projected by a fit to the even ones, and the reverse.",
+			Table: report.NewTable(c.Runs,
+				report.Text("", "run", func(r run) string { return r.Name }),
+				report.Number("", "steps", human.Whole, func(r run) int { return r.Steps }),
+				report.Number("", "sampled", human.Whole, func(r run) int { return r.Sampled }),
+				report.Number("", "held-out MAPE", human.Percent, func(r run) float64 { return lo.FromPtrOr(r.HeldOutMAPEPct, math.NaN()) })),
+		}},
+	}
+}
+
+func knobCaveat(k external.Knob) string {
+	var remarks human.Notes
+	remarks.AddIf(!k.Informed, "uninformed: these steps do not depend on it")
+	remarks.AddIf(k.AtBound, "at its bound")
+	remarks.AddIf(len(k.TiedTo) > 0, "tied to %s", strings.Join(k.TiedTo, ", "))
+	return strings.Join(remarks, "; ")
 }

@@ -49,7 +49,7 @@ func (e *evidence) cells(left []float64) (cells []cell) {
 	}) {
 		first := e.points[steps[0]]
 		c := cell{run: first.run, steps: steps}
-		for _, a := range batchAxes {
+		for _, a := range axes {
 			c.octaves = append(c.octaves, lo.MeanBy(steps, func(i int) float64 { return math.Log2(a.of(e.points[i])) }))
 		}
 		miss, squares := c.mean(left), lo.MeanBy(steps, func(i int) float64 { return left[i] * left[i] })

@@ -83,7 +83,7 @@ func (s *Suspect) names() string {
 	if len(names) > most {
 		names = append(names[:most-1], "others")
 	}
-	return list(names, "or")
+	return human.List(names, "or")
 }
 
 // describe says in a clause what the correction of one change finds wrong with it.
@@ -94,14 +94,14 @@ func (e *evidence) describe(c correction) string {
 	case len(terms) > 3:
 		subject = fmt.Sprintf("each of %s and %d other terms", subject, len(terms)-1)
 	case len(terms) > 1:
-		subject = "each of " + list(terms, "and")
+		subject = "each of " + human.List(terms, "and")
 	case subject == totalTerm:
 		subject = "the total"
 	case e.size(subject) == 0:
 		subject += " is missing: the model"
 	}
 	if c[0].lacks == "" {
-		return subject + " is " + list(lo.Map(c, func(v value, _ int) string { return strings.TrimSpace(offBy(1/(1+v.x)) + " " + v.name) }), "and")
+		return subject + " is " + human.List(lo.Map(c, func(v value, _ int) string { return strings.TrimSpace(offBy(1/(1+v.x)) + " " + v.name) }), "and")
 	}
 	added, verb := e.mean(e.added(c)), "lacks"
 	if added < 0 {
@@ -121,7 +121,7 @@ func (s *Suspect) effect() string {
 	if errors == nil {
 		return "Its errors cancel within each phase."
 	}
-	return "It causes an error of " + list(errors, "and") + "."
+	return "It causes an error of " + human.List(errors, "and") + "."
 }
 
 const mostFactor = 100
@@ -162,13 +162,4 @@ func (s *Suspect) between(low, high float64, proviso string) string {
 		return ""
 	}
 	return fmt.Sprintf(" (%s to %s%s)", times(low), times(high), proviso)
-}
-
-// list returns "a, b and c".
-func list(items []string, and string) string {
-	last := len(items) - 1
-	if last < 1 {
-		return strings.Join(items, "")
-	}
-	return strings.Join(items[:last], ", ") + " " + and + " " + items[last]
 }

@@ -32,7 +32,7 @@ const (
 
 // ofTotals infers the faults from the steps' totals.
 func ofTotals(runs []*Run) (*Diagnosis, error) {
-	var notes notes
+	var notes human.Notes
 	e := reconciled(runs, &notes)
 	if len(e.points) < leastSteps {
 		return nil, fmt.Errorf("a diagnosis needs at least %d scored steps, and there are %d", leastSteps, len(e.points))
@@ -56,31 +56,31 @@ func ofTotals(runs []*Run) (*Diagnosis, error) {
 		d.Terms[i].FactorLow, d.Terms[i].FactorHigh = low, high
 	}
 	for _, f := range j.floors {
-		d.Notes.add(f.plausibility(d.correction) < 0,
+		d.Notes.AddIf(f.plausibility(d.correction) < 0,
 			"The model's %s time is less than the hardware's peak allows. Another term may be making up for it, which would not hold on another deployment.", f.role)
 	}
 	d.Notes = lo.Union(d.Notes, notes)
-	d.Notes.add(slices.ContainsFunc(runs, func(r *Run) bool { return r.Log.Detail != model.DetailRequests }), "A log does not have each request's context, which blurs attention.")
+	d.Notes.AddIf(slices.ContainsFunc(runs, func(r *Run) bool { return r.Log.Detail != model.DetailRequests }), "A log does not have each request's context, which blurs attention.")
 	next := "'stepcheck replay' shows whether a run stalls or drifts."
 	if len(e.deployments()) > 1 {
 		next = "Diagnose each deployment alone."
 	}
-	d.Notes.add(d.CorrectedMAPEPct > poorFit, "A MAPE of %s is left that no term explains. %s", human.Percent(d.CorrectedMAPEPct), next)
+	d.Notes.AddIf(d.CorrectedMAPEPct > poorFit, "A MAPE of %s is left that no term explains. %s", human.Percent(d.CorrectedMAPEPct), next)
 	return d, nil
 }
 
 // reconciled returns the steps with terms that add up to their totals, or with none if most have none.
-func reconciled(runs []*Run, notes *notes) *evidence {
+func reconciled(runs []*Run, notes *human.Notes) *evidence {
 	all := pointsOf(runs)
 	// A term that cannot be part of the total, such as a model's own start-up time, is dropped.
 	oversize := lo.CountValues(lo.FlatMap(all, func(p *point, _ int) []string {
 		return lo.Keys(lo.PickBy(p.terms, func(_ string, seconds float64) bool { return seconds > (1+roundingShare)*p.Estimate.Seconds }))
 	}))
 	ignored := slices.Sorted(maps.Keys(lo.PickBy(oversize, func(_ string, steps int) bool { return 2*steps > len(all) })))
-	notes.add(ignored != nil, "Ignored, as longer than the total: %s.", list(ignored, "and"))
+	notes.AddIf(ignored != nil, "Ignored, as longer than the total: %s.", human.List(ignored, "and"))
 	points := lo.Filter(all, func(p *point, _ int) bool { return len(lo.OmitByKeys(p.terms, ignored)) > 0 })
 	if 2*len(points) <= len(all) {
-		notes.add(true, `The model gives only a total. To learn which term is wrong, print lines such as "kv_read time: 0.0031" before it, or reply with a "breakdown".`)
+		notes.AddIf(true, `The model gives only a total. To learn which term is wrong, print lines such as "kv_read time: 0.0031" before it, or reply with a "breakdown".`)
 		return newEvidence(runs, all, []string{totalTerm})
 	}
 	var sums stats.Terms
@@ -96,9 +96,9 @@ func reconciled(runs []*Run, notes *notes) *evidence {
 		p.terms = lo.MapValues(p.terms, func(seconds float64, _ string) float64 { return seconds / share })
 		sums.Merge(p.terms)
 	}
-	notes.add(len(points) < len(all), "Left out: %s for which the model gave no terms.", human.Plural(len(all)-len(points), "step"))
-	notes.add(exceed, "The terms add up to more than the total, so each is given its share of it, and the factors are rough.")
-	notes.add(leave, "%q is what the terms leave of the total.", otherTerm)
+	notes.AddIf(len(points) < len(all), "Left out: %s for which the model gave no terms.", human.Plural(len(all)-len(points), "step"))
+	notes.AddIf(exceed, "The terms add up to more than the total, so each is given its share of it, and the factors are rough.")
+	notes.AddIf(leave, "%q is what the terms leave of the total.", otherTerm)
 	return newEvidence(runs, points, slices.Sorted(maps.Keys(sums)))
 }
 
@@ -188,7 +188,8 @@ func (j *judge) tie(s *Suspect, own correction, instead []correction) {
 	s.Advice = "Steps' totals cannot tell these faults apart. Diagnose a profiler trace (stepload run --profile), which measures each term" + j.decidingRun(all) + "."
 	added := j.added(own)
 	if added.likeness(j.everywhere()) < alike || len(names) == 1 {
-		s.Message, s.brief = "either "+s.Message+", or "+j.describe(instead[0]), s.names()+" is wrong"
+		s.brief = s.Message + " (or the fault is in " + cmp.Or(human.List(lo.Slice(names, 1, 4), "or"), "another part") + ")"
+		s.Message = "either " + s.Message + ", or " + j.describe(instead[0])
 		return
 	}
 	// The commonest tie is certain of the time, and only not of whose it is.
@@ -197,7 +198,7 @@ func (j *judge) tie(s *Suspect, own correction, instead []correction) {
 		way = "long"
 	}
 	s.Message = fmt.Sprintf("every step is %s too %s, in %s", human.Seconds(math.Abs(seconds)), way, s.names())
-	s.brief, s.aside = s.Message, "If one term has all of it, "+list(lo.Map(names, func(term string, _ int) string {
+	s.brief, s.aside = s.Message, "If one term has all of it, "+human.List(lo.Map(names, func(term string, _ int) string {
 		return term + " is " + offBy(factor(j.size(term), j.size(term)+seconds))
 	}), "or")+"."
 }

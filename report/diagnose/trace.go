@@ -57,8 +57,8 @@ func ofTraces(runs []*Run) (*Diagnosis, error) {
 	}
 	const remedy = " Give a recorder's log of the run with --contexts."
 	blind := lo.CountBy(e.points, func(p *point) bool { return p.Kernels.NoContexts })
-	d.Notes.add(blind > 0, "Attention is not judged in %s whose marks lack contexts."+remedy, human.Plural(blind, "step"))
-	d.Notes.add(slices.ContainsFunc(e.points, func(p *point) bool { return p.Kernels.Guessed }),
+	d.Notes.AddIf(blind > 0, "Attention is not judged in %s whose marks lack contexts."+remedy, human.Plural(blind, "step"))
+	d.Notes.AddIf(slices.ContainsFunc(e.points, func(p *point) bool { return p.Kernels.Guessed }),
 		"One figure stands for all contexts, so attention is judged only to a factor of 2, and never as too low in a prefill."+remedy)
 	d.Notes = append(d.Notes, "Host time is not judged: a profiler lengthens it.")
 	return d, nil
@@ -172,8 +172,8 @@ func (e *evidence) measuredSuspect(m measurement, all correction) Suspect {
 	case s.Kind == kindMissing:
 		s.Advice = "If one of the model's terms includes a missing class, say so, as in --term gemm=gemm+other."
 	case len(s.TiedWith) > 0:
-		s.Message = "the sum of " + list(m.terms, "and") + strings.TrimPrefix(s.Message, s.Term)
-		s.Advice = "The traced steps show " + list(m.terms, "and") + " only together, as " + p.matchOf(s.Term).Name() + "."
+		s.Message = "the sum of " + human.List(m.terms, "and") + strings.TrimPrefix(s.Message, s.Term)
+		s.Advice = "The traced steps show " + human.List(m.terms, "and") + " only together, as " + p.matchOf(s.Term).Name() + "."
 	case p != nil && p.Kernels.Wait == 0 && s.Factor < 1 && slices.Contains(p.matchOf(s.Term).Classes, model.Communication):
 		s.Advice = "One rank's collectives include its wait for the others. Give every rank's trace to tell that apart."
 	}

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"math"
 	"path/filepath"
 	"reflect"
@@ -17,11 +18,13 @@ import (
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
 	"stepcheck/model"
+	"stepcheck/model/document"
 	"stepcheck/model/human"
 	"stepcheck/model/sample"
 	"stepcheck/parse"
 	"stepcheck/projector"
 	"stepcheck/projector/perfmodel"
+	"stepcheck/report/check"
 )
 
 // Flags say how to read and project a run, on the command line or in a suite.
@@ -30,7 +33,7 @@ type Flags struct {
 	Input     input.Flags       `embed:"" yaml:",inline"`
 	PerfModel perfmodel.Flags   `embed:"" yaml:",inline"`
 	Sample    int               `group:"External model" placeholder:"N" yaml:"sample,omitempty" help:"Score only N steps, spread over phases, sizes and time."`
-	Terms     map[string]string `name:"term" group:"Profiler traces" mapsep:"none" placeholder:"MINE=CLASS[+CLASS]" yaml:"term,omitempty" help:"Which measured terms one of your model's is: gemm, experts, attention, head, communication or other; or host. Repeatable."`
+	Terms     projector.TermMap `name:"term" group:"Profiler traces" mapsep:"none" placeholder:"MINE=CLASS[+CLASS]" yaml:"term,omitempty" help:"Which measured terms one of your model's is: gemm, experts, attention, head, communication or other; or host. Repeatable."`
 }
 
 // over returns f, with what it leaves out taken from base.
@@ -59,7 +62,7 @@ type Run struct {
 	Name   string `yaml:"name,omitempty"` // unique among a command's runs; by default the log as it was written
 	Log    Paths  `yaml:"log"`
 	Flags  `yaml:",inline"`
-	Limits Limits `yaml:",inline"`
+	Limits check.Limits `yaml:",inline"`
 
 	// Informational marks a run that check reports but that cannot fail it.
 	Informational bool `yaml:"informational,omitempty"`
@@ -104,24 +107,24 @@ func (a Args) Inputs(runs []Run) []string {
 
 // FromLogs returns a run for each log, or one for all if join is set or they are the traces of its ranks.
 func FromLogs(logs []string, join bool, flags Flags) ([]Run, error) {
-	var runs []Run
-	join = join || len(logs) > 1 && parse.AreRanks(logs)
-	for i, log := range logs {
-		if join && i > 0 {
-			runs[0].Log = append(runs[0].Log, log)
-		} else {
-			runs = append(runs, Run{Log: Paths{log}, Flags: flags})
-		}
+	runs := lo.Map(logs, func(log string, _ int) Run { return Run{Log: Paths{log}, Flags: flags} })
+	if len(logs) > 1 && (join || parse.AreRanks(logs)) {
+		runs = []Run{{Log: logs, Flags: flags}}
 	}
-	return runs, errors.Join(flags.check(), name(runs))
+	return runs, errors.Join(flags.validate(), name(runs))
 }
 
-func (f Flags) check() error {
+func (f Flags) validate() error {
 	if f.Sample < 0 {
 		return errors.New("--sample must be at least 1")
 	}
-	_, err := projector.ParseTermMap(f.Terms)
-	return errors.Join(err, f.PerfModel.Check())
+	for term := range f.Terms {
+		_, err := f.Terms.Classes(term)
+		if err != nil {
+			return fmt.Errorf("--term %s: %w", term, err)
+		}
+	}
+	return f.PerfModel.Check()
 }
 
 // name gives each run that has no name its log's, with a number if that is taken.
@@ -133,20 +136,17 @@ func name(runs []Run) error {
 		}
 		taken[run.Name] = true
 	}
-	for i := range runs {
-		run := &runs[i]
-		if run.Name != "" {
-			continue
-		}
+	for i, run := range runs {
 		log := filepath.ToSlash(filepath.Clean(run.Log[0]))
 		if log == stdin {
 			log = "stdin"
 		}
-		run.Name = log
-		for n := 2; taken[run.Name]; n++ {
-			run.Name = fmt.Sprintf("%s #%d", log, n)
+		name := log
+		for n := 2; taken[name]; n++ {
+			name = fmt.Sprintf("%s #%d", log, n)
 		}
-		taken[run.Name] = true
+		runs[i].Name = cmp.Or(run.Name, name)
+		taken[runs[i].Name] = true
 	}
 	return nil
 }
@@ -159,9 +159,8 @@ type Replay struct {
 	Spec      model.Spec // flags over suite over log
 	Projector *perfmodel.Projector
 
-	run      Run
-	env      *cli.Env
-	failures *cli.Warnings
+	run Run
+	env *cli.Env
 }
 
 // Open opens the run's log and projector.
@@ -191,7 +190,7 @@ func (r Run) Follow(ctx context.Context, env *cli.Env) (*Replay, error) {
 }
 
 func (r Run) attach(env *cli.Env, log *input.Log) (replay *Replay, err error) {
-	replay = &Replay{Log: log, run: r, env: env, failures: env.Warnings(r.Input.Strict)}
+	replay = &Replay{Log: log, run: r, env: env}
 	replay.Spec, err = r.Spec(log)
 	if r.ModelOptional && log.Run().Detail == model.DetailWindows && replay.Spec.Device == "" && !r.PerfModel.Chosen() {
 		replay.Projector = new(perfmodel.Projector)
@@ -224,72 +223,63 @@ func Warner(log *input.Log) perfmodel.Warn {
 
 // Run is projector.Replay on the run, or on its sample. It also prints the failed
 // projections as warnings, folded, with the model's stderr. Deliver must not touch Log.
-func (r *Replay) Run(ctx context.Context, deliver func(*projector.Result) error) error {
-	options := projector.Options{Parallel: r.Projector.Parallel}
-	options.Terms, _ = projector.ParseTermMap(r.run.Terms) // the flags have been checked
+func (r *Replay) Run(ctx context.Context, deliver func(*projector.Result) error) (err error) {
+	options := projector.Options{Parallel: r.Projector.Parallel, Terms: r.run.Terms}
 	if r.run.Sample > 0 {
-		var err error
 		options.Sample, err = projector.NewSample(ctx, r.Log, r.run.Sample, r.run.Shares)
-		if err != nil {
-			return err
-		}
-		err = r.Log.Rewind()
-		if err != nil {
-			return err
-		}
+		err = cmp.Or(err, r.Log.Rewind())
 	}
-	defer r.failures.Flush()
-	// Failures are held back until a call works: if none does, the replay's error tells the cause.
-	var held []model.Warning
-	var given []string // a model need not give every term for every step
-	worked, checkTerms := false, r.run.PerfModel.External()
-	err := projector.Replay(ctx, r.Log, r.Projector.Projector, options, func(result *projector.Result) error {
-		if result.Err != nil {
-			held = append(held, model.Warning{Position: result.Step.Source, Kind: "projection failed", Message: result.Err.Error()})
-		}
-		checkTerms = checkTerms && r.termsAddUp(result, options.Terms)
-		worked = worked || result.Scored()
-		if result.Step.Kernels != nil && result.Scored() {
-			given = lo.Union(given, projector.TermNames(&result.Estimate))
-		}
-		if worked && held != nil {
-			err := perfmodel.Warn(r.failures.Add).All(held)
-			if err != nil {
-				return err
-			}
-			held = nil
-		}
-		return deliver(result)
-	})
 	if err != nil {
 		return err
 	}
-	if len(options.Terms) > 0 && r.Log.Run().Kernels == nil { // no error, since a suite's terms go to all its runs
+	failures := r.env.Warnings(r.run.Input.Strict)
+	defer failures.Flush()
+	// Failures are held back until a call works: if none does, the replay's error tells the cause.
+	var held []model.Warning
+	worked, checkTerms := false, r.run.PerfModel.External()
+	var given []string // a model need not give every term for every step
+	err = projector.Replay(ctx, r.Log, r.Projector.Projector, options, func(result *projector.Result) (err error) {
+		if result.Err != nil {
+			held = append(held, model.Warning{Position: result.Step.Source, Kind: "projection failed", Message: result.Err.Error()})
+		} else if !result.Unsampled {
+			worked, checkTerms = true, checkTerms && r.termsAddUp(result)
+			if result.Step.Kernels != nil {
+				given = lo.Union(given, projector.TermNames(&result.Estimate))
+			}
+		}
+		if worked && held != nil {
+			err, held = perfmodel.Warn(failures.Add).All(held), nil
+		}
+		if err != nil {
+			return err
+		}
+		return deliver(result)
+	})
+	switch unused := lo.Without(slices.Sorted(maps.Keys(r.run.Terms)), given...); {
+	case err != nil:
+		return err
+	case len(unused) > 0 && len(given) > 0:
+		return fmt.Errorf("--term: %w", document.Unknown("term", unused[0], given))
+	case len(unused) > 0 && r.Log.Run().Kernels == nil: // no error, since a suite's terms go to all its runs
 		r.env.Warnf("--term is not used for %s: only a profiler trace of a GPU measures terms", r.Log.Run().Name)
 	}
-	return errors.Join(options.Terms.Check(given), perfmodel.Warn(r.failures.Add).All(held))
+	return perfmodel.Warn(failures.Add).All(held)
 }
 
 // termsAddUp warns if a result's terms do not add up, or cannot be set beside a trace's. That never fails a model, even under --strict.
-func (r *Replay) termsAddUp(result *projector.Result, classes projector.TermMap) bool {
-	if result.Step.Kernels != nil && result.Scored() {
-		misfit := classes.Misfit(&result.Estimate)
-		if misfit != nil {
-			r.env.Warnf("%v", misfit)
-		}
-		return misfit == nil
-	}
+func (r *Replay) termsAddUp(result *projector.Result) bool {
 	const slack = 0.01 // for rounding
-	sum, total := 0.0, result.Estimate.Seconds
-	for _, seconds := range result.Estimate.Terms() {
-		sum += seconds
+	var misfit error
+	sum, total := lo.Sum(lo.Values(maps.Collect(result.Estimate.Terms()))), result.Estimate.Seconds
+	if result.Step.Kernels != nil {
+		_, misfit = lo.MapErr(projector.TermNames(&result.Estimate), func(term string, _ int) ([]model.Class, error) { return r.run.Terms.Classes(term) })
+	} else if sum != 0 && math.Abs(sum-total) > slack*total {
+		misfit = fmt.Errorf("%s: the model's terms add up to %s, not to its total of %s; the total is what is scored", result.Step.Source, human.Seconds(sum), human.Seconds(total))
 	}
-	if sum == 0 || math.Abs(sum-total) <= slack*total {
-		return true
+	if misfit != nil {
+		r.env.Warnf("%v", misfit)
 	}
-	r.env.Warnf("%s: the model's terms add up to %s, not to its total of %s; the total is what is scored",
-		result.Step.Source, human.Seconds(sum), human.Seconds(total))
-	return false
+	return misfit == nil
 }
 
 // Close ends the projector's processes and closes the log.

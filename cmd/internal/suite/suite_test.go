@@ -13,6 +13,7 @@ import (
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
 	"stepcheck/projector/perfmodel"
+	"stepcheck/report/check"
 	"stepcheck/testdata/need"
 )
 
@@ -34,7 +35,7 @@ func TestVersion1OpensWhole(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	l4, defaultLimits := model.Spec{Device: "l4"}, suite.Limits{MaxMAPE: pct(10)}
+	l4, defaultLimits := model.Spec{Device: "l4"}, check.Limits{MaxMAPE: pct(10)}
 	want := []suite.Run{{
 		Name: "built-in", Log: suite.Paths{in("part1.log"), in("part2.log")}, Informational: true,
 		Flags: suite.Flags{
@@ -45,7 +46,7 @@ func TestVersion1OpensWhole(t *testing.T) {
 			Input:     input.Flags{Format: "scheduler", Clock: "wall", Where: "phase=decode", Warmup: 5, Strict: true},
 			PerfModel: perfmodel.Flags{Calibration: in("calibration.json")},
 		},
-		Limits: suite.Limits{MaxMAPE: pct(1), MaxBias: pct(2), MaxP95: pct(3), MinScored: pct(4), MinSteps: new(5), Tolerance: pct(6)},
+		Limits: check.Limits{MaxMAPE: pct(1), MaxBias: pct(2), MaxP95: pct(3), MinScored: pct(4), MinSteps: new(5), Tolerance: pct(6)},
 	}, {
 		Name: "own.csv", Log: suite.Paths{in("own.csv")}, Limits: defaultLimits,
 		Flags: suite.Flags{Deploy: l4, Input: input.Flags{Map: "context=c,tokens=t,time_ms=ms", Warmup: 2}, PerfModel: perfmodel.Flags{Ideal: true}},
@@ -104,7 +105,7 @@ func TestBadSuites(t *testing.T) {
 }
 
 func TestAWrittenSuiteLoads(t *testing.T) {
-	run := suite.Run{Name: "no", Log: suite.Paths{"true"}, Limits: suite.Limits{MaxBias: pct(0)}}
+	run := suite.Run{Name: "no", Log: suite.Paths{"true"}, Limits: check.Limits{MaxBias: pct(0)}}
 	run.Deploy = model.Spec{WeightBits: "8", Eager: model.Some(false)}
 	var file bytes.Buffer
 	if err := suite.Write(&file, []suite.Run{run}); err != nil {
