@@ -37,10 +37,9 @@ type program interface {
 
 func (f Flags) openExternal(spec model.Spec, extra map[string]string, warn Warn) (*Projector, error) {
 	f, fitted, err := f.withKnobs(spec, warn)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		f.Set, err = withFigures(f.Set, extra, spec.Device)
 	}
-	f.Set, err = withFigures(f.Set, extra, spec.Device)
 	if err != nil {
 		return nil, err
 	}
@@ -143,10 +142,12 @@ func (f Flags) newProgram(line string, settings map[string]string) (p program, e
 	} else {
 		p, err = external.NewCommand(args, options)
 	}
-	var missing *external.MissingError
-	if errors.As(err, &missing) {
-		return nil, fmt.Errorf("%w\n%s", err, howToGive(missing.Name))
-	} else if err != nil {
+	switch missing, isMissing := errors.AsType[*external.MissingError](err); {
+	case isMissing && lo.HasKey(model.Spec{}.Placeholders(), missing.Name):
+		return nil, fmt.Errorf("%w\nGive it with %s", err, flagOf(missing.Name))
+	case isMissing:
+		return nil, fmt.Errorf("%w\nGive it with --set %s=VALUE, or write {{%[2]s}} for the text itself", err, missing.Name)
+	case err != nil:
 		return nil, err
 	}
 	for _, key := range slices.Sorted(maps.Keys(f.Set)) {
@@ -157,31 +158,16 @@ func (f Flags) newProgram(line string, settings map[string]string) (p program, e
 	return p, nil
 }
 
-func howToGive(name string) string {
-	_, ok := model.Spec{}.Placeholders()[name]
-	if ok {
-		return "Give it with " + flagOf(name)
-	}
-	return fmt.Sprintf("Give it with --set %s=VALUE, or write {{%[1]s}} for the text itself", name)
-}
-
 func flagOf(setting string) string { return "--" + strings.ReplaceAll(setting, "_", "-") }
 
 var settingName = regexp.MustCompile(`^[A-Za-z][\w-]*(\.[\w-]+)*$`)
-
-// decidesTime reports whether a key is a setting that every command has a flag for.
-func decidesTime(key string) bool {
-	setting, _ := model.LookupSetting(strings.ReplaceAll(key, "_", "-"))
-	return setting.Group == model.DeploymentGroup
-}
 
 // settings returns all that an external model may be told besides the batch.
 func (f Flags) settings(spec model.Spec) (map[string]string, error) {
 	settings := spec.Placeholders()
 	for _, key := range slices.Sorted(maps.Keys(f.Set)) {
-		_, ours := settings[key]
-		switch {
-		case ours && decidesTime(key):
+		switch ours, _ := model.LookupSetting(strings.ReplaceAll(key, "_", "-")); {
+		case lo.HasKey(settings, key) && ours.Group == model.DeploymentGroup: // every command has a flag for it
 			return nil, fmt.Errorf("--set %s: give that with %s", key, flagOf(key))
 		case slices.Contains([]string{"context", "tokens", "decoding", "requests"}, key):
 			return nil, fmt.Errorf("--set %s: that name stands for the batch; choose another", key)

@@ -153,18 +153,15 @@ func (p *Projector) Uses(key string) bool {
 }
 
 // Close ends a worker's processes, and warns if the cache could not be written.
-func (p *Projector) Close() error {
+func (p *Projector) Close() (err error) {
 	worker, ok := p.program.(*external.Worker)
 	if ok {
-		err := worker.Close()
-		if err != nil {
-			return err
-		}
+		err = worker.Close()
 	}
-	if p.cache != nil && p.cache.Err() != nil {
+	if err == nil && p.cache != nil && p.cache.Err() != nil {
 		return p.warn(model.Warning{Kind: "cache not written", Message: p.cache.Err().Error()})
 	}
-	return nil
+	return err
 }
 
 // datasheet returns the figures of a device that each key scales.
@@ -289,12 +286,12 @@ func (f Flags) RelativeTo(dir string) Flags {
 
 // Check refuses flags that contradict each other, or that would be ignored.
 func (f Flags) Check() error {
-	chosen := given(map[string]bool{
-		"--calibration": f.Calibration != "" && !f.External(), "--ideal": f.Ideal, "--command": f.Command != "", "--worker": f.Worker != "",
-	})
-	forExternal := given(map[string]bool{
-		"--set": len(f.Set) > 0, "--result-pattern": f.ResultPattern != "", "--cache": f.Cache != "",
-	})
+	const maxJobs = 1024
+	given := func(flags map[string]bool) []string {
+		return slices.Sorted(maps.Keys(lo.PickByValues(flags, []bool{true})))
+	}
+	chosen := given(map[string]bool{"--calibration": f.Calibration != "" && !f.External(), "--ideal": f.Ideal, "--command": f.Command != "", "--worker": f.Worker != ""})
+	forExternal := given(map[string]bool{"--set": len(f.Set) > 0, "--result-pattern": f.ResultPattern != "", "--cache": f.Cache != ""})
 	switch {
 	case len(chosen) > 1:
 		return fmt.Errorf("%s each choose the projector; give one", strings.Join(chosen, " and "))
@@ -308,11 +305,4 @@ func (f Flags) Check() error {
 		return fmt.Errorf("--jobs must be from 1 to %d", maxJobs)
 	}
 	return nil
-}
-
-const maxJobs = 1024
-
-// given returns the flags that are set, sorted.
-func given(flags map[string]bool) []string {
-	return slices.Sorted(maps.Keys(lo.PickByValues(flags, []bool{true})))
 }

@@ -79,9 +79,7 @@ func (s *Source) gradeModel(ctx context.Context) error {
 	}
 	s.levelTo(1 + bias)
 	s.offBy = max(s.offBy, size/2) // much of it evens out over a request's steps
-	if size > largeMiss {
-		s.doubt("the model is off by %s on the log's steps", human.Percent(100*size))
-	}
+	s.doubtIf(size > largeMiss, "the model is off by %s on the log's steps", human.Percent(100*size))
 	if s.Traffic != nil && s.cost == nil && s.sample.Steps() >= leastSteps {
 		s.tryTable(ctx)
 	}
@@ -120,9 +118,7 @@ func (s *Source) serveAsItRan(ctx context.Context, job Job) error {
 	s.offBy = max(s.offBy, math.Abs(s.Miss("mean_itl_ms").Or(0)))
 	for _, f := range [][2]string{{"mean_ttft_ms", "mean TTFT"}, {"p99_itl_ms", "p99 ITL"}} {
 		miss := s.Miss(f[0])
-		if miss.Known && math.Abs(miss.Value) > roughMiss {
-			s.doubt("the source's simulation is off by %s on the log's %s", human.Signed(100*miss.Value), f[1])
-		}
+		s.doubtIf(miss.Known && math.Abs(miss.Value) > roughMiss, "the source's simulation is off by %s on the log's %s", human.Signed(100*miss.Value), f[1])
 	}
 	missed := s.missed(a, a)
 	if missed == "" || s.Evidence == Withheld {
@@ -271,9 +267,7 @@ func (s *Source) readWindows(ctx context.Context) error {
 	} else {
 		s.level, s.Projector = 1/level.Efficiency, "built-in, at the level of this log"
 	}
-	if miss > 2*largeMiss || s.flags.Chosen() && miss > largeMiss {
-		s.doubt("the model's steps take %s times as long as the log's, and windows cannot tell which part is off", human.Number(level.Efficiency))
-	}
+	s.doubtIf(miss > 2*largeMiss || s.flags.Chosen() && miss > largeMiss, "the model's steps take %s times as long as the log's, and windows cannot tell which part is off", human.Number(level.Efficiency))
 	if level.High > level.Low {
 		s.offBy = math.Hypot(s.offBy, (level.High-level.Low)/2/level.Efficiency)
 	}
@@ -282,8 +276,11 @@ func (s *Source) readWindows(ctx context.Context) error {
 }
 
 // drawRequests gives the source traffic like that of its windows, and the figures that they show.
-func (s *Source) drawRequests() {
-	var err error
+func (s *Source) drawRequests(ctx context.Context) error {
+	err := s.readWindows(ctx)
+	if err != nil {
+		return err
+	}
 	s.Traffic, err = s.windows.Traffic(s.maxLength())
 	t := &s.windows.Sums
 	known := lo.OmitBy(figures{
@@ -293,16 +290,13 @@ func (s *Source) drawRequests() {
 	s.Measured = &Answer{Label: "measured", Grade: supported(), summary: known, figures: known}
 	if err != nil {
 		s.withhold("%v", err)
-		return
+		return nil
 	}
 	s.notef("The log has windows, so %s are drawn with its rates and its hit rate, and with %s tokens in and %s out on average.",
 		human.Plural(len(s.Traffic.Requests), "request"), human.Number(t.PromptLength()), human.Number(t.OutputLength()))
-	if !t.CountsRequests() {
-		s.doubt("the log counts no requests, so their mean lengths come from the KV usage; /metrics has them ('stepload subscribe')")
-	} else if len(t.Prompts.Buckets) == 0 {
-		s.doubt("the log does not show how the requests' lengths vary")
-	}
-	if !t.CountsRequests() && s.guessedKV && s.Spec.NumGPUBlocks == 0 {
-		s.doubt("the log does not give the KV cache's size, on which those lengths depend; include the server's start-up lines")
-	}
+	counted := t.CountsRequests()
+	s.doubtIf(counted && len(t.Prompts.Buckets) == 0, "the log does not show how the requests' lengths vary")
+	s.doubtIf(!counted, "the log counts no requests, so their mean lengths come from the KV usage; /metrics has them ('stepload subscribe')")
+	s.doubtIf(!counted && s.guessedKV && s.Spec.NumGPUBlocks == 0, "the log does not give the KV cache's size, on which those lengths depend; include the server's start-up lines")
+	return nil
 }

@@ -24,9 +24,9 @@ type side struct {
 	Margin model.Margin // how far step times may be off; zero where that is not known
 	Grade
 
-	notes   []string // how it was treated, where a reader might expect otherwise
-	pair    pair     // if the source has a log and the built-in model
-	carried float64  // the part of Margin that is the relative error of carrying the model here
+	notes   Notes   // how it was treated, where a reader might expect otherwise
+	pair    pair    // if the source has a log and the built-in model
+	carried float64 // the part of Margin that is the relative error of carrying the model here
 }
 
 // A pair is the two sides of a speed-up, each with only as much of the calibration as holds on both.
@@ -46,33 +46,24 @@ func (s *Source) side(t Target, spec model.Spec, warn perfmodel.Warn) (side, err
 		return side{}, err
 	}
 	to := side{Spec: spec, Model: p, Price: s.priceOf(t)}
-	if family != "" {
-		to.notes = []string{"its device states no family, so it is taken to run the kernels of the source's, " + family}
-	}
-	untold := p.Untold(s.Spec, spec)
-	switch {
+	to.notes.AddIf(family != "", "its device states no family, so it is taken to run the kernels of the source's, %s", family)
+	switch untold := p.Untold(s.Spec, spec); {
 	case s.log == nil:
 	case untold != "":
-		err = fmt.Errorf("the model would never learn of the change, since its template has no {%s}", untold)
+		return side{}, fmt.Errorf("the model would never learn of the change, since its template has no {%s}", untold)
 	case p.Cost != nil:
-		to.pair, err = s.pair(*p.Deployment)
-	}
-	if err != nil {
-		return side{}, err
+		to.pair = s.pair(*p.Deployment)
 	}
 	s.grade(&to, t)
 	return to, nil
 }
 
-// familyFor returns the source's family for a target whose device has none, and else "".
+// familyFor returns the source's family for a target whose device file has none, and else "".
 func (s *Source) familyFor(t Target) string {
-	if t.Device == "" || s.flags.External() || s.ofTargets != nil {
-		return ""
-	}
-	source, errSource := model.FindDevice(s.Spec.Device)
-	target, errTarget := model.FindDevice(t.Device)
+	source, _ := model.FindDevice(s.Spec.Device)
+	target, err := model.FindDevice(t.Device)
 	generic := func(d model.Device) bool { return d.Family == "" || d.Family == "generic" }
-	if errSource != nil || errTarget != nil || generic(source) || !generic(target) || target.Source() != "" {
+	if err != nil || s.flags.External() || s.ofTargets != nil || generic(source) || !generic(target) || target.Source() != "" {
 		return ""
 	}
 	return source.Family
@@ -88,22 +79,23 @@ func (s *Source) priceOf(t Target) Price {
 	return t.Price
 }
 
-func (s *Source) pair(d model.Deployment) (p pair, err error) {
-	if s.ofTargets != nil && s.ofTargets.Fits[0].Device.ID == d.Device.ID { // each side has a fit of its own
-		p.from = s.cost
-		p.to, _, err = s.ofTargets.Cost(d)
-		return p, err
-	} else if s.calibration != nil {
-		p.from, p.to, p.transfer, err = s.calibration.Pair(*s.deployment, d)
-		return p, err
-	}
+// pair takes a deployment that has been opened, so that nothing can be wrong with it.
+func (s *Source) pair(d model.Deployment) (p pair) {
 	p.from = s.cost
-	if s.flags.Ideal {
-		p.to, err = model.NewIdealCost(d)
-	} else {
-		p.to, err = model.NewCost(d)
+	switch {
+	case s.ofTargets != nil && s.ofTargets.Fits[0].Device.ID == d.Device.ID: // each side has a fit of its own
+		fit := *s.ofTargets
+		fit.Fits = []model.DeviceFit{fit.Fits[0]}
+		fit.Fits[0].Device = d.Device // whose datasheet may be edited
+		p.to, _, _ = fit.Cost(d)
+	case s.calibration != nil:
+		p.from, p.to, p.transfer, _ = s.calibration.Pair(*s.deployment, d)
+	case s.flags.Ideal:
+		p.to, _ = model.NewIdealCost(d)
+	default:
+		p.to, _ = model.NewCost(d)
 	}
-	return p, err
+	return p
 }
 
 // times returns the projector of a target's steps. As in a projection, a step takes the source's time
@@ -115,6 +107,9 @@ func (s *Source) times(to side) projector.Projector {
 	times := scaled{Projector: to.Model.Projector, factor: cmp.Or(s.level, 1)}
 	if s.Traffic != nil && (s.Spec.Scheduling != "sync" || to.Spec.Scheduling != "async") { // or the scheduler now works during the step before
 		times.pauseS = s.Traffic.Scheduler.PauseS()
+	}
+	if s.tabulated {
+		times.Projector = NewTable(times.Projector)
 	}
 	if s.calibration == nil {
 		return times
@@ -244,6 +239,12 @@ func (g *Grade) doubt(format string, args ...any) {
 	g.join(Grade{Rough, []string{fmt.Sprintf(format, args...)}})
 }
 
+func (g *Grade) doubtIf(applies bool, format string, args ...any) {
+	if applies {
+		g.doubt(format, args...)
+	}
+}
+
 func (g *Grade) withhold(format string, args ...any) {
 	g.join(Grade{Withheld, []string{fmt.Sprintf(format, args...)}})
 }
@@ -296,16 +297,14 @@ func (s *Source) gradeCarrying(to *side, t Target) {
 	switch {
 	case !s.changesDeployment(t):
 	case s.mistaken != "":
-		to.withhold("the log is too fast for the deployment that is stated, and %s; if that is not so, state its own", s.mistaken)
+		to.withhold("the log is too fast for the deployment as it is stated: %s; give the flags that the server had", s.mistaken)
 	case s.flags.External():
 		to.doubt("the external model's error is known only on the source")
 	default:
 		to.Margin = carrying(*s.deployment, *to.Model.Deployment, model.Size{Tokens: s.Longest}, &to.Grade)
 		to.carried = to.Margin.Time - 1
 	}
-	if to.carried > 0 && len(s.doubts) > 0 {
-		to.doubt("the calibration is unreliable: %s", s.doubts[0])
-	}
+	to.doubtIf(to.carried > 0 && s.unreliable != "", "the calibration is unreliable: %s", s.unreliable)
 	to.Margin.Time = 1 + math.Hypot(s.offBy, to.carried)
 	to.Margin.TTFT = max(to.Margin.TTFT, to.Margin.Time)
 }
@@ -315,26 +314,16 @@ func carrying(source, target model.Deployment, size model.Size, g *Grade) model.
 	margin := model.SpeedupMargin(source, target, size)
 	alike := target
 	alike.Device, alike.Scheduling = source.Device, source.Scheduling
-	sameKernels := perfmodel.IsEdit(target.Device, source.Device) && alike.String() == source.String()
 	switch {
 	case margin.Time == 1:
 		return model.Margin{Time: 1}
-	case sameKernels:
+	case perfmodel.IsEdit(target.Device, source.Device) && alike.String() == source.String():
 		g.doubt("no measurement has checked such a change to a device or its host")
 		return model.Margin{Time: 1 + sameKernelsError}
 	case target.Device.Link == "pcie" && target.TP > 2 && (target.TP > source.TP || source.Device.Link != "pcie"):
 		g.doubt("all-reduce among more than two PCIe cards varies tenfold between hosts")
 	}
 	return margin
-}
-
-// joinPrefill widens a server's margin and lowers its grade for the replicas that compute its prompts.
-func (s *Server) joinPrefill() {
-	prefill := s.Prefill.Margin
-	s.Margin.Time, s.Margin.TTFT = max(s.Margin.Time, prefill.Time), max(s.Margin.TTFT, prefill.TTFT)
-	s.Margin.Unmeasured = lo.Union(s.Margin.Unmeasured, prefill.Unmeasured)
-	s.join(s.Prefill.Grade)
-	s.doubt("prefill replicas have been measured for one model only")
 }
 
 // TooClose returns the factor within which the model's error could reverse the order of two servers' speeds.

@@ -196,11 +196,7 @@ func (s *Source) column(t Target) (*column, error) {
 	for _, resource := range resources {
 		d := *c.deployment
 		d.Device, _ = perfmodel.Edit(d.Device, map[string]string{resource: "2x"})
-		doubled, err := s.pair(d)
-		if err != nil {
-			return nil, err
-		}
-		c.doubled = append(c.doubled, doubled.to)
+		c.doubled = append(c.doubled, s.pair(d).to)
 	}
 	return c, nil
 }
@@ -253,21 +249,13 @@ func (p *Projection) doubt(o *Outcome, c *column) {
 		o.Times, o.Notes = nil, nil
 		return
 	} else if o.SpeedupLow == o.SpeedupHigh {
-		if !strings.EqualFold(o.Device, p.Source.Device) || o.TP != p.Source.TP {
-			o.doubt("the model gives it the very times of the source; check that it reads the device and tp")
-		}
+		o.doubtIf(!strings.EqualFold(o.Device, p.Source.Device) || o.TP != p.Source.TP, "the model gives it the very times of the source; check that it reads the device and tp")
 		return
 	}
-	if p.ErrorPct > 100*largeMiss {
-		o.doubt("the model is off by %s on the source, and only error that it also makes here cancels", human.Percent(p.ErrorPct))
-	}
-	if math.Abs(o.SourceProjectedS/p.Source.ProjectedS-1) > largeMiss {
-		o.doubt("the calibration moves the source's time by over %.0f%% and does not carry; if the cause is the source's alone, "+
-			"such as a slow link, expect the end of the range", 100*largeMiss)
-	}
-	if c.extrapolated > 0 {
-		o.doubt("the model extrapolates on %s of %s", human.Count(c.extrapolated), human.Plural(p.Steps, "step"))
-	}
+	o.doubtIf(p.ErrorPct > 100*largeMiss, "the model is off by %s on the source, and only error that it also makes here cancels", human.Percent(p.ErrorPct))
+	o.doubtIf(math.Abs(o.SourceProjectedS/p.Source.ProjectedS-1) > largeMiss, "the calibration moves the source's time by over %.0f%% and does not carry; if the cause is the source's alone, "+
+		"such as a slow link, expect the end of the range", 100*largeMiss)
+	o.doubtIf(c.extrapolated > 0, "the model extrapolates on %s of %s", human.Count(c.extrapolated), human.Plural(p.Steps, "step"))
 }
 
 func (s *sums) outcome(c *column) *Outcome {

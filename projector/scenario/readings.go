@@ -117,7 +117,9 @@ func (s *Source) hasUnknownHits() bool {
 	return !s.knowsPrefixes() && s.Traffic.HitRate() >= leastHitRate
 }
 
-func (s *Source) knowsPrefixes() bool { return s.windows == nil && s.Traffic.KnowsPrefixes() }
+func (s *Source) knowsPrefixes() bool {
+	return s.windows == nil && requests.KnowPrefixes(s.Traffic.Requests)
+}
 
 const unknownPrefixes = "the log does not show which prompts share a prefix; " + recordIt
 
@@ -156,9 +158,7 @@ func (s *Source) fitTraffic(t Target, server *Server, job *Job) (g Grade) {
 		*job = s.jobOf(logged, job.Figures)
 	}
 	job.readings = s.readings(server, s.stretch(logged), *job)
-	if t.Load > 1 && s.conversationsLast() {
-		g.doubt("load= only brings conversations closer together, and most of these last through the log")
-	}
+	g.doubtIf(t.Load > 1 && s.conversationsLast(), "load= only brings conversations closer together, and most of these last through the log")
 	if s.knowsPrefixes() || !server.Limits.PrefixCaching {
 		return g
 	}

@@ -77,7 +77,7 @@ func (e *NoRoomError) Capacity(t Target) Capacity {
 
 // refuse withholds the answer of a server that cannot serve every request whole.
 func (a *Answer) refuse(format string, args ...any) {
-	a.Fits, a.Error = model.Some(false), fmt.Sprintf(format, args...)
+	a.Ranges, a.Fits, a.Error = nil, model.Some(false), fmt.Sprintf(format, args...)
 	a.withhold("%s", a.Error)
 }
 
@@ -93,7 +93,7 @@ func (a *Answer) Figure(key string) float64 {
 // Range returns a figure's range, or nil.
 func (a *Answer) Range(key string) *[2]float64 {
 	ends, has := a.Ranges[key]
-	if !has || a.Evidence == Withheld {
+	if !has {
 		return nil
 	}
 	return &ends
@@ -102,12 +102,10 @@ func (a *Answer) Range(key string) *[2]float64 {
 // MarshalJSON joins the answer's own keys and its summary's in one object.
 func (a *Answer) MarshalJSON() ([]byte, error) {
 	type plain Answer
-	own := plain(*a)
-	if a.Evidence != Withheld {
-		return JoinJSON(own, a.summary)
+	if a.Evidence == Withheld {
+		return JoinJSON(plain(*a), nulls(rangedKeys))
 	}
-	own.Ranges = nil
-	return JoinJSON(own, nulls(rangedKeys))
+	return JoinJSON(plain(*a), a.summary)
 }
 
 // JoinJSON returns the keys of two objects in one.
@@ -135,11 +133,11 @@ func (s Server) Serve(ctx context.Context, job Job) (*Answer, *metrics.Summary, 
 		return nil, nil, err
 	}
 	a := s.describe(newAnswer(job.Label, summary))
-	a.Ranges = spread.ranges(a.figures)
 	a.join(spread.Grade)
-	if 2*a.figures["extrapolated_steps"] > a.figures["steps"] {
-		a.doubt("most steps lie outside the batches that the model was fitted on")
+	if a.Evidence != Withheld {
+		a.Ranges = spread.ranges(a.figures)
 	}
+	a.doubtIf(2*a.figures["extrapolated_steps"] > a.figures["steps"], "most steps lie outside the batches that the model was fitted on")
 	summary.Header.Evidence, summary.Header.Because = string(a.Evidence), a.Because
 	return a, summary, nil
 }
@@ -148,7 +146,7 @@ func (s Server) Serve(ctx context.Context, job Job) (*Answer, *metrics.Summary, 
 func (s Server) describe(a *Answer) *Answer {
 	a.Deployment, a.GPUs, a.Fits = s.Model.Subject, s.Devices(), model.Optional[bool]{Value: true, Known: s.Deployment != nil}
 	a.HourlyCost = model.Optional[float64]{Value: float64(s.Price) * float64(a.GPUs), Known: s.Price > 0}
-	a.Grade, a.Notes = Grade{s.Evidence, slices.Clone(s.Because)}, s.notes
+	a.Grade, a.Notes = s.Grade, s.notes
 	return a
 }
 
@@ -196,7 +194,6 @@ func (s *Source) serve(ctx context.Context, t Target, job Job, prepare func(*Ser
 	if server.Evidence == Withheld {
 		return server.describe(&Answer{Label: t.Text}), nil
 	}
-	s.tabulate(server)
 	job, err = t.Apply(job)
 	if err != nil {
 		return nil, err

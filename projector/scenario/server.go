@@ -22,8 +22,8 @@ import (
 	"stepcheck/projector/serving"
 )
 
-// A Server is a deployment as it is simulated. It holds no state, so runs may share it, and
-// its Projector may be replaced.
+// A Server is a deployment as it is simulated. Runs may share it, unless a Table times its steps,
+// and its Projector may be replaced.
 type Server struct {
 	side
 	Deployment *model.Deployment // nil if only an external model knows the hardware
@@ -71,14 +71,15 @@ func (s *Source) Open(t Target, warn perfmodel.Warn) (*Server, error) {
 		return nil, errors.New("prefill-tp and prefill-dp describe prefill replicas, so give prefill-replicas too")
 	}
 	server, err := s.openPool(t, warn)
-	if err != nil || spec.PrefillReplicas.Value == 0 {
-		return server, err
+	if err != nil {
+		return nil, err
+	} else if spec.PrefillReplicas.Value == 0 {
+		return server, nil
 	}
 	t.Spec = model.Spec{TP: spec.PrefillTP, DP: cmp.Or(spec.PrefillDP, 1), PP: 1, Replicas: spec.PrefillReplicas.Value}.Over(t.Spec)
 	server.Prefill, err = s.openPool(t, warn)
 	if err == nil {
-		server.joinPrefill()
-		err = server.checkTransfer(warn)
+		err = server.joinPrefill(warn)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("prefill replicas: %w", err)
@@ -96,7 +97,7 @@ func (s *Source) openPool(t Target, warn perfmodel.Warn) (*Server, error) {
 		return nil, err
 	}
 	server := &Server{
-		side: to, Deployment: to.Model.Deployment, Projector: s.times(to), Interpolate: to.Model.Cost != nil, Replicas: cmp.Or(spec.Replicas, 1),
+		side: to, Deployment: to.Model.Deployment, Projector: s.times(to), Interpolate: to.Model.Cost != nil || s.tabulated, Replicas: cmp.Or(spec.Replicas, 1),
 		Limits: serving.Limits{
 			TokenBudget: spec.TokenBudget, MaxRequests: spec.MaxRequests, MaxLength: spec.MaxModelLen, BlockSize: cmp.Or(spec.BlockSize, defaultBlockSize),
 			PrefixCaching: spec.EnablePrefixCaching.Or(true), Async: !strings.EqualFold(spec.Scheduling, "sync"),
@@ -117,11 +118,7 @@ func (s *Source) openPool(t Target, warn perfmodel.Warn) (*Server, error) {
 		return nil, fmt.Errorf("say what share of the drafts is accepted, as in --speculative %d,acceptance=0.6; "+
 			"vLLM logs it as 'Avg Draft acceptance rate', and 'stepcheck replay' reports it", l.Drafts)
 	}
-	err = server.sizeCache(s.blocksOf(t, to), warn)
-	if err != nil {
-		return nil, err
-	}
-	return server, nil
+	return server, server.sizeCache(s.blocksOf(t, to), warn)
 }
 
 // unlessUnfit drops the warning that a deployment does not fit, for a caller whose answer says so.
@@ -184,8 +181,13 @@ func (s *Server) sizeCache(blocks int, warn perfmodel.Warn) error {
 	return nil
 }
 
-// checkTransfer says what is not known of the way from the prefill replicas to the others.
-func (s *Server) checkTransfer(warn perfmodel.Warn) error {
+// joinPrefill widens the server's margin and lowers its grade for the replicas that compute its prompts, and says what is not known of the way from them.
+func (s *Server) joinPrefill(warn perfmodel.Warn) error {
+	prefill := s.Prefill.Margin
+	s.Margin.Time, s.Margin.TTFT = max(s.Margin.Time, prefill.Time), max(s.Margin.TTFT, prefill.TTFT)
+	s.Margin.Unmeasured = lo.Union(s.Margin.Unmeasured, prefill.Unmeasured)
+	s.join(s.Prefill.Grade)
+	s.doubt("prefill replicas have been measured for one model only")
 	err := s.WarnIfUntold(s.Prefill.Spec, "prefill and decode replicas", warn)
 	switch {
 	case err != nil:
@@ -364,13 +366,4 @@ func Prefills(tokens, prompt, cached int) (batch model.Batch) {
 		batch = append(batch, model.Request{Context: cached + (prompt-part)/2, Tokens: part})
 	}
 	return batch
-}
-
-// tabulate has tables stand in for a server's external model, if the source has found that they may.
-func (s *Source) tabulate(server *Server) {
-	for pool := server; pool != nil && s.tabulated; pool = pool.Prefill {
-		times, _ := pool.Projector.(scaled)
-		times.Projector = NewTable(times.Projector)
-		pool.Projector, pool.Interpolate = times, true
-	}
 }

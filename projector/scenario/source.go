@@ -68,7 +68,7 @@ type Source struct {
 	calibration *model.Calibration   // nil unless the built-in model is fitted
 	ofTargets   *model.Calibration   // a fit to the kernels of other devices, or nil
 	cost        *model.Cost          // the built-in model, with all of the calibration
-	doubts      []string             // reasons not to rely on the calibration
+	unreliable  string               // why not to rely on the calibration
 	mistaken    string               // the flags of a server that the log fits far better
 	level       float64              // the factor that brings a model which is not fitted to the log to its times, or 0
 	offBy       float64              // the model's relative error on the log
@@ -178,11 +178,7 @@ func (s *Source) ReadRequests(ctx context.Context, figures metrics.Options) erro
 func (s *Source) rebuild(ctx context.Context, figures metrics.Options) error {
 	run := s.log.Run()
 	if run.Detail == model.DetailWindows {
-		err := s.readWindows(ctx)
-		if err == nil {
-			s.drawRequests()
-		}
-		return err
+		return s.drawRequests(ctx)
 	}
 	measured := metrics.New(record.Header{Start: time.Unix(0, 0).UTC(), Backend: "log", Model: run.Spec.Model, Simulated: run.Simulated, Traffic: record.Traffic{Shared: true}}, figures)
 	err := s.calibrate(ctx, func(steps projector.Source) (err error) {
@@ -224,7 +220,7 @@ func (s *Source) calibrate(ctx context.Context, read func(projector.Source) erro
 	}
 	s.Projector = "built-in, calibrated on this log"
 	if !s.calibration.Simulated() { // which a report says at its top
-		s.doubts = s.calibration.Caveats()
+		s.unreliable = lo.FirstOrEmpty(s.calibration.Caveats())
 	}
 	bias, size, err := s.errorOn(ctx, s.cost)
 	tooLarge := float64(s.Spec.NumGPUBlocks) > (1+largeMiss)*float64(s.unsized().KVCache(s.Spec.BlockSize).Blocks)

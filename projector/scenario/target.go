@@ -31,17 +31,25 @@ type Target struct {
 // ParseTarget reads a target.
 func ParseTarget(text string) (Target, error) {
 	t := Target{Text: strings.TrimSpace(text), Extra: map[string]string{}}
-	seen := map[string]bool{}
-	for i, part := range pairs(text) {
+	var keys, values []string
+	for i, part := range strings.Split(text, ",") {
 		key, value := split(part, i == 0)
-		err := t.set(key, value)
-		if seen[normal(key)] {
-			err = fmt.Errorf("%s is given twice", key)
+		switch {
+		case normal(lo.LastOrEmpty(keys)) == "speculative" && slices.Contains(model.SpeculationKeys(), key): // such as acceptance=P
+			values[len(values)-1] += "," + part
+		case slices.ContainsFunc(keys, func(other string) bool { return normal(other) == normal(key) }):
+			return Target{}, t.blame(fmt.Errorf("%s is given twice", key))
+		case key == "" || value == "":
+			return Target{}, t.blame(errors.New("write DEVICE[,key=value]..., as in h200,tp=2, and a --to for each target"))
+		default:
+			keys, values = append(keys, key), append(values, value)
 		}
+	}
+	for i, key := range keys {
+		err := t.set(key, values[i])
 		if err != nil {
-			return Target{}, t.blame(err)
+			return Target{}, t.blame(fmt.Errorf("%s: %w", key, err))
 		}
-		seen[normal(key)] = true
 	}
 	return t, nil
 }
@@ -50,20 +58,6 @@ func ParseTarget(text string) (Target, error) {
 func (t *Target) UnmarshalText(text []byte) (err error) {
 	*t, err = ParseTarget(string(text))
 	return err
-}
-
-// pairs splits a target at its commas, but keeps acceptance=P and the like with the speculative=K before them.
-func pairs(text string) (all []string) {
-	for part := range strings.SplitSeq(text, ",") {
-		key, _ := split(part, false)
-		last, _ := split(lo.LastOrEmpty(all), false)
-		if normal(last) == "speculative" && slices.Contains(model.SpeculationKeys(), key) {
-			all[len(all)-1] += "," + part
-		} else {
-			all = append(all, part)
-		}
-	}
-	return all
 }
 
 func split(part string, first bool) (key, value string) {
@@ -91,25 +85,18 @@ func kindOf(key string) model.Kind {
 }
 
 func (t *Target) set(key, value string) (err error) {
-	name := normal(key)
-	_, isSetting := model.LookupSetting(name)
-	switch {
-	case key == "" || value == "":
-		return errors.New("write DEVICE[,key=value]..., as in h200,tp=2, and a --to for each target")
-	case name == "price":
-		err = t.Price.UnmarshalText([]byte(value))
-	case name == "load":
+	switch _, isSetting := model.LookupSetting(normal(key)); {
+	case normal(key) == "price":
+		return t.Price.UnmarshalText([]byte(value))
+	case normal(key) == "load":
 		t.Load, err = perfmodel.Factor(value)
 		if err != nil {
-			err = errors.New("expected a factor on the traffic, such as 1.5x")
+			return errors.New("expected a factor on the traffic, such as 1.5x")
 		}
 	case isSetting:
-		err = t.Set(name, value)
+		return t.Set(normal(key), value)
 	default:
 		t.Extra[key] = value
-	}
-	if err != nil {
-		return fmt.Errorf("%s: %w", key, err)
 	}
 	return nil
 }
@@ -244,19 +231,22 @@ func AllTargets(lists []TargetList) []Target {
 }
 
 // UnmarshalText lets a TargetList be a flag's value.
-func (l *TargetList) UnmarshalText(text []byte) error {
-	texts, err := l.combine(parts(string(text)))
-	if err != nil {
-		return fmt.Errorf("target %q: %w", text, err)
-	}
-	for _, text := range texts {
-		t, err := ParseTarget(text[1:])
-		if err != nil {
-			return err
+func (l *TargetList) UnmarshalText(text []byte) (err error) {
+	texts := []string{""}
+	for _, part := range parts(string(text)) {
+		values, err := part.expand()
+		switch key := strings.TrimSpace(part.Key); {
+		case err != nil:
+			return fmt.Errorf("target %q: %s: %w", text, key, err)
+		case len(texts)*len(values) > maxTargets:
+			return fmt.Errorf("target %q: it stands for more than %d targets", text, maxTargets)
+		case len(values) > 1:
+			l.Axes = append(l.Axes, Axis{key, values})
 		}
-		l.Targets = append(l.Targets, t)
+		texts = lo.CrossJoinBy2(texts, values, func(text, value string) string { return text + "," + strings.TrimPrefix(part.Key+"="+value, "=") })
 	}
-	return nil
+	l.Targets, err = lo.MapErr(texts, func(text string, _ int) (Target, error) { return ParseTarget(text[1:]) })
+	return err
 }
 
 // parts cuts text at its commas. A bare word after KEY=VALUE is a further value of that key,
@@ -275,25 +265,6 @@ func parts(text string) (all []Axis) {
 		}
 	}
 	return all
-}
-
-// combine returns the text of each target after a comma, and notes the axes.
-func (l *TargetList) combine(parts []Axis) ([]string, error) {
-	texts := []string{""}
-	for _, part := range parts {
-		values, err := part.expand()
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", strings.TrimSpace(part.Key), err)
-		}
-		if len(texts)*len(values) > maxTargets {
-			return nil, fmt.Errorf("it stands for more than %d targets", maxTargets)
-		}
-		if len(values) > 1 {
-			l.Axes = append(l.Axes, Axis{strings.TrimSpace(part.Key), values})
-		}
-		texts = lo.CrossJoinBy2(texts, values, func(text, value string) string { return text + "," + strings.TrimPrefix(part.Key+"="+value, "=") })
-	}
-	return texts, nil
 }
 
 // thousands matches a list, such as 8,192 tokens, that may be one number.

@@ -55,10 +55,8 @@ func SortByArrival(all []Logged) {
 // Whole reports whether the log has all of the request.
 func (r Logged) Whole() bool { return !r.CutAtStart && !r.CutAtEnd }
 
-// KnowsPrefixes reports whether the log says what its prompts share.
-func (t *Traffic) KnowsPrefixes() bool { return knowsPrefixes(t.Requests) }
-
-func knowsPrefixes(all []Logged) bool {
+// KnowPrefixes reports whether a log says what its prompts share.
+func KnowPrefixes(all []Logged) bool {
 	return slices.ContainsFunc(all, func(r Logged) bool { return r.Prefix.Number > 0 })
 }
 
@@ -310,7 +308,7 @@ const (
 // WithPrefixes returns the requests with what their prompts share. Where the log does not say, each
 // request's cached tokens are taken from an earlier one that could have left them.
 func WithPrefixes(all []Logged) []Logged {
-	if knowsPrefixes(all) {
+	if KnowPrefixes(all) {
 		return all
 	}
 	all = slices.Clone(all)
@@ -340,8 +338,9 @@ func prefixSource(earlier []Logged, r *Logged) (best *Logged, continues bool) {
 		p := &earlier[i]
 		age += p.Prompt - p.Cached
 		spare := p.Prompt + p.Output - r.Cached
+		follows := func(later Logged) bool { return later.Prefix.Continues == p.Prefix.Number }
 		switch {
-		case spare >= 0 && spare <= blockTokens && r.Cached > p.Prompt && p.End <= r.Start && !continued(earlier[i+1:], p):
+		case spare >= 0 && spare <= blockTokens && r.Cached > p.Prompt && p.End <= r.Start && !slices.ContainsFunc(earlier[i+1:], follows):
 			return p, true
 		case alike:
 		case p.Cached == r.Cached && p.Prefix.Continues == 0:
@@ -353,8 +352,4 @@ func prefixSource(earlier []Logged, r *Logged) (best *Logged, continues bool) {
 		}
 	}
 	return best, false
-}
-
-func continued(later []Logged, p *Logged) bool {
-	return slices.ContainsFunc(later, func(r Logged) bool { return r.Prefix.Continues == p.Prefix.Number })
 }

@@ -21,7 +21,6 @@ import (
 const (
 	spanS        = 120    // a long log is played in spans of so many seconds, evenly spread over it
 	mostSpans    = 256    // that are kept
-	outputSpread = 0.3    // see spread; nothing shows that of outputs
 	mostRequests = 12_000 // that are drawn, unless one span has more
 )
 
@@ -219,6 +218,7 @@ func (w *Windows) Draw(unevenness, longest int) (drawn []Logged) {
 	const enough = 50 // requests, for a span to have lengths of its own
 	rng, burstiness := rand.New(rand.NewPCG(1, 1)), w.burstiness()*math.Exp2(float64(-unevenness))
 	spread := []float64{0.5 * w.spread(), w.spread(), 1.2*w.spread() + 0.1}[unevenness+1]
+	outputSpread := []float64{0.1, 0.4, 0.8}[unevenness+1] // nothing shows it
 	due, queues := 0.0, map[int]int{}
 	var span []model.Step // of several, where it takes them to tell the lengths
 	t := new(model.Traffic)
