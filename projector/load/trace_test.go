@@ -144,6 +144,21 @@ func TestConversationsThatHoldTheirRequests(t *testing.T) {
 	}
 }
 
+// At a rate, a conversation is what arrives. So is a session whose later rows repeat its first hash, and state their whole prompts.
+func TestAnAgentsTurnsFollowEachOther(t *testing.T) {
+	for _, text := range []string{
+		`{"block_size": 64, "requests": [{"t": 0, "in": 128, "out": 3, "hash_ids": [1, 2]}, {"t": 7, "in": 200, "out": 5, "hash_ids": [1, 2, 3]}]}`,
+		`{"session_id": "a", "block_size": 64, "in": 128, "out": 3, "hash_ids": [1, 2]}
+		{"session_id": "a", "delay": 7000, "in": 200, "out": 5, "hash_ids": [1, 2, 3]}`,
+	} {
+		all := play(t, load.Options{Trace: traceFile(t, text), Rate: 1})
+		second, _ := all[0].Follow(3)
+		if len(all) != 1 || second.Think != 7*time.Second || second.PromptTokens != 200 || sharedBlocks(all[0], second, 64) != 2 {
+			t.Errorf("got %s, and then %+v", outline(all), second)
+		}
+	}
+}
+
 func TestBlocksOfAnotherSize(t *testing.T) {
 	sixteen := strings.Repeat("7,", 16)
 	for _, c := range []struct {

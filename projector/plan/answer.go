@@ -114,7 +114,7 @@ func (p *planner) answer(best []candidate) *Answer {
 		p.varyLoads()
 	}
 	p.noteTargets(best)
-	a.Layouts, a.Points, a.Notes = len(p.tried), p.points(), p.Notes
+	a.Layouts, a.Points, a.Notes = len(p.tried), p.points(), lo.Uniq(p.Notes)
 	for _, points := range lo.PartitionBy(a.Points, func(p Point) string { return p.On }) {
 		a.Front = append(a.Front, front(points)...)
 	}

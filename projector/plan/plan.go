@@ -36,7 +36,7 @@ type Question struct {
 	Job        scenario.Job      // with an SLO, and no rate
 	Front      bool              // also serve other loads, for the Pareto front
 
-	Notes    scenario.Notes      // that the answer starts with
+	Notes    human.Notes         // that the answer starts with
 	Progress func(simulated int) // is told the number of layouts so far, now and then; it may be nil
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/projector"
 	"stepcheck/projector/perfmodel"
 )
@@ -24,9 +25,9 @@ type side struct {
 	Margin model.Margin // how far step times may be off; zero where that is not known
 	Grade
 
-	notes   Notes   // how it was treated, where a reader might expect otherwise
-	pair    pair    // if the source has a log and the built-in model
-	carried float64 // the part of Margin that is the relative error of carrying the model here
+	notes   human.Notes // how it was treated, where a reader might expect otherwise
+	pair    pair        // if the source has a log and the built-in model
+	carried float64     // the part of Margin that is the relative error of carrying the model here
 }
 
 // A pair is the two sides of a speed-up, each with only as much of the calibration as holds on both.

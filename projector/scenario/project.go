@@ -43,9 +43,9 @@ type Projection struct {
 	ErrorPct     float64 `json:"error_pct"`  // the mean size of its error there, weighted by time
 	PeakKVTokens int     `json:"peak_kv_tokens"`
 
-	Source  *Outcome   `json:"source"`
-	Targets []*Outcome `json:"targets"`
-	Notes   Notes      `json:"notes"`
+	Source  *Outcome    `json:"source"`
+	Targets []*Outcome  `json:"targets"`
+	Notes   human.Notes `json:"notes"`
 }
 
 // An Outcome is the run's batches on one deployment.
@@ -202,7 +202,7 @@ func (s *Source) column(t Target) (*column, error) {
 }
 
 // notesOn says how a target of the built-in model was treated, where a reader might expect otherwise.
-func (s *Source) notesOn(t Target, to side, usual model.Transfer) (notes Notes) {
+func (s *Source) notesOn(t Target, to side, usual model.Transfer) (notes human.Notes) {
 	d, source := to.Model.Deployment, s.deployment
 	notes.AddIf(to.pair.transfer != usual && to.pair.transfer.Note != "", "%s, so the defaults stand in on both sides", to.pair.transfer.Note)
 	narrow := slices.Contains([]string{"fp8", "int8", "nvfp4"}, d.WeightBits) && d.PeakFLOPS() <= 1e12*d.Device.BF16TFLOPS

@@ -1,16 +1,20 @@
 package scenario_test
 
 import (
+	"bytes"
+	"errors"
 	"math"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/projector/load"
+	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 	"stepcheck/testdata/need"
 )
@@ -73,6 +77,46 @@ func TestAReplicasLogStandsForItsCluster(t *testing.T) {
 	scattered := whatif(t, log, model.Spec{}, whole, to("replicas=2"))
 	if scattered.Evidence != scenario.Withheld {
 		t.Errorf("taking turns: %v", scattered.Grade)
+	}
+}
+
+// Taking turns loses the histories that sticky kept, though each replica gets as many requests as before.
+func TestAChangeOfRouteAloneMovesAReplicasRequests(t *testing.T) {
+	w := load.Options{Rate: 4, Requests: 800, PromptTokens: load.Fixed(1500), OutputTokens: length("50-150")}
+	lo.Must0(errors.Join(w.Turns.UnmarshalText([]byte("8")), w.Think.UnmarshalText([]byte("3s"))))
+	spec := to("h100-sxm,model=llama-3.1-8b,replicas=4,route=sticky").Spec
+	source, log, _ := simulate(t, spec, scenario.Target{}, w)
+	truth, _, _ := simulate(t, spec, to("route=round-robin"), w)
+	got, want := whatif(t, log, model.Spec{}, whole, to("route=round-robin")).Ranges["mean_tpot_ms"], truth.Figure("mean_tpot_ms")
+	if want < got[0] || want > got[1] || source.Figure("mean_tpot_ms") > got[0] {
+		t.Errorf("mean TPOT is %.1f ms, want %.1f; the source has %.1f", got, want, source.Figure("mean_tpot_ms"))
+	}
+}
+
+// A fit would take fp8 weights for fast kernels, and then promise the gain of fp8 a second time.
+func TestAForgottenPrecisionIsNoGain(t *testing.T) {
+	w := load.Options{Rate: 8, Requests: 100, PromptTokens: load.Fixed(2000)}
+	_, log, _ := simulate(t, to("h100-sxm,model=llama-3.1-8b,weight-bits=fp8").Spec, scenario.Target{}, w)
+	a := whatif(t, bytes.Replace(log, []byte(`"weight_bits":"fp8",`), nil, 1), model.Spec{}, whole, to("weight-bits=fp8"))
+	if a.Evidence != scenario.Withheld || !strings.Contains(a.Because[0], "--weight-bits fp8") {
+		t.Errorf("got %v", a.Grade)
+	}
+}
+
+// A trial shortens long pauses, and the cache's memory with them. A whole run must still bear out its rate, which
+// here is where the histories no longer fit the cache.
+func TestARateFoundWithShorterPausesHolds(t *testing.T) {
+	job := scenario.Job{Workload: load.Options{PromptTokens: load.Fixed(300), OutputTokens: load.Fixed(10)}, NoITL: true}
+	job.Figures.Objective.TTFT = 150 * time.Millisecond
+	lo.Must0(errors.Join(job.Workload.Turns.UnmarshalText([]byte("4")), job.Workload.Think.UnmarshalText([]byte("exp:1m"))))
+	server := lo.Must(scenario.Open(perfmodel.Flags{}, to("h200,model=llama-3.1-8b").Spec, ignore))
+	found := lo.Must(scenario.NewSearch(*server, lo.Must(scenario.Prepare(t.Context(), job)), scenario.Fine).Find(t.Context(), 10, 0.2, 0.02))
+	attainment := func(factor float64) float64 {
+		job.Workload.Rate, job.Workload.Duration = factor*found.Rate, 15*time.Minute
+		return lo.Must(scenario.Run(t.Context(), *server, job)).Attainment().Value
+	}
+	if at, above := attainment(1), attainment(1.15); found.Rate*180 < 2*scenario.MostOpen || at < 88 || above > 90 {
+		t.Errorf("%g conversations a second keep %.1f%%, and 15%% more keep %.1f%%", found.Rate, at, above)
 	}
 }
 

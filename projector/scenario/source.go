@@ -42,11 +42,11 @@ type Log interface {
 
 // A Source is the deployment that targets change. Once it is read, it is safe for concurrent use.
 type Source struct {
-	Spec      model.Spec // what the user states, over what the log states, over what its steps show
-	Price     Price      // of one of its devices
-	Projector string     // its name, for a report
-	Simulated bool       // the log or the calibration comes from an emulator
-	Notes     Notes      // what was taken from the log's steps
+	Spec      model.Spec  // what the user states, over what the log states, over what its steps show
+	Price     Price       // of one of its devices
+	Projector string      // its name, for a report
+	Simulated bool        // the log or the calibration comes from an emulator
+	Notes     human.Notes // what was taken from the log's steps
 
 	Longest int // tokens of its longest request, which evidence depends on; reading the log sets it
 
@@ -253,16 +253,6 @@ func (o observed) Read(step *model.Step) error {
 		o.see(step)
 	}
 	return err
-}
-
-// Notes are sentences for a report.
-type Notes []string
-
-// AddIf adds a note that applies, once.
-func (n *Notes) AddIf(applies bool, format string, args ...any) {
-	if applies {
-		*n = lo.Union(*n, Notes{fmt.Sprintf(format, args...)})
-	}
 }
 
 func (s *Source) notef(format string, args ...any) { s.Notes.AddIf(true, format, args...) }

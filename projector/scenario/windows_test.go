@@ -10,6 +10,10 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
+	"stepcheck/projector/load"
+	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/perfmodel"
+	"stepcheck/projector/plan"
 	"stepcheck/projector/scenario"
 )
 
@@ -61,6 +65,41 @@ func TestDefaultLinesForetellMeasuredBudgets(t *testing.T) {
 				t.Error("off by more than 20%, or not rough")
 			}
 		}
+	}
+}
+
+// Near saturation a slower step makes a far longer ITL, so the level is easily overshot.
+func TestAFullServersLinesGiveBackTheirITL(t *testing.T) {
+	spec := to("h100-sxm,model=qwen3-32b,tp=2").WithDefaults()
+	w := load.Options{Rate: 3, Requests: 1800, PromptTokens: length("exp:3000,16000"), OutputTokens: length("exp:400,2000")}
+	truth, steps, _ := simulate(t, spec, scenario.Target{}, w)
+	a := whatif(t, defaultLog(steps, int(truth.Figure("kv_capacity_tokens")), true), spec, whole, to("load=1x"))
+	if got, want := a.Figure("mean_itl_ms"), truth.Figure("mean_itl_ms"); !(math.Abs(got/want-1) < 0.06) {
+		t.Errorf("mean ITL is %.1f ms, want %.1f; %v", got, want, a.Grade)
+	}
+}
+
+// A plan keeps the hit rate of a default log, and its range reaches to the rate that is left with none.
+func TestAPlanFromLinesWithHits(t *testing.T) {
+	spec := to("h100-sxm,model=llama-3.1-8b").WithDefaults()
+	w := load.Options{Rate: 8, Requests: 1200, PromptTokens: length("3500-4500"), PrefixTokens: 3000, Prefixes: 4, OutputTokens: load.Fixed(50)}
+	run, steps, _ := simulate(t, spec, scenario.Target{}, w)
+	source := lo.Must(scenario.OpenSource(openLog(defaultLog(steps, int(run.Figure("kv_capacity_tokens")), true), whole), spec, perfmodel.Flags{}))
+	lo.Must0(source.ReadRequests(t.Context(), metrics.Options{}))
+	job, on := scenario.Job{}, to("h100-sxm,max-num-batched-tokens=2048")
+	job.Figures.Objective.TTFT = time.Second
+	first := func(q plan.Question) *plan.Plan {
+		q.On, q.GPUs, q.Job = []scenario.Target{on}, 1, job
+		return lo.Must(q.Answer(t.Context())).Plans[0]
+	}
+	got := first(plan.Question{Source: source, Log: "log", Replay: "log"})
+	w.Rate, w.Requests = 0, 0
+	job.Workload = w
+	hits := first(plan.Question{Source: scenario.NewSource(spec, perfmodel.Flags{})}).Rate
+	job.Workload.PrefixTokens, job.Workload.Prefixes = 0, 0
+	none := first(plan.Question{Source: scenario.NewSource(spec, perfmodel.Flags{})}).Rate
+	if got.Evidence != scenario.Rough || math.Abs(got.Rate/hits-1) > 0.15 || got.RateRange[0] > none || got.RateRange[0] < none/2 {
+		t.Errorf("%g req/s (%v), %v; the requests themselves give %g, and %g with no hits", got.Rate, got.RateRange, got.Grade, hits, none)
 	}
 }
 

@@ -22,6 +22,8 @@ type Commands struct {
 	Router  string   `json:"router_command,omitempty"`
 	URLs    []string `json:"urls"` // that clients send to
 
+	Checkpoint string `json:"-"`
+
 	Actions []report.Action `json:"start"` // all that has to be run, host by host
 }
 
@@ -77,7 +79,7 @@ func Start(server *scenario.Server, longest int) Commands {
 		c.add(server, longest, "replica", "")
 	}
 	commands := Commands{Actions: c.place()}
-	commands.Serve, commands.URLs = c.pools[0].first, c.pools[0].urls
+	commands.Serve, commands.URLs, commands.Checkpoint = c.pools[0].first, c.pools[0].urls, checkpoint(c.pools[0].launch)
 	if c.disaggregated {
 		commands.Prefill = c.pools[1].first
 	}
@@ -253,9 +255,10 @@ func (c *cluster) spread(p *pool) []report.Action {
 	return actions
 }
 
-// router has the policy that is nearest to the simulated route.
+// router has the policy that is nearest to the simulated route. Its consistent_hash would scatter
+// conversations, unless every client names them in a header.
 func (c *cluster) router() Line {
-	policies := map[model.Route]string{model.LeastLoaded: "power_of_two", model.Sticky: "consistent_hash", model.Prefix: "cache_aware"}
+	policies := map[model.Route]string{model.LeastLoaded: "power_of_two", model.Sticky: "cache_aware", model.Prefix: "cache_aware"}
 	line := Line{"vllm-router"}
 	line.Add("port", clientPort)
 	line.Add("policy", cmp.Or(policies[c.pools[0].Spec.Route], "round_robin"))

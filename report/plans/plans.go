@@ -219,17 +219,19 @@ func (p row) caveat() string {
 
 func newRow(p *plan.Plan, job scenario.Job, number int) row {
 	start := describe.Start(p.Server, p.Longest)
-	return row{p, start, human.Quote(confirm(p, job, start.URLs)), number}
+	return row{p, start, human.Quote(confirm(p, job, start)), number}
 }
 
 // confirm returns the command that plays the plan's workload on the real servers.
-func confirm(p *plan.Plan, job scenario.Job, urls []string) describe.Line {
+func confirm(p *plan.Plan, job scenario.Job, start describe.Commands) describe.Line {
 	c := describe.Line{"stepload", "run"}
-	for _, url := range urls {
+	for _, url := range start.URLs {
 		c.Add("url", url)
 	}
-	if len(urls) > 1 {
+	if len(start.URLs) > 1 {
 		c.Add("route", p.Server.Spec.Route)
+	} else if strings.Contains(start.Router, "cache_aware") { // which finds prefixes in text, and not in token ids
+		c.Add("tokenizer", start.Checkpoint)
 	}
 	w := job.Workload
 	_ = w.SetRate(p.ConfirmRate) // the search has done the same
