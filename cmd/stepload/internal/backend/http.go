@@ -1,6 +1,7 @@
 package backend
 
 import (
+	"bufio"
 	"bytes"
 	"cmp"
 	"context"
@@ -14,6 +15,7 @@ import (
 	"net/http"
 	"net/http/httptrace"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -49,7 +51,8 @@ type transport interface {
 // a redirect nor repeats a request, and every URL given to it must be on the base URL's host.
 func newTransport(c *Config) transport {
 	proxy, err := http.ProxyFromEnvironment(&http.Request{URL: c.Base})
-	direct := &directTransport{address: net.JoinHostPort(c.Base.Hostname(), cmp.Or(c.Base.Port(), "80")), dial: c.Dial}
+	direct := &directTransport{address: net.JoinHostPort(c.Base.Hostname(), cmp.Or(c.Base.Port(), "80")), dial: c.Dial,
+		writers: sync.Pool{New: func() any { return bufio.NewWriterSize(nil, 32<<10) }}, aheads: sync.Pool{New: func() any { return new([aheadSize]byte) }}}
 	switch {
 	case c.Dial != nil:
 		return direct

@@ -1,6 +1,7 @@
 package prompt
 
 import (
+	"cmp"
 	"errors"
 	"net/http"
 	"net/http/httptest"
@@ -193,4 +194,20 @@ func TestTheHubsTokenGoesOnlyToTheHubAndNeverInTheClear(t *testing.T) {
 			t.Errorf("%s got the token: %v", address, got)
 		}
 	}
+}
+
+// A tokenizer.json is refused, or encodes any text into ids that are not negative.
+func FuzzTokenizer(f *testing.F) {
+	for _, p := range pipelines {
+		f.Add(strings.TrimSuffix(tiny, "}")+","+cmp.Or(p.change, `"post_processor":{"type":"TemplateProcessing","single":[{"ids":[5]},{}]}`)+"}", "ab  [X]ba 12,</s>é")
+	}
+	f.Fuzz(func(t *testing.T, file, text string) {
+		tokenizer, err := parse([]byte(file))
+		if err != nil {
+			return
+		}
+		if ids, _ := tokenizer.Encode(text); slices.ContainsFunc(ids, func(id int32) bool { return id < 0 }) {
+			t.Errorf("%q gives %v", text, ids)
+		}
+	})
 }
