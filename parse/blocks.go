@@ -3,6 +3,7 @@ package parse
 import (
 	"bytes"
 	"cmp"
+	"slices"
 
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
@@ -50,9 +51,26 @@ type blocks struct {
 	current   field
 	lastLines map[stream.Origin][]byte // by process; nil unless the lines are doubled
 
-	// What the format adds. field takes one that is not a request's, and reports whether it was the format's.
-	field func(*process[block], *stream.Record, *field) bool
-	close func(b *block, why string)
+	// What the format adds. survey looks at a part's first steps, and field takes one that is not
+	// a request's, and reports whether it was the format's.
+	survey func()
+	field  func(*process[block], *stream.Record, *field) bool
+	close  func(b *block, why string)
+}
+
+func (s *blocks) open() decoder {
+	s.checkDoubling()
+	s.survey()
+	return decoder{record: s.record, resume: s.resume, finish: s.finish}
+}
+
+const logEnds = "the log ends"
+
+func (s *blocks) finish() {
+	for _, p := range s.all {
+		s.close(&p.state, logEnds)
+	}
+	s.checkRanks()
 }
 
 func (s *blocks) record(r *stream.Record) {
@@ -167,13 +185,45 @@ func (s *blocks) begin(p *process[block], r *stream.Record) bool {
 	return p.counted
 }
 
-// abandon skips the steps that are open. A step may go on in the log's next part. But where
-// the parts overlap, the lines that come next are an earlier step's, and must not finish it.
+// resume starts on the log's next part, in which a step may go on. But where the parts overlap, the lines that come
+// next are an earlier step's, and must not finish it. The first request behind a header tells.
+func (s *blocks) resume() {
+	s.open()
+	var writer *stream.Origin
+	var id string
+	for r := range s.scanner.Ahead() {
+		switch f := firstField(r.Text, keyHeader, keyID, keyContext); {
+		case writer == nil && f.key == keyHeader:
+			writer = r.Origin
+		case r.Origin != writer:
+		case f.key == keyID:
+			id = string(bytes.TrimRight(f.value, " \t,"))
+		case f.key == keyContext:
+			context, _, _ := stream.Count(f.value)
+			if p := s.of(r); p.counted && id != noID && p.state.hasPassed(id, context) {
+				s.abandon()
+			}
+			return
+		}
+	}
+}
+
+// hasPassed reports whether the request has had that context, or a longer one, already.
+func (b *block) hasPassed(id string, context int) bool {
+	was, _, known := b.log.engine(b.step.Engine).requests.last(id)
+	for _, step := range append(slices.Clip(b.waiting), lateStep{queued: b.step}) {
+		i := slices.Index(step.IDs, id)
+		if i >= 0 && i < len(step.Batch) {
+			was, known = step.Batch[i], true
+		}
+	}
+	return known && context <= was.Context
+}
+
 func (s *blocks) abandon() {
 	for _, p := range s.all {
-		b := &p.state
-		if b.stage != between && (b.stage != listed || b.want > 0) {
-			b.drop(unfinishedStep, "the part before ends inside it, and this one starts earlier; it is read again if it comes whole")
+		if p.state.stage != between && (p.state.stage != listed || p.state.want > 0) {
+			p.state.drop(unfinishedStep, "the part before ends inside it, and this one starts earlier; it is read again if it comes whole")
 		}
 	}
 }

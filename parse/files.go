@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"errors"
 	"io"
-	"maps"
 	"os"
 	"slices"
 
@@ -17,20 +16,22 @@ import (
 
 // Files yields the steps of one run that is in several files: its parts, or the logs of its engines.
 type Files struct {
-	series  []*series
-	start   model.Optional[float64] // of the first step
-	elapsed float64
-	steps   int
+	series []*series
+	steps  int
+
+	// The time so far: that of the parts whose timestamps the last one does not go on from, and of the others.
+	offset, seconds float64
+	file            string
+	first           model.Optional[float64] // the first timestamp of the others
+	exact           bool                    // it is a start time, and files that have those may overlap
+	busy            [maxEngines]float64     // by engine, where there is none
 }
 
 // A series is files that are read one after another, as the parts of one log.
 type series struct {
 	*Reader
 	file io.Closer
-
-	// With several series, each is read a step ahead.
-	step  model.Step
-	ended bool
+	step model.Step // with several series, each is read a step ahead
 }
 
 // An Opener opens a file, and says what messages call it.
@@ -53,7 +54,8 @@ func OpenFiles(paths []string, options Options, open Opener, follow bool) (*File
 		f.series = append(f.series, s)
 		err := s.open(parts, options, open, follow)
 		if err == nil {
-			err = s.log.checkJoin(f.series[0].Run(), s.Run())
+			s.checkJoin(f.series[0].Run(), s.Run())
+			err = s.err
 		}
 		if err != nil {
 			f.Close()
@@ -103,7 +105,7 @@ func sortByTime(paths []string) {
 	const months = 300 * 24 * 60 * 60 // without a year, December may well come before January
 	first := map[string]float64{}
 	for _, path := range paths {
-		for r := range stream.NewScanner(bytes.NewReader(startOfFile(path))).Ahead() {
+		for r := range stream.NewScanner(bytes.NewReader(startOfFile(path)), nil).Ahead() {
 			first[path] = cmp.Or(first[path], r.Stamp.Seconds)
 		}
 		if first[path] == 0 {
@@ -182,49 +184,55 @@ func startOfFile(path string) (start []byte) {
 
 // Read is [Reader.Read] for the run's next step.
 func (f *Files) Read(step *model.Step) error {
-	err := f.next(step)
+	s, err := f.next(step)
 	if err != nil {
 		return err
 	}
-	if f.steps == 0 {
-		f.start = step.Start
+	step.Iteration, f.steps = f.steps, f.steps+1
+	goesOn := s.logged.Known == f.first.Known && (!f.first.Known || f.exact && step.Start.Known || s.logged.Value >= f.first.Value+f.seconds)
+	if step.Source.File != f.file && !goesOn {
+		f.offset, f.first, f.exact, f.busy = f.Elapsed(), s.logged, step.Start.Known, [maxEngines]float64{}
 	}
-	step.Iteration, f.elapsed = f.steps, f.series[0].Elapsed()
-	f.steps++
-	if f.start.Known && step.Start.Known {
-		f.elapsed = step.Start.Value - f.start.Value
+	f.file = step.Source.File
+	if s.logged.Known {
+		f.first = model.Some(f.first.Or(s.logged.Value))
+		f.seconds = s.logged.Value - f.first.Value
+	} else if !f.first.Known {
+		f.seconds = f.busy[step.Engine]
+		f.busy[step.Engine] += step.Seconds
 	}
 	return nil
 }
 
 // next takes, of several series, the step that starts first.
-func (f *Files) next(step *model.Step) error {
+func (f *Files) next(step *model.Step) (first *series, _ error) {
 	if len(f.series) == 1 {
-		return f.series[0].Read(step)
+		return f.series[0], f.series[0].Read(step)
 	}
-	var first *series
 	for _, s := range f.series {
-		if len(s.step.Batch) == 0 && !s.ended {
+		if len(s.step.Batch) == 0 {
 			err := s.Read(&s.step)
-			s.ended = errors.Is(err, io.EOF)
-			if err != nil && !s.ended {
-				return err
+			if errors.Is(err, io.EOF) {
+				continue
+			} else if err != nil {
+				return nil, err
 			}
 		}
-		if !s.ended && (first == nil || s.step.Start.Value < first.step.Start.Value) {
+		if first == nil || s.step.Start.Value < first.step.Start.Value {
 			first = s
 		}
 	}
 	if first == nil {
-		return io.EOF
+		return nil, io.EOF
 	}
 	*step, first.step = first.step, *step
 	first.step.Batch = first.step.Batch[:0]
-	return nil
+	return first, nil
 }
 
-// Elapsed is [Reader.Elapsed] for the run. Files that have start times may overlap.
-func (f *Files) Elapsed() float64 { return f.elapsed }
+// Elapsed returns the seconds from the first step to the one last read. It goes by the log's
+// timestamps, which may be whole seconds; a log without any is taken to have had no pauses.
+func (f *Files) Elapsed() float64 { return f.offset + f.seconds }
 
 // Run is [Reader.Run] for all the files.
 func (f *Files) Run() model.Run {
@@ -233,7 +241,7 @@ func (f *Files) Run() model.Run {
 		next := s.Run()
 		run.Simulated, run.Idle, run.Skipped = run.Simulated || next.Simulated, run.Idle+next.Idle, run.Skipped+next.Skipped
 		for kind, n := range next.SkippedFor {
-			run.SkippedFor = maps.Collect(maps.All(run.SkippedFor))
+			run.SkippedFor = lo.Assign(run.SkippedFor) // it may be nil
 			run.SkippedFor[kind] += n
 		}
 	}

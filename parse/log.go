@@ -189,8 +189,17 @@ func (l *log) hold(line, requests int) {
 type decoder struct {
 	record func(*stream.Record) // of a text format; or else
 	row    func() error         // reads a table's next row, and returns the input's error
-	resume func()               // if set, prepares for a part that goes on with the log
-	finish func()               // if set, accounts for what is unfinished at the end of the input
+	resume hook                 // prepares for a part that goes on with the log
+	finish hook                 // accounts for what is unfinished at the end of the input
+}
+
+// A hook may be nil.
+type hook func()
+
+func (h hook) run() {
+	if h != nil {
+		h()
+	}
 }
 
 // decode reads on until a step is queued or reading has failed. It returns the input's error.

@@ -63,19 +63,15 @@ var quantityNames = [quantities][]string{
 	serverStart:    {"vllm:generation_tokens_created"},
 }
 
-// histogramNames has those of a window's histograms. What older releases call the time per output token is the ITL.
-var histogramNames = []struct {
-	in    func(*model.Window) *model.Histogram
-	names []string
-}{
-	{func(w *model.Window) *model.Histogram { return &w.ITL }, []string{
-		"vllm:inter_token_latency_seconds", "vllm:time_per_output_token_seconds", "sglang:inter_token_latency_seconds", "sglang:time_per_output_token_seconds"}},
-	{func(w *model.Window) *model.Histogram { return &w.TTFT }, []string{"vllm:time_to_first_token_seconds", "sglang:time_to_first_token_seconds"}},
-	{func(w *model.Window) *model.Histogram { return &w.TPOT }, []string{"vllm:request_time_per_output_token_seconds"}},
-	{func(w *model.Window) *model.Histogram { return &w.E2EL }, []string{"vllm:e2e_request_latency_seconds", "sglang:e2e_request_latency_seconds"}},
-	{func(w *model.Window) *model.Histogram { return &w.Queueing }, []string{"vllm:request_queue_time_seconds", "sglang:queue_time_seconds"}},
-	{func(w *model.Window) *model.Histogram { return &w.Prompts }, []string{"vllm:request_prompt_tokens", "sglang:prompt_tokens_histogram"}},
-	{func(w *model.Window) *model.Histogram { return &w.Outputs }, []string{"vllm:request_generation_tokens", "sglang:generation_tokens_histogram"}},
+// histogramNames has those of histogramsOf. What older releases call the time per output token is the ITL.
+var histogramNames = [...][]string{
+	{"vllm:inter_token_latency_seconds", "vllm:time_per_output_token_seconds", "sglang:inter_token_latency_seconds", "sglang:time_per_output_token_seconds"},
+	{"vllm:time_to_first_token_seconds", "sglang:time_to_first_token_seconds"},
+	{"vllm:request_time_per_output_token_seconds"},
+	{"vllm:e2e_request_latency_seconds", "sglang:e2e_request_latency_seconds"},
+	{"vllm:request_queue_time_seconds", "sglang:queue_time_seconds"},
+	{"vllm:request_prompt_tokens", "sglang:prompt_tokens_histogram"},
+	{"vllm:request_generation_tokens", "sglang:generation_tokens_histogram"},
 }
 
 const cacheInfo = "vllm:cache_config_info"
@@ -84,7 +80,7 @@ const cacheInfo = "vllm:cache_config_info"
 func MetricNames() (all, always string) {
 	names := append(slices.Concat(quantityNames[:]...), cacheInfo)
 	for _, h := range histogramNames {
-		names = append(names, "("+strings.Join(h.names, "|")+")_(bucket|sum|count)")
+		names = append(names, "("+strings.Join(h, "|")+")_(bucket|sum|count)")
 	}
 	pattern := func(names []string) string { return strings.ReplaceAll(strings.Join(names, "|"), ":", "[:_]") }
 	return pattern(names), pattern(quantityNames[Running])
@@ -97,6 +93,7 @@ type Page struct {
 	Simulated bool
 
 	engines map[string]seriesSums // by label
+	ranks   int                   // the highest of SGLang's data-parallel ones, which share their counters
 }
 
 // seriesSums has the sum of the series of each name, and of each bound of a histogram.
@@ -112,6 +109,7 @@ type Series struct {
 	key    seriesKey
 	labels prometheus.Metric
 	engine string
+	rank   int
 	unused bool
 }
 
@@ -119,7 +117,7 @@ type Series struct {
 func NewSeries(labels prometheus.Metric) Series {
 	name := string(labels[prometheus.MetricNameLabel])
 	server, rest, _ := strings.Cut(strings.Replace(name, ":", "_", 1), "_")
-	s := Series{key: seriesKey{name: server + ":" + rest}, labels: labels, engine: string(labels["engine"])}
+	s := Series{key: seriesKey{name: server + ":" + rest}, labels: labels, engine: string(labels["engine"]), rank: min(wholeNumber(string(labels["dp_rank"])), maxEngines-1)}
 	s.key.bound, _ = strconv.ParseFloat(string(labels["le"]), 64)
 	isGauge := slices.Contains(slices.Concat(quantityNames[counters:]...), s.key.name)
 	s.unused = server != "vllm" && server != "sglang" || isGauge && repeatsAnother(labels) || math.IsNaN(s.key.bound)
@@ -141,9 +139,9 @@ func (p *Page) Add(s *Series, value float64) {
 	}
 	if p.engines == nil {
 		p.engines = map[string]seriesSums{}
-		p.Spec.Server, _, _ = strings.Cut(s.key.name, ":")
 	}
 	if p.Spec.Model == "" {
+		p.Spec.Server, _, _ = strings.Cut(s.key.name, ":")
 		p.Spec.Model, p.Simulated = string(s.labels["model_name"]), s.labels["simulated"] == "true"
 	}
 	if s.key.name == cacheInfo {
@@ -155,7 +153,7 @@ func (p *Page) Add(s *Series, value float64) {
 	}
 	r := p.engines[s.engine][s.key]
 	r.sum, r.series = r.sum+value, r.series+1
-	p.engines[s.engine][s.key] = r
+	p.engines[s.engine][s.key], p.ranks = r, max(p.ranks, s.rank)
 }
 
 func (p *Page) readCache(labels prometheus.Metric) {

@@ -106,3 +106,11 @@ func TestSavedPages(t *testing.T) {
 		}
 	}
 }
+
+func TestSGLangsRanksShareTheirCounters(t *testing.T) {
+	const page = "sglang:num_running_reqs{dp_rank=\"0\"} 10 %[1]d\nsglang:num_running_reqs{dp_rank=\"1\"} 10 %[1]d\nsglang:generation_tokens_total %[1]d %[1]d\n"
+	steps := mustRead(t, fmt.Sprintf(page, 1000)+fmt.Sprintf(page, 11000), parse.Options{}).steps
+	if len(steps) != 2 || steps[1].Engine != 1 || len(steps[1].Batch) != 10 || steps[1].Window.OutputTokens != 5000 {
+		t.Errorf("got %+v", steps)
+	}
+}

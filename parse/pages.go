@@ -8,6 +8,8 @@ import (
 	"regexp"
 	"slices"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
 )
@@ -18,7 +20,7 @@ type Pages struct {
 	Lost  map[string]int // the stretches that gave no window, by cause
 
 	servers map[string]*pagedServer
-	engines map[[2]string]int // the number of each server's each engine
+	engines map[engineKey]int // the number of each server's each engine
 }
 
 type pagedServer struct {
@@ -40,7 +42,7 @@ func (p *Page) Run() model.Run {
 func (ps *Pages) Add(server string, page *Page) (windows []model.Step, lost []int) {
 	const longestGap = 4.5 // pages
 	if ps.servers == nil {
-		ps.servers, ps.engines, ps.Lost = map[string]*pagedServer{}, map[[2]string]int{}, map[string]int{}
+		ps.servers, ps.engines, ps.Lost = map[string]*pagedServer{}, map[engineKey]int{}, map[string]int{}
 	}
 	s := ps.servers[server]
 	if s == nil {
@@ -54,31 +56,25 @@ func (ps *Pages) Add(server string, page *Page) (windows []model.Step, lost []in
 	}
 	s.last, s.seconds = page, seconds
 	_, continuous := page.Counts().Since(before.Counts())
-	gap := ps.Every > 0 && known && seconds > longestGap*usual
-	if !continuous {
-		ps.Lost["restart"]++
-	} else if gap {
-		ps.Lost["gap"]++
-	}
 	for _, label := range slices.Sorted(maps.Keys(page.engines)) {
-		if gap || !continuous {
-			lost = append(lost, ps.number(server, label))
-			continue
+		all := page.engines[label].windowSince(before.engines[label])
+		for rank := range page.ranks + 1 {
+			key := engineKey{server + "\n" + label, rank}
+			ps.engines[key] = lo.ValueOr(ps.engines, key, len(ps.engines))
+			step := oneOf(all, page.ranks+1)
+			step.Engine, step.Segment, step.Start, step.Seconds = ps.engines[key], server, before.At, seconds
+			windows, lost = append(windows, step), append(lost, step.Engine)
 		}
-		step := page.engines[label].windowSince(before.engines[label])
-		step.Engine, step.Segment, step.Start, step.Seconds = ps.number(server, label), server, before.At, seconds
-		windows = append(windows, step)
 	}
-	return windows, lost
-}
-
-func (ps *Pages) number(server, engine string) int {
-	key := [2]string{server, engine}
-	_, known := ps.engines[key]
-	if !known {
-		ps.engines[key] = len(ps.engines)
+	switch {
+	case !continuous:
+		ps.Lost["restart"]++
+	case ps.Every > 0 && known && seconds > longestGap*usual:
+		ps.Lost["gap"]++
+	default:
+		return windows, nil
 	}
-	return ps.engines[key]
+	return nil, lost
 }
 
 func (r seriesSums) windowSince(before seriesSums) model.Step {
@@ -88,8 +84,8 @@ func (r seriesSums) windowSince(before seriesSums) model.Step {
 		CachedTokens: c[CachedTokens], Requests: c[requestsEnded], Steps: c[stepsRun], Preemptions: c[Preemptions].Value,
 		Drafts: c[draftsMade].Value, DraftTokens: c[DraftTokens].Value, AcceptedTokens: c[AcceptedTokens].Value,
 	}
-	for _, h := range histogramNames {
-		*h.in(w) = r.histogramSince(before, h.names)
+	for i, h := range histogramsOf(w) {
+		*h = r.histogramSince(before, histogramNames[i])
 	}
 	return model.Step{Window: w, KVUsage: c[KVUsage], Queue: model.Optional[int]{Value: int(c[Waiting].Value), Known: c[Waiting].Known}}
 }

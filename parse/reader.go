@@ -52,38 +52,32 @@ type Options struct {
 
 // A Reader yields the steps of one log. It is not safe for concurrent use.
 type Reader struct {
-	log     *log
+	log
 	format  format
 	decoder decoder
 	ended   bool
 	steps   int
-	elapsed elapsed
+	logged  model.Optional[float64] // when the last of them was
 }
 
 // NewReader reads r up to its first steps, to learn the format, the clock and the deployment.
-func NewReader(r io.Reader, options Options) (_ *Reader, err error) {
-	l := &log{options: options, run: model.Run{Name: options.Name}, warned: map[string]bool{}, otherKeys: map[string]bool{}}
-	reader := &Reader{log: l}
-	l.setInput(r)
-	if l.err == nil && (l.trace != nil || strings.EqualFold(options.Format, profileDescription.Name)) {
-		reader.decoder = l.openProfile()
-		return reader, l.err
-	}
-	l.formats, err = l.candidates()
-	if err == nil {
-		err = reader.openPart()
-	}
-	for errors.Is(err, ErrNoSteps) && options.NextPart != nil {
-		if !l.nextPart(err) {
-			return nil, cmp.Or(l.err, fmt.Errorf("%w in any of the logs", ErrNoSteps))
+func NewReader(input io.Reader, options Options) (*Reader, error) {
+	r := &Reader{log: log{options: options, run: model.Run{Name: options.Name}, warned: map[string]bool{}, otherKeys: map[string]bool{}}}
+	r.setInput(input)
+	if r.err == nil && (r.trace != nil || strings.EqualFold(options.Format, profileDescription.Name)) {
+		r.decoder = r.openProfile()
+	} else if r.err == nil {
+		r.formats, r.err = r.candidates()
+		noSteps := r.enterPart()
+		if noSteps != nil && options.NextPart != nil {
+			noSteps = fmt.Errorf("%w in any of the logs", ErrNoSteps)
 		}
-		l.run.Name = l.options.Name
-		err = reader.openPart()
+		r.err = cmp.Or(r.err, noSteps)
 	}
-	if err != nil {
-		return nil, err
+	if r.err != nil {
+		return nil, r.err
 	}
-	return reader, nil
+	return r, nil
 }
 
 func (l *log) setInput(r io.Reader) {
@@ -92,7 +86,7 @@ func (l *log) setInput(r io.Reader) {
 		l.fail(0, err)
 		return
 	}
-	l.scanner, l.trace = stream.NewScanner(text), nil
+	l.scanner, l.trace = stream.NewScanner(text, l.scanner), nil
 	_, _ = text.Peek(1)                    // an error comes again with the next read
 	start, _ := text.Peek(text.Buffered()) // to wait for more would hold up a log that is still written
 	if traceStart.Match(start) {
@@ -100,66 +94,92 @@ func (l *log) setInput(r io.Reader) {
 	}
 }
 
-// openPart reads the input up to its first steps, and chooses their decoder.
-func (r *Reader) openPart() (err error) {
-	if r.log.err == nil {
-		r.log.scanner.JSON = r.log.options.Map != "" // the user's objects may well have a "message"
-		r.format, err = r.log.detect()
+// enterPart starts on the input, or on the first later part that has steps. If there is none, it says why the last had none.
+func (r *Reader) enterPart() (noSteps error) {
+	for more := r.err == nil; more; more = r.nextPart(noSteps) {
+		if r.decoder.record != nil && r.continues(r.format) {
+			r.decoder.resume.run()
+			return nil
+		}
+		noSteps = r.openPart()
+		if noSteps == nil {
+			break
+		}
 	}
-	if cmp.Or(err, r.log.err) == nil {
-		r.decoder = r.log.open(r.format)
+	return noSteps
+}
+
+// openPart reads the input up to its first steps, and chooses their decoder. A later part must be fit to join the run.
+func (r *Reader) openPart() (noSteps error) {
+	r.decoder.finish.run()
+	first := r.run
+	if first.Format != "" {
+		r.startup, r.held, r.decoder = startup{}, 0, decoder{}
+		r.run.Format, r.run.Clock, r.run.Detail, r.run.Spec = "", "", "", model.Spec{}
+		r.loseTrack()
 	}
-	return cmp.Or(err, r.log.err)
+	r.scanner.JSON = r.options.Map != "" // the user's objects may well have a "message"
+	r.format, noSteps = r.detect()
+	if noSteps == nil && r.err == nil {
+		r.decoder, r.run.Name = r.open(r.format), r.options.Name
+	}
+	if first.Format != "" && noSteps == nil {
+		r.checkJoin(first, r.run)
+	}
+	if first.Format != "" {
+		r.run.Name, r.run.Format, r.run.Clock, r.run.Detail, r.run.Spec = first.Name, first.Format, first.Clock, first.Detail, first.Spec
+	}
+	return noSteps
 }
 
 // Read fills step with the next usable step, reusing its slices. It returns io.EOF after
 // the last one, or an error that wraps ErrNoSteps if there was none.
 func (r *Reader) Read(step *model.Step) error {
-	l := r.log
-	for l.head == l.tail {
-		if l.err != nil {
-			return l.err
+	for r.head == r.tail {
+		if r.err != nil {
+			return r.err
 		}
 		r.advance()
 	}
-	next := &l.queue[l.head]
-	l.head++
-	r.elapsed.add(next)
-	batch, ids := step.Batch, step.IDs
+	next, batch, ids := &r.queue[r.head], step.Batch, step.IDs
 	*step = next.Step
 	next.Batch, next.IDs = batch, ids // the two trade their slices, which spares a copy
-	step.Iteration = r.steps
+	step.Iteration, r.logged = r.steps, next.logged
+	r.head++
 	r.steps++
 	return nil
 }
 
+// advance reads on, once every step in the queue has been taken.
 func (r *Reader) advance() {
-	l := r.log
-	clear(l.queue[min(keptSlots, len(l.queue)):])
-	l.queue, l.head, l.tail, l.queuedRequests = l.queue[:min(keptSlots, len(l.queue))], 0, 0, 0
+	clear(r.queue[min(keptSlots, len(r.queue)):])
+	r.queue, r.head, r.tail, r.queuedRequests = r.queue[:min(keptSlots, len(r.queue))], 0, 0, 0
 	if r.ended {
-		l.err = io.EOF
-		if r.steps == 0 {
-			l.err = l.noUsableStep()
-		}
+		r.err = r.end()
 		return
 	}
-	err := l.decode(r.decoder)
-	if err == nil || !l.endsInput(err) || r.joinNext() {
+	err := r.decode(r.decoder)
+	if err == nil || !r.endsInput(err) || r.nextPart(nil) && r.enterPart() == nil {
 		return
 	}
 	r.ended = true
-	r.finishDecoder()
-	for _, e := range l.perEngine {
-		l.judgeSpan(&e.span)
+	r.decoder.finish.run()
+	for _, e := range r.perEngine {
+		r.judgeSpan(&e.span)
 	}
 }
 
-func (r *Reader) finishDecoder() {
-	if r.decoder.finish != nil {
-		r.decoder.finish()
+func (r *Reader) end() error {
+	err := fmt.Errorf("%w can be used (%d idle, %d skipped)", ErrNoSteps, r.run.Idle, r.run.Skipped)
+	switch {
+	case r.steps > 0:
+		return io.EOF
+	case r.run.Skipped > 0:
+		err = fmt.Errorf("%w; the first, at line %d: %s", err, r.firstSkip.Line, r.firstSkip.Message)
+	case r.run.Idle == 0:
+		err = fmt.Errorf("%w: %s", ErrNoSteps, endsEarly)
 	}
-	r.decoder = decoder{}
+	return r.errorAt(0, err)
 }
 
 // Run returns what the log says of itself, and the counts of what has been left out so far.
@@ -170,47 +190,10 @@ func (r *Reader) Run() model.Run {
 	return run
 }
 
-// Elapsed returns the seconds from the first step to the one last read. It goes by the log's
-// timestamps, which may be whole seconds; a log without any is taken to have had no pauses.
-func (r *Reader) Elapsed() float64 { return r.elapsed.offset + r.elapsed.seconds }
-
-type elapsed struct {
-	offset  float64 // that earlier parts took, whose timestamps this one does not go on from
-	seconds float64
-	file    string
-	first   model.Optional[float64] // the first step's timestamp
-	busy    [maxEngines]float64     // by engine
-}
-
-func (e *elapsed) add(step *queued) {
-	if step.Source.File != e.file && (step.logged.Known != e.first.Known || step.logged.Value < e.first.Value+e.seconds && e.first.Known) {
-		*e = elapsed{offset: e.offset + e.seconds}
-	}
-	e.file = step.Source.File
-	if step.logged.Known {
-		e.first = model.Some(e.first.Or(step.logged.Value))
-		e.seconds = step.logged.Value - e.first.Value
-	} else if !e.first.Known {
-		e.seconds = e.busy[step.Engine]
-		e.busy[step.Engine] = e.seconds + step.Seconds
-	}
-}
-
-func (l *log) noUsableStep() error {
-	if l.run.Skipped == 0 && l.run.Idle == 0 {
-		return l.errorAt(0, fmt.Errorf("%w: %s", ErrNoSteps, endsEarly))
-	}
-	err := fmt.Errorf("%w can be used (%d idle, %d skipped)", ErrNoSteps, l.run.Idle, l.run.Skipped)
-	if l.run.Skipped > 0 {
-		err = fmt.Errorf("%w; the first, at line %d: %s", err, l.firstSkip.Line, l.firstSkip.Message)
-	}
-	return l.errorAt(0, err)
-}
-
 // nextPart makes the next part the input, and reports whether there is one. noSteps, if not
 // nil, says why the part before had no steps: one of several may have none.
 func (l *log) nextPart(noSteps error) bool {
-	if noSteps != nil {
+	if noSteps != nil && l.options.NextPart != nil {
 		l.report(model.Warning{Kind: "part without steps", Message: noSteps.Error()})
 	}
 	if l.err != nil || l.options.NextPart == nil {
@@ -228,54 +211,15 @@ func (l *log) nextPart(noSteps error) bool {
 	return l.err == nil
 }
 
-// joinNext goes on to the next part that has steps, and reports whether there is one.
-func (r *Reader) joinNext() bool {
-	l, before := r.log, r.log.scanner
-	var noSteps error
-	for l.nextPart(noSteps) {
-		l.scanner.ContinueFrom(before)
-		if r.decoder.record != nil && l.continues(r.format) {
-			if r.decoder.resume != nil {
-				r.decoder.resume()
-			}
-			return true
-		}
-		noSteps = r.reopen()
-		if !errors.Is(noSteps, ErrNoSteps) {
-			l.err = cmp.Or(l.err, noSteps)
-			return true
-		}
-	}
-	return false
-}
-
-// reopen reads the new part as a log of its own, which must be fit to join the run.
-func (r *Reader) reopen() error {
-	l := r.log
-	r.finishDecoder()
-	first := l.run
-	l.startup, l.held = startup{}, 0
-	l.run.Format, l.run.Clock, l.run.Detail, l.run.Spec = "", "", "", model.Spec{}
-	l.loseTrack()
-	err := r.openPart()
-	next := l.run
-	l.run.Format, l.run.Clock, l.run.Detail, l.run.Spec = first.Format, first.Clock, first.Detail, first.Spec
-	if err != nil {
-		return err
-	}
-	next.Name = l.options.Name
-	return l.checkJoin(first, next)
-}
-
 // checkJoin refuses a file that cannot belong to the same run as the first.
-func (l *log) checkJoin(first, next model.Run) error {
+func (l *log) checkJoin(first, next model.Run) {
 	switch {
+	case l.err != nil:
 	case next.Clock != first.Clock:
-		return fmt.Errorf("cannot join %s, timed by the %s clock, to %s, timed by the %s clock: a run has one clock", next.Name, next.Clock, first.Name, first.Clock)
+		l.err = fmt.Errorf("cannot join %s, timed by the %s clock, to %s, timed by the %s clock: a run has one clock", next.Name, next.Clock, first.Name, first.Clock)
 	case next.Detail != first.Detail:
-		return fmt.Errorf("cannot join %s, whose detail is %s, to %s, whose detail is %s", next.Name, next.Detail, first.Name, first.Detail)
+		l.err = fmt.Errorf("cannot join %s, whose detail is %s, to %s, whose detail is %s", next.Name, next.Detail, first.Name, first.Detail)
 	case next.Spec.Model != "" && first.Spec.Model != "" && !sameDeployment(next.Spec, first.Spec):
 		l.warn(0, "another deployment", "the log names another deployment than %s, whose deployment is used for all steps", first.Name)
 	}
-	return l.err
 }

@@ -2,7 +2,6 @@ package parse
 
 import (
 	"bytes"
-	"slices"
 	"strings"
 
 	"stepcheck/model"
@@ -48,15 +47,13 @@ func (t timer) likelihood(site string) (score int) {
 
 func openScheduler(l *log) decoder {
 	s := &scheduler{}
-	s.blocks = blocks{engines: newEngines[block](l), keys: schedulerKeys, field: s.field, close: s.close}
-	s.survey()
-	return decoder{record: s.record, finish: s.finish, resume: s.resume}
+	s.blocks = blocks{engines: newEngines[block](l), keys: schedulerKeys, survey: s.survey, field: s.field, close: s.close}
+	return s.open()
 }
 
 // survey looks at the first steps for the ranks that log them, and for their timer.
 func (s *scheduler) survey() {
 	const enough = 4 // steps of one process
-	s.checkDoubling()
 	steps, sites, timers, best := map[*stream.Origin]int{}, map[*stream.Origin]string{}, map[timer]bool{}, -1
 	for r := range s.scanner.Ahead() {
 		f := firstField(r.Text, keyHeader, keyTime)
@@ -116,44 +113,4 @@ func (s *scheduler) close(b *block, why string) {
 		b.waiting = nil
 	}
 	b.close(why, keyTime)
-}
-
-func (s *scheduler) finish() {
-	for _, p := range s.all {
-		s.close(&p.state, "the log ends")
-	}
-	s.checkRanks()
-}
-
-// resume goes by the next part's first request behind a header.
-func (s *scheduler) resume() {
-	s.survey()
-	var writer *stream.Origin
-	var id string
-	for r := range s.scanner.Ahead() {
-		switch f := firstField(r.Text, keyHeader, keyID, keyContext); {
-		case writer == nil && f.key == keyHeader:
-			writer = r.Origin
-		case r.Origin != writer:
-		case f.key == keyID:
-			id = string(bytes.TrimRight(f.value, " \t,"))
-		case f.key == keyContext:
-			context, _, _ := stream.Count(f.value)
-			p := s.of(r)
-			if p.counted && id != noID && p.state.hasPassed(id, context) {
-				s.abandon()
-			}
-			return
-		}
-	}
-}
-
-// hasPassed reports whether the request has had that context, or a longer one, already.
-func (b *block) hasPassed(id string, context int) bool {
-	i := slices.Index(b.step.IDs[:min(len(b.step.IDs), len(b.step.Batch))], id)
-	if i >= 0 {
-		return context <= b.step.Batch[i].Context
-	}
-	was, _, known := b.log.engine(b.step.Engine).requests.last(id)
-	return known && context <= was.Context
 }

@@ -26,7 +26,8 @@ type statistics struct {
 	running, waiting, preemptions int
 	finished                      model.Optional[int]
 	usage, hitRate                model.Optional[float64]
-	swaps                         bool // it is of the V0 engine
+	external                      float64 // a KV connector's hits, in what the prefix cache lacks
+	swaps                         bool    // it is of the V0 engine
 }
 
 // parseStatistics reports whether the line is one, and whole.
@@ -60,6 +61,8 @@ func parseStatistics(line []byte) (s statistics, ok bool) {
 			s.preemptions = n
 		case "Prefix cache hit rate":
 			s.hitRate = parseShare(value)
+		case "External prefix cache hit rate":
+			s.external = parseShare(value).Value
 		default:
 			if bytes.HasSuffix(name, []byte(" KV cache usage")) && !s.usage.Known { // V0 goes on with the swap space's
 				s.usage = parseShare(value)
@@ -148,7 +151,7 @@ func (v *vllmStats) statistics(r *stream.Record, s statistics) {
 		return
 	}
 	step.begin(r.Line)
-	step.Engine, step.Seconds, step.Queue, step.KVUsage = engine, v.interval, model.Some(s.waiting/s.engines), s.usage
+	step.Engine, step.Seconds, step.Queue, step.KVUsage = engine, v.interval, model.Some(s.waiting), s.usage
 	// A busy engine reports every time, so a line that follows one closely ends a window that began with it.
 	gap := r.Stamp.Seconds - v.busyAt[engine]
 	if s.prompt+s.output > 0 {
@@ -160,28 +163,24 @@ func (v *vllmStats) statistics(r *stream.Record, s statistics) {
 	if r.Stamp.Known() {
 		step.Start = model.Some(r.Stamp.Seconds - step.Seconds)
 	}
-	each := 1 / float64(s.engines)
-	w := &model.Window{
-		Running: each * float64(s.running), Preemptions: each * float64(s.preemptions),
-		PromptTokens: each * s.prompt * step.Seconds, OutputTokens: each * s.output * step.Seconds,
-	}
+	w := &model.Window{Running: float64(s.running), Preemptions: float64(s.preemptions), PromptTokens: s.prompt * step.Seconds, OutputTokens: s.output * step.Seconds}
 	v.counted = v.counted || l.startup.requests > 0
-	w.Requests = model.Optional[float64]{Value: each * float64(s.finished.Or(l.startup.requests)), Known: s.finished.Known || v.counted}
+	w.Requests = model.Optional[float64]{Value: float64(s.finished.Or(l.startup.requests)), Known: s.finished.Known || v.counted}
 	if w.PromptTokens+w.OutputTokens > 0 { // else they are left for the window that has their tokens
 		l.startup.requests = 0
 	}
-	v.splitPrompt(w, s.hitRate)
+	v.splitPrompt(w, s)
 	step.Window, v.engines = w, s.engines
 }
 
 // splitPrompt works out the cached tokens. The rate is that of the last thousand requests, which is the best that the log has.
-func (v *vllmStats) splitPrompt(w *model.Window, hitRate model.Optional[float64]) {
+func (v *vllmStats) splitPrompt(w *model.Window, s statistics) {
 	const computedSince, highest = 16, 0.999
-	hits, release := min(hitRate.Value, highest), v.startup.version
+	hits, release := min(s.hitRate.Value+(1-s.hitRate.Value)*s.external, highest), v.startup.version
 	if release > 0 && release < computedSince { // the throughput includes them
 		w.PromptTokens *= 1 - hits
 	}
-	w.CachedTokens = model.Optional[float64]{Value: w.PromptTokens * hits / (1 - hits), Known: hitRate.Known}
+	w.CachedTokens = model.Optional[float64]{Value: w.PromptTokens * hits / (1 - hits), Known: s.hitRate.Known}
 }
 
 // speculation takes the line that follows an engine's statistics.
@@ -193,8 +192,8 @@ func (v *vllmStats) speculation(line []byte) {
 		x, _, _ := stream.Float(stream.After(line, key))
 		return x
 	}
-	w, each := v.held.Window, 1/float64(v.engines)
-	length, accepted, drafted := number("Mean acceptance length: "), each*number("Accepted: "), each*number("Drafted: ")
+	w := v.held.Window
+	length, accepted, drafted := number("Mean acceptance length: "), number("Accepted: "), number("Drafted: ")
 	drafts := number("Number of speculative tokens: ")
 	if drafts > 0 { // V0 gives only rates since its start
 		length = number("System efficiency: ") * (drafts + 1)
@@ -208,10 +207,9 @@ func (v *vllmStats) speculation(line []byte) {
 
 func (v *vllmStats) flush() {
 	for i := range v.engines {
-		if i > 0 {
-			v.held.Engine, v.held.Window = v.held.Engine+1, new(*v.held.Window)
-		}
-		v.emitWindow(&v.held)
+		step := &queued{Step: oneOf(v.held.Step, v.engines)}
+		step.Engine += i
+		v.emitWindow(step)
 	}
 	v.engines = 0
 }

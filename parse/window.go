@@ -49,21 +49,40 @@ func (l *log) emitWindow(step *queued) {
 	l.emit(step)
 }
 
-func plausibleWindow(w *model.Window) bool {
-	const most = 1e15
-	for _, v := range [...]float64{
-		w.PromptTokens, w.OutputTokens, w.CachedTokens.Value, w.Requests.Value, w.Steps.Value, w.Preemptions, w.Drafts, w.DraftTokens, w.AcceptedTokens,
+func histogramsOf(w *model.Window) [7]*model.Histogram {
+	return [...]*model.Histogram{&w.ITL, &w.TTFT, &w.TPOT, &w.E2EL, &w.Queueing, &w.Prompts, &w.Outputs}
+}
+
+// eachCount visits the counts of a window that add up over engines, but for its buckets.
+func eachCount(w *model.Window, visit func(*float64)) {
+	for _, count := range [...]*float64{
+		&w.Running, &w.PromptTokens, &w.OutputTokens, &w.CachedTokens.Value, &w.Requests.Value, &w.Steps.Value, &w.Preemptions, &w.Drafts, &w.DraftTokens, &w.AcceptedTokens,
 	} {
-		if !(v >= 0 && v < most) {
-			return false
+		visit(count)
+	}
+	for _, h := range histogramsOf(w) {
+		visit(&h.Count)
+		visit(&h.Sum)
+	}
+}
+
+func plausibleWindow(w *model.Window) bool {
+	plausible := w.Running <= maxRequests && w.Context >= 0 && w.Context <= maxTokens
+	eachCount(w, func(count *float64) { plausible = plausible && *count >= 0 && *count < 1e15 })
+	return plausible
+}
+
+// oneOf returns one engine's part of a window that is of so many together.
+func oneOf(step model.Step, engines int) model.Step {
+	step.Window, step.Queue.Value = new(*step.Window), step.Queue.Value/engines
+	eachCount(step.Window, func(count *float64) { *count /= float64(engines) })
+	for _, h := range histogramsOf(step.Window) {
+		h.Buckets = slices.Clone(h.Buckets)
+		for i := range h.Buckets {
+			h.Buckets[i].Count /= float64(engines)
 		}
 	}
-	for _, h := range [...]*model.Histogram{&w.ITL, &w.TTFT, &w.TPOT, &w.E2EL, &w.Queueing, &w.Prompts, &w.Outputs} {
-		if !(h.Count >= 0 && h.Count < most && h.Sum >= 0 && h.Sum < most) {
-			return false
-		}
-	}
-	return w.Running >= 0 && w.Running <= maxRequests && w.Context >= 0 && w.Context <= maxTokens
+	return step
 }
 
 // occupy sets the time that requests and the engine spent, from the requests that ran at the window's

@@ -193,3 +193,12 @@ func FuzzStatistics(f *testing.F) {
 		}
 	})
 }
+
+// Half of a prompt is in the prefix cache, and a connector has half of the rest, so 250 computed tokens are of 1,000.
+func TestAConnectorsTokensAreCached(t *testing.T) {
+	lines := statistics(3, "", "Running: 8 reqs, Waiting: 0 reqs, Finished: 10 reqs, GPU KV cache usage: 25.0%, Prefix cache hit rate: 50.0%, External prefix cache hit rate: 50.0%")
+	traffic := trafficOf(mustRead(t, strings.ReplaceAll(lines, "prompt throughput: 0.0", "prompt throughput: 250.0"), parse.Options{}))
+	if traffic.PromptLength() != 1000 || traffic.HitRate() != 0.75 {
+		t.Errorf("prompts of %g tokens, with a hit rate of %g", traffic.PromptLength(), traffic.HitRate())
+	}
+}

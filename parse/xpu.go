@@ -2,6 +2,7 @@ package parse
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 
 	"stepcheck/parse/internal/stream"
@@ -59,19 +60,13 @@ type xpu struct {
 func openXPU(l *log) decoder {
 	x := &xpu{}
 	// A step's first line has no key but its colon.
-	x.blocks = blocks{engines: newEngines[block](l), keys: append(slices.Clip(xpuKeys), ":"), field: x.field, close: x.close}
-	x.checkDoubling()
-	best := x.survey()
-	if l.options.Clock == "" && best < 4 {
-		l.run.Clock = xpuClocks[best]
-	}
-	x.timer = xpuTimers[max(0, slices.Index(xpuClocks, l.run.Clock))]
-	return decoder{record: x.record, finish: x.finish, resume: x.resume}
+	x.blocks = blocks{engines: newEngines[block](l), keys: append(slices.Clip(xpuKeys), ":"), survey: x.survey, field: x.field, close: x.close}
+	return x.open()
 }
 
-// survey looks at the first steps for the ranks that log them, and returns the index of their best clock.
-func (x *xpu) survey() (best int) {
-	const enough, most = 4, 64
+// survey looks at the first steps for the ranks that log them, and for their best clock.
+func (x *xpu) survey() {
+	const enough, most, whole = 4, 64, 4
 	best, steps := len(xpuTimers), map[*stream.Origin]int{}
 	for r := range x.scanner.Ahead() {
 		if startsXPUStep(r.Text) {
@@ -87,7 +82,10 @@ func (x *xpu) survey() (best int) {
 			best = timer
 		}
 	}
-	return best
+	if x.timer == "" && x.options.Clock == "" && best < whole {
+		x.run.Clock = xpuClocks[best]
+	}
+	x.timer = cmp.Or(x.timer, xpuTimers[max(0, slices.Index(xpuClocks, x.run.Clock))])
 }
 
 func (x *xpu) field(p *process[block], r *stream.Record, f *field) bool {
@@ -95,8 +93,7 @@ func (x *xpu) field(p *process[block], r *stream.Record, f *field) bool {
 	x.settle(b)
 	switch {
 	case f.key == ":":
-		id, starts := xpuStart(r.Text[:len(f.lead)+1])
-		starts = starts && len(f.lead) > 0 && bytes.LastIndexByte(f.lead, ':') < bytes.LastIndex(f.lead, []byte(", step = "))
+		id, starts := xpuStart(r.Text[bytes.LastIndexByte(f.lead, ':')+1 : len(f.lead)+1])
 		if starts && x.begin(p, r) {
 			b.id = id
 		}
@@ -188,30 +185,7 @@ func (x *xpu) release(b *block) lateStep {
 func (x *xpu) close(b *block, why string) {
 	x.settle(b)
 	b.close(why, x.timer)
-}
-
-func (x *xpu) finish() {
-	for _, p := range x.all {
-		x.close(&p.state, "the log ends")
-		x.giveUp(&p.state, len(p.state.waiting))
-	}
-	x.checkRanks()
-}
-
-// resume goes by the number of the next part's first step.
-func (x *xpu) resume() {
-	for _, p := range x.all {
-		x.settle(&p.state)
-	}
-	x.checkDoubling()
-	for r := range x.scanner.Ahead() {
-		id, starts := xpuStart(r.Text)
-		if !starts {
-			continue
-		}
-		if p := x.of(r); p.counted && id.number <= p.state.id.number {
-			x.abandon()
-		}
-		return
+	if why == logEnds {
+		x.giveUp(b, len(b.waiting))
 	}
 }

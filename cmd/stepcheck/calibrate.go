@@ -189,7 +189,7 @@ func feedFitter(ctx context.Context, env *cli.Env, fitter *model.Fitter, run sui
 	}
 	err = fitter.Begin(named, d)
 	if err == nil {
-		err = log.Each(fitter.Add)
+		err = projector.Each(ctx, log, fitter.Add)
 	}
 	if err != nil {
 		return err

@@ -3,7 +3,6 @@
 package input
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -15,245 +14,11 @@ import (
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/model"
+	"stepcheck/model/document"
 	"stepcheck/model/human"
 	"stepcheck/parse"
 	"stepcheck/projector"
 )
-
-// A Log is one run's steps. It is a projector.Source, and is not safe for concurrent use.
-type Log struct {
-	ctx      context.Context
-	flags    Flags
-	env      *cli.Env
-	warnings *cli.Warnings
-	paths    []string
-	copies   map[string]*os.File // of input that can be read only once, if there is to be a second pass
-	follows  bool                // the last file may gain steps, or a later part
-	quiet    bool                // the warnings have been given in an earlier pass
-	engines  int                 // that step together; 0 if none do
-
-	// Of one pass:
-	files           *parse.Files
-	selection       *selection
-	peers           peers
-	steps, selected int
-	ahead           *model.Step // that seek has read
-	aheadAdmitted   bool
-	restarted       *model.Spec    // the server as of that step, if it is not the log's first
-	restart         *model.Warning // is given only if steps are selected on both sides of it
-}
-
-// Open opens the paths as the parts of one run, in order; "-" is standard input.
-// When ctx ends, Read fails with its error.
-func (f Flags) Open(ctx context.Context, env *cli.Env, paths ...string) (*Log, error) {
-	return f.start(&Log{ctx: ctx, env: env, paths: paths})
-}
-
-// OpenTwice is Open for a command that will call Rewind. It keeps a copy of standard
-// input or a pipe in a temporary file.
-func (f Flags) OpenTwice(ctx context.Context, env *cli.Env, paths ...string) (*Log, error) {
-	return f.start(&Log{ctx: ctx, env: env, paths: paths, copies: map[string]*os.File{}})
-}
-
-// Follow opens a file that is still being written. Read waits for more steps, goes on in the
-// new file after a rotation, and returns io.EOF once ctx has ended and the file is read.
-func (f Flags) Follow(ctx context.Context, env *cli.Env, path string) (*Log, error) {
-	return f.start(&Log{ctx: ctx, env: env, paths: []string{path}, follows: true})
-}
-
-func (f Flags) start(l *Log) (*Log, error) {
-	if len(l.paths) == 0 {
-		return nil, errors.New("name a log, or - for standard input")
-	}
-	l.flags, l.warnings = f, l.env.Warnings(f.Strict)
-	err := l.begin()
-	if err != nil {
-		return nil, errors.Join(err, l.Close())
-	}
-	return l, nil
-}
-
-func (l *Log) begin() (err error) {
-	f := l.flags
-	l.peers, l.steps, l.selected, l.ahead, l.restart = peers{}, 0, 0, nil, nil
-	l.selection, err = f.selection()
-	err = cmp.Or(err, Exist(l.paths))
-	if err != nil {
-		return err
-	}
-	options := parse.Options{
-		Format: f.Format, Clock: f.Clock, Map: f.Map, Pattern: f.Pattern, NumberFormat: f.Numbers, Deployment: f.deployment, Warn: l.warnInFirstPass,
-	}
-	err = l.addTraceOptions(&options)
-	if err != nil {
-		return err
-	}
-	files, err := parse.OpenFiles(l.paths, options, l.open, l.follows)
-	l.files = cmp.Or(files, l.files)
-	if err != nil || len(l.selection.times)+len(l.selection.steps) == 0 || l.follows {
-		return err
-	}
-	return l.seek()
-}
-
-// seek reads up to the first selected step, so that Run describes the server that ran it.
-func (l *Log) seek() error {
-	step := new(model.Step)
-	for l.ahead == nil {
-		admitted, err := l.readAny(step)
-		if errors.Is(err, io.EOF) {
-			return l.end()
-		} else if err != nil {
-			return err
-		}
-		run := l.files.Run()
-		if admitted || !step.Start.Known && max(run.Spec.DP, l.flags.Given.DP) > 1 { // engines may be matched by their order
-			l.ahead, l.aheadAdmitted, l.restarted, l.restart = step, admitted, run.Restarted, nil
-		}
-	}
-	return nil
-}
-
-func (l *Log) addTraceOptions(options *parse.Options) error {
-	context, err := strconv.ParseUint(l.flags.Contexts, 10, 26)
-	options.Context = int(context)
-	if err != nil && l.flags.Contexts != "" {
-		options.ContextLog = func(visit func(*model.Step)) error {
-			log, err := Flags{}.Open(l.ctx, l.env, l.flags.Contexts)
-			if err != nil {
-				return fmt.Errorf("--contexts: %w", err)
-			}
-			return errors.Join(log.Each(visit), log.Close())
-		}
-	}
-	if l.flags.Classes == "" {
-		return nil
-	}
-	text, err := os.ReadFile(l.flags.Classes)
-	if err == nil {
-		options.KernelPatterns, err = parse.ReadKernelPatterns(bytes.NewReader(text))
-	}
-	if err != nil {
-		return fmt.Errorf("--kernel-classes %s: %w", l.flags.Classes, err)
-	}
-	return nil
-}
-
-// Rewind starts the log over. The second pass repeats no warning.
-func (l *Log) Rewind() error {
-	if l.copies == nil {
-		return errors.New("the log was not opened for a second pass")
-	}
-	l.files.Close()
-	l.quiet = true
-	return l.begin()
-}
-
-// Run returns what the log says of itself, and what has been idle or skipped so far.
-func (l *Log) Run() model.Run {
-	run := l.files.Run()
-	run.Spec = *cmp.Or(l.restarted, &run.Spec)
-	return run
-}
-
-// Warn reports a warning about the run, folded with the log's own. Its error is not nil only under --strict.
-func (l *Log) Warn(w model.Warning) error { return l.warnings.Add(w) }
-
-func (l *Log) warnInFirstPass(w model.Warning) error {
-	if l.quiet {
-		return nil
-	} else if w.Kind == "another deployment" && w.Line > 0 && l.flags.Where != "" {
-		l.restart = &w
-		return nil
-	}
-	return l.Warn(w)
-}
-
-// Read fills step with the next selected step, and returns io.EOF after the last.
-// A log in which nothing is selected ends with an error instead.
-func (l *Log) Read(step *model.Step) error {
-	for {
-		admitted, err := l.readMatched(step)
-		switch {
-		case errors.Is(err, io.EOF):
-			return l.end()
-		case err != nil:
-			return err
-		case admitted:
-			l.selected++
-			if w := l.restart; w != nil {
-				l.restart = nil
-				return l.Warn(*w)
-			}
-			return nil
-		}
-	}
-}
-
-// readAny fills step with the next step, and reports whether the flags select it.
-func (l *Log) readAny(step *model.Step) (admitted bool, err error) {
-	if l.ahead != nil {
-		*step, l.ahead = *l.ahead, nil
-		return l.aheadAdmitted, nil
-	}
-	err = l.files.Read(step)
-	if err != nil {
-		return false, err
-	}
-	l.steps++
-	return l.selection.admit(step, l.files.Elapsed()), nil
-}
-
-func (l *Log) end() error {
-	l.files.Close()
-	defer l.warnings.Flush()
-	if l.selected == 0 {
-		return fmt.Errorf("%s: %w are left of %d after %s", l.Run().Name, parse.ErrNoSteps, l.steps, l.flags.selectors())
-	}
-	for _, term := range l.selection.takeUnmatched() {
-		err := l.warnInFirstPass(model.Warning{Kind: "nothing selected", Message: "--where " + term + " matches no step of " + l.Run().Name})
-		if err != nil {
-			return err
-		}
-	}
-	return cmp.Or(l.warnOfMissingPeers(), io.EOF)
-}
-
-// Unselected returns how many usable steps --warmup and --where have left out so far.
-func (l *Log) Unselected() int { return l.steps - l.selected }
-
-// Scattered reports whether --where picks steps out from between others.
-func (l *Log) Scattered() bool { return len(l.selection.phases) > 0 }
-
-// Close releases the files, and says how many warnings were folded. Run still answers after it.
-func (l *Log) Close() (err error) {
-	if l.files != nil {
-		l.files.Close()
-	}
-	l.warnings.Flush()
-	for _, file := range l.copies {
-		if file != nil {
-			err = errors.Join(err, file.Close())
-			_ = os.Remove(file.Name())
-		}
-	}
-	clear(l.copies)
-	return err
-}
-
-// Each passes every remaining step to visit, which must not keep it.
-func (l *Log) Each(visit func(*model.Step)) error {
-	var step model.Step
-	for {
-		err := l.Read(&step)
-		if errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return err
-		}
-		visit(&step)
-	}
-}
 
 // Flags say how to read a log. A suite has the same keys.
 type Flags struct {
@@ -294,16 +59,144 @@ func (f Flags) deployment(logged model.Spec) model.Deployment {
 	return d
 }
 
-// selectors returns the flags that leave steps out, as they were typed.
-func (f Flags) selectors() string {
-	var words []string
-	if f.Warmup > 0 {
-		words = append(words, "--warmup", strconv.Itoa(f.Warmup))
+// options returns the reader's.
+func (f Flags) options(ctx context.Context, env *cli.Env) (o parse.Options, err error) {
+	o = parse.Options{Format: f.Format, Clock: f.Clock, Map: f.Map, Pattern: f.Pattern, NumberFormat: f.Numbers, Deployment: f.deployment}
+	if f.Classes != "" {
+		o.KernelPatterns, err = document.ReadFile("kernel classes", f.Classes, parse.ReadKernelPatterns)
 	}
-	if f.Where != "" {
-		words = append(words, "--where", f.Where)
+	if tokens, notNumber := strconv.ParseUint(cmp.Or(f.Contexts, "0"), 10, 26); notNumber == nil {
+		o.Context = int(tokens)
+		return o, err
 	}
-	return human.Quote(words)
+	o.ContextLog = func(visit func(*model.Step)) error {
+		log, err := Flags{}.Open(ctx, env, f.Contexts)
+		if err != nil {
+			return fmt.Errorf("--contexts: %w", err)
+		}
+		return errors.Join(projector.Each(ctx, log, visit), log.Close())
+	}
+	return o, err
+}
+
+// A Log is one run's steps. It is a projector.Source, and is not safe for concurrent use.
+type Log struct {
+	ctx      context.Context
+	flags    Flags
+	env      *cli.Env
+	warnings *cli.Warnings
+	paths    []string
+	copies   map[string]*os.File // of input that can be read only once, if there is to be a second pass
+	follows  bool                // the last file may gain steps, or a later part
+	quiet    bool                // the warnings have been given in an earlier pass
+	engines  int                 // that step together; 0 if none do
+	files    *parse.Files
+	pass
+}
+
+// A pass is the state of one reading. A step that the flags leave out is still a peer of the others.
+type pass struct {
+	*selection
+	source          projector.Source // of all steps, with their peers
+	admitted        []bool           // for each that has been read from the files, and not yet from source
+	ahead           *model.Step      // that seek has read
+	steps, selected int
+	restarted       *model.Spec    // the server as of that step, if it is not the log's first
+	restart         *model.Warning // is given only if steps are selected on both sides of it
+	shown           map[int]bool   // the engines, if they step together
+	assumed         int            // selected steps with a peer missing
+}
+
+// Open opens the paths as the parts of one run, in order; "-" is standard input.
+// When ctx ends, Read fails with its error.
+func (f Flags) Open(ctx context.Context, env *cli.Env, paths ...string) (*Log, error) {
+	return f.start(&Log{ctx: ctx, env: env, paths: paths})
+}
+
+// OpenTwice is Open for a command that will call Rewind. It keeps a copy of standard
+// input or a pipe in a temporary file.
+func (f Flags) OpenTwice(ctx context.Context, env *cli.Env, paths ...string) (*Log, error) {
+	return f.start(&Log{ctx: ctx, env: env, paths: paths, copies: map[string]*os.File{}})
+}
+
+// Follow opens a file that is still being written. Read waits for more steps, goes on in the
+// new file after a rotation, and returns io.EOF once ctx has ended and the file is read.
+func (f Flags) Follow(ctx context.Context, env *cli.Env, path string) (*Log, error) {
+	return f.start(&Log{ctx: ctx, env: env, paths: []string{path}, follows: true})
+}
+
+func (f Flags) start(l *Log) (*Log, error) {
+	if len(l.paths) == 0 {
+		return nil, errors.New("name a log, or - for standard input")
+	}
+	l.flags, l.warnings, l.files = f, l.env.Warnings(f.Strict), &parse.Files{}
+	err := l.begin()
+	if err != nil {
+		return nil, errors.Join(err, l.Close())
+	}
+	return l, nil
+}
+
+func (l *Log) begin() error {
+	selection, wrong := l.flags.selection()
+	options, err := l.flags.options(l.ctx, l.env)
+	err = cmp.Or(wrong, Exist(l.paths), err)
+	if err != nil {
+		return err
+	}
+	l.pass, options.Warn = pass{selection: selection, shown: map[int]bool{}}, l.warnInFirstPass
+	files, err := parse.OpenFiles(l.paths, options, l.open, l.follows)
+	l.files = cmp.Or(files, l.files)
+	if err != nil || !l.has("time", "step") || l.follows {
+		return err
+	}
+	return l.seek()
+}
+
+// seek reads up to the first selected step, so that Run describes the server that ran it.
+func (l *Log) seek() error {
+	for step := new(model.Step); l.ahead == nil; {
+		l.admitted = l.admitted[:0]
+		err := l.readAny(step)
+		if err != nil {
+			return l.end(err)
+		}
+		run := l.files.Run()
+		if l.admitted[0] || !step.Start.Known && max(run.Spec.DP, l.flags.Given.DP) > 1 { // engines may be matched by their order
+			l.ahead, l.restarted, l.restart = step, run.Restarted, nil
+		}
+	}
+	return nil
+}
+
+// Rewind starts the log over. The second pass repeats no warning.
+func (l *Log) Rewind() error {
+	if l.copies == nil {
+		return errors.New("the log was not opened for a second pass")
+	}
+	l.files.Close()
+	l.quiet = true
+	return l.begin()
+}
+
+// Run returns what the log says of itself, and what has been idle or skipped so far.
+func (l *Log) Run() model.Run {
+	run := l.files.Run()
+	run.Spec = *cmp.Or(l.restarted, &run.Spec)
+	return run
+}
+
+// Warn reports a warning about the run, folded with the log's own. Its error is not nil only under --strict.
+func (l *Log) Warn(w model.Warning) error { return l.warnings.Add(w) }
+
+func (l *Log) warnInFirstPass(w model.Warning) error {
+	if l.quiet {
+		return nil
+	} else if w.Kind == "another deployment" && w.Line > 0 && l.flags.Where != "" {
+		l.restart = new(w)
+		return nil
+	}
+	return l.Warn(w)
 }
 
 // MatchEngines makes Read give each step its peers' batches, if the deployment's engines step together.
@@ -314,59 +207,113 @@ func (l *Log) MatchEngines(d *model.Deployment) {
 	}
 }
 
-// peers is the state of matching in one pass. A step that the flags leave out is still a peer of the others.
-type peers struct {
-	source   projector.Source
-	admitted []bool // for each step that waits in source
-	engines  map[int]bool
-	assumed  int // selected steps with a peer missing
-}
-
 type sourceFunc func(*model.Step) error
 
 func (f sourceFunc) Read(step *model.Step) error { return f(step) }
 
-// readMatched is readAny with the step's peers.
-func (l *Log) readMatched(step *model.Step) (admitted bool, err error) {
-	if l.engines == 0 {
-		return l.readAny(step)
+// Read fills step with the next selected step, and returns io.EOF after the last.
+// A log in which nothing is selected ends with an error instead.
+func (l *Log) Read(step *model.Step) error {
+	if l.source == nil {
+		l.source = sourceFunc(l.readAny)
+		if l.engines > 0 {
+			l.source = projector.Lockstep(l.source, l.engines)
+		}
 	}
-	p := &l.peers
-	if p.source == nil {
-		p.engines = map[int]bool{}
-		p.source = projector.Lockstep(sourceFunc(func(step *model.Step) error {
-			admitted, err := l.readAny(step)
-			p.admitted = append(p.admitted, admitted)
-			return err
-		}), l.engines)
+	for admitted := false; !admitted; {
+		err := l.source.Read(step)
+		if err != nil {
+			return l.end(err)
+		}
+		admitted = l.admitted[0]
+		l.admitted = slices.Delete(l.admitted, 0, 1)
+		if l.engines > 0 {
+			l.shown[step.Engine] = true
+		}
 	}
-	err = p.source.Read(step)
-	if err != nil {
-		return false, err
+	l.selected++
+	if len(step.Peers) < l.engines-1 {
+		l.assumed++
 	}
-	admitted, p.admitted = p.admitted[0], p.admitted[1:]
-	p.engines[step.Engine] = true
-	if admitted && len(step.Peers) < l.engines-1 {
-		p.assumed++
+	if w := l.restart; w != nil {
+		l.restart = nil
+		return l.Warn(*w)
 	}
-	return admitted, nil
+	return nil
+}
+
+// readAny fills step with the next step, and notes whether the flags select it.
+func (l *Log) readAny(step *model.Step) error {
+	if l.ahead != nil {
+		*step, l.ahead = *l.ahead, nil
+		return nil
+	}
+	err := l.files.Read(step)
+	if err == nil {
+		l.steps, l.admitted = l.steps+1, append(l.admitted, l.admit(step, l.files.Elapsed()))
+	}
+	return err
+}
+
+// end takes the error that ends the reading. At the log's end it says, once, what the flags did not find.
+func (l *Log) end(err error) error {
+	if !errors.Is(err, io.EOF) {
+		return err
+	}
+	l.files.Close()
+	defer l.warnings.Flush()
+	name, f := l.Run().Name, l.flags
+	if l.selected == 0 {
+		var flags []string
+		if f.Warmup > 0 {
+			flags = append(flags, "--warmup", strconv.Itoa(f.Warmup))
+		}
+		if f.Where != "" {
+			flags = append(flags, "--where", f.Where)
+		}
+		return fmt.Errorf("%s: %w are left of %d after %s", name, parse.ErrNoSteps, l.steps, human.Quote(flags))
+	}
+	for _, t := range l.terms {
+		if !t.matched && t.key != "phase" {
+			err = cmp.Or(l.warnInFirstPass(model.Warning{Kind: "nothing selected", Message: "--where " + t.key + "=" + t.value + " matches no step of " + name}), err)
+		}
+		t.matched = true
+	}
+	return cmp.Or(l.warnOfMissingPeers(), err)
 }
 
 // warnOfMissingPeers says once what was assumed of the engines that the log does not show.
 func (l *Log) warnOfMissingPeers() error {
-	p := &l.peers
-	if p.assumed == 0 {
+	cause := fmt.Sprintf("in %d of %d steps, the log does not show what all %d engines did", l.assumed, l.selected, l.engines)
+	switch shown := len(l.shown); {
+	case l.assumed == 0:
 		return nil
+	case shown < l.engines:
+		cause = fmt.Sprintf("the log has only %d of the %d engines that step together", shown, l.engines)
+	case shown > l.engines:
+		cause = fmt.Sprintf("the log has %d engines, and does not tell which %d of them step together", shown, l.engines)
 	}
-	cause := fmt.Sprintf("in %d of %d steps, the log does not show what all %d engines did", p.assumed, l.selected, l.engines)
-	if len(p.engines) < l.engines {
-		cause = fmt.Sprintf("the log has only %d of the %d engines that step together", len(p.engines), l.engines)
-	} else if len(p.engines) > l.engines {
-		cause = fmt.Sprintf("the log has %d engines, and does not tell which %d of them step together", len(p.engines), l.engines)
-	}
-	p.assumed = 0
+	l.assumed = 0
 	return l.warnInFirstPass(model.Warning{
 		Position: model.Position{File: l.Run().Name}, Kind: "engines assumed alike",
 		Message: cause + ": the others are assumed to have had batches alike, so a wait for another's prefill counts as error",
 	})
+}
+
+// Unselected returns how many usable steps --warmup and --where have left out so far.
+func (l *Log) Unselected() int { return l.steps - l.selected }
+
+// Scattered reports whether --where picks steps out from between others.
+func (l *Log) Scattered() bool { return l.has("phase") }
+
+// Close releases the files, and says how many warnings were folded. Run still answers after it.
+func (l *Log) Close() (err error) {
+	l.files.Close()
+	l.warnings.Flush()
+	for _, file := range l.copies {
+		err = errors.Join(err, file.Close())
+		_ = os.Remove(file.Name())
+	}
+	clear(l.copies)
+	return err
 }

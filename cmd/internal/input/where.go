@@ -1,6 +1,7 @@
 package input
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -15,113 +16,90 @@ import (
 
 // A selection picks steps. A step must match every key that is named, and any one of a key's values.
 type selection struct {
-	steps, times, engines spans
-	phases, segments      []string
-	unseen                []string // of the segments
-
+	terms  []*term // sorted by their keys
 	warmup int
 	seen   map[int]int // steps, by engine
 }
 
-// A span includes both of its ends.
-type span struct {
-	from, to float64
-	text     string
-	matched  bool
-}
-
-type spans []span
-
-func (s spans) admit(x float64) bool {
-	admitted := len(s) == 0
-	for i := range s {
-		if s[i].from <= x && x <= s[i].to {
-			s[i].matched, admitted = true, true
-		}
-	}
-	return admitted
+// A term is one value of a key. Its test takes a step that came so many seconds into the run.
+type term struct {
+	key, value string
+	test       func(step *model.Step, elapsed float64) bool
+	matched    bool
 }
 
 func (f Flags) selection() (*selection, error) {
 	if f.Warmup < 0 {
 		return nil, errors.New("--warmup cannot be negative")
 	}
-	s := &selection{warmup: f.Warmup, seen: map[int]int{}}
-	key := ""
-	for term := range strings.SplitSeq(f.Where, ",") {
-		term = strings.TrimSpace(term)
-		if term == "" {
+	s, key := &selection{warmup: f.Warmup, seen: map[int]int{}}, ""
+	for text := range strings.SplitSeq(f.Where, ",") {
+		t := &term{key: key, value: strings.TrimSpace(text)} // "phase=mixed,prefill" goes on with the last key
+		if t.value == "" {
 			continue
 		}
-		value := term // "phase=mixed,prefill" goes on with the last key
-		k, v, ok := strings.Cut(term, "=")
-		if ok {
-			key, value = strings.ToLower(strings.TrimSpace(k)), strings.TrimSpace(v)
+		if k, v, ok := strings.Cut(text, "="); ok {
+			t.key, t.value = strings.ToLower(strings.TrimSpace(k)), strings.TrimSpace(v)
 		}
-		err := s.add(key, value)
+		err := t.compile()
 		if err != nil {
-			return nil, fmt.Errorf("--where %s: %w", term, err)
+			return nil, fmt.Errorf("--where %s: %w", strings.TrimSpace(text), err)
 		}
+		s.terms, key = append(s.terms, t), t.key
 	}
+	slices.SortStableFunc(s.terms, func(a, b *term) int { return cmp.Compare(a.key, b.key) })
 	return s, nil
 }
 
-func (s *selection) add(key, value string) error {
-	switch key {
+func (t *term) compile() error {
+	switch t.key {
 	case "step", "steps", "iteration":
-		return s.steps.add(value, parseCount)
+		t.key = "step"
+		return t.inRange(parseCount, func(step *model.Step, _ float64) float64 { return float64(step.Iteration) })
 	case "engine":
-		return s.engines.add(value, parseCount)
+		return t.inRange(parseCount, func(step *model.Step, _ float64) float64 { return float64(step.Engine) })
 	case "time":
-		if !strings.Contains(value, "..") {
+		if !strings.Contains(t.value, "..") {
 			return errors.New("expected a range, such as 30s..2m, 1m.. or ..90s")
 		}
-		return s.times.add(value, parseSeconds)
+		return t.inRange(parseSeconds, func(_ *model.Step, elapsed float64) float64 { return elapsed })
 	case "phase":
 		phases := []string{model.Decode.String(), model.Mixed.String(), model.Prefill.String()}
-		value = strings.ToLower(value)
-		if !slices.Contains(phases, value) {
-			return document.Unknown("phase", value, phases)
+		if !slices.Contains(phases, strings.ToLower(t.value)) {
+			return document.Unknown("phase", t.value, phases)
 		}
-		s.phases = append(s.phases, value)
+		t.test = func(step *model.Step, _ float64) bool {
+			return strings.EqualFold(t.value, step.Batch.Totals().Phase().String())
+		}
 	case "segment":
-		s.segments, s.unseen = append(s.segments, value), append(s.unseen, value)
+		t.test = func(step *model.Step, _ float64) bool { return strings.EqualFold(t.value, step.Segment) }
 	case "":
 		return errors.New("expected KEY=VALUE, such as phase=decode or step=100..500")
 	default:
-		return document.Unknown("key", key, []string{"step", "time", "engine", "phase", "segment"})
+		return document.Unknown("key", t.key, []string{"step", "time", "engine", "phase", "segment"})
 	}
 	return nil
 }
 
-// add reads "A..B", "A..", "..B" or "A".
-func (s *spans) add(value string, parse func(string) (float64, error)) (err error) {
-	from, to, isRange := strings.Cut(value, "..")
-	if !isRange {
-		to = from
-	}
-	next := span{from: math.Inf(-1), to: math.Inf(1), text: value}
-	if from != "" || !isRange {
-		next.from, err = parse(from)
-		if err != nil {
-			return err
+// inRange reads "A..B", "A..", "..B" or "A". A range includes both of its ends.
+func (t *term) inRange(parse func(string) (float64, error), of func(*model.Step, float64) float64) (err error) {
+	texts, ends := strings.SplitN(t.value, "..", 2), [2]float64{math.Inf(-1), math.Inf(1)}
+	for i, text := range [2]string{texts[0], texts[len(texts)-1]} {
+		if err == nil && (text != "" || len(texts) == 1) {
+			ends[i], err = parse(strings.TrimSpace(text))
 		}
 	}
-	if to != "" {
-		next.to, err = parse(to)
-		if err != nil {
-			return err
-		}
+	t.test = func(step *model.Step, elapsed float64) bool {
+		return ends[0] <= of(step, elapsed) && of(step, elapsed) <= ends[1]
 	}
-	if next.from > next.to {
+	if err == nil && ends[0] > ends[1] {
 		return errors.New("the range ends before it starts")
 	}
-	*s = append(*s, next)
-	return nil
+	return err
 }
 
 func parseCount(text string) (float64, error) {
-	n, err := strconv.ParseUint(strings.TrimSpace(text), 10, 63)
+	n, err := strconv.ParseUint(text, 10, 63)
 	if err != nil {
 		return 0, errors.New("expected a whole number or a range, such as 100..500, 100.. or ..500")
 	}
@@ -129,25 +107,27 @@ func parseCount(text string) (float64, error) {
 }
 
 func parseSeconds(text string) (float64, error) {
-	days, isDays := strings.CutSuffix(strings.TrimSpace(text), "d")
-	if isDays {
-		seconds, err := parseSeconds(days + "h")
-		if err == nil {
-			return 24 * seconds, nil
-		}
+	scale, number := 1.0, text
+	if days, isDays := strings.CutSuffix(text, "d"); isDays {
+		scale, number = 24, days+"h"
 	}
-	for _, unit := range []string{"", "s"} {
-		d, err := time.ParseDuration(strings.TrimSpace(text) + unit)
-		if err == nil && d < 0 {
-			return 0, errors.New("a time counts from the log's first step, so it cannot be negative")
-		} else if err == nil {
-			return d.Seconds(), nil
-		}
+	d, err := time.ParseDuration(number)
+	if err != nil {
+		d, err = time.ParseDuration(number + "s")
 	}
-	return 0, fmt.Errorf("%q is not a time, such as 90s or 2m", text)
+	switch {
+	case err != nil:
+		return 0, fmt.Errorf("%q is not a time, such as 90s or 2m", text)
+	case d < 0:
+		return 0, errors.New("a time counts from the log's first step, so it cannot be negative")
+	}
+	return scale * d.Seconds(), nil
 }
 
-// admit reports whether the step, which came so many seconds into the run, is selected.
+func (s *selection) has(keys ...string) bool {
+	return slices.ContainsFunc(s.terms, func(t *term) bool { return slices.Contains(keys, t.key) })
+}
+
 func (s *selection) admit(step *model.Step, elapsed float64) bool {
 	if s.warmup > 0 {
 		s.seen[step.Engine]++
@@ -155,27 +135,14 @@ func (s *selection) admit(step *model.Step, elapsed float64) bool {
 			return false
 		}
 	}
-	isSegment := func(label string) bool { return strings.EqualFold(label, step.Segment) }
-	s.unseen = slices.DeleteFunc(s.unseen, isSegment)
-	inSteps, inTimes, inEngines := s.steps.admit(float64(step.Iteration)), s.times.admit(elapsed), s.engines.admit(float64(step.Engine))
-	return inSteps && inTimes && inEngines && (len(s.segments) == 0 || slices.ContainsFunc(s.segments, isSegment)) &&
-		(len(s.phases) == 0 || slices.Contains(s.phases, step.Batch.Totals().Phase().String()))
-}
-
-// takeUnmatched returns, once, the terms that no step has matched.
-func (s *selection) takeUnmatched() (terms []string) {
-	for _, label := range s.unseen {
-		terms = append(terms, "segment="+label)
-	}
-	for key, spans := range map[string]spans{"step": s.steps, "time": s.times, "engine": s.engines} {
-		for i := range spans {
-			if !spans[i].matched {
-				terms = append(terms, key+"="+spans[i].text)
-			}
-			spans[i].matched = true
+	all, some := true, false
+	for i, t := range s.terms {
+		if t.test(step, elapsed) {
+			t.matched, some = true, true
+		}
+		if i+1 == len(s.terms) || s.terms[i+1].key != t.key {
+			all, some = all && some, false
 		}
 	}
-	s.unseen = nil
-	slices.Sort(terms)
-	return terms
+	return all
 }

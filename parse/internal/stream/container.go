@@ -19,74 +19,79 @@ type partial struct {
 }
 
 // unwrap queues the records of one line.
-func (s *Scanner) unwrap(line []byte) error {
+func (s *Scanner) unwrap(line []byte) {
 	e := &envelope{Record: Record{Line: s.lines.number, Cut: s.lines.cut}}
 	// A file that was truncated under its writer has a hole of zeros, and files that were
 	// concatenated have byte-order marks inside.
 	line, _ = Cut(bytes.TrimLeft(line, "\x00"), "\xef\xbb\xbf")
 	line = bytes.TrimSuffix(line, []byte("\r"))
-	text, stream, more, ok := e.docker(line)
-	if ok {
-		return s.join(*e, text, stream, more)
-	}
-	if s.inList || string(line) == "[" {
-		done, err := s.listItem(*e, line)
-		if done {
-			return err
-		}
-	}
-	if s.JSON && len(line) > 0 && line[0] == '{' {
+	switch {
+	case fits(line, `{"log"`) && s.loggedJSON(*e, line, true):
+		return
+	case (s.inList || string(line) == "[") && s.listItem(*e, line):
+		return
+	case s.JSON && fits(line, "{"):
 		e.Origin = s.untagged
 		s.push(e, line, line)
-		return nil
+		return
 	}
 	line = e.label(s.stripColour(line))
 	if s.naming.words > 0 {
 		e.container += s.naming.name(line)
 	}
-	text, stream, more, ok = e.cri(line)
-	if ok {
-		return s.join(*e, text, stream, more)
+	// CRI writes "TIME stdout F text", with P in place of F for a text that goes on.
+	stamp, rest, ok := cutStamp(line)
+	if ok && (fits(rest, " std??? F") || fits(rest, " std??? P")) {
+		text, _ := Cut(rest[len(" stdout F"):], " ")
+		e.Stamp = stamp
+		s.join(*e, text, rest[1:len(" stdout")], rest[len(" stdout ")] == 'P')
+	} else {
+		s.split(*e, line)
 	}
-	s.split(*e, line)
-	return nil
 }
 
-// docker reads a line of the json-file driver. A text without a newline goes on in the next.
-func (e *envelope) docker(line []byte) (text, stream []byte, more, ok bool) {
-	if !fits(line, `{"log"`) {
-		return nil, nil, false, false
-	}
-	j := NewJSON(line)
+// loggedJSON queues the message of a JSON logger's or a collector's record, and reports whether b is one.
+// In those of Docker's json-file driver, a message without a newline goes on in the next.
+func (s *Scanner) loggedJSON(e envelope, b []byte, docker bool) bool {
+	var message, stream []byte
+	j := NewJSON(b)
 	for key := range j.Object() {
-		switch string(key) {
-		case "log":
-			text = j.String()
-		case "stream":
-			stream = j.String()
-		case "time":
-			e.Stamp = ParseStamp(j.Text())
-		default:
+		switch k := string(key); {
+		case k == "kubernetes" && j.Peek() == '{':
+			for key := range j.Object() {
+				e.nameServer(key, j.Text())
+			}
+		case j.Peek() != '"':
 			j.Skip()
+		case k == "message", k == "msg", k == "MESSAGE", k == "log", k == "textPayload":
+			message = j.String()
+		case k == "asctime", k == "timestamp", k == "@timestamp", k == "time":
+			s.cutTime(&e, j.String())
+		case k == "stream" && docker:
+			stream = j.String()
+		default:
+			e.nameServer(key, j.String())
 		}
 	}
-	if !j.Ended() {
-		return nil, nil, false, true // the text is escaped and may be cut, so none of it is used
+	if !docker && (message == nil || s.JSON && !Has(message, "{")) {
+		return false
 	}
-	text, ended := bytes.CutSuffix(text, []byte("\n"))
-	e.Cut = false
-	return text, stream, !ended && stream != nil, true
+	if j.Ended() { // the message of one that is cut or glued is not used
+		text, ended := bytes.CutSuffix(message, []byte("\n"))
+		e.Cut, s.scratch = false, nil // it may hold the line's earlier records
+		s.join(e, text, stream, !ended && stream != nil)
+	}
+	return true
 }
 
-// cri reads "TIME stdout F text", where P in place of F marks a text that goes on.
-func (e *envelope) cri(line []byte) (text, stream []byte, more, ok bool) {
-	stamp, rest, ok := cutStamp(line)
-	if !ok || !fits(rest, " std??? F") && !fits(rest, " std??? P") {
-		return nil, nil, false, false
+// nameServer takes a field of a collector's record, if it says where the message is from.
+func (e *envelope) nameServer(key, value []byte) {
+	switch string(key) {
+	case "host", "hostname", "_HOSTNAME", "pod", "pod_name", "container", "container_name", "CONTAINER_NAME":
+		if len(e.container)+len(value) < maxName {
+			e.container += " " + string(value)
+		}
 	}
-	e.Stamp = stamp
-	text, _ = Cut(rest[len(" stdout F"):], " ")
-	return text, rest[1:len(" stdout")], rest[len(" stdout ")] == 'P', true
 }
 
 // label cuts the name that kubectl ("[pod/a/b] ") or compose ("name-1  | ") gives a container.
@@ -112,33 +117,32 @@ func (e *envelope) label(line []byte) []byte {
 }
 
 // join adds a piece of a line to those before it, and queues the records once it is whole.
-func (s *Scanner) join(e envelope, text, stream []byte, more bool) error {
-	if !more && len(s.partial) == 0 {
+func (s *Scanner) join(e envelope, text, stream []byte, more bool) {
+	if !more && (len(s.partial) == 0 || stream == nil) {
 		s.split(e, s.stripColour(text))
-		return nil
+		return
 	}
 	key := e.container + " " + string(stream)
 	p := s.partial[key]
 	if p == nil {
 		p = &partial{envelope: e}
 		s.partial[key] = p
-	} else {
-		p.Joined, p.Cut = true, e.Cut
 	}
-	p.text = append(p.text, text...)
+	p.Joined, p.Cut, p.text = p.text != nil, e.Cut, append(p.text, text...)
+	s.held += len(text)
 	if !more {
-		delete(s.partial, key)
-		s.split(p.envelope, s.stripColour(p.text))
-	}
-	held := 0
-	for _, p := range s.partial {
-		held += max(len(p.text), MaxLine/maxOrigins)
-	}
-	if held > MaxLine {
+		s.release(key)
+	} else if s.held > MaxLine || len(s.partial) > maxOrigins {
 		clear(s.partial)
-		return ErrLongLine
+		s.lines.stop(ErrLongLine)
 	}
-	return nil
+}
+
+func (s *Scanner) release(key string) {
+	p := s.partial[key]
+	delete(s.partial, key)
+	s.held -= len(p.text)
+	s.split(p.envelope, s.stripColour(p.text))
 }
 
 // flushPartial queues the first line that the log left unfinished, and reports whether there was one.
@@ -147,33 +151,21 @@ func (s *Scanner) flushPartial() bool {
 		return false
 	}
 	key := slices.Min(slices.Collect(maps.Keys(s.partial)))
-	p := s.partial[key]
-	delete(s.partial, key)
-	p.Cut = true
-	s.split(p.envelope, s.stripColour(p.text))
+	s.partial[key].Cut = true
+	s.release(key)
 	return true
 }
-
-const escape = 0x1b
 
 // stripColour drops a terminal's control sequences. The result may lie in s.scratch, and
 // so may the argument: the text only ever moves to the left.
 func (s *Scanner) stripColour(line []byte) []byte {
 	out, from := s.scratch[:0], 0
-	for i := 0; ; {
-		next := bytes.IndexByte(line[i:], '[')
-		if next < 0 {
-			break
-		}
+	for i, next := 0, bytes.IndexByte(line, '['); next >= 0; next = bytes.IndexByte(line[i:], '[') {
 		i += next
-		escaped := i > from && line[i-1] == escape
+		before, escaped := bytes.CutSuffix(line[from:i], []byte("\x1b"))
 		n := sequenceLength(line[i:], escaped)
 		if n > 0 {
-			out = append(out, line[from:i]...)
-			if escaped {
-				out = out[:len(out)-1]
-			}
-			from = i + n
+			out, from = append(out, before...), i+n
 		}
 		i += max(n, 1)
 	}
@@ -191,12 +183,7 @@ func sequenceLength(b []byte, escaped bool) int {
 	for n < len(b) && (IsDigit(b[n]) || b[n] == ';' || escaped && b[n] == '?') {
 		n++
 	}
-	switch {
-	case n == len(b):
-		return 0
-	case escaped && b[n] >= '@' && b[n] <= '~':
-		return n + 1
-	case b[n] == 'm' && n > 1 && (b[n-1] == '0' || n > 2) && !fits(b[n:], "ms]"):
+	if n < len(b) && (escaped && b[n] >= '@' && b[n] <= '~' || b[n] == 'm' && (b[n-1] == '0' || n > 2) && !fits(b[n:], "ms]")) {
 		return n + 1
 	}
 	return 0
@@ -204,21 +191,21 @@ func sequenceLength(b []byte, escaped bool) int {
 
 // listItem takes a line of an indented JSON list, whose objects become one record each.
 // It reports false for a line that is no part of the list.
-func (s *Scanner) listItem(e envelope, line []byte) (done bool, err error) {
+func (s *Scanner) listItem(e envelope, line []byte) bool {
 	text, indent := Space(line), len(line)-len(Space(line))
-	if len(s.partial) > 0 && (len(text) == 0 || indent > s.indent || text[0] == '}') {
-		return true, s.join(e, text, nil, len(text) == 0 || indent > s.indent)
+	inside := len(s.partial) > 0 && (len(text) == 0 || indent > s.indent)
+	if !inside && !fits(text, "}") {
+		s.flushPartial()                      // an object that is cut short
+		s.last.Origin, s.indent = nil, indent // keeps the list's lines off the fast path
 	}
-	s.flushPartial()    // an object that is cut short
-	s.last.Origin = nil // keeps the list's lines off the fast path
-	switch string(text) {
-	case "[", "][", "]", "":
+	switch bracket := slices.Contains([]string{"[", "][", "]", ""}, string(text)); {
+	case len(s.partial) > 0, string(text) == "{":
+		s.join(e, text, []byte("list"), inside || string(text) == "{")
+	case bracket:
 		s.inList = string(text) != "]"
-		return true, nil
-	case "{":
-		s.indent = indent
-		return true, s.join(e, text, nil, true)
+	default:
+		s.inList = text[0] == '{'
+		return false
 	}
-	s.inList = text[0] == '{'
-	return false, nil
+	return true
 }

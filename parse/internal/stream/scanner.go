@@ -59,20 +59,19 @@ type Scanner struct {
 	origins  map[originKey]*Origin
 	untagged *Origin
 	partial  map[string]*partial // by container and stream
+	held     int                 // bytes in those
 	site     string              // the last one, to be shared
 	scratch  []byte
 }
 
-// NewScanner reads the text that Decode returns.
-func NewScanner(r io.Reader) *Scanner {
+// NewScanner reads the text that Decode returns. It reads the lines as the scanner of the part before did, if that is not nil.
+func NewScanner(r io.Reader, before *Scanner) *Scanner {
 	s := &Scanner{lines: lines{r: r, size: firstRead}, origins: map[originKey]*Origin{}, partial: map[string]*partial{}}
 	s.untagged = s.origin("", nil, nil)
+	if before != nil {
+		s.JSON, s.naming, s.calendar = before.JSON, before.naming, before.calendar
+	}
 	return s
-}
-
-// ContinueFrom makes the scanner read its lines as the scanner of the part before did.
-func (s *Scanner) ContinueFrom(before *Scanner) {
-	s.JSON, s.naming, s.calendar = before.JSON, before.naming, before.calendar
 }
 
 // Line returns the number of the last line that was read.
@@ -133,21 +132,16 @@ func (s *Scanner) Skip(size, lines int) {
 
 // enqueue takes what lines.next returned.
 func (s *Scanner) enqueue(line []byte, err error) error {
-	if err != nil {
-		if s.flushPartial() {
-			return nil
-		}
+	s.raw, s.pushed = line, 0
+	if err == nil {
+		s.unwrap(line)
+	} else if !s.flushPartial() {
 		return err
 	}
-	s.raw, s.pushed = line, 0
-	err = s.unwrap(line)
 	if s.pushed > maxRecords {
-		err = ErrCrowdedLine
+		s.lines.stop(ErrCrowdedLine)
 	}
-	if err != nil {
-		s.lines.unread, s.lines.err = nil, err
-	}
-	return err
+	return nil
 }
 
 // Peek returns the next record without moving past it.
@@ -196,3 +190,73 @@ func (s *Scanner) Rest() io.Reader {
 	held := slices.Concat(bytes.Repeat([]byte("\n"), s.lines.number-1), s.lines.whole(s.raw), s.lines.unread)
 	return io.MultiReader(bytes.NewReader(held), s.lines.r)
 }
+
+const (
+	// MaxLine is the length of the longest line that is read, in bytes.
+	MaxLine = 8 << 20
+
+	firstRead = 4 << 10
+	readSize  = 128 << 10 // small enough to be scanned while it is still in the CPU's cache
+)
+
+// ErrLongLine is the error for a line beyond MaxLine.
+var ErrLongLine = fmt.Errorf("the line is longer than the limit of %d MiB", MaxLine>>20)
+
+// lines splits a stream at newlines. Unlike bufio.Scanner it tells whether the last
+// line had one, and shows the text that follows.
+type lines struct {
+	r              io.Reader
+	buffer, unread []byte
+	size           int  // of the next read
+	number         int  // of the last line
+	cut            bool // the last line has no newline
+	err            error
+}
+
+// next returns a line without its newline. It is valid until the next call.
+func (l *lines) next() (line []byte, err error) {
+	end := bytes.IndexByte(l.unread, '\n')
+	for end < 0 && l.err == nil {
+		end = l.fill()
+	}
+	switch {
+	case end >= 0:
+		line, l.unread = l.unread[:end], l.unread[end+1:]
+	case len(l.unread) > 0:
+		line, l.unread = l.unread, nil
+	default:
+		return nil, l.err
+	}
+	l.number, l.cut = l.number+1, end < 0
+	return line, nil
+}
+
+// fill reads on behind an unfinished line, and returns where that ends, or -1.
+func (l *lines) fill() int {
+	// A file that was truncated under its writer has a run of zeros. Inside a line one is left, to mark it as damaged.
+	kept := bytes.TrimLeft(l.unread, "\x00")
+	kept = kept[:min(len(kept), len(bytes.TrimRight(kept, "\x00"))+1)]
+	if len(kept) > MaxLine {
+		l.stop(ErrLongLine)
+		return -1
+	}
+	l.buffer = slices.Grow(append(l.buffer[:0], kept...), l.size)
+	n, err := l.r.Read(l.buffer[len(kept) : len(kept)+l.size])
+	l.unread, l.err, l.size = l.buffer[:len(kept)+n], err, min(max(l.size, 2*n), readSize)
+	end := bytes.IndexByte(l.unread[len(kept):], '\n')
+	if end < 0 {
+		return -1
+	}
+	return len(kept) + end
+}
+
+// whole returns the last line with its newline, if it had one.
+func (l *lines) whole(line []byte) []byte {
+	if l.cut {
+		return line
+	}
+	return append(slices.Clip(line), '\n')
+}
+
+// stop ends the reading with the error.
+func (l *lines) stop(err error) { l.unread, l.err = nil, err }
