@@ -117,7 +117,13 @@ type Traffic struct {
 	hits            ratio
 }
 
-type engineTraffic struct{ seconds, decoding, queued float64 } // the first in all, the others in its latest window
+type engineTraffic struct {
+	seconds          float64 // in all
+	decoding, queued float64 // in its latest window
+	firstQueue       int
+	queue, open      int     // at the end of that window: requests that waited, and those with the running ones
+	draining         float64 // the seconds for which a queue, and then its requests, have only fallen
+}
 
 type ratio struct{ above, below float64 }
 
@@ -176,7 +182,15 @@ func (t *Traffic) addTime(step *Step) {
 		t.byEngine = append(t.byEngine, engineTraffic{})
 	}
 	e := &t.byEngine[step.Engine]
-	next := engineTraffic{e.seconds + step.Seconds, step.Window.Decoding, float64(step.Queue.Value) * step.Seconds}
+	next := engineTraffic{
+		seconds: e.seconds + step.Seconds, decoding: step.Window.Decoding, queued: float64(step.Queue.Value) * step.Seconds,
+		firstQueue: e.firstQueue, queue: step.Queue.Value, open: step.Queue.Value + int(step.Window.Running),
+	}
+	if e.seconds == 0 {
+		next.firstQueue = next.queue
+	} else if next.open < e.open && (e.queue > 0 || e.draining > 0) {
+		next.draining = e.draining + step.Seconds
+	}
 	t.wobble += (next.decoding - e.decoding) * (next.decoding - e.decoding)
 	t.queueWobble += (next.queued - e.queued) * (next.queued - e.queued)
 	t.queued += next.queued
@@ -249,8 +263,22 @@ func (t *Traffic) MeanE2EL() float64 {
 // HitRate returns the share of the prompts' tokens that the prefix cache gave.
 func (t *Traffic) HitRate() float64 { return t.hits.value() }
 
-// Rate returns the requests a second, of all engines together.
-func (t *Traffic) Rate() float64 { return t.OutputTokens / t.OutputLength() / t.Duration() }
+// Rate returns the requests that arrive in a second, at all engines together. Behind a queue that is not the rate of
+// serving them: those that still wait count, and the time in which a last queue ran empty does not.
+func (t *Traffic) Rate() float64 {
+	arrived, draining := t.OutputTokens/t.OutputLength(), math.Inf(1)
+	for _, e := range t.byEngine {
+		if t.output.below == 0 || t.Outputs.Count > 0 { // else access lines count them as they come
+			arrived += float64(e.queue - e.firstQueue)
+		}
+		if e.seconds > 0 && e.open > 0 {
+			draining = 0
+		} else if e.seconds > 0 {
+			draining = min(draining, e.draining)
+		}
+	}
+	return arrived / (t.Duration() - draining)
+}
 
 // PromptLength returns the mean, with the cached tokens.
 func (t *Traffic) PromptLength() float64 {

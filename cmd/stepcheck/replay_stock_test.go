@@ -133,6 +133,7 @@ func TestWindowsOfSimulatedLoads(t *testing.T) {
 				windows.Efficiency, *windows.EfficiencyWithin, steps.Efficiency)
 			between(t, "ITL", model.Some(itl.Mean/steps.Serving.TokenGapMS.Value.Mean), 0.88, 1.12)
 			between(t, "efficiency", model.Some(windows.Efficiency/steps.Efficiency), 0.88, 1.12)
+			between(t, "arrivals a second", windows.Load.RequestsPerS, 0.9*c.run.rate, 1.1*c.run.rate)
 			kinds := strings.Join(slices.Sorted(strings.FieldsSeq(kindsOf(windows))), " ")
 			if kinds != c.findings {
 				t.Errorf("the findings are %q", kinds)
