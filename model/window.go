@@ -123,6 +123,7 @@ type engineTraffic struct {
 	firstQueue       int
 	queue, open      int     // at the end of that window: requests that waited, and those with the running ones
 	draining         float64 // the seconds for which a queue, and then its requests, have only fallen
+	drainedFrom      int     // the open ones before that
 }
 
 type ratio struct{ above, below float64 }
@@ -189,7 +190,7 @@ func (t *Traffic) addTime(step *Step) {
 	if e.seconds == 0 {
 		next.firstQueue = next.queue
 	} else if next.open < e.open && (e.queue > 0 || e.draining > 0) {
-		next.draining = e.draining + step.Seconds
+		next.draining, next.drainedFrom = e.draining+step.Seconds, max(e.drainedFrom, e.open)
 	}
 	t.wobble += (next.decoding - e.decoding) * (next.decoding - e.decoding)
 	t.queueWobble += (next.queued - e.queued) * (next.queued - e.queued)
@@ -271,7 +272,7 @@ func (t *Traffic) Rate() float64 {
 		if t.output.below == 0 || t.Outputs.Count > 0 { // else access lines count them as they come
 			arrived += float64(e.queue - e.firstQueue)
 		}
-		if e.seconds > 0 && e.open > 0 {
+		if 10*e.open > e.drainedFrom {
 			draining = 0
 		} else if e.seconds > 0 {
 			draining = min(draining, e.draining)

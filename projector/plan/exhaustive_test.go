@@ -213,6 +213,27 @@ func TestCheapestPlanHasNoGPUToSpare(t *testing.T) {
 	}
 }
 
+// Fixing a setting only takes layouts away, so it must not find a better plan.
+func TestTheOpenSearchFindsWhatANarrowOneDoes(t *testing.T) {
+	need.Time(t)
+	slo := func(ttft, tpot time.Duration) metrics.Options {
+		return metrics.Options{Objective: record.Objectives{TTFT: ttft * time.Millisecond, TPOT: tpot * time.Millisecond}}
+	}
+	prefixed := load.Options{PromptTokens: load.Fixed(6000), PrefixTokens: 5500, Prefixes: 1000, OutputTokens: load.Fixed(100)}
+	for narrow, p := range map[string]problem{
+		",tp=1,route=prefix": {model: "llama-3.1-8b", device: "h100-sxm,prefill-replicas=0", gpus: 20, job: scenario.Job{Workload: prefixed, Figures: slo(300, 20)}},
+		",tp=2": {model: "llama-3.3-70b", device: "h200,weight-bits=fp8,prefill-replicas=0", rate: 200, job: scenario.Job{
+			Workload: load.Options{PromptTokens: load.Fixed(4000), OutputTokens: load.Fixed(500)}, Figures: slo(3000, 30),
+		}},
+	} {
+		open := p.plans(t)[0]
+		p.device += narrow
+		if fixed := p.plans(t)[0]; open.Goodput < 0.96*fixed.Goodput {
+			t.Errorf("%s carries %g on %d GPUs, but %s %g on %d", open.Target, open.Rate, open.GPUs, fixed.Target, fixed.Rate, fixed.GPUs)
+		}
+	}
+}
+
 // BenchmarkExhaustive takes a few minutes.
 func BenchmarkExhaustive(b *testing.B) {
 	for seed := range uint64(20) {

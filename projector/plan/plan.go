@@ -199,11 +199,16 @@ func (p *planner) fitTraffic(o *offer, d *model.Deployment) (err error) {
 		return nil
 	}
 	caching := o.given.WithDefaults().EnablePrefixCaching.Or(true)
-	if tooLong || !caching {
-		o.profile, err = job.Describe(p.ctx, limit, caching)
-	}
 	if job.Workload.PrefixTokens > 0 && !o.profile.Conversations && caching {
 		o.prefixes = max(job.Workload.Prefixes, 1)
+	}
+	if tooLong || !caching || o.prefixes > 1 {
+		spread := o.profile.WorkSpread
+		job.Workload.Prefixes = min(job.Workload.Prefixes, 1) // in the long run, a cache that loses nothing has them all
+		o.profile, err = job.Describe(p.ctx, limit, caching)
+		if o.prefixes > 1 {
+			o.profile.WorkSpread = spread
+		}
 	}
 	return err
 }

@@ -130,6 +130,9 @@ func (p *planner) enter(l layout, found []candidate, seen, plain experience) (_ 
 		return candidate{}, true
 	}
 	c := p.grow(p.tune(p.measure(l, quick, max(share*l.likely(), needed))), quick.enough, least)
+	if c.rate > (1+quick.off)*p.Rate { // or it would be ranked at the cost of replicas that it does not need
+		c = p.resize(c)
+	}
 	if c.rate > 0 && l.serving.pp > 1 && p.scoreOf(c) < least {
 		return candidate{}, true
 	}
@@ -217,7 +220,8 @@ func (p *planner) settle(found []candidate) []candidate {
 // shareRange lets one candidate's range stand for those of others like it, until they have their own.
 func shareRange(found []candidate, c candidate) {
 	for i, other := range found {
-		if c.ends != nil && other.ends == nil && other.offer == c.offer && lo.Every(other.because, c.because) && other.round() == c.round() {
+		alike := other.offer == c.offer && lo.Every(other.because, c.because) && other.round() == c.round()
+		if c.ends != nil && other.ends == nil && alike {
 			found[i].low = min(other.low, c.low)
 		}
 	}
@@ -372,10 +376,13 @@ func (p *planner) score(l layout, rate float64) float64 {
 func (p *planner) scoreOf(c candidate) float64 { return p.score(c.layout, c.rate) }
 
 // outranks reports whether a comes before b. One with more doubts must win even at the low end of its range.
+// If the other is rough too, and on the same target, they share most of that error: it must win by its margin, and with both at their low ends.
 // Of two that are as good, the simpler wins, and then the one with the higher rate halfway to its low end.
 func (p *planner) outranks(a, b candidate) bool {
 	scoreA, scoreB := p.scoreOf(a), p.scoreOf(b)
 	switch {
+	case len(a.because) > len(b.because) && len(b.because) > 0 && a.offer == b.offer:
+		return p.score(a.layout, a.rate/a.margin) > scoreB && p.score(a.layout, a.rate*a.low) >= p.score(b.layout, b.rate*b.low)
 	case len(a.because) > len(b.because):
 		return p.score(a.layout, a.rate*a.low) > scoreB
 	case len(a.because) < len(b.because):
