@@ -9,9 +9,13 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/model/sample"
 	"stepcheck/projector"
+	"stepcheck/projector/load/requests"
+	"stepcheck/projector/perfmodel"
 )
 
 // chip takes a fixed time for a step, and more for each token.
@@ -144,5 +148,20 @@ func TestAFailedStepLeavesBothSums(t *testing.T) {
 	_, _, err = projectOn(t, 30, source, &column{projector: failing{fails: func(model.Request) bool { return true }}}, projector.Options{})
 	if err == nil || !strings.Contains(err.Error(), "line 5: next: out of range") {
 		t.Errorf("a target that projects nothing: %v", err)
+	}
+}
+
+// Three replies end together, and the client pauses for 3 s. The front end then takes their turns one at a time.
+func TestAPauseLosesTheFrontEndsQueue(t *testing.T) {
+	server := lo.Must(Open(perfmodel.Flags{}, model.Spec{Model: "llama-3.1-8b", Device: "h200"}, ignore))
+	busy, _ := server.FrontEnd(5000)
+	logged := lo.Times(6, func(i int) requests.Logged {
+		if i < 3 {
+			return requests.Logged{At: float64(i), End: 10, Prompt: 5000, Prefix: model.Sharing{Number: i + 1}}
+		}
+		return requests.Logged{At: 13 + float64(i-3)*busy, Prompt: 5000, Prefix: model.Sharing{Number: i + 1, Continues: i - 2}}
+	})
+	for _, turn := range (&Source{cost: server.Model.Cost}).unqueued(logged)[3:] {
+		near(t, "a turn's arrival", turn.At, 13, 1e-9)
 	}
 }

@@ -113,6 +113,32 @@ func withIdleTime(logged []requests.Logged) []requests.Logged {
 	})
 }
 
+// unqueued takes out of a conversation's pauses what they spent in the queue of the source's front end, which other replicas
+// would not share. A turn that arrived right behind another request gets the usual pause, as far as that queue allows.
+func (s *Source) unqueued(logged []requests.Logged) []requests.Logged {
+	if s.cost == nil {
+		return logged
+	}
+	ends, queuedSince := lo.SliceToMap(logged, func(r requests.Logged) (int, float64) { return r.Prefix.Number, r.End }), make([]float64, len(logged))
+	var pauses []float64
+	for i, r := range logged {
+		busy, _ := s.cost.FrontEnd(r.Prompt)
+		queuedSince[i] = r.At
+		if i > 0 && r.At-logged[i-1].At < 1.5*busy {
+			queuedSince[i] = queuedSince[i-1]
+		} else if r.Prefix.Continues > 0 {
+			pauses = append(pauses, r.At-ends[r.Prefix.Continues])
+		}
+	}
+	slices.Sort(pauses)
+	return lo.Map(logged, func(r requests.Logged, i int) requests.Logged {
+		if r.Prefix.Continues > 0 && len(pauses) > 0 {
+			r.At = lo.Clamp(ends[r.Prefix.Continues]+pauses[len(pauses)/2], queuedSince[i], r.At)
+		}
+		return r
+	})
+}
+
 func (s *Source) hasUnknownHits() bool {
 	return !s.knowsPrefixes() && s.Traffic.HitRate() >= leastHitRate
 }
@@ -155,6 +181,9 @@ func (s *Source) fitTraffic(t Target, server *Server, job *Job) (g Grade) {
 		byChance := 1 / math.Sqrt(float64(len(rows)/s.copies+1)) // their load may differ from this one's
 		server.Margin.Time, server.Margin.TTFT = server.Margin.Time+byChance, server.Margin.TTFT+byChance
 		logged = requests.Staggered(logged)
+	}
+	if spreads {
+		logged = s.unqueued(logged)
 		*job = s.jobOf(logged, job.Figures)
 	}
 	job.readings = s.readings(server, s.stretch(logged), *job)
