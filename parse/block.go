@@ -151,7 +151,7 @@ func (b *block) count(r *stream.Record, f *field) (n int, rest []byte, ok bool) 
 	n, rest, ok = stream.Count(f.value)
 	switch {
 	case !ok || !endsNumber(rest):
-		b.drop(damagedStep, "%q at line %d has %s, which is not a count", f.key, r.Line, quote(f.value))
+		b.drop(damagedStep, "%q at line %d has %.40q, which is not a count", f.key, r.Line, f.value)
 	case r.Cut && len(rest) == 0, r.Joined && len(stream.Space(rest)) > 0 && rest[0] != '\r':
 		b.drop(unfinishedStep, "line %d may be cut short", r.Line)
 	default:
@@ -177,7 +177,7 @@ func (b *block) takeTime(r *stream.Record, f *field) (usable bool) {
 	case b.want == 0:
 		b.log.run.Idle++
 	case !timed:
-		b.drop(noTime, "line %d has %s, which is not a time with its unit", r.Line, quote(f.value))
+		b.drop(noTime, "line %d has %.40q, which is not a time with its unit", r.Line, f.value)
 	case r.Stamp.Known() && r.Stamp.Seconds < b.step.logged.Value-1:
 		b.drop(damagedStep, "its time, at line %d, was logged before it began", r.Line)
 	default:

@@ -16,22 +16,16 @@ type engineKey struct {
 // engineNumber returns the engine of a server's data-parallel rank: the first number from
 // the rank on that is free, since two servers in one log each have a rank 0.
 func (l *log) engineNumber(line int, server string, rank int) int {
-	if rank < maxEngines && l.taken[rank] != nil && *l.taken[rank] == (engineKey{server, rank}) { // the usual case
-		return rank
+	for number := rank; l.within(line, number, maxEngines-1, "as an engine's number"); number++ {
+		e := l.engine(number)
+		if e.name == nil && l.within(line, len(server), maxName, "bytes in a worker's id") {
+			e.name = &engineKey{strings.Clone(server), rank}
+		}
+		if e.name != nil && *e.name == (engineKey{server, rank}) {
+			return number
+		}
 	}
-	number, known := l.named[engineKey{server, rank}]
-	if known || !l.within(line, len(server), maxName, "bytes in a worker's id") {
-		return number
-	}
-	for number = rank; number < maxEngines && l.taken[number] != nil; {
-		number++
-	}
-	if !l.within(line, number, maxEngines-1, "as an engine's number") {
-		return 0
-	}
-	key := engineKey{strings.Clone(server), rank}
-	l.named[key], l.taken[number] = number, &key
-	return number
+	return 0
 }
 
 // A process is one writer of steps, with the state S that its format keeps for it.

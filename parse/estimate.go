@@ -2,6 +2,7 @@ package parse
 
 import (
 	"math"
+	"sort"
 
 	"stepcheck/model"
 )
@@ -104,4 +105,53 @@ func (l *log) warnUnknownContext(line, requests int) {
 		l.warnOnce(line, "unknown context", "the log lacks the prompts of requests that decode here, so their contexts, and the "+
 			"projected times, are too small; use a log that begins with the server's start-up lines")
 	}
+}
+
+// A pool is an engine's KV cache, of which vLLM logs the share that is in use.
+type pool struct {
+	model.KVCache // its layout, if the model is known and has windows or states
+
+	blocks float64 // of that layout; or else
+	tokens float64 // that the pool holds, if a request takes room in proportion to its length
+
+	assumed bool // that it does, for want of the model
+}
+
+// usageResolution is half of the last digit to which vLLM prints the usage.
+const usageResolution = 0.0005
+
+// most returns the most context that the usage leaves room for, over so many requests.
+func (p pool) most(usage float64, requests int) float64 {
+	switch {
+	case p.tokens > 0:
+		return (usage + usageResolution) * p.tokens
+	case p.blocks == 0:
+		return math.Inf(1)
+	}
+	// Blocks go furthest if one request is long, since it outgrows its windows.
+	blocks := int(min((usage+usageResolution)*p.blocks, maxTokens)) - max(0, requests-1)*p.Held(0, 1)
+	return float64(p.contextFor(blocks+1) + requests*p.BlockSize)
+}
+
+// least returns the least context that explains the usage, when the requests have so many tokens in steps that are under way.
+func (p pool) least(usage float64, requests, tokens int) float64 {
+	const block = 16
+	switch {
+	case p.tokens > 0:
+		return (usage-usageResolution)*p.tokens - float64(tokens) - block/2*float64(requests)
+	case p.blocks == 0 || requests == 0:
+		return 0
+	}
+	// They go least far if all are equally long.
+	blocks := int(min((usage-usageResolution)*p.blocks, maxTokens)) - (p.Held(0, min(tokens, maxTokens)) - p.Held(0, 1))
+	context := p.contextFor(blocks / requests)
+	if context == maxTokens { // no length explains it, as when all layers have a window
+		return 0
+	}
+	return float64(requests) * float64(context)
+}
+
+// contextFor returns about the shortest context with which a decode holds the blocks, or maxTokens.
+func (p pool) contextFor(blocks int) int {
+	return sort.Search(maxTokens, func(context int) bool { return p.Held(context, 1) >= blocks })
 }

@@ -109,21 +109,13 @@ func markedBy(marks ...string) func([]byte) int {
 // candidates returns the formats that the options leave to choose from.
 func (l *log) candidates() ([]format, error) {
 	o, name := l.options, strings.ToLower(l.options.Format)
-	own := func(flag string, f format, err error) ([]format, error) {
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", flag, err)
-		}
-		return []format{f}, nil
-	}
 	switch {
 	case o.Map != "" && o.Pattern != "":
 		return nil, errors.New("--map is for CSV and JSON lines and --pattern for text; give only one")
 	case o.Map != "" && (name == "" || name == "map"):
-		f, err := mapFormat(o.Map)
-		return own("--map", f, err)
+		return mapFormat(o.Map)
 	case o.Pattern != "" && (name == "" || name == "pattern"):
-		f, err := patternFormat(l, o.Pattern)
-		return own("--pattern", f, err)
+		return patternFormat(l, o.Pattern)
 	case o.Map != "" || o.Pattern != "":
 		return nil, errors.New("--map and --pattern are formats of their own; leave out --format")
 	case name == "map" || name == "pattern":
@@ -252,7 +244,6 @@ func (l *log) open(f format) decoder {
 	}
 	l.options.Clock, l.run.Format, l.run.Clock, l.run.Detail = clock, f.Name, cmp.Or(clock, f.Clocks[0]), cmp.Or(l.run.Detail, f.Detail)
 	l.run.Spec.NoHostTime = l.run.Spec.NoHostTime || f.Name == forwardName
-	l.named, l.taken = map[engineKey]int{}, [maxEngines]*engineKey{}
 	l.resolve()
 	return f.open(l)
 }
@@ -344,5 +335,5 @@ func (l *log) whyNoSteps() string {
 		return fmt.Sprintf("this looks like a table with the columns %.200q.\nName them with --map context=COLUMN,tokens=COLUMN,time_ms=COLUMN, "+
 			"or for totals with prefills, prefill_tokens, prefill_context, decodes and decode_context.", c.first)
 	}
-	return fmt.Sprintf("the log holds no step records that are known; it starts with %s.\n%s\n%s", quote(c.first), remedyVLLM, remedyOwn)
+	return fmt.Sprintf("the log holds no step records that are known; it starts with %.40q.\n%s\n%s", c.first, remedyVLLM, remedyOwn)
 }

@@ -5,7 +5,10 @@ import (
 	"hash/maphash"
 	"math"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
+	"stepcheck/model/human"
 )
 
 const (
@@ -15,6 +18,7 @@ const (
 	allRemembered  = 1 << 17 // of all engines, but that each keeps its last few
 	fewRemembered  = 64
 	mostStretches  = 8
+	maxStepNumber  = 1 << 30 // keeps the sum of the gaps from overflowing
 )
 
 // A mark is what tells a step from the others of its engine.
@@ -65,7 +69,7 @@ func (m mark) key() digest { return m.content ^ digest(m.number)*0x9e3779b97f4a7
 type history struct {
 	recent []memory // a ring
 	count  int
-	starts []indexed // the first steps of the stretches between jumps, which outlast the ring
+	starts []memory // the first steps of the stretches between jumps, which outlast the ring
 
 	cursor    int     // the step after the one that the last repeat matched, or 0
 	repeating bool    // the last step was a repeat
@@ -79,18 +83,13 @@ type history struct {
 }
 
 type memory struct {
-	key digest
-	at  float64 // or 0
-}
-
-type indexed struct {
-	memory
+	key   digest
+	at    float64 // or 0
 	index int
 }
 
-// admit reports whether a step is new, and whether its number follows the last one's.
-// It warns of a repeat, and counts the steps that are missing before it as skipped.
-func (l *log) admit(m mark) (isNew, follows bool) {
+// isNew warns of a step that is a repeat, and counts those that are missing before a new one as skipped.
+func (l *log) isNew(m mark) bool {
 	e := l.engine(m.engine)
 	h := &e.history
 	m.number = min(m.number, maxStepNumber)
@@ -100,20 +99,16 @@ func (l *log) admit(m mark) (isNew, follows bool) {
 	if h.repeating {
 		e.numbers.next, e.numbers.abandoned = max(e.numbers.next, e.numbers.abandoned), 0 // what looked like a restart was an overlap
 		l.warnOnce(m.line, repeatedStep, "this step is in the log already, as when lines are doubled or parts overlap; each step is counted once")
-		return false, false
+		return false
 	}
-	l.remember(h, memory{m.key(), m.at.Value}, jumps)
-	return true, m.number >= 0 && e.numbers.follow(l, m)
-}
-
-func (l *log) isNew(m mark) bool {
-	isNew, _ := l.admit(m)
-	return isNew
+	l.remember(h, memory{m.key(), m.at.Value, h.count}, jumps)
+	e.follows = m.number >= 0 && e.numbers.follow(l, m)
+	return true
 }
 
 func (l *log) remember(h *history, step memory, jumps bool) {
 	if h.count == 0 || jumps && len(h.starts) < mostStretches {
-		h.starts = append(h.starts, indexed{step, h.count})
+		h.starts = append(h.starts, step)
 	}
 	n := len(h.recent)
 	if h.count == n && n < mostRemembered && (n < fewRemembered || l.remembered < allRemembered) {
@@ -150,12 +145,12 @@ func (l *log) repeats(h *history, m mark, jumps bool) bool {
 }
 
 // find returns an earlier step with the same number and content.
-func (h *history) find(m mark, jumps bool) (earlier indexed, known bool) {
+func (h *history) find(m mark, jumps bool) (earlier memory, known bool) {
 	const near, young, sampled = 4, 1024, 4096
 	key, oldest, mask := m.key(), max(0, h.count-len(h.recent)), len(h.recent)-1
 	for i := h.cursor; i >= max(1, oldest) && i < min(h.cursor+near, h.count); i++ {
 		if h.recent[i&mask].key == key {
-			return indexed{h.recent[i&mask], i}, true
+			return h.recent[i&mask], true
 		}
 	}
 	// Nothing shows a jump within one second, or in a log without numbers and timestamps.
@@ -164,30 +159,23 @@ func (h *history) find(m mark, jumps bool) (earlier indexed, known bool) {
 	for i := h.count - 1; i >= oldest; i-- {
 		step := h.recent[i&mask]
 		if step.key == key {
-			return indexed{step, i}, true
+			return step, true
 		}
 		if !all && (m.number >= 0 || m.goesOn || !m.at.Known || step.at != m.at.Value || i < h.count-young) {
 			break
 		}
 	}
-	for _, start := range h.starts {
-		if start.key == key {
-			return start, true
-		}
-	}
-	return indexed{}, false
+	return lo.Find(h.starts, func(start memory) bool { return start.key == key })
 }
 
 // suspectRepeat takes a step that is like an earlier one, and warns once that is no longer chance.
 func (l *log) suspectRepeat(h *history, m mark, index int, inOrder bool) {
 	const few, many = 3, 16
 	doubled := index == h.count-1
-	if doubled && h.count == h.suspected+2 || !doubled && inOrder && h.count == h.suspected+1 {
-		h.streak++
-	} else {
-		h.streak = 1
+	if doubled && h.count != h.suspected+2 || !doubled && (!inOrder || h.count != h.suspected+1) {
+		h.streak = 0
 	}
-	h.suspected = h.count
+	h.suspected, h.streak = h.count, h.streak+1
 	if !l.run.Simulated && (h.partStart || h.streak >= many || h.streak >= few && (m.named || doubled) || m.named && doubled) {
 		l.warnOnce(m.line, repeatedStep, "steps come again with the same batch and time, as when lines are doubled or parts overlap; "+
 			"no step number or timestamp proves it, so all are counted")
@@ -201,9 +189,6 @@ func (l *log) startPart() {
 		e.numbers.abandoned = 0
 	}
 }
-
-// maxStepNumber keeps the sum of the gaps from overflowing.
-const maxStepNumber = 1 << 30
 
 // numbers follows the numbers that a log gives an engine's steps. They reveal lost lines, and
 // two servers that the log does not tell apart. Each field is 0 while it has no value.
@@ -224,7 +209,12 @@ func (n *numbers) follow(l *log, m mark) bool {
 		l.fail(m.line, fmt.Errorf("step %d goes on with a count that other steps interrupted, so the log mixes servers or ranks that "+
 			"it does not name; keep the lines of one, or put each one's name before its lines", m.number))
 	case m.number > due && !m.sparse:
-		n.countGap(l, m)
+		counted := min(m.number-due, l.damaged)
+		l.damaged -= counted
+		n.gapFrom, n.gapTo, n.missing = due, m.number, m.number-due-counted
+		if n.missing > 0 {
+			l.skipMany(n.missing, m.line, missingStep, fmt.Sprintf("step %d follows step %d: those between are not in the log", m.number, due-1))
+		}
 	case m.number < due && n.missing > 0 && m.number >= n.gapFrom && m.number < n.gapTo && due-m.number <= maxLateSteps:
 		n.missing-- // a collector has put its line behind the next ones
 		l.run.Skipped--
@@ -240,15 +230,6 @@ func (n *numbers) follow(l *log, m mark) bool {
 	return due > 0 && m.number == due
 }
 
-func (n *numbers) countGap(l *log, m mark) {
-	counted := min(m.number-n.next, l.damaged)
-	l.damaged -= counted
-	n.gapFrom, n.gapTo, n.missing = n.next, m.number, m.number-n.next-counted
-	if n.missing > 0 {
-		l.skipMany(n.missing, m.line, missingStep, fmt.Sprintf("step %d follows step %d: those between are not in the log", m.number, n.next-1))
-	}
-}
-
 // A span compares an engine's step times with its timestamps. Steps run one after another,
 // so times that add up to more than the time that passed overlap, and are not step times.
 // It compares sums, since a collector may stamp several steps at once.
@@ -257,7 +238,7 @@ type span struct {
 	steps        int
 	busy, passed float64
 	longest      float64 // of the steps; a stamp may be of its step's start or of its end
-	coarse       bool
+	resolution   float64 // of the timestamps
 }
 
 // checkSpan takes an engine's next step.
@@ -279,9 +260,10 @@ func (l *log) checkSpan(step *queued) {
 		s.first, s.last = at, at
 	}
 	s.passed += min(at-s.last, max(step.Seconds, s.longest)+idle)
-	s.busy += step.Seconds
-	s.longest, s.last, s.coarse = max(s.longest, step.Seconds), at, s.coarse || !step.Start.Known
-	s.steps++
+	s.busy, s.longest, s.last, s.steps = s.busy+step.Seconds, max(s.longest, step.Seconds), at, s.steps+1
+	if !step.Start.Known {
+		s.resolution = 1
+	}
 	if s.steps == window {
 		l.judgeSpan(s)
 	}
@@ -299,22 +281,12 @@ func (l *log) warnTimeGoesBack(step *queued, seconds, first float64) {
 // judgeSpan warns of an overlap, and starts the sums anew.
 func (l *log) judgeSpan(s *span) {
 	const tolerance, fewest = 1.2, 5
-	available := s.passed + s.longest
-	if s.coarse {
-		available++
-	}
+	available := s.passed + s.longest + s.resolution
 	// A pipeline has one batch in each stage.
 	if s.steps >= fewest && s.passed > 0 && s.busy > tolerance*available*float64(max(1, l.run.Spec.PP)) {
 		l.warnOnce(0, "overlapping times", "the times of %d steps of one engine add up to %s, but their timestamps span %s. So the timer spans more "+
 			"than a step (as with overlapped scheduling or a pipeline), or the log mixes servers; efficiency reads about %.1f times too low",
-			s.steps, duration(s.busy), duration(s.passed), s.busy/(s.passed*float64(s.steps)/float64(s.steps-1)))
+			s.steps, human.Seconds(s.busy), human.Seconds(s.passed), s.busy/(s.passed*float64(s.steps)/float64(s.steps-1)))
 	}
 	*s = span{first: s.first, last: s.last}
-}
-
-func duration(seconds float64) string {
-	if seconds < 10 {
-		return fmt.Sprintf("%.0f ms", seconds*1e3)
-	}
-	return fmt.Sprintf("%.1f s", seconds)
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"math"
-	"sort"
 
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
@@ -23,11 +22,11 @@ type loggedCache struct {
 func (c *loggedCache) read(line []byte, blockSize int) {
 	gpu, _ := stream.CountAfter(line, "# GPU blocks: ") // of the V0 engine
 	cuda, _ := stream.CountAfter(line, "# cuda blocks: ")
-	tokens := cmp.Or(tokensAfter(line, " KV cache size: "), min(max(gpu, cuda), maxTokens)*blockSize)
+	tokens := cmp.Or(int(amountAfter(line, " KV cache size: ", " tokens")), min(max(gpu, cuda), maxTokens)*blockSize)
 	if tokens > 0 && (c.tokens == 0 || tokens < c.tokens) { // each worker may tell its own, and the least holds
 		c.tokens = tokens
 	}
-	c.length = cmp.Or(min(tokensAfter(line, "Maximum concurrency for "), maxTokens), c.length)
+	c.length = cmp.Or(int(min(amountAfter(line, "Maximum concurrency for ", " tokens"), maxTokens)), c.length)
 	c.bytes = cmp.Or(gibibytes(line, "Available KV cache memory: "), c.bytes)
 	c.concurrency = cmp.Or(amountAfter(line, " tokens per request: ", "x"), c.concurrency)
 	c.hybrid = c.hybrid || stream.Has(stream.After(line, "Setting attention block size to "), "mamba")
@@ -42,21 +41,9 @@ func amountAfter(line []byte, key, unit string) float64 {
 	return 0
 }
 
-func tokensAfter(line []byte, key string) int { return int(amountAfter(line, key, " tokens")) }
-
 // gibibytes reads "1.5 GiB" as bytes. SGLang and early releases of vLLM write GB for the same unit.
 func gibibytes(line []byte, key string) float64 {
 	return min(amountAfter(line, key, " G"), 1e6) * (1 << 30)
-}
-
-// A pool is an engine's KV cache, of which vLLM logs the share that is in use.
-type pool struct {
-	model.KVCache // its layout, if the model is known and has windows or states
-
-	blocks float64 // of that layout; or else
-	tokens float64 // that the pool holds, if a request takes room in proportion to its length
-
-	assumed bool // that it does, for want of the model
 }
 
 // resolve completes what the log says of its deployment with what the user and the model add.
@@ -152,11 +139,8 @@ func isUniform(c model.KVCache) bool {
 func (l *log) explainsCache(d model.Deployment) bool {
 	const tolerance = 0.1
 	logged, c := l.startup.cache, d.KVCache(l.run.Spec.BlockSize)
-	if c.BlockBytes == 0 {
-		return false
-	}
-	c.Blocks = int(logged.bytes / float64(c.BlockBytes))
-	return math.Abs(float64(d.KVTokens(c))/float64(logged.tokens)-1) < tolerance
+	c.Blocks = int(logged.bytes / float64(max(c.BlockBytes, 1)))
+	return c.BlockBytes > 0 && math.Abs(float64(d.KVTokens(c))/float64(logged.tokens)-1) < tolerance
 }
 
 // poolBlocks returns the blocks of the pool, or 0.
@@ -173,43 +157,4 @@ func (l *log) poolBlocks(d model.Deployment, c model.KVCache) float64 {
 		return math.Floor(logged.concurrency * float64(d.PeakBlocks(c)))
 	}
 	return float64(d.BlocksFor(logged.tokens, c))
-}
-
-// usageResolution is half of the last digit to which vLLM prints the usage.
-const usageResolution = 0.0005
-
-// most returns the most context that the usage leaves room for, over so many requests.
-func (p pool) most(usage float64, requests int) float64 {
-	switch {
-	case p.tokens > 0:
-		return (usage + usageResolution) * p.tokens
-	case p.blocks == 0:
-		return math.Inf(1)
-	}
-	// Blocks go furthest if one request is long, since it outgrows its windows.
-	blocks := int(min((usage+usageResolution)*p.blocks, maxTokens)) - max(0, requests-1)*p.Held(0, 1)
-	return float64(p.contextFor(blocks+1) + requests*p.BlockSize)
-}
-
-// least returns the least context that explains the usage, when the requests have so many tokens in steps that are under way.
-func (p pool) least(usage float64, requests, tokens int) float64 {
-	const block = 16
-	switch {
-	case p.tokens > 0:
-		return (usage-usageResolution)*p.tokens - float64(tokens) - block/2*float64(requests)
-	case p.blocks == 0 || requests == 0:
-		return 0
-	}
-	// They go least far if all are equally long.
-	blocks := int(min((usage-usageResolution)*p.blocks, maxTokens)) - (p.Held(0, min(tokens, maxTokens)) - p.Held(0, 1))
-	context := p.contextFor(blocks / requests)
-	if context == maxTokens { // no length explains it, as when all layers have a window
-		return 0
-	}
-	return float64(requests) * float64(context)
-}
-
-// contextFor returns about the shortest context with which a decode holds the blocks, or maxTokens.
-func (p pool) contextFor(blocks int) int {
-	return sort.Search(maxTokens, func(context int) bool { return p.Held(context, 1) >= blocks })
 }

@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"strconv"
-	"strings"
 
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
@@ -21,15 +19,11 @@ const (
 	maxName      = 1024            // bytes of a request's id or a segment's label
 	maxHeld      = 1 << 19         // requests in steps that are unfinished or wait for their time
 	maxProcesses = 16 * maxEngines // that log steps, restarts and ranks included
-)
 
-const (
 	maxSeconds = 24 * 60 * 60 // the longest that a step can plausibly take
 	maxStart   = 1e11         // seconds; as Unix time, the year 5138
+	keptSlots  = 8            // of the queue, for their slices
 )
-
-// keptSlots is how many of the queue's are kept for their slices.
-const keptSlots = 8
 
 // A log is what all formats share: the input, the queue of finished steps, and the counts.
 // Its first error is kept and ends the reading, so formats need not pass errors along.
@@ -49,8 +43,6 @@ type log struct {
 	remembered int // steps, in all engines' histories
 	damaged    int // steps since the last gap that were skipped before their number was read
 	perEngine  []*engineState
-	taken      [maxEngines]*engineKey // the same, by number
-	named      map[engineKey]int      // the number of each rank of each server
 
 	queue          []queued
 	head, tail     int // queue[head:tail] is unread; the rest is kept for its slices
@@ -65,8 +57,10 @@ type log struct {
 
 // An engineState is what the checks of all formats keep for an engine.
 type engineState struct {
+	name     *engineKey // in this part of the log
 	history  history
 	numbers  numbers
+	follows  bool // the number of the last new step follows on
 	span     span
 	requests tracker
 }
@@ -124,7 +118,7 @@ func (l *log) emit(step *queued) {
 		l.queue = append(l.queue, queued{})
 	}
 	slot := &l.queue[l.tail]
-	l.tail++
+	l.tail, l.queuedRequests = l.tail+1, l.queuedRequests+len(step.Batch)
 	// The batch and the ids are reused. The rarer lists are made anew for each step, and handed over.
 	batch, ids := append(slot.Batch[:0], step.Batch...), append(slot.IDs[:0], step.IDs...)
 	*slot = *step
@@ -144,7 +138,6 @@ func (l *log) emit(step *queued) {
 
 func (l *log) isSound(step *queued) bool {
 	line := step.Source.Line
-	l.queuedRequests += len(step.Batch)
 	switch {
 	case l.err != nil:
 	case len(step.Batch) == 0:
@@ -155,14 +148,13 @@ func (l *log) isSound(step *queued) bool {
 		l.fail(line, errors.New(`a converted trace has "kernels" in its header and in every step, and another log in neither`))
 	case !l.within(line, len(step.Segment), maxName, "bytes in a segment's label"),
 		!l.within(line, len(step.Batch), maxRequests, "requests in a step"),
-		!l.within(line, l.queuedRequests, maxHeld, "requests in the steps of one line"),
+		!l.within(line, l.queuedRequests+len(step.Batch), maxHeld, "requests in the steps of one line"),
 		!l.checkBatch(line, step.Batch):
 	case !(step.Seconds > 0 && step.Seconds <= maxSeconds):
 		l.skip(line, impossibleTime, "its time is %g ms; a step takes more than 0 and at most a day", step.Seconds*1e3)
 	default:
 		return true
 	}
-	l.queuedRequests -= len(step.Batch)
 	return false
 }
 
@@ -172,11 +164,9 @@ func (l *log) checkBatch(line int, batch model.Batch) bool {
 			l.skip(line, damagedStep, "a request has %d tokens on a context of %d", r.Tokens, r.Context)
 			return false
 		}
-		if !l.within(line, max(r.Tokens, r.Context), maxTokens, "tokens in one request") {
-			return false
-		}
+		l.within(line, max(r.Tokens, r.Context), maxTokens, "tokens in one request")
 	}
-	return true
+	return l.err == nil
 }
 
 // hold counts requests that a format keeps in memory.
@@ -240,8 +230,7 @@ func (l *log) within(line, n, limit int, what string) bool {
 }
 
 func (l *log) overLimit(line, n, limit int, what string) {
-	count := strings.Replace(strconv.Itoa(n), strconv.Itoa(math.MaxInt), "such a number of", 1) // it did not fit
-	l.fail(line, fmt.Errorf("%s %s is over the limit of %d", count, what, limit))
+	l.fail(line, fmt.Errorf("%d %s is over the limit of %d", n, what, limit))
 }
 
 // skip counts the step that starts at the line as skipped, and warns.
@@ -257,17 +246,12 @@ func (l *log) skipMany(n, line int, kind, message string) {
 		l.run.SkippedFor = map[string]int{}
 		l.firstSkip = model.Warning{Position: model.Position{Line: line}, Message: message}
 	}
-	l.loseTrack()
+	for _, e := range l.perEngine {
+		e.requests.steps = 0 // any request may have started in the steps that are missing
+	}
 	l.run.Skipped += n
 	l.run.SkippedFor[kind] += n
 	l.warn(line, kind, "%s", message)
-}
-
-// loseTrack notes that steps of some engine are missing here.
-func (l *log) loseTrack() {
-	for _, e := range l.perEngine {
-		e.requests.steps = 0 // any request may have started in them
-	}
 }
 
 // skipDamaged skips a step before its number was read, so that the gap which it leaves is not counted again.
@@ -315,21 +299,10 @@ func (l *log) endsInput(err error) bool {
 	case errors.Is(err, io.EOF):
 	case errors.Is(err, io.ErrUnexpectedEOF):
 		l.warnOnce(0, "cut file", "the packed or compressed data is cut short; reading ends where it does")
-	case errors.Is(err, stream.ErrLongLine):
-		l.fail(l.scanner.Line()+1, err)
-	case errors.Is(err, stream.ErrCrowdedLine):
+	case errors.Is(err, stream.ErrLongLine), errors.Is(err, stream.ErrCrowdedLine):
 		l.fail(l.scanner.Line(), err)
 	default:
 		l.fail(0, err)
 	}
 	return l.err == nil
-}
-
-// quote shows a piece of the log in a message.
-func quote(b []byte) string {
-	const most = 40
-	if len(b) > most {
-		return fmt.Sprintf("%q...", b[:most])
-	}
-	return fmt.Sprintf("%q", b)
 }

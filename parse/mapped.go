@@ -2,6 +2,7 @@ package parse
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"regexp"
 	"slices"
@@ -15,20 +16,20 @@ import (
 )
 
 // mapFormat reads "context=FIELD,tokens=FIELD,time_ms=FIELD".
-func mapFormat(spec string) (format, error) {
+func mapFormat(spec string) (_ []format, err error) {
 	var f ownFields
 	for term := range strings.SplitSeq(spec, ",") {
 		key, name, _ := strings.Cut(term, "=")
 		key, name = strings.TrimSpace(key), strings.TrimSpace(name)
-		var err error
 		if name != "" {
-			err = f.add(key, name)
+			err = cmp.Or(err, f.add(key, name))
 		} else if key != "" {
-			err = fmt.Errorf("%q is not KEY=FIELD, as in context=cached,tokens=scheduled,time_ms=latency", term)
+			err = cmp.Or(err, fmt.Errorf("%q is not KEY=FIELD, as in context=cached,tokens=scheduled,time_ms=latency", term))
 		}
-		if err != nil {
-			return format{}, err
-		}
+	}
+	err = cmp.Or(err, f.check())
+	if err != nil {
+		return nil, fmt.Errorf("--map: %w", err)
 	}
 	const mostTitleLines = 100
 	lines := 0
@@ -36,7 +37,7 @@ func mapFormat(spec string) (format, error) {
 		lines++
 		return f.inJSON(line) || lines <= mostTitleLines && f.inHeader(line)
 	}
-	return format{f.describe(mapDescription), syntax{starts: starts, message: braceAt, sure: true, open: f.open, absent: f.absent}}, f.check()
+	return []format{{f.describe(mapDescription), syntax{starts: starts, message: braceAt, sure: true, open: f.open, absent: f.absent}}}, nil
 }
 
 // inHeader reports whether the line is a table's header. A title may well be one field's name, so it takes two.

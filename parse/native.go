@@ -47,7 +47,7 @@ func (n *native) record(r *stream.Record) {
 	found := n.eachObject(r, isNative, n.read, func(object []byte) { n.take(r, object) })
 	// Other lines are to be expected only where the log went through a container or a terminal.
 	if !found && (!r.Stamp.Known() && *r.Origin == (stream.Origin{}) && !stream.Has(r.Text, "%|") || bytes.HasSuffix(r.Text, []byte("}"))) {
-		n.log.skipDamaged(r.Line, fmt.Errorf("%s is not a JSON object", quote(r.Text)))
+		n.log.skipDamaged(r.Line, fmt.Errorf("%.40q is not a JSON object", r.Text))
 	}
 }
 

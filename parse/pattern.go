@@ -37,10 +37,10 @@ type pattern struct {
 	overrun time.Duration // what the matches have taken beyond their allowance
 }
 
-func patternFormat(l *log, expression string) (format, error) {
+func patternFormat(l *log, expression string) ([]format, error) {
 	re, err := regexp2.Compile(strings.ReplaceAll(expression, "(?P<", "(?<"), regexp2.OptionMaxBacktrackingStackSize(maxBacktrack))
 	if err != nil {
-		return format{}, err
+		return nil, fmt.Errorf("--pattern: %w", err)
 	}
 	re.MatchTimeout = matchTimeout
 	var fields ownFields
@@ -51,12 +51,12 @@ func patternFormat(l *log, expression string) (format, error) {
 	}
 	err = cmp.Or(err, fields.check())
 	if err != nil {
-		return format{}, fmt.Errorf("it needs named groups, as in (?<tokens>[\\d ]+); %w", err)
+		return nil, fmt.Errorf("--pattern: it needs named groups, as in (?<tokens>[\\d ]+); %w", err)
 	}
 	p := &pattern{ownEntry: newOwnEntry(l, fields), re: re, ranks: newEngines[struct{}](l)}
 	starts := func(line []byte) bool { return p.start(line) >= 0 }
 	absent := func(first []byte) string { return fmt.Sprintf("no line matches --pattern; the first is %.200q", first) }
-	return format{fields.describe(patternDescription), syntax{starts: starts, message: p.start, whole: true, sure: true, open: p.open, absent: absent}}, nil
+	return []format{{fields.describe(patternDescription), syntax{starts: starts, message: p.start, whole: true, sure: true, open: p.open, absent: absent}}}, nil
 }
 
 // start returns where the line's first match starts, or -1.

@@ -116,7 +116,9 @@ func (r *Reader) openPart() (noSteps error) {
 	if first.Format != "" {
 		r.startup, r.held, r.decoder = startup{}, 0, decoder{}
 		r.run.Format, r.run.Clock, r.run.Detail, r.run.Spec = "", "", "", model.Spec{}
-		r.loseTrack()
+		for _, e := range r.perEngine {
+			e.name, e.requests.steps = nil, 0
+		}
 	}
 	r.scanner.JSON = r.options.Map != "" // the user's objects may well have a "message"
 	r.format, noSteps = r.detect()

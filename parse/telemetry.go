@@ -11,6 +11,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/model/document"
 	"stepcheck/parse/internal/stream"
@@ -73,9 +75,9 @@ func telemetryColumns() table.Columns[Sample] {
 	columns := table.Columns[Sample]{
 		{Name: "time_s", Also: "timestamp", Need: true, Read: readSampleTime},
 		{Name: "uuid", Also: "pci.bus_id serial", Read: func(s *Sample, c table.Cell) {
-			s.GPU = cmp.Or(ids[c.Text()], len(ids)+1) - 1
+			s.GPU = lo.ValueOr(ids, c.Text(), len(ids))
 			if len(ids) < maxProcesses {
-				ids[c.Text()] = s.GPU + 1
+				ids[c.Text()] = s.GPU
 			}
 		}},
 		{Name: "gpu", Also: "index", Like: `^((gpu|device)?(index|id)|device)$`, Read: func(s *Sample, c table.Cell) { s.GPU = c.Count() }},
@@ -152,20 +154,12 @@ func (t Throttle) Forced() Throttle {
 // String returns the reasons joined by spaces, as in "power-cap sw-thermal", or "none".
 // Bits that have no name come last, in hexadecimal.
 func (t Throttle) String() string {
-	if t == 0 {
-		return "none"
-	}
-	var names []string
-	for bit, name := range throttleReasons {
-		if t&(1<<bit) != 0 {
-			names = append(names, name)
-		}
-	}
+	names := lo.Filter(throttleReasons, func(_ string, bit int) bool { return t&(1<<bit) != 0 })
 	rest := t >> len(throttleReasons) << len(throttleReasons)
 	if rest != 0 {
 		names = append(names, fmt.Sprintf("%#x", uint64(rest)))
 	}
-	return strings.Join(names, " ")
+	return cmp.Or(strings.Join(names, " "), "none")
 }
 
 // readThrottle reads what String writes, or a mask in decimal or hexadecimal.
@@ -252,40 +246,26 @@ func (r *TelemetryReader) Read(s *Sample) error {
 
 // A TelemetryWriter writes a telemetry file. It does not buffer, and writes each row in one
 // call, so that an interrupted run keeps what it measured.
-type TelemetryWriter struct {
-	w   io.Writer
-	row []byte
-}
+type TelemetryWriter struct{ w io.Writer }
 
 // NewTelemetryWriter writes the header row.
 func NewTelemetryWriter(w io.Writer) (*TelemetryWriter, error) {
-	header := "time_s,gpu,"
-	for _, r := range readings {
-		header += r.name + ","
-	}
-	_, err := io.WriteString(w, header+"throttle\n")
-	if err != nil {
-		return nil, err
-	}
-	return &TelemetryWriter{w: w}, nil
+	names := lo.Map(readings, func(r reading, _ int) string { return r.name })
+	_, err := fmt.Fprintf(w, "time_s,gpu,%s,throttle\n", strings.Join(names, ","))
+	return &TelemetryWriter{w}, err
 }
 
 // Write appends a sample. Its time is kept to the millisecond.
 func (w *TelemetryWriter) Write(s Sample) error {
-	row := strconv.AppendFloat(w.row[:0], s.Time, 'f', 3, 64)
-	row = strconv.AppendInt(append(row, ','), int64(s.GPU), 10)
-	for _, r := range readings {
-		row = append(row, ',')
-		reading := r.in(&s)
-		if reading.Known {
-			row = strconv.AppendFloat(row, reading.Value, 'f', -1, 64)
+	cells := make([]string, len(readings)+1)
+	for i, r := range readings {
+		if r.in(&s).Known {
+			cells[i] = strconv.FormatFloat(r.in(&s).Value, 'f', -1, 64)
 		}
 	}
-	row = append(row, ',')
 	if s.Throttle.Known {
-		row = append(row, s.Throttle.Value.String()...)
+		cells[len(readings)] = s.Throttle.Value.String()
 	}
-	w.row = append(row, '\n')
-	_, err := w.w.Write(w.row)
+	_, err := fmt.Fprintf(w.w, "%.3f,%d,%s\n", s.Time, s.GPU, strings.Join(cells, ","))
 	return err
 }

@@ -3,8 +3,6 @@ package parse
 import (
 	"bytes"
 	"cmp"
-	"iter"
-	"maps"
 	"math"
 	"slices"
 
@@ -21,10 +19,10 @@ const (
 
 type trtllm struct {
 	*log
-	ranks     map[int]*trtllmRank // by engine
-	firstRank int                 // the rank that counts, unless each is an engine; -1 until one is seen
-	apart     bool                // the ranks have different batches: attention is data-parallel
-	width     int                 // the tokens of a decode, with its drafts; 0 if that varies
+	ranks     [maxEngines]*trtllmRank // by engine
+	firstRank int                     // the rank that counts, unless each is an engine; -1 until one is seen
+	apart     bool                    // the ranks have different batches: attention is data-parallel
+	width     int                     // the tokens of a decode, with its drafts; 0 if that varies
 }
 
 type trtllmRank struct {
@@ -45,8 +43,9 @@ func openTRTLLM(l *log) decoder {
 	busy, device := 0, false
 	for r := range l.scanner.Ahead() {
 		device = device || stream.Has(r.Text, "prev_device_step_time")
-		for p := range loopsIn(r) {
-			if p.whole {
+		for _, text := range glued(r.Text, keyIter) {
+			p := parseLoop(r.Origin.Container, text)
+			if p.numbered && p.whole {
 				loops, busy = append(loops, p), busy+min(1, p.totals.Requests())
 			}
 		}
@@ -60,7 +59,7 @@ func openTRTLLM(l *log) decoder {
 	if !slices.ContainsFunc(loops, func(p loop) bool { return p.cached.Known }) {
 		l.run.Detail = model.DetailEstimated
 	}
-	t := &trtllm{log: l, ranks: map[int]*trtllmRank{}, firstRank: -1}
+	t := &trtllm{log: l, firstRank: -1}
 	t.findRanks(loops)
 	t.findWidth(loops)
 	return decoder{record: t.record, finish: t.finish}
@@ -83,7 +82,8 @@ func (t *trtllm) record(r *stream.Record) {
 	if !isLoop(r.Text) && !(r.Cut && stream.Has(r.Text, trtllmTag)) {
 		return
 	}
-	for p := range loopsIn(r) {
+	for _, text := range glued(r.Text, keyIter) {
+		p := parseLoop(r.Origin.Container, text)
 		if t.firstRank < 0 && p.numbered {
 			t.firstRank = p.rank
 		}
@@ -99,17 +99,15 @@ func (t *trtllm) record(r *stream.Record) {
 }
 
 func (t *trtllm) loop(engine int, r *stream.Record, p loop) {
-	l, rank := t.log, t.ranks[engine]
-	if rank == nil {
-		rank = &trtllmRank{}
-		t.ranks[engine] = rank
+	if t.ranks[engine] == nil {
+		t.ranks[engine] = &trtllmRank{}
 	}
+	l, rank := t.log, t.ranks[engine]
 	content := digestOf(p.totals, p.cached.Value) + math.Float64bits(p.host.Value)
-	isNew, follows := l.admit(mark{line: r.Line, engine: engine, number: p.number, content: content, at: stampOf(p.stamp)})
-	if !isNew {
+	if !l.isNew(mark{line: r.Line, engine: engine, number: p.number, content: content, at: stampOf(p.stamp)}) {
 		return
 	}
-	p.lastDevice.Known = p.lastDevice.Known && follows // else it is the time of a step that is not in the log
+	p.lastDevice.Known = p.lastDevice.Known && l.engine(engine).follows // else it is the time of a step that is not in the log
 	t.emit(rank, p.lastDevice)
 	rank.afterIdle = rank.idle || p.number <= 1 // the first loop starts with the server
 	rank.idle = p.whole && p.totals.Requests() == 0
@@ -166,8 +164,8 @@ func (r *trtllmRank) waited(seconds float64) bool {
 }
 
 func (t *trtllm) finish() {
-	for _, engine := range slices.Sorted(maps.Keys(t.ranks)) {
-		t.emit(t.ranks[engine], model.Optional[float64]{})
+	for _, rank := range lo.Compact(t.ranks[:]) {
+		t.emit(rank, model.Optional[float64]{})
 	}
 }
 
@@ -190,22 +188,6 @@ type loop struct {
 	split  bool                // totals has the contexts
 }
 
-// loopsIn yields those of a record. Several may be glued together.
-func loopsIn(r *stream.Record) iter.Seq[loop] {
-	return func(yield func(loop) bool) {
-		lead, rest, more := bytes.Cut(r.Text, []byte(keyIter))
-		for more {
-			isKey := len(lead) == 0 || !stream.IsWord(lead[len(lead)-1])
-			text := rest
-			lead, rest, more = bytes.Cut(rest, []byte(keyIter))
-			if more && !bytes.HasSuffix(lead, []byte("_")) { // else the key is the end of a longer one
-				text = lead
-			}
-			more = (!isKey || yield(parseLoop(r.Origin.Container, text))) && more
-		}
-	}
-}
-
 func parseLoop(container string, line []byte) loop {
 	number, rest, ok := stream.Count(line)
 	p := loop{
@@ -215,9 +197,7 @@ func parseLoop(container string, line []byte) loop {
 		lastDevice: secondsIn(stream.After(line, "prev_device_step_time = ")),
 		stamp:      stream.ParseStamp(stream.After(line, "timestamp = ")),
 	}
-	if p.numbered {
-		p.readBatch(line)
-	}
+	p.readBatch(line)
 	return p
 }
 
@@ -260,20 +240,20 @@ func loopCount(line []byte, key string) model.Optional[int] {
 
 // findWidth takes the width from the user or a header, or else from the first loops.
 func (t *trtllm) findWidth(loops []loop) {
-	const convincing = 3 // steps without an accepted draft
+	const kind, convincing = "padded batches", 3 // steps without an accepted draft
 	loops = slices.DeleteFunc(slices.Clone(loops), func(p loop) bool { return p.totals.Decodes == 0 })
 	plain, accepted := countGrowth(loops)
-	switch drafts := t.drafts; {
-	case drafts > 0:
-		t.width = 1 + drafts
-	case accepted == 0 && plain >= convincing, len(loops) == 0:
-		t.width = 1
-	default:
-		t.width = widest(loops)
-		if t.width == 1 && accepted > 0 {
-			t.width = 0
-		}
-		t.warnOfPadding(loops, accepted > 0)
+	if t.drafts > 0 || accepted == 0 && plain >= convincing || len(loops) == 0 {
+		t.width = 1 + t.drafts
+		return
+	}
+	t.width = widest(loops)
+	padded := slices.ContainsFunc(loops, func(p loop) bool { return p.totals.DecodeTokens != t.width*p.totals.Decodes })
+	if t.width == 1 && accepted > 0 {
+		t.width = 0
+		t.warn(0, kind, "decodes have varying numbers of draft tokens, which cannot be told from the padding of CUDA graphs; all are counted as drafts")
+	} else if t.width > 1 && (padded || accepted == 0) {
+		t.warn(0, kind, "each decode is taken to have %d draft tokens, and the rest of num_generation_tokens to be the padding of CUDA graphs; --speculative states the drafts", t.width-1)
 	}
 }
 
@@ -284,13 +264,11 @@ func countGrowth(loops []loop) (plain, accepted int) {
 		key := engineKey{p.container, p.rank}
 		before := last[key]
 		last[key] = p
-		if before.number+1 != p.number || !p.cached.Known || p.totals.Prefills+before.totals.Prefills > 0 || before.totals.Decodes != p.totals.Decodes {
-			continue
-		}
-		grew := p.cached.Value - before.cached.Value
-		if grew == p.totals.Decodes {
+		switch grew := p.cached.Value - before.cached.Value; {
+		case before.number+1 != p.number, !p.cached.Known, p.totals.Prefills+before.totals.Prefills > 0, before.totals.Decodes != p.totals.Decodes:
+		case grew == p.totals.Decodes:
 			plain++
-		} else if grew > p.totals.Decodes && grew <= before.totals.DecodeTokens {
+		case grew > p.totals.Decodes && grew <= before.totals.DecodeTokens:
 			accepted++
 		}
 	}
@@ -310,17 +288,6 @@ func widest(loops []loop) int {
 		}
 	}
 	return 1
-}
-
-func (t *trtllm) warnOfPadding(loops []loop, speculates bool) {
-	const kind = "padded batches"
-	padded := slices.ContainsFunc(loops, func(p loop) bool { return p.totals.DecodeTokens != t.width*p.totals.Decodes })
-	switch {
-	case t.width == 0:
-		t.warn(0, kind, "decodes have varying numbers of draft tokens, which cannot be told from the padding of CUDA graphs; all are counted as drafts")
-	case t.width > 1 && (padded || !speculates):
-		t.warn(0, kind, "each decode is taken to have %d draft tokens, and the rest of num_generation_tokens to be the padding of CUDA graphs; --speculative states the drafts", t.width-1)
-	}
 }
 
 // unpad takes off the dummy requests' tokens. A step with a prefill runs without a graph, and so shows the width.

@@ -11,7 +11,7 @@ import (
 	"stepcheck/parse/internal/stream"
 )
 
-const keyIteration = "Iteration("
+const keyIteration, keyUsage = "Iteration(", " KV cache usage: "
 
 // An iteration is one of vLLM's lines.
 type iteration struct {
@@ -22,44 +22,38 @@ type iteration struct {
 	usage   model.Optional[float64] // of the KV cache, from 0 to 1
 }
 
-// iterations yields those of a line, and whether each is whole. Several may be glued together.
-func iterations(line []byte) iter.Seq2[iteration, bool] {
-	return func(yield func(iteration, bool) bool) {
-		lead, rest, more := bytes.Cut(line, []byte(keyIteration))
-		for more {
-			var it iteration
-			it.engine.Value, it.engine.Known = stream.CountAfter(lead, "Engine ")
-			lead, rest, more = bytes.Cut(rest, []byte(keyIteration))
-			whole := it.read(lead)
-			more = yield(it, whole) && more
+// glued yields the text after each key in a line, and that before it. Several records may be glued together.
+func glued(line []byte, key string) iter.Seq2[[]byte, []byte] {
+	return func(yield func(lead, text []byte) bool) {
+		lead, rest, more := bytes.Cut(line, []byte(key))
+		for text := lead; more; lead = text {
+			text, rest, more = bytes.Cut(rest, []byte(key))
+			more = yield(lead, text) && more
 		}
 	}
 }
 
-func (it *iteration) read(text []byte) (whole bool) {
+func parseIteration(lead, text []byte) (it iteration, whole bool) {
 	t := &it.totals
+	it.engine.Value, it.engine.Known = stream.CountAfter(lead, "Engine ")
 	units := [...]string{"): ", " context requests, ", " context tokens, ", " generation requests, ", " generation tokens"}
 	for i, count := range [...]*int{&it.number, &t.Prefills, &t.PrefillTokens, &t.Decodes, &t.DecodeTokens} {
 		var counted bool
 		*count, text, counted = stream.Count(text)
 		text, whole = stream.Cut(text, units[i])
 		if !counted || !whole {
-			return false
+			return it, false
 		}
 	}
 	text, timed := stream.Cut(text, ", iteration elapsed time: ")
-	it.seconds, it.usage = secondsIn(text), parseUsage(text)
-	return timed == it.seconds.Known
+	it.seconds, it.usage = secondsIn(text), parseShare(stream.After(text, keyUsage))
+	return it, timed == it.seconds.Known
 }
 
 // secondsIn reads the time that a text starts with.
 func secondsIn(text []byte) model.Optional[float64] {
 	seconds, ok := stream.Duration(text)
 	return model.Optional[float64]{Value: seconds, Known: ok}
-}
-
-func parseUsage(line []byte) model.Optional[float64] {
-	return parseShare(stream.After(line, " KV cache usage: "))
 }
 
 // parseShare reads "12.5%".
@@ -81,7 +75,7 @@ type vllm struct {
 
 type vllmState struct {
 	estimator estimator
-	pace      pace
+	period    period
 	usage     model.Optional[float64] // after the step before
 	last      model.Totals            // that step
 }
@@ -100,19 +94,18 @@ func (it iteration) writer(r *stream.Record) stream.Origin {
 }
 
 func (v *vllm) record(r *stream.Record) {
-	found := false
-	for it, whole := range iterations(r.Text) {
-		found = true
+	for lead, text := range glued(r.Text, keyIteration) {
+		it, whole := parseIteration(lead, text)
 		if whole {
 			v.iteration(r, it)
 		} else if r.Cut || stream.Has(r.Text, " context requests") {
 			v.skipDamaged(r.Line, errDamagedLine)
 		}
 	}
-	if found {
+	if stream.Has(r.Text, keyIteration) {
 		return
 	}
-	usage := parseUsage(r.Text) // of the ten-second line, which is all that the oldest variant has
+	usage := parseShare(stream.After(r.Text, keyUsage)) // of the ten-second line, which is all that the oldest variant has
 	if !usage.Known {
 		v.other(r)
 	} else if engine, _ := stream.CountAfter(r.Text, "Engine "); len(v.usage) < maxEngines {
@@ -133,11 +126,10 @@ func (v *vllm) iteration(r *stream.Record, it iteration) {
 		l.skip(r.Line, unfinishedStep, "its line is cut short")
 		return
 	}
-	isNew, follows := l.admit(mark{line: r.Line, engine: p.engine, number: it.number, content: digestOf(it.totals, it.seconds.Value), at: stampOf(r.Stamp)})
-	if !isNew {
+	if !l.isNew(mark{line: r.Line, engine: p.engine, number: it.number, content: digestOf(it.totals, it.seconds.Value), at: stampOf(r.Stamp)}) {
 		return
 	}
-	if !follows {
+	if !l.engine(p.engine).follows {
 		state.usage = it.usage
 	}
 	if it.number == 0 {
@@ -148,8 +140,8 @@ func (v *vllm) iteration(r *stream.Record, it iteration) {
 		state.usage = model.Some(usage)
 		delete(v.usage, key)
 	}
-	period := state.pace.period(it, r.Stamp)
-	v.timer.add(it, period)
+	state.period = state.period.then(it, r.Stamp)
+	v.timer.add(it, state.period)
 	state.estimator.budget = l.startup.spec.TokenBudget
 	l.warnUnknownContext(r.Line, state.estimator.estimate(&it.totals, v.bounds(it, state)))
 	if l.pool.assumed && state.estimator.isMostlyHits() {
@@ -157,14 +149,14 @@ func (v *vllm) iteration(r *stream.Record, it iteration) {
 			"prefix hits, but in a model with sliding windows it would make the contexts too large; name the model with --model")
 	}
 	state.usage, state.last = it.usage, it.totals
-	v.emit(p.engine, r, it, period, state.estimator.variance)
+	v.emit(p, r, it)
 }
 
 // emit gives the step its time by the run's clock, or skips it.
-func (v *vllm) emit(engine int, r *stream.Record, it iteration, period period, variance float64) {
-	l, step, stamp := v.log, &v.step, r.Stamp
+func (v *vllm) emit(p *process[vllmState], r *stream.Record, it iteration) {
+	l, step, stamp, period := v.log, &v.step, r.Stamp, p.state.period
 	step.begin(r.Line)
-	step.Engine, step.Number, step.KVUsage, step.Seconds = engine, model.Some(it.number), it.usage, it.seconds.Value
+	step.Engine, step.Number, step.KVUsage, step.Seconds = p.engine, model.Some(it.number), it.usage, it.seconds.Value
 	if l.run.Clock == stampClock {
 		step.Seconds = period.seconds
 	}
@@ -178,19 +170,19 @@ func (v *vllm) emit(engine int, r *stream.Record, it iteration, period period, v
 	case busy && !byStamps && step.Seconds > 0 && step.Seconds < shortestStep && l.options.Clock == "":
 		l.skip(r.Line, impossibleTime, "its elapsed time of %.2f ms is a wait for a step that had already ended", step.Seconds*1e3)
 	default:
-		l.emitTotals(step, it.totals, variance)
+		l.emitTotals(step, it.totals, p.state.estimator.variance)
 	}
 }
 
 // bounds turns KV usage into limits on the step's context. Usage is printed to a thousandth, is
 // of whole blocks, and is taken after its step: under async scheduling, when the next is allocated.
 func (v *vllm) bounds(it iteration, state *vllmState) bounds {
-	before, pool := state.usage, v.log.pool
+	before, pool := state.usage, v.pool
 	if !before.Known {
 		return unbounded()
 	}
 	allocated, requests, tokens := before.Value, it.totals.Requests(), it.totals.Tokens()
-	if v.log.startup.spec.Scheduling == "sync" {
+	if v.startup.spec.Scheduling == "sync" {
 		allocated = it.usage.Or(allocated)
 	} else if pool.blocks > 0 { // a window's blocks are freed a step late
 		tokens += state.last.PrefillTokens
@@ -202,8 +194,8 @@ func (v *vllm) bounds(it iteration, state *vllmState) bounds {
 func (v *vllm) finish() {
 	const enough = 0.8
 	share, known := v.timer.coverage()
-	if known && share < enough && v.log.run.Clock == elapsedClock && !v.log.startup.timesOnDevice() {
-		v.log.warnOnce(0, waitingTimer, "the elapsed times add up to only %.0f%% of the time that passed while the engine was busy, "+
+	if known && share < enough && v.run.Clock == elapsedClock && !v.startup.timesOnDevice() {
+		v.warnOnce(0, waitingTimer, "the elapsed times add up to only %.0f%% of the time that passed while the engine was busy, "+
 			"so they leave out part of each step; for whole steps, %s", 100*share, useRecorder)
 	}
 }
@@ -227,28 +219,24 @@ const (
 // timesOnDevice reports whether this vLLM times steps with device events, and logs them late.
 func (s *startup) timesOnDevice() bool { return s.version >= 35 }
 
-// pace follows the timestamps of one engine's lines.
-type pace struct {
-	next    int // the number that follows on
-	stamp   stream.Stamp
-	busy    bool // the last step had requests
-	running bool // and its period was known
-}
-
-// A period is the time from an engine's line to its next, known if it was busy all along.
+// A period is the time from an engine's line before to its last one, known if it was busy all along.
 type period struct {
 	seconds     float64
 	known, fine bool
 	first       bool // of a busy stretch
+
+	next  int // the number that follows on
+	stamp stream.Stamp
+	busy  bool // the last step had requests
 }
 
-func (p *pace) period(it iteration, stamp stream.Stamp) period {
-	// A request that decodes was running in the step before, so the engine cannot have paused.
-	known := p.busy && it.number == p.next && it.totals.Decodes > 0 && p.stamp.Known() && stamp.Seconds >= p.stamp.Seconds
-	seconds := math.Round((stamp.Seconds-p.stamp.Seconds)*1e6) / 1e6 // a Unix time holds no finer digits
-	out := period{seconds, known, stamp.Fine && p.stamp.Fine, !p.running}
-	*p = pace{it.number + 1, stamp, it.totals.Requests() > 0, known}
-	return out
+func (p period) then(it iteration, stamp stream.Stamp) period {
+	return period{
+		seconds: math.Round((stamp.Seconds-p.stamp.Seconds)*1e6) / 1e6, // a Unix time holds no finer digits
+		// A request that decodes was running in the step before, so the engine cannot have paused.
+		known: p.busy && it.number == p.next && it.totals.Decodes > 0 && p.stamp.Known() && stamp.Seconds >= p.stamp.Seconds,
+		fine:  stamp.Fine && p.stamp.Fine, first: !p.known, next: it.number + 1, stamp: stamp, busy: it.totals.Requests() > 0,
+	}
 }
 
 // A timerCheck compares the elapsed times with the timestamps.
@@ -310,13 +298,14 @@ func (c *timerCheck) fault(onDevice bool) string {
 // surveyVLLM checks the timer on the first steps, until enough time has passed to tell.
 func surveyVLLM(l *log) (c timerCheck) {
 	const enoughSeconds, mostSteps = 20, 4000
-	paces := map[stream.Origin]pace{}
+	periods := map[stream.Origin]period{}
 	for r := range l.scanner.Ahead() {
-		for it, whole := range iterations(r.Text) {
-			p := paces[it.writer(r)]
-			if whole && it.number+1 != p.next { // or else the line is doubled
-				c.add(it, p.period(it, r.Stamp))
-				paces[it.writer(r)] = p
+		for lead, text := range glued(r.Text, keyIteration) {
+			it, whole := parseIteration(lead, text)
+			writer := it.writer(r)
+			if whole && it.number+1 != periods[writer].next { // or else the line is doubled
+				periods[writer] = periods[writer].then(it, r.Stamp)
+				c.add(it, periods[writer])
 			}
 		}
 		if c.passed > enoughSeconds && c.steps > 100 || c.steps > mostSteps {
@@ -338,10 +327,9 @@ func chooseVLLMClock(l *log) error {
 	case chosen == stampClock && !stamps:
 		return errors.New("the log's timestamps are whole seconds or missing; 'docker logs -t' and 'kubectl logs --timestamps' add finer ones")
 	case chosen == stampClock:
+	case fault == "" && l.run.Spec.PP > 1 && !onDevice:
+		l.warnOnce(0, waitingTimer, "under pipeline parallelism the elapsed time is the wait for one of several batches, and not a step's latency")
 	case fault == "":
-		if l.run.Spec.PP > 1 && !onDevice {
-			l.warnOnce(0, waitingTimer, "under pipeline parallelism the elapsed time is the wait for one of several batches, and not a step's latency")
-		}
 	case chosen == elapsedClock:
 		l.warnOnce(0, waitingTimer, "%s", fault)
 	case stamps:

@@ -37,7 +37,7 @@ func (s *Scanner) unwrap(line []byte) {
 	}
 	line = e.label(s.stripColour(line))
 	if s.naming.words > 0 {
-		e.container += s.naming.name(line)
+		e.container += nameOf(s.naming.nameWords(line), s.naming.words)
 	}
 	// CRI writes "TIME stdout F text", with P in place of F for a text that goes on.
 	stamp, rest, ok := cutStamp(line)

@@ -21,12 +21,7 @@ func Space(b []byte) []byte {
 }
 
 // Cut drops prefix from b, and reports whether it was there.
-func Cut(b []byte, prefix string) (rest []byte, ok bool) {
-	if len(b) >= len(prefix) && string(b[:len(prefix)]) == prefix {
-		return b[len(prefix):], true
-	}
-	return b, false
-}
+func Cut(b []byte, prefix string) (rest []byte, ok bool) { return bytes.CutPrefix(b, []byte(prefix)) }
 
 // After returns what follows the first key in b, or nil if there is none.
 func After(b []byte, key string) []byte {

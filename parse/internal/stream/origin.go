@@ -5,6 +5,8 @@ import (
 	"cmp"
 	"regexp"
 	"strings"
+
+	"github.com/samber/lo"
 )
 
 const (
@@ -128,29 +130,19 @@ type naming struct {
 	kinds   map[string]wordKind // of recent words
 }
 
-type wordKind int
-
-const (
-	isTime wordKind = iota + 1
-	isName
-	isText
-)
+// A word that is neither is part of the text.
+type wordKind struct{ isTime, isName bool }
 
 func (n naming) kind(word []byte) wordKind {
-	kind := n.kinds[string(word)]
-	switch {
-	case kind != 0:
+	kind, known := n.kinds[string(word)]
+	if known {
 		return kind
-	case timeWord.Match(word):
-		kind = isTime
-	case nameWord.Match(word) && !topicWord.Match(word):
-		kind = isName
-	default:
-		kind = isText
 	}
 	if len(n.kinds) >= maxOrigins {
 		clear(n.kinds)
 	}
+	kind.isTime = timeWord.Match(word)
+	kind.isName = !kind.isTime && nameWord.Match(word) && !topicWord.Match(word)
 	n.kinds[string(word)] = kind
 	return kind
 }
@@ -168,26 +160,21 @@ func (n naming) nameWords(line []byte) (words [][]byte) {
 	lead, _, _ = bytes.Cut(lead[:known], []byte(">:")) // mpirun puts no space behind it
 	for i, word := range bytes.Fields(lead) {
 		kind := n.kind(word)
-		if i == 0 && kind == isTime && rankWord.Match(word) {
-			kind = isName
-		}
-		if kind == isText || len(words) == maxNameWords {
-			break
-		}
-		if kind == isName {
+		if len(words) < maxNameWords && (kind.isName || i == 0 && rankWord.Match(word)) {
 			words = append(words, word)
+		} else if !kind.isTime {
+			break
 		}
 	}
 	return words
 }
 
-// name returns the server's name, or "".
-func (n naming) name(line []byte) string {
-	words := n.nameWords(line)
-	if len(words) >= n.words {
-		return string(bytes.Join(words[:n.words], []byte(" ")))
+// nameOf returns the name that the first n words make, or "" if there are fewer.
+func nameOf(words [][]byte, n int) string {
+	if len(words) < n {
+		return ""
 	}
-	return ""
+	return string(bytes.Join(words[:n], []byte(" ")))
 }
 
 // FindServers learns the servers' names from the line that Peek has read and those after it.
@@ -226,18 +213,7 @@ func (s *Scanner) FindServers(message func([]byte) int, starts func([]byte) bool
 
 // areNames reports whether the lines' first n words recur, and are the same on all lines of a step.
 func areNames(firsts, others [][][]byte, n int) bool {
-	names := map[string]bool{}
-	for _, words := range firsts {
-		if len(words) < n {
-			return false
-		}
-		names[string(bytes.Join(words[:n], nil))] = true
-	}
-	strangers := 0
-	for _, words := range others {
-		if len(words) < n || !names[string(bytes.Join(words[:n], nil))] {
-			strangers++
-		}
-	}
-	return len(names) > 0 && len(names) <= max(1, len(firsts)/2) && 4*strangers <= len(others)
+	names := lo.CountValuesBy(firsts, func(words [][]byte) string { return nameOf(words, n) })
+	strangers := lo.CountBy(others, func(words [][]byte) bool { return names[nameOf(words, n)] == 0 })
+	return names[""] == 0 && len(names) > 0 && len(names) <= max(1, len(firsts)/2) && 4*strangers <= len(others)
 }

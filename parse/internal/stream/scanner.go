@@ -237,6 +237,7 @@ func (l *lines) fill() int {
 	kept := bytes.TrimLeft(l.unread, "\x00")
 	kept = kept[:min(len(kept), len(bytes.TrimRight(kept, "\x00"))+1)]
 	if len(kept) > MaxLine {
+		l.number++
 		l.stop(ErrLongLine)
 		return -1
 	}
