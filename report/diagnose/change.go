@@ -148,7 +148,7 @@ func (e *evidence) changes(roles map[string]role) (all []*change) {
 			return lo.FindOrElse(e.largestFirst(e.terms), "", func(term string) bool { return roles[term] == r })
 		}
 		c := change{terms: []string{cmp.Or(term(p.role), term(p.role.broad()), string(p.role))}, role: p.role, odds: p.odds, growsWith: p.growsWith, lacks: p.words}
-		if !slices.Contains(present, c.terms[0]) {
+		if !slices.Contains(present, c.terms[0]) && (term(roleUnknown) == "" || e.terms[0] == totalTerm) { // or that term may be it
 			c.odds *= 10
 		}
 		if e.terms[0] == totalTerm {

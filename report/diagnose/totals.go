@@ -109,7 +109,7 @@ func beliefIn(readings []*reading) float64 {
 // choose returns the best reading with the right number of faults: each must make the model better, and
 // the logs likelier. Readings that tie share their belief, so those of one size count together.
 func (j *judge) choose(readings []*reading) *reading {
-	const usualMAPE, worth, leastGain = 2, 4, 0.25 // halving what is left of a large MAPE is worth 2^4 in odds
+	const usualMAPE, worth, leastGain = 2, 4, 0.1 // halving what is left of a large MAPE is worth 2^4 in odds
 	support := func(alike []*reading) float64 {
 		best := alike[0].mean()
 		mape := j.mape(best)
