@@ -26,6 +26,15 @@ type Projector interface {
 	Project(ctx context.Context, batch model.Batch) (model.Estimate, error)
 }
 
+// Constant is a projector that gives every batch a second.
+const Constant = constant(1)
+
+type constant float64
+
+func (c constant) Project(context.Context, model.Batch) (model.Estimate, error) {
+	return model.Estimate{Seconds: float64(c)}, nil
+}
+
 // A Source yields a run's steps. Read fills step, reusing its slices, and returns
 // io.EOF after the last one.
 type Source interface {

@@ -69,10 +69,7 @@ func (c *compareCmd) Run(ctx context.Context, env *cli.Env) error {
 		return fmt.Errorf("--b-with %s: only the flags of the group Deployment describe a logged run", with.Text)
 	}
 	comparison, err := publish(ctx, env, c.Output, c.compare, (*compare.Comparison).Document)
-	if err != nil {
-		return err
-	}
-	if c.MaxLatencyRise != nil {
+	if err == nil && c.MaxLatencyRise != nil {
 		err = gateLatency(comparison.Latency, float64(*c.MaxLatencyRise))
 	}
 	if err == nil && c.MaxSlowdown != nil {
@@ -82,14 +79,11 @@ func (c *compareCmd) Run(ctx context.Context, env *cli.Env) error {
 }
 
 func gateLatency(l compare.Latency, limitPct float64) error {
-	over, unsure, judged := l.Over(limitPct)
-	switch {
-	case !judged:
-		return errors.New("--max-latency-rise cannot be judged, since the logs do not both show how long requests waited")
-	case len(over) > 0:
+	over, err := l.Over(limitPct)
+	if err != nil {
+		return fmt.Errorf("--max-latency-rise cannot be judged: %w", err)
+	} else if len(over) > 0 {
 		return cli.Failedf("latency rose by over %g%%:\n  %s", limitPct, strings.Join(over, "\n  "))
-	case len(unsure) > 0:
-		return fmt.Errorf("--max-latency-rise cannot be judged: %s, but that is within the noise of so few windows; give longer logs", unsure[0])
 	}
 	return nil
 }

@@ -13,6 +13,7 @@ import (
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
 	"stepcheck/model/human"
+	"stepcheck/projector"
 	"stepcheck/report/diagnose"
 )
 
@@ -88,7 +89,7 @@ func sampleRun(ctx context.Context, env *cli.Env, run suite.Run, project bool) (
 		return nil, fmt.Errorf("%s has windows, which tell only a model's level ('stepcheck check' judges it); its terms and knobs need steps or a profiler trace", run.Name)
 	}
 	if !project {
-		replay.Projector.Projector = nominal{}
+		replay.Projector.Projector = projector.Constant
 	}
 	sample := &diagnose.Run{Projector: replay.Projector.Name, Deployment: replay.Projector.Deployment, Terms: run.Terms}
 	err = replay.Run(ctx, sample.Add)
@@ -98,11 +99,4 @@ func sampleRun(ctx context.Context, env *cli.Env, run suite.Run, project bool) (
 	sample.Log = replay.Log.Run()
 	sample.Log.Name, sample.Log.Spec = run.Name, replay.Spec
 	return sample, nil
-}
-
-// nominal is a projector that costs no call.
-type nominal struct{}
-
-func (nominal) Project(context.Context, model.Batch) (model.Estimate, error) {
-	return model.Estimate{Seconds: 1}, nil
 }

@@ -1,8 +1,13 @@
 package compare
 
 import (
+	"cmp"
+	"fmt"
+	"math"
 	"slices"
 	"strings"
+
+	"stepcheck/model/stats"
 
 	"github.com/samber/lo"
 
@@ -61,12 +66,7 @@ func (c *Comparison) causeSection() report.Section {
 }
 
 // label names the log and its deployment.
-func (s Side) label() string {
-	if s.Deployment == "" {
-		return s.Log
-	}
-	return s.Log + " (" + s.Deployment + ")"
-}
+func (s Side) label() string { return strings.TrimSuffix(s.Log+" ("+s.Deployment+")", " ()") }
 
 func (c *Comparison) phaseRows() []row {
 	return slices.DeleteFunc(c.rows(), func(r row) bool { return r.size != "" })
@@ -105,12 +105,8 @@ func (c *Comparison) changeTable(rows []row) report.Table {
 }
 
 func (c *Comparison) plots() []chart.Plot {
-	note := ""
-	if c.Simulated {
-		note = report.SimulatedNote
-	}
 	slowdown := chart.Chart{
-		Title: "Slowdown of B on comparable steps", Note: note,
+		Title:  "Slowdown of B on comparable steps",
 		X:      chart.Axis{Label: "size (requests if all decode, else tokens)", Log: true},
 		Y:      chart.Axis{Label: "slowdown (%)", Zero: true},
 		Series: []chart.Series{chart.Level("", 0)},
@@ -125,7 +121,7 @@ func (c *Comparison) plots() []chart.Plot {
 	}
 	plots := []chart.Plot{
 		{Name: "slowdown", Chart: slowdown, Caption: "Above zero, B is slower. Whiskers are 95% intervals; sizes with too few steps for one are left out, unless all are."},
-		{Name: "split", Chart: c.splitChart(note), Caption: "B's time less A's in each phase, split by its cause."},
+		{Name: "split", Chart: c.splitChart(), Caption: "B's time less A's in each phase, split by its cause."},
 	}
 	if len(slowdown.Series) == 1 { // nothing is comparable
 		return plots[1:]
@@ -147,10 +143,10 @@ func (p Phase) series(onlySure bool) chart.Series {
 	return series
 }
 
-func (c *Comparison) splitChart(note string) chart.Chart {
+func (c *Comparison) splitChart() chart.Chart {
 	split := chart.Chart{
-		Title: "Where the difference in time comes from", Note: note,
-		Y: chart.Axis{Label: "B's time less A's (s)", Zero: true},
+		Title: "Where the difference in time comes from",
+		Y:     chart.Axis{Label: "B's time less A's (s)", Zero: true},
 		Series: []chart.Series{
 			{Name: "workload", Kind: chart.Bars, Color: chart.Grey},
 			{Name: "speed of comparable steps", Kind: chart.Bars, Color: chart.Red},
@@ -164,4 +160,155 @@ func (c *Comparison) splitChart(note string) chart.Chart {
 		}
 	}
 	return split
+}
+
+const (
+	materialPct   = 1    // a smaller change of speed is not worth a reader's time, however sure it is
+	leastSharePct = 15   // nor is a cause with a smaller share of the change in latency
+	fewCompared   = 0.5  // with a smaller share of steps compared, the slowdown says little of the run as a whole
+	mostCompared  = 0.95 // with a smaller share of the time, the steps that were not compared deserve a note
+	all           = "all"
+)
+
+// A row is the whole, a phase or a size, as tables list them.
+type row struct {
+	phase, size string
+	Change
+}
+
+func (r row) name() string {
+	if r.size == "" {
+		return r.phase + " steps"
+	}
+	return r.phase + " steps of " + r.size
+}
+
+// rows returns the whole, then each phase followed by its sizes.
+func (c *Comparison) rows() []row {
+	rows := []row{{phase: all, Change: c.Change}}
+	for phase := range model.Phase(model.NumPhases) {
+		p, occurs := c.Phases[phase.String()]
+		if occurs {
+			rows = append(rows, row{phase: phase.String(), Change: p.Change})
+		}
+		for _, s := range p.Sizes {
+			rows = append(rows, row{phase.String(), strings.ReplaceAll(stats.Range{Low: s.Min, High: s.Max}.Of(s.Unit), ",", ""), s.Change})
+		}
+	}
+	return rows
+}
+
+// clear reports whether the change is both sure and large enough to matter.
+func (c Change) clear() bool {
+	return c.LowPct.Known && c.LowPct.Value*c.HighPct.Value > 0 && math.Abs(c.SlowdownPct.Value) > materialPct
+}
+
+func (c *Comparison) sizeRows() []row {
+	return slices.DeleteFunc(c.rows(), func(r row) bool { return r.size == "" })
+}
+
+// changedSizes returns the sizes that clearly changed, those that cost or saved most first.
+func (c *Comparison) changedSizes() []row {
+	rows := slices.DeleteFunc(c.sizeRows(), func(r row) bool { return !r.clear() || !r.sure() })
+	slices.SortStableFunc(rows, func(a, b row) int { return cmp.Compare(math.Abs(b.SpeedS), math.Abs(a.SpeedS)) })
+	return rows
+}
+
+// verdict leads with what users felt, and goes on to the causes.
+func (c *Comparison) verdict() (string, report.Tone) {
+	speed, tone := c.speedVerdict()
+	few, lead := c.Compared > 0 && c.ComparedShare < fewCompared, c.Latency.lead()
+	if c.Latency.ratio(lead) > 1 {
+		tone = report.Bad
+	} else if few && tone == report.Good {
+		tone = report.Warn
+	}
+	said, settings, load := human.Notes{c.Latency.verdict()}, c.phrases("setting"), c.phrases("load")
+	alike := c.loadKnown && !slices.ContainsFunc(c.Changes, func(cause Cause) bool { return cause.Kind == "load" })
+	chance := len(c.Changes) == 0 && lead != ""
+	said.AddIf(settings != "", "Settings differ: %s.", settings)
+	said.AddIf(load != "", "The load differs: %s.", load)
+	said.AddIf(alike && chance, "The settings and the requests are alike, so that may be the chance of when they arrived.")
+	said.AddIf(alike && !chance, "The requests are alike.")
+	shares := lo.FilterMap(slices.SortedStableFunc(slices.Values(c.Changes), byShare), func(cause Cause, _ int) (string, bool) {
+		return fmt.Sprintf("%.0f%% to %s", cause.ExplainsPct.Value, cause.name()), math.Abs(cause.ExplainsPct.Value) >= leastSharePct
+	})
+	said.AddIf(len(shares) > 0, "The change in %s is due %s.", nameOf(c.Explained), human.List(shares, "and"))
+	said.AddIf(c.compound, "Each alone would have done far less.")
+	said = append(said, speed)
+	said.AddIf(few, "Only %s of B's steps have a comparable step in A.", human.Percent(100*c.ComparedShare))
+	largest := lo.MaxBy(c.sizeRows(), func(a, b row) bool { return math.Abs(a.SpeedS) > math.Abs(b.SpeedS) })
+	said.AddIf(largest.clear() && largest.sure() && math.Abs(largest.SpeedS) > materialPct/100.0*c.B.ActualS,
+		"By size, most time is gained or lost in %s: %s.", largest.name(), human.Signed(largest.SlowdownPct.Value))
+	said.AddIf(c.ExpectedPct.Known, "The built-in model expects %s from the change of deployment.", human.Signed(c.ExpectedPct.Value))
+	return strings.Join(lo.Compact(said), " "), tone
+}
+
+// phrases lists the first few causes of a kind.
+func (c *Comparison) phrases(kind string) string {
+	const most = 3
+	all := lo.FilterMap(c.Changes, func(cause Cause, _ int) (string, bool) {
+		return cause.name() + " went from " + cause.spell(cause.A) + " to " + cause.spell(cause.B), cause.Kind == kind && (!cause.effect || len(c.Changes) == 1)
+	})
+	if len(all) > most {
+		all = append(all[:most], fmt.Sprintf("and %d more", len(all)-most))
+	}
+	return strings.Join(all, ", ")
+}
+
+func (c Cause) name() string {
+	return cmp.Or(map[string]string{
+		"max-num-batched-tokens": "the token budget (max-num-batched-tokens)", "enable-prefix-caching": "prefix caching", "server-version": "the release",
+		cacheBlocks: "the KV cache's blocks", cacheTokens: "the KV cache's tokens", rate: "the rate", concurrency: "the requests in flight", promptTokens: "the mean prompt", outputTokens: "the mean output",
+		prefixHits: "the prefix hit rate", stepTime: "the time of comparable steps",
+	}[c.Setting], c.Setting)
+}
+
+func (c Cause) spell(value any) string {
+	switch v := value.(type) {
+	case nil:
+		return "the default"
+	case bool:
+		return map[bool]string{true: "on", false: "off"}[v]
+	case float64:
+		if c.Kind == "setting" || c.Setting == concurrency {
+			return human.Whole(v)
+		}
+		return human.Number(v) + map[string]string{rate: "/s", prefixHits: "%", stepTime: "x"}[c.Setting]
+	}
+	return fmt.Sprint(value)
+}
+
+func (c *Comparison) speedVerdict() (string, report.Tone) {
+	pct, interval := c.SlowdownPct.Value, human.Signed(c.LowPct.Value)+" to "+human.Signed(c.HighPct.Value)
+	switch {
+	case !c.SlowdownPct.Known && (c.A.windows() || c.B.windows()):
+		return "The speed of steps cannot be compared: that needs steps on both sides, or a minute of windows on both.", report.Warn
+	case !c.SlowdownPct.Known:
+		return "Not comparable: no step of B is similar to a step of A.", report.Warn
+	case !c.LowPct.Known:
+		return fmt.Sprintf("On comparable steps B's time differs by %s, but they are too few for an interval.", human.Signed(pct)), report.Warn
+	case !c.clear() && c.HighPct.Value-c.LowPct.Value > 4*feltPct:
+		return "The logs do not tell whether comparable steps changed their speed.", report.Warn
+	case !c.clear():
+		return fmt.Sprintf("Comparable steps show no clear change of speed: %s (%s).", human.Signed(pct), interval), report.Good
+	case pct > 0:
+		return fmt.Sprintf("On comparable steps B takes %s longer than A (%s).", human.Percent(pct), interval), report.Bad
+	}
+	return fmt.Sprintf("On comparable steps B takes %s less time than A (%s).", human.Percent(-pct), interval), report.Good
+}
+
+func (c *Comparison) split() string {
+	return fmt.Sprintf("B's steps took %s against %s: %s from other batches, %s from the speed of comparable steps, %s from stalls.",
+		human.Seconds(c.B.ActualS), human.Seconds(c.A.ActualS), signedSeconds(c.WorkloadS), signedSeconds(c.SpeedS), signedSeconds(c.StallsS))
+}
+
+func signedSeconds(s float64) string {
+	if math.Abs(s) < 1e-6 {
+		return "0 s"
+	}
+	if s > 0 {
+		return "+" + human.Seconds(s)
+	}
+	return human.Seconds(s)
 }

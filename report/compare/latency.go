@@ -2,6 +2,7 @@ package compare
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -90,22 +91,21 @@ func (l Latency) sure(key string) bool {
 // moved returns, for TTFT, ITL and E2EL, the p99 if it moved, or else the mean. What rose most is first, or else what fell most.
 func (l Latency) moved() []string {
 	moved := lo.Filter(l.judged(), func(key string, _ int) bool { return math.Abs(l.ratio(key)-1) > feltPct/100.0 && l.sure(key) })
-	worse, better := lo.FilterReject(moved, func(key string, _ int) bool { return l.ratio(key) > 1 })
-	order := func(key string) float64 {
-		if l.ratio(key) > 1 {
-			return -l.ratio(key)
-		}
-		return l.ratio(key)
+	isWorse := func(key string, _ int) bool { return l.ratio(key) > 1 }
+	rose, fell := lo.FilterReject(moved, isWorse)
+	order := func(a, b string) int {
+		return cmp.Compare(math.Abs(math.Log(l.ratio(b))), math.Abs(math.Log(l.ratio(a))))
 	}
-	return slices.SortedFunc(slices.Values(lo.UniqBy(append(worse, better...), kindOf)), func(a, b string) int { return cmp.Compare(order(a), order(b)) })
+	worse, better := lo.FilterReject(lo.UniqBy(append(rose, fell...), kindOf), isWorse)
+	return append(slices.SortedFunc(slices.Values(worse), order), slices.SortedFunc(slices.Values(better), order)...)
 }
 
 // lead returns the figure that the verdict begins with, or "".
 func (l Latency) lead() string { return lo.FirstOrEmpty(l.moved()) }
 
-// kindOf returns "ITL" for "p99_itl_ms", and nameOf "p99 ITL".
-func kindOf(key string) string { return strings.ToUpper(strings.Split(key, "_")[1]) }
+// nameOf returns "p99 ITL" for "p99_itl_ms", and kindOf "ITL".
 func nameOf(key string) string { return strings.Split(key, "_")[0] + " " + kindOf(key) }
+func kindOf(key string) string { return strings.ToUpper(lo.NthOrEmpty(strings.Split(key, "_"), 1)) }
 
 func (l Latency) phrase(key string) string {
 	way := "fell"
@@ -132,19 +132,20 @@ func (l Latency) verdict() string {
 	return ""
 }
 
-// Over describes each of the mean and p99 of TTFT and ITL that rose by more than limitPct, and apart
-// from those an estimate that did so within its noise. judged is false if the runs have none of them,
-// or if the queue grew by a time that they do not show.
-func (l Latency) Over(limitPct float64) (over, unsure []string, judged bool) {
-	for _, key := range l.judged() {
-		pct := 100 * (l.ratio(key) - 1)
-		text := l.phrase(key) + " (" + human.Signed(pct) + ")"
-		if pct > limitPct && l.sure(key) {
-			over = append(over, text)
-		} else if pct > limitPct {
-			unsure = append(unsure, text)
-		}
+// Over describes each of the mean and p99 of TTFT and ITL that rose by more than limitPct. It is an error if none
+// clearly did, and the logs cannot rule that out.
+func (l Latency) Over(limitPct float64) ([]string, error) {
+	risen := lo.Filter(l.judged(), func(key string, _ int) bool { return 100*(l.ratio(key)-1) > limitPct })
+	text := func(key string, _ int) (string, bool) {
+		return l.phrase(key) + " (" + human.Signed(100*(l.ratio(key)-1)) + ")", l.sure(key)
 	}
-	untimed := l.queues != nil && l.queues[1] > l.queues[0] && math.IsNaN(l.ratio("mean_e2el_ms"))
-	return over, unsure, len(over) > 0 || len(l.judged()) > 0 && !untimed
+	switch over := lo.FilterMap(risen, text); {
+	case len(over) > 0:
+		return over, nil
+	case len(l.judged()) == 0 || l.queues != nil && l.queues[1] > l.queues[0] && math.IsNaN(l.ratio("mean_e2el_ms")):
+		return nil, errors.New("the logs do not both show how long requests waited")
+	case len(risen) > 0:
+		return nil, fmt.Errorf("%s, but that is within the noise of so few windows; give longer logs", l.phrase(risen[0]))
+	}
+	return nil, nil
 }

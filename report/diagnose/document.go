@@ -149,8 +149,5 @@ func (d *Diagnosis) errors(against string, x chart.Axis, places series) chart.Ch
 	if len(d.Suspects) > 0 {
 		c.Series = append(c.Series, dots("corrected", chart.Blue, d.correction))
 	}
-	if d.Simulated {
-		c.Note = "Simulated"
-	}
 	return c
 }

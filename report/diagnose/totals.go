@@ -46,6 +46,9 @@ func ofTotals(runs []*Run) (*Diagnosis, error) {
 	chosen := j.choose(readings)
 	d := e.diagnosis(chosen.mean())
 	d.Suspects = lo.Map(chosen.faults, func(c *change, _ int) Suspect { return j.suspect(c, chosen, readings) })
+	for i, fault := range chosen.faults {
+		j.addRange(&d.Suspects[i], d.Suspects, fault, readings)
+	}
 	for i, t := range d.Terms {
 		low, high := j.span(t.Term, readings, j.columns)
 		rescaled := rescaling(t.Term, readings)
@@ -144,21 +147,15 @@ func (j *judge) suspect(fault *change, chosen *reading, readings []*reading) Sus
 	s := j.evidence.suspect(own, chosen.mean())
 	s.FactorLow, s.FactorHigh = j.span(s.Term, readings, j.columns)
 	// A rival has a fault of another term in its place. For a total, any other fault is a rival.
-	stands, rivals := []*reading{}, map[*change][]*reading{}
+	rivals := map[*change][]*reading{}
 	for _, r := range readings {
 		same, others := lo.FilterReject(lo.Without(r.faults, chosen.faults...), func(c *change, _ int) bool {
 			return s.Term != totalTerm && slices.Contains(fault.terms, c.terms[0])
 		})
-		if len(same) == 0 && slices.Contains(r.faults, fault) {
-			stands = append(stands, r)
-		} else if len(same) == 0 && len(others) > 0 {
+		if len(same) == 0 && len(others) > 0 && !slices.Contains(r.faults, fault) {
 			nearest := lo.MaxBy(others, func(a, b *change) bool { return j.likeness(own, r.mean().of(a)) > j.likeness(own, r.mean().of(b)) })
 			rivals[nearest] = append(rivals[nearest], r)
 		}
-	}
-	shared := s.FactorLow < 1 && 1 < s.FactorHigh || lo.CountBy(chosen.faults, func(c *change) bool { return c.terms[0] == s.Term }) > 1
-	if !shared {
-		s.Message += s.between(s.FactorLow, s.FactorHigh, "")
 	}
 	instead := lo.Filter(j.changes, func(c *change, _ int) bool { return rivals[c] != nil })
 	slices.SortStableFunc(instead, func(a, b *change) int { return cmp.Compare(beliefIn(rivals[b]), beliefIn(rivals[a])) })
@@ -166,14 +163,21 @@ func (j *judge) suspect(fault *change, chosen *reading, readings []*reading) Sus
 		j.tie(&s, own, lo.FilterMap(instead, func(c *change, _ int) (correction, bool) {
 			return rivals[c][0].mean().of(c), beliefIn(rivals[c]) > beliefIn(rivals[instead[0]])+math.Log(nearly)
 		}))
-		return s
 	}
-	if shared { // the term's range takes in other faults that it has, or may have
-		low, high := j.span(s.Term, stands, fault.columns)
-		s.Message += s.between(low, high, ", its other faults aside")
-	}
-	s.brief = s.Message
 	return s
+}
+
+// addRange ends the message of a suspect that is not tied. If another suspect names its term too, the range is of this fault alone.
+func (j *judge) addRange(s *Suspect, all []Suspect, fault *change, readings []*reading) {
+	low, high, proviso := s.FactorLow, s.FactorHigh, ""
+	if lo.CountBy(all, func(other Suspect) bool { return other.Term == s.Term || slices.Contains(other.TiedWith, s.Term) }) > 1 {
+		low, high = j.span(s.Term, lo.Filter(readings, func(r *reading, _ int) bool { return slices.Contains(r.faults, fault) }), fault.columns)
+		proviso = ", its other faults aside"
+	}
+	if s.brief == "" {
+		s.Message += s.between(low, high, proviso)
+		s.brief = s.Message
+	}
 }
 
 func (j *judge) likeness(a, b correction) float64 {
