@@ -128,18 +128,19 @@ func (o Options) WithRequests(name string, logged []requests.Logged) Options {
 	return o
 }
 
-// readTrace reads a step log, or a folder of them. It leaves any other file to the reader of tables, with its faults.
+// readTrace reads a table, or else a server's log or a folder of them. A file that is neither has the table's fault.
 func readTrace(ctx context.Context, o Options) (trace, error) {
+	t, notTable := readTable(ctx, o)
 	info, err := os.Stat(o.Trace)
-	if o.TraceMap != "" || err != nil || !info.Mode().IsRegular() && !info.IsDir() || isTable(ctx, o.Trace) {
-		return readTable(ctx, o)
+	if notTable == nil || o.TraceMap != "" || err != nil || !info.Mode().IsRegular() && !info.IsDir() { // a pipe can be read only once
+		return t, notTable
 	}
 	open := func(path string) (io.ReadCloser, string, error) {
 		file, err := os.Open(path)
 		context.AfterFunc(ctx, func() { _ = file.Close() }) // which ends the reading
 		return file, path, err
 	}
-	t := trace{timed: true}
+	t.timed = true
 	log, err := parse.OpenFiles([]string{o.Trace}, parse.Options{Warn: func(w model.Warning) error {
 		t.warnings = lo.UniqBy(append(t.warnings, model.Warning{Kind: w.Kind, Message: w.String()}), func(w model.Warning) string { return w.Kind })
 		return nil
@@ -147,7 +148,7 @@ func readTrace(ctx context.Context, o Options) (trace, error) {
 	if err != nil && info.IsDir() {
 		return t, err
 	} else if err != nil {
-		return readTable(ctx, o)
+		return t, notTable
 	}
 	defer log.Close()
 	traffic, err := requests.Rebuild(ctx, log, log.Run())

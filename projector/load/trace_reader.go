@@ -47,25 +47,6 @@ type traceReader struct {
 	fractional bool      // a time is no whole number
 }
 
-// isTable reports whether a file starts as a trace does. To learn that it is no step log would take all of it.
-func isTable(ctx context.Context, path string) bool {
-	file, err := table.Open(ctx, path)
-	if err != nil {
-		return false
-	}
-	defer file.Close()
-	rows, err := file.Rows(table.Options{Header: traceColumns[:2].Names()})
-	if err != nil || rows.Next() != nil {
-		return false
-	}
-	row := rows.Row()
-	calls := traceColumns.Cell(row, nestedColumn).Objects()
-	if len(calls) > 0 {
-		row = calls[0]
-	}
-	return traceColumns.Check(row) == nil
-}
-
 // readTable reads as much of a table as the run needs.
 func readTable(ctx context.Context, o Options) (trace, error) {
 	file, err := table.Open(ctx, o.Trace)

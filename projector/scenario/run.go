@@ -187,16 +187,15 @@ func (c *recorder) ended(f *flight, now time.Duration, refusal error) error {
 		r.Cause, r.Error = record.HTTPStatus(http.StatusBadRequest), refusal.Error()
 	} else {
 		r.Events, r.Finish = f.events, "length"
-		r.PromptTokens, r.OutputTokens, r.CachedTokens = model.Some(f.Prompt), model.Some(f.Output), model.Some(f.Cached())
+		r.PromptTokens, r.OutputTokens, r.CachedTokens = model.Some(f.Prompt), model.Some(f.Output), model.Some(f.Cached)
 	}
 	if refusal == nil && c.replicas {
-		r.Replica = f.Replica() + 1
+		r.Replica = f.Replica + 1
 	}
 	if c.stored != nil {
 		return c.stored.Add(&r)
 	}
-	events, first := f.Outputs()
-	c.figures.AddWithoutEvents(&r, events, first.Truncate(time.Microsecond))
+	c.figures.AddWithoutEvents(&r, f.Outputs, f.First.Truncate(time.Microsecond))
 	return nil
 }
 

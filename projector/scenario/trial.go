@@ -246,12 +246,11 @@ func (w *watch) warming() bool  { return w.first == math.MaxInt }
 func (w *watch) complete() bool { return !w.warming() && len(w.outcomes) == w.end-w.first }
 
 func (w *watch) judge(f *flight, now time.Duration, refused bool) {
-	o := outcome{serial: f.serial, prompt: f.Prompt, output: f.Generated(), excess: math.Inf(1)}
+	o := outcome{serial: f.serial, prompt: f.Prompt, output: f.Generated, excess: math.Inf(1)}
 	if refused {
 		w.refused++
 	} else {
-		_, first := f.Outputs()
-		o.latencies = latencies{metrics.Milliseconds(first - f.due), metrics.Milliseconds(now-first) / float64(max(o.output-1, 1)), metrics.Milliseconds(now - f.due)}
+		o.latencies = latencies{metrics.Milliseconds(f.First - f.due), metrics.Milliseconds(now-f.First) / float64(max(o.output-1, 1)), metrics.Milliseconds(now - f.due)}
 		o.excess, _ = o.latencies.over(w.limits)
 	}
 	if o.excess > 1 {

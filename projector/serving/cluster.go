@@ -205,16 +205,16 @@ func (c *Cluster) step(ctx context.Context, at time.Duration) error {
 // leave takes a finished request off its replica, and reports whether it goes on to another.
 func (c *Cluster) leave(r *Request) (goesOn bool) {
 	if r.whole == nil {
-		c.serving.inFlight[r.replica]--
+		c.serving.inFlight[r.Replica]--
 		return false
 	}
-	c.prefill.inFlight[r.replica]--
-	link := &c.prefill.replicas[r.replica].linkFree[r.engine]
+	c.prefill.inFlight[r.Replica]--
+	link := &c.prefill.replicas[r.Replica].linkFree[r.engine]
 	*link = max(*link, c.now)
 	if c.layout.Transfer != nil {
 		*link += c.layout.Transfer(r.Prompt)
 	}
-	r.whole.prefilled, r.whole.cached = true, r.cached
+	r.whole.prefilled, r.whole.Cached = true, r.Cached
 	c.send(r.whole, c.serving.route(r.whole), *link)
 	return true
 }
@@ -303,9 +303,9 @@ func (c *Cluster) newReplica(p Pool, number int) *replica {
 
 // route chooses a request's replica.
 func (p *pool) route(r *Request) *replica {
-	r.replica = p.router.Pick(r.Session, r.Shared, p.inFlight)
-	p.inFlight[r.replica]++
-	return p.replicas[r.replica]
+	r.Replica = p.router.Pick(r.Session, r.Shared, p.inFlight)
+	p.inFlight[r.Replica]++
+	return p.replicas[r.Replica]
 }
 
 // add queues a request on the engine that has the fewest, and returns its group. As in vLLM, one that waits

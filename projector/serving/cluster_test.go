@@ -10,10 +10,9 @@ import (
 
 	"pgregory.net/rapid"
 
-	_ "stepcheck/testdata/need" // for a fixed seed
-
 	"stepcheck/model"
 	"stepcheck/projector/serving"
+	_ "stepcheck/testdata/need" // for a fixed seed
 )
 
 const ms = time.Millisecond
@@ -74,7 +73,7 @@ func outputs(t rapid.TB, layout serving.Layout, arrivals ...arrival) (all []stri
 	}
 	requests, _ := serve(t, layout, arrivals...)
 	for _, r := range requests {
-		all = append(all, fmt.Sprint(r.Replica(), times[r]))
+		all = append(all, fmt.Sprint(r.Replica, times[r]))
 	}
 	return all
 }
@@ -91,8 +90,8 @@ func tallied(t rapid.TB, layout serving.Layout, arrivals ...arrival) string {
 	requests, counts := serve(t, layout, arrivals...)
 	all := fmt.Sprint(counts, tokens)
 	for _, r := range requests {
-		steps, first := r.Outputs()
-		all += fmt.Sprintln(r.Replica(), r.Cached(), r.Generated(), steps, first)
+		steps, first := r.Outputs, r.First
+		all += fmt.Sprintln(r.Replica, r.Cached, r.Generated, steps, first)
 	}
 	return all
 }
@@ -199,7 +198,7 @@ func TestALaterTurnFindsTheReplyOnItsOwnReplica(t *testing.T) {
 	}
 	for route, want := range map[model.Route]int{model.Sticky: 12, model.RoundRobin: 0} {
 		requests, _ := serve(t, serving.Layout{Pool: serving.Pool{Replicas: 2, Limits: roomy(), Projector: perToken}, Route: route}, turns...)
-		if got := requests[1].Cached(); got != want {
+		if got := requests[1].Cached; got != want {
 			t.Errorf("%s: %d cached tokens, want %d", route, got, want)
 		}
 	}

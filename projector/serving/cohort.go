@@ -145,8 +145,8 @@ func (s *scheduler) catchUp(r *Request, inFlight []*Step) {
 			step.sampled, step.members, step.tallied = append(step.sampled, r), step.members-1, step.tallied-r.tallies()
 		}
 	}
-	r.generated += steps
-	r.outputs += steps
+	r.Generated += steps
+	r.Outputs += steps
 	if steps > 0 {
 		r.latest = s.latest
 	}

@@ -132,8 +132,7 @@ func (e *Engine) Begin(ctx context.Context) (*Step, error) {
 // The slice is valid until the next call of Begin.
 func (e *Engine) End() []*Request { return e.complete() }
 
-// A Request is a prompt to continue. Set its exported fields before it is added, and
-// leave them alone afterwards.
+// A Request is a prompt to continue. Set its first fields before it is added, and leave all alone afterwards.
 type Request struct {
 	ID     string
 	Prompt int // tokens
@@ -146,10 +145,15 @@ type Request struct {
 	Untallied bool // Layout.Tally leaves out its tokens
 	Owner     any  // the caller's, to find its own state again
 
+	// What has become of it.
+	Generated int           // output tokens that the completed steps gave
+	Outputs   int           // completed steps that gave any; the first gave one
+	First     time.Duration // when a cluster ended that step
+	Cached    int           // prompt tokens that were found in the prefix cache
+	Replica   int           // of a cluster's Pool, from 0
+
 	computed  int   // tokens whose KV is stored, or will be by a step already scheduled
 	planned   int   // output tokens that the scheduled steps give
-	generated int   // output tokens that the completed steps gave
-	outputs   int   // completed steps that gave any
 	gains     []int // under speculation, the tokens that each scheduled step gives
 	decoding  bool  // in its latest step
 	admitted  bool  // at least once
@@ -158,30 +162,16 @@ type Request struct {
 	kv        holding
 	path      path // of Shared, under prefix caching
 
-	sampledIn       int           // counts its scheduler's steps, up to the latest that gives it tokens
-	joined          int           // the cohort's tick
-	first, latest   time.Duration // of its outputs
-	cached          int
-	arrived         time.Duration // at its engine
-	replica, engine int
-	whole           *Request // the one whose prompt this computes on a prefill replica
+	sampledIn int           // counts its scheduler's steps, up to the latest that gives it tokens
+	joined    int           // the cohort's tick
+	latest    time.Duration // of its outputs
+	arrived   time.Duration // at its engine
+	engine    int
+	whole     *Request // the one whose prompt this computes on a prefill replica
 }
 
-// Generated is the number of output tokens so far.
-func (r *Request) Generated() int { return r.generated }
-
 // Finished reports whether the request has all its tokens.
-func (r *Request) Finished() bool { return r.generated == r.Output }
-
-// Cached is the number of prompt tokens that were found in the prefix cache.
-func (r *Request) Cached() int { return r.cached }
-
-// Replica is the one of a cluster's Pool that served the request, from 0.
-func (r *Request) Replica() int { return r.replica }
-
-// Outputs returns the number of steps that have given the request tokens, and when a cluster
-// ended the first of them, which gave one.
-func (r *Request) Outputs() (steps int, first time.Duration) { return r.outputs, r.first }
+func (r *Request) Finished() bool { return r.Generated == r.Output }
 
 // gain is the number of tokens in the request's nth output.
 func (r *Request) gain(n int) int {
@@ -198,7 +188,7 @@ func (r *Request) length() int { return r.Prompt + r.planned }
 // scheduled before its token was known, so it does not count.
 func (r *Request) settled() int {
 	if r.decoding {
-		return max(r.Prompt, r.computed-(r.planned-r.generated))
+		return max(r.Prompt, r.computed-(r.planned-r.Generated))
 	}
 	return r.computed
 }

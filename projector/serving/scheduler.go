@@ -4,6 +4,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
+	"sort"
 	"time"
 
 	"github.com/gammazero/deque"
@@ -18,7 +19,8 @@ type scheduler struct {
 	limits    Limits
 	longest   int // of the limits
 	cache     kvCache
-	drafter   drafter
+	chance    float64 // see acceptChance
+	rng       *rand.Rand
 	cohort    *cohort    // nil if each request is scheduled by itself
 	running   []*Request // in order of admission
 	waiting   deque.Deque[*Request]
@@ -30,7 +32,7 @@ type scheduler struct {
 }
 
 func newScheduler(limits Limits, seed uint64, counts *Counts) *scheduler {
-	s := &scheduler{limits: limits, longest: limits.Longest(), drafter: newDrafter(limits, seed), counts: counts}
+	s := &scheduler{limits: limits, longest: limits.Longest(), chance: acceptChance(limits), rng: rand.New(rand.NewPCG(seed, 1)), counts: counts}
 	s.cache = newKVCache(&s.limits)
 	for range max(limits.Stages, 1) {
 		s.steps = append(s.steps, &Step{})
@@ -98,7 +100,7 @@ func (s *scheduler) continueRunning(step *Step, first int) int {
 		if r.planned == r.Output || pipeline && s.heldBack(r) {
 			continue // its last step is in flight, or the one whose token it needs
 		}
-		step.awaits = step.awaits || pipeline && r.planned > r.generated
+		step.awaits = step.awaits || pipeline && r.planned > r.Generated
 		outstanding := r.length() - r.computed
 		decodes := outstanding == 1 && r.planned > 0
 		tokens := s.limits.chunk(outstanding, budget)
@@ -123,7 +125,7 @@ func (s *scheduler) continueRunning(step *Step, first int) int {
 // heldBack reports whether a request's next step must wait for the one that it has in a pipeline. An
 // async scheduler does not wait for the token, but lets a request decode only once in as many steps as there are stages.
 func (s *scheduler) heldBack(r *Request) bool {
-	return r.planned > r.generated && (!s.limits.Async || s.scheduled-r.sampledIn < s.limits.Stages)
+	return r.planned > r.Generated && (!s.limits.Async || s.scheduled-r.sampledIn < s.limits.Stages)
 }
 
 // budget returns the tokens that the next step may have.
@@ -197,9 +199,9 @@ func (s *scheduler) admitFirstTime(step *Step, r *Request) {
 		r.computed = r.Prompt - 1 // the last token is computed again, for its logits
 		return
 	}
-	r.cached = r.computed
+	r.Cached = r.computed
 	s.counts.PromptTokens += r.Prompt
-	s.counts.CachedTokens += r.cached
+	s.counts.CachedTokens += r.Cached
 }
 
 // prefill puts in the step a chunk of a prompt, or of what a preempted request computes again.
@@ -229,7 +231,10 @@ func (s *scheduler) decode(step *Step, r *Request, tokens int) {
 	step.Requests, step.sampled = append(step.Requests, r), append(step.sampled, r)
 	gain := 1
 	if s.limits.Drafts > 0 {
-		accepted := s.drafter.accepted(tokens - 1)
+		accepted := 0
+		for accepted < tokens-1 && s.rng.Float64() < s.chance {
+			accepted++
+		}
 		gain = min(1+accepted, r.Output-r.planned)
 		r.gains = append(r.gains, gain)
 		s.counts.DraftTokens += tokens - 1
@@ -256,8 +261,8 @@ func (s *scheduler) complete() []*Request {
 			continue
 		}
 		served = append(served, r)
-		r.generated += r.gain(r.outputs)
-		r.outputs++
+		r.Generated += r.gain(r.Outputs)
+		r.Outputs++
 		if r.Finished() {
 			s.retire(r)
 		}
@@ -288,33 +293,14 @@ func (s *scheduler) count(steps int, extrapolated bool) {
 	}
 }
 
-// A drafter decides how many speculative tokens are accepted. Each is, with one chance, if
-// all before it were.
-type drafter struct {
-	chance float64
-	rng    *rand.Rand
-}
-
-// newDrafter finds the chance that gives the share of accepted drafts in the limits.
-func newDrafter(l Limits, seed uint64) drafter {
-	low, high := 0.0, 1.0
-	for range 60 {
-		chance, mean := (low+high)/2, 0.0
+// acceptChance returns the chance that a speculative token is accepted if all before it were, which gives the share of them in the limits.
+func acceptChance(l Limits) float64 {
+	const parts = 1 << 40
+	return float64(sort.Search(parts, func(n int) bool {
+		mean := 0.0
 		for range l.Drafts {
-			mean = chance * (1 + mean)
+			mean = float64(n) / parts * (1 + mean)
 		}
-		if mean <= l.Acceptance*float64(l.Drafts) {
-			low = chance
-		} else {
-			high = chance
-		}
-	}
-	return drafter{low, rand.New(rand.NewPCG(seed, 1))}
-}
-
-func (d drafter) accepted(drafts int) (n int) {
-	for n < drafts && d.rng.Float64() < d.chance {
-		n++
-	}
-	return n
+		return mean >= l.Acceptance*float64(l.Drafts)
+	})) / parts
 }

@@ -286,10 +286,10 @@ func (s *scheduler) tallyCohort(layout *Layout, ends []time.Duration) {
 
 // output reports the tokens that the request has just got.
 func (r *Request) output(layout *Layout, at []time.Duration) {
-	before, tokens := r.latest, r.gain(r.outputs-1)
+	before, tokens := r.latest, r.gain(r.Outputs-1)
 	r.latest = at[0]
-	if r.outputs == 1 {
-		r.first, before = at[0], -1
+	if r.Outputs == 1 {
+		r.First, before = at[0], -1
 	}
 	if r.whole != nil { // the client sees nothing of a prefill replica
 		return

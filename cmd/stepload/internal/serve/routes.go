@@ -306,7 +306,7 @@ func (p *reply) event(from, to int) chunk {
 func (p *reply) usage(generated int) *usage {
 	r := &p.job.request
 	u := &usage{Prompt: r.Prompt, Completion: generated, Total: r.Prompt + generated}
-	u.Details.Cached = r.Cached() // fixed before the first token
+	u.Details.Cached = r.Cached // fixed before the first token
 	return u
 }
 

@@ -135,13 +135,13 @@ func (s *Server) endStep() {
 		if j.counted == 0 {
 			s.totals.PromptTokens += r.Prompt
 		}
-		s.totals.OutputTokens += r.Generated() - j.counted // several, where drafts were accepted
-		j.counted = r.Generated()
+		s.totals.OutputTokens += r.Generated - j.counted // several, where drafts were accepted
+		j.counted = r.Generated
 		if r.Finished() {
 			s.totals.Finished++
 		}
 		if j.streamed || r.Finished() {
-			j.generated.Store(int64(r.Generated()))
+			j.generated.Store(int64(r.Generated))
 			signal(j.progress)
 		}
 	}
@@ -256,8 +256,8 @@ func (m *meter) observe(j *job, now time.Time) {
 	}
 	m.e2el.Observe(now.Sub(j.arrived).Seconds())
 	m.prompts.Observe(float64(r.Prompt))
-	m.outputs.Observe(float64(r.Generated()))
-	if r.Generated() > 1 {
-		m.tpot.Observe(now.Sub(j.first).Seconds() / float64(r.Generated()-1))
+	m.outputs.Observe(float64(r.Generated))
+	if r.Generated > 1 {
+		m.tpot.Observe(now.Sub(j.first).Seconds() / float64(r.Generated-1))
 	}
 }
