@@ -80,9 +80,10 @@ func (c *whatifCmd) answer(ctx context.Context, env *cli.Env) (*targets.WhatIf, 
 		return nil, err
 	}
 	defer log.Close()
+	defer env.Status("")
 	source, err := scenario.OpenSource(log, c.Settings, scenario.FlagsFor(c.PerfModel, scenario.AllTargets(c.To)))
 	if err == nil {
-		source.Price = c.Price
+		source.Price, source.Status = c.Price, env.Status
 		err = source.ReadRequests(ctx, c.Figures)
 	}
 	if err != nil {

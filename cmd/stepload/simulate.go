@@ -102,7 +102,7 @@ func (c *simulateCmd) job(ctx context.Context, env *cli.Env, searches bool) (sce
 		return job, err
 	}
 	c.source = scenario.NewSource(c.Spec, scenario.FlagsFor(c.PerfModel, scenario.AllTargets(c.To)))
-	c.source.Price = c.Price
+	c.source.Price, c.source.Status = c.Price, env.Status
 	return c.source.Expect(ctx, job)
 }
 
@@ -167,7 +167,6 @@ func each[A any](c *simulateCmd, env *cli.Env, job scenario.Job, variants []scen
 func (c *simulateCmd) search(ctx context.Context, env *cli.Env, job scenario.Job, variants []scenario.Target) error {
 	files := []string{report.PageFile, "capacity.json", "capacity.csv", report.PlotFile("capacity"), report.PlotFile("capacity-cost")}
 	found, err := each(c, env, job, variants, files, (*scenario.NoRoomError).Capacity, func(s *scenario.Server, job scenario.Job, _ int) (scenario.Capacity, error) {
-		env.Status("searching " + job.Label)
 		defer env.Status("")
 		return s.Capacity(ctx, job)
 	})
@@ -253,6 +252,7 @@ func (c *simulateCmd) sayWhere(env *cli.Env, written bool) {
 
 // serve simulates a job. Unless --no-files is given, it writes to out the files that a real run has, and the step logs.
 func (c *simulateCmd) serve(ctx context.Context, env *cli.Env, s *scenario.Server, job scenario.Job, out string) (*scenario.Answer, *metrics.Summary, error) {
+	defer env.Status("")
 	if c.NoFiles {
 		return s.Serve(ctx, job)
 	}

@@ -370,6 +370,9 @@ func (s Server) Capacity(ctx context.Context, job Job) (Capacity, error) {
 		Fits: model.Optional[bool]{Value: true, Known: s.Deployment != nil}, Trials: []Trial{},
 	}
 	guess, refusal, err := throughput(ctx, s, job)
+	if err == nil && (job.Texts != nil || job.Profile.Longest > s.Limits.MaxLength) { // rates are corrected by the mean lengths that it gets
+		job.Profile, err = job.Describe(ctx, s.Limits.MaxLength, true)
+	}
 	if err != nil || refusal != "" {
 		c.Note, c.Limit = refusal, refusalLimit
 		return c, err

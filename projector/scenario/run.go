@@ -330,6 +330,9 @@ func (p *player) send(q *load.Request, due time.Duration) error {
 	if p.inFlight > load.MostInFlight {
 		return fmt.Errorf("over %s requests are waiting, so the load is far beyond what the server carries; lower --rate, or give --concurrency", human.Count(load.MostInFlight))
 	}
+	if s := p.server.source; s.Status != nil && s.sent.Add(1)%10_000 == 0 {
+		s.Status(human.Count(int(s.sent.Load())) + " requests simulated so far")
+	}
 	f, cut := p.newFlight(), p.job.cut
 	f.asked, f.warmup, f.due, f.sent = *q, p.warmup, due.Truncate(time.Microsecond), p.cluster.Now().Truncate(time.Microsecond)
 	f.Request = serving.Request{

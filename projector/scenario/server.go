@@ -26,6 +26,7 @@ import (
 // and its Projector may be replaced.
 type Server struct {
 	side
+	source     *Source
 	Deployment *model.Deployment // nil if only an external model knows the hardware
 	Limits     serving.Limits
 	Projector  projector.Projector
@@ -97,7 +98,7 @@ func (s *Source) openPool(t Target, warn perfmodel.Warn) (*Server, error) {
 		return nil, err
 	}
 	server := &Server{
-		side: to, Deployment: to.Model.Deployment, Projector: s.times(to), Interpolate: to.Model.Cost != nil || s.tabulated, Replicas: cmp.Or(spec.Replicas, 1),
+		side: to, source: s, Deployment: to.Model.Deployment, Projector: s.times(to), Interpolate: to.Model.Cost != nil || s.tabulated, Replicas: cmp.Or(spec.Replicas, 1),
 		Limits: serving.Limits{
 			TokenBudget: spec.TokenBudget, MaxRequests: spec.MaxRequests, MaxLength: spec.MaxModelLen, BlockSize: cmp.Or(spec.BlockSize, defaultBlockSize),
 			PrefixCaching: spec.EnablePrefixCaching.Or(true), Async: !strings.EqualFold(spec.Scheduling, "sync"),

@@ -15,6 +15,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/samber/lo"
@@ -47,6 +48,9 @@ type Source struct {
 	Projector string      // its name, for a report
 	Simulated bool        // the log or the calibration comes from an emulator
 	Notes     human.Notes // what was taken from the log's steps
+
+	Status func(string) // is told now and then how far its simulations have come; it may be nil
+	sent   atomic.Int64 // requests, to all its servers
 
 	Longest int // tokens of its longest request, which evidence depends on; reading the log sets it
 
