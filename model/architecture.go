@@ -12,29 +12,22 @@ import (
 	"stepcheck/model/internal/arch"
 )
 
-// maxConfigBytes is far above any real config, so that a wrong file is not loaded whole.
-const maxConfigBytes = 16 << 20
-
 // An Architecture is a language model's shapes, and how its checkpoint is quantised.
 // Get one from [LookupModel] or [ReadConfig].
 type Architecture struct {
-	Name  string
-	shape *arch.Model
-	draft *Architecture
-
-	checkpoint, checkpointFormat string // what vLLM can load for it, if that is known, and the format of those weights
-	shapeOnly, guessedFormat     bool   // as in arch.Match
+	Name   string
+	shape  *arch.Model
+	draft  *Architecture
+	origin arch.Origin
 }
 
 // Models lists the catalogue.
 func Models() []Architecture {
-	return lo.Map(arch.Catalogue(), func(e arch.Entry, _ int) Architecture {
-		return Architecture{Name: e.Name, shape: e.Model()}.from(cmp.Or(e.Checkpoints...))
-	})
+	return lo.Map(arch.Names(), func(name string, _ int) Architecture { return lo.Must(LookupModel(name)) })
 }
 
 func (a Architecture) from(checkpoint string) Architecture {
-	a.checkpoint, a.checkpointFormat = checkpoint, a.shape.Quantization.Name()
+	a.origin = arch.Origin{Checkpoint: checkpoint, CheckpointFormat: a.shape.Quantization.Name()}
 	return a
 }
 
@@ -42,35 +35,22 @@ func (a Architecture) from(checkpoint string) Architecture {
 // resembles a known one gets its shapes, but no limit on a request's length.
 func LookupModel(name string) (Architecture, error) {
 	m, ok := arch.Find(name)
-	if ok {
-		return Architecture{
-			Name: m.Name, shape: m.Model, checkpoint: m.Checkpoint, checkpointFormat: m.CheckpointFormat,
-			shapeOnly: m.ShapeOnly, guessedFormat: m.GuessedFormat,
-		}, nil
+	if !ok {
+		return Architecture{}, document.Unknown("model", name, arch.Names())
 	}
-	names := lo.Map(arch.Catalogue(), func(e arch.Entry, _ int) string { return e.Name })
-	return Architecture{}, document.Unknown("model", name, names)
+	return Architecture{Name: m.Name, shape: m.Model, origin: m.Origin}, nil
 }
 
 // ReadConfig reads a Hugging Face config.json. quantConfig is the hf_quant_config.json
 // beside it, or nil. A model that cannot be modelled is an error that names the feature.
 func ReadConfig(name string, config, quantConfig io.Reader) (Architecture, error) {
-	var files [2][]byte
-	for i, r := range []io.Reader{config, quantConfig} {
-		if r == nil {
-			continue
-		}
-		data, err := io.ReadAll(io.LimitReader(document.Text(r), maxConfigBytes))
-		if err != nil {
-			return Architecture{}, err
-		}
-		files[i] = data
+	data, err := document.ReadAll(config)
+	sidecar, sidecarErr := document.ReadAll(cmp.Or[io.Reader](quantConfig, strings.NewReader("")))
+	if err != nil || sidecarErr != nil {
+		return Architecture{}, cmp.Or(err, sidecarErr)
 	}
-	shape, err := arch.Read(files[0], files[1])
-	if err != nil {
-		return Architecture{}, err
-	}
-	return Architecture{Name: name, shape: shape}, nil
+	shape, err := arch.Read(data, sidecar)
+	return Architecture{Name: name, shape: shape}, err
 }
 
 // Parameters counts the text model's parameters, and those that one token uses.

@@ -155,7 +155,7 @@ func TestBadConfigsNameTheirFault(t *testing.T) {
 		`"ngram_vocab_size_base": 20000000`:                                "a table of n-gram embeddings",
 		`"linear_attn_alpha_factor": 1`:                                    "lightning attention",
 		`"layer_types": ["full_attention"]`:                                "layer_types has 1 layers",
-		`"num_hidden_layers": 1, "layer_types": ["conv"]`:                  `"conv", which cannot be modelled`,
+		`"num_hidden_layers": 1, "layer_types": ["conv"]`:                  `"conv" cannot be modelled`,
 		`"num_experts": 4, "num_experts_per_tok": 5`:                       "visits 5 experts",
 		`"is_encoder_decoder": true`:                                       "encoder-decoder",
 		`"model_type": "x", "architectures": ["XForMaskedLM"]`:             "an encoder",

@@ -92,31 +92,20 @@ func (c *Calibration) Write(w io.Writer) error {
 
 // ReadCalibration reads what [Calibration.Write] wrote, in this release or an earlier one.
 func ReadCalibration(r io.Reader) (*Calibration, error) {
-	data, err := io.ReadAll(io.LimitReader(document.Text(r), maxConfigBytes))
-	if err != nil {
-		return nil, err
-	}
 	var head struct{ Schema string }
-	err = json.Unmarshal(data, &head)
+	data, err := document.ReadAll(r)
+	err = cmp.Or(err, json.Unmarshal(data, &head))
 	if err != nil {
 		return nil, fmt.Errorf("not a calibration, which is a JSON object: %w", err)
-	}
-	err = document.CheckSchema(head.Schema, calibrationSchema)
-	if err != nil {
-		return nil, err
 	}
 	file := calibrationFile{Calibration: &Calibration{}}
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	decoder.DisallowUnknownFields()
 	err = decoder.Decode(&file)
 	if err != nil {
-		return nil, fmt.Errorf("a damaged calibration: %w", err)
+		err = fmt.Errorf("a damaged calibration: %w", err)
 	}
-	err = file.validate()
-	if err != nil {
-		return nil, err
-	}
-	return file.Calibration, nil
+	return file.Calibration, cmp.Or(document.CheckSchema(head.Schema, calibrationSchema), err, file.validate())
 }
 
 func (c *Calibration) validate() error {
@@ -169,6 +158,10 @@ func (c *Calibration) Caveats() []string {
 		advice := checkDeployment
 		if len(fit.Kernels) > 0 {
 			advice = "check the device's figures and family, and that the tables' times are in milliseconds"
+		}
+		miss := lo.MeanBy(fit.Kernels, func(k KernelError) float64 { return k.BeforePct })
+		if miss > poorDefaults && fit.Device.Source() != "" { // a new device may well be so far from its family
+			caveats = append(caveats, fmt.Sprintf("the defaults of %s miss its timings by %.0f%%; check that they were made on that device", fit.Device.ID, miss))
 		}
 		for _, p := range fit.Parameters {
 			if p.AtBound {
@@ -287,7 +280,11 @@ func (c *Calibration) Pair(source, target Deployment) (from, to *Cost, transfer 
 	}
 	from, leftOfSource := ofSource.cost(source, onBoth)
 	to, leftOfTarget := ofTarget.cost(target, onBoth)
-	if !onBoth(cost.OfDevice) {
+	switch {
+	case ofTarget.timed(target) && !onBoth(cost.OfDevice): // they are all that is known of the device
+		to, _, err = c.Cost(target)
+		return from, to, Transfer{SameFamily, "the calibration's kernel timings apply to the target alone"}, err
+	case !onBoth(cost.OfDevice):
 		return from, to, Transfer{OtherFamily, "the calibration does not carry to another device family"}, nil
 	}
 	left := lo.Union(leftOfSource, leftOfTarget)
@@ -352,7 +349,14 @@ func (f *DeviceFit) familyFor(d Deployment) string {
 	return f.Device.Family
 }
 
+// timed reports whether the fit is to timings of kernels on d's device, or on one that it is an edited copy of.
+func (f *DeviceFit) timed(d Deployment) bool { return len(f.Kernels) > 0 && f.Device.ID == d.Device.ID }
+
+// sameFamily takes a device that was timed for a family of its own: the one that it names is only where its fit began.
 func (f *DeviceFit) sameFamily(d Deployment) bool {
+	if len(f.Kernels) > 0 {
+		return f.timed(d) || f.sameDevice(d)
+	}
 	return cmp.Or(f.familyFor(d), cost.GenericFamily) == cmp.Or(d.Device.Family, cost.GenericFamily)
 }
 

@@ -2,6 +2,7 @@ package model_test
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -168,12 +169,8 @@ func TestNothingCarriesToAnotherFamily(t *testing.T) {
 func TestAPairGetsTheSameParameters(t *testing.T) {
 	r := synthetic(t, llama("h100", 2), 500)
 	c := calibrate(t, r)
-	defaults := map[string]float64{}
 	for i, p := range c.Fits[0].Parameters {
-		defaults[p.Name] = p.Default
-		if p.Name == "link_efficiency" || p.Name == "request_s" {
-			c.Fits[0].Parameters[i].Value = p.Default / 3
-		}
+		c.Fits[0].Parameters[i].Value = cmp.Or(map[string]float64{"link_efficiency": p.Default / 3, "host_s": 20e-3}[p.Name], p.Value)
 	}
 	mesh, prefill := r.deployment, batch(1, 0, 4096)
 	mesh.Device.Link = "mesh" // between two devices it is as wide as the switch
@@ -184,7 +181,24 @@ func TestAPairGetsTheSameParameters(t *testing.T) {
 	sync.Scheduling = "sync"
 	from, _ = paired(t, c, r.deployment, sync)
 	fitted, _ := paired(t, c, r.deployment, r.deployment)
-	within(t, "the source's extra time with the default request_s", from(decode)-fitted(decode), 40*defaults["request_s"]*defaults["exposed_share"]*2/3, 0.2)
+	within(t, "the source with its fitted host", fitted(decode), 20e-3, 0.1)
+	within(t, "the source with the default host", from(decode), builtIn(t, nil, slowed(r.deployment))(decode), 0.05)
+}
+
+// A chip's kernels reach half of what its datasheet and its family suggest.
+func TestKernelTimingsApplyToTheTargetAlone(t *testing.T) {
+	source := deploy(t, llama("h200", 1))
+	chip := source
+	chip.Device.ID = "chip"
+	c := &model.Calibration{Fits: []model.DeviceFit{{
+		Form: 3, Device: chip.Device, Scheduling: "async", Kernels: []model.KernelError{{Kernel: "gemm"}},
+		Parameters: []model.Parameter{{Name: "memory_efficiency", Value: 0.42, Default: 0.84, Informed: true}},
+	}}}
+	source.Device.BandwidthGBs++ // so that it is not the same datasheet under another name
+	from, to := paired(t, c, source, chip)
+	decode := batch(1, 10, 1)
+	within(t, "the source", from(decode), builtIn(t, nil, source)(decode), 1e-9)
+	within(t, "the target", to(decode), builtIn(t, c, chip)(decode), 1e-9)
 }
 
 // Of two fitted cards of a family, one is throttled. The H200 has no fit of its own.
@@ -243,7 +257,7 @@ func TestCalibrationSurvivesItsFile(t *testing.T) {
 	c := calibrate(t, synthetic(t, llama("h100", 2), 300))
 	read, err := model.ReadCalibration(strings.NewReader(written(t, c)))
 	if err != nil || !reflect.DeepEqual(read, c) {
-		t.Errorf("got %+v and %v", read, err)
+		t.Errorf("got %.2000s and %v", written(t, read), err)
 	}
 }
 

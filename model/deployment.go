@@ -41,8 +41,8 @@ type Deployment struct {
 
 	Speculation Speculation
 
-	RandomTokens bool // the prompts are not text, and route to fewer experts
-	TopP         bool // requests sample with top-p or top-k
+	Text bool // the prompts are real text, which reaches more experts than a benchmark's random tokens do
+	TopP bool // requests sample with top-p or top-k
 
 	serverVersion string // vLLM's release, which decides the defaults of MemoryShare and graphTokens; empty if unknown
 	graphTokens   int    // the largest step that runs in a CUDA graph; 0 for the default
@@ -61,7 +61,7 @@ func NewDeployment(model Architecture, device Device, spec Spec) (Deployment, []
 		Scheduling: strings.ToLower(spec.Scheduling), Eager: spec.Eager.Value, NoHostTime: spec.NoHostTime,
 		TokenBudget: spec.TokenBudget, MaxRequests: spec.MaxRequests, MaxLength: spec.MaxModelLen,
 		serverVersion: vllmVersion(spec), graphTokens: spec.GraphTokens, MemoryShare: spec.MemoryShare,
-		RandomTokens: spec.RandomTokens.Value, TopP: spec.TopP.Value, disaggregated: spec.PrefillReplicas.Value > 0,
+		Text: !spec.RandomTokens.Or(true), TopP: spec.TopP.Value, disaggregated: spec.PrefillReplicas.Value > 0,
 	}
 	if model.shape == nil {
 		return Deployment{}, nil, errNoModel
@@ -92,14 +92,10 @@ func (d Deployment) split() arch.Split {
 
 // plain returns a valid deployment as package cost takes it.
 func (d Deployment) plain() *cost.Deployment {
-	q, _ := d.quantization()
-	family, _ := cost.LookupFamily(d.Device.Family)
-	return &cost.Deployment{
-		Model: d.Model.shape, Quantization: q, Device: cost.Device(d.Device), Family: family, Split: d.split(),
-		KVBits: d.KVBits, ActivationBits: d.ActivationBits, Sync: d.Scheduling == "sync", Eager: d.Eager, NoHostTime: d.NoHostTime,
-		KV: d.kvFormat(), PP: d.stages(), Draft: d.drafter(), Drafted: d.Speculation.Tokens, Picks: d.server().Picks(),
-		Release: vllm.ParseRelease(d.serverVersion), RandomTokens: d.RandomTokens, TopP: d.TopP,
-	}
+	plain := cost.On(*d.server())
+	plain.ActivationBits, plain.Draft = d.ActivationBits, d.drafter()
+	plain.Sync, plain.NoHostTime, plain.Text, plain.TopP = d.Scheduling == "sync", d.NoHostTime, d.Text, d.TopP
+	return plain
 }
 
 func (d Deployment) validate() error {
@@ -117,9 +113,8 @@ func (d Deployment) validate() error {
 	return cmp.Or(d.validateLayout(), d.validateSpeculation(), err, d.Device.validate())
 }
 
-// String names the deployment in one line.
-func (d Deployment) String() string {
-	s := fmt.Sprintf("%s on %d x %s", d.Model.Name, d.TP, d.Device.ID)
+// Layout names what the deployment has beside TP, each part behind a comma.
+func (d Deployment) Layout() (s string) {
 	if d.DP > 1 {
 		s += fmt.Sprintf(", %d engines", d.DP)
 	}
@@ -129,6 +124,12 @@ func (d Deployment) String() string {
 	if d.ExpertParallel {
 		s += ", expert-parallel"
 	}
+	return s
+}
+
+// String names the deployment in one line.
+func (d Deployment) String() string {
+	s := fmt.Sprintf("%s on %d x %s%s", d.Model.Name, d.TP, d.Device.ID, d.Layout())
 	_, err := strconv.Atoi(d.WeightBits)
 	if err != nil {
 		s += ", " + d.WeightBits + " weights"
@@ -157,7 +158,7 @@ func (d Deployment) Spec() Spec {
 		WeightBits: d.WeightBits, KVBits: cmp.Or(d.kvFormat().Name, strconv.Itoa(d.KVBits)), Scheduling: d.Scheduling,
 		ExpertParallel: Some(d.ExpertParallel), Eager: Some(d.Eager), TokenBudget: d.TokenBudget, MaxRequests: d.MaxRequests,
 		ServerVersion: d.serverVersion, GraphTokens: d.graphTokens, MemoryShare: d.MemoryShare, MaxModelLen: d.MaxLength,
-		NoHostTime: d.NoHostTime, RandomTokens: Optional[bool]{d.RandomTokens, d.RandomTokens}, TopP: Optional[bool]{d.TopP, d.TopP},
+		NoHostTime: d.NoHostTime, RandomTokens: Optional[bool]{Known: d.Text}, TopP: Optional[bool]{d.TopP, d.TopP},
 	}
 	if d.PP > 1 {
 		spec.PP = d.PP
@@ -233,15 +234,15 @@ func (d Deployment) warnings(spec Spec) []Warning {
 		w.AddIf(true, rough, "%s: %s", d.Model.Name, caveat)
 	}
 	const byName, advice = "known by name only", "; give its config.json, or state it with"
-	w.AddIf(d.Model.shapeOnly && d.MaxLength == 0, byName, "%s only resembles %s, whose shapes it is given, so its context limit is not known"+advice+" --max-model-len", d.Model.checkpoint, d.Model.Name)
-	w.AddIf(d.Model.guessedFormat && spec.WeightBits == "" && !d.Weighs(spec.WeightBytes), byName,
-		"the precision of %s is not known, and is taken to be that of %s (%s)"+advice+" --weight-bits", d.Model.checkpoint, d.Model.Name, d.WeightBits)
+	w.AddIf(d.Model.origin.ShapeOnly && d.MaxLength == 0, byName, "%s only resembles %s, whose shapes it is given, so its context limit is not known"+advice+" --max-model-len", d.Model.origin.Checkpoint, d.Model.Name)
+	w.AddIf(d.Model.origin.GuessedFormat && spec.WeightBits == "" && !d.Weighs(spec.WeightBytes), byName,
+		"the precision of %s is not known, and is taken to be that of %s (%s)"+advice+" --weight-bits", d.Model.origin.Checkpoint, d.Model.Name, d.WeightBits)
 	w.AddIf(d.ExpertParallel && m.Experts.Layers == 0, "no experts", "%s has no experts, so expert parallelism changes nothing", d.Model.Name)
 	w.AddIf(d.ExpertParallel && m.Experts.Layers > 0 && d.TP*d.DP > m.Experts.Count, rough,
 		"%d devices share only %d experts; each is modelled as holding one", d.TP*d.DP, m.Experts.Count)
 	w.AddIf(d.ActivationBits == 32 && device.Family != cost.CPUFamily, rough,
 		"float32 is modelled at half the 16-bit rate, as TF32 runs; without it, prefill is several times slower")
-	w.AddIf(d.linked() > 8 && device.NodeSize == 0 && device.Link != cost.LinkTorus, rough,
+	w.AddIf(d.linked() > 8 && device.NodeSize == 0 && device.Link != vllm.Torus, rough,
 		"%d devices are modelled as one node; a network between nodes is slower, so give a device file with node_size and network_gbs", d.linked())
 	way := d.Exchange()
 	w.AddIf(way != "" && way != vllm.AllGather && !slices.Contains([]string{way, "", "auto"}, d.AllToAll), rough,
@@ -267,7 +268,7 @@ func (d Deployment) addUnchecked(w *Warnings) {
 		d.linked(), d.Device.NodeSize, d.Device.NetworkGBs)
 	w.AddIf(d.linked() > 8 && d.Device.NodeSize > 8 && !d.spansNodes(), kind, lead+"an NVLink domain of more than 8 devices")
 	w.AddIf(d.drafter() != nil, kind, lead+"the drafter's time, which each step's projection includes")
-	w.AddIf(slices.ContainsFunc(d.Model.shape.Attention, arch.Attention.Sparse) && d.Device.Family != "hopper" && d.Device.Family != "blackwell",
+	w.AddIf(d.Model.shape.Has(arch.Attention.Sparse) && d.Device.Family != "hopper" && d.Device.Family != "blackwell",
 		kind, lead+"sparse attention on %s: it is modelled with Hopper's kernels", d.Device.ID)
 }
 
@@ -302,7 +303,7 @@ func (d *Deployment) weightFormat(stated string) (string, error) {
 	own, plain := &d.Model.shape.Quantization, strconv.Itoa(d.ActivationBits)
 	unstated := slices.Contains([]string{"", "auto", "none"}, stated)
 	vague := unstated || arch.IsMethod(stated)
-	doubted := d.Model.guessedFormat && arch.HasAnyWidth(stated) // another tool than the namesake's may have quantised it
+	doubted := d.Model.origin.GuessedFormat && arch.HasAnyWidth(stated) // another tool than the namesake's may have quantised it
 	switch {
 	case vague && own.Unread != nil:
 		return "", fmt.Errorf("%s: %w; state the nearest weight bits (-w 16, 8 or 4) to model it as that", d.Model.Name, own.Unread)
@@ -322,7 +323,7 @@ func (d *Deployment) statedKVFormat(stated string) (arch.KVFormat, error) {
 	switch {
 	case stated != "" && stated != "auto":
 		return arch.ParseKVFormat(stated)
-	case m.Quantization.KV8 || slices.ContainsFunc(m.Attention, arch.Attention.Compressed):
+	case m.Quantization.KV8 || m.Has(arch.Attention.Compressed):
 		return arch.KVFormat{Bits: 8}, nil
 	}
 	return arch.KVFormat{Bits: d.ActivationBits}, nil
@@ -358,7 +359,7 @@ func (d Deployment) PeakFLOPS() float64 {
 	peak := 0.0
 	for name := range strings.SplitSeq(d.WeightBits, "+") {
 		format, _ := arch.ParseFormat(name) // float32 has no format
-		peak = max(peak, cost.PeakFLOPS(cost.Device(d.Device), d.ActivationBits, format))
+		peak = max(peak, d.plain().PeakFLOPS(format))
 	}
 	return peak
 }

@@ -18,6 +18,7 @@ import (
 
 	"stepcheck/model/document"
 	"stepcheck/model/internal/cost"
+	"stepcheck/model/internal/vllm"
 )
 
 // A Device is an accelerator's datasheet. Copy one and edit it to study hardware that
@@ -101,39 +102,29 @@ func LookupDevice(name string) (Device, error) {
 // ReadDevice reads a device from YAML or JSON. Its keys are those of [Device], and "base":
 // a catalogue device that supplies the keys that the file leaves out.
 func ReadDevice(r io.Reader) (Device, error) {
-	data, err := io.ReadAll(io.LimitReader(r, maxConfigBytes))
-	if err != nil {
-		return Device{}, err
-	}
 	var file struct {
 		Base   string `yaml:"base"`
 		Device `yaml:",inline"`
 	}
-	decode := func() error { return document.Decode(bytes.NewReader(data), deviceSchema, &file) }
-	if err := decode(); err != nil {
-		return Device{}, err
-	}
-	if file.Base != "" {
-		ownLink := file.Link != ""
-		file.Device, err = LookupDevice(file.Base)
-		if err != nil {
-			return Device{}, fmt.Errorf("base: %w", err)
+	data, err := document.ReadAll(r)
+	err = cmp.Or(err, document.Decode(bytes.NewReader(data), deviceSchema, &file))
+	if err == nil && file.Base != "" {
+		base, unknown := LookupDevice(file.Base)
+		if unknown != nil {
+			return Device{}, fmt.Errorf("base: %w", unknown)
 		}
-		file.ID, file.Name = "", ""
-		if ownLink { // the base's node is that of its link
-			file.NodeSize, file.NetworkGBs = 0, 0
+		if file.Link != "" { // the base's node is that of its link
+			base.NodeSize, base.NetworkGBs = 0, 0
 		}
-		err := decode()
-		if err != nil {
-			return Device{}, err
-		}
+		file.Device, file.ID, file.Name = base, "", ""
+		err = document.Decode(bytes.NewReader(data), deviceSchema, &file)
 	}
 	d := file.Device
 	d.ID, d.Family = cmp.Or(d.ID, d.Name), cmp.Or(d.Family, cost.GenericFamily)
 	if d.Link == "" && d.LinkGBs > 0 {
-		d.Link = cost.LinkSwitch
+		d.Link = vllm.Switch
 	}
-	return d, d.validate()
+	return d, cmp.Or(err, d.validate())
 }
 
 func (d Device) validate() error {
@@ -155,7 +146,7 @@ func (d Device) validate() error {
 			return fmt.Errorf("the device's %s is %g; expected a positive number in that unit", figure.key, figure.value)
 		}
 	}
-	links := []string{cost.LinkSwitch, cost.LinkPCIe, cost.LinkMesh, cost.LinkTorus}
+	links := []string{vllm.Switch, vllm.PCIe, vllm.Mesh, vllm.Torus}
 	if d.Link != "" && !slices.Contains(links, d.Link) {
 		return document.Unknown("link", d.Link, links)
 	}
@@ -182,4 +173,4 @@ func (d Device) DefaultsSource() string {
 
 // Bandwidth is the peak at which one of some devices sends to the others, in bytes a second:
 // over its link, or over the network if they take several nodes. It is 0 if the device states none.
-func (d Device) Bandwidth(devices int) float64 { return new(cost.Device(d)).Bandwidth(devices) }
+func (d Device) Bandwidth(devices int) float64 { return vllm.Device(d).Bandwidth(devices) }

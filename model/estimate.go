@@ -23,14 +23,14 @@ type Estimate struct {
 
 // A Breakdown splits a step's time by operator, in seconds.
 type Breakdown struct {
-	Linear        float64 // projections, MLPs, experts and the elementwise work between them
-	Attention     float64
-	Head          float64
-	Communication float64
-	Overhead      float64 // host time that the device does not hide
+	Linear        float64 `json:"linear_s"` // projections, MLPs, experts and the elementwise work between them
+	Attention     float64 `json:"attention_s"`
+	Head          float64 `json:"head_s"`
+	Communication float64 `json:"communication_s"`
+	Overhead      float64 `json:"overhead_s"` // host time that the device does not hide
 
 	// Parts of Linear, whose rest is the dense matrix products. Elementwise has the norms, the activations and the sampler.
-	Experts, Elementwise float64
+	Experts, Elementwise float64 `json:"-"`
 }
 
 // Total is the sum of the parts; it is zero if there is no breakdown.

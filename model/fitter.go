@@ -10,8 +10,10 @@ import (
 
 	"github.com/samber/lo"
 
+	"stepcheck/model/human"
 	"stepcheck/model/internal/calibrate"
 	"stepcheck/model/internal/cost"
+	"stepcheck/model/internal/vllm"
 	"stepcheck/model/sample"
 )
 
@@ -194,7 +196,7 @@ const (
 )
 
 // AddKernel adds a timing that was made on a device.
-func (f *Fitter) AddKernel(device Device, t KernelTiming) { f.kernels.Add(cost.Device(device), t) }
+func (f *Fitter) AddKernel(device Device, t KernelTiming) { f.kernels.Add(vllm.Device(device), t) }
 
 // Fit returns the calibration, with one set of parameters for each device and scheduling.
 // The same steps always give the same one, and a few steps give one near the defaults.
@@ -226,33 +228,28 @@ func (f *Fitter) Fit() (*Calibration, error) {
 func fitDevice(runs []*fitterRun) (DeviceFit, error) {
 	d := runs[0].cost.deployment
 	fit := DeviceFit{Form: currentForm, Device: d.Device, Scheduling: d.Scheduling}
-	result := calibrate.Result{Runs: make([]calibrate.RunResult, len(runs))}
 	var err error
 	switch levels := lo.CountBy(runs, func(r *fitterRun) bool { return r.level > 0 }); levels {
 	case 0:
-		result, err = calibrate.Fit(lo.Map(runs, func(r *fitterRun, _ int) *calibrate.Run { return &r.Run }))
+		fit.Parameters, err = calibrate.Fit(lo.Map(runs, func(r *fitterRun, _ int) *calibrate.Run { return &r.Run }))
 	case len(runs):
 		level := math.Exp(lo.MeanBy(runs, func(r *fitterRun) float64 { return math.Log(r.level) }))
-		result.Parameters = []Parameter{{Name: cost.Level.String(), Value: calibrate.Significant(level), Default: 1, Informed: true}}
+		fit.Parameters = []Parameter{{Name: cost.Level.String(), Value: human.Round(level, 5), Default: 1, Informed: true}}
 	default:
 		err = fmt.Errorf("%s has both a log of windows, which tells only the model's level, and steps or results; leave out the windows", d.Device.ID)
 	}
-	if err != nil {
-		return fit, err
-	}
-	fit.Parameters = result.Parameters
-	fit.Runs = lo.Map(runs, func(r *fitterRun, i int) FittedRun { return r.record(&result.Runs[i]) })
-	return fit, nil
+	fit.Runs = lo.Map(runs, func(r *fitterRun, _ int) FittedRun { return r.record() })
+	return fit, err
 }
 
 // record says what a run gave the fit, and how well the fit does on it.
-func (r *fitterRun) record(result *calibrate.RunResult) FittedRun {
+func (r *fitterRun) record() FittedRun {
 	d := r.cost.deployment
 	return FittedRun{
 		Name: r.log.Name, Clock: r.log.Clock, Detail: r.log.Detail, Simulated: r.log.Simulated,
 		Deployment: d.String(), Identity: d.identity(), Spec: new(d.Spec()), Steps: r.Steps, Seconds: r.Seconds,
-		Benchmarks: len(r.Benchmarks), Outliers: result.Outliers, Decode: r.Extent[0], WithPrefill: r.Extent[1],
-		HeldOut: result.HeldOut, Correction: result.Correction.List(),
+		Benchmarks: len(r.Benchmarks), Outliers: r.Outliers, Decode: r.Extent[0], WithPrefill: r.Extent[1],
+		HeldOut: r.HeldOut, Correction: r.Correction.List(),
 		Sample: lo.FlatMap(r.stored.Thin(storedSteps, sample.Shares{Balanced: true}), func(p sample.Pick[string], _ int) []string { return []string{p.Step} }),
 	}
 }

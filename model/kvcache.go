@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math"
 	"slices"
+	"sort"
 
 	"github.com/samber/lo"
 
@@ -92,7 +93,7 @@ func (d Deployment) KVCache(blockSize int) KVCache {
 func (d Deployment) kvCache(blockSize int, bytes int64) KVCache {
 	c := KVCache{BlockSize: cmp.Or(blockSize, 16), Recurrent: d.Model.shape.Recurrent.Layers > 0}
 	var blockBytes float64
-	if slices.ContainsFunc(d.Model.shape.Attention, arch.Attention.Compressed) {
+	if d.Model.shape.Has(arch.Attention.Compressed) {
 		blockBytes = c.pack(d)
 	} else {
 		blockBytes = c.group(d)
@@ -109,7 +110,7 @@ func (c *KVCache) group(d Deployment) float64 {
 	r := d.Model.shape.Recurrent
 	if r.Layers > 0 {
 		state := r.RequestBytes(d.TP, d.ActivationBits, d.Speculation.Tokens) / float64(r.Layers)
-		if slices.ContainsFunc(d.Model.shape.Attention, arch.Attention.Latent) {
+		if d.Model.shape.Has(arch.Attention.Latent) {
 			c.BlockSize = max(c.BlockSize, 128)
 		}
 		widest = cmp.Or(widest, state/float64(c.BlockSize))
@@ -234,6 +235,12 @@ func (d Deployment) longest() int {
 // The "maximum concurrency" that it prints is the cache's blocks over this.
 func (d Deployment) PeakBlocks(c KVCache) int {
 	return max(1, c.Peak(d.longest(), d.server().TokensInFlight(d.Scheduling == "async")))
+}
+
+// LongestStart is the greatest --max-model-len with which vLLM starts on a cache. A layer with a window needs room for that and the token budget.
+func (d Deployment) LongestStart(c KVCache) int {
+	inFlight := d.server().TokensInFlight(d.Scheduling == "async")
+	return sort.Search(math.MaxInt32, func(length int) bool { return c.Peak(length+1, inFlight) > c.Blocks })
 }
 
 // KVBytes is the cache that the batch's requests hold on one device after its step. It counts a shared

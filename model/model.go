@@ -63,9 +63,6 @@ func (o *Optional[T]) UnmarshalJSON(data []byte) error {
 		return nil
 	}
 	err := json.Unmarshal(data, &o.Value)
-	if err != nil {
-		return err
-	}
-	o.Known = true
-	return nil
+	o.Known = err == nil
+	return err
 }

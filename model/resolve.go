@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -59,36 +58,49 @@ func FindDevice(name string) (Device, error) {
 	case !exists(name) && !looksLikePath(name):
 		return device, fmt.Errorf("%w\n'stepcheck list devices' has the names; --device also takes a YAML file", err)
 	}
-	data, err := readFile(name)
-	if err == nil {
-		device, err = ReadDevice(data)
-	}
-	if err != nil {
-		return device, fmt.Errorf("device file %s: %w", name, err)
-	}
+	device, err = document.ReadFile("device file", name, ReadDevice)
 	device.ID = cmp.Or(device.ID, stem(name))
 	device.Name = cmp.Or(device.Name, device.ID)
-	return device, nil
+	return device, err
+}
+
+// A readModel is the model that a Spec had when its config was read.
+type readModel struct {
+	name, config string
+	Architecture
+}
+
+// WithModelRead returns s with its model's config read, for a caller that resolves many copies of it: telling
+// which layers are quantised takes milliseconds. A fault is left to [Resolve].
+func (s Spec) WithModelRead() Spec {
+	architecture, err := findModel(s)
+	if err == nil {
+		s.read = &readModel{s.Model, string(s.Config), architecture}
+	}
+	return s
 }
 
 // findModel prefers a checkpoint's own config, wherever it is, to the catalogue.
 func findModel(spec Spec) (Architecture, error) {
-	name := spec.Model
-	if len(spec.Config) > 0 {
+	name, read := spec.Model, spec.read
+	switch {
+	case read != nil && read.name == name && read.config == string(spec.Config):
+		return read.Architecture, nil
+	case len(spec.Config) > 0:
 		architecture, err := ReadConfig(cmp.Or(name, "the log's model"), bytes.NewReader(spec.Config), nil)
 		if err != nil {
 			return architecture, fmt.Errorf("the model in the log's header: %w", err)
 		}
 		return architecture.from(name), nil
 	}
-	path := configPath(name)
-	if path != "" {
-		return readConfig(modelName(path), path, checkpointAt(path))
-	}
-	id := repositoryID(name)
-	path = cachedConfig(id)
-	if path != "" {
-		return readConfig(id, path, id)
+	path, id := configPath(name), repositoryID(name)
+	switch {
+	case filepath.Base(path) == "config.json":
+		return readConfig(folderName(path), path, filepath.Dir(path))
+	case path != "": // it stands alone, without its checkpoint
+		return readConfig(stem(path), path, "")
+	case cachedConfig(id) != "":
+		return readConfig(id, cachedConfig(id), id)
 	}
 	architecture, err := LookupModel(id)
 	switch {
@@ -114,66 +126,30 @@ func configPath(name string) string {
 }
 
 func readConfig(name, path, checkpoint string) (architecture Architecture, err error) {
-	var sidecar io.Reader
+	var sidecar []byte
 	beside := strings.TrimSuffix(path, ".json") + ".hf_quant_config.json"
 	if filepath.Base(path) == "config.json" {
 		beside = filepath.Join(filepath.Dir(path), "hf_quant_config.json")
 	}
 	if exists(beside) {
-		sidecar, err = readFile(beside)
-		if err != nil {
-			return architecture, fmt.Errorf("%s: %w", beside, err)
-		}
+		sidecar, err = document.ReadFile("quantisation", beside, document.ReadAll)
 	}
-	config, err := readFile(path)
 	if err == nil {
-		architecture, err = ReadConfig(name, config, sidecar)
+		architecture, err = document.ReadFile("model", path, func(r io.Reader) (Architecture, error) { return ReadConfig(name, r, bytes.NewReader(sidecar)) })
 	}
 	if err != nil {
-		return architecture, fmt.Errorf("model %s: %w", path, err)
+		return architecture, err
 	}
 	return architecture.from(checkpoint), nil
 }
 
-// checkpointAt returns the folder of a checkpoint's config, or "" for a config that stands alone.
-func checkpointAt(path string) string {
-	if filepath.Base(path) != "config.json" {
-		return ""
+// folderName names a checkpoint by its repository, or else by the folder of its config.
+func folderName(config string) string {
+	folder, _ := filepath.Abs(filepath.Dir(config))
+	if cacheFolder.MatchString(folder) {
+		return repositoryID(folder)
 	}
-	return filepath.Dir(path)
-}
-
-func modelName(path string) string {
-	if filepath.Base(path) != "config.json" {
-		return stem(path)
-	}
-	absolute, err := filepath.Abs(path)
-	if err == nil {
-		path = absolute
-	}
-	id := repositoryID(path)
-	if id != path {
-		return id
-	}
-	return filepath.Base(filepath.Dir(path))
-}
-
-// readFile loads a small file, and refuses a large one: that is a checkpoint named by mistake.
-func readFile(path string) (io.Reader, error) {
-	var data []byte
-	f, err := os.Open(path)
-	if err == nil {
-		defer f.Close()
-		data, err = io.ReadAll(io.LimitReader(f, maxConfigBytes+1))
-	}
-	var onPath *fs.PathError
-	if errors.As(err, &onPath) {
-		return nil, onPath.Err
-	}
-	if len(data) > maxConfigBytes {
-		return nil, fmt.Errorf("the file is over %d MiB; is it the right one?", maxConfigBytes>>20)
-	}
-	return bytes.NewReader(data), err
+	return filepath.Base(folder)
 }
 
 func stem(path string) string { return strings.TrimSuffix(filepath.Base(path), filepath.Ext(path)) }
@@ -191,9 +167,7 @@ func looksLikePath(name string) bool {
 // withDraft adds the draft's own config to a model. A draft that is not on this machine is left to
 // NewDeployment, which knows the usual shape of an EAGLE head.
 func withDraft(architecture Architecture, spec Spec) (Architecture, error) {
-	name := spec.DraftModel
-	method := spec.SpeculativeMethod
-	unused := strings.HasPrefix(method, "ngram") || method == "suffix" || strings.HasSuffix(method, "mtp")
+	name, unused := spec.DraftModel, slices.Contains([]string{"mtp", "ngram"}, draftMethod(architecture, spec))
 	if spec.SpeculativeTokens.Value == 0 || name == "" || name == spec.Model || unused || configPath(name) == "" && cachedConfig(repositoryID(name)) == "" {
 		return architecture, nil
 	}
@@ -201,7 +175,8 @@ func withDraft(architecture Architecture, spec Spec) (Architecture, error) {
 	if err != nil {
 		return architecture, fmt.Errorf("the draft: %w", err)
 	}
-	return architecture.WithDraft(draft), nil
+	architecture.draft = &draft
+	return architecture, nil
 }
 
 var (
@@ -225,35 +200,30 @@ func cachedConfig(id string) string {
 		return ""
 	}
 	folder := document.HubFolder(id)
-	revisions := lo.Compact([]string{document.HubCommit(folder, "main")})
 	snapshots, _ := os.ReadDir(filepath.Join(folder, "snapshots")) // none if it is not cached
-	for _, snapshot := range snapshots {
-		revisions = append(revisions, snapshot.Name())
-	}
-	for _, revision := range revisions {
-		path := filepath.Join(folder, "snapshots", revision, "config.json")
-		if exists(path) {
-			return path
-		}
-	}
-	return ""
+	revisions := append([]string{document.HubCommit(folder, "main")}, lo.Map(snapshots, func(e os.DirEntry, _ int) string { return e.Name() })...)
+	configs := lo.Map(revisions, func(revision string, _ int) string {
+		return filepath.Join(folder, "snapshots", revision, "config.json")
+	})
+	return lo.FindOrElse(configs, "", exists)
 }
 
 // OverLog is Over for what a log says of itself, which may be the zero Spec.
 // It warns of each contradiction, in which s wins. Without one, s only adds to the log, whose sizes hold.
 func (s Spec) OverLog(log Spec) (Spec, []Warning) {
-	var found []Warning
+	var found Warnings
 	for _, row := range settings {
 		given, said := row.text(&s), row.text(&log)
-		if given != "" && said != "" && !strings.EqualFold(given, said) && !s.agrees(row.Name, log) {
-			found = append(found, Warning{Kind: "contradicts the log", Message: fmt.Sprintf("using %s %s, but the log says %s", row.Name, given, said)})
-		}
+		found.AddIf(given != "" && said != "" && !strings.EqualFold(given, said) && !s.agrees(row.Name, log),
+			"contradicts the log", "using %s %s, but the log says %s", row.Name, given, said)
 	}
 	if len(found) > 0 {
 		log = log.WithoutSizes()
 	}
-	if s.Model != "" && s.Model != log.Model {
-		found = append(found, missingCheckpoint(s.Model)...)
+	// A log's own paths are another machine's, but one that a user gives may be a slip.
+	if s.Model != log.Model && looksLikePath(s.Model) && !exists(s.Model) {
+		named, err := findModel(Spec{Model: s.Model})
+		found.AddIf(err == nil, "no such checkpoint", "there is no %s; going by its name, it is taken as %s, which may be quantised otherwise", s.Model, named.Name)
 	}
 	return s.over(log), found
 }
@@ -272,20 +242,6 @@ func (s Spec) agrees(name string, log Spec) bool {
 		return sameWidth(s.Stated()[name], log.Stated()[name])
 	}
 	return false
-}
-
-// missingCheckpoint warns of a path that is not there, whose last part names a known model.
-// A log's own paths are another machine's, but one that a user gives may be a slip.
-func missingCheckpoint(path string) []Warning {
-	if !looksLikePath(path) || exists(path) {
-		return nil
-	}
-	found, err := findModel(Spec{Model: path})
-	if err != nil {
-		return nil
-	}
-	message := fmt.Sprintf("there is no %s; going by its name, it is taken as %s, which may be quantised otherwise", path, found.Name)
-	return []Warning{{Kind: "no such checkpoint", Message: message}}
 }
 
 // The tests below take a name that cannot be looked up as no contradiction:
@@ -319,12 +275,8 @@ func NameOneDevice(a, b string) bool {
 
 func sameWidth(given, logged string) bool {
 	width := func(name string) string {
-		for _, bits := range []string{"w8", "w4", "32", "16", "8", "4"} {
-			if strings.Contains(strings.ToLower(name), bits) {
-				return strings.TrimPrefix(bits, "w")
-			}
-		}
-		return ""
+		bits, _ := lo.Find([]string{"w8", "w4", "32", "16", "8", "4"}, func(bits string) bool { return strings.Contains(strings.ToLower(name), bits) })
+		return strings.TrimPrefix(bits, "w")
 	}
 	return width(given) == "" || width(logged) == "" || width(given) == width(logged)
 }

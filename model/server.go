@@ -3,8 +3,8 @@ package model
 import (
 	"cmp"
 	"strings"
+	"time"
 
-	"stepcheck/model/internal/cost"
 	"stepcheck/model/internal/vllm"
 )
 
@@ -16,19 +16,19 @@ func vllmVersion(spec Spec) string {
 	return spec.ServerVersion
 }
 
-func (d Device) forVLLM() vllm.Device { return cost.Device(d).ForVLLM() }
+// ReleaseOn returns about the newest version of vLLM on a day.
+func ReleaseOn(day time.Time) string { return vllm.ReleaseOn(day) }
 
 // server is the deployment as the table of vLLM's choices takes it.
 func (d Deployment) server() *vllm.Server {
 	s := &vllm.Server{
-		Release: vllm.ParseRelease(d.serverVersion), Device: d.Device.forVLLM(), Model: d.Model.shape, KV: d.kvFormat(),
-		TP: d.TP, DP: d.DP, PP: d.stages(), ExpertParallel: d.ExpertParallel, AllToAll: d.AllToAll, Disaggregated: d.disaggregated,
+		Release: vllm.ParseRelease(d.serverVersion), Device: vllm.Device(d.Device), Model: d.Model.shape, KV: d.kvFormat(),
+		Split: d.split(), PP: d.stages(), AllToAll: d.AllToAll, Disaggregated: d.disaggregated,
 		TokenBudget: d.TokenBudget, MaxRequests: d.MaxRequests, MaxLength: d.MaxLength, GraphTokens: d.graphTokens,
 		Eager: d.Eager, Drafted: d.Speculation.Tokens, DraftMethod: d.Speculation.Method, DraftNamed: d.Speculation.named,
 	}
 	if s.Model != nil {
-		q, _ := d.quantization() // validate reports a format that is not known
-		s.Quantization = &q
+		s.Quantization, _ = d.quantization() // validate reports a format that is not known
 	}
 	return s
 }
@@ -79,7 +79,7 @@ func (d Deployment) Exchange() string {
 	if !d.Lockstep() {
 		return ""
 	}
-	return d.server().Picks().AllToAll
+	return d.server().Pick().AllToAll
 }
 
 // Limits returns the token budget and the most requests in a step: those that are stated, or else vLLM's.
@@ -89,7 +89,7 @@ func (d Deployment) Limits() (tokens, requests int) { return d.server().Limits()
 func (d Deployment) Hosts() int { return d.server().Hosts() }
 
 // PerHost is how many devices one machine has: 8 if the device does not say. A rack's NVLink joins many machines.
-func (d Device) PerHost() int { return d.forVLLM().PerHost() }
+func (d Device) PerHost() int { return vllm.Device(d).PerHost() }
 
 // A RefusedError is a deployment that vLLM would not start.
 type RefusedError struct{ Reason string }
@@ -116,6 +116,7 @@ type Launch struct {
 
 	MaxRequests    int  // the deployment's own, or fewer if vLLM would refuse so many
 	TextOnly       bool // the token budget is too small for the model's largest image
+	RemoteCode     bool // the checkpoint brings code of its own
 	AskForAsync    bool // since the release's default is not
 	ExpertParallel bool // which vLLM refuses for a model without experts
 	AllToAll       string
@@ -129,9 +130,9 @@ func (d Deployment) Launch(blocks int) Launch {
 	s := d.server()
 	tokens, requests := s.Limits()
 	l := Launch{
-		KVCacheDType: s.KVCacheDType(), Environment: s.Environment(), Draft: d.Speculation.draft.checkpoint,
+		KVCacheDType: s.KVCacheDType(), Environment: s.Environment(), Draft: d.Speculation.draft.origin.Checkpoint,
 		MaxRequests: requests, TextOnly: tokens < s.Model.Vision.WholeTokens, VisibleDevices: s.Device.Selector(),
-		ExpertParallel: d.ExpertParallel && s.Model.Experts.Layers > 0, DraftMethod: d.Speculation.Method,
+		ExpertParallel: d.ExpertParallel && s.Model.Experts.Layers > 0, DraftMethod: d.Speculation.Method, RemoteCode: s.Model.RemoteCode,
 	}
 	if l.ExpertParallel && d.Lockstep() {
 		l.AllToAll = cmp.Or(d.AllToAll, d.Exchange()) // releases differ in their default
@@ -144,10 +145,10 @@ func (d Deployment) Launch(blocks int) Launch {
 		l.MaxRequests = min(requests, max(1, blocks*2/3))
 	}
 	switch format := s.Quantization.Name(); {
-	case format == d.Model.checkpointFormat:
-		l.Checkpoint = d.Model.checkpoint
-	case format == "fp8" && d.Model.checkpointFormat == "":
-		l.Checkpoint, l.Quantization = d.Model.checkpoint, format
+	case format == d.Model.origin.CheckpointFormat:
+		l.Checkpoint = d.Model.origin.Checkpoint
+	case format == "fp8" && d.Model.origin.CheckpointFormat == "":
+		l.Checkpoint, l.Quantization = d.Model.origin.Checkpoint, format
 	}
 	return l
 }

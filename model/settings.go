@@ -9,6 +9,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model/document"
 )
 
@@ -73,13 +75,13 @@ var settings = []Setting{
 	{"speculative", 0, "K[,acceptance=P]", DeploymentGroup, field{Text, (*Spec).speculationText, (*Spec).setSpeculation, (*Spec).laySpeculation},
 		"Draft K tokens a step, of which a share P is accepted. Add method=mtp, eagle, eagle3 or ngram, or draft=MODEL."},
 	{"random-tokens", 0, "", DeploymentGroup, switchField(func(s *Spec) *Optional[bool] { return &s.RandomTokens }),
-		"The prompts are random tokens, as in most benchmarks, which reach fewer experts than text does."},
+		"The prompts are random tokens, as load generators draw them; real text reaches more experts (default: on, unless a trace or a prompts file gives the requests)."},
 	{"top-p-sampling", 0, "", DeploymentGroup, switchField(func(s *Spec) *Optional[bool] { return &s.TopP }),
 		"Requests sample with top-p or top-k, which costs more than greedy decoding."},
 	{"max-cudagraph-capture-size", 0, "N", DeploymentGroup, countField(math.MaxInt32, func(s *Spec) *int { return &s.GraphTokens }),
 		"Most tokens in a step that runs in a CUDA graph (default: vLLM's for the device)."},
 	{"server-version", 0, "RELEASE", DeploymentGroup, textField(func(s *Spec) *string { return &s.ServerVersion }),
-		"vLLM's release, such as 0.32.0, for its defaults and kernels (default: as 0.32)."},
+		"vLLM's release, such as 0.32.0, for its defaults and kernels (default: as 0.32, but that PP's stages take turns under async scheduling, as was measured)."},
 
 	{"max-num-seqs", 0, "N", SchedulerGroup, countField(math.MaxInt32, func(s *Spec) *int { return &s.MaxRequests }),
 		"Most requests running at once (default: vLLM's for the device)."},
@@ -114,20 +116,13 @@ func Settings(groups ...Group) []Setting {
 }
 
 // SettingNames lists the names of [Settings].
-func SettingNames(groups ...Group) (names []string) {
-	for _, row := range Settings(groups...) {
-		names = append(names, row.Name)
-	}
-	return names
+func SettingNames(groups ...Group) []string {
+	return lo.Map(Settings(groups...), func(row Setting, _ int) string { return row.Name })
 }
 
 // LookupSetting finds a setting by its name.
 func LookupSetting(name string) (Setting, bool) {
-	i := slices.IndexFunc(settings, func(row Setting) bool { return row.Name == name })
-	if i < 0 {
-		return Setting{}, false
-	}
-	return settings[i], true
+	return lo.Find(settings, func(row Setting) bool { return row.Name == name })
 }
 
 // A field is where a Spec keeps a setting.
@@ -199,9 +194,12 @@ func parseSwitch(text string) (Optional[bool], error) {
 	return Optional[bool]{}, fmt.Errorf("expected true or false, not %q", text)
 }
 
-func parseRoute(text string) (r Route, err error) {
-	err = r.UnmarshalText([]byte(text))
-	return r, err
+func parseRoute(text string) (Route, error) {
+	names := []string{string(RoundRobin), string(LeastLoaded), string(Sticky), string(Prefix)}
+	if !slices.Contains(names, text) {
+		return "", document.Unknown("route", text, names)
+	}
+	return Route(text), nil
 }
 
 // SpeculationKeys lists what may follow the number of tokens in the setting "speculative".

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/samber/lo"
 	"go.yaml.in/yaml/v3"
 
 	"stepcheck/model/document"
@@ -66,6 +67,8 @@ type Spec struct {
 
 	// Lost names the settings that a log's lines were cut off before. They have no default.
 	Lost []string `json:"lost,omitempty"`
+
+	read *readModel // see WithModelRead
 }
 
 // A Route is a way to spread requests over replicas. The zero Route is RoundRobin.
@@ -80,13 +83,9 @@ const (
 )
 
 // UnmarshalText refuses a name that is no route.
-func (r *Route) UnmarshalText(text []byte) error {
-	names := []string{string(RoundRobin), string(LeastLoaded), string(Sticky), string(Prefix)}
-	if !slices.Contains(names, string(text)) {
-		return document.Unknown("route", string(text), names)
-	}
-	*r = Route(text)
-	return nil
+func (r *Route) UnmarshalText(text []byte) (err error) {
+	*r, err = parseRoute(string(text))
+	return err
 }
 
 // Over returns s, with what it leaves out taken from base: target.Over(source). If that changes
@@ -103,7 +102,7 @@ func (s Spec) Over(base Spec) Spec {
 
 func (s Spec) over(base Spec) Spec {
 	if len(s.Config) > 0 || s.Model != "" && s.Model != base.Model {
-		base.Config = s.Config
+		base.Config, base.read = s.Config, s.read
 	}
 	if s.hasSizes() {
 		base.NumGPUBlocks, base.KVTokens, base.WeightBytes = s.NumGPUBlocks, s.KVTokens, s.WeightBytes
@@ -125,24 +124,15 @@ func (s Spec) WithoutSizes() Spec {
 
 // Only returns the settings of some groups.
 func (s Spec) Only(groups ...Group) (part Spec) {
-	for _, row := range settings {
-		if slices.Contains(groups, row.Group) {
-			row.lay(&s, &part)
-		}
+	for _, row := range Settings(groups...) {
+		row.lay(&s, &part)
 	}
 	return part
 }
 
 // Stated returns the text of each setting that has a value, by its name.
 func (s Spec) Stated() map[string]string {
-	stated := map[string]string{}
-	for _, row := range settings {
-		text := row.text(&s)
-		if text != "" {
-			stated[row.Name] = text
-		}
-	}
-	return stated
+	return lo.FilterSliceToMap(settings, func(row Setting) (string, string, bool) { return row.Name, row.text(&s), row.text(&s) != "" })
 }
 
 // Set reads a value into the setting of that name.
@@ -173,10 +163,8 @@ func (s Spec) Check() error {
 func (s Spec) Placeholders() map[string]string {
 	s.TP, s.DP, s.PP = cmp.Or(s.TP, 1), cmp.Or(s.DP, 1), cmp.Or(s.PP, 1)
 	values := map[string]string{}
-	for _, row := range settings {
-		if row.Group != ClusterGroup {
-			values[Placeholder(row.Name)] = row.text(&s)
-		}
+	for _, row := range Settings(DeploymentGroup, SchedulerGroup) {
+		values[Placeholder(row.Name)] = row.text(&s)
 	}
 	values["speculative"] = strconv.Itoa(s.SpeculativeTokens.Value)
 	return values
@@ -203,25 +191,17 @@ func (Spec) YAMLKeys() []string { return SettingNames(DeploymentGroup) }
 func (s *Spec) UnmarshalYAML(node *yaml.Node) error {
 	var values map[string]yaml.Node
 	err := node.Decode(&values)
-	if err != nil {
-		return err
-	}
 	for _, name := range s.YAMLKeys() {
-		value := values[name]
-		var text string
-		err := value.Decode(&text)
-		if err != nil {
-			return err
-		}
-		if text == "" {
-			continue
-		}
-		err = s.Set(name, text)
-		if err != nil {
-			return fmt.Errorf("line %d: %s: %w", value.Line, name, err)
+		value, text := values[name], ""
+		err = cmp.Or(err, value.Decode(&text))
+		if err == nil && text != "" {
+			err = s.Set(name, text)
+			if err != nil {
+				return fmt.Errorf("line %d: %s: %w", value.Line, name, err)
+			}
 		}
 	}
-	return nil
+	return err
 }
 
 // MarshalYAML writes what [Spec.UnmarshalYAML] reads.

@@ -3,6 +3,7 @@ package model
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	"stepcheck/model/document"
@@ -22,12 +23,6 @@ type Speculation struct {
 	Method string
 	draft  Architecture // of a draft model, or of an EAGLE head whose config is known
 	named  bool         // the drafter has a checkpoint of its own
-}
-
-// WithDraft returns a with the draft model or EAGLE head that a [Spec] names, for [NewDeployment].
-func (a Architecture) WithDraft(draft Architecture) Architecture {
-	a.draft = &draft
-	return a
 }
 
 func newSpeculation(model Architecture, spec Spec) Speculation {
@@ -68,27 +63,20 @@ func draftMethod(model Architecture, spec Spec) string {
 }
 
 func (d Deployment) validateSpeculation() error {
-	s := d.Speculation
+	s, modelled := d.Speculation, []string{"mtp", "eagle", "eagle3", "draft_model", "ngram"}
 	switch {
 	case s.Tokens < 0 || s.Tokens > maxDrafted:
 		return fmt.Errorf("%d speculative tokens; there must be from 0 to %d", s.Tokens, maxDrafted)
 	case !(s.Acceptance >= 0 && s.Acceptance <= 1):
 		return fmt.Errorf("the acceptance is %g; it must be from 0 to 1", s.Acceptance)
-	case s.Tokens == 0:
+	case s.Method == "draft_model" && s.draft.Name == "":
+		return fmt.Errorf("name the draft model, as in --speculative %d,draft=qwen3-0.6b", s.Tokens)
+	case s.Tokens == 0 || slices.Contains(modelled, s.Method):
 		return nil
-	}
-	switch s.Method {
-	case "mtp", "eagle", "eagle3", "ngram":
-		return nil
-	case "draft_model":
-		if s.draft.Name == "" {
-			return fmt.Errorf("name the draft model, as in --speculative %d,draft=qwen3-0.6b", s.Tokens)
-		}
-		return nil
-	case "medusa", "mlp_speculator", "dflash", "dspark", "custom_class", "extract_hidden_states":
+	case slices.Contains([]string{"medusa", "mlp_speculator", "dflash", "dspark", "custom_class", "extract_hidden_states"}, s.Method):
 		return fmt.Errorf("the speculative method %s cannot be modelled; --speculative %d,method=ngram leaves the drafter's time out", s.Method, s.Tokens)
 	}
-	return document.Unknown("speculative method", s.Method, []string{"mtp", "eagle", "eagle3", "draft_model", "ngram"})
+	return document.Unknown("speculative method", s.Method, modelled)
 }
 
 // drafter returns what drafts on the device, or nil.

@@ -2,6 +2,7 @@ package document
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -12,13 +13,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/samber/lo"
 	"go.yaml.in/yaml/v3"
-)
-
-// Limits far above real use, so that a wrong file is refused before it is loaded.
-const (
-	maxBytes = 16 << 20
-	maxDepth = 64
 )
 
 // Decode reads one YAML or JSON document into the value that v points to, by its
@@ -29,16 +25,12 @@ const (
 // [CheckSchema], and v needs no field for it. Files that people write may leave it out.
 func Decode(r io.Reader, schema string, v any) error {
 	root, err := parse(r)
-	if err != nil {
-		return err
+	if err == nil && schema != "" && root.Kind == yaml.MappingNode {
+		err = checkSchemaKey(root, schema, reflect.TypeOf(v).Elem())
 	}
-	if schema != "" {
-		err := checkSchemaKey(root, schema, reflect.TypeOf(v).Elem())
-		if err != nil {
-			return err
-		}
+	if err == nil {
+		err = (keyMatcher{}).match(root, reflect.TypeOf(v), 0)
 	}
-	err = (keyMatcher{}).match(root, reflect.TypeOf(v), 0)
 	if err != nil {
 		return err
 	}
@@ -46,14 +38,8 @@ func Decode(r io.Reader, schema string, v any) error {
 }
 
 func parse(r io.Reader) (*yaml.Node, error) {
-	data, err := io.ReadAll(io.LimitReader(Text(r), maxBytes+1))
-	if err != nil {
-		return nil, err
-	}
-	if len(data) > maxBytes {
-		return nil, fmt.Errorf("the file is over the limit of %d MiB; is it the right one?", maxBytes>>20)
-	}
-	err = CheckText(data)
+	data, err := ReadAll(r)
+	err = cmp.Or(err, CheckText(data))
 	if err != nil {
 		return nil, err
 	}
@@ -101,60 +87,42 @@ func syntaxError(err error, data []byte) error {
 
 // checkSchemaKey checks the document's schema, and drops the key unless t has a field for it.
 func checkSchemaKey(root *yaml.Node, want string, t reflect.Type) error {
-	if root.Kind != yaml.MappingNode {
-		return nil
-	}
 	for i := 0; i < len(root.Content); i += 2 {
-		if fold(root.Content[i].Value) != "schema" {
-			continue
+		if fold(root.Content[i].Value) == "schema" {
+			got := root.Content[i+1].Value
+			if t.Kind() != reflect.Struct || fields(t)["schema"] == nil {
+				root.Content = slices.Delete(root.Content, i, i+2)
+			}
+			return CheckSchema(got, want)
 		}
-		err := CheckSchema(root.Content[i+1].Value, want)
-		if err != nil {
-			return err
-		}
-		if t.Kind() != reflect.Struct || fields(t)["schema"] == nil {
-			root.Content = slices.Delete(root.Content, i, i+2)
-		}
-		break
 	}
 	return nil
 }
 
-var typeMismatch = regexp.MustCompile("^(line \\d+): cannot unmarshal !!(\\w+)(?: `(.*)`)? into (.*)$")
+// typeMismatch finds the kind of Go type that was expected, such as "int" in int64.
+var typeMismatch = regexp.MustCompile("^(line \\d+): cannot unmarshal !!(\\w+)(?: `(.*)`)? into (?:(\\[]|u?int|float|bool$|string$|time.Duration$)|)")
+
+// typeWords has the YAML library's tags and Go's types in the user's terms.
+var typeWords = map[string]string{
+	"seq": "a list", "map": "keys and values", "[]": "a list", "": "keys and values", "int": "a whole number", "uint": "a whole number",
+	"float": "a number such as 1.5", "bool": "true or false", "string": "text", "time.Duration": "a duration such as 30s",
+}
 
 // reword puts the YAML library's type errors in the user's terms.
 func reword(err error) error {
-	var mismatch *yaml.TypeError
-	if !errors.As(err, &mismatch) {
+	mismatch, ok := errors.AsType[*yaml.TypeError](err)
+	if !ok {
 		return err
 	}
 	part := typeMismatch.FindStringSubmatch(mismatch.Errors[0])
 	if part == nil {
 		return errors.New(mismatch.Errors[0])
 	}
-	found := map[string]string{"seq": "a list", "map": "keys and values"}[part[2]]
-	if found == "" {
-		found = fmt.Sprintf("%q", part[3])
+	found := fmt.Sprintf("%q", part[3])
+	if part[2] == "seq" || part[2] == "map" {
+		found = typeWords[part[2]]
 	}
-	return fmt.Errorf("%s: expected %s, found %s", part[1], describe(part[4]), found)
-}
-
-func describe(goType string) string {
-	switch {
-	case strings.HasPrefix(goType, "[]"):
-		return "a list"
-	case strings.HasPrefix(goType, "int"), strings.HasPrefix(goType, "uint"):
-		return "a whole number"
-	case strings.HasPrefix(goType, "float"):
-		return "a number such as 1.5"
-	case goType == "bool":
-		return "true or false"
-	case goType == "string":
-		return "text"
-	case goType == "time.Duration":
-		return "a duration such as 30s"
-	}
-	return "keys and values"
+	return fmt.Errorf("%s: expected %s, found %s", part[1], typeWords[part[4]], found)
 }
 
 // A keyMatcher respells the keys of a document as the fields of a type have them.
@@ -167,6 +135,7 @@ type visit struct {
 }
 
 func (m keyMatcher) match(n *yaml.Node, t reflect.Type, depth int) error {
+	const maxDepth = 64
 	for t.Kind() == reflect.Pointer {
 		t = t.Elem()
 	}
@@ -182,25 +151,14 @@ func (m keyMatcher) match(n *yaml.Node, t reflect.Type, depth int) error {
 		return m.match(n.Alias, t, depth+1)
 	case n.Kind == yaml.MappingNode && t.Kind() == reflect.Struct:
 		return m.matchStruct(n, t, depth)
-	case n.Kind == yaml.MappingNode && t.Kind() == reflect.Map:
-		return m.matchEach(n.Content, 1, 2, t.Elem(), depth)
-	case n.Kind == yaml.SequenceNode && t.Kind() == reflect.Slice:
-		return m.matchEach(n.Content, 0, 1, t.Elem(), depth)
+	case n.Kind == yaml.MappingNode && t.Kind() == reflect.Map, n.Kind == yaml.SequenceNode && t.Kind() == reflect.Slice:
+		values := lo.Filter(n.Content, func(_ *yaml.Node, i int) bool { return n.Kind == yaml.SequenceNode || i%2 == 1 })
+		return cmp.Or(lo.Map(values, func(value *yaml.Node, _ int) error { return m.match(value, t.Elem(), depth+1) })...)
 	case n.Tag == "!!int" || n.Tag == "!!float":
 		return checkNumber(n, t)
 	case n.Tag == "!!str" && isQuotedNumber(n.Value, t):
 		n.Tag, n.Style = "!!float", 0
 		return checkNumber(n, t)
-	}
-	return nil
-}
-
-func (m keyMatcher) matchEach(nodes []*yaml.Node, first, stride int, t reflect.Type, depth int) error {
-	for i := first; i < len(nodes); i += stride {
-		err := m.match(nodes[i], t, depth+1)
-		if err != nil {
-			return err
-		}
 	}
 	return nil
 }
@@ -260,24 +218,19 @@ type keyLister interface{ YAMLKeys() []string }
 
 // fields returns the keys of a struct type, with those of inline structs.
 func fields(t reflect.Type) map[string]reflect.Type {
-	found := map[string]reflect.Type{}
 	lister, ok := reflect.Zero(t).Interface().(keyLister)
 	if ok {
-		for _, key := range lister.YAMLKeys() {
-			found[key] = reflect.TypeFor[yaml.Node]()
-		}
-		return found
+		return lo.SliceToMap(lister.YAMLKeys(), func(key string) (string, reflect.Type) { return key, reflect.TypeFor[yaml.Node]() })
 	}
+	found := map[string]reflect.Type{}
 	for f := range t.Fields() {
 		name, options, _ := strings.Cut(f.Tag.Get("yaml"), ",")
 		switch {
 		case name == "-" || !f.IsExported() && !f.Anonymous:
 		case strings.Contains(options, "inline") && f.Type.Kind() == reflect.Struct:
 			maps.Copy(found, fields(f.Type))
-		case name == "":
-			found[strings.ToLower(f.Name)] = f.Type
 		default:
-			found[name] = f.Type
+			found[cmp.Or(name, strings.ToLower(f.Name))] = f.Type
 		}
 	}
 	return found

@@ -5,6 +5,7 @@ package document
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -16,6 +17,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/hbollon/go-edlib"
+	"github.com/samber/lo"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
@@ -24,6 +26,16 @@ import (
 // Other input is passed on unchanged.
 func Text(r io.Reader) io.Reader {
 	return transform.NewReader(r, unicode.BOMOverride(transform.Nop))
+}
+
+// ReadAll returns the [Text] of a small file, and refuses a large one: that is a wrong file, such as a checkpoint.
+func ReadAll(r io.Reader) ([]byte, error) {
+	const most = 16 << 20
+	data, err := io.ReadAll(io.LimitReader(Text(r), most+1))
+	if len(data) > most {
+		return nil, fmt.Errorf("the file is over the limit of %d MiB; is it the right one?", most>>20)
+	}
+	return data, err
 }
 
 // CheckText returns an error if data, which came from [Text], has a NUL or is not UTF-8.
@@ -66,12 +78,10 @@ func splitSchema(schema string) (name string, version int) {
 	return name, version
 }
 
-// maxListed is the most names that an error lists when it has none to suggest.
-const maxListed = 16
-
 // Unknown returns the error for a name that is not among known. It suggests the
 // nearest one or, failing that, lists them if they are few.
 func Unknown(what, name string, known []string) error {
+	const maxListed = 16
 	near := nearest(name, known)
 	if near != "" {
 		return fmt.Errorf("unknown %s %q; did you mean %q?", what, name, near)
@@ -100,12 +110,8 @@ func nearest(name string, known []string) string {
 			best, least = k, d
 		}
 	}
-	for _, k := range known {
-		if best == "" && len(name) > 2 && strings.Contains(strings.ToLower(k), name) {
-			best = k
-		}
-	}
-	return best
+	containing, _ := lo.Find(known, func(k string) bool { return len(name) > 2 && strings.Contains(strings.ToLower(k), name) })
+	return cmp.Or(best, containing)
 }
 
 // ReadFile returns what read makes of a file. Its errors call the file what, as in "suite".
@@ -135,51 +141,29 @@ func ValidJSON(text []byte) []byte {
 	return valid
 }
 
-type pythonJSON struct{ inString bool }
+type pythonJSON struct{ inString, escaped bool }
 
-func (p *pythonJSON) Reset() { p.inString = false }
+func (p *pythonJSON) Reset() { *p = pythonJSON{} }
 
 func (p *pythonJSON) Transform(dst, src []byte, atEOF bool) (written, read int, err error) {
 	for read < len(src) {
-		n, standIn := p.token(src[read:], atEOF)
-		if n == 0 {
-			return written, read, transform.ErrShortSrc
-		}
-		if len(dst)-written < max(n, len(standIn)) {
+		c, rest := src[read], src[read:]
+		switch {
+		case len(dst)-written < len(Infinity):
 			return written, read, transform.ErrShortDst
+		case p.inString || c != 'N' && c != 'I':
+		case len(rest) < len("Infinity") && !atEOF:
+			return written, read, transform.ErrShortSrc
+		case bytes.HasPrefix(rest, []byte("NaN")):
+			written, read = written+copy(dst[written:], "null"), read+len("NaN")
+			continue
+		case bytes.HasPrefix(rest, []byte("Infinity")):
+			written, read = written+copy(dst[written:], Infinity), read+len("Infinity")
+			continue
 		}
-		if standIn == nil {
-			standIn = src[read : read+n]
-		}
-		p.inString = p.inString != (src[read+n-1] == '"' && src[read] != '\\')
-		written, read = written+copy(dst[written:], standIn), read+n
+		p.inString, p.escaped = p.inString != (c == '"' && !p.escaped), c == '\\' && !p.escaped
+		dst[written] = c
+		written, read = written+1, read+1
 	}
 	return written, read, nil
-}
-
-// token measures the text's start: an escape, one of the words, or what leads up to either or through a quote.
-// It returns 0 if more text is needed to tell.
-func (p *pythonJSON) token(text []byte, atEOF bool) (n int, standIn []byte) {
-	const most = 1024
-	switch {
-	case p.inString && text[0] == '\\' && len(text) > 1:
-		return 2, nil
-	case !p.inString && bytes.HasPrefix(text, []byte("NaN")):
-		return len("NaN"), []byte("null")
-	case !p.inString && bytes.HasPrefix(text, []byte("Infinity")):
-		return len("Infinity"), []byte(Infinity)
-	case !atEOF && len(text) < len("Infinity") && bytes.ContainsAny(text[:1], `\NI`):
-		return 0, nil
-	}
-	for n < min(len(text), most) {
-		c := text[n]
-		if n > 0 && (c == '\\' || !p.inString && (c == 'N' || c == 'I')) {
-			break
-		}
-		n++
-		if c == '"' {
-			break
-		}
-	}
-	return n, nil
 }

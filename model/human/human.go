@@ -53,6 +53,12 @@ func Number(v float64) string {
 	}
 }
 
+// Round returns v with so many significant digits, so that a file reads and diffs well.
+func Round(v float64, digits int) float64 {
+	short, _ := strconv.ParseFloat(strconv.FormatFloat(v, 'g', digits, 64), 64)
+	return short
+}
+
 // Seconds returns "85.0 us", "12.3 ms" or "293 s".
 func Seconds(s float64) string {
 	size := math.Abs(s)
@@ -118,25 +124,18 @@ func Ratio(v float64) string {
 // Wrap breaks text at spaces into lines of at most Width characters, each ended by a
 // newline. The first begins with lead, and the others with as many spaces.
 func Wrap(lead, text string) string {
-	var out strings.Builder
-	indent := utf8.RuneCountInString(lead)
-	out.WriteString(lead)
-	column := indent
+	lines, indent := []string{lead}, utf8.RuneCountInString(lead)
 	for i, word := range strings.Fields(text) {
-		length := utf8.RuneCountInString(word)
-		switch {
+		switch last := &lines[len(lines)-1]; {
 		case i == 0:
-		case column+1+length > Width:
-			out.WriteString("\n" + strings.Repeat(" ", indent))
-			column = indent
+			*last += word
+		case utf8.RuneCountInString(*last+word) < Width:
+			*last += " " + word
 		default:
-			out.WriteByte(' ')
-			column++
+			lines = append(lines, strings.Repeat(" ", indent)+word)
 		}
-		out.WriteString(word)
-		column += length
 	}
-	return out.String() + "\n"
+	return strings.Join(lines, "\n") + "\n"
 }
 
 // Causes returns "cut short (2), no time (1)".

@@ -11,8 +11,8 @@ import (
 // would be read as a formula gets an apostrophe in front, and a control character is spelt
 // out, as in \x1b. Use it for text that comes from a log, a server or a user, not for numbers. Quoting is still the CSV writer's job.
 func CSVText(s string) string {
-	if strings.ContainsFunc(s, isControl) {
-		s = escapeControls(s)
+	if strings.ContainsFunc(s, unicode.IsControl) {
+		s = controls.ReplaceAllStringFunc(s, func(control string) string { return fmt.Sprintf(`\x%02x`, []rune(control)[0]) })
 	}
 	rest := strings.TrimLeftFunc(s, unicode.IsSpace)
 	if rest != "" && strings.IndexByte("=+-@", rest[0]) >= 0 || s != "" && (s[0] == '\t' || s[0] == '\r') {
@@ -21,19 +21,8 @@ func CSVText(s string) string {
 	return s
 }
 
-func isControl(r rune) bool { return unicode.IsControl(r) && r != '\t' && r != '\n' && r != '\r' }
-
-func escapeControls(s string) string {
-	var escaped strings.Builder
-	for _, r := range s {
-		if isControl(r) {
-			fmt.Fprintf(&escaped, `\x%02x`, r)
-		} else {
-			escaped.WriteRune(r)
-		}
-	}
-	return escaped.String()
-}
+// controls leaves out tabs and line breaks.
+var controls = regexp.MustCompile(`[^\P{Cc}\t\n\r]`)
 
 // TerminalText returns s on one line, and unable to steer a terminal: control characters
 // and those that reorder text are replaced.

@@ -2,7 +2,6 @@ package stats
 
 import (
 	"math"
-	"strconv"
 
 	"gonum.org/v1/gonum/stat/distuv"
 
@@ -44,13 +43,15 @@ func (a *Accuracy) Add(projected, actual float64) {
 }
 
 // Merge adds all that other has counted.
-func (a *Accuracy) Merge(other *Accuracy) {
-	a.steps += other.steps
-	a.projected.Add(other.projected.Value())
-	a.actual.Add(other.actual.Value())
-	a.signed.Add(other.signed.Value())
-	a.absolute.Add(other.absolute.Value())
-	a.sizes.Merge(&other.sizes)
+func (a *Accuracy) Merge(other *Accuracy) { a.mergeTimes(other, 1) }
+
+func (a *Accuracy) mergeTimes(other *Accuracy, times float64) {
+	a.steps += int(math.Round(times * float64(other.steps)))
+	a.projected.Add(times * other.projected.Value())
+	a.actual.Add(times * other.actual.Value())
+	a.signed.Add(times * other.signed.Value())
+	a.absolute.Add(times * other.absolute.Value())
+	a.sizes.mergeTimes(&other.sizes, times)
 }
 
 // Steps returns the number of steps counted.
@@ -88,34 +89,14 @@ func (a *Accuracy) Figures() Figures {
 // unsampled steps. A sample holds more than their share of a rare phase's steps, so in the ratios
 // each phase gets back the weight that it has in the run. The sums stay those of the sample.
 func Overall(phases *[model.NumPhases]Accuracy, unsampled [model.NumPhases]int) Figures {
-	var all Accuracy
-	var sizes Sketch
-	var steps, projected, actual, signed, absolute float64
+	var sampled, whole Accuracy
 	for i := range phases {
-		a := &phases[i]
-		if a.steps == 0 {
-			continue
-		}
-		all.Merge(a)
-		weight := 1 + float64(unsampled[i])/float64(a.steps)
-		steps += weight * float64(a.steps)
-		projected += weight * a.projected.Value()
-		actual += weight * a.actual.Value()
-		signed += weight * a.signed.Value()
-		absolute += weight * a.absolute.Value()
-		sizes.mergeTimes(&a.sizes, weight)
+		sampled.Merge(&phases[i])
+		whole.mergeTimes(&phases[i], 1+float64(unsampled[i])/float64(max(1, phases[i].steps)))
 	}
-	f := all.Figures()
-	if steps > float64(f.Steps) {
-		f.Efficiency, f.MAPEPct, f.BiasPct, f.P95APEPct = projected/actual, 100*absolute/steps, 100*signed/steps, 100*sizes.Quantile(0.95)
-	}
+	f := whole.Figures()
+	f.Steps, f.ProjectedS, f.ActualS = sampled.steps, sampled.projected.Value(), sampled.actual.Value()
 	return f
-}
-
-// Round returns v with so many significant digits.
-func Round(v float64, digits int) float64 {
-	short, _ := strconv.ParseFloat(strconv.FormatFloat(v, 'g', digits, 64), 64)
-	return short
 }
 
 // A Level is a model's efficiency on windows, projected / actual, with its 95% interval. One window

@@ -10,6 +10,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/model/document"
 	"stepcheck/parse/table"
@@ -37,9 +39,8 @@ type run struct {
 	starts, waits        []float64 // of each request: when it was sent, and how long the limit on concurrency held it
 	traffic              *record.Traffic
 
-	loggedKVTokens int
-	version        string
-	drafts         drafts
+	version string
+	drafts  drafts
 }
 
 // A randomDataset is the flags of the one that vLLM's and SGLang's benchmarks draw.
@@ -88,6 +89,7 @@ var loadColumns = table.Columns[run]{
 	}},
 	{Name: "random_prefix_len", Also: "prefix_len", Like: `^(shared|cached|common)?prefix(len(gth)?|tok(en)?s|ratio)$|^(prefix)?cachehit`,
 		Read: func(r *run, c table.Cell) { r.random.prefix = count(c) }},
+	{Name: "sonnet_prefix_len", Read: func(r *run, c table.Cell) { r.sample.cached = count(c) }}, // a part of the prompt's length
 	{Name: "dataset_name", Read: func(r *run, c table.Cell) { r.lengths = c.Text() }},
 	{Name: "lengths", Read: func(r *run, c table.Cell) { r.lengths = c.Text() }},
 	{Name: "trace", Read: func(r *run, c table.Cell) { r.trace = c.Text() }},
@@ -102,18 +104,27 @@ var loadColumns = table.Columns[run]{
 	{Name: "queue_times", Read: func(r *run, c table.Cell) { c.Decode(&r.waits, "a list of seconds") }},
 	{Name: "max_concurrent_requests", Read: func(r *run, c table.Cell) { r.mostInFlight = count(c) }},
 	{Name: "kind", Read: func(r *run, c table.Cell) { r.OneBatch = c.Choice("serving", "step") == "step" }},
-	{Name: "arrival", Read: func(r *run, c table.Cell) { r.OneBatch = r.OneBatch || c.Text() == "step" }},
+	{Name: "arrival", Read: func(r *run, c table.Cell) {
+		r.OneBatch, r.atOnce = r.OneBatch || c.Text() == "step", c.Text() == "burst"
+	}},
 	{Name: "requests", Also: "num_prompts", Like: `^(num|n)(prompts|requests)$`, Read: func(r *run, c table.Cell) { r.Load.Requests = count(c) }},
 	{Name: "completed", Read: func(r *run, c table.Cell) { r.completed = model.Some(count(c)) }},
 	{Name: "failed", Read: func(r *run, c table.Cell) { r.failed = count(c) }},
+	{Name: "errors", Read: func(r *run, c table.Cell) {
+		var errs []string // one for each request
+		if c.IsList() {
+			c.Decode(&errs, "a list of texts")
+		}
+		r.failed = max(r.failed, len(lo.Compact(errs)))
+	}},
 	{Name: "max_concurrency", Also: "concurrency", Like: `^(max)?conc(urrency|urrent)?$|^(num)?users$|^batch(size)?$`,
 		Read: func(r *run, c table.Cell) { r.Load.Concurrency = count(c) }},
 	{Name: "concurrency"}, // beside max_concurrency, it is the mean that SGLang measured
 	{Name: "rate", Also: "request_rate", Like: `^reqrate$|^[qr]ps$`, Read: func(r *run, c table.Cell) {
-		r.atOnce = c.IsInfinite()
+		r.atOnce = r.atOnce || c.IsInfinite()
 		if c.Text() == "trace" {
 			r.needsTrace = "its requests came at a trace's times"
-		} else if !r.atOnce {
+		} else if !c.IsInfinite() {
 			r.Load.Rate = amount(c)
 		}
 	}},
@@ -210,7 +221,7 @@ func settingColumns() table.Columns[run] {
 		{Name: "decode_ep", Read: readExpertParallel},
 		{Name: "prefill_ep"}, // a prefill replica spreads its experts as the others do
 		{Name: "gpus", Also: "num_gpus n_gpus gpu_count", Read: func(r *run, c table.Cell) { r.devices, r.devicesKey = count(c), c.Key() }},
-		{Name: "logged_kv_tokens", Read: func(r *run, c table.Cell) { r.loggedKVTokens = count(c) }},
+		{Name: "logged_kv_tokens", Also: "kv_cache_tokens max_total_tokens", Like: `^kvcache(memory|size)`, Read: readKVTokens},
 		{Name: "engine_version", Read: func(r *run, c table.Cell) { r.version = release.FindString(c.Text()) }},
 		{Name: "async_scheduling", Read: func(r *run, c table.Cell) { r.setScheduling(isOn(c)) }},
 		{Name: "enable_chunked_prefill", Read: func(_ *run, c table.Cell) { refuse(c, !isOn(c) && !isUnstated(c), "a server without it") }},
@@ -232,13 +243,13 @@ const unplayedName = "(unplayed)"
 
 var release = regexp.MustCompile(`^v?\d+\.\d+(\.\d+)?`)
 
-// setting returns a column that gives a setting. Its numbers are in the table's style, and a count of 0 states nothing.
+// setting returns a column that gives a setting. Its numbers are in the table's style, and a count of 0 or -1 states nothing.
 func setting(columnName, name string) column {
 	row, _ := model.LookupSetting(name)
 	return column{Name: columnName, Read: func(r *run, c table.Cell) {
 		text := c.Text()
 		switch {
-		case c.IsObject(), c.IsList(), isUnstated(c), row.Kind == model.Count && count(c) == 0, name == "speculative" && isOff(c):
+		case c.IsObject(), c.IsList(), isUnstated(c), row.Kind == model.Count && (text == "-1" || count(c) == 0), name == "speculative" && isOff(c):
 			return
 		case name == "device" && slices.Contains([]string{"cuda", "rocm", "gpu"}, strings.ToLower(text)): // PyTorch's word for any
 			return
@@ -256,6 +267,8 @@ func refuse(c table.Cell, is bool, what string) {
 		c.Fail(fmt.Errorf("%s cannot be played", what))
 	}
 }
+
+func readKVTokens(r *run, c table.Cell) { r.Settings.KVTokens = count(c) }
 
 func readExpertParallel(r *run, c table.Cell) {
 	if c.Text() != "1" && isOn(c) || !isOff(c) && count(c) > 1 {
@@ -291,7 +304,7 @@ func readSpeculativeConfig(r *run, c table.Cell) {
 var serverColumns = table.Columns[run]{
 	setting("model_path", "model"), setting("tp_size", "tp"), setting("pp_size", "pp"), setting("dtype", "dtype"),
 	setting("quantization", "weight-bits"), setting("kv_cache_dtype", "kv-bits"), setting("context_length", "max-model-len"),
-	setting("max_running_requests", "max-num-seqs"), setting("disable_cuda_graph", "eager"),
+	setting("max_running_requests", "max-num-seqs"), setting("disable_cuda_graph", "eager"), setting("mem_fraction_static", "gpu-memory-utilization"),
 	{Name: "ep_size", Read: readExpertParallel},
 	{Name: "dp_size", Read: func(r *run, c table.Cell) {
 		s, n := &r.Settings, max(count(c), 1)
@@ -302,19 +315,21 @@ var serverColumns = table.Columns[run]{
 		}
 	}},
 	{Name: "chunked_prefill_size", Read: func(r *run, c table.Cell) { r.Settings.TokenBudget = max(0, c.Int(-1, math.MaxInt32)) }},
-	{Name: "max_total_num_tokens", Read: func(r *run, c table.Cell) { r.loggedKVTokens = count(c) }},
+	{Name: "max_total_num_tokens", Also: "max_total_tokens", Read: readKVTokens},
 	{Name: "disable_overlap_schedule", Read: func(r *run, c table.Cell) { r.setScheduling(!isOn(c)) }},
 	{Name: "disable_radix_cache", Read: func(r *run, c table.Cell) { r.Settings.EnablePrefixCaching = model.Some(!isOn(c)) }},
 	{Name: "speculative_algorithm", Read: func(r *run, c table.Cell) {
 		s, method := &r.Settings, strings.ToLower(c.Text())
 		s.SpeculativeMethod = cmp.Or(map[string]string{"nextn": "mtp", "standalone": "draft_model"}[method], method)
 		s.SpeculativeTokens = model.Some(max(count(c.Row().Cell("speculative_num_draft_tokens"))-1, 1)) // it counts the verified token too
+		refuse(c, count(c.Row().Cell("speculative_eagle_topk")) > 1, "a tree of drafts")
 		if method == "standalone" {
 			s.DraftModel = c.Row().Cell("speculative_draft_model_path").Text()
 		}
 	}},
 	{Name: "disaggregation_mode", Also: "prefill decode", Read: func(_ *run, c table.Cell) { refuse(c, !isOff(c), "SGLang's separate prefill") }},
 	{Name: "enable_lora", Read: func(_ *run, c table.Cell) { refuse(c, isOn(c), "LoRA") }},
+	{Name: "torchao_config", Read: func(_ *run, c table.Cell) { refuse(c, !isOff(c), "torchao's quantisation") }},
 	{Name: "cpu_offload_gb", Read: func(_ *run, c table.Cell) { refuse(c, !isOff(c), "offloading") }},
 }
 

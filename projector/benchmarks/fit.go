@@ -40,7 +40,7 @@ func Feed(ctx context.Context, fitter *model.Fitter, results []Result, sameSourc
 func (r *Result) feed(ctx context.Context, fitter *model.Fitter, servers map[string]*scenario.Server, warn perfmodel.Warn) (err error) {
 	settings := fmt.Sprint(r.Settings.Stated())
 	if servers[settings] == nil {
-		servers[settings], err = scenario.Open(perfmodel.Flags{}, r.Settings, warn)
+		servers[settings], err = r.open(perfmodel.Flags{}, warn)
 	}
 	if err != nil {
 		return err

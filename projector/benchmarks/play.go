@@ -1,6 +1,7 @@
 package benchmarks
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"runtime"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/samber/lo"
 	"golang.org/x/sync/errgroup"
@@ -31,6 +33,7 @@ func (r *Result) play(ctx context.Context, server scenario.Server, steps func(*m
 	if err != nil {
 		return Figures{}, err
 	}
+	admit(&server, longest(workload))
 	job := scenario.Job{Workload: workload, NoITL: true}
 	if steps != nil {
 		job.Steps = func(_ int, step *model.Step) error {
@@ -53,9 +56,41 @@ func (r *Result) play(ctx context.Context, server scenario.Server, steps func(*m
 		f.TPOT = positive(s.TPOT.Percentile(50))
 	}
 	if r.ByLittlesLaw {
-		f.Throughput = model.Some(r.littlesLaw(f))
+		f.Throughput = positive(r.littlesLaw(f))
 	}
 	return f, nil
+}
+
+// open returns the result's server. It did run, so if the weights seem to leave no room, it had nearly all the memory.
+func (r *Result) open(flags perfmodel.Flags, warn perfmodel.Warn) (*scenario.Server, error) {
+	server, err := scenario.Open(flags, r.Settings, warn)
+	if scenario.IsNoRoom(err) {
+		return scenario.Open(flags, model.Spec{MemoryShare: 0.98}.Over(r.Settings), warn)
+	}
+	return server, err
+}
+
+// admit lets a server take the longest request, as the measured one did. Our estimate of its
+// cache may be a little short, and it may have been started with a longer context than the config's.
+func admit(server *scenario.Server, longest int) {
+	l := &server.Limits
+	l.MaxLength = server.Spec.MaxModelLen
+	for l.Longest() < min(longest, cmp.Or(l.MaxLength, longest)) {
+		l.Blocks += 1 + l.Blocks/64
+	}
+	if server.Prefill != nil {
+		server.Prefill = new(*server.Prefill)
+		admit(server.Prefill, longest)
+	}
+}
+
+// longest is the most tokens of a request, as far as the load bounds them.
+func longest(o load.Options) int {
+	most := func(l load.Length) int {
+		n, _ := strconv.Atoi(lo.LastOrEmpty(strings.Split(l.String(), "-")))
+		return n
+	}
+	return lo.Reduce(o.Rows, func(n int, row load.Row, _ int) int { return max(n, row.Prompt+row.Output) }, most(o.PromptTokens)+most(o.OutputTokens))
 }
 
 // playBatch projects one prefill of all the requests, and one decode at their mean context.
@@ -99,7 +134,7 @@ func playAlike(ctx context.Context, results []Result, alike []int, played []Play
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
-	server, err := scenario.Open(flags, results[alike[0]].Settings, warn)
+	server, err := results[alike[0]].open(flags, warn)
 	if err != nil {
 		for _, i := range alike {
 			played[i].Err = err

@@ -8,9 +8,12 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/projector/benchmarks"
 	"stepcheck/projector/load"
+	"stepcheck/projector/perfmodel"
 )
 
 const header = "model,device,isl,osl,concurrency,requests,tpot_ms"
@@ -27,24 +30,28 @@ func read(t *testing.T, dir, text string) ([]benchmarks.Result, error) {
 func TestResultsThatCannotBePlayedAreRefused(t *testing.T) {
 	const object = `{"model_id": "m", "device": "d", "mean_tpot_ms": 8, "completed": 1, `
 	for text, want := range map[string]string{
-		header + "\nm,d,-16,4,1,2,8":                                 "isl: -16 is not a whole number from 0",
-		header + "\nm,d,1e9,4,1,2,8":                                 "with counts from 1 to 16777216",
-		header + "\nm,d,16,4,1,1e9,8":                                "limit of 30 million requests",
-		header + ",range_ratio\nm,d,16,4,1,2,8,80":                   "at most 1",
-		header + "\n" + strings.Repeat("9", 9<<20):                   "limit of 8 MiB",
-		object + `"input_lens": [-1], "output_lens": [2]}`:           "are not a request's lengths",
-		object + `"request_rate": "fast"}`:                           `request_rate: "fast" is not a number`,
-		header + ",num_gpus\nm,d,16,4,1,2,8,1\nm,d,16,4,1,2,8,2":     `results:3: "num_gpus" is 2, but its layout has 1 device`,
-		header + ",tp,tp_size\nm,d,16,4,1,2,8,2,4":                   `"tp_size" would change the projection`,
-		object + `"decode_context_parallel_size": "2"}`:              "cannot be played",
-		object + `"enable_lora": "1"}`:                               `"enable_lora" is 1`,
-		object + `"enable_chunked_prefill": "False"}`:                "enable_chunked_prefill: a server without it cannot be played",
-		object + `"server_info": {"prefill": [{}], "decode": [{}]}}`: "separate prefill cannot be played",
-		object + `"spec_decode_acceptance_length": 2.5}`:             "give them with --speculative",
-		object + `"request_rate": "trace"}`:                          "give its requests with --trace",
-		object + `"dataset_name": "generated-shared-prefix"}`:        "give its requests with --trace",
-		object + `"input_lens": "many"}`:                             `input_lens: it must be a list`,
-		object + `"total_input_tokens": 1e18, "output_lens": `:       "is the file cut short?",
+		header + "\nm,d,-16,4,1,2,8":                                                               "isl: -16 is not a whole number from 0",
+		header + "\nm,d,1e9,4,1,2,8":                                                               "with counts from 1 to 16777216",
+		header + "\nm,d,16,4,1,1e9,8":                                                              "limit of 30 million requests",
+		header + ",range_ratio\nm,d,16,4,1,2,8,80":                                                 "at most 1",
+		header + "\n" + strings.Repeat("9", 9<<20):                                                 "limit of 8 MiB",
+		object + `"input_lens": [-1], "output_lens": [2]}`:                                         "are not a request's lengths",
+		object + `"request_rate": "fast"}`:                                                         `request_rate: "fast" is not a number`,
+		header + ",num_gpus\nm,d,16,4,1,2,8,1\nm,d,16,4,1,2,8,2":                                   `results:3: "num_gpus" is 2, but its layout has 1 device`,
+		header + ",tp,tp_size\nm,d,16,4,1,2,8,2,4":                                                 `"tp_size" would change the projection`,
+		object + `"decode_context_parallel_size": "2"}`:                                            "cannot be played",
+		object + `"enable_lora": "1"}`:                                                             `"enable_lora" is 1`,
+		object + `"enable_chunked_prefill": "False"}`:                                              "enable_chunked_prefill: a server without it cannot be played",
+		object + `"server_info": {"prefill": [{}], "decode": [{}]}}`:                               "separate prefill cannot be played",
+		object + `"spec_decode_acceptance_length": 2.5}`:                                           "give them with --speculative",
+		object + `"request_rate": "trace"}`:                                                        "give its requests with --trace",
+		object + `"dataset_name": "generated-shared-prefix"}`:                                      "give its requests with --trace",
+		object + `"server_info": {"torchao_config": "int4wo-128"}}`:                                "torchao's quantisation cannot be played",
+		object + `"server_info": {"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 8}}`: "a tree of drafts cannot be played",
+		object + `"kv_cache_memory_bytes": 7000000000}`:                                            "would change the projection",
+		object + `"errors": ["", "timed out"]}`:                                                    "1 of its 2 requests failed",
+		object + `"input_lens": "many"}`:                                                           `input_lens: it must be a list`,
+		object + `"total_input_tokens": 1e18, "output_lens": `:                                     "is the file cut short?",
 	} {
 		if _, err := read(t, t.TempDir(), text); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.100q: got %v, want %q", text, err, want)
@@ -67,6 +74,7 @@ func TestSettingsAreThoseOfTheRun(t *testing.T) {
 	const totals = vllm + `"total_input_tokens": 2000, "total_output_tokens": 400, `
 	for keys, want := range map[string]string{
 		`"prefill_replicas": "0", "prefill_tp": 0, "max_num_seqs": "None", "speculative": "false", "cpu_offload_gb": 0, "model_name": "x"`: "",
+		`"max_model_len": -1, "server_info": {"mem_fraction_static": 0.8}`:                                                                 "gpu-memory-utilization=0.8",
 		`"tensor_parallel_size": "2", "kv_cache_dtype": "fp8", "enforce_eager": "True", "async_scheduling": false`:                         "eager=true kv-bits=fp8 scheduling=sync tp=2",
 		// 15,360 accepted in 10,240 steps are 1.5 of 3.
 		`"spec_decode_num_drafts": 10240, "spec_decode_draft_tokens": 30720, "spec_decode_accepted_tokens": 15360`: "speculative=3,acceptance=0.5",
@@ -205,4 +213,47 @@ func FuzzResults(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestAReleaseThatIsNotNamedGoesByTheDate(t *testing.T) {
+	// vLLM 0.11 came out on 2 October 2025, and 0.17 on 7 March 2026.
+	for cells, want := range map[string]string{"latest,2025-10-08": "0.11.0", "nightly,2026-03-09": "0.17.0", "0.10.2,2026-03-09": "0.10.2", "latest,2026-01": "0.13.0", "latest,": ""} {
+		if got := readOne(t, header+",engine_version,date\nm,d,16,4,1,2,8,"+cells).Settings.ServerVersion; got != want {
+			t.Errorf("%s gives %q, want %q", cells, got, want)
+		}
+	}
+}
+
+// projected plays rows of a table with flags.
+func projected(t *testing.T, text string, flags model.Spec) []benchmarks.Figures {
+	t.Helper()
+	path, quiet := filepath.Join(t.TempDir(), "results"), func(model.Warning) error { return nil }
+	lo.Must0(os.WriteFile(path, []byte(text), 0o600))
+	results := lo.Must(benchmarks.Read(t.Context(), []string{path}, benchmarks.Given{Settings: flags}, quiet))
+	return lo.Map(lo.Must(benchmarks.PlayAll(t.Context(), results, perfmodel.Flags{}, quiet)), func(p benchmarks.Played, i int) benchmarks.Figures {
+		if p.Err != nil {
+			t.Fatalf("row %d: %v", i+1, p.Err)
+		}
+		return p.Projected
+	})
+}
+
+func TestALoggedCacheHoldsBesideFlags(t *testing.T) {
+	const row = "qwen3-8b,1000,24,32,32,9,"
+	got := projected(t, "model,isl,osl,concurrency,requests,tpot_ms,logged_kv_tokens,num_gpu_blocks_override\n"+row+"4096,\n"+row+",256\n"+row+",", model.Spec{Device: "h100-sxm"})
+	if got[0] != got[1] || got[0] == got[2] {
+		t.Errorf("with 4,096 logged tokens, 256 blocks of 16, and neither: %+v", got)
+	}
+}
+
+func TestARunThatWasMeasuredIsPlayedWhole(t *testing.T) {
+	got := projected(t, header+`
+qwen3-8b,h100-sxm,40000,2,1,1,9
+qwen3-8b,h100-sxm,80000,2,1,1,9
+qwen3-32b,h100-sxm,40000,2,1,1,9
+qwen3-14b,rtx-5090,100,2,1,1,9`, model.Spec{ServerVersion: "0.11.0"})
+	// The config's limit is 40,960 tokens. The last two rows need more memory than vLLM's default share.
+	if !(got[1].TTFT.Value > 2*got[0].TTFT.Value) {
+		t.Errorf("a prompt of twice the length was cut: %+v", got)
+	}
 }

@@ -69,8 +69,8 @@ func (g Given) states(column string) bool {
 
 // complete lays the flags over what the file says, and refuses a result that still lacks something.
 func (r *Result) complete(given Given) ([]model.Warning, error) {
-	_, warnings := given.Settings.OverLog(r.Settings)
-	r.Settings = given.Settings.Over(r.Settings)
+	var warnings []model.Warning
+	r.Settings, warnings = given.Settings.OverLog(r.Settings)
 	for name, value := range given.Settings.Stated() {
 		r.Labels[model.Placeholder(name)] = value
 	}

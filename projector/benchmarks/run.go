@@ -39,11 +39,11 @@ func (r *run) takeServer(row *table.Row) {
 	s := &r.Settings
 	r.Labels["model"] = cmp.Or(r.Labels["model"], r.Labels["model_id"], r.Labels["config"], s.Model)
 	*s = s.RelativeTo(filepath.Dir(r.Source.File))
-	s.KVTokens = r.loggedKVTokens
 	if strings.EqualFold(cmp.Or(r.Labels["engine"], "vllm"), "vllm") && s.Server == "" {
 		s.ServerVersion = cmp.Or(s.ServerVersion, r.version)
-		if s.Scheduling == "sync" && cmp.Or(s.ServerVersion, r.Labels["engine_version"]) == "latest" {
-			s.ServerVersion = "0.13.0" // the last whose default that is
+		day, err := time.Parse(time.DateOnly, fmt.Sprintf("%.10s", r.Labels["date"]+"-15")) // of a month alone, its middle
+		if err == nil && !release.MatchString(s.ServerVersion) {                            // such as "latest"
+			s.ServerVersion = model.ReleaseOn(day)
 		}
 	}
 	s.RandomTokens = cmp.Or(s.RandomTokens, model.Some(!textLengths.MatchString(r.lengths) && !strings.Contains(r.lengths, "text")))
@@ -108,7 +108,7 @@ func (r *run) takeLengths() error {
 	if r.lengths != "" && !strings.HasPrefix(r.lengths, "random") && r.isl == 0 { // SGLang writes these for any data set
 		r.random = randomDataset{}
 	}
-	r.sample.cached, r.isl, r.osl = r.random.prefix, cmp.Or(r.isl, r.random.input), cmp.Or(r.osl, r.random.output)
+	r.sample.cached, r.isl, r.osl = max(r.sample.cached, r.random.prefix), cmp.Or(r.isl, r.random.input), cmp.Or(r.osl, r.random.output)
 	switch t := r.traffic; {
 	case len(r.inputLengths)+len(r.outputLengths) > 0:
 		return r.takeRequests()

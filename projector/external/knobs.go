@@ -12,7 +12,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model/document"
-	"stepcheck/model/stats"
+	"stepcheck/model/human"
 )
 
 // KnobsSchema is that of a file of [Knobs].
@@ -87,7 +87,7 @@ func (k Knob) At(place float64) float64 {
 // Within returns the nearest value of five digits in the range. A low bound of 0 is never quite
 // reached, since the model may divide by the value.
 func (k Knob) Within(value float64) float64 {
-	return min(max(stats.Round(value, 5), cmp.Or(k.Low, k.High/1e4)), k.High)
+	return min(max(human.Round(value, 5), cmp.Or(k.Low, k.High/1e4)), k.High)
 }
 
 // Settings returns each knob's value as the model is told it.

@@ -104,7 +104,7 @@ func once(warn perfmodel.Warn) perfmodel.Warn {
 
 // NewSource returns a source that no log is behind. Its targets may supply what spec leaves out.
 func NewSource(spec model.Spec, flags perfmodel.Flags) *Source {
-	return &Source{Spec: spec, flags: flags}
+	return &Source{Spec: spec.WithModelRead(), flags: flags}
 }
 
 // Expect tells a source with no log of the requests to come, and returns their job ready to be served several times.
@@ -151,7 +151,7 @@ func OpenSource(log Log, given model.Spec, flags perfmodel.Flags) (*Source, erro
 		}
 	}
 	return &Source{
-		Spec: spec, Projector: p.Name, Simulated: log.Run().Simulated || p.Calibration != nil && p.Calibration.Simulated(),
+		Spec: spec.WithModelRead(), Projector: p.Name, Simulated: log.Run().Simulated || p.Calibration != nil && p.Calibration.Simulated(),
 		Grade: supported(), flags: flags, log: log, warn: warn, sample: sample.Sample[model.Step]{Most: sampleSteps},
 		model: p, ofTargets: ofTargets, deployment: p.Deployment, calibration: p.Calibration, cost: p.Cost, offBy: leastError,
 	}, nil

@@ -20,6 +20,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/model/stats"
 	"stepcheck/projector"
 )
@@ -287,7 +288,7 @@ func (s *Scorer) scoreLevel(score *Score) {
 		f = stats.Figures{Steps: s.level.Count(), ProjectedS: level.Efficiency * s.busy, ActualS: s.busy, BiasPct: pct, MAPEPct: math.Abs(pct), P95APEPct: math.Abs(pct)}
 	}
 	if level.Low > 0 {
-		score.EfficiencyRange = []float64{stats.Round(level.Low, 4), stats.Round(level.High, 4)}
+		score.EfficiencyRange = []float64{human.Round(level.Low, 4), human.Round(level.High, 4)}
 	}
 	score.Groups = []Group{newGroup(whole, "", f, score.whole().Failed)}
 }

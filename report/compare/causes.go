@@ -17,7 +17,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/stats"
+	"stepcheck/model/human"
 )
 
 // A Cause is something that differs between the runs.
@@ -117,7 +117,7 @@ func loadCauses(a, b *Run) (causes []Cause) {
 	x, y := a.summary.Load, b.summary.Load
 	add := func(name string, from, to model.Optional[float64], change, least, noise float64) {
 		if from.Known && to.Known && math.Abs(change) > max(least, standardErrors*noise) {
-			causes = append(causes, Cause{Kind: "load", Setting: name, A: stats.Round(from.Value, 4), B: stats.Round(to.Value, 4)})
+			causes = append(causes, Cause{Kind: "load", Setting: name, A: human.Round(from.Value, 4), B: human.Round(to.Value, 4)})
 		}
 	}
 	grows := func(name string, from, to model.Optional[float64], noiseA, noiseB float64) {
@@ -137,7 +137,7 @@ func (c *Comparison) causes(a, b *Run) []Cause {
 	const leastPct = 2 // two starts of one server differ by about this
 	causes := append(append([]Cause{}, settingCauses(a, b)...), loadCauses(a, b)...)
 	if c.clear() && math.Abs(c.SlowdownPct.Value) > leastPct {
-		causes = append(causes, Cause{Kind: "speed", Setting: stepTime, A: 1.0, B: stats.Round(1+c.SlowdownPct.Value/100, 4)})
+		causes = append(causes, Cause{Kind: "speed", Setting: stepTime, A: 1.0, B: human.Round(1+c.SlowdownPct.Value/100, 4)})
 	}
 	closed := a.summary.Load.Concurrency.Known && b.summary.Load.Concurrency.Known
 	i := slices.IndexFunc(causes, func(cause Cause) bool { return cause.Setting == rate })

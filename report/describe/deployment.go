@@ -94,7 +94,7 @@ func Show(d model.Deployment, blockSize int, warnings []model.Warning) *report.D
 	s.MaxLength = model.Optional[int]{Value: longest, Known: longest > 0}
 	s.sizeRequests(d, blockSize)
 	s.Parameters, s.ActiveParameters = d.Model.Parameters()
-	return &report.Document{Facts: s.facts(), Data: s}
+	return &report.Document{Facts: s.facts(d.Layout()), Data: s}
 }
 
 func (s *deployment) sizeRequests(d model.Deployment, blockSize int) {
@@ -111,7 +111,7 @@ type facts []report.Fact
 
 func (f *facts) add(name, value string) { *f = append(*f, report.Fact{Name: name, Value: value}) }
 
-func (s deployment) facts() (t facts) {
+func (s deployment) facts(layout string) (t facts) {
 	size := count(s.Parameters) + " parameters"
 	if s.ActiveParameters != s.Parameters {
 		size += ", " + count(s.ActiveParameters) + " active"
@@ -131,7 +131,7 @@ func (s deployment) facts() (t facts) {
 		t.add("", "figures from "+s.DeviceSource)
 	}
 	t.add("defaults", fmt.Sprintf("of the family %s, from %s", d.Family, s.DefaultsSource))
-	t.add("parallelism", s.parallelism())
+	t.add("parallelism", s.parallelism(layout))
 	t.add("precision", fmt.Sprintf("weights %s, KV %s", bits(s.WeightBits), bits(cmp.Or(s.KVFormat, strconv.Itoa(s.KVBits)))))
 	if s.SpeculativeTokens > 0 {
 		t.add("speculation", s.speculation())
@@ -147,17 +147,8 @@ func (s deployment) facts() (t facts) {
 	return t
 }
 
-func (s deployment) parallelism() string {
-	text := fmt.Sprintf("tp %d", s.TP)
-	if s.DP > 1 {
-		text += fmt.Sprintf(", %d engines", s.DP)
-	}
-	if s.PP > 1 {
-		text += fmt.Sprintf(", %d pipeline stages", s.PP)
-	}
-	if s.ExpertParallel {
-		text += ", expert-parallel"
-	}
+func (s deployment) parallelism(layout string) string {
+	text := fmt.Sprintf("tp %d%s", s.TP, layout)
 	if s.Devices > s.TP || s.Hosts > 1 {
 		text += fmt.Sprintf(": %d GPUs", s.Devices)
 	}

@@ -25,12 +25,12 @@ type prediction struct {
 	Tokens   int    `json:"tokens"`
 	Context  int    `json:"context"`
 
-	ProjectedS   float64     `json:"projected_s"`
-	Breakdown    breakdown   `json:"breakdown,omitzero"`
-	FLOPs        float64     `json:"flops,omitzero"`
-	Bytes        float64     `json:"bytes,omitzero"`
-	Bound        model.Bound `json:"bound,omitzero"`
-	Extrapolated bool        `json:"extrapolated"`
+	ProjectedS   float64         `json:"projected_s"`
+	Breakdown    model.Breakdown `json:"breakdown,omitzero"`
+	FLOPs        float64         `json:"flops,omitzero"`
+	Bytes        float64         `json:"bytes,omitzero"`
+	Bound        model.Bound     `json:"bound,omitzero"`
+	Extrapolated bool            `json:"extrapolated"`
 
 	DraftS  float64 `json:"draft_s,omitzero"` // of ProjectedS, by the uncalibrated model
 	Engines int     `json:"engines,omitzero"` // in lockstep, each taken to have this batch
@@ -38,21 +38,13 @@ type prediction struct {
 	Warnings []string `json:"warnings"`
 }
 
-type breakdown struct {
-	Linear        float64 `json:"linear_s"`
-	Attention     float64 `json:"attention_s"`
-	Head          float64 `json:"head_s"`
-	Communication float64 `json:"communication_s"`
-	Overhead      float64 `json:"overhead_s"`
-}
-
 // Predict shows what a projector made of a batch. Its last line is one that --command can read.
 func Predict(by *perfmodel.Projector, batch model.Batch, e model.Estimate, warnings []model.Warning) *report.Document {
-	t, b := batch.Totals(), e.Breakdown
+	t := batch.Totals()
 	p := prediction{
 		Schema: "stepcheck.prediction/1", Projector: by.Name, Deployment: by.Subject,
 		Phase: t.Phase().String(), Requests: t.Requests(), Tokens: t.Tokens(), Context: t.Context(),
-		ProjectedS: e.Seconds, Breakdown: breakdown{b.Linear, b.Attention, b.Head, b.Communication, b.Overhead},
+		ProjectedS: e.Seconds, Breakdown: e.Breakdown,
 		FLOPs: e.FLOPs, Bytes: e.Bytes, Bound: e.Bound, Extrapolated: e.Extrapolated, Warnings: texts(warnings),
 	}
 	if by.Cost != nil && by.Deployment.Lockstep() {

@@ -12,7 +12,6 @@ import (
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/model/robust"
-	"stepcheck/model/stats"
 	"stepcheck/projector"
 	"stepcheck/projector/external"
 	"stepcheck/report"
@@ -229,7 +228,7 @@ func (f *knobFit) judge(steps []knobStep, t robust.Linear) []external.Knob {
 		k.Informed = informs(t.Slopes[j])
 		if k.Informed {
 			k.AtBound = k.Value == k.At(0) || k.Value == k.At(1)
-			k.Noise = stats.Round(robust.Jackknife(lo.Map(without, func(knobs []external.Knob, _ int) float64 { return knobs[j].Value })), 2)
+			k.Noise = human.Round(robust.Jackknife(lo.Map(without, func(knobs []external.Knob, _ int) float64 { return knobs[j].Value })), 2)
 			k.TiedTo = lo.Map(known.Tied, func(other, _ int) string { return knobs[other].Name })
 		}
 	}
@@ -253,13 +252,13 @@ func (f *knobFit) score(steps []knobStep, t robust.Linear) ([]external.FittedRun
 		if len(e.points) == 0 {
 			return nil
 		}
-		return new(stats.Round(e.mape(nil), 3))
+		return new(human.Round(e.mape(nil), 3))
 	}
 	return lo.Map(runs, func(run *Run, i int) external.FittedRun {
 		spec := run.Log.Spec
 		return external.FittedRun{
 			Name: run.Log.Name, Model: spec.Model, Device: spec.Device, TP: cmp.Or(spec.TP, 1), Simulated: run.Log.Simulated,
-			Steps: run.seen, Seconds: stats.Round(run.seconds, 9), Sampled: len(f.runs[i].Steps), HeldOutMAPEPct: mape(run),
+			Steps: run.seen, Seconds: human.Round(run.seconds, 9), Sampled: len(f.runs[i].Steps), HeldOutMAPEPct: mape(run),
 		}
 	}), mape(runs...)
 }

@@ -5,6 +5,8 @@ package arch
 import (
 	"cmp"
 	"slices"
+
+	"github.com/samber/lo"
 )
 
 // A Model is a decoder, as groups of like layers. It is not changed once read.
@@ -30,6 +32,7 @@ type Model struct {
 	Vectors int64
 
 	HasMTP       bool // the checkpoint has a head for multi-token prediction, which is not counted above
+	RemoteCode   bool // the checkpoint brings code of its own, which vLLM has to be told to trust
 	DraftVocab   int  // tokens that an EAGLE head chooses from, if this is one and they are not all
 	Quantization Quantization
 	Caveats      []string // features that are modelled only roughly, or not at all
@@ -120,6 +123,12 @@ func (a Attention) Compressed() bool { return a.OutputRank > 0 }
 // Sparse reports whether a token attends to a chosen or compressed part of its context.
 func (a Attention) Sparse() bool { return a.Index.TopK > 0 || a.Compressed() }
 
+// OneVector reports whether the layers cache one vector for all their heads, which TP cannot split.
+func (a Attention) OneVector() bool { return a.Latent() || a.Compressed() }
+
+// Has reports whether some of the model's attention is of a kind, such as [Attention.Sparse].
+func (m *Model) Has(kind func(Attention) bool) bool { return slices.ContainsFunc(m.Attention, kind) }
+
 // Channels is the width of the convolution on one of tp devices.
 func (r Recurrent) Channels(tp int) int {
 	return share(r.Heads, tp)*r.HeadDim + 2*share(r.Groups, tp)*r.StateDim
@@ -133,11 +142,7 @@ func share(total, n int) int { return (total + n - 1) / n }
 
 // Blocks counts the attention, recurrent and feed-forward blocks. Each ends in an all-reduce.
 func (m *Model) Blocks() int {
-	n := m.Recurrent.Layers + m.MLP.Layers + m.Experts.Layers
-	for _, a := range m.Attention {
-		n += a.Layers
-	}
-	return n
+	return m.Recurrent.Layers + m.MLP.Layers + m.Experts.Layers + lo.SumBy(m.Attention, func(a Attention) int { return a.Layers })
 }
 
 // MTP returns the head for multi-token prediction: a projection that joins a token's embedding to the hidden
@@ -166,11 +171,8 @@ func (m *Model) MTP() *Model {
 }
 
 // WidestMLP is the largest width of a dense feed-forward layer, or 0.
-func (m *Model) WidestMLP() (width int) {
-	for _, w := range m.MLP.Widths {
-		width = max(width, w.Width)
-	}
-	return width
+func (m *Model) WidestMLP() int {
+	return lo.MaxBy(m.MLP.Widths, func(a, b Width) bool { return a.Width > b.Width }).Width
 }
 
 // EAGLE returns an EAGLE head that reads the hidden states of some of the model's layers. config is the head's
@@ -181,7 +183,7 @@ func (m *Model) EAGLE(config *Model, layersRead, usualVocab int) *Model {
 		head = *config
 	} else {
 		a := Attention{Layers: 1, Heads: 64, KVHeads: 8, KeyDim: 128, ValueDim: 128}
-		if len(m.Attention) > 0 && !m.Attention[0].Latent() && !m.Attention[0].Compressed() {
+		if len(m.Attention) > 0 && !m.Attention[0].OneVector() {
 			own := m.Attention[0]
 			a.Heads, a.KVHeads, a.KeyDim, a.ValueDim = own.Heads, own.KVHeads, own.KeyDim, own.KeyDim
 		}

@@ -12,36 +12,35 @@ type KVFormat struct {
 	ropeBits  float64 // of the rotated part of a latent vector, if the format keeps it wider
 }
 
+var kvFormats = map[string]KVFormat{
+	"32": {Bits: 32}, "float32": {Bits: 32},
+	"16": {Bits: 16}, "bf16": {Bits: 16}, "fp16": {Bits: 16}, "bfloat16": {Bits: 16}, "float16": {Bits: 16},
+	"8": {Bits: 8}, "fp8": {Bits: 8}, "fp8_e4m3": {Bits: 8}, "fp8_e5m2": {Bits: 8}, "fp8_inc": {Bits: 8}, "int8": {Bits: 8},
+	"4": {Bits: 4}, "fp4": {Bits: 4}, "int4": {Bits: 4},
+
+	"fp8_ds_mla":          {Bits: 8, exactBits: 8.25, ropeBits: 16},
+	"nvfp4_ds_mla":        {Bits: 4, exactBits: 4.5, ropeBits: 8},
+	"nvfp4":               {Bits: 4, exactBits: 4.5},
+	"nvfp4_4over6":        {Bits: 4, exactBits: 4.5},
+	"ultraquant_4bit":     {Bits: 4, exactBits: 4.25},
+	"fp8_per_token_head":  {Bits: 8, headBytes: 8},
+	"int8_per_token_head": {Bits: 8, headBytes: 8},
+	"int4_per_token_head": {Bits: 4, headBytes: 8},
+	"turboquant_k8v4":     {Bits: 6, headBytes: 4},
+	"turboquant_4bit_nc":  {Bits: 4, headBytes: 6},
+	"turboquant_k3v4_nc":  {Bits: 4, exactBits: 3.5, headBytes: 6},
+	"turboquant_3bit_nc":  {Bits: 3, headBytes: 6},
+}
+
 // ParseKVFormat reads a bit width, or vLLM's name for a cache's type.
 func ParseKVFormat(name string) (KVFormat, error) {
-	switch name {
-	case "32", "float32":
-		return KVFormat{Bits: 32}, nil
-	case "16", "bf16", "fp16", "bfloat16", "float16":
-		return KVFormat{Bits: 16}, nil
-	case "8", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc", "int8":
-		return KVFormat{Bits: 8}, nil
-	case "4", "fp4", "int4":
-		return KVFormat{Bits: 4}, nil
-	}
-	f, ok := map[string]KVFormat{
-		"fp8_ds_mla":          {Bits: 8, exactBits: 8.25, ropeBits: 16},
-		"nvfp4_ds_mla":        {Bits: 4, exactBits: 4.5, ropeBits: 8},
-		"nvfp4":               {Bits: 4, exactBits: 4.5},
-		"nvfp4_4over6":        {Bits: 4, exactBits: 4.5},
-		"ultraquant_4bit":     {Bits: 4, exactBits: 4.25},
-		"fp8_per_token_head":  {Bits: 8, headBytes: 8},
-		"int8_per_token_head": {Bits: 8, headBytes: 8},
-		"int4_per_token_head": {Bits: 4, headBytes: 8},
-		"turboquant_k8v4":     {Bits: 6, headBytes: 4},
-		"turboquant_4bit_nc":  {Bits: 4, headBytes: 6},
-		"turboquant_k3v4_nc":  {Bits: 4, exactBits: 3.5, headBytes: 6},
-		"turboquant_3bit_nc":  {Bits: 3, headBytes: 6},
-	}[name]
+	f, ok := kvFormats[name]
 	if !ok {
 		return f, document.Unknown("KV format", name, []string{"16", "8", "4", "fp8", "fp8_ds_mla", "nvfp4", "auto"})
 	}
-	f.Name = name
+	if f != (KVFormat{Bits: f.Bits}) {
+		f.Name = name
+	}
 	return f, nil
 }
 
@@ -70,7 +69,7 @@ func (a Attention) KeyBytes(tp int, f KVFormat) float64 {
 		return values + rope + 8
 	case a.Latent() && f.ropeBits > 0:
 		return ((values-rope)*bits + rope*f.ropeBits) / 8
-	case a.Latent() || a.Compressed():
+	case a.OneVector():
 		return values*bits/8 + f.headBytes
 	}
 	return values*bits/8 + float64(share(a.KVHeads, tp))*f.headBytes

@@ -4,108 +4,67 @@ import (
 	"cmp"
 	_ "embed"
 	"encoding/json"
-	"fmt"
 	"regexp"
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/samber/lo"
 )
 
-// A row of models stands for a config: its last column holds further keys as key=value, with ";" in a list.
-// A row of variants is a checkpoint of that shape whose config has other keys.
-var (
-	//go:embed models.csv
-	modelRows string
-	//go:embed variants.csv
-	variantRows string
-)
+// A row stands for a config: its last column holds further keys as key=value, with ";" in place of a comma.
+// A later row of the same name is a checkpoint of that shape whose config has other keys.
+//
+//go:embed models.csv
+var modelRows string
 
-// An Entry is a config in the catalogue.
-type Entry struct {
-	Name        string
-	Checkpoints []string // the Hugging Face ids that have it, the usual one first
-	Model       func() *Model
+// An entry is one name of a row: the catalogue's own, or a Hugging Face id.
+type entry struct {
+	name
+	row, checkpoint string // the row's name, and what vLLM can load for this one
+	model           func() *Model
 }
 
-func rowsOf(table string) (rows [][]string) {
-	for _, line := range strings.Split(strings.TrimSpace(table), "\n")[1:] {
-		rows = append(rows, strings.Split(strings.TrimSpace(line), ","))
+// entries has the catalogue's own names first. A model is built when it is first asked for.
+var entries = sync.OnceValue(func() []entry {
+	var own, checkpoints []entry
+	lines := strings.Split(strings.TrimSpace(modelRows), "\n")
+	header, keysOf := strings.Split(lines[0], ","), map[string][]string{}
+	for _, line := range lines[1:] {
+		row := strings.Split(strings.TrimSpace(line), ",")
+		keys, ids := slices.Concat(keysOf[row[0]], strings.Fields(row[len(row)-1])), strings.Fields(row[1])
+		for i := 2; i < len(row)-1; i++ {
+			keys = append(keys, header[i]+"="+row[i])
+		}
+		model := sync.OnceValue(func() *Model { return build(keys) })
+		if keysOf[row[0]] == nil {
+			keysOf[row[0]], own = keys, append(own, entry{parseName(row[0]), row[0], cmp.Or(ids...), model})
+		}
+		for _, id := range ids {
+			checkpoints = append(checkpoints, entry{parseName(id), row[0], id, model})
+		}
 	}
-	return rows
-}
-
-func newEntry(row []string, checkpoints, more string) Entry {
-	return Entry{row[0], strings.Fields(checkpoints), sync.OnceValue(func() *Model { return build(row, more) })}
-}
-
-// Catalogue lists the built-in models. Each is built when it is first asked for.
-var Catalogue = sync.OnceValue(func() (entries []Entry) {
-	for _, row := range rowsOf(modelRows) {
-		entries = append(entries, newEntry(row, row[1], ""))
-	}
-	return entries
+	return append(own, checkpoints...)
 })
+
+// Names lists the catalogue.
+func Names() []string {
+	return lo.Uniq(lo.Map(entries(), func(e entry, _ int) string { return e.row }))
+}
 
 // build panics on a bad row, which a test rules out.
-func build(row []string, more string) *Model {
+func build(keys []string) *Model {
 	c := config{map[string]any{}, new(error)}
-	set := func(key, text string) {
-		var value any
-		if json.Unmarshal([]byte(text), &value) != nil && text != "" {
-			value = text
-		}
-		c.values[key] = value
-	}
-	for i, key := range []string{
-		"model_type", "num_hidden_layers", "hidden_size", "num_attention_heads",
-		"num_key_value_heads", "head_dim", "intermediate_size", "vocab_size", "max_position_embeddings",
-	} {
-		set(key, row[2+i])
-	}
-	for pair := range strings.FieldsSeq(row[len(row)-1] + " " + more) {
+	for _, pair := range keys {
 		key, text, _ := strings.Cut(pair, "=")
-		set(key, strings.ReplaceAll(text, ";", ","))
-	}
-	method := c.text("quant_method")
-	if method != "" {
-		c.values["quantization_config"] = map[string]any{"quant_method": method, "weight_block_size": 128} // as FP8 models are published
-	}
-	weights := c.object("expert_weights")
-	if weights.values != nil {
-		group := map[string]any{"weights": weights.values, "targets": []any{"experts"}}
-		c.values["quantization_config"] = map[string]any{"quant_method": "compressed-tensors", "config_groups": map[string]any{"experts": group}}
-	}
-	m, err := read(c)
-	if err != nil {
-		panic(fmt.Sprintf("catalogue model %s: %v", row[0], err))
-	}
-	return m
-}
-
-// A known is one name of an entry.
-type known struct {
-	Entry
-	name
-	checkpoint string
-}
-
-// knownNames has the catalogue's own names, then its checkpoints, and then their variants.
-var knownNames = sync.OnceValue(func() (all []known) {
-	for _, e := range Catalogue() {
-		all = append(all, known{e, parseName(e.Name), cmp.Or(e.Checkpoints...)})
-	}
-	entries, models := slices.Clone(Catalogue()), rowsOf(modelRows)
-	for _, variant := range rowsOf(variantRows) {
-		row := models[slices.IndexFunc(models, func(row []string) bool { return row[0] == variant[1] })]
-		entries = append(entries, newEntry(row, variant[0], variant[2]))
-	}
-	for _, e := range entries {
-		for _, id := range e.Checkpoints {
-			all = append(all, known{e, parseName(id), id})
+		var value any = text // unless it is JSON
+		_ = json.Unmarshal([]byte(strings.ReplaceAll(text, ";", ",")), &value)
+		if text != "" {
+			c.values[key] = value
 		}
 	}
-	return all
-})
+	return lo.Must(read(c))
+}
 
 // A name is a repository's id, taken apart.
 type name struct {
@@ -167,7 +126,11 @@ func (n name) resembles(other name) bool {
 type Match struct {
 	Name  string // of the entry
 	Model *Model
+	Origin
+}
 
+// An Origin is where a model's weights are, and how far that is known.
+type Origin struct {
 	Checkpoint       string // the id to load: the name itself if it has an owner, or else the entry's usual one
 	CheckpointFormat string // of that checkpoint's weights
 
@@ -179,27 +142,27 @@ type Match struct {
 func Find(id string) (Match, bool) {
 	n := parseName(id)
 	// Each owner quantises in a way of their own.
-	fits := func(k known) bool {
+	fits := func(k entry) bool {
 		return k.format == "" || k.format == "bf16" || k.format == n.format && k.owner == n.owner
 	}
-	for i, matches := range []func(known) bool{
-		func(k known) bool { return k.exact == n.exact && k.owner == n.owner && k.format == n.format },
-		func(k known) bool { return k.exact == n.exact && (k.owner == "") == (n.owner == "") },
-		func(k known) bool { return k.exact == n.exact },
-		func(k known) bool { return k.loose == n.loose },
-		func(k known) bool { return n.resembles(k.name) },
+	for i, matches := range []func(entry) bool{
+		func(k entry) bool { return k.exact == n.exact && k.owner == n.owner && k.format == n.format },
+		func(k entry) bool { return k.exact == n.exact && (k.owner == "") == (n.owner == "") },
+		func(k entry) bool { return k.exact == n.exact },
+		func(k entry) bool { return k.loose == n.loose },
+		func(k entry) bool { return n.resembles(k.name) },
 	} {
-		at := slices.IndexFunc(knownNames(), func(k known) bool { return fits(k) && matches(k) })
-		if at >= 0 {
-			return knownNames()[at].match(id, n, i == 4), true
+		k, found := lo.Find(entries(), func(k entry) bool { return fits(k) && matches(k) })
+		if found {
+			return k.match(id, n, i == 4), true
 		}
 	}
 	return Match{}, false
 }
 
-func (k known) match(id string, n name, shapeOnly bool) Match {
-	m := new(*k.Model())
-	found := Match{k.Name, m, k.checkpoint, m.Quantization.Name(), shapeOnly, shapeOnly && n.format == ""}
+func (k entry) match(id string, n name, shapeOnly bool) Match {
+	m := new(*k.model())
+	found := Match{k.row, m, Origin{k.checkpoint, m.Quantization.Name(), shapeOnly, shapeOnly && n.format == ""}}
 	f, err := ParseFormat(n.format)
 	if err == nil && !m.Quantization.IsCalled(n.format) {
 		m.Quantization = m.Quantize(f)

@@ -37,6 +37,7 @@ var (
 	w8a8  = Format{"int8", 8, Int8}
 	w8a16 = Format{"w8a16", 8, Float16}
 	w4a16 = Format{"int4", 4 + 20.0/128, Float16}
+	w4a8  = Format{"w4a8", 4 + 16.0/128, Float8}
 	mxfp4 = Format{"mxfp4", 4.25, Float16}
 	nvfp4 = Format{"nvfp4", 4.5, Float4}
 	mxfp8 = Format{"mxfp8", 8.25, Float8}
@@ -44,32 +45,28 @@ var (
 	nvfp4a16 = Format{"nvfp4a16", 4.5, Float16}
 )
 
-// ParseFormat reads a bit width, a format's name or vLLM's name for a quantisation method.
+// formatNames has each format's bit width, its names, and vLLM's names for the methods that make it.
+var formatNames = map[Format][]string{
+	{}:       {"16", "bf16", "fp16", "bfloat16", "float16", "half"},
+	fp8:      {"8", "fp8", "fbgemm_fp8", "ptpc_fp8", "modelopt", "modelopt_fp8", "fp8_e4m3", "fp8_e5m2", "fp8_per_tensor", "fp8_per_block", "fp8_per_channel", "deepseek_v4_fp8", "w8a8_fp8"},
+	mxfp8:    {"mxfp8", "modelopt_mxfp8"},
+	w8a8:     {"int8", "w8a8", "w8a8_int8", "blockwise_int8"},
+	w4a8:     {"w4a8", "w4afp8"},
+	w8a16:    {"w8a16", "experts_int8", "int8_per_channel_weight_only"},
+	w4a16:    {"4", "int4", "w4a16", "sym_int4", "awq", "awq_marlin", "gptq", "gptq_marlin", "marlin", "moe_wna16", "auto_awq", "auto_gptq", "cpu_awq", "cpu_gptq", "gptq_marlin_24", "gptq_bitblas"},
+	mxfp4:    {"mxfp4", "gpt_oss_mxfp4"},
+	nvfp4:    {"nvfp4", "fp4", "modelopt_fp4", "nvfp4_per_token"},
+	nvfp4a16: {"nvfp4a16", "w4a16_nvfp4", "petit_nvfp4"},
+}
+
+// ParseFormat reads any of a format's names.
 func ParseFormat(name string) (Format, error) {
-	switch strings.ReplaceAll(strings.ToLower(name), "-", "_") {
-	case "16", "bf16", "fp16", "bfloat16", "float16", "half":
-		return Format{}, nil
-	case "8", "fp8", "fbgemm_fp8", "ptpc_fp8", "modelopt", "modelopt_fp8", "fp8_e4m3", "fp8_e5m2",
-		"fp8_per_tensor", "fp8_per_block", "fp8_per_channel", "deepseek_v4_fp8":
-		return fp8, nil
-	case "mxfp8", "modelopt_mxfp8":
-		return mxfp8, nil
-	case "int8", "w8a8":
-		return w8a8, nil
-	case "w8a16", "experts_int8", "int8_per_channel_weight_only":
-		return w8a16, nil
-	case "4", "int4", "w4a16", "sym_int4", "awq", "awq_marlin", "gptq", "gptq_marlin", "marlin", "moe_wna16",
-		"auto_awq", "auto_gptq", "cpu_awq", "cpu_gptq", "gptq_marlin_24", "gptq_bitblas":
-		return w4a16, nil
-	case "mxfp4", "gpt_oss_mxfp4":
-		return mxfp4, nil
-	case "nvfp4", "fp4", "modelopt_fp4", "nvfp4_per_token":
-		return nvfp4, nil
-	case "nvfp4a16", "w4a16_nvfp4", "petit_nvfp4":
-		return nvfp4a16, nil
+	folded := strings.ReplaceAll(strings.ToLower(name), "-", "_")
+	f, ok := lo.FindKeyBy(formatNames, func(_ Format, names []string) bool { return slices.Contains(names, folded) })
+	if !ok {
+		return f, document.Unknown("weight format", name, []string{"16", "8", "4", "fp8", "int8", "w8a16", "int4", "awq", "gptq", "mxfp4", "mxfp8", "nvfp4"})
 	}
-	return Format{}, document.Unknown("weight format", name,
-		[]string{"16", "8", "4", "fp8", "int8", "w8a16", "int4", "awq", "gptq", "mxfp4", "mxfp8", "nvfp4"})
+	return f, nil
 }
 
 // Bytes is the size of a weight, where an unquantised one takes plain bytes.

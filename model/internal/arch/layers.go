@@ -2,7 +2,7 @@ package arch
 
 import (
 	"cmp"
-	"maps"
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -37,7 +37,7 @@ func (r *reader) layers() []layer {
 		case r.has("block_configs"):
 			layers[i] = r.searchedLayer(i)
 		case blocks != nil:
-			layers[i] = r.singleBlock(blocks[i])
+			layers[i] = r.block(blocks[i], global|recurrent|dense|routed)
 		default:
 			layers[i] = r.at(i).mixerOf(i) | r.feedForwardOf(i)
 		}
@@ -57,41 +57,32 @@ func (r *reader) singleBlocks() []any {
 	return nil
 }
 
-func (r *reader) singleBlock(name any) layer {
-	switch name {
-	case "*", "attention", "full_attention":
-		return global
-	case "M", "mamba", "linear_attention":
-		return recurrent
-	case "-", "mlp":
-		return dense
-	case "E", "moe":
-		return routed
+// layerTypes has what configs call each kind of block.
+var layerTypes = map[string]layer{
+	"*": global, "attention": global, "full_attention": global, "indexed_attention": global, "deepseek_sparse_attention": global, "minimax_m3_sparse": global,
+	"sliding_attention": local, "chunked_attention": local, "compressed_sparse_attention": local, "heavily_compressed_attention": local,
+	"M": recurrent, "mamba": recurrent, "linear_attention": recurrent,
+	"-": dense, "mlp": dense, "dense": dense,
+	"E": routed, "moe": routed, "sparse": routed, "hash_moe": routed,
+}
+
+// block reads a layer's type, which must be one of some blocks.
+func (r *reader) block(name any, among layer) layer {
+	l := layerTypes[fmt.Sprint(name)] & among
+	if l == 0 {
+		r.failf("the layer type %q cannot be modelled", name)
 	}
-	r.failf("the layer type %q cannot be modelled", name)
-	return 0
+	return l
 }
 
 func (r *reader) mixerOf(i int) layer {
-	switch name := r.entry("layer_types", i); name {
-	case nil:
-	case "full_attention", "attention", "indexed_attention", "deepseek_sparse_attention", "minimax_m3_sparse":
-		return global
-	case "sliding_attention", "chunked_attention", "compressed_sparse_attention", "heavily_compressed_attention":
-		return local
-	case "linear_attention":
+	name, nth := r.entry("layer_types", i), r.count(0, "full_attention_interval")
+	switch {
+	case name != nil:
+		return r.block(name, global|local|recurrent)
+	case slices.Contains(r.object("linear_attn_config").list("kda_layers"), any(float64(i+1))), nth > 0 && (i+1)%nth != 0:
 		return recurrent
-	default:
-		r.failf("layer_types has %q, which cannot be modelled", name)
-	}
-	if slices.Contains(r.object("linear_attn_config").list("kda_layers"), any(float64(i+1))) {
-		return recurrent
-	}
-	nth := r.count(0, "full_attention_interval")
-	if nth > 0 && (i+1)%nth != 0 {
-		return recurrent
-	}
-	if r.isLocal(i) {
+	case r.isLocal(i):
 		return local
 	}
 	return global
@@ -128,36 +119,28 @@ func (r *reader) expertCount() int {
 }
 
 func (r *reader) feedForwardOf(i int) layer {
-	switch kind := r.entry("mlp_layer_types", i); {
-	case r.expertCount() <= 1 || kind == "dense":
-		return dense
-	case kind == "sparse" || kind == "moe" || kind == "hash_moe":
-		return routed
-	case kind != nil:
-		r.failf("mlp_layer_types has %q, which cannot be modelled", kind)
+	switch name := r.entry("mlp_layer_types", i); {
+	case r.expertCount() <= 1:
+	case name != nil:
+		return r.block(name, dense|routed)
 	case r.flag(false, "enable_moe_block"):
 		return dense | routed
-	case r.text("moe_layers_enum") != "":
-		listed := strings.Split(strings.ReplaceAll(r.text("moe_layers_enum"), " ", ""), ",")
-		return routedIf(slices.Contains(listed, strconv.Itoa(i)))
-	case i < r.count(0, "first_k_dense_replace", "moe_layer_start_index"), slices.Contains(r.list("mlp_only_layers"), any(float64(i))):
-		return dense
-	}
-	hasExperts := (i+1)%r.size(1, "decoder_sparse_step", "interleave_moe_layer_step") == 0
-	mark := r.entry("moe_layer_freq", i)
-	if mark != nil {
-		hasExperts = mark == 1.0
-	} else if i%r.size(1, "moe_layer_freq") != 0 {
-		hasExperts = false
-	}
-	return routedIf(hasExperts)
-}
-
-func routedIf(hasExperts bool) layer {
-	if hasExperts {
+	case r.hasExperts(i):
 		return routed
 	}
 	return dense
+}
+
+func (r *reader) hasExperts(i int) bool {
+	switch listed, mark := r.text("moe_layers_enum"), r.entry("moe_layer_freq", i); {
+	case listed != "":
+		return slices.Contains(strings.Split(strings.ReplaceAll(listed, " ", ""), ","), strconv.Itoa(i))
+	case i < r.count(0, "first_k_dense_replace", "moe_layer_start_index"), slices.Contains(r.list("mlp_only_layers"), any(float64(i))):
+		return false
+	case mark != nil:
+		return mark == 1.0
+	}
+	return (i+1)%r.size(1, "decoder_sparse_step", "interleave_moe_layer_step") == 0 && i%r.size(1, "moe_layer_freq") == 0
 }
 
 // with returns a reader for which some keys have other values.
@@ -166,8 +149,7 @@ func (r *reader) with(keys map[string]any) *reader {
 		return r
 	}
 	changed := *r
-	changed.values = maps.Clone(r.values)
-	maps.Copy(changed.values, keys)
+	changed.values = lo.Assign(r.values, keys)
 	return &changed
 }
 
@@ -188,16 +170,14 @@ func (r *reader) entry(key string, i int) any {
 }
 
 // layerShapes lists the keys whose values may differ by layer.
-func layerShapes() []string {
-	return []string{"head_dim", "v_head_dim", "num_attention_heads", "num_key_value_heads", "sliding_window", "intermediate_size"}
-}
+var layerShapes = []string{"head_dim", "v_head_dim", "num_attention_heads", "num_key_value_heads", "sliding_window", "intermediate_size"}
 
 // readLayerKeys reads what single layers change: a shape that is a list, and transformers' per_layer_config.
 func (r *reader) readLayerKeys() {
 	r.layerKeys = make([]map[string]any, r.m.Layers)
 	for i := range r.layerKeys {
 		r.layerKeys[i] = map[string]any{}
-		for _, key := range layerShapes() {
+		for _, key := range layerShapes {
 			value := cmp.Or(r.entry(key, i), r.entry(key+"_per_layer", i))
 			if value != nil {
 				r.layerKeys[i][key] = value
@@ -212,7 +192,7 @@ func (r *reader) readLayerKeys() {
 			continue
 		}
 		for key, value := range layers.object(number).values {
-			if !slices.Contains(layerShapes(), key) {
+			if !slices.Contains(layerShapes, key) {
 				r.failf("a layer's own %s (per_layer_config) cannot be modelled", key)
 			}
 			r.layerKeys[i][key] = value

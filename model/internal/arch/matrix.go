@@ -1,8 +1,6 @@
 package arch
 
-import (
-	"cmp"
-)
+import "cmp"
 
 // A Role is the part of the model that a matrix belongs to. Checkpoints quantise by role.
 type Role int

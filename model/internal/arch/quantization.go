@@ -141,10 +141,10 @@ func modelOptFormat(algorithm string) (Format, error) {
 		return w4a16, nil
 	}
 	format, err := ParseFormat(algorithm)
-	if err == nil {
-		return format, nil
+	if err != nil {
+		err = fmt.Errorf("the quantisation %q cannot be modelled", algorithm)
 	}
-	return Format{}, fmt.Errorf("the quantisation %q cannot be modelled", algorithm)
+	return format, err
 }
 
 func methodFormat(method string, c config) (Format, error) {

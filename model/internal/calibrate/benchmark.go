@@ -179,7 +179,7 @@ func (b *Benchmark) has(figure int) bool {
 // observations weighs TTFT less than TPOT, since it repeats less well. Throughput follows from the two,
 // or from the rate that was offered, so it counts only in TPOT's place.
 func (b *Benchmark) observations(weight float64) (all []observation) {
-	shares := [numFigures]float64{tpot: 1, ttft: 0.25}
+	shares := [numFigures]float64{tpot: 1, ttft: 0.5}
 	if !b.has(tpot) {
 		shares[tokenTime] = 1
 	}

@@ -6,21 +6,9 @@ import (
 
 	"github.com/samber/lo"
 
+	"stepcheck/model/human"
 	"stepcheck/model/internal/cost"
 )
-
-// A Result is the parameters that some runs share, and what the fit found of each run.
-type Result struct {
-	Parameters []Parameter
-	Runs       []RunResult
-}
-
-// A RunResult says how well a fit does on one run.
-type RunResult struct {
-	Outliers   int
-	HeldOut    []HeldOutError // "all" first; empty if the runs are too short
-	Correction *Correction
-}
 
 // A HeldOutError is the MAPE of the defaults, and of fits that did not see the steps' block of time.
 // For benchmarks, Phase is "tpot", "ttft" or "throughput", and Steps counts them.
@@ -45,7 +33,7 @@ func byKernel(s *subject, p cost.Parameter) []knob {
 	if p == cost.Level {
 		return nil
 	}
-	return []knob{{s.deployment.Kernel(p.Info().Of), p, p.Info().Width}}
+	return []knob{{group: s.deployment.Kernel(p.Info().Of), parameter: p, width: p.Info().Width}}
 }
 
 // A solution is the parameters and corrections that fit some points and benchmarks.
@@ -55,28 +43,29 @@ type solution struct {
 	corrections map[any]*Correction
 }
 
-// Fit fits one set of parameters to runs that all have steps or benchmarks. The error is a benchmark's.
-func Fit(runs []*Run) (Result, error) {
+// Fit fits one set of parameters to runs that all have steps or benchmarks, and fills in what it found of each. The error is a benchmark's.
+func Fit(runs []*Run) ([]Parameter, error) {
 	points := lo.FlatMap(runs, func(r *Run, _ int) []point { return r.points() })
-	benchmarks := lo.FlatMap(runs, func(r *Run, _ int) []*Benchmark { return r.Benchmarks })
+	benchmarks := benchmarksOf(runs)
 	s := solveRuns(runs, points, benchmarks)
 	for round := 0; round < 2 && len(benchmarks) > 0; round++ {
 		err := each(benchmarks, func(_ int, b *Benchmark) error { return b.replay(s.of[b.run], round == 0) })
 		if err != nil {
-			return Result{}, err
+			return nil, err
 		}
 		s = solveRuns(runs, points, benchmarks)
 	}
-	result := Result{Parameters: s.describe()}
 	misses, err := projectHeldOut(runs, points, benchmarks)
 	for _, r := range runs {
 		outliers := lo.Filter(points, func(pt point, _ int) bool { return pt.run == r && tooFar(s.miss(&pt)) })
-		result.Runs = append(result.Runs, RunResult{
-			Outliers: int(math.Round(lo.SumBy(outliers, func(pt point) float64 { return pt.steps }))),
-			HeldOut:  heldOutErrors(misses[r]), Correction: s.corrections[r.Identity],
-		})
+		r.Outliers = int(math.Round(lo.SumBy(outliers, func(pt point) float64 { return pt.steps })))
+		r.HeldOut, r.Correction = heldOutErrors(misses[r]), s.corrections[r.Identity]
 	}
-	return result, err
+	return s.describe(), err
+}
+
+func benchmarksOf(runs []*Run) []*Benchmark {
+	return lo.FlatMap(runs, func(r *Run, _ int) []*Benchmark { return r.Benchmarks })
 }
 
 func solveRuns(runs []*Run, points []point, benchmarks []*Benchmark) *solution {
@@ -120,17 +109,18 @@ func (f *fit) describe() (list []Parameter) {
 	known := f.Explain()
 	for p := range cost.NumParameters {
 		for j, k := range f.knobs {
-			if k.parameter != p || len(k.group) > 0 && k.group[0] == ownMark {
+			if k.parameter != p || k.own {
 				continue
 			}
 			s := f.subjects[slices.IndexFunc(f.moving, func(knobs [cost.NumParameters][]int) bool { return slices.Contains(knobs[p], j) })]
-			list = append(list, Parameter{
-				Name: p.String(), Kernel: k.group, Value: Significant(f.parameters(s)[p]), Default: Significant(s.base[p]), Informed: known[j].Seen,
-				AtBound: math.Abs(f.At[j]) > 0.01 && (f.At[j] <= f.Least[j]+1e-6 || f.At[j] >= f.Most[j]-1e-6),
-			})
+			var tied []string
 			for _, other := range known[j].Tied {
-				list[len(list)-1].TiedTo = lo.Union(list[len(list)-1].TiedTo, []string{f.knobs[other].parameter.String()})
+				tied = lo.Union(tied, []string{f.knobs[other].parameter.String()})
 			}
+			list = append(list, Parameter{
+				Name: p.String(), Kernel: k.group, Value: human.Round(f.parameters(s)[p], 5), Default: human.Round(s.base[p], 5), Informed: known[j].Seen,
+				AtBound: math.Abs(f.At[j]) > 0.01 && (f.At[j] <= f.Least[j]+1e-6 || f.At[j] >= f.Most[j]-1e-6), TiedTo: tied,
+			})
 		}
 	}
 	return list
@@ -193,7 +183,7 @@ func heldOutErrors(misses []heldOut) (errs []HeldOutError) {
 			}
 		}
 		if count > 0 {
-			errs = append(errs, HeldOutError{of, int(math.Round(count)), Significant(100 * before / count), Significant(100 * after / count)})
+			errs = append(errs, HeldOutError{of, int(math.Round(count)), human.Round(100*before/count, 5), human.Round(100*after/count, 5)})
 		}
 	}
 	return errs

@@ -24,7 +24,7 @@ type Parameter struct {
 
 // Check refuses an unknown name, or a value out of its bounds.
 func (p Parameter) Check() error {
-	info := &cost.ParameterInfo{Least: 0.05, Most: 2}
+	info := &cost.ParameterInfo{Least: 0.001, Most: 2}
 	known := slices.Index(cost.ParameterNames(), p.Name)
 	if known >= 0 {
 		info = cost.Parameter(known).Info()

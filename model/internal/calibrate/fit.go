@@ -3,10 +3,8 @@
 package calibrate
 
 import (
-	"cmp"
 	"math"
 	"slices"
-	"strconv"
 
 	"github.com/samber/lo"
 	"gonum.org/v1/gonum/floats"
@@ -25,6 +23,7 @@ type observation struct {
 type subject struct {
 	deployment   *cost.Deployment
 	source       string
+	kernel       string          // that was timed, if one was
 	base         cost.Parameters // that the factors multiply
 	physical     bool            // its parameters may not pass the datasheet
 	observations []observation
@@ -35,6 +34,7 @@ type knob struct {
 	group     string
 	parameter cost.Parameter
 	width     float64 // of its prior, as a logarithm
+	own       bool    // it takes up what is peculiar to some measurements, and is not kept
 }
 
 // sharing lists the knobs on one of a subject's parameters.
@@ -167,23 +167,9 @@ func (f *fit) factors() cost.Factors {
 	factors := cost.Factors{}
 	for j, k := range f.knobs {
 		factor := math.Round(1000*math.Exp(f.At[j])) / 1000
-		if math.Abs(factor-1) < 0.002 || k.group[0] == ownMark {
-			continue
+		if math.Abs(factor-1) >= 0.002 && !k.own {
+			factors[k.group] = lo.Assign(factors[k.group], map[string]float64{k.parameter.String(): factor})
 		}
-		factors[k.group] = lo.Assign(factors[k.group], map[string]float64{k.parameter.String(): factor})
 	}
 	return factors
-}
-
-// ownMark begins the group of a knob that takes up what is peculiar to some measurements, and is not kept.
-const ownMark = '*'
-
-func ownKnob(s *subject, p cost.Parameter, width float64) knob {
-	return knob{string(ownMark) + cmp.Or(s.source, "unnamed"), p, width}
-}
-
-// Significant rounds to five digits, so that a file reads and diffs well.
-func Significant(x float64) float64 {
-	rounded, _ := strconv.ParseFloat(strconv.FormatFloat(x, 'g', 5, 64), 64)
-	return rounded
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/samber/lo"
 
+	"stepcheck/model/human"
 	"stepcheck/model/internal/cost"
 	"stepcheck/model/internal/vllm"
 	"stepcheck/model/sample"
@@ -22,7 +23,7 @@ type table struct {
 }
 
 type tableKind struct {
-	device  cost.Device
+	device  vllm.Device
 	of      cost.Owner
 	format  string
 	decodes bool
@@ -36,7 +37,7 @@ type Kernels struct {
 
 // Add adds a timing that was made on a device. It passes over a product too thin for any layer, and a
 // prefill too short for its attention to matter, and a device whose load comes of a made-up routing.
-func (k *Kernels) Add(device cost.Device, t cost.Timing) {
+func (k *Kernels) Add(device vllm.Device, t cost.Timing) {
 	if t.Of == cost.OfGEMM && min(t.In, t.Out) < 512 || t.Of == cost.OfAttention && t.Tokens > 1 && t.Tokens < 256 || t.EP > 1 && !t.Even {
 		return
 	}
@@ -56,19 +57,22 @@ func (k *Kernels) Add(device cost.Device, t cost.Timing) {
 }
 
 // Devices lists those that have timings.
-func (k *Kernels) Devices() []cost.Device {
-	return lo.Uniq(lo.Map(k.tables, func(t table, _ int) cost.Device { return t.kind.device }))
+func (k *Kernels) Devices() []vllm.Device {
+	return lo.Uniq(lo.Map(k.tables, func(t table, _ int) vllm.Device { return t.kind.device }))
 }
 
 // subjects has one for each table that counts. Unless named, a table's kernel is taken to be the one that vLLM picks.
 func (k *Kernels) subjects(named bool, base func(*cost.Deployment) cost.Parameters) (all []*subject, _ error) {
 	picks := lo.GroupBy(k.kept.All(), func(p sample.Pick[cost.Timing]) int { return p.Stratum.Kind })
 	for i, t := range k.tables {
-		alike := lo.Filter(k.tables, func(other table, _ int) bool { return other.kind == t.kind })
+		alike := lo.Filter(k.tables, func(other table, _ int) bool { return other.kind == t.kind && other.rank >= t.rank })
 		if slices.ContainsFunc(alike, func(other table) bool { return other.rank > t.rank }) {
 			continue
 		}
 		s := &subject{source: t.routing, physical: named}
+		rows := lo.SumBy(alike, func(other table) float64 {
+			return lo.SumBy(picks[slices.Index(k.tables, other)], func(p sample.Pick[cost.Timing]) float64 { return p.Weight })
+		})
 		for _, pick := range picks[i] {
 			if !named {
 				pick.Step.Kernel = ""
@@ -78,23 +82,14 @@ func (k *Kernels) subjects(named bool, base func(*cost.Deployment) cost.Paramete
 				return nil, err
 			}
 			if s.deployment == nil {
-				s.deployment, s.base = d, base(d)
+				s.deployment, s.base, s.kernel = d, base(d), fmt.Sprintf("%s, %s", t.kind.of, cmp.Or(d.Kernel(t.kind.of), "16-bit"))
 			}
 			if !wasCached(time(&s.base), pick.Step.Seconds) {
-				s.observations = append(s.observations, observation{pick.Weight, pick.Step.Seconds, func(p *cost.Parameters) float64 { return new(time(p)).Total() }})
+				s.observations = append(s.observations, observation{pick.Weight / rows, pick.Step.Seconds, func(p *cost.Parameters) float64 { return new(time(p)).Total() }})
 			}
 		}
 		floor := s.launchFloor()
 		s.observations = slices.DeleteFunc(s.observations, func(o observation) bool { return o.seconds < 2*floor })
-		rows := 0.0
-		for j, other := range k.tables {
-			if other.kind == t.kind && other.rank == t.rank {
-				rows += lo.SumBy(picks[j], func(p sample.Pick[cost.Timing]) float64 { return p.Weight })
-			}
-		}
-		for j := range s.observations {
-			s.observations[j].weight /= rows
-		}
 		all = append(all, s)
 	}
 	return all, nil
@@ -121,7 +116,7 @@ func wasCached(t cost.Time, seconds float64) bool {
 func withRouting(share sharing) sharing {
 	return func(s *subject, p cost.Parameter) []knob {
 		if p.Info().Of == cost.OfRouting {
-			return []knob{ownKnob(s, p, 3*p.Info().Width)}
+			return []knob{{s.source, p, 3 * p.Info().Width, true}}
 		}
 		return share(s, p)
 	}
@@ -137,7 +132,7 @@ type KernelError struct {
 
 // Fit fits one device. Kernels that run alone on a cool device are faster than in a server, so each value
 // is then moved by as much as steps and benchmarks moved its default.
-func (k *Kernels) Fit(device cost.Device) ([]Parameter, []KernelError, error) {
+func (k *Kernels) Fit(device vllm.Device) ([]Parameter, []KernelError, error) {
 	subjects, err := k.subjects(false, func(d *cost.Deployment) cost.Parameters { return d.Parameters(cost.Shipped().Kernels) })
 	if err != nil {
 		return nil, nil, err
@@ -150,8 +145,8 @@ func (k *Kernels) Fit(device cost.Device) ([]Parameter, []KernelError, error) {
 	for i, entry := range fitted {
 		p := cost.Parameter(slices.Index(cost.ParameterNames(), entry.Name))
 		s, _ := lo.Find(subjects, func(s *subject) bool { return s.deployment.Kernel(p.Info().Of) == entry.Kernel })
-		fitted[i].Default = Significant(s.deployment.Defaults()[p])
-		fitted[i].Value = Significant(p.Info().Clamp(entry.Value * fitted[i].Default / entry.Default))
+		fitted[i].Default = human.Round(s.deployment.Defaults()[p], 5)
+		fitted[i].Value = human.Round(p.Info().Clamp(entry.Value*fitted[i].Default/entry.Default), 5)
 	}
 	return fitted, errs, nil
 }
@@ -165,19 +160,7 @@ func halfOf(half int) func(*subject, int) *subject {
 }
 
 func kernelErrors(subjects []*subject, f *fit) (errs []KernelError) {
-	name := func(s *subject) string {
-		of := cost.OfGEMM
-		switch m := s.deployment.Model; {
-		case m.Experts.Layers > 0:
-			of = cost.OfExperts
-		case len(m.Attention) > 0:
-			of = cost.OfAttention
-		case m.Hidden == 1:
-			return "all-reduce"
-		}
-		return fmt.Sprintf("%s, %s", of, cmp.Or(s.deployment.Kernel(of), "16-bit"))
-	}
-	for _, alike := range lo.PartitionBy(lo.Map(subjects, halfOf(1)), name) {
+	for _, alike := range lo.PartitionBy(lo.Map(subjects, halfOf(1)), func(s *subject) string { return s.kernel }) {
 		var before, after []float64
 		for _, s := range alike {
 			p := f.parameters(s)
@@ -185,10 +168,8 @@ func kernelErrors(subjects []*subject, f *fit) (errs []KernelError) {
 				before, after = append(before, math.Abs(o.time(&s.base)/o.seconds-1)), append(after, math.Abs(o.time(p)/o.seconds-1))
 			}
 		}
-		slices.Sort(before)
-		slices.Sort(after)
 		if len(after) > 0 {
-			errs = append(errs, KernelError{name(alike[0]), len(after), Significant(100 * before[len(before)/2]), Significant(100 * after[len(after)/2])})
+			errs = append(errs, KernelError{alike[0].kernel, len(after), human.Round(100*median(before), 5), human.Round(100*median(after), 5)})
 		}
 	}
 	return errs

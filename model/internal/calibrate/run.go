@@ -8,6 +8,7 @@ import (
 
 	"github.com/samber/lo"
 
+	"stepcheck/model/human"
 	"stepcheck/model/internal/cost"
 	"stepcheck/model/sample"
 )
@@ -20,12 +21,17 @@ type Run struct {
 	Source     string // the group that measured it
 
 	Benchmarks []*Benchmark
+	Steps      int
+	Seconds    float64
+	Extent     Extent
 
-	Steps   int
-	Seconds float64
-	Extent  Extent
-	size    cost.Size
-	kept    sample.Sample[step]
+	// [Fit] fills these in.
+	Outliers   int
+	HeldOut    []HeldOutError // "all" first; empty if the runs are too short
+	Correction *Correction
+
+	size cost.Size
+	kept sample.Sample[step]
 }
 
 // A step is reduced to what a fit needs.
@@ -219,14 +225,18 @@ func newCorrection(points []point, miss func(*point) float64) *Correction {
 	const few = 4
 	c := new(Correction)
 	for bin, own := range lo.GroupBy(points, func(pt point) [2]int { return [2]int{kindOf(&pt.Work), sizeOf(int(pt.Tokens))} }) {
-		logs, n := lo.Map(own, func(pt point, _ int) float64 { return math.Log(miss(&pt)) }), len(own)
-		slices.Sort(logs)
+		n, usual := float64(len(own)), median(lo.Map(own, func(pt point, _ int) float64 { return math.Log(miss(&pt)) }))
 		if n >= few {
-			median := (logs[n/2] + logs[(n-1)/2]) / 2
-			c[bin[0]][bin[1]] = min(max(math.Exp(median*float64(n)/float64(n+few)), 1.0/outlierRatio), outlierRatio)
+			c[bin[0]][bin[1]] = min(max(math.Exp(usual*n/(n+few)), 1.0/outlierRatio), outlierRatio)
 		}
 	}
 	return c
+}
+
+// median sorts the values, of which there is at least one.
+func median(values []float64) float64 {
+	slices.Sort(values)
+	return (values[len(values)/2] + values[(len(values)-1)/2]) / 2
 }
 
 // List returns the correction as a file stores it.
@@ -236,7 +246,7 @@ func (c *Correction) List() []SizeFactor {
 		first := 1
 		for size, factor := range c[kind] {
 			if factor > 0 {
-				list = append(list, SizeFactor{kindName(kind), first, sizeEnd(size), Significant(factor)})
+				list = append(list, SizeFactor{kindName(kind), first, sizeEnd(size), human.Round(factor, 5)})
 			}
 			first = sizeEnd(size) + 1
 		}

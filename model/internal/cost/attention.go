@@ -6,7 +6,6 @@ type attention struct {
 	pairFLOPs  float64 // for a query and a key
 	keyBytes   float64
 	kvHeads    float64
-	headDim    float64
 	group      float64 // query heads on one KV head
 	narrowKV   float64 // 1 if the cache has 8 bits or fewer
 	spreadOver float64 // the most decodes that the cores work on at once; 0 under a window, which evens them out
@@ -19,9 +18,9 @@ func newAttention(d *Deployment, kind int, ideal bool) attention {
 	kvHeads := float64(a.Layers * max(1, a.KVHeads/d.TP))
 	o := attention{
 		kind: kind, pairFLOPs: 2 * heads * float64(a.KeyDim+a.ValueDim), keyBytes: a.TokenBytes(d.TP, d.KV),
-		kvHeads: kvHeads, headDim: float64(a.KeyDim+a.ValueDim) / 2, group: heads / kvHeads, peak: d.attentionPeak(ideal),
+		kvHeads: kvHeads, group: heads / kvHeads, peak: d.attentionPeak(ideal),
 	}
-	if d.KVBits <= 8 {
+	if d.KV.Bits <= 8 {
 		o.narrowKV = 1
 	}
 	if a.Window == 0 {
@@ -31,7 +30,7 @@ func newAttention(d *Deployment, kind int, ideal bool) attention {
 }
 
 func (d *Deployment) attentionPeak(ideal bool) float64 {
-	if ideal && d.KVBits <= 8 {
+	if ideal && d.KV.Bits <= 8 {
 		return max(d.plainPeak(), d.Device.FP8TFLOPS*1e12)
 	}
 	return d.plainPeak()
@@ -44,10 +43,8 @@ func (a *attention) time(w *Work, p *Parameters, perByte float64, t *Time) float
 
 	seconds, reads := 0.0, 1.0
 	if w.Prefills > 0 {
-		// Each tile of queries starts and ends slowly, and the softmax takes as long whatever the head's size.
-		pairs := aw.prefillPairs + aw.wastedPairs + p[AttentionRamp]*w.PrefillTokens
-		softmax := (1 + p[SoftmaxDims]/a.headDim) / (1 + p[SoftmaxDims]/128)
-		seconds = t.roofline(pairs*a.pairFLOPs*max(1/a.peak, perFLOP*softmax), aw.prefillKeys*a.keyBytes*perByte)
+		pairs := aw.prefillPairs + aw.wastedPairs + p[AttentionRamp]*w.PrefillTokens // each tile of queries starts and ends slowly
+		seconds = t.roofline(pairs*a.pairFLOPs*perFLOP, aw.prefillKeys*a.keyBytes*perByte)
 		reads += p[MixedRereads] * (a.group - 1)
 	}
 	// Cores idle while the longest contexts finish, which is as if there were more keys.
@@ -133,10 +130,9 @@ func (r *recurrent) time(w *Work, p *Parameters, perByte float64, t *Time) float
 		return 0
 	}
 	flops, bytes := w.Tokens*r.flops, w.Requests*r.stateBytes+w.PrefillTokens*r.tokenBytes
-	wasted := w.PrefillTokens * r.tokenBytes * (1/p[ScanEfficiency] - 1)
 	bytes += (w.Tokens - w.PrefillTokens - w.decodes()) * r.draftBytes
 	t.count(flops, bytes)
-	return t.roofline(flops/(r.peak*p[AttentionEfficiency]), (bytes+wasted)*perByte)
+	return t.roofline(flops/(r.peak*p[AttentionEfficiency]), bytes*perByte)
 }
 
 func (r *recurrent) leastTime(w *Work, bandwidth float64, t *Time) float64 {

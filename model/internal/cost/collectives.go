@@ -7,14 +7,6 @@ import (
 	"stepcheck/model/internal/vllm"
 )
 
-// The kinds of link between devices.
-const (
-	LinkSwitch = "switch"
-	LinkPCIe   = "pcie"
-	LinkMesh   = "mesh"
-	LinkTorus  = "torus"
-)
-
 // allReduce is a step's all-reduces within a node, and the gathering of its logits. It is zero on one device.
 type allReduce struct {
 	calls              float64
@@ -26,20 +18,20 @@ type allReduce struct {
 }
 
 func newAllReduce(d *Deployment) allReduce {
-	m, devices := d.Model, d.Device.inNode(d.TP)
+	m, devices := d.Model, d.Device.InNode(d.TP)
 	if devices == 1 {
 		return allReduce{}
 	}
 	ring, rowBytes := 2*float64(devices-1)/float64(devices), float64(m.Hidden)*d.activationBytes()
 	r := allReduce{
 		calls: float64(m.Blocks()), doublings: max(0, math.Log2(float64(devices))-1), oneShotRows: max(1, d.Picks.OneShotBytes) / rowBytes, leastShare: 1,
-		tokenTime: float64(m.Blocks()) * ring * rowBytes / d.Device.linkBandwidth(devices),
+		tokenTime: float64(m.Blocks()) * ring * rowBytes / d.Device.LinkBandwidth(devices),
 		rowTime:   float64(m.Vocab) * d.activationBytes() * float64(d.TP-1) / float64(d.TP) / d.Device.Bandwidth(d.TP),
 	}
 	if m.WideQKNorm {
 		r.normCalls = float64(m.Layers)
 	}
-	if d.Device.Link == LinkSwitch { // it may reduce in the network
+	if d.Device.Link == vllm.Switch { // it may reduce in the network
 		r.leastShare = 1 / ring
 	}
 	return r
@@ -63,39 +55,8 @@ func (r *allReduce) time(w *Work, rows float64, p *Parameters) float64 {
 
 func (r *allReduce) leastTime(w *Work) float64 { return w.Tokens * r.tokenTime * r.leastShare }
 
-// linkBandwidth is what one device can send to the others of a group, in bytes a second.
-func (d *Device) linkBandwidth(devices int) float64 {
-	links := 1
-	switch d.Link {
-	case LinkMesh:
-		links = min(devices-1, 7) // boards hold eight devices
-	case LinkTorus:
-		links = min(devices/2, 4)
-	}
-	return float64(links) * d.LinkGBs * 1e9
-}
-
-// nodes is how many nodes some devices take. A device that states no node size has one for all.
-func (d *Device) nodes(devices int) float64 {
-	return math.Ceil(float64(devices) / float64(d.inNode(devices)))
-}
-
-// inNode is how many of some devices share one node.
-func (d *Device) inNode(devices int) int {
-	if d.NodeSize == 0 {
-		return devices
-	}
-	return min(devices, d.NodeSize)
-}
-
-func (d *Device) networkRate() float64 { return numbers().Network.Efficiency * d.NetworkGBs * 1e9 }
-
-// Bandwidth is the peak at which one of some devices sends to the farthest, in bytes a second.
-func (d *Device) Bandwidth(devices int) float64 {
-	if d.nodes(devices) > 1 {
-		return d.NetworkGBs * 1e9
-	}
-	return d.linkBandwidth(max(2, devices))
+func (d *Deployment) networkRate() float64 {
+	return numbers().Network.Efficiency * d.Device.NetworkGBs * 1e9
 }
 
 // network is what a step adds to its all-reduces within a node: their part between nodes,
@@ -108,21 +69,21 @@ type network struct {
 func newNetwork(d *Deployment) network {
 	n, figures := network{waiting: 1 - 1/float64(d.PP)}, numbers().Network
 	rowBytes := float64(d.Model.Hidden) * d.activationBytes()
-	nodes := d.Device.nodes(d.TP)
+	nodes := d.Device.Nodes(d.TP)
 	if nodes > 1 { // each device reduces its share with its counterparts in the other nodes
 		calls := float64(d.Model.Blocks())
 		n.latency = calls * 2 * figures.Latency * math.Log2(nodes)
-		n.rowTime = calls * 2 * (nodes - 1) / nodes * rowBytes / float64(d.Device.inNode(d.TP)) / d.Device.networkRate()
+		n.rowTime = calls * 2 * (nodes - 1) / nodes * rowBytes / float64(d.Device.InNode(d.TP)) / d.networkRate()
 	}
 	// A stage sends the hidden state and the residual, each of its devices a share.
 	sent := float64(max(2, d.Model.Streams)) * rowBytes / float64(d.TP)
 	for stage := 1; stage < d.PP; stage++ {
 		n.latency += figures.StageLatency
-		if d.Device.nodes((stage+1)*d.TP) > d.Device.nodes(stage*d.TP) {
+		if d.Device.Nodes((stage+1)*d.TP) > d.Device.Nodes(stage*d.TP) {
 			n.latency += figures.Latency
-			n.rowTime += sent / d.Device.networkRate()
+			n.rowTime += sent / d.networkRate()
 		} else {
-			n.rowTime += sent / (figures.Efficiency * d.Device.linkBandwidth(2))
+			n.rowTime += sent / (figures.Efficiency * d.Device.LinkBandwidth(2))
 		}
 	}
 	return n
@@ -178,7 +139,7 @@ func newAllToAll(d *Deployment) allToAll {
 	// vLLM's sequence-parallel MoE pads and cuts an engine's tokens, and ends in NCCL's all-gather.
 	// In measured steps that takes about a ring longer than the all-reduce that it replaces.
 	if d.ExpertParallel && d.TP > 1 {
-		a.splitTime = ringLatency(d.Device.inNode(d.TP)) + numbers().AllGather.Split
+		a.splitTime = ringLatency(d.Device.InNode(d.TP)) + numbers().AllGather.Split
 		a.launches *= 2
 	}
 	return a
@@ -199,13 +160,13 @@ func allGather(d *Deployment) (dispatch, combine exchange) {
 	}
 	share := float64(d.DP*d.Model.Experts.Hidden) * d.activationBytes() / float64(group) // that one device sends
 	combine = exchange{
-		latency: ringLatency(d.Device.inNode(group)),
-		rowTime: share * float64(group-1) / (figures.Efficiency * d.Device.linkBandwidth(max(2, d.Device.inNode(devices)))),
+		latency: ringLatency(d.Device.InNode(group)),
+		rowTime: share * float64(group-1) / (figures.Efficiency * d.Device.LinkBandwidth(devices)),
 	}
-	nodes := d.Device.nodes(devices)
+	nodes := d.Device.Nodes(devices)
 	if nodes > 1 { // a node's devices share the fetching of what it lacks
 		combine.latency += numbers().Network.Latency * math.Log2(nodes)
-		combine.rowTime = max(combine.rowTime, share*(nodes-1)/d.Device.networkRate())
+		combine.rowTime = max(combine.rowTime, share*(nodes-1)/d.networkRate())
 	}
 	// The routing's weights and ids are gathered with the tokens.
 	return exchange{latency: figures.Gathers * combine.latency, rowTime: combine.rowTime * d.dispatchedShare()}, combine
@@ -223,7 +184,7 @@ func (d *Deployment) dispatchedShare() float64 {
 // directExchange sends tokens only where their experts are. The cores that it is given may limit it more than the link does.
 func directExchange(d *Deployment) (dispatch, combine exchange) {
 	e, devices := d.Model.Experts, float64(d.TP*d.DP)
-	nodes, copies := d.Device.nodes(d.TP*d.DP), float64(e.TopK)
+	nodes, copies := d.Device.Nodes(d.TP*d.DP), float64(e.TopK)
 	remote := copies * (nodes - 1) / nodes
 	if d.Picks.AllToAll != vllm.DeepEPLowLatency {
 		reached := func(places float64) float64 { return places * (1 - math.Pow(1-1/places, float64(e.TopK))) }
@@ -233,11 +194,11 @@ func directExchange(d *Deployment) (dispatch, combine exchange) {
 	rowBytes := float64(e.Hidden) * d.activationBytes() / float64(d.TP)
 	var both [2]exchange
 	for i := range both {
-		rate := min(figures.GBs[i]*1e9, numbers().Network.Efficiency*d.Device.linkBandwidth(d.Device.inNode(d.TP*d.DP)))
+		rate := min(figures.GBs[i]*1e9, numbers().Network.Efficiency*d.Device.LinkBandwidth(d.TP*d.DP))
 		both[i] = exchange{latency: figures.Latency[i], rowTime: copies * rowBytes / rate, hidden: true}
 		if nodes > 1 {
 			both[i].latency += numbers().Network.Latency
-			both[i].rowTime = max(both[i].rowTime, remote*rowBytes/d.Device.networkRate())
+			both[i].rowTime = max(both[i].rowTime, remote*rowBytes/d.networkRate())
 		}
 	}
 	return both[0], both[1]

@@ -12,43 +12,21 @@ import (
 
 // A Deployment is what a step's time depends on besides its batch. Package model documents its settings.
 type Deployment struct {
-	Model        *arch.Model
-	Quantization arch.Quantization
-	Device       Device
-	Family       Family
-	arch.Split
+	vllm.Server
+	Picks  vllm.Picks
+	Family Family
+	Draft  *arch.Model // nil if nothing drafts on the device
 
-	KVBits, ActivationBits  int
-	Sync, Eager, NoHostTime bool
-	RandomTokens, TopP      bool
-	Release                 vllm.Release
-	Picks                   vllm.Picks
-
-	KV      arch.KVFormat
-	PP      int
-	Draft   *arch.Model // nil if nothing drafts on the device
-	Drafted int         // tokens for each request
+	ActivationBits               int
+	Sync, NoHostTime, Text, TopP bool
 
 	kernels *kernelSet // in place of the usual ones for latent and sparse attention
 }
 
-// A Device has the fields of model.Device, which converts to it.
-type Device struct {
-	ID, Name, Family                           string
-	BF16TFLOPS, FP8TFLOPS, INT8TOPS, FP4TFLOPS float64
-	MemoryGB, BandwidthGBs                     float64
-	Link                                       string
-	LinkGBs, Watts                             float64
-	NodeSize                                   int
-	NetworkGBs                                 float64
-}
-
-// ForVLLM returns the device as the table of vLLM's choices takes it.
-func (d Device) ForVLLM() vllm.Device {
-	return vllm.Device{
-		Name: d.ID + " " + d.Name, Family: d.Family, MemoryGB: d.MemoryGB, NodeSize: d.NodeSize,
-		PCIe: d.Link == LinkPCIe, FP8: d.FP8TFLOPS > 0, FP4: d.FP4TFLOPS > 0,
-	}
+// On returns a server with the kernels that it picks, in 16 bits and under async scheduling.
+func On(s vllm.Server) *Deployment {
+	family, _ := LookupFamily(s.Device.Family) // a valid device has one
+	return &Deployment{Server: s, Picks: s.Pick(), Family: family, ActivationBits: 16}
 }
 
 // plainPeak is the rate for unquantised values.
@@ -110,9 +88,7 @@ func (o *Operators) Time(w *Work, p *Parameters) Time {
 	o.draft.addTime(w, p, &t)
 	t.Terms[Host] = o.network.waiting * p[StageStall] * t.Total()
 	t.Terms[Host] += o.host.exposedTime(w, p, t.Total())
-	if p[Level] != 1 {
-		t.Terms.Scale(p[Level])
-	}
+	t.Terms.Scale(p[Level])
 	return t
 }
 

@@ -9,7 +9,6 @@ import (
 // dense is the matrices that every token visits, the head, and the elementwise work between them.
 type dense struct {
 	gemms            []gemm // one for each format
-	formats          []arch.Format
 	head             gemm
 	elementwiseBytes float64 // for each token
 	streamBytes      float64 // likewise, of hyper-connections, which mix copies of the hidden state around each block
@@ -25,8 +24,8 @@ type gemm struct {
 	peak                   float64   // FLOP/s
 	efficiency             Parameter // of that peak
 	slowdown               float64   // of this format, against the efficiency
+	bits                   float64   // of a quantised weight, which kernels are slower to read; else 0
 	weightOnly             bool      // the kernel expands the weights as it goes
-	packed                 bool      // the weights are quantised, which kernels are slower to read
 	tile                   int       // the most rows that the kernel works on at once
 }
 
@@ -43,7 +42,7 @@ func newDense(d *Deployment, ideal bool, expertActivations float64) dense {
 			}
 		}
 		if g.flops > 0 {
-			o.gemms, o.formats = append(o.gemms, g), append(o.formats, format)
+			o.gemms = append(o.gemms, g)
 			activations += g.activationBytes
 		}
 	}
@@ -66,40 +65,38 @@ func (d *Deployment) narrowPeak(format arch.Format, ofExperts bool) float64 {
 	if ofExperts && format.Name == "mxfp4" && d.Family.NativeMXFP4 {
 		arithmetic = arch.Float8
 	}
-	peak := d.Device.peak(arithmetic)
 	if arithmetic == arch.Float4 && d.Picks.WeightOnly {
 		return 0
 	}
-	return peak
+	return d.peak(arithmetic)
 }
 
 // peak is 0 unless the device has a unit for the arithmetic that is faster than the 16-bit one.
-func (d *Device) peak(arithmetic arch.Arithmetic) float64 {
-	rate := [...]float64{arch.Float8: d.FP8TFLOPS, arch.Int8: d.INT8TOPS, arch.Float4: d.FP4TFLOPS}[arithmetic]
-	if rate <= d.BF16TFLOPS {
+func (d *Deployment) peak(arithmetic arch.Arithmetic) float64 {
+	rate := [...]float64{arch.Float8: d.Device.FP8TFLOPS, arch.Int8: d.Device.INT8TOPS, arch.Float4: d.Device.FP4TFLOPS}[arithmetic]
+	if rate <= d.Device.BF16TFLOPS {
 		return 0
 	}
 	return rate * 1e12
 }
 
 // PeakFLOPS is the datasheet rate of the device's fastest unit that can multiply by weights in a format.
-func PeakFLOPS(device Device, activationBits int, format arch.Format) float64 {
-	peak := device.peak(format.Arithmetic)
+func (d *Deployment) PeakFLOPS(format arch.Format) float64 {
 	if format.Name == "mxfp4" { // some kernels quantise its activations too
-		peak = device.peak(arch.Float4)
+		format.Arithmetic = arch.Float4
 	}
-	return cmp.Or(peak, (&Deployment{Device: device, ActivationBits: activationBits}).plainPeak())
+	return cmp.Or(d.peak(format.Arithmetic), d.plainPeak())
 }
 
 // newGEMM returns an empty group of matrices in a format.
 func newGEMM(d *Deployment, format arch.Format, ofExperts, ideal bool) gemm {
 	g := gemm{
-		peak: d.plainPeak(), efficiency: GEMMEfficiency, slowdown: 1, packed: format.Bits > 0,
+		peak: d.plainPeak(), efficiency: GEMMEfficiency, slowdown: 1, bits: format.Bits,
 		tile: cmp.Or(d.Family.Tile, 128), idleTiles: d.Family.IdleTiles,
 	}
 	switch narrow := d.narrowPeak(format, ofExperts); {
 	case ideal:
-		g.peak = max(narrow, PeakFLOPS(d.Device, d.ActivationBits, format))
+		g.peak = max(narrow, d.PeakFLOPS(format))
 	case narrow == 0:
 		g.weightOnly = format != arch.Format{}
 	case format.Arithmetic == arch.Float4:
@@ -140,15 +137,14 @@ func (o *dense) leastTime(w *Work, bandwidth float64, t *Time) {
 func (g *gemm) time(tokens, rows float64, p *Parameters, perByte float64, t *Time) float64 {
 	t.count(tokens*g.flops, g.weightBytes+tokens*g.activationBytes)
 	idle := g.idleTiles * 2 * g.depth * 128 * min(rows, 128)
-	efficiency, weights := p[g.efficiency], g.weightBytes
+	weights := g.weightBytes
 	if g.weightOnly { // such kernels are made for few rows, and read the weights again for each further tile of them
-		efficiency *= p[WeightOnlyEfficiency]
 		weights *= max(1, rows/p[WeightOnlyRows])
 	}
-	if g.packed {
+	if g.bits > 0 {
 		weights /= p[PackedEfficiency]
 	}
-	compute := (tiledRows(rows, g.tile)*g.flops + idle) * g.slowdown / (g.peak * efficiency)
+	compute := (tiledRows(rows, g.tile)*g.flops + idle) * g.slowdown / (g.peak * p[g.efficiency])
 	return t.roofline(compute, (weights+rows*g.activationBytes)*perByte)
 }
 

@@ -9,9 +9,11 @@ import (
 type host struct {
 	piecewiseLaunches float64 // in a step with prefill, whose CUDA graphs leave attention out
 	eagerLaunches     float64
+	expertLayers      float64 // whose launches depend on their kernel
 	graphs            vllm.Graphs
 	stages            float64 // of a pipeline, each of which prepares the step for itself
 	sync, absent      bool
+	exposed           bool // the work for each request adds even to an async step, as old calibrations have it
 }
 
 // A block is what vLLM runs for one attention, recurrent or feed-forward block.
@@ -19,7 +21,7 @@ type block struct{ GEMM, Attention, Other, Launches, Outside float64 }
 
 func (o *Operators) countKernels(d *Deployment) {
 	m, blocks := d.Model, &numbers().Blocks
-	o.host = host{stages: float64(d.PP), sync: d.Sync, absent: d.NoHostTime, eagerLaunches: o.allToAll.launches}
+	o.host = host{stages: float64(d.PP), sync: d.Sync, absent: d.NoHostTime, expertLayers: float64(m.Experts.Layers), eagerLaunches: o.allToAll.launches}
 	if !d.Family.NoGraphs && !d.NoHostTime { // which is a graph of each step's own size, with no padding
 		o.host.graphs = d.Picks.Graphs
 	}
@@ -69,21 +71,21 @@ func (h *host) exposedTime(w *Work, p *Parameters, device float64) float64 {
 	if h.absent {
 		return 0
 	}
-	added, alongside := w.Requests*p[RequestTime], 0.0
+	var added, alongside float64
 	switch {
 	case int(max(w.Tokens, w.Pool.Most)) > h.graphTokens(w):
-		alongside = h.eagerLaunches * p[LaunchTime]
+		alongside = (h.eagerLaunches + h.expertLayers*p[ExpertLaunches]) * p[LaunchTime]
 	case w.Prefills > 0:
 		alongside = h.piecewiseLaunches * p[LaunchTime]
 	}
-	if h.sync {
-		added += h.stages * p[HostTime]
-	} else {
-		alongside += p[HostTime] + added*(1-p[ExposedShare])
-		added *= p[ExposedShare]
-	}
-	if alongside == 0 {
-		return added
+	step, requests := p[HostTime], w.Requests*p[RequestTime]
+	switch {
+	case h.sync:
+		added = h.stages*step + requests
+	case h.exposed:
+		added, alongside = requests, alongside+step
+	default:
+		alongside += step + requests
 	}
 	return added + max(0, overlap(alongside, device)-device)
 }

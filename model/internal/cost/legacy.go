@@ -12,9 +12,9 @@ import (
 // Calibrations of forms 1 and 2 keep no steps, so they cannot be fitted anew. On their own deployment they
 // get the formulas that they were fitted to, by settings that turn off each effect that was added since.
 
-// RetiredNames are the parameters that only those forms have: factors on the experts' efficiency, by format.
+// RetiredNames are the parameters that only stored calibrations have. The first three are factors on the experts' efficiency, by format.
 func RetiredNames() []string {
-	return []string{"narrow_expert_efficiency", "block_expert_efficiency", "expanded_expert_efficiency"}
+	return []string{"narrow_expert_efficiency", "block_expert_efficiency", "expanded_expert_efficiency", "exposed_share"}
 }
 
 // Legacy returns the operators and the parameters of an old calibration, which has the stored values.
@@ -23,15 +23,17 @@ func Legacy(d Deployment, first bool, stored map[string]float64) (*Operators, Pa
 	for known := range NumParameters {
 		p[known] = cmp.Or(stored[known.String()], p[known])
 	}
-	p[WeightOnlyEfficiency], p[WeightOnlyRows], p[ScanEfficiency], p[ExpertMemoryEfficiency] = 1/1.1, math.Inf(1), 1, 1
-	p[AttentionRamp], p[SoftmaxDims], p[StageStall], p[FrontEndRequestTime], p[ExposedShare], p[Level] = 0, 0, 0, 0, 1, 1
-	devices, blackwell := d.Device.inNode(d.TP), d.Family.Name == "blackwell"
+	p[WeightOnlyRows], p[ExpertMemoryEfficiency], p[ExpertLaunches], p[Level] = math.Inf(1), 1, 15, 1
+	p[AttentionRamp], p[StageStall], p[FrontEndRequestTime] = 0, 0, 0
+	devices, blackwell := d.Device.InNode(d.TP), d.Family.Name == "blackwell"
 	d.Picks, d.TopP = vllm.Picks{FusedNorm: blackwell, OneShotBytes: 1.5e6 / float64(devices-1), AllToAll: d.Picks.AllToAll, Graphs: d.Picks.Graphs}, false
 	narrow, block, expanded := stored[RetiredNames()[0]], stored[RetiredNames()[1]], stored[RetiredNames()[2]]
 	if first {
 		m := *d.Model
 		m.WideQKNorm = false
-		d.Model, d.Quantization.Blocks, d.Family.NativeMXFP4, d.Picks.Graphs = &m, false, false, d.Picks.Graphs.Within(512)
+		d.Model, d.Quantization.Blocks, d.Family.NativeMXFP4 = &m, false, false
+		d.Release, d.GraphTokens = 1, min(512, d.Picks.Graphs.Limit(false))
+		d.Picks.Graphs = d.Pick().Graphs
 		d.kernels = &kernelSet{Prefill: 1, Decode: 1, Read: 1}
 		p[PackedEfficiency], p[ElementwiseEfficiency], p[RoutingSkew] = 1, 1, 1e-12
 		p[UnevenContexts], p[ExpertPadding], p[LinkRamp], p[NarrowKVRows] = 0, 0, 0, 0
@@ -53,9 +55,15 @@ func Legacy(d Deployment, first bool, stored map[string]float64) (*Operators, Pa
 	}
 
 	o := New(&d, false)
-	o.host.stages = 1
-	for i, format := range o.dense.formats {
-		o.dense.gemms[i].packed = format.Bits > 0 && format.Bits < 8
+	o.host.stages, o.host.exposed = 1, true
+	for i := range o.dense.gemms {
+		g := &o.dense.gemms[i]
+		if g.weightOnly {
+			g.slowdown = 1.1
+		}
+		if g.bits >= 8 {
+			g.bits = 0
+		}
 	}
 	m, share := d.Model, d.Quantization.NarrowShare // experts had quantisers too, and so had weights that the device expands
 	o.quantising = float64(m.Blocks()-m.Recurrent.Layers-m.MLP.Layers-m.Experts.Layers)*share(arch.RoleAttention) +
@@ -80,9 +88,9 @@ func (d *Deployment) legacyLink(p *Parameters, devices int, first bool) {
 	doublings := max(1, math.Log2(float64(devices))-1)
 	p[LinkLatencyGrowth], p[LinkScaling] = 0.2, 1
 	switch {
-	case d.Device.Link == LinkPCIe && !d.Family.NoGraphs:
+	case d.Device.Link == vllm.PCIe && !d.Family.NoGraphs:
 		p[LinkLatencyGrowth], p[LinkScaling] = 1.7, math.Pow(1+0.35*doublings, -1/min(doublings, 2))
-	case d.Device.Link == LinkSwitch && slices.Contains(d.Family.Traits, "multicast"):
+	case d.Device.Link == vllm.Switch && slices.Contains([]string{"hopper", "h20", "blackwell"}, d.Family.Name):
 		p[LinkScaling] = math.Pow(1+0.24*min(doublings, 2), 1/min(doublings, 2))
 		if !first {
 			p[LinkLatencyGrowth] = 0.06

@@ -48,13 +48,10 @@ func timings(t *testing.T, device, table string) []timing {
 }
 
 func on(device string, m *arch.Model) *Deployment {
-	d := &Deployment{Model: m, Split: arch.Split{TP: 1, DP: 1}, PP: 1, KVBits: 16, KV: arch.KVFormat{Bits: 16}, ActivationBits: 16}
-	d.Device = map[string]Device{
-		"h200": {Family: "hopper", BF16TFLOPS: 989.4, FP8TFLOPS: 1979, BandwidthGBs: 4800, Link: LinkSwitch, LinkGBs: 450},
-		"b200": {Family: "blackwell", BF16TFLOPS: 2250, FP8TFLOPS: 4500, FP4TFLOPS: 9000, BandwidthGBs: 7700, Link: LinkSwitch, LinkGBs: 900},
-	}[device]
-	d.Family = lo.Must(LookupFamily(d.Device.Family))
-	return d
+	return On(vllm.Server{Model: m, Split: arch.Split{TP: 1, DP: 1}, PP: 1, KV: arch.KVFormat{Bits: 16}, Eager: true, Device: map[string]vllm.Device{
+		"h200": {Family: "hopper", BF16TFLOPS: 989.4, FP8TFLOPS: 1979, BandwidthGBs: 4800, Link: vllm.Switch, LinkGBs: 450},
+		"b200": {Family: "blackwell", BF16TFLOPS: 2250, FP8TFLOPS: 4500, FP4TFLOPS: 9000, BandwidthGBs: 7700, Link: vllm.Switch, LinkGBs: 900},
+	}[device]})
 }
 
 // attentionModule returns one attention layer of the row's model, alone, as the row has it on one device.
@@ -74,10 +71,8 @@ func attentionModule(t *testing.T, device, table string, r timing) *Deployment {
 	a.Layers, a.Heads = 1, max(a.Heads, r.count("num_heads"))
 
 	d := on(device, &arch.Model{Layers: 1, Hidden: whole.Hidden, Vocab: 1, Attention: []arch.Attention{a}})
-	d.Eager = true // not compiled
 	d.TP = a.Heads / r.count("num_heads")
 	d.KV = lo.Must(arch.ParseKVFormat(r.text("kv_cache_dtype")))
-	d.KVBits = d.KV.Bits
 	d.Quantization = d.Model.Quantize(lo.Must(arch.ParseFormat(strings.TrimSuffix(r.text("gemm_type"), "_block"))))
 	d.Quantization.Blocks = r.text("gemm_type") == "fp8_block"
 	return d

@@ -7,7 +7,6 @@
 parameters:
   gemm_efficiency: {of: device, start: 0.75, least: 0.1, most: 1.05, width: 0.15}
   narrow_gemm_efficiency: {of: gemm, start: 0.55, least: 0.1, most: 1.05, width: 0.2}
-  weight_only_efficiency: {of: device, start: 0.92, least: 0.2, most: 1, width: 0.1} # estimate: Marlin expands as it goes
   weight_only_rows: {of: device, start: 64, least: 16, most: 4096, width: 0.4} # Marlin's tile of rows
   memory_efficiency: {of: device, start: 0.85, least: 0.2, most: 1, width: 0.07}
   packed_efficiency: {of: gemm, start: 0.97, least: 0.3, most: 1.1, width: 0.1}
@@ -15,19 +14,18 @@ parameters:
   elementwise_efficiency: {of: device, start: 0.8, least: 0.2, most: 1.5, width: 0.25} # estimate
   kernel_s: {of: device, start: 3.5e-6, least: 0.25e-6, most: 200e-6, width: 0.3}
   attention_efficiency: {of: attention, start: 0.6, least: 0.05, most: 1, width: 0.3}
-  attention_ramp: {of: attention, start: 300, least: 1, most: 8192, width: 0.6}
-  softmax_dims: {of: attention, start: 50, least: 1, most: 1024, width: 0.6}
+  attention_ramp: {of: attention, start: 300, least: 1, most: 8192, width: 0.3}
   kv_efficiency: {of: attention, start: 0.89, least: 0.1, most: 1, width: 0.15}
   kv_tail_s: {of: attention, start: 0.03e-6, least: 0.001e-6, most: 20e-6, width: 0.8}
   mixed_rereads: {of: attention, start: 0.02, least: 0.001, most: 2, width: 1} # estimate: none to speak of
   uneven_contexts: {of: attention, start: 0.3, least: 0.01, most: 4, width: 0.8} # LLMServingSim's skew tables
   narrow_kv_rows: {of: attention, start: 8, least: 1, most: 512, width: 0.6}
-  scan_efficiency: {of: device, start: 0.7, least: 0.05, most: 2, width: 0.6} # estimate
   expert_efficiency: {of: experts, start: 0.42, least: 0.02, most: 1, width: 0.3}
   expert_memory_efficiency: {of: experts, start: 1, least: 0.1, most: 1.2, width: 0.12}
   expert_padding: {of: experts, start: 12, least: 0.1, most: 256, width: 0.5}
   expert_ramp: {of: experts, start: 200, least: 1, most: 8192, width: 0.6}
   expert_kernels: {of: experts, start: 7, least: 2, most: 40, width: 0.3} # top-k, sort, gather, two GEMMs, activation, sum
+  expert_launches: {of: experts, start: 15, least: 1, most: 100, width: 0.6} # of Triton's; an estimate for the others
   routing_spread: {of: routing, start: 0.92, least: 0.3, most: 1, width: 0.06} # estimate
   routing_skew: {of: routing, start: 0.8, least: 0.01, most: 8, width: 0.6} # estimate
   link_latency_s: {of: link, start: 5e-6, least: 1e-6, most: 500e-6, width: 0.3}
@@ -38,7 +36,6 @@ parameters:
   stage_stall: {of: host, start: 0.2, least: 0.001, most: 2, width: 1} # estimate
   host_s: {of: scheduling, start: 1.2e-3, least: 50e-6, most: 50e-3, width: 0.6} # estimates, here and below
   request_s: {of: scheduling, start: 20e-6, least: 0.5e-6, most: 2e-3, width: 0.8}
-  exposed_share: {of: scheduling, start: 0.2, least: 0.001, most: 1, width: 1}
   launch_s: {of: host, start: 30e-6, least: 3e-6, most: 500e-6, width: 0.5} # aiconfigurator charges 0.8 ms a layer
   front_end_s: {of: host, start: 5e-3, least: 100e-6, most: 1, width: 0.8}
   front_end_request_s: {of: host, start: 2e-3, least: 10e-6, most: 0.2, width: 0.8}
@@ -61,7 +58,7 @@ estimates:
     {mixed_rereads: 21}
   fa3: # it splits long contexts among the cores
     {uneven_contexts: 0.2}
-  fa3 8-bit before 0.19: # the H100 step logs, whose decodes read an 8-bit cache no faster than a 16-bit one
+  fa3 8-bit: # the H100 step logs of 0.9 and the H200 timings of 0.24, whose decodes gain little from an 8-bit cache
     {narrow_kv_rows: 12}
   cdna: &cdna # ml-engineering's best GEMMs reach 0.51 to 0.62 of the datasheet; the rest are estimates
     {gemm_efficiency: 0.7, narrow_gemm_efficiency: 0.75, memory_efficiency: 0.85, attention_efficiency: 0.65,
@@ -81,28 +78,25 @@ estimates:
 
 # What families of devices have in common, with the parameters that it bears on.
 traits:
-  hbm: [memory_efficiency, kv_efficiency]
   gddr: [memory_efficiency, kv_efficiency, kernel_s]
   capped: [gemm_efficiency, narrow_gemm_efficiency, attention_efficiency, expert_efficiency]
-  mma: [gemm_efficiency, attention_efficiency, attention_ramp, expert_efficiency, expert_padding, expert_kernels] # the tensor cores that Marlin, Triton and FlashAttention 2 were written for
-  multicast: [link_latency_growth, link_scaling] # the switch reduces in the network
 
 # Devices that share a design. Tile is the most rows that a GEMM kernel works on at once (128 if not
 # given). Kernels before Hopper's run in waves, and leave half of the last idle, on about 80 cores.
 families:
-  ampere: {traits: [hbm, mma], idle_tiles: 40}
-  ampere-gddr: {traits: [gddr, mma], idle_tiles: 40}
-  ada: {traits: [gddr, mma], idle_tiles: 40}
-  l20: {traits: [gddr, capped, mma], idle_tiles: 40}
-  geforce: {traits: [gddr, capped, mma], idle_tiles: 40}
-  blackwell-gddr: {traits: [gddr, mma], idle_tiles: 40}
-  gb10: {traits: [mma], idle_tiles: 40}
-  hopper: {traits: [hbm, multicast], fp8_tile: 256}
-  h20: {traits: [hbm, multicast, capped], fp8_tile: 256}
-  blackwell: {traits: [hbm, multicast], native_mxfp4: true}
+  ampere: {idle_tiles: 40}
+  ampere-gddr: {traits: [gddr], idle_tiles: 40}
+  ada: {traits: [gddr], idle_tiles: 40}
+  l20: {traits: [gddr, capped], idle_tiles: 40}
+  geforce: {traits: [gddr, capped], idle_tiles: 40}
+  blackwell-gddr: {traits: [gddr], idle_tiles: 40}
+  gb10: {idle_tiles: 40}
+  hopper: {fp8_tile: 256}
+  h20: {traits: [capped], fp8_tile: 256}
+  blackwell: {native_mxfp4: true}
   battlemage: {traits: [gddr], no_graphs: true}
-  cdna: {traits: [hbm]}
-  cdna4: {traits: [hbm], native_mxfp4: true}
+  cdna: {}
+  cdna4: {native_mxfp4: true}
   gaudi: {}
   tpu: {}
   cpu: {tile: 1, no_graphs: true}
@@ -115,7 +109,7 @@ blocks:
   latent: {gemm: 5, attention: 2, other: 5, launches: 5, outside: 3} # with the low-rank projections
   recurrent: {gemm: 3, attention: 2, other: 2, launches: 5, outside: 15} # convolution and scan; two norms
   mlp: {gemm: 2, other: 2, launches: 4}
-  experts: {gemm: 1, other: 1, launches: 15} # router and norm, besides expert_kernels; shared experts run alongside
+  experts: {gemm: 1, other: 1} # router and norm, besides expert_kernels and expert_launches; shared experts run alongside
   streams: {other: 7.5} # hyper-connections: timed alone 3.5, but 7.5 in the one measured run of such a model
   drafter: {other: 10} # that prepare its input and pick its token
 

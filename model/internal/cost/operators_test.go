@@ -24,10 +24,10 @@ func toyParameters() *Parameters {
 	return &Parameters{
 		GEMMEfficiency: 0.8, NarrowEfficiency: 0.6, AttentionEfficiency: 0.5, MemoryEfficiency: 0.9, KVEfficiency: 0.75,
 		PackedEfficiency: 0.7, ElementwiseEfficiency: 0.65, LinkEfficiency: 0.55, ExpertEfficiency: 0.4, ExpertMemoryEfficiency: 0.85,
-		WeightOnlyEfficiency: 0.88, WeightOnlyRows: 52, AttentionRamp: 70, SoftmaxDims: 32, ScanEfficiency: 0.45, ExpertKernels: 6, ExpertRamp: 128,
+		WeightOnlyRows: 52, AttentionRamp: 70, ExpertKernels: 6, ExpertLaunches: 11, ExpertRamp: 128,
 		MixedRereads: 0.1, UnevenContexts: 0.3, NarrowKVRows: 640, RoutingSpread: 0.95, RoutingSkew: 1, ExpertPadding: 12,
 		KVTailTime: 0.05 * us, KernelTime: 3 * us, LinkLatency: 6 * us, LinkLatencyGrowth: 0.2, LinkRamp: 4 * us, LinkScaling: 1.1,
-		StageStall: 0.35, HostTime: 1000 * us, RequestTime: 10 * us, ExposedShare: 0.25, LaunchTime: 30 * us, Level: 1,
+		StageStall: 0.35, HostTime: 1000 * us, RequestTime: 10 * us, LaunchTime: 30 * us, Level: 1,
 	}
 }
 
@@ -35,11 +35,8 @@ func toyParameters() *Parameters {
 func toy(keys string) *Deployment {
 	m := lo.Must(arch.Read([]byte(`{"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 1024, "num_attention_heads": 8,
 		"num_key_value_heads": 2, "intermediate_size": 4096, "vocab_size": 32768`+keys+"}"), nil))
-	return &Deployment{
-		Picks: (&vllm.Server{Model: m, Quantization: &m.Quantization, TP: 1, DP: 1, PP: 1}).Picks(),
-		Model: m, Split: arch.Split{TP: 1, DP: 1}, PP: 1, KVBits: 16, KV: arch.KVFormat{Bits: 16}, ActivationBits: 16,
-		Device: Device{BF16TFLOPS: 100, FP8TFLOPS: 200, BandwidthGBs: 1000, Link: LinkSwitch, LinkGBs: 100, NodeSize: 4, NetworkGBs: 10},
-	}
+	device := vllm.Device{BF16TFLOPS: 100, FP8TFLOPS: 200, BandwidthGBs: 1000, Link: vllm.Switch, LinkGBs: 100, NodeSize: 4, NetworkGBs: 10}
+	return On(vllm.Server{Model: m, Device: device, Split: arch.Split{TP: 1, DP: 1}, PP: 1, KV: arch.KVFormat{Bits: 16}})
 }
 
 const (
@@ -95,7 +92,7 @@ func TestGEMMs(t *testing.T) {
 	}{
 		{"16", 2 * toyWeights, tiled / gemmRate, 2 * toyWeights},
 		{"fp8", toyWeights, tiled / narrowRate, toyWeights / 0.7},
-		{"nvfp4", toyWeights * 4.5 / 8, tiled / (0.88 * gemmRate), 2 * toyWeights * 4.5 / 8 / 0.7}, // expanded, and read again after 52 rows
+		{"nvfp4", toyWeights * 4.5 / 8, tiled / gemmRate, 2 * toyWeights * 4.5 / 8 / 0.7}, // expanded, and read again after 52 rows
 	} {
 		d := toy("")
 		d.Quantization = d.Model.Quantize(lo.Must(arch.ParseFormat(c.format)))
@@ -170,11 +167,10 @@ func TestAttention(t *testing.T) {
 			"", 16, append(prefill(1000, 100), decodes(1, 999)...), pairs + 1000, 2100 * key,
 			knee((pairs+wasted)*pair/attentionRate, 1100*key/cacheRate) + knee(1000*pair/attentionRate, 1.3*1000*key/cacheRate+tail),
 		},
-		// Heads of half the size spend as long in the softmax: 64 + 32 against 128 + 32.
-		{`, "head_dim": 64`, 16, prefill(1000, 100), pairs / 2, 1100 * key / 2, knee((pairs+wasted)*pair*96/160/attentionRate, 550*key/cacheRate)},
+		{`, "head_dim": 64`, 16, prefill(1000, 100), pairs / 2, 1100 * key / 2, knee((pairs+wasted)*pair/2/attentionRate, 550*key/cacheRate)},
 	} {
 		d := toy(c.keys)
-		d.KVBits, d.KV.Bits = c.kvBits, c.kvBits
+		d.KV.Bits = c.kvBits
 		o, w := reduce(d, c.batch)
 		does(t, func(t *Time) float64 { return o.attention[0].time(w, toyParameters(), 1/cacheRate, t) }, c.pairs*pair, c.bytes, c.seconds)
 	}
@@ -246,7 +242,7 @@ func TestRecurrentLayers(t *testing.T) {
 	const flops, held, scanned = 131 * 6 * state, 4 * 2 * (4*state + 3*channels*2), 128 * (2*state/64 + 8*channels) * 2
 	o, w := reduce(d, append(prefill(5000, 128), decodes(3, 5000)...))
 	does(t, func(t *Time) float64 { return o.recurrent.time(w, toyParameters(), 1/cacheRate, t) },
-		flops, held+scanned, knee(flops/attentionRate, (held+scanned/0.45)/cacheRate))
+		flops, held+scanned, knee(flops/attentionRate, (held+scanned)/cacheRate))
 }
 
 func TestHyperConnections(t *testing.T) {
@@ -293,10 +289,10 @@ func TestHost(t *testing.T) {
 		sync        bool
 		added, host float64
 	}{
-		{decodes(8, 10), false, 20 * us, 1060 * us},
+		{decodes(8, 10), false, 0, 1080 * us},
 		{decodes(8, 10), true, 1080 * us, 0},
-		{prefill(0, 512), false, 2.5 * us, 1007.5*us + 2*3*30*us},  // attention is launched between pieces of a graph
-		{prefill(0, 513), false, 2.5 * us, 1007.5*us + 2*12*30*us}, // and here every kernel is
+		{prefill(0, 512), false, 0, 1010*us + 2*3*30*us},  // attention is launched between pieces of a graph
+		{prefill(0, 513), false, 0, 1010*us + 2*12*30*us}, // and here every kernel is
 	} {
 		d := toy("")
 		d.Sync = c.sync
@@ -304,6 +300,8 @@ func TestHost(t *testing.T) {
 		device := got.Total() - got.Terms[Host]
 		equal(t, "a step", got.Total(), c.added+knee(device, c.host))
 	}
+	got := step(toy(withExperts), prefill(0, 513))
+	equal(t, "a step with experts", got.Total(), knee(got.Total()-got.Terms[Host], 1010*us+2*(8+11)*30*us))
 }
 
 func TestSparseLayersRunMoreKernels(t *testing.T) {

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model/internal/arch"
 	"stepcheck/model/internal/vllm"
 )
@@ -16,7 +18,6 @@ type Parameter int
 const (
 	GEMMEfficiency Parameter = iota
 	NarrowEfficiency
-	WeightOnlyEfficiency
 	WeightOnlyRows
 	MemoryEfficiency
 	PackedEfficiency
@@ -25,18 +26,17 @@ const (
 	KernelTime
 	AttentionEfficiency
 	AttentionRamp
-	SoftmaxDims
 	KVEfficiency
 	KVTailTime
 	MixedRereads
 	UnevenContexts
 	NarrowKVRows
-	ScanEfficiency
 	ExpertEfficiency
 	ExpertMemoryEfficiency
 	ExpertPadding
 	ExpertRamp
 	ExpertKernels
+	ExpertLaunches
 	RoutingSpread
 	RoutingSkew
 	LinkLatency
@@ -47,7 +47,6 @@ const (
 	StageStall
 	HostTime
 	RequestTime
-	ExposedShare
 	LaunchTime
 	FrontEndTime
 	FrontEndRequestTime
@@ -57,12 +56,12 @@ const (
 )
 
 // parameterNames are those of the files. A time's ends in _s.
-var parameterNames = strings.Fields(`gemm_efficiency narrow_gemm_efficiency weight_only_efficiency weight_only_rows
+var parameterNames = strings.Fields(`gemm_efficiency narrow_gemm_efficiency weight_only_rows
 	memory_efficiency packed_efficiency quantisers elementwise_efficiency kernel_s
-	attention_efficiency attention_ramp softmax_dims kv_efficiency kv_tail_s mixed_rereads uneven_contexts narrow_kv_rows scan_efficiency
-	expert_efficiency expert_memory_efficiency expert_padding expert_ramp expert_kernels routing_spread routing_skew
+	attention_efficiency attention_ramp kv_efficiency kv_tail_s mixed_rereads uneven_contexts narrow_kv_rows
+	expert_efficiency expert_memory_efficiency expert_padding expert_ramp expert_kernels expert_launches routing_spread routing_skew
 	link_latency_s link_latency_growth link_ramp_s link_efficiency link_scaling stage_stall
-	host_s request_s exposed_share launch_s front_end_s front_end_request_s front_end_token_s level`)
+	host_s request_s launch_s front_end_s front_end_request_s front_end_token_s level`)
 
 func (p Parameter) String() string { return parameterNames[p] }
 
@@ -99,24 +98,6 @@ func (p Parameter) Info() *ParameterInfo { return &numbers().infos[p] }
 // Clamp returns the nearest value within the bounds.
 func (i *ParameterInfo) Clamp(value float64) float64 { return min(max(value, i.Least), i.Most) }
 
-// A Group is deployments that share a factor on a parameter.
-type Group struct {
-	Name  string
-	Scope Scope
-}
-
-// A Scope is a kind of group.
-type Scope int
-
-// The scopes.
-const (
-	AllDevices   Scope = iota
-	OneKernel          // or one format, or one trait of devices
-	OneFamily          // of devices
-	FamilyKernel       // one kernel on one family
-	NumScopes
-)
-
 // latent stands for the kernels of MLA and sparse attention, which have their own fits in numbers.yaml.
 const latent = "latent"
 
@@ -129,19 +110,17 @@ func (d *Deployment) kernel(of Owner) (name, format string) {
 		return d.Picks.Experts, d.formatName(d.Quantization.Main(arch.RoleExpert), true)
 	case OfAttention:
 		switch {
-		case slices.ContainsFunc(d.Model.Attention, func(a arch.Attention) bool { return a.Latent() || a.Sparse() }):
+		case d.Model.Has(arch.Attention.Latent) || d.Model.Has(arch.Attention.Sparse):
 			return latent, ""
-		case d.KVBits > 8:
+		case d.KV.Bits > 8:
 			return d.Picks.Attention, ""
-		case d.Picks.Attention == vllm.FA3 && d.Release < 19: // or unknown, since every run that was measured whole is that old
-			return d.Picks.Attention, "8-bit before 0.19"
 		}
 		return d.Picks.Attention, "8-bit"
 	case OfRouting:
-		if d.RandomTokens {
-			return "random tokens", ""
+		if d.Text {
+			return "text", ""
 		}
-		return "text", ""
+		return "random tokens", ""
 	case OfLink:
 		return d.Device.Link, ""
 	case OfScheduling:
@@ -177,35 +156,25 @@ func (d *Deployment) Format(of Owner) string {
 	return format
 }
 
+// Groups names the deployments that share a factor on a parameter: all of them; those with one kernel,
+// format or trait of devices; one family of devices; and one kernel on that family.
+type Groups [4][]string
+
 // Groups lists those whose factors apply to a parameter on d.
-func (d *Deployment) Groups(p Parameter) []Group {
+func (d *Deployment) Groups(p Parameter) Groups {
 	of := p.Info().Of
 	name, format := d.kernel(of)
 	kernel := d.Kernel(of)
-	ofFamily := Group{d.Family.Name + " " + kernel, FamilyKernel}
-	if name == latent {
-		return []Group{{latent, OneKernel}, ofFamily}
-	}
-	groups := []Group{{"all", AllDevices}}
-	for _, shared := range []string{format, name, kernel} {
-		if shared != "" && !slices.Contains(groups, Group{shared, OneKernel}) {
-			groups = append(groups, Group{shared, OneKernel})
-		}
-	}
-	if of == OfRouting || of == OfScheduling || of == OfHost {
-		return groups
-	}
-	for _, trait := range d.Family.Traits {
-		if slices.Contains(numbers().Traits[trait], p.String()) {
-			groups = append(groups, Group{trait, OneKernel})
-			if name != "" {
-				groups = append(groups, Group{trait + " " + name, FamilyKernel})
-			}
-		}
-	}
-	groups = append(groups, Group{d.Family.Name, OneFamily})
-	if kernel != "" {
-		groups = append(groups, ofFamily)
+	traits := lo.Filter(d.Family.Traits, func(trait string, _ int) bool { return slices.Contains(numbers().Traits[trait], p.String()) })
+	groups := Groups{{"all"}, append(lo.Compact(slices.Compact([]string{format, kernel, name})), traits...), {d.Family.Name}, {d.Family.Name + " " + kernel}}
+	switch {
+	case name == latent:
+		return Groups{1: {latent}, 3: groups[3]}
+	case of == OfRouting || of == OfScheduling || of == OfHost,
+		name == vllm.PCIe && (p == LinkLatencyGrowth || p == LinkScaling): // how cards are wired together is up to the host
+		return Groups{groups[0], groups[1]}
+	case kernel == "":
+		groups[3] = nil
 	}
 	return groups
 }
@@ -215,7 +184,7 @@ type Factors map[string]map[string]float64
 
 // Parameters returns the starts on d, times the estimates and then each fit's factors, held to the datasheet.
 func (d *Deployment) Parameters(fits ...Factors) (values Parameters) {
-	var groups [NumParameters][]Group
+	var groups [NumParameters]Groups
 	for p := range NumParameters {
 		groups[p] = d.Groups(p)
 		values[p] = p.Info().Start * numbers().Estimates.on(p, groups[p])
@@ -231,10 +200,10 @@ func (d *Deployment) Parameters(fits ...Factors) (values Parameters) {
 }
 
 // on returns the product of some groups' factors on a parameter.
-func (f Factors) on(p Parameter, groups []Group) float64 {
+func (f Factors) on(p Parameter, groups Groups) float64 {
 	product := 1.0
-	for _, group := range groups {
-		product *= cmp.Or(f[group.Name][p.String()], 1)
+	for _, group := range slices.Concat(groups[:]...) {
+		product *= cmp.Or(f[group][p.String()], 1)
 	}
 	return product
 }

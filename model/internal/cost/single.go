@@ -28,25 +28,20 @@ type Timing struct {
 }
 
 // Alone returns a timed kernel as a deployment on a device, with its time under any parameters.
-func Alone(device Device, k Timing) (*Deployment, func(*Parameters) Time, error) {
+func Alone(device vllm.Device, k Timing) (*Deployment, func(*Parameters) Time, error) {
 	m := &arch.Model{Hidden: k.In}
-	d := &Deployment{Model: m, Device: device, Split: arch.Split{TP: max(1, k.TP), DP: 1}, PP: 1, KVBits: 16, ActivationBits: 16, NoHostTime: true}
-	var err error
-	d.Family, err = LookupFamily(device.Family)
-	if err != nil {
-		return nil, nil, err
-	}
+	s := vllm.Server{Model: m, Device: device, Split: arch.Split{TP: max(1, k.TP), DP: 1}, PP: 1, KV: arch.KVFormat{Bits: 16}, Eager: true}
 	var format arch.Format
+	var err error
 	batch := []request{{Tokens: k.Tokens}}
 	switch k.Of {
 	case OfAttention:
 		m.Attention = []arch.Attention{{Layers: 1, Heads: k.Heads, KVHeads: k.KVHeads, KeyDim: k.HeadDim, ValueDim: k.HeadDim, Window: k.Window}}
 		batch = slices.Repeat([]request{{k.Context, k.Tokens, k.Tokens == 1}}, k.Requests)
-		d.KV, err = arch.ParseKVFormat(k.Format)
-		d.KVBits = d.KV.Bits
+		s.KV, err = arch.ParseKVFormat(k.Format)
 	case OfExperts:
-		m.Experts = arch.Experts{Layers: 1, Count: k.Experts, TopK: k.TopK, Hidden: k.In, Width: k.Out / d.TP, Gated: true}
-		d.TP, d.ExpertParallel = max(1, k.EP), k.EP > 1
+		m.Experts = arch.Experts{Layers: 1, Count: k.Experts, TopK: k.TopK, Hidden: k.In, Width: k.Out / s.TP, Gated: true}
+		s.TP, s.ExpertParallel = max(1, k.EP), k.EP > 1
 		format, err = arch.ParseFormat(k.Format)
 	case OfLink:
 		m.Hidden, m.MLP.Layers = 1, 1
@@ -57,9 +52,10 @@ func Alone(device Device, k Timing) (*Deployment, func(*Parameters) Time, error)
 	if err != nil {
 		return nil, nil, err
 	}
-	d.Quantization = m.Quantize(format)
-	d.Quantization.Blocks = k.Format == "fp8_per_block"
-	d.Picks = (&vllm.Server{Device: device.ForVLLM(), Model: m, Quantization: &d.Quantization, KV: d.KV, TP: d.TP, DP: 1, PP: 1, Eager: true}).Picks()
+	s.Quantization = m.Quantize(format)
+	s.Quantization.Blocks = k.Format == "fp8_per_block"
+	d := On(s)
+	d.NoHostTime = true
 	if k.Kernel != "" {
 		d.Picks.Attention, d.Picks.Experts = k.Kernel, k.Kernel
 	}

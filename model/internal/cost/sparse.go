@@ -48,7 +48,7 @@ func (o *Operators) newSparse(d *Deployment, kind int, ideal bool) sparse {
 	}
 	padded := s.paddedHeads(d, a)
 	s.pairFLOPs, s.paddedFLOPs = layers*2*heads*width, layers*2*padded*width
-	if d.KVBits <= 8 {
+	if d.KV.Bits <= 8 {
 		s.paddedFLOPs /= s.Narrow
 	}
 	s.copies = o.newCopies(d, a, s.kernelSet, padded*width)
@@ -164,7 +164,7 @@ func share(p *Parameters, factor float64) float64 { return min(1, p[AttentionEff
 // cache of 8 bits or up to 16 heads, and otherwise FlashMLA's, which pads to 128.
 func (k *kernelSet) paddedHeads(d *Deployment, a arch.Attention) float64 {
 	heads := a.Heads / d.TP
-	if d.Family.Name == "blackwell" && a.Latent() && d.KVBits > 8 && heads > 16 {
+	if d.Family.Name == "blackwell" && a.Latent() && d.KV.Bits > 8 && heads > 16 {
 		return float64(max(heads, 128))
 	}
 	return max(float64(heads), k.LeastHeads)

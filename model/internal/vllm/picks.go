@@ -57,7 +57,7 @@ var backends = map[string]struct {
 // AllToAllNames lists what --all2all-backend takes.
 func AllToAllNames() []string { return slices.Sorted(maps.Keys(backends)) }
 
-// Picks are the kernels that a server runs. Those of ROCm are AITER's, as [Server.Environment] asks for.
+// Picks are the kernels that a server runs. Attention on ROCm is AITER's, as [Server.Environment] asks for.
 type Picks struct {
 	Attention, Experts string
 	WeightOnly         bool // 4-bit floats are expanded to 16 bits before they multiply
@@ -69,24 +69,23 @@ type Picks struct {
 	Graphs Graphs
 }
 
-// Picks follows vLLM's order of preference, in which the first kernel that supports the case wins.
-func (s *Server) Picks() Picks {
-	p := s.Device.platform()
-	fused := s.TP > 1 && (p == hopper || p == blackwell) && !s.Device.PCIe && !s.Eager && s.Release.from(fusedAllReduce)
+// Pick follows vLLM's order of preference, in which the first kernel that supports the case wins.
+func (s *Server) Pick() Picks {
+	fused := s.TP > 1 && s.Device.on(hopper, blackwell) && s.Device.Link != PCIe && !s.Eager && s.Release.from(fusedAllReduce)
 	return Picks{
 		Attention: s.attention(), Experts: s.experts(), WeightOnly: s.weightOnly(),
 		OneShotBytes: s.oneShotBytes(fused), FusedNorm: fused, AllToAll: s.allToAll(), Graphs: s.graphs(),
 	}
 }
 
-func (s *Server) weightOnly() bool { return !s.Device.FP4 || s.Device.is("gb10") }
+func (s *Server) weightOnly() bool { return s.Device.FP4TFLOPS == 0 || s.Device.is("gb10") }
 
 func (s *Server) attention() string {
-	wide := slices.ContainsFunc(s.Model.Attention, func(a arch.Attention) bool { return a.KeyDim > 256 && !a.Compressed() })
-	switch p := s.Device.platform(); {
+	wide := s.Model.Has(func(a arch.Attention) bool { return a.KeyDim > 256 && !a.Compressed() })
+	switch p := platforms[s.Device.Family]; {
 	case p == rocm:
 		return ROCm
-	case p != olderCUDA && p != hopper && p != blackwell:
+	case !s.Device.on(olderCUDA, hopper, blackwell):
 		return ""
 	case wide, p == olderCUDA && s.Model.Sinks:
 		return Triton
@@ -101,10 +100,12 @@ func (s *Server) attention() string {
 }
 
 func (s *Server) experts() string {
-	p, format := s.Device.platform(), s.Quantization.Main(arch.RoleExpert)
+	p, format := platforms[s.Device.Family], s.Quantization.Main(arch.RoleExpert)
 	switch {
-	case s.Model.Experts.Layers == 0 || p != olderCUDA && p != hopper && p != blackwell:
+	case s.Model.Experts.Layers == 0 || !s.Device.on(olderCUDA, hopper, blackwell, rocm):
 		return ""
+	case p == rocm: // AITER's have no measurement
+		return Triton
 	case p == blackwell && !s.Release.from(trtllmExperts) && (format.Name == "" || format.Arithmetic == arch.Float8):
 		return Triton
 	case p == blackwell && (format.Name == "" || format.Name == "mxfp4" || format.Arithmetic != arch.Float16):
@@ -113,9 +114,7 @@ func (s *Server) experts() string {
 		return Triton
 	case format.Arithmetic == arch.Float4 && !s.weightOnly():
 		return CUTLASS
-	case format.Arithmetic == arch.Float4, format.Name != "" && format.Arithmetic == arch.Float16:
-		return Marlin
-	case format.Arithmetic == arch.Float8 && !s.Device.FP8:
+	case format.Arithmetic == arch.Float4, format.Name != "" && format.Arithmetic == arch.Float16, format.Arithmetic == arch.Float8 && s.Device.FP8TFLOPS == 0:
 		return Marlin
 	case p == hopper && s.Quantization.Blocks && s.ExpertParallel:
 		return CUTLASS
@@ -126,9 +125,9 @@ func (s *Server) experts() string {
 func (s *Server) oneShotBytes(fused bool) float64 {
 	mib := [3]float64{8, 0.5, 0.25} // at TP 2, 4 and 8, in vLLM's own kernel
 	switch {
-	case s.Device.PCIe:
+	case s.Device.Link == PCIe:
 		mib = [3]float64{8, 0, 0}
-	case fused && s.Device.platform() == hopper:
+	case fused && s.Device.on(hopper):
 		mib = [3]float64{32, 2, 0.5}
 	case fused && s.Device.is("b300"):
 		mib = [3]float64{32, 4, 2}
@@ -146,7 +145,7 @@ func (s *Server) allToAll() string {
 		return AllGather
 	case stated != "":
 		return stated
-	case s.Device.platform() == blackwell && s.Release.from(oneSidedDefault) && takesFormat && s.devices() <= s.Device.NodeSize:
+	case s.Device.on(blackwell) && s.Release.from(oneSidedDefault) && takesFormat && s.devices() <= s.Device.NodeSize:
 		return OneSided
 	}
 	return AllGather
@@ -165,11 +164,11 @@ func (s *Server) graphs() Graphs {
 	}
 	tokens, requests := s.Limits()
 	most, perRequest := 512, 1+s.Drafted
-	if s.Device.platform() == blackwell && s.Release.from(largerGraphs) {
+	if s.Device.on(blackwell) && s.Release.from(largerGraphs) {
 		most = 1024
 	}
 	// Such a server's banner has its largest graph, as if that had been asked for.
-	if s.Device.platform() == blackwell && s.Release.from(prefillGraphs) && (s.GraphTokens == 0 || s.GraphTokens > most) {
+	if s.Device.on(blackwell) && s.Release.from(prefillGraphs) && (s.GraphTokens == 0 || s.GraphTokens > most) {
 		return Graphs{min(splitTokens, requests*perRequest), min(splitTokens, tokens), perRequest}
 	}
 	most = min(most, 2*requests*perRequest)
@@ -188,12 +187,6 @@ func (g Graphs) Limit(prefill bool) int {
 		return g.prefillTokens
 	}
 	return g.decodeTokens
-}
-
-// Within returns the usual sizes of graph, up to so many tokens at most.
-func (g Graphs) Within(tokens int) Graphs {
-	most := min(tokens, g.decodeTokens)
-	return Graphs{most, most, 0}
 }
 
 // Padded is the size of the graph that runs a step, or the step's own size if none does.

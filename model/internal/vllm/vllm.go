@@ -5,8 +5,8 @@ package vllm
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"strings"
+	"time"
 
 	"stepcheck/model/internal/arch"
 )
@@ -51,44 +51,16 @@ func ParseRelease(version string) Release {
 	return Release(1000*major + minor)
 }
 
+// ReleaseOn returns about the newest version on a day. Since 0.14 one has come out every two weeks, and before it every seven.
+func ReleaseOn(day time.Time) string {
+	days := day.Sub(time.Date(2026, time.January, 20, 0, 0, 0, 0, time.UTC)).Hours() / 24
+	return fmt.Sprintf("0.%d.0", max(1, int(14+max(days/14.5, days/50))))
+}
+
 func (r Release) from(first Release) bool { return cmp.Or(r, assumed) >= first }
 
 // mayBeFrom is for what a command must allow for, since it may be given to any release.
 func (r Release) mayBeFrom(first Release) bool { return r == 0 || r >= first }
-
-// A platform is the devices for which vLLM makes the same choices.
-type platform int
-
-const (
-	otherPlatform platform = iota
-	olderCUDA              // Ampere, Ada and RTX Blackwell
-	hopper
-	blackwell
-	rocm
-	tpu
-	cpu
-)
-
-var platforms = map[string]platform{
-	"ampere": olderCUDA, "ampere-gddr": olderCUDA, "ada": olderCUDA, "geforce": olderCUDA, "blackwell-gddr": olderCUDA, "gb10": olderCUDA, "l20": olderCUDA,
-	"hopper": hopper, "h20": hopper, "blackwell": blackwell, "cdna": rocm, "cdna4": rocm, "tpu": tpu, "cpu": cpu,
-}
-
-// A Device is what vLLM asks of one.
-type Device struct {
-	Name, Family   string
-	MemoryGB       float64
-	PCIe, FP8, FP4 bool
-	NodeSize       int
-}
-
-func (d Device) platform() platform { return platforms[d.Family] }
-
-// is reports whether the device's name has any of the words, which is how vLLM tells too.
-func (d Device) is(words ...string) bool {
-	name := strings.ToLower(d.Name)
-	return slices.ContainsFunc(words, func(word string) bool { return strings.Contains(name, word) })
-}
 
 // A Server is what vLLM is started with. A zero limit is left to it.
 type Server struct {
@@ -96,13 +68,13 @@ type Server struct {
 	Device  Device
 
 	Model        *arch.Model // may be nil for Limits, Async and CachesPrefixes
-	Quantization *arch.Quantization
+	Quantization arch.Quantization
 	KV           arch.KVFormat
 
-	TP, DP, PP     int
-	ExpertParallel bool
-	AllToAll       string
-	Disaggregated  bool // it sends or receives KV caches, by NIXL
+	arch.Split
+	PP            int
+	AllToAll      string
+	Disaggregated bool // it sends or receives KV caches, by NIXL
 
 	TokenBudget, MaxRequests, MaxLength, GraphTokens int
 
@@ -118,11 +90,11 @@ func (s *Server) devices() int { return s.TP * s.DP * s.PP }
 func (s *Server) Limits() (tokens, requests int) {
 	d := s.Device
 	switch {
-	case d.platform() == cpu:
+	case d.on(cpu):
 		tokens, requests = 2048*s.TP*s.PP, 128*s.TP*s.PP
-	case d.platform() == tpu && d.is("v6e"):
+	case d.on(tpu) && d.is("v6e"):
 		tokens, requests = 1024, 256
-	case d.platform() == tpu && d.is("v5e"):
+	case d.on(tpu) && d.is("v5e"):
 		tokens, requests = 512, 256
 	case d.MemoryGB >= 160 && s.Release.from(largestBudget):
 		tokens, requests = 16384, 1024
@@ -189,10 +161,8 @@ const gib = 1 << 30
 // CacheBytes is what a share of a device leaves beside the weights, or 0. A share of 0 is the default.
 // The figures are fitted to the sizes that 36 servers logged.
 func (s *Server) CacheBytes(share, weightBytes float64) float64 {
-	measured := s.Release.from(measuredCache) && slices.Contains([]platform{olderCUDA, hopper, blackwell, rocm}, s.Device.platform())
-	if s.Disaggregated && !s.Device.inRack() { // NIXL can share such a cache only where a rack's fabric is
-		measured = false
-	}
+	measured := s.Release.from(measuredCache) && s.Device.on(olderCUDA, hopper, blackwell, rocm)
+	measured = measured && (!s.Disaggregated || s.Device.inRack()) // NIXL can share such a cache only where a rack's fabric is
 	usual := 0.9
 	switch {
 	case measured:
@@ -231,7 +201,7 @@ func (s *Server) workspaceBytes(logitBytes, collectives float64) float64 {
 		bytes += encoder
 	}
 	if s.TP > 1 || s.DP > 1 && m.Experts.Layers > 0 {
-		if s.Device.PCIe {
+		if s.Device.Link == PCIe {
 			collectives /= 4 // NCCL opens fewer channels, and has no multicast buffers
 		}
 		bytes += collectives
@@ -248,35 +218,17 @@ func (s *Server) Hosts() int {
 	return hosts
 }
 
-func (d Device) inRack() bool { return d.NodeSize > 16 && d.platform() == blackwell }
-
-// PerHost is how many devices one machine has. A rack's NVLink joins many machines of four.
-func (d Device) PerHost() int {
-	if d.inRack() {
-		return 4
-	}
-	return cmp.Or(d.NodeSize, 8)
-}
-
-// Selector is the variable that gives a server some of a host's devices.
-func (d Device) Selector() string {
-	others := map[string]string{"battlemage": "ZE_AFFINITY_MASK", "gaudi": "HABANA_VISIBLE_MODULES", "tpu": "TPU_VISIBLE_CHIPS"}
-	return cmp.Or(others[d.Family], "CUDA_VISIBLE_DEVICES")
-}
-
 // Refusal says why vLLM would not start, or is empty. A consumer gets its KV cache from prefill replicas.
 func (s *Server) Refusal(consumer bool) string {
 	m := s.Model
 	tokens, requests := s.Limits()
-	latent := slices.ContainsFunc(m.Attention, func(a arch.Attention) bool { return a.Latent() || a.Compressed() })
-	sparse := latent && slices.ContainsFunc(m.Attention, arch.Attention.Sparse)
 	perHost := s.devices() / s.Hosts()
 	switch {
 	case requests > tokens:
 		return fmt.Sprintf("max-num-seqs is %d, over the token budget of %d", requests, tokens)
 	case consumer && s.PP > 1 && s.Release.mayBeFrom(noPPOnConsumer):
 		return "a replica that decodes for prefill replicas cannot have pipeline stages"
-	case latent && s.KV.Bits < 8 && (!sparse || s.Device.platform() != blackwell):
+	case m.Has(arch.Attention.OneVector) && s.KV.Bits < 8 && (!m.Has(arch.Attention.Sparse) || !s.Device.on(blackwell)):
 		return "latent attention has no KV cache under 8 bits, unless it is sparse and on Blackwell"
 	case m.Quantization.Method.Name == "mxfp4" && s.Quantization.Name() == "fp8":
 		return "an MXFP4 checkpoint is loaded as it is, whatever --quantization says"
@@ -290,7 +242,7 @@ func (s *Server) Refusal(consumer bool) string {
 
 // Environment lists the variables without which the server is not the one that is modelled, as NAME=VALUE.
 func (s *Server) Environment() (variables []string) {
-	if s.Device.platform() == rocm {
+	if s.Device.on(rocm) {
 		variables = append(variables, "VLLM_ROCM_USE_AITER=1")
 	}
 	if s.Model.MaxLength > 0 && s.MaxLength > s.Model.MaxLength {
@@ -311,9 +263,9 @@ func (s *Server) KVCacheDType() string {
 		return ""
 	case s.KV.Bits == 8:
 		return cmp.Or(s.KV.Name, "fp8")
-	case slices.ContainsFunc(s.Model.Attention, func(a arch.Attention) bool { return a.Latent() || a.Compressed() }):
+	case s.Model.Has(arch.Attention.OneVector):
 		return "nvfp4_ds_mla"
-	case s.Device.platform() == blackwell:
+	case s.Device.on(blackwell):
 		return cmp.Or(s.KV.Name, "nvfp4")
 	}
 	return cmp.Or(s.KV.Name, "int4_per_token_head")
