@@ -2,7 +2,6 @@ package model_test
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -170,7 +169,9 @@ func TestAPairGetsTheSameParameters(t *testing.T) {
 	r := synthetic(t, llama("h100", 2), 500)
 	c := calibrate(t, r)
 	for i, p := range c.Fits[0].Parameters {
-		c.Fits[0].Parameters[i].Value = cmp.Or(map[string]float64{"link_efficiency": p.Default / 3, "host_s": 20e-3}[p.Name], p.Value)
+		if p.Name == "link_efficiency" {
+			c.Fits[0].Parameters[i].Value = p.Default / 3
+		}
 	}
 	mesh, prefill := r.deployment, batch(1, 0, 4096)
 	mesh.Device.Link = "mesh" // between two devices it is as wide as the switch
@@ -179,10 +180,13 @@ func TestAPairGetsTheSameParameters(t *testing.T) {
 
 	sync, decode := r.deployment, batch(40, 100, 1)
 	sync.Scheduling = "sync"
+	usual, _ := paired(t, c, r.deployment, sync)
+	host := slices.IndexFunc(c.Fits[0].Parameters, func(p model.Parameter) bool { return p.Name == "host_s" })
+	c.Fits[0].Parameters[host].Value = 20e-3
 	from, _ = paired(t, c, r.deployment, sync)
 	fitted, _ := paired(t, c, r.deployment, r.deployment)
 	within(t, "the source with its fitted host", fitted(decode), 20e-3, 0.1)
-	within(t, "the source with the default host", from(decode), builtIn(t, nil, slowed(r.deployment))(decode), 0.05)
+	within(t, "the source with the default host", from(decode), usual(decode), 1e-9)
 }
 
 // A chip's kernels reach half of what its datasheet and its family suggest.

@@ -14,6 +14,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/document"
+	"stepcheck/parse"
 	"stepcheck/parse/table"
 	"stepcheck/projector/load/metrics"
 	"stepcheck/projector/load/record"
@@ -223,7 +224,9 @@ func settingColumns() table.Columns[run] {
 		{Name: "gpus", Also: "num_gpus n_gpus gpu_count", Read: func(r *run, c table.Cell) { r.devices, r.devicesKey = count(c), c.Key() }},
 		{Name: "logged_kv_tokens", Also: "kv_cache_tokens max_total_tokens", Like: `^kvcache(memory|size)`, Read: readKVTokens},
 		{Name: "engine_version", Read: func(r *run, c table.Cell) { r.version = release.FindString(c.Text()) }},
-		{Name: "async_scheduling", Read: func(r *run, c table.Cell) { r.setScheduling(isOn(c)) }},
+		{Name: "async_scheduling", Read: func(r *run, c table.Cell) {
+			r.Settings.Scheduling = map[bool]string{true: "async", false: "sync"}[isOn(c)]
+		}},
 		{Name: "enable_chunked_prefill", Read: func(_ *run, c table.Cell) { refuse(c, !isOn(c) && !isUnstated(c), "a server without it") }},
 		{Name: "server_info", Read: readServerInfo},
 
@@ -276,13 +279,6 @@ func readExpertParallel(r *run, c table.Cell) {
 	}
 }
 
-func (r *run) setScheduling(async bool) {
-	r.Settings.Scheduling = "sync"
-	if async {
-		r.Settings.Scheduling = "async"
-	}
-}
-
 // readSpeculativeConfig takes vLLM's, as an object or as the text of one.
 func readSpeculativeConfig(r *run, c table.Cell) {
 	var config struct {
@@ -300,33 +296,11 @@ func readSpeculativeConfig(r *run, c table.Cell) {
 	}
 }
 
-// serverColumns are the settings in the server_info of SGLang's bench_serving, in vLLM's terms.
+// serverColumns are the keys in the server_info of SGLang's bench_serving that [parse.SGLangSpec] does not read.
 var serverColumns = table.Columns[run]{
-	setting("model_path", "model"), setting("tp_size", "tp"), setting("pp_size", "pp"), setting("dtype", "dtype"),
-	setting("quantization", "weight-bits"), setting("kv_cache_dtype", "kv-bits"), setting("context_length", "max-model-len"),
-	setting("max_running_requests", "max-num-seqs"), setting("disable_cuda_graph", "eager"), setting("mem_fraction_static", "gpu-memory-utilization"),
-	{Name: "ep_size", Read: readExpertParallel},
-	{Name: "dp_size", Read: func(r *run, c table.Cell) {
-		s, n := &r.Settings, max(count(c), 1)
-		if isOn(c.Row().Cell("enable_dp_attention")) { // tp_size then counts the devices of all engines
-			s.TP, s.DP = max(s.TP/n, 1), n
-		} else if n > 1 {
-			s.Replicas = n
-		}
-	}},
-	{Name: "chunked_prefill_size", Read: func(r *run, c table.Cell) { r.Settings.TokenBudget = max(0, c.Int(-1, math.MaxInt32)) }},
+	setting("mem_fraction_static", "gpu-memory-utilization"),
 	{Name: "max_total_num_tokens", Also: "max_total_tokens", Read: readKVTokens},
-	{Name: "disable_overlap_schedule", Read: func(r *run, c table.Cell) { r.setScheduling(!isOn(c)) }},
-	{Name: "disable_radix_cache", Read: func(r *run, c table.Cell) { r.Settings.EnablePrefixCaching = model.Some(!isOn(c)) }},
-	{Name: "speculative_algorithm", Read: func(r *run, c table.Cell) {
-		s, method := &r.Settings, strings.ToLower(c.Text())
-		s.SpeculativeMethod = cmp.Or(map[string]string{"nextn": "mtp", "standalone": "draft_model"}[method], method)
-		s.SpeculativeTokens = model.Some(max(count(c.Row().Cell("speculative_num_draft_tokens"))-1, 1)) // it counts the verified token too
-		refuse(c, count(c.Row().Cell("speculative_eagle_topk")) > 1, "a tree of drafts")
-		if method == "standalone" {
-			s.DraftModel = c.Row().Cell("speculative_draft_model_path").Text()
-		}
-	}},
+	{Name: "speculative_eagle_topk", Read: func(_ *run, c table.Cell) { refuse(c, count(c) > 1, "a tree of drafts") }},
 	{Name: "disaggregation_mode", Also: "prefill decode", Read: func(_ *run, c table.Cell) { refuse(c, !isOff(c), "SGLang's separate prefill") }},
 	{Name: "enable_lora", Read: func(_ *run, c table.Cell) { refuse(c, isOn(c), "LoRA") }},
 	{Name: "torchao_config", Read: func(_ *run, c table.Cell) { refuse(c, !isOff(c), "torchao's quantisation") }},
@@ -335,9 +309,17 @@ var serverColumns = table.Columns[run]{
 
 func readServerInfo(r *run, c table.Cell) {
 	r.Settings.Server = "sglang"
-	if c.IsObject() {
-		c.Fail(serverColumns.Read(c.Object().Unwrap("server_args"), r))
+	if !c.IsObject() {
+		return
 	}
+	args := c.Object().Unwrap("server_args")
+	r.Settings = parse.SGLangSpec(func(name string) string {
+		if isUnstated(args.Cell(name)) {
+			return ""
+		}
+		return args.Cell(name).Text()
+	}).Over(r.Settings)
+	c.Fail(serverColumns.Read(args, r))
 }
 
 // drafts is what a benchmark has counted of speculation. Any of it may be missing, and is then 0.

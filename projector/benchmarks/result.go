@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/model/human"
 	"stepcheck/projector/load"
@@ -163,16 +165,23 @@ func (r *Result) littlesLaw(f Figures) float64 {
 func (r *Result) DataSource() string { return cmp.Or(r.Labels["source"], filepath.Base(r.Source.File)) }
 
 // Experiment is equal for results that differ only in their device, and in what each device's
-// operator chose for it, such as the KV precision and the token budget.
+// operator chose for it, such as the KV precision and the token budget. Stored baselines depend on its bytes.
 func (r *Result) Experiment() string {
 	s := r.Settings
 	return fmt.Sprintf("%s %q %v", r.traffic(), []string{r.Labels["model"], s.WeightBits},
-		[]any{r.Labels["tp"], max(s.DP, 1), max(s.PP, 1), s.ExpertParallel.Value, s.SpeculativeTokens.Value})
+		[]any{r.Labels["tp"], max(s.DP, 1), max(s.PP, 1), s.ExpertParallel.Value}) + unlessZero(float64(s.SpeculativeTokens.Value))
 }
 
 // traffic is equal for results that differ only in their deployment.
 func (r *Result) traffic() string {
 	l := r.Load
 	return fmt.Sprintf("%q %v", []string{r.Labels["source"], r.Labels["engine"], r.Labels["period"]},
-		[]any{l.PromptTokens, l.OutputTokens, l.Trace, len(l.Rows), l.Concurrency, l.Rate, l.Burstiness, l.RampTo, r.sample.cached, r.OneBatch})
+		[]any{l.PromptTokens, l.OutputTokens, l.Trace, len(l.Rows), l.Concurrency, l.Rate, r.OneBatch}) + unlessZero(l.Burstiness, l.RampTo, float64(r.sample.cached))
+}
+
+func unlessZero(values ...float64) string {
+	if lo.Sum(values) == 0 {
+		return ""
+	}
+	return fmt.Sprint(values)
 }

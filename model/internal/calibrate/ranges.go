@@ -16,7 +16,7 @@ import (
 
 // A miss is a left-out projection over its measurement, or the same of a speed-up.
 type miss struct {
-	source string
+	source string // empty for a speed-up: some sources have only a pair or two, so each pair counts alike
 	grade  cost.Grade
 	ratio  float64
 }
@@ -36,7 +36,7 @@ func marginsOf(scores []Score) (margins [cost.NumGrades]cost.Margins) {
 	}
 	// A source's misses go together, so the ranges are widened until they hold most of each one's too,
 	// the rougher ones faster.
-	const leastHeld = 0.7
+	const leastHeld = 0.75
 	for _, own := range lo.GroupBy(tpots, func(m miss) string { return m.source }) {
 		held := func(m miss) bool { return !(max(m.ratio, 1/m.ratio) > margins[m.grade].TPOT) }
 		for float64(lo.CountBy(own, held)) < leastHeld*float64(len(own)) {
@@ -62,7 +62,7 @@ func missesOf(scores []Score, figure int) (plain, toDevice, toLayout []miss) {
 			from := a.benchmark.run
 			plain = append(plain, miss{from.Source, a.Grade, ratio(a)})
 			for _, b := range alike[:i] {
-				m := miss{from.Source, max(a.Grade, b.Grade), ratio(a) / ratio(b)}
+				m := miss{"", max(a.Grade, b.Grade), ratio(a) / ratio(b)}
 				if from.Deployment.Device != b.benchmark.run.Deployment.Device {
 					toDevice = append(toDevice, m)
 				} else if from.Identity != b.benchmark.run.Identity {

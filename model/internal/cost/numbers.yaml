@@ -110,7 +110,7 @@ blocks:
   recurrent: {gemm: 3, attention: 2, other: 2, launches: 5, outside: 15} # convolution and scan; two norms
   mlp: {gemm: 2, other: 2, launches: 4}
   experts: {gemm: 1, other: 1} # router and norm, besides expert_kernels and expert_launches; shared experts run alongside
-  streams: {other: 7.5} # hyper-connections: timed alone 3.5, but 7.5 in the one measured run of such a model
+  streams: {other: 9} # hyper-connections: timed alone 3.5, but 9 in the one measured run of such a model
   drafter: {other: 10} # that prepare its input and pick its token
 
 # Passes over memory, counted in vLLM's source unless a comment says otherwise.

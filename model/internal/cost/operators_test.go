@@ -249,7 +249,7 @@ func TestHyperConnections(t *testing.T) {
 	plain, streams := step(toy(""), decodes(8, 10)), step(toy(`, "hc_mult": 4`), decodes(8, 10))
 	const bytes = 8 * 4 * 5 * 4 * 1024 * 2 // tokens, blocks, passes, streams
 	equal(t, "bytes", streams.Bytes-plain.Bytes, bytes)
-	equal(t, "seconds", streams.Terms[Other]-plain.Terms[Other], bytes/memoryRate+4*7.5*3*us)
+	equal(t, "seconds", streams.Terms[Other]-plain.Terms[Other], bytes/memoryRate+4*9*3*us)
 }
 
 func TestAllReduce(t *testing.T) {
