@@ -176,7 +176,7 @@ func TestAPairGetsTheSameParameters(t *testing.T) {
 	mesh, prefill := r.deployment, batch(1, 0, 4096)
 	mesh.Device.Link = "mesh" // between two devices it is as wide as the switch
 	from, to := paired(t, c, r.deployment, mesh)
-	within(t, "speed-up from another kind of link", from(prefill)/to(prefill), builtIn(t, nil, r.deployment)(prefill)/builtIn(t, nil, mesh)(prefill), 0.002)
+	within(t, "speed-up from another kind of link", from(prefill)/to(prefill), builtIn(t, nil, slowed(r.deployment))(prefill)/builtIn(t, nil, slowed(mesh))(prefill), 0.002)
 
 	sync, decode := r.deployment, batch(40, 100, 1)
 	sync.Scheduling = "sync"

@@ -203,7 +203,7 @@ func SpeedupMargin(source, target Deployment, size Size) Margin {
 	switch {
 	case source.timesAlike(target):
 		margin.Time, margin.TTFT = 1, 1
-	case source.Device.ID == target.Device.ID:
+	case source.Device.ID == target.Device.ID && source.plain().SamePrecision(target.plain()):
 		margin.Time = m.LayoutSpeedup
 	}
 	return margin

@@ -63,7 +63,7 @@ func missesOf(scores []Score, figure int) (plain, toDevice, toLayout []miss) {
 			plain = append(plain, miss{from.Source, a.Grade, ratio(a)})
 			for _, b := range alike[:i] {
 				m := miss{"", max(a.Grade, b.Grade), ratio(a) / ratio(b)}
-				if from.Deployment.Device != b.benchmark.run.Deployment.Device {
+				if to := b.benchmark.run.Deployment; from.Deployment.Device != to.Device || !from.Deployment.SamePrecision(to) {
 					toDevice = append(toDevice, m)
 				} else if from.Identity != b.benchmark.run.Identity {
 					toLayout = append(toLayout, m)

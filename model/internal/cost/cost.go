@@ -29,6 +29,11 @@ func On(s vllm.Server) *Deployment {
 	return &Deployment{Server: s, Picks: s.Pick(), Family: family, ActivationBits: 16}
 }
 
+// SamePrecision reports whether two deployments store their weights and their cache alike.
+func (d *Deployment) SamePrecision(other *Deployment) bool {
+	return d.Quantization.Name() == other.Quantization.Name() && d.KV == other.KV
+}
+
 // plainPeak is the rate for unquantised values.
 func (d *Deployment) plainPeak() float64 {
 	return d.Device.BF16TFLOPS * 1e12 * 16 / float64(d.ActivationBits)

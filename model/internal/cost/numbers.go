@@ -141,8 +141,8 @@ const Held = 0.85
 type Margins struct {
 	TPOT          float64 `json:"tpot"`
 	TTFT          float64 `json:"ttft"`
-	DeviceSpeedup float64 `json:"device_speedup"` // in TPOT, to another device
-	LayoutSpeedup float64 `json:"layout_speedup"` // to another parallelism or precision on the same one
+	DeviceSpeedup float64 `json:"device_speedup"` // in TPOT, to other kernels: another device or precision
+	LayoutSpeedup float64 `json:"layout_speedup"` // to another parallelism alone
 	TTFTSpeedup   float64 `json:"ttft_speedup"`   // in TTFT, over all those pairs
 }
 
