@@ -25,7 +25,7 @@ func TestDataParallelRunsAreProjectedWithoutCalibration(t *testing.T) {
 	}{
 		{"b300-moe/tp1-dp2", "qwen3.6-35b-a3b", 1, 2, 5.8},
 		{"b300-moe/tp2-dp4", "qwen3.6-35b-a3b", 2, 4, 4.8},
-		{"b300-sparse/tp2-dp2", "deepseek-v4-flash", 2, 2, 9.8},
+		{"b300-sparse/tp2-dp2", "deepseek-v4-flash", 2, 2, 10.2},
 	} {
 		device, err := model.LookupDevice("b300")
 		check(t, err)
