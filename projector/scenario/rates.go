@@ -16,7 +16,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/stats"
+	"stepcheck/model/human"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
 )
@@ -450,7 +450,7 @@ func Highest(bounds Bounds, meets func(rate float64) (bool, error)) (Bracket, er
 	}
 	var b Bracket
 	for rate := bounds.Start; ; {
-		rate = lo.Clamp(stats.Round(rate, 3), bounds.Lowest, bounds.Highest) // people read these rates, and type them again
+		rate = lo.Clamp(human.Round(rate, 3), bounds.Lowest, bounds.Highest) // people read these rates, and type them again
 		if rate <= b.Met || b.Missed > 0 && (rate >= b.Missed || b.Missed <= b.Met*(1+bounds.Tolerance)) {
 			return b, nil
 		}

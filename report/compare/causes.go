@@ -17,7 +17,6 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model"
-	"stepcheck/model/human"
 )
 
 // A Cause is something that differs between the runs.
