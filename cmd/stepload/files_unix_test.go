@@ -56,5 +56,5 @@ func TestASubscriptionFollowsOneThatWasKilledWhileWaiting(t *testing.T) {
 	r.match(stderr, `steps.jsonl exists`)
 	first.signal(syscall.SIGKILL).ends(-1)
 	_, stderr = r.start("stepload", "subscribe", "ipc://fpm.0", "--duration", "1ms").ends(2)
-	r.match(stderr, `no step came; ipc://fpm.0 was not there`)
+	r.match(stderr, `no step came; ipc://fpm.0: dial`)
 }

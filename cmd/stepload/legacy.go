@@ -199,12 +199,11 @@ func (o legacyCmd) benchmark(ctx context.Context, env *cli.Env, prompts []load.P
 }
 
 // prompts makes every request's prompt and lengths.
-func (o legacyCmd) prompts(ctx context.Context, env *cli.Env) ([]load.Prompt, error) {
+func (o legacyCmd) prompts(ctx context.Context, env *cli.Env) (prompts []load.Prompt, err error) {
 	counter, err := prompt.LoadTokenizer(ctx, o.Tokenizer)
 	if err != nil {
 		return nil, fmt.Errorf("%w; --tokenizer names another", err)
 	}
-	var prompts []load.Prompt
 	var compose load.Composer
 	if o.Random {
 		prompts = make([]load.Prompt, o.Count)
@@ -213,11 +212,8 @@ func (o legacyCmd) prompts(ctx context.Context, env *cli.Env) ([]load.Prompt, er
 		all := prompt.Options{Prompts: o.PromptsFile, MaxPrompts: metrics.MostKept + 1}
 		prompts, err = all.Read(ctx, prompt.Setup{Counter: counter, Added: counter.Added(), Warn: env.Warnf})
 	}
-	if err == nil && len(prompts) > metrics.MostKept {
-		err = fmt.Errorf("%s has over a million prompts; 'stepload run --prompts' takes more", o.PromptsFile)
-	}
-	if err != nil {
-		return nil, err
+	if err != nil || len(prompts) > metrics.MostKept {
+		return nil, cmp.Or(err, fmt.Errorf("%s has over a million prompts; 'stepload run --prompts' takes more", o.PromptsFile))
 	}
 	return prompts, o.draw(ctx, prompts, compose)
 }
@@ -305,22 +301,17 @@ func median(values []float64) float64 {
 
 // prettyTable is laid out as by Python's PrettyTable.
 func prettyTable(s *metrics.Summary) string {
-	seconds := func(percentile float64) float64 { return s.E2EL.Percentile(percentile) / 1000 }
 	rule, heads, cells := "+", "|", "|"
-	for _, column := range []struct {
-		head  string
-		value float64
-	}{
-		{"Total Time (s)", s.Duration.Seconds()},
-		{"Query Time (50%ile)", seconds(50)}, {"Query Time (90%ile)", seconds(90)}, {"Query Time (99%ile)", seconds(99)},
-		{"Query/sec", s.RequestRate().Value}, {"Token/sec", s.TokenRate().Value},
-	} {
-		cell := fmt.Sprintf("%.3f", column.value)
-		width := max(len(column.head), len(cell))
-		rule += strings.Repeat("-", width+2) + "+"
-		heads += fmt.Sprintf(" %*s |", width, column.head)
-		cells += fmt.Sprintf(" %*s |", width, cell)
+	add := func(head string, value float64) {
+		cell := fmt.Sprintf("%*.3f", len(head), value)
+		rule, heads, cells = rule+strings.Repeat("-", len(cell)+2)+"+", heads+fmt.Sprintf(" %*s |", len(cell), head), cells+" "+cell+" |"
 	}
+	add("Total Time (s)", s.Duration.Seconds())
+	for _, p := range []float64{50, 90, 99} {
+		add(fmt.Sprintf("Query Time (%g%%ile)", p), s.E2EL.Percentile(p)/1000)
+	}
+	add("Query/sec", s.RequestRate().Value)
+	add("Token/sec", s.TokenRate().Value)
 	return strings.Join([]string{rule, heads, rule, cells, rule, ""}, "\n")
 }
 

@@ -57,7 +57,7 @@ func Open(ctx context.Context, o Options, setup Setup) (*Client, error) {
 	c.life, c.end = context.WithCancel(context.Background())
 	c.Header = record.Header{Run: record.NewRunID(), Test: setup.Test, Version: model.Version(), Label: o.Label, Objectives: o.Figures.Objective, Metadata: o.Metadata}
 	c.replicas = lo.Map(configs, func(config *backend.Config, _ int) *replica { return &replica{Config: config} })
-	for _, step := range []func(context.Context) error{c.describe, c.openCounter, c.openWorkload, c.openBackends} {
+	for _, step := range []func(context.Context) error{c.describe, c.openCounter, c.openWorkload, c.openBackends, c.checkProfilers} {
 		err := cmp.Or(step(ctx), ctx.Err())
 		if err != nil {
 			c.Close()

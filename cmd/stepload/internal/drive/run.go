@@ -88,12 +88,6 @@ func Run(ctx context.Context, o Options, setup Setup) (*metrics.Summary, error) 
 		return nil, err
 	}
 	defer c.Close()
-	if o.Profile {
-		err = c.checkProfilers(ctx)
-	}
-	if err != nil {
-		return nil, err
-	}
 	recorder, err := results.NewRecorder(setup.Out, c.Header, o.Figures)
 	if err != nil {
 		return nil, err

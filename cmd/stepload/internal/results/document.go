@@ -70,7 +70,8 @@ func withoutPlots(s *metrics.Summary) *report.Document {
 				report.Text("", "cause", func(f metrics.Failure) string { return string(f.Cause) }),
 				report.Number("", "count", human.Whole, func(f metrics.Failure) int { return f.Count }),
 				report.Text("", "first message", func(f metrics.Failure) string { return f.Example }))},
-			{Title: "Totals", Table: totalsTable(s)},
+			{Title: "Totals", Table: report.NewTable(lo.Filter(totals(s), func(f record.Figure, _ int) bool { return f.Value != 0 }),
+				labelColumn(), report.Number("", "value", human.Whole, func(f record.Figure) float64 { return f.Value }))},
 			summaryFile("summary.csv", []Run{{Summary: s}}),
 		},
 		Data: s, DataFile: "summary.json",
@@ -126,10 +127,7 @@ func warned(s *metrics.Summary, kind string) bool {
 }
 
 func headline(s *metrics.Summary) (figures []report.Figure) {
-	rate := s.OutputRate()
-	if rate.Value > 0 {
-		figures = append(figures, report.Figure{Label: "Throughput", Value: human.Number(rate.Value), Hint: "output tokens a second"})
-	}
+	figures = []report.Figure{{Label: "Throughput", Value: human.Number(cmp.Or(s.OutputRate().Value, math.NaN())), Hint: "output tokens a second"}}
 	for _, l := range s.Latencies() {
 		if slices.Contains(mainLatencies, l.Key) {
 			figures = append(figures, report.Figure{
@@ -249,11 +247,6 @@ func totals(s *metrics.Summary) record.Figures {
 func labelColumn() report.Column[record.Figure] {
 	return report.Text("", "figure", func(f record.Figure) string { return strings.TrimSpace(f.Label) }).
 		Nest(func(f record.Figure) bool { return strings.HasPrefix(f.Label, " ") })
-}
-
-func totalsTable(s *metrics.Summary) report.Table {
-	return report.NewTable(lo.Filter(totals(s), func(f record.Figure, _ int) bool { return f.Value != 0 }),
-		labelColumn(), report.Number("", "value", human.Whole, func(f record.Figure) float64 { return f.Value }))
 }
 
 func latencyTable(s *metrics.Summary) report.Table {

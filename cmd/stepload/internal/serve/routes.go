@@ -164,11 +164,10 @@ const (
 
 // A reply is the answer to one request, as it is being written.
 type reply struct {
-	chat    bool
-	head    chunk
-	finish  string // the reason that the last token will carry
-	options streamOptions
-	job     *job
+	*body
+	*job
+	head   chunk
+	finish string // the reason that the last token will carry
 }
 
 type chunk struct {
@@ -204,10 +203,10 @@ type usage struct {
 
 func (s *Server) complete(w http.ResponseWriter, r *http.Request, b *body, tokens []int32) error {
 	id := cmp.Or(r.Header.Get("X-Request-Id"), b.RequestID, strings.ToLower(rand.Text()[:16]))
-	p := reply{head: chunk{ID: "cmpl-" + id, Object: "text_completion"}, finish: "length"}
+	p := reply{body: b, head: chunk{ID: "cmpl-" + id, Object: "text_completion"}, finish: "length"}
 	request := serving.Request{ID: p.head.ID + "-0", Output: *cmp.Or(b.MaxTokens, new(defaultCompletionTokens))}
 	if b.chat {
-		p.chat, p.head.ID, p.head.Object = true, "chatcmpl-"+id, "chat.completion"
+		p.head.ID, p.head.Object = "chatcmpl-"+id, "chat.completion"
 		if b.Stream {
 			p.head.Object += ".chunk"
 		}
@@ -217,35 +216,36 @@ func (s *Server) complete(w http.ResponseWriter, r *http.Request, b *body, token
 		}
 		request = serving.Request{ID: p.head.ID, Output: *limit}
 	}
-	return s.answer(r.Context(), w, b, tokens, request, p)
+	return s.answer(r.Context(), w, tokens, request, p)
 }
 
 // notInID matches what could break a line of the text log.
 var notInID = regexp.MustCompile(`[^\w.-]`)
 
-func (s *Server) answer(ctx context.Context, w http.ResponseWriter, b *body, tokens []int32, request serving.Request, p reply) error {
+func (s *Server) answer(ctx context.Context, w http.ResponseWriter, tokens []int32, request serving.Request, p reply) error {
 	switch {
-	case b.N != nil && *b.N != 1:
+	case p.N != nil && *p.N != 1:
 		return errors.New("the emulator generates one sequence a request, so n must be 1")
-	case b.StreamOptions != nil && !b.Stream:
+	case p.StreamOptions != nil && !p.Stream:
 		return errors.New("stream_options needs stream to be true")
 	}
 	// vLLM's suffix, which keeps apart two requests that a client gave one id.
 	request.ID = fmt.Sprintf("%.200s-%08x", notInID.ReplaceAllString(request.ID, "_"), s.serial.Add(1))
 	request.Prompt = len(tokens)
 	if request.Output <= s.limits.Longest() { // else it is refused. The reply is cached too, for the next turn of a conversation
-		request.Shared = serving.TokenParts(s.limits.BlockSize, b.CacheSalt, appendWords(tokens, words(0, request.Output)))
+		request.Shared = serving.TokenParts(s.limits.BlockSize, p.CacheSalt, appendWords(tokens, words(0, request.Output)))
 	}
+	p.Prompt, p.Messages = nil, nil // which may be large
 	var err error
-	p.job, err = s.submit(ctx, request, b.Stream)
+	p.job, err = s.submit(ctx, request, p.Stream)
 	if err != nil {
 		return err
 	}
 	defer s.leave(p.job)
-	p.head.Created, p.head.Model, p.options = time.Now().Unix(), s.name, lo.FromPtr(b.StreamOptions)
-	if b.Stream {
+	p.head.Created, p.head.Model = time.Now().Unix(), s.name
+	if p.Stream {
 		p.stream(ctx, w)
-	} else if wait(ctx, p.job.progress) == nil {
+	} else if wait(ctx, p.progress) == nil {
 		c := p.event(0, request.Output)
 		c.Usage, c.Choices[0].Message, c.Choices[0].Delta = p.usage(request.Output), c.Choices[0].Delta, nil
 		writeJSON(w, http.StatusOK, c)
@@ -263,22 +263,22 @@ func (p *reply) stream(ctx context.Context, w http.ResponseWriter) {
 		_ = encoder.Encode(c)
 		fmt.Fprint(w, "\n")
 	}
-	for sent := 0; sent < p.job.request.Output; {
-		if control.Flush() != nil || wait(ctx, p.job.progress) != nil {
+	for sent := 0; sent < p.request.Output; {
+		if control.Flush() != nil || wait(ctx, p.progress) != nil {
 			return
 		}
 		if sent == 0 && p.chat {
 			send(p.event(0, 0))
 		}
-		generated := int(p.job.generated.Load())
+		generated := int(p.generated.Load())
 		if generated > sent {
 			send(p.event(sent, generated))
 			sent = generated
 		}
 	}
-	if p.options.IncludeUsage {
+	if lo.FromPtr(p.StreamOptions).IncludeUsage {
 		last := p.head
-		last.Choices, last.Usage = []choice{}, p.usage(p.job.request.Output)
+		last.Choices, last.Usage = []choice{}, p.usage(p.request.Output)
 		send(last)
 	}
 	fmt.Fprint(w, "data: [DONE]\n\n")
@@ -290,21 +290,21 @@ func (p *reply) event(from, to int) chunk {
 	c.Choices = []choice{{Text: &text}}
 	if p.chat {
 		c.Choices[0] = choice{Delta: &content{Content: text}}
-		if to == 0 || !p.job.streamed {
+		if to == 0 || !p.streamed {
 			c.Choices[0].Delta.Role = "assistant"
 		}
 	}
-	if to == p.job.request.Output {
+	if to == p.request.Output {
 		c.Choices[0].FinishReason = &p.finish
 	}
-	if p.options.IncludeUsage && p.options.ContinuousUsage {
+	if lo.FromPtr(p.StreamOptions).IncludeUsage && p.StreamOptions.ContinuousUsage {
 		c.Usage = p.usage(to)
 	}
 	return c
 }
 
 func (p *reply) usage(generated int) *usage {
-	r := &p.job.request
+	r := &p.request
 	u := &usage{Prompt: r.Prompt, Completion: generated, Total: r.Prompt + generated}
 	u.Details.Cached = r.Cached // fixed before the first token
 	return u

@@ -45,7 +45,7 @@ type absentError struct{ error }
 
 // Sources checks the addresses. The format, which may be empty, is that of ZMQ sockets.
 func Sources(addresses []string, format string) (sources []Source, err error) {
-	if !slices.ContainsFunc(addresses, isNoFile) {
+	if lo.EveryBy(addresses, isFile) {
 		return []Source{savedSource(addresses)}, nil
 	}
 	for i, address := range addresses {
@@ -70,9 +70,9 @@ func Sources(addresses []string, format string) (sources []Source, err error) {
 	return sources, nil
 }
 
-func isNoFile(address string) bool {
+func isFile(address string) bool {
 	_, err := os.Stat(address)
-	return err != nil
+	return err == nil
 }
 
 // keepReading waits for a server that is not there yet, or is starting again.
@@ -86,7 +86,7 @@ func (s Source) keepReading(ctx context.Context, lines io.Writer, log *Log) erro
 		case !absent:
 			return fmt.Errorf("%s: %w", s.name, err)
 		}
-		log.explain(fmt.Sprintf("%s was not there: %v", s.name, err))
+		log.explain(fmt.Sprintf("%s: %v", s.name, err))
 		if !said || time.Since(began) > 10*time.Second { // or it had been there for a while
 			log.Sayf("Waiting for %s: %v", s.name, err)
 			said = true
@@ -239,7 +239,7 @@ func History(address string, since time.Duration, labels string) (Source, error)
 	h := history{api: v1.NewAPI(client)}
 	h.selector, err = selectorOf(labels)
 	return Source{name: parsed.Redacted(), read: func(ctx context.Context, _ io.Writer, log *Log) error {
-		log.explain("Prometheus has no vLLM or SGLang with requests in that time and with those labels")
+		log.explain(fmt.Sprintf("Prometheus has no vLLM or SGLang with those labels that had requests in a whole window of %s (--every) in that time", log.Every))
 		now := time.Now().Truncate(time.Millisecond)
 		return h.copy(ctx, now.Add(-since.Truncate(log.Every)), now, log)
 	}}, err
@@ -269,12 +269,13 @@ func (h history) copy(ctx context.Context, from, to time.Time, log *Log) error {
 	for points := 256; !from.After(to); {
 		last := from.Add(time.Duration(points-1) * log.Every)
 		pages, err := h.pages(ctx, v1.Range{Start: from, End: lo.Earliest(last, to), Step: log.Every}, log)
-		var refusal *v1.Error
-		if errors.As(err, &refusal) && refusal.Type != v1.ErrClient && refusal.Type != v1.ErrBadResponse && points > 1 {
+		switch refusal, _ := errors.AsType[*v1.Error](err); {
+		case refusal != nil && (refusal.Type == v1.ErrClient || refusal.Type == v1.ErrBadResponse):
+			return fmt.Errorf("it does not answer as Prometheus's API does (%s); check the URL's path, and any password in it", refusal.Msg)
+		case refusal != nil && points > 1:
 			points /= 4
 			continue
-		}
-		if err != nil {
+		case err != nil:
 			return err
 		}
 		for _, key := range slices.SortedFunc(maps.Keys(pages), pageKey.compare) {

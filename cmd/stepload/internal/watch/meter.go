@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 
 	"github.com/samber/lo"
@@ -144,14 +145,20 @@ func (m meter) figures(s *metrics.Summary) (f record.Figures) {
 		s.Warnings.AddIf(len(idle) > 0, "idle_gpus", "the energy includes GPUs that were idle throughout (%s); name the server's own with gpus, and sample its machine", ListGPUs(idle))
 	}
 	add := func(key, label string, reduce func([]float64) float64, of func(parse.Sample) number) {
-		known := lo.FilterMap(inside, func(s parse.Sample, _ int) (float64, bool) { return of(s).Value, of(s).Known })
-		if len(known) > 0 {
-			f.Add(key, label, reduce(known))
-		}
+		f.Add(key, label, Over(inside, of, reduce).Or(math.NaN()))
 	}
 	add("max_gpu_temp_c", "Highest GPU temperature (C)", slices.Max, func(s parse.Sample) number { return s.Temperature })
 	add("max_memory_temp_c", "Highest memory temperature (C)", slices.Max, func(s parse.Sample) number { return s.MemoryTemp })
 	add("mean_sm_clock_mhz", "Mean GPU clock (MHz)", lo.Mean, func(s parse.Sample) number { return s.Clock })
 	add("throttled_pct", "Throttled samples (%)", lo.Mean, func(s parse.Sample) number { return per(throttled(s), 0.01) })
 	return f
+}
+
+// Over reduces the values that are known, if there are any.
+func Over[T any](items []T, value func(T) number, reduce func([]float64) float64) number {
+	known := lo.FilterMap(items, func(item T, _ int) (float64, bool) { return value(item).Value, value(item).Known })
+	if len(known) == 0 {
+		return number{}
+	}
+	return number{Value: reduce(known), Known: true}
 }
