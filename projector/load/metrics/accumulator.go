@@ -29,7 +29,7 @@ type Accumulator struct {
 	turns, replicas map[int]*Summary
 	parts           []*part
 	random          *rand.Rand
-	oddities
+	oddities        oddities
 
 	period       int64   // of all.Tokens, in seconds; 1 unless there are too many
 	second       int64   // of the latest output

@@ -146,7 +146,7 @@ func readJetStreamHTTP(x *Exchange, m gjson.Result) error {
 
 // The three servers of Anyscale's llm-continuous-batching-benchmarks share the shape of a request and a reply.
 
-const anyscaleReserved = "inputs total_benchmark_requests parameters.prompt_len parameters.reponse_len parameters.max_length" //nolint:misspell // so it is on the wire
+const anyscaleReserved = "inputs total_benchmark_requests parameters.prompt_len parameters.reponse_len parameters.max_length"
 
 func openAnyscale(_ context.Context, c *Config) error {
 	if !c.FullReply {
@@ -156,7 +156,7 @@ func openAnyscale(_ context.Context, c *Config) error {
 }
 
 func anyscaleFields(c *Config, call *Call) Fields {
-	parameters := Fields{"prompt_len": call.PromptTokens, "reponse_len": call.OutputTokens} //nolint:misspell // as above
+	parameters := Fields{"prompt_len": call.PromptTokens, "reponse_len": call.OutputTokens} //nolint:misspell // so it is on the wire
 	return Fields{"total_benchmark_requests": c.Requests, "inputs": call.Text, "parameters": parameters}
 }
 

@@ -35,7 +35,7 @@ type Results struct {
 	Comparisons []comparison `json:"comparisons,omitempty"`
 }
 
-// How far a point has got.
+// Finished and the other two say how far a point has got.
 const Finished, failed, waiting = "finished", "failed", "not run"
 
 // A series is the points of one repeat that differ only in their load.
@@ -131,7 +131,7 @@ func (all *Results) Verdict() error {
 	return nil
 }
 
-// The suite's name in the sweep's folder, and that of the folder with one for each point.
+// SuiteFile is in the sweep's folder, beside one that has a folder for each point.
 const SuiteFile, pointsFolder = "suite.yaml", "points"
 
 // Files lists what a sweep may write or remove, as globs.
