@@ -175,7 +175,11 @@ func (b *builder) stagesOf(role string, c gjson.Result) (stages []stage) {
 	case "PrefixSpace":
 		return []stage{prefixSpace}
 	case "Replace":
-		return []stage{b.pattern(c).replace(c.Get("content").Str)}
+		literal, content := c.Get("pattern.String").Str, c.Get("content").Str
+		if literal != "" { // as in Llama 2 and Gemma, for every space
+			return []stage{rewrite(strings.NewReplacer(literal, content).Replace)}
+		}
+		return []stage{b.pattern(c).replace(content)}
 	case "ByteLevel":
 		if isOn("add_prefix_space") {
 			stages = append(stages, prefixSpace)

@@ -93,7 +93,9 @@ func fromVocabAndMerges(read folder) (_ *Tokenizer, err error) {
 	var files [3][]byte
 	for i, name := range []string{"vocab.json", "tokenizer_config.json", "merges.txt"} {
 		files[i], err = read(name)
-		if err != nil {
+		if i == 1 && errors.Is(err, fs.ErrNotExist) { // GPT-2's defaults then hold
+			files[i] = []byte("{}")
+		} else if err != nil {
 			return nil, err
 		}
 	}

@@ -56,6 +56,7 @@ func TestLoadsVocabAndMerges(t *testing.T) {
 	dir := t.TempDir()
 	write(t, filepath.Join(dir, "vocab.json"), tinyVocab)
 	write(t, filepath.Join(dir, "merges.txt"), "#version: 0.2\r\na b\r\nĠ ab\r\n")
+	wantIDs(t, dir, "ab ab", 3, 4)
 	write(t, filepath.Join(dir, "tokenizer_config.json"), `{"add_bos_token":true,"bos_token":{"content":"</s>"},"eos_token":"</s>","pad_token":null}`)
 	wantIDs(t, dir, "ab ab</s>", 5, 3, 4, 5)
 	write(t, filepath.Join(dir, "tokenizer_config.json"), `{"tokenizer_class":"Qwen2Tokenizer"}`)

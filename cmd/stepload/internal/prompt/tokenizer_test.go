@@ -90,7 +90,7 @@ var pipelines = []struct{ name, vocabulary, change string }{
 	{"like Mistral v0.3", "mistral-7b", `"normalizer":null,"pre_tokenizer":` + metaspace("first", false)},
 	{"Metaspace and no byte fallback", "mistral-7b", `"model":{"byte_fallback":false},"normalizer":{"type":"NFKC"},
 		"pre_tokenizer":` + metaspace("always", true) + `,"decoder":` + metaspace("always", true)},
-	{"the other splits", "gpt2", thenBytes(`{"type":"Punctuation","behavior":"Contiguous"}`, `{"type":"Digits","individual_digits":false}`,
+	{"the other splits", "gpt2", `"normalizer":{"type":"Replace","pattern":{"Regex":" {2,}"},"content":" "},` + thenBytes(`{"type":"Punctuation","behavior":"Contiguous"}`, `{"type":"Digits","individual_digits":false}`,
 		splitOn(`\s`, "MergedWithNext", false), splitOn(`[aeiou]`, "MergedWithPrevious", false), splitOn(`x$`, "Removed", false))},
 	{"flags of added tokens", "gpt2", `"pre_tokenizer":{"type":"ByteLevel","add_prefix_space":true,"trim_offsets":true},"added_tokens":[` +
 		added(50257, "[X]", "rstrip") + "," + added(50258, "[X][Y]", "lstrip") + "," + added(50259, "plum", "single_word") + "]"},
