@@ -79,8 +79,8 @@ func (s *blocks) record(r *stream.Record) {
 	}
 	p, f, known := s.of(r), &s.current, false
 	for f.value = r.Text; f.next(r.Text, s.keys); {
-		if lead := &p.state.leads[p.state.stage]; r.Plain && len(stream.Space(f.lead)) == 0 {
-			lead.text, lead.key, lead.record = append(lead.text[:0], r.Full[:len(r.Full)-len(f.value)]...), f.key, *r
+		if lead := &p.state.leads[p.state.stage]; r.Raw != nil && len(stream.Space(f.lead)) == 0 {
+			lead.text, lead.key, lead.record = append(lead.text[:0], r.Raw[:len(r.Raw)-len(f.value)]...), f.key, *r
 		}
 		known = s.take(p, r, f) || known
 	}

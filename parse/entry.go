@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"unique"
 
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
@@ -24,8 +25,7 @@ type entry struct {
 	timeKey   string // what a step without a time lacks
 	inclusive bool   // contexts include the step's tokens
 	previous  roster
-	escaped   bool   // some id has needed an escape in JSON
-	segment   string // the last label
+	escaped   bool // some id has needed an escape in JSON
 	json      stream.JSON
 }
 
@@ -58,12 +58,7 @@ func (e *entry) begin(line int) {
 func (e *entry) setTime(seconds float64) { e.Seconds, e.timed, e.isStep = seconds, true, true }
 
 // setSegment shares the label's string between steps.
-func (e *entry) setSegment(label []byte) {
-	if e.segment != string(label) {
-		e.segment = string(label)
-	}
-	e.Segment = e.segment
-}
+func (e *entry) setSegment(label []byte) { e.Segment = unique.Make(string(label)).Value() }
 
 func (e *entry) readIDs(j *stream.JSON) {
 	for range j.List() {
@@ -257,11 +252,7 @@ func braceAt(line []byte) int { return bytes.IndexByte(line, '{') }
 
 // fromBrace returns the line from its first brace on, or nothing.
 func fromBrace(line []byte) []byte {
-	at := braceAt(line)
-	if at < 0 {
-		return nil
-	}
-	return line[at:]
+	return bytes.TrimLeftFunc(line, func(r rune) bool { return r != '{' })
 }
 
 // eachRow reads the rest of the log as a table with an entry in each row. begin starts on a row, the

@@ -248,8 +248,7 @@ func (f *Files) Run() model.Run {
 		next := s.Run()
 		run.Simulated, run.Idle, run.Skipped = run.Simulated || next.Simulated, run.Idle+next.Idle, run.Skipped+next.Skipped
 		for kind, n := range next.SkippedFor {
-			run.SkippedFor = lo.Assign(run.SkippedFor) // it may be nil
-			run.SkippedFor[kind] += n
+			run.SkippedFor = lo.Assign(run.SkippedFor, map[string]int{kind: run.SkippedFor[kind] + n})
 		}
 	}
 	return run

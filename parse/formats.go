@@ -85,11 +85,8 @@ var (
 )
 
 // Formats lists the formats that NewReader reads.
-func Formats() (list []Format) {
-	for _, f := range builtIn() {
-		list = append(list, f.Format)
-	}
-	return append(list, profileDescription, mapDescription, patternDescription)
+func Formats() []Format {
+	return append(lo.Map(builtIn(), func(f format, _ int) Format { return f.Format }), profileDescription, mapDescription, patternDescription)
 }
 
 // markedBy returns a format's message function: its text starts at the first of the marks.
@@ -155,13 +152,15 @@ func (l *log) detect() (_ format, noSteps error) {
 		case header:
 			l.other(r)
 			l.scanner.JSON = l.scanner.JSON || !bytes.HasPrefix(r.Text, []byte(textHeaderMark))
-		case i < 0 && l.scanner.JSON && l.startup.header.Known:
-			i = l.nextClaimant() // the line may be a damaged first step
+		case i < 0 && l.scanner.JSON && l.startup.header.Known: // the line may be a damaged first step
+			i, _ = l.stepsAhead(slices.IndexFunc(l.formats, func(f format) bool { return f.Name == nativeName }))
 		case i < 0:
 			l.other(r)
+		case !l.formats[i].sure:
+			i, _ = l.stepsAhead(i)
 		}
 		if i >= 0 {
-			return l.bestAhead(i), nil
+			return l.formats[i], nil
 		}
 		_, _ = l.scanner.Next() // cannot fail: the record is queued
 	}
@@ -175,56 +174,37 @@ func (l *log) claimant(r *stream.Record) int {
 	})
 }
 
-// nextClaimant returns the index of the format of the coming steps. Behind a header it is the native one, unless they show another.
-func (l *log) nextClaimant() int {
-	for r := range l.scanner.Ahead() {
-		i := l.claimant(r)
-		if i >= 0 {
-			return i
-		}
-	}
-	return slices.IndexFunc(l.formats, func(f format) bool { return f.Name == nativeName })
-}
-
-// bestAhead looks at the first few steps, in case the server also writes a better format.
-func (l *log) bestAhead(best int) format {
+// stepsAhead returns the index of the format of the next few steps, or else best, and how many of them it has seen.
+// A server may write two formats, and the better one counts.
+func (l *log) stepsAhead(best int) (_, seen int) {
 	const enough = 3
-	if l.formats[best].sure {
-		return l.formats[best]
-	}
-	seen := make([]int, len(l.formats))
 	for r := range l.scanner.Ahead() {
-		for i, f := range l.formats {
-			if !f.sure && f.starts(r.Text) {
-				best = min(best, i)
-				seen[i]++
-			}
+		switch i := l.claimant(r); {
+		case i < 0 || !l.formats[i].whole && !l.formats[i].starts(r.Text):
+		case seen == 0 || i < best && !l.formats[i].sure:
+			best, seen = i, 1
+		case i == best:
+			seen++
 		}
-		if seen[best] >= enough {
+		if seen == enough || seen > 0 && l.formats[best].sure {
 			break
 		}
 	}
-	return l.formats[best]
+	return best, seen
 }
 
 // continues reports whether a new part goes on with the log of the part before, as after a
 // rotation. That one's decoder then reads on, so that a step may span the two.
-func (l *log) continues(before format) bool {
-	const enough = 6 // steps
-	best, seen, inside := len(l.formats), 0, false
+func (l *log) continues(before format) (inside bool) {
 	for r := range l.scanner.Ahead() {
-		i := l.claimant(r)
-		if i < 0 && seen == 0 && (stream.Has(r.Text, keyArguments) || stream.Has(r.Text, keyBanner)) {
+		inside = inside || before.message(r.Text) >= 0
+		if l.claimant(r) >= 0 {
+			break
+		} else if stream.Has(r.Text, keyArguments) || stream.Has(r.Text, keyBanner) {
 			return false
 		}
-		inside = inside || before.message(r.Text) >= 0
-		if i >= 0 && (l.formats[i].whole || l.formats[i].starts(r.Text)) {
-			best, seen = min(best, i), seen+1
-		}
-		if seen > enough || seen > 0 && l.formats[best].sure {
-			break
-		}
 	}
+	best, seen := l.stepsAhead(-1)
 	if seen == 0 {
 		return inside && !before.sure
 	}

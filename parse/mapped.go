@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/samber/lo"
+	"github.com/tidwall/gjson"
 
 	"stepcheck/model/document"
 	"stepcheck/parse/internal/stream"
@@ -84,22 +85,14 @@ func (f ownFields) absent(first []byte) string {
 	case isDocument(first):
 		return oneDocument
 	case bytes.HasPrefix(first, []byte("{")):
-		return fmt.Sprintf("no object has the fields %s; the first has %s", wanted, strings.Join(jsonKeys(first, nil), ", "))
+		return fmt.Sprintf("no object has the fields %s; the first has %s", wanted, strings.Join(jsonKeys(first), ", "))
 	}
 	return fmt.Sprintf("no header has the columns %s; the file starts with %.200q", wanted, first)
 }
 
-// jsonKeys adds the keys of an object that known lacks.
-func jsonKeys(object []byte, known []string) []string {
-	const most = 64
-	j := stream.NewJSON(object)
-	for key := range j.Object() {
-		j.Skip()
-		if len(known) < most && !slices.Contains(known, string(key)) {
-			known = append(known, string(key))
-		}
-	}
-	return known
+// jsonKeys returns the first keys of an object.
+func jsonKeys(object []byte) []string {
+	return lo.Map(lo.Slice(gjson.GetBytes(object, "@keys").Array(), 0, maxKeys), func(key gjson.Result, _ int) string { return key.Str })
 }
 
 func (f ownFields) open(l *log) decoder {
@@ -130,7 +123,7 @@ func (m *mapped) surveyJSON() {
 	var keys []string
 	for r := range m.log.scanner.Ahead() {
 		m.fields.walkAll(r.Text, func(i int, _ []byte) { missing = lo.Without(missing, m.fields[i].name) })
-		keys, objects = jsonKeys(fromBrace(r.Text), keys), objects+1
+		keys, objects = lo.Slice(lo.Union(keys, jsonKeys(fromBrace(r.Text))), 0, maxKeys), objects+1
 		if len(missing) == 0 || objects == most {
 			break
 		}

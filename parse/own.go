@@ -13,6 +13,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/model/document"
 	"stepcheck/parse/internal/stream"
@@ -171,12 +173,7 @@ func (f *ownFields) add(key, name string) error {
 
 // name returns that of the first field which says one of the things, or "".
 func (f ownFields) name(things ...string) string {
-	for _, field := range f {
-		if slices.Contains(things, field.says) {
-			return field.name
-		}
-	}
-	return ""
+	return lo.FindOrElse(f, ownField{}, func(field ownField) bool { return slices.Contains(things, field.says) }).name
 }
 
 func (f ownFields) hasTotals() bool { return slices.ContainsFunc(f, ownField.isTotal) }

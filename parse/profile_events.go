@@ -185,6 +185,7 @@ type event struct {
 	grid                    [1]int
 }
 
+// read takes the keys of an event, and those of its arguments.
 func (v *event) read(j *stream.JSON) {
 	for key := range j.Object() {
 		switch k := string(key); {
@@ -200,19 +201,10 @@ func (v *event) read(j *stream.JSON) {
 		case k == "dur":
 			v.length = j.Float()
 		case k == "args":
-			v.readArguments(j)
-		default:
-			j.Skip()
-		}
-	}
-}
-
-func (v *event) readArguments(j *stream.JSON) {
-	for key := range j.Object() {
-		switch {
-		case string(key) == "correlation":
+			v.read(j)
+		case k == "correlation":
 			v.correlation = uint32(j.Count())
-		case string(key) == "grid" && j.Peek() == '[':
+		case k == "grid" && j.Peek() == '[':
 			j.Counts(v.grid[:0], 1)
 		default:
 			j.Skip()

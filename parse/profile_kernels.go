@@ -32,8 +32,8 @@ type KernelPattern struct {
 func ReadKernelPatterns(r io.Reader) (patterns []KernelPattern, err error) {
 	var file struct {
 		Classes []struct {
-			Class string   `yaml:"class"`
-			Names []string `yaml:"names"`
+			Class model.Class `yaml:"class"`
+			Names []string    `yaml:"names"`
 		} `yaml:"classes"`
 	}
 	err = document.Decode(r, "stepcheck.kernel-classes/1", &file)
@@ -41,16 +41,12 @@ func ReadKernelPatterns(r io.Reader) (patterns []KernelPattern, err error) {
 		return nil, err
 	}
 	for _, entry := range file.Classes {
-		class, err := model.ParseClass(entry.Class)
-		if err != nil {
-			return nil, err
-		}
 		for _, text := range entry.Names {
 			names, err := regexp.Compile("(?i)" + text)
 			if err != nil {
-				return nil, fmt.Errorf("a name for %s: %w", class, err)
+				return nil, fmt.Errorf("a name for %s: %w", entry.Class, err)
 			}
-			patterns = append(patterns, KernelPattern{names, class})
+			patterns = append(patterns, KernelPattern{names, entry.Class})
 		}
 	}
 	return patterns, nil

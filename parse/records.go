@@ -2,8 +2,8 @@ package parse
 
 import (
 	"bytes"
-	"encoding/json"
-	"errors"
+
+	"github.com/samber/lo"
 
 	"stepcheck/model"
 	"stepcheck/parse/internal/stream"
@@ -42,12 +42,7 @@ func (f records) open(l *log) decoder {
 // hasAll returns the test for a line with every one of the keys.
 func hasAll(keys ...string) func([]byte) bool {
 	return func(line []byte) bool {
-		for _, key := range keys {
-			if !stream.Has(line, key) {
-				return false
-			}
-		}
-		return true
+		return lo.EveryBy(keys, func(key string) bool { return stream.Has(line, key) })
 	}
 }
 
@@ -181,20 +176,25 @@ var forwardRecords = records{
 	emit: (*entry).emitLists,
 }
 
+type forwardRequest struct {
+	query, length, drafts int
+	chunked               bool
+}
+
+var forwardKeys = objectKeys[forwardRequest]{
+	"query_len":        func(r *forwardRequest, j *stream.JSON) { r.query = j.Count() },
+	"kv_len":           func(r *forwardRequest, j *stream.JSON) { r.length = j.Count() },
+	"num_draft_tokens": func(r *forwardRequest, j *stream.JSON) { r.drafts = j.Count() },
+	"chunked":          func(r *forwardRequest, j *stream.JSON) { r.chunked = j.Bool() },
+}
+
 func readForwardRequests(e *entry, j *stream.JSON) {
-	var requests []struct {
-		Query   int  `json:"query_len"`
-		Length  int  `json:"kv_len"`
-		Drafts  int  `json:"num_draft_tokens"`
-		Chunked bool `json:"chunked"`
-	}
-	if json.Unmarshal(j.Skip(), &requests) != nil {
-		j.Fail(errors.New("its requests cannot be read"))
-	}
-	e.isStep, e.hasContext, e.hasTokens = len(requests) > 0, true, true
-	for _, r := range requests {
-		e.context, e.tokens = append(e.context, r.Length-r.Query), append(e.tokens, r.Query)
-		e.decoding = append(e.decoding, r.Length > r.Query && r.Query-1 == r.Drafts && !r.Chunked)
+	for range j.List() {
+		var r forwardRequest
+		forwardKeys.read(&r, j)
+		e.isStep, e.hasContext, e.hasTokens = true, true, true
+		e.context, e.tokens = append(e.context, r.length-r.query), append(e.tokens, r.query)
+		e.decoding = append(e.decoding, r.length > r.query && r.query-1 == r.drafts && !r.chunked)
 	}
 }
 

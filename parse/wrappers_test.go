@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"reflect"
-	"runtime"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -132,9 +131,8 @@ func TestDamagedCompression(t *testing.T) {
 }
 
 // CRLF keeps the reader off its shortcuts, so this compares the two ways, down to ids and line
-// numbers, on one core and on several. The logs have damage, and take several chunks.
+// numbers. The logs have damage, and take several reads.
 func TestShortcutsChangeNothing(t *testing.T) {
-	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
 	for _, d := range dialects() {
 		steps := map[string]int{"scheduler": 4000, "xpu": 300, "jsonl": 15000}[d.name]
 		for _, lines := range [][]string{d.lines(traffic(4, steps)), d.write(traffic(4, steps))}[:min(steps, 2)] {
@@ -144,12 +142,10 @@ func TestShortcutsChangeNothing(t *testing.T) {
 			for i := 500; i < len(lines); i += 997 {
 				lines[i] = lines[i][:len(lines[i])*(i%7)/7]
 			}
-			log := joinLines(lines)
-			want := mustRead(t, strings.ReplaceAll(log, "\n", "\r\n"), d.options)
-			for _, cores := range []int{1, 6} {
-				runtime.GOMAXPROCS(cores)
-				if !reflect.DeepEqual(mustRead(t, log, d.options), want) {
-					t.Errorf("%s on %d cores: the results differ", d.name, cores)
+			for _, before := range []string{"", "\x1b[36mvllm-1  | \x1b[0m", containerTime + " stderr F "} {
+				log := before + strings.Join(lines, "\n"+before) + "\n"
+				if !reflect.DeepEqual(mustRead(t, log, d.options), mustRead(t, strings.ReplaceAll(log, "\n", "\r\n"), d.options)) {
+					t.Errorf("%s behind %q: the results differ", d.name, before)
 				}
 			}
 		}

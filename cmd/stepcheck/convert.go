@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -64,10 +65,7 @@ func (c *convertCmd) convert(log *input.Log, w io.Writer) error {
 	run.Spec, _ = c.Deploy.OverLog(run.Spec)
 	out, err := parse.NewWriter(w, run, c.As)
 	for err == nil {
-		err = out.Write(&step)
-		if err == nil {
-			err = log.Read(&step)
-		}
+		err = cmp.Or(out.Write(&step), log.Read(&step))
 	}
 	if !errors.Is(err, io.EOF) {
 		return err

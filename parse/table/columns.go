@@ -10,6 +10,7 @@ import (
 	"unicode"
 
 	"github.com/hbollon/go-edlib"
+	"github.com/samber/lo"
 
 	"stepcheck/model/document"
 )
@@ -32,11 +33,8 @@ func (c *Column[T]) names() []string { return append([]string{c.Name}, strings.F
 type Columns[T any] []Column[T]
 
 // Names returns every name of the columns, as [Options.Header] takes them.
-func (cs Columns[T]) Names() (names []string) {
-	for i := range cs {
-		names = append(names, cs[i].names()...)
-	}
-	return names
+func (cs Columns[T]) Names() []string {
+	return lo.FlatMap(cs, func(c Column[T], _ int) []string { return c.names() })
 }
 
 // A MissingError says that a table lacks a column that it needs.
@@ -112,17 +110,14 @@ func (cs Columns[T]) Unused(row *Row) iter.Seq2[string, string] {
 			return
 		}
 		b.checked = true
-		taken := map[int]bool{}
-		for _, at := range b.at {
-			taken[at] = true
-		}
+		taken := slices.Clone(b.at)
 		for i := range cs {
 			isLike := cs[i].likeness(b.at[i] < 0)
 			for at, key := range row.folded {
-				if taken[at] || !isLike(key) {
+				if slices.Contains(taken, at) || !isLike(key) {
 					continue
 				}
-				taken[at] = true
+				taken = append(taken, at)
 				if !yield(row.Keys[at], cs[i].Name) {
 					return
 				}
@@ -133,22 +128,16 @@ func (cs Columns[T]) Unused(row *Row) iter.Seq2[string, string] {
 
 // likeness returns the test for a folded key.
 func (c *Column[T]) likeness(lacking bool) func(key string) bool {
-	names := strings.Fields(c.Also)
-	for i, name := range names {
-		names[i] = Fold(name)
-	}
-	names = append(names, Fold(c.Name))
-	var pattern *regexp.Regexp
-	if c.Like != "" && (lacking || c.Rivals) {
-		pattern = regexp.MustCompile(c.Like)
-	}
+	names, pattern := c.names(), regexp.MustCompile(c.Like)
 	return func(key string) bool {
-		return slices.ContainsFunc(names, func(name string) bool { return misspells(key, name) }) || pattern != nil && pattern.MatchString(key)
+		return slices.ContainsFunc(names, func(name string) bool { return Misspells(key, name) }) ||
+			c.Like != "" && (lacking || c.Rivals) && pattern.MatchString(key)
 	}
 }
 
-// misspells reports whether a key is the name, but for a slip or two in a long one.
-func misspells(key, name string) bool {
+// Misspells reports whether a folded key is the name, but for a slip, or two in a long one.
+func Misspells(key, name string) bool {
+	name = Fold(name)
 	slips := len(name) / 6
 	return max(len(key)-len(name), len(name)-len(key)) <= slips && edlib.OSADamerauLevenshteinDistance(key, name) <= slips
 }

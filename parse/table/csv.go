@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/samber/lo"
 	"golang.org/x/text/width"
 
 	"stepcheck/model/document"
@@ -60,7 +61,7 @@ func (t *csvRows) findHeader(names []string) error {
 		}
 		t.headerLine++
 		keys, separator := splitHeader(line, names)
-		if keys != nil {
+		if len(keys) > 0 {
 			t.header, t.csv, t.at = t.reader.headerOf(keys), newCSVReader(t.lines, separator), t.headerLine
 			return nil
 		}
@@ -86,30 +87,24 @@ func newCSVReader(r io.Reader, separator rune) *csv.Reader {
 // IsHeader reports whether NewCSV would take the line for the header.
 func IsHeader(line string, names ...string) bool {
 	keys, _ := splitHeader(line, names)
-	return keys != nil
+	return len(keys) > 0
 }
 
 // splitHeader returns the line's cells under the separator that shows the most of the names.
 func splitHeader(line string, names []string) (keys []string, separator rune) {
-	wanted, most := map[string]int{}, 0
-	for _, name := range names {
-		wanted[Fold(name)] = 1
-	}
+	wanted, most := lo.CountValuesBy(names, Fold), 0
 	for _, candidate := range separators {
 		cells, err := newCSVReader(strings.NewReader(line), candidate).Read()
 		found := 0
 		for i, cell := range cells {
 			cells[i] = strings.TrimSpace(cell)
-			found += wanted[Fold(cell)]
+			found += min(wanted[Fold(cell)], 1)
 		}
 		if err == nil && found > most {
 			most, keys, separator = found, cells, candidate
 		}
 	}
-	for len(keys) > 0 && keys[len(keys)-1] == "" {
-		keys = keys[:len(keys)-1]
-	}
-	return keys, separator
+	return lo.DropRightWhile(keys, lo.IsEmpty), separator
 }
 
 // next passes over empty rows and repeats of the header.

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 
 	"github.com/go-json-experiment/json/jsontext"
 	"github.com/tidwall/gjson"
@@ -100,51 +101,36 @@ func (r *Reader) split(text string) Row {
 	return row
 }
 
-// yamlRows are a list of mappings, or one.
-type yamlRows struct {
-	reader *Reader
-	items  []*yaml.Node // from the current one on
-}
-
+// newYAML reads a list of mappings, or one, as JSON objects that each stand on the line where they start.
 func newYAML(text io.Reader, o Options) (*Reader, error) {
 	var root yaml.Node
 	err := document.Decode(text, "", &root)
-	y := &yamlRows{items: []*yaml.Node{&root, &root}}
+	items, objects, line := []*yaml.Node{&root}, []byte{}, 1
 	if root.Kind == yaml.SequenceNode {
-		y.items = append(y.items[:1], root.Content...)
+		items = root.Content
 	}
-	y.reader = &Reader{options: o, source: y}
-	return y.reader, err
+	for i := 0; i < len(items) && err == nil; i++ {
+		var object []byte
+		object, err = asJSON(items[i])
+		objects = append(append(objects, strings.Repeat("\n", max(items[i].Line-line, 0))...), object...)
+		line = max(line, items[i].Line)
+	}
+	return NewJSON(bytes.NewReader(objects), o), err
 }
 
-func (y *yamlRows) next() error {
-	if len(y.items) == 1 {
-		return io.EOF
-	}
-	y.items = y.items[1:]
-	return nil
-}
-
-func (y *yamlRows) line() int { return y.items[0].Line }
-
-// row keeps a scalar's text, which the YAML library would read as octal, or as a date.
-func (y *yamlRows) row() Row {
+// asJSON keeps a scalar's text, which the YAML library would read as octal, or as a date.
+func asJSON(item *yaml.Node) ([]byte, error) {
 	var nodes map[string]yaml.Node
-	err := y.items[0].Decode(&nodes)
-	fields := map[string]any{}
+	var fields map[string]any
+	err := cmp.Or(item.Decode(&nodes), item.Decode(&fields))
 	for key, node := range nodes {
-		var value any
-		if node.Kind == yaml.ScalarNode && node.Tag != "!!null" {
-			value = node.Value
-		} else {
-			err = cmp.Or(err, node.Decode(&value))
+		if err == nil && node.Kind == yaml.ScalarNode && node.Tag != "!!null" {
+			fields[key] = node.Value
 		}
-		fields[key] = value
 	}
-	text, unfit := json.Marshal(fields)
-	row := y.reader.split(string(text))
+	object, unfit := json.Marshal(fields)
 	if err != nil || unfit != nil {
-		row.err = errors.New("expected keys and values, each key once")
+		return nil, fmt.Errorf("line %d: expected keys and values, each key once", item.Line)
 	}
-	return row
+	return object, nil
 }

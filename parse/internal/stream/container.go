@@ -76,7 +76,7 @@ func (s *Scanner) loggedJSON(e envelope, b []byte, docker bool) bool {
 	if !docker && (message == nil || s.JSON && !Has(message, "{")) {
 		return false
 	}
-	if j.Ended() { // the message of one that is cut or glued is not used
+	if j.Peek() == 0 && j.err == nil { // the message of one that is cut or glued is not used
 		text, ended := bytes.CutSuffix(message, []byte("\n"))
 		e.Cut, s.scratch = false, nil // it may hold the line's earlier records
 		s.join(e, text, stream, !ended && stream != nil)

@@ -37,9 +37,6 @@ func (j *JSON) Err() error { return j.err }
 // Rest returns the text that has not been read. After a fault there is none.
 func (j *JSON) Rest() []byte { return j.rest }
 
-// Ended reports whether the whole text has been read without a fault.
-func (j *JSON) Ended() bool { return j.Peek() == 0 && j.err == nil }
-
 // Fail notes a fault, unless there is one.
 func (j *JSON) Fail(err error) { j.err, j.rest = cmp.Or(j.err, err), nil }
 

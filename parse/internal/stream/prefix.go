@@ -34,6 +34,9 @@ func (s *Scanner) split(e envelope, line []byte) {
 		} else if bare && piece.Origin != nil && (numberAt > 0 || len(message) == len(line)) {
 			s.prefix, s.last = append(s.prefix[:0], line[:numberAt]...), piece.Record
 		}
+		if s.pushed == 0 && len(rest) == 0 && !e.Joined && bytes.HasSuffix(s.raw, message) {
+			piece.Raw = s.raw
+		}
 		piece.Repeated = Has(message[:end], "x across cluster]")
 		s.push(&piece, full, message[:end])
 		line = bytes.TrimLeft(rest, "\r\n")

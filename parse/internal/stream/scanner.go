@@ -3,11 +3,23 @@
 package stream
 
 import (
+	"bufio"
 	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"iter"
 	"slices"
+	"unicode/utf8"
+
+	"github.com/klauspost/compress/gzip"
+	"github.com/klauspost/compress/zstd"
+	"github.com/vmihailenco/msgpack/v5"
+	"github.com/vmihailenco/msgpack/v5/msgpcode"
+
+	"stepcheck/model/document"
 )
 
 const (
@@ -25,12 +37,12 @@ var ErrCrowdedLine = fmt.Errorf("the line holds more than the limit of %d messag
 type Record struct {
 	Text   []byte // the message
 	Full   []byte // the message behind its process tag and logger prefix
+	Raw    []byte // the line as the file has it, if that ends in this message and holds no other
 	Line   int
 	Origin *Origin // never nil
 	Site   string  // the source file that logged it, if the prefix says
 	Stamp  Stamp
 
-	Plain    bool // Full is a whole line as the file has it
 	Cut      bool // its end may be missing
 	Joined   bool // put together from pieces, of which one may be missing
 	Repeated bool // Ray printed it late, in place of several like it
@@ -112,13 +124,13 @@ func (s *Scanner) asBefore(line []byte) bool {
 	if !ok || len(message) == 0 || bytes.IndexByte(message, '[') >= 0 || bytes.IndexByte(message, '(') >= 0 {
 		return false
 	}
-	s.last.Text, s.last.Full, s.last.Line, s.last.Plain = message, line, s.lines.number, true
+	s.last.Text, s.last.Full, s.last.Raw, s.last.Line = message, line, line, s.lines.number
 	return true
 }
 
 // Unread returns some of the text that follows the last record, as it is in the file.
 func (s *Scanner) Unread() []byte {
-	if s.head < len(s.queue) {
+	if s.head < len(s.queue) || len(s.partial) > 0 {
 		return nil
 	}
 	return s.lines.unread
@@ -179,7 +191,7 @@ func (s *Scanner) Ahead() iter.Seq[*Record] {
 func (s *Scanner) own() {
 	for ; s.owned < len(s.queue); s.owned++ {
 		r := &s.queue[s.owned]
-		r.Full = bytes.Clone(r.Full)
+		r.Full, r.Raw = bytes.Clone(r.Full), nil
 		r.Text = r.Full[len(r.Full)-len(r.Text):]
 	}
 }
@@ -261,3 +273,68 @@ func (l *lines) whole(line []byte) []byte {
 
 // stop ends the reading with the error.
 func (l *lines) stop(err error) { l.unread, l.err = nil, err }
+
+// maxWindow is the most memory that a zstd frame may ask for; it is zstd's own default limit.
+const maxWindow = 128 << 20
+
+// Decode returns r as UTF-8 text, unpacked if it starts as gzip or zstd does. After an error, r must give it again.
+func Decode(r io.Reader) (*bufio.Reader, error) {
+	buffered := bufio.NewReader(r)
+	switch magic, _ := buffered.Peek(4); {
+	case bytes.HasPrefix(magic, []byte("\x1f\x8b")):
+		return asText(gzip.NewReader(bufio.NewReaderSize(buffered, readSize)))
+	case string(magic) == "\x28\xb5\x2f\xfd", string(magic) == "\x50\x2a\x4d\x18":
+		// Without concurrency the decoder starts no goroutine, and needs no Close.
+		return asText(zstd.NewReader(buffered, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxWindow)))
+	}
+	return asText(buffered, nil)
+}
+
+func asText(unpacked io.Reader, err error) (*bufio.Reader, error) {
+	if err != nil {
+		return nil, fmt.Errorf("cannot decompress: %w", err)
+	}
+	buffered := bufio.NewReader(unpacked)
+	switch start, _ := buffered.Peek(4); {
+	case len(start) == 0 || start[0] < utf8.RuneSelf: // Text would change nothing, and take a tenth of a replay
+		return buffered, nil
+	case msgpcode.IsFixedMap(start[0]) && string(start[1:]) == "\xa7ve": // a small map whose first key is "version"
+		packed := &io.LimitedReader{R: buffered}
+		return bufio.NewReader(&msgpackLines{packed: packed, decoder: msgpack.NewDecoder(packed)}), nil
+	}
+	return bufio.NewReader(document.Text(buffered)), nil
+}
+
+// msgpackLines turns a series of msgpack maps, as SGLang publishes them, into JSON lines.
+type msgpackLines struct {
+	packed  *io.LimitedReader
+	decoder *msgpack.Decoder
+	line    bytes.Buffer
+	err     error
+}
+
+func (m *msgpackLines) Read(p []byte) (int, error) {
+	if m.line.Len() == 0 && m.err == nil {
+		m.err = m.next()
+	}
+	n, _ := m.line.Read(p)
+	return n, m.err
+}
+
+// next has a record whole before it decodes it, since the library believes any length that is stated.
+func (m *msgpackLines) next() error {
+	m.packed.N = 64 << 10
+	_, err := m.decoder.PeekCode()
+	if err != nil {
+		return err
+	}
+	var record map[string]any
+	raw, err := m.decoder.DecodeRaw()
+	if m.packed.N > 0 && (errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)) {
+		return io.ErrUnexpectedEOF
+	}
+	if cmp.Or(err, msgpack.Unmarshal(raw, &record)) != nil || json.NewEncoder(&m.line).Encode(record) != nil {
+		return errors.New("cannot read msgpack: this is no record of forward-pass metrics")
+	}
+	return nil
+}

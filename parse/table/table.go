@@ -1,20 +1,108 @@
+// Package table reads the tables that people save: CSV in any common dialect, JSON objects in a list or
+// one after another, and YAML, compressed or not. [Columns] say what a table's columns mean.
+// What is ambiguous is an error that names the cause.
 package table
 
 import (
+	"bufio"
 	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"math"
+	"os"
+	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/samber/lo"
 	"github.com/tidwall/gjson"
 
 	"stepcheck/model/document"
+	"stepcheck/parse/internal/stream"
 )
+
+const headSize = 256 << 10
+
+// A File is the text of a file, unpacked and in UTF-8.
+type File struct {
+	io.Reader
+	Head      []byte // the start of the text, to tell its form from; valid until the first read
+	Extension string // of the name, in lower case and without that of its compression
+
+	close func()
+}
+
+// Open opens a file, whose reads return ctx's error once it has ended.
+func Open(ctx context.Context, path string) (*File, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	stop := context.AfterFunc(ctx, func() { _ = file.Close() })
+	release := func() {
+		stop()
+		_ = file.Close() // it was only read
+	}
+	f, err := NewFile(interruptible{file, ctx.Err}, path)
+	if err != nil {
+		release()
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	f.close = release
+	return f, nil
+}
+
+// NewFile is Open for a file that the caller has opened, and will close.
+func NewFile(r io.Reader, name string) (*File, error) {
+	decoded, err := stream.Decode(r)
+	if err != nil {
+		return nil, err
+	}
+	text := bufio.NewReaderSize(decoded, headSize)
+	head, err := text.Peek(headSize)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	name = strings.TrimSuffix(strings.TrimSuffix(strings.ToLower(name), ".gz"), ".zst")
+	return &File{Reader: text, Head: head, Extension: filepath.Ext(name), close: func() {}}, nil
+}
+
+// Close releases the file.
+func (f *File) Close() { f.close() }
+
+// interruptible gives the cause of a file's closing in place of its effect.
+type interruptible struct {
+	io.Reader
+	cause func() error
+}
+
+func (r interruptible) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	return n, cmp.Or(r.cause(), err)
+}
+
+// NamedJSON reports whether the file's name says that it is JSON.
+func (f *File) NamedJSON() bool {
+	return slices.Contains([]string{".json", ".jsonl", ".ndjson"}, f.Extension)
+}
+
+var jsonStart = regexp.MustCompile(`^\s*[{[]`)
+
+// Rows reads the file as YAML if its name says so, as JSON if its name or its start does, and else as CSV.
+func (f *File) Rows(o Options) (*Reader, error) {
+	switch {
+	case f.Extension == ".yaml" || f.Extension == ".yml":
+		return newYAML(f, o)
+	case f.NamedJSON() || jsonStart.Match(f.Head):
+		return NewJSON(f, o), nil
+	}
+	return NewCSV(f, o)
+}
 
 // MaxRow is the usual limit on one row, in bytes. That is about four million tokens.
 const MaxRow = 16 << 20
@@ -68,11 +156,7 @@ func (r *Reader) Row() *Row {
 
 // Each visits the remaining rows, until the first error. A row of totals is passed over, with a warning.
 func (r *Reader) Each(visit func(*Row) error) error {
-	for {
-		err := r.NextData()
-		if errors.Is(err, io.EOF) {
-			return nil
-		}
+	for err := r.NextData(); !errors.Is(err, io.EOF); err = r.NextData() {
 		if err == nil {
 			err = visit(r.Row())
 		}
@@ -80,6 +164,7 @@ func (r *Reader) Each(visit func(*Row) error) error {
 			return fmt.Errorf("line %d: %w", r.Line(), err)
 		}
 	}
+	return nil
 }
 
 // NextData is Next, but passes over a row of totals, with a warning.
@@ -141,11 +226,7 @@ func (r *Row) Cell(names ...string) Cell {
 
 // Cells returns all of the row's cells.
 func (r *Row) Cells() []Cell {
-	cells := make([]Cell, len(r.Keys))
-	for i := range cells {
-		cells[i] = Cell{r, i}
-	}
-	return cells
+	return lo.Times(len(r.Keys), func(i int) Cell { return Cell{r, i} })
 }
 
 // With returns the row with another's fields after its own. Where both have a key, the other's counts.
@@ -212,16 +293,11 @@ func (c Cell) IsInfinite() bool {
 
 // Text returns a string's contents, and any other value as it is written.
 func (c Cell) Text() string {
-	switch raw := c.raw(); {
-	case raw == "" || !c.row.IsJSON():
-		return raw
-	case raw == "null":
-		return ""
-	case raw[0] == '"':
+	raw := c.raw()
+	if raw != "" && c.row.IsJSON() && (raw[0] == '"' || raw == "null") {
 		return gjson.Parse(raw).Str
-	default:
-		return raw
 	}
+	return raw
 }
 
 // Fail notes a fault of the cell, unless err is nil.
@@ -278,10 +354,7 @@ func (c Cell) Decode(v any, kind string) {
 }
 
 // Object returns the fields of a cell that is an object.
-func (c Cell) Object() *Row {
-	row := c.row.reader.split(c.raw())
-	return &row
-}
+func (c Cell) Object() *Row { return new(c.row.reader.split(c.raw())) }
 
 // Items yields the items of a list as they are written. The cell may be text that holds one.
 func (c Cell) Items(yield func(string) bool) {
