@@ -287,7 +287,7 @@ func (s *server) readSpeculation(config string) {
 // readSGLang reads "ServerArgs(model_path='...', ...)", or the dictionary that later releases print.
 func (s *startup) readSGLang(text []byte) {
 	args, closed := parseArguments(text[bytes.IndexAny(text, "({")+1:])
-	s.server = server{spec: sglangSpec(args)}
+	s.server = server{spec: SGLangSpec(func(name string) string { return args[name] })}
 	for _, key := range []string{"tp_size", "quantization", "kv_cache_dtype"} {
 		if !closed && !lo.HasKey(args, key) {
 			s.spec.Lost = append(s.spec.Lost, sglangSettings[key])
@@ -301,26 +301,30 @@ var sglangSettings = map[string]string{
 	"chunked_prefill_size": "max-num-batched-tokens", "max_running_requests": "max-num-seqs", "context_length": "max-model-len",
 }
 
-// sglangSpec returns SGLang's server_args in vLLM's terms.
-func sglangSpec(args arguments) model.Spec {
-	spec := model.Spec{Server: "sglang", Model: modelName(args["model_path"])}
+// SGLangSpec returns SGLang's server_args in vLLM's terms. arg returns the text of one, or "" if it has no value.
+func SGLangSpec(arg func(name string) string) model.Spec {
+	spec := model.Spec{Server: "sglang", Model: modelName(arg("model_path"))}
 	for key, name := range sglangSettings {
-		_ = spec.Set(name, args[key]) // what is no value of a setting leaves it unstated
+		_ = spec.Set(name, arg(key)) // what is no value of a setting leaves it unstated
 	}
-	if engines := min(args.count("dp_size"), maxEngines); engines > 1 && args["enable_dp_attention"] == "True" { // tp_size then counts the devices of all engines
+	count := func(name string) int { return min(wholeNumber(arg(name)), maxRequests) }
+	isOn := func(name string) bool { return strings.EqualFold(arg(name), "true") }
+	if engines := count("dp_size"); engines > 1 && isOn("enable_dp_attention") { // tp_size then counts the devices of all engines
 		spec.TP, spec.DP = max(spec.TP/engines, 1), engines
 	} else if engines > 1 {
 		spec.Replicas = engines
 	}
-	spec.ExpertParallel = model.Optional[bool]{Value: args.count("ep_size") > 1, Known: args.count("ep_size") > 1}
-	spec.EnablePrefixCaching = model.Optional[bool]{Value: args["disable_radix_cache"] == "False", Known: args["disable_radix_cache"] != ""}
-	spec.Scheduling = map[string]string{"True": "sync", "False": "async"}[args["disable_overlap_schedule"]]
-	if method := strings.ToLower(args["speculative_algorithm"]); method != "" {
+	spec.ExpertParallel = model.Optional[bool]{Value: count("ep_size") > 1, Known: count("ep_size") > 1}
+	if arg("disable_radix_cache") != "" {
+		spec.EnablePrefixCaching = model.Some(!isOn("disable_radix_cache"))
+	}
+	spec.Scheduling = map[string]string{"true": "sync", "false": "async"}[strings.ToLower(arg("disable_overlap_schedule"))]
+	if method := strings.ToLower(arg("speculative_algorithm")); method != "" {
 		spec.SpeculativeMethod = cmp.Or(map[string]string{"nextn": "mtp", "standalone": "draft_model"}[method], method)
-		spec.SpeculativeTokens = model.Some(min(max(args.count("speculative_num_draft_tokens")-1, 1), maxRequests)) // it counts the verified token too
+		spec.SpeculativeTokens = model.Some(max(count("speculative_num_draft_tokens")-1, 1)) // it counts the verified token too
 	}
 	if spec.SpeculativeMethod == "draft_model" {
-		spec.DraftModel = modelName(args["speculative_draft_model_path"])
+		spec.DraftModel = modelName(arg("speculative_draft_model_path"))
 	}
 	return spec
 }
