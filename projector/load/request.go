@@ -25,6 +25,7 @@ type Request struct {
 
 	PromptTokens int // with the history; 0 for a text of unknown length
 	OutputTokens int
+	Cut          bool // it comes from a log that shows only a part of it
 
 	// The prompt, if it came from a [Source]. In a later turn they are still the first one's.
 	Text     string
@@ -69,7 +70,7 @@ func (r *Request) Follow(generated int) (next Request, ok bool) {
 		next.PromptTokens += generated + next.Adds.Tokens
 	}
 	if logged := next.Adds.logged; logged != nil {
-		next.PromptTokens, next.prefix = logged.Prompt, salted(logged.Prefix, r.salt)
+		next.PromptTokens, next.prefix, next.Cut = logged.Prompt, salted(logged.Prefix, r.salt), logged.Cut
 	}
 	return next, true
 }

@@ -255,14 +255,3 @@ func ClosedLoop(rows []Row, running int) int {
 	}
 	return places
 }
-
-// Cut returns, for each request of rows in the order of their indices, whether the log has only a part of it.
-func Cut(rows []Row) (cut []bool) {
-	for _, row := range rows {
-		cut = append(cut, row.Cut)
-		for _, turn := range row.Later {
-			cut = append(cut, turn.logged != nil && turn.logged.Cut)
-		}
-	}
-	return cut
-}

@@ -294,7 +294,7 @@ func (w *Workload) fromTrace(r *Request) error {
 	if w.oneLap && lap > 0 || w.late(r.At) {
 		return io.EOF
 	}
-	r.salt = mix(^w.prefixSalt, uint64(lap))
+	r.Cut, r.salt = row.Cut, mix(^w.prefixSalt, uint64(lap))
 	r.PromptTokens, r.OutputTokens, r.later, r.group, r.prefix = row.Prompt, row.Output, row.Later, row.Group, salted(row.Prefix, r.salt)
 	return nil
 }

@@ -316,7 +316,7 @@ func throughput(ctx context.Context, server Server, job Job) (rate float64, refu
 	if job.Effort != (Effort{}) { // only a first guess
 		w.Requests = Fine.Requests
 	}
-	w.Think, job.NoITL, job.cut = load.Think{}, true, nil
+	w.Think, job.NoITL, job.logged = load.Think{}, true, false
 	burst, err := Run(ctx, server, job)
 	if err != nil {
 		return 0, "", err

@@ -244,7 +244,7 @@ func (s *Source) jobOf(logged []requests.Logged, figures metrics.Options) Job {
 	if s.concurrency > 0 {
 		w.Arrival, w.Concurrency = "burst", s.concurrency
 	}
-	job := Job{Workload: w, Figures: figures, AtEngine: true, cut: load.Cut(w.Rows)}
+	job := Job{Workload: w, Figures: figures, AtEngine: true, logged: true}
 	stretch := s.stretch(logged)
 	if len(stretch) < len(logged) {
 		job.Stretch = new(s.jobOf(stretch, figures))

@@ -43,7 +43,7 @@ type Job struct {
 	// Stretch is the part of a long job that gives its ranges, if not its start.
 	Stretch  *Job
 	readings []reading // of that part, or else of the whole
-	cut      []bool    // by index, a log's requests that are served but count as a warm-up
+	logged   bool      // the requests are a log's own, and those that it cuts off are served but count as a warm-up
 
 	// Steps is told of each step, which is valid until it returns. It makes a run slower, and no different.
 	// Prefill replicas are numbered after the others.
@@ -250,7 +250,7 @@ type flight struct {
 
 func (s Server) newPlayer(ctx context.Context, job Job, endless bool) (*player, error) {
 	w, err := load.New(ctx, job.Workload, job.setup(s.Limits.MaxLength, endless))
-	if err == nil && s.Replicas > 1 && job.cut == nil { // for a log's own requests, fitTraffic judges the route
+	if err == nil && s.Replicas > 1 && !job.logged { // for a log's own requests, fitTraffic judges the route
 		err = w.CheckRoute(s.Spec.Route)
 	}
 	return &player{Workload: w, server: s, job: &job, layout: s.layout(job)}, err
@@ -333,11 +333,11 @@ func (p *player) send(q *load.Request, due time.Duration) error {
 	if s := p.server.source; s.Status != nil && s.sent.Add(1)%10_000 == 0 {
 		s.Status(human.Count(int(s.sent.Load())) + " requests simulated so far")
 	}
-	f, cut := p.newFlight(), p.job.cut
+	f := p.newFlight()
 	f.asked, f.warmup, f.due, f.sent = *q, p.warmup, due.Truncate(time.Microsecond), p.cluster.Now().Truncate(time.Microsecond)
 	f.Request = serving.Request{
 		Prompt: q.PromptTokens, Output: q.OutputTokens, Shared: q.Shared(), Session: q.Session(), Owner: f,
-		Untallied: p.warmup || len(cut) > 0 && cut[q.Index%len(cut)],
+		Untallied: p.warmup || p.job.logged && q.Cut,
 	}
 	if p.job.Texts != nil {
 		f.Shared = q.SharedWith(serving.TokenParts(p.server.Limits.BlockSize, "", p.job.Texts.Tokens[q.Text]))
