@@ -125,6 +125,7 @@ func (c *planCmd) search(ctx context.Context, env *cli.Env) (*plan.Answer, error
 	q.Job.Workload.Rate = 0
 	c.PerfModel = scenario.FlagsFor(c.PerfModel, q.On)
 	q.Source = scenario.NewSource(c.settings(), c.PerfModel)
+	q.Source.Text = c.Workload.Trace != ""
 	if len(c.Logs) > 0 {
 		err := c.readLog(ctx, env, &q)
 		if err != nil {

@@ -41,6 +41,9 @@ func (s *Source) side(t Target, spec model.Spec, warn perfmodel.Warn) (side, err
 	if len(t.Extra) > 0 {
 		spec = spec.WithoutSizes()
 	}
+	if s.Text {
+		spec.RandomTokens = cmp.Or(spec.RandomTokens, model.Some(false))
+	}
 	family := s.familyFor(t)
 	p, err := s.flags.OpenWith(spec, perfmodel.Edits{Extra: t.Extra, Family: family}, warn)
 	if err != nil {

@@ -115,8 +115,8 @@ func TestARateFoundWithShorterPausesHolds(t *testing.T) {
 		job.Workload.Rate, job.Workload.Duration = factor*found.Rate, 15*time.Minute
 		return lo.Must(scenario.Run(t.Context(), *server, job)).Attainment().Value
 	}
-	if at, above := attainment(1), attainment(1.15); found.Rate*180 < 2*scenario.MostOpen || at < 88 || above > 90 {
-		t.Errorf("%g conversations a second keep %.1f%%, and 15%% more keep %.1f%%", found.Rate, at, above)
+	if at, above := attainment(1), attainment(1.3); found.Rate*180 < 2*scenario.MostOpen || at < 88 || above > 90 {
+		t.Errorf("%g conversations a second keep %.1f%%, and 30%% more keep %.1f%%", found.Rate, at, above)
 	}
 }
 

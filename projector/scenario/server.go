@@ -179,6 +179,10 @@ func (s *Server) sizeCache(blocks int, warn perfmodel.Warn) error {
 		cache.Blocks = s.KVBlocks
 		s.KVTokens = s.Deployment.KVTokens(cache)
 	}
+	if l.WindowBlocks > 0 { // whose layers need room for the token budget too
+		cache.Blocks = s.KVBlocks * 9 / 10
+		l.LongestStart = max(s.Deployment.LongestStart(cache), 1)
+	}
 	return nil
 }
 

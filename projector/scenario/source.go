@@ -52,7 +52,8 @@ type Source struct {
 	Status func(string) // is told now and then how far its simulations have come; it may be nil
 	sent   atomic.Int64 // requests, to all its servers
 
-	Longest int // tokens of its longest request, which evidence depends on; reading the log sets it
+	Text    bool // its requests stand for real traffic, and so are not random tokens unless a setting says so
+	Longest int  // tokens of its longest request, which evidence depends on; reading the log sets it
 
 	Grade           // that every answer starts from
 	ifCaching Grade // and that of those with a prefix cache
@@ -120,7 +121,7 @@ func (s *Source) Expect(ctx context.Context, job Job) (Job, error) {
 	first := job
 	first.Workload.RampTo, first.Workload.Ramp, first.Workload.Requests = 0, "", min(cmp.Or(job.Workload.Requests, enough), enough)
 	profile, _ := first.Describe(ctx, 0, false) // the run says what is wrong with it
-	s.Longest = max(profile.Longest, job.Profile.Longest)
+	s.Longest, s.Text = max(profile.Longest, job.Profile.Longest), job.Workload.Trace != "" || job.Texts != nil
 	return job, nil
 }
 

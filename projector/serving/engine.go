@@ -217,6 +217,8 @@ type Limits struct {
 	// sliding window: WindowRatio for each of its other blocks, up to WindowBlocks.
 	StateBlocks, WindowRatio, WindowBlocks int
 
+	LongestStart int // the greatest MaxLength with which a real server surely starts, if that is known
+
 	// Haste, if above 1, lets the prefix cache keep only so small a part of the free blocks, and so forget that much sooner.
 	Haste float64
 }
@@ -242,7 +244,9 @@ func (l *Limits) chunk(outstanding, budget int) int {
 func (l Limits) Longest() int { return min(l.room()+1, cmp.Or(l.MaxLength, math.MaxInt)) }
 
 // SafeLength is Longest on a real server, whose KV cache may be a tenth smaller than ours.
-func (l Limits) SafeLength() int { return min(int(0.9*float64(l.room()+1)), l.Longest()) }
+func (l Limits) SafeLength() int {
+	return min(int(0.9*float64(l.room()+1)), l.Longest(), cmp.Or(l.LongestStart, math.MaxInt))
+}
 
 // room is the tokens that the KV cache holds for a request that is alone.
 func (l Limits) room() int {

@@ -60,6 +60,9 @@ func Document(a *plan.Answer) *report.Document {
 				report.Text("", "plan", row.label), report.Text("", "target", func(p row) string { return p.Target }))},
 		},
 	}
+	if a.Log == "" && slices.ContainsFunc(r.rows, row.dependsOnText) {
+		d.Notes = append(d.Notes, "The prompts are taken to be random tokens. Real text reaches more experts and is slower; --no-random-tokens plans for that.")
+	}
 	switch {
 	case len(r.Plans) == 0:
 		d.Tone = report.Bad
@@ -122,6 +125,11 @@ func (p row) hardware() string {
 		text += ", route " + string(p.Route)
 	}
 	return text
+}
+
+func (p row) dependsOnText() bool {
+	s := p.Server
+	return s.Model.Cost != nil && !s.Spec.RandomTokens.Known && model.Deployment{Model: s.Deployment.Model, DP: 2}.Lockstep()
 }
 
 func (p row) routed() bool { return p.Route != "" && p.Route != model.RoundRobin }
