@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"fmt"
+	"io"
+	"path"
 	"path/filepath"
 
 	"stepcheck/cmd/internal/cli"
@@ -18,44 +20,79 @@ type outputFlags struct {
 	JSON    bool   `group:"Output" help:"Print JSON in place of the text."`
 }
 
-// publish writes and prints the document of what work returns. It tries the folder before the work starts.
+// An output is where a verb's results go: standard output, and a folder unless dir is nil.
+type output struct {
+	outputFlags
+	env *cli.Env
+	dir *outdir.Dir
+}
+
+// claim refuses, before the work starts, a folder in which one of those files could not be replaced. Defer discard.
+func (f outputFlags) claim(env *cli.Env, files ...string) (o output, err error) {
+	o = output{outputFlags: f, env: env}
+	if !f.NoFiles {
+		o.dir, err = outdir.Claim(env, f.Out, files...)
+	}
+	return o, err
+}
+
+func (o output) discard() {
+	if o.dir != nil {
+		o.dir.Discard()
+	}
+}
+
+// creator returns what starts the files of a subfolder, or nil if none is written.
+func (o output) creator(subfolder string) report.CreateFunc {
+	if o.dir == nil {
+		return nil
+	}
+	return func(name string) (io.Writer, error) { return o.dir.File(path.Join(subfolder, name)) }
+}
+
+// stage writes a document's files, unless create is nil.
+func (o output) stage(d *report.Document, create report.CreateFunc) error {
+	if create == nil {
+		return nil
+	}
+	o.env.Sign(d)
+	return d.WriteFiles(create)
+}
+
+// deliver puts the staged files in place of the stale ones, and prints a document.
+func (o output) deliver(d *report.Document, stale ...string) error {
+	if o.dir == nil {
+		return o.env.Print(d, o.JSON)
+	}
+	err := o.dir.Commit(stale...)
+	if err == nil {
+		err = o.env.Print(d, o.JSON)
+	}
+	if err == nil && !o.JSON {
+		_, err = fmt.Fprintf(o.env.Stdout, "\nPlots and tables: %s\n", cli.SafeLines(filepath.Join(o.Out, report.PageFile)))
+	}
+	return err
+}
+
+// publish writes and prints the document of what work returns.
 func publish[T any](ctx context.Context, env *cli.Env, f outputFlags,
 	work func(context.Context, *cli.Env) (T, error), document func(T) *report.Document,
 ) (result T, err error) {
-	var dir *outdir.Dir
-	if !f.NoFiles {
-		dir, err = outdir.Claim(env, f.Out, report.PageFile)
-		if err != nil {
-			return result, err
-		}
-		defer dir.Discard()
+	o, err := f.claim(env, report.PageFile)
+	if err != nil {
+		return result, err
 	}
+	defer o.discard()
 	result, err = work(ctx, env)
 	if err != nil {
 		return result, err
 	}
 	d := document(result)
-	if f.NoFiles {
-		return result, env.Print(d, f.JSON)
-	}
-	env.Sign(d)
-	err = d.WriteFiles(dir.File)
-	if err == nil {
-		err = dir.Commit(report.PlotFile("*"))
-	}
+	err = o.stage(d, o.creator(""))
 	if err != nil {
 		return result, err
 	}
-	return result, printWithFolder(env, d, f.JSON, f.Out)
-}
-
-// printWithFolder prints d, and says where its files are unless folder is empty.
-func printWithFolder(env *cli.Env, d *report.Document, asJSON bool, folder string) error {
-	err := env.Print(d, asJSON)
-	if err == nil && folder != "" && !asJSON {
-		_, err = fmt.Fprintf(env.Stdout, "\nPlots and tables: %s\n", cli.SafeLines(filepath.Join(folder, report.PageFile)))
-	}
-	return err
+	return result, o.deliver(d, report.PlotFile("*"))
 }
 
 // unselected returns the note that a log's selection calls for, if any.

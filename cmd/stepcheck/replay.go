@@ -73,14 +73,13 @@ func (c *replayCmd) Run(ctx context.Context, env *cli.Env) error {
 			return err
 		}
 	}
-	if !c.NoFiles && (c.Prometheus == "" || c.Out != "") {
-		c.Out = cmp.Or(c.Out, "stepcheck-report")
-		err = j.claimFolder(runs)
-		if err != nil {
-			return err
-		}
-		defer j.folder.Discard()
+	env.Inputs = append(env.Inputs, c.Inputs(runs)...)
+	flags := outputFlags{Out: cmp.Or(c.Out, "stepcheck-report"), NoFiles: c.NoFiles || c.Prometheus != "" && c.Out == "", JSON: c.JSON}
+	j.output, err = flags.claim(env, inEachFolder(runs, "summary.json", "summary.csv", "iterations.csv", report.PageFile)...)
+	if err != nil {
+		return err
 	}
+	defer j.output.discard()
 	var done []*replay.Summary
 	err = j.traced(func() (err error) {
 		done, err = j.replayAll(ctx, runs)
@@ -89,7 +88,7 @@ func (c *replayCmd) Run(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	return j.deliver(done)
+	return j.deliver(done, inEachFolder(runs, "requests.csv", "iterations.csv", report.PlotFile("*")))
 }
 
 // runs returns the command's runs, once its flags are known to fit them.
@@ -191,48 +190,24 @@ func flagWords(flags suite.Flags) (words []string) {
 type replayJob struct {
 	*replayCmd
 	env     *cli.Env
-	folder  *outdir.Dir // nil if no file is written
-	stale   []string    // every file that the reports may have
+	output  output
 	client  clientTimes
 	trace   io.Writer
 	monitor *monitor   // nil unless following
 	drawing sync.Mutex // one report at a time is finished, since that takes most memory
 }
 
-// claimFolder claims the files of a report, and of one in a subfolder for each of several runs.
-func (j *replayJob) claimFolder(runs []suite.Run) (err error) {
+// inEachFolder returns the files' names in the report's folder, and in the subfolder of each of several runs.
+func inEachFolder(runs []suite.Run, names ...string) []string {
 	folders := []string{""}
 	if len(runs) > 1 {
 		folders = append(folders, folderNames(runs)...)
 	}
-	inEach := func(names ...string) []string {
-		return lo.CrossJoinBy2(folders, names, func(folder, name string) string { return path.Join(folder, name) })
-	}
-	j.env.Inputs = append(j.env.Inputs, j.Inputs(runs)...)
-	j.stale = inEach("requests.csv", "iterations.csv", report.PlotFile("*"))
-	j.folder, err = outdir.Claim(j.env, j.Out, inEach("summary.json", "summary.csv", "iterations.csv", report.PageFile)...)
-	return err
+	return lo.CrossJoinBy2(folders, names, func(folder, name string) string { return path.Join(folder, name) })
 }
 
 func folderNames(runs []suite.Run) []string {
 	return outdir.ShortNames(lo.Map(runs, func(r suite.Run, _ int) string { return r.Name }), "plots")
-}
-
-// creator returns what starts the files of a report in a subfolder, or nil if none is written.
-func (j *replayJob) creator(subfolder string) report.CreateFunc {
-	if j.folder == nil {
-		return nil
-	}
-	return func(name string) (io.Writer, error) { return j.folder.File(path.Join(subfolder, name)) }
-}
-
-// write writes a document's files, if any are written.
-func (j *replayJob) write(d *report.Document, create report.CreateFunc) error {
-	if create == nil {
-		return nil
-	}
-	j.env.Sign(d)
-	return d.WriteFiles(create)
 }
 
 // traced runs work, with the trace's file open if there is to be one.
@@ -252,11 +227,11 @@ func (j *replayJob) replayAll(ctx context.Context, runs []suite.Run) (done []*re
 		return j.follow(ctx, runs[0])
 	}
 	if len(runs) == 1 {
-		summary, err := j.replay(ctx, runs[0], j.creator(""))
+		summary, err := j.replay(ctx, runs[0], j.output.creator(""))
 		return []*replay.Summary{summary}, err
 	}
 	for i, name := range folderNames(runs) {
-		summary, err := j.replay(ctx, runs[i], j.creator(name))
+		summary, err := j.replay(ctx, runs[i], j.output.creator(name))
 		if err != nil {
 			return nil, fmt.Errorf("run %s: %w", name, err)
 		}
@@ -266,17 +241,14 @@ func (j *replayJob) replayAll(ctx context.Context, runs []suite.Run) (done []*re
 }
 
 // deliver puts the files in place, and prints the summary or the overview.
-func (j *replayJob) deliver(done []*replay.Summary) (err error) {
+func (j *replayJob) deliver(done []*replay.Summary, stale []string) (err error) {
 	d := report.OfReplay(done[0])
 	if done[0].Name != "" {
 		d = report.OfOverview(replay.NewOverview(done))
-		err = j.write(d, j.creator(""))
-	}
-	if err == nil && j.folder != nil {
-		err = j.folder.Commit(j.stale...)
+		err = j.output.stage(d, j.output.creator(""))
 	}
 	if err == nil {
-		err = printWithFolder(j.env, d, j.JSON, j.Out)
+		err = j.output.deliver(d, stale...)
 	}
 	failed := lo.SumBy(done, func(r *replay.Summary) int { return r.Failed })
 	if err == nil && failed > 0 {
@@ -333,7 +305,7 @@ func (j *replayJob) replay(ctx context.Context, run suite.Run, create report.Cre
 	if err != nil {
 		return nil, err
 	}
-	err = j.write(report.OfReplay(summary), create)
+	err = j.output.stage(report.OfReplay(summary), create)
 	summary.Plots.Errors = nil // a page of several runs does not show them
 	return summary, err
 }

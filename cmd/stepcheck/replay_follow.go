@@ -13,7 +13,6 @@ import (
 
 	"github.com/samber/lo"
 
-	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/parse"
@@ -30,9 +29,9 @@ func (j *replayJob) follow(ctx context.Context, run suite.Run) ([]*replay.Summar
 			return nil, err
 		}
 		defer server.Close()
-		fmt.Fprintf(j.env.Stderr, "Metrics are at http://%s/metrics\n", server.Addr)
+		j.env.Sayf("Metrics are at http://%s/metrics", server.Addr)
 	}
-	fmt.Fprintf(j.env.Stderr, "Following %s. Ctrl-C ends it and gives the report.\n", cli.SafeLines(run.Name))
+	j.env.Sayf("Following %s. Ctrl-C ends it and gives the report.", run.Name)
 	ctx, stop := context.WithCancel(ctx)
 	var shower sync.WaitGroup
 	shower.Go(func() { j.monitor.Show(ctx, j.env) })
@@ -41,7 +40,7 @@ func (j *replayJob) follow(ctx context.Context, run suite.Run) ([]*replay.Summar
 	if input.IsFolder(run.Log[0]) {
 		return j.followFolder(ctx, run)
 	}
-	summary, err := j.replay(ctx, run, j.creator(""))
+	summary, err := j.replay(ctx, run, j.output.creator(""))
 	return []*replay.Summary{summary}, err
 }
 
@@ -88,8 +87,8 @@ func (j *replayJob) followFolder(ctx context.Context, run suite.Run) (runs []*re
 	}
 	for _, name := range slices.Sorted(maps.Keys(logs)) {
 		l := logs[name]
-		if l.stop == nil && !l.refused() && (l.read != l.size || j.folder != nil) {
-			j.start(ctx, l, j.creator(name))
+		if l.stop == nil && !l.refused() && (l.read != l.size || j.output.dir != nil) {
+			j.start(ctx, l, j.output.creator(name))
 		}
 		l.rest()
 		if l.err == nil {
@@ -121,13 +120,13 @@ func (j *replayJob) scan(ctx context.Context, run suite.Run, logs map[string]*fo
 			l.rest()
 		}
 		if size != l.size && l.size >= 0 && l.stop == nil && !l.refused() {
-			j.start(ctx, l, j.creator(name))
+			j.start(ctx, l, j.output.creator(name))
 		}
 		l.size = size
 	}
 	for name, l := range logs {
 		l.missed++
-		if j.folder == nil && (l.missed == missesToEnd || l.quiet == quietToRest) { // a log's files can be written only once
+		if j.output.dir == nil && (l.missed == missesToEnd || l.quiet == quietToRest) { // a log's files can be written only once
 			l.rest()
 		}
 		if l.missed == missesToEnd && l.stop == nil {
