@@ -216,8 +216,8 @@ func TestCheapestPlanHasNoGPUToSpare(t *testing.T) {
 // Fixing a setting only takes layouts away, so it must not find a better plan.
 func TestTheOpenSearchFindsWhatANarrowOneDoes(t *testing.T) {
 	need.Time(t)
-	slo := func(ttft, tpot time.Duration) metrics.Options {
-		return metrics.Options{Objective: record.Objectives{TTFT: ttft * time.Millisecond, TPOT: tpot * time.Millisecond}}
+	slo := func(ttftMS, tpotMS int) metrics.Options {
+		return metrics.Options{Objective: record.Objectives{TTFT: time.Duration(ttftMS) * time.Millisecond, TPOT: time.Duration(tpotMS) * time.Millisecond}}
 	}
 	prefixed := load.Options{PromptTokens: load.Fixed(6000), PrefixTokens: 5500, Prefixes: 1000, OutputTokens: load.Fixed(100)}
 	for narrow, p := range map[string]problem{
