@@ -124,8 +124,7 @@ func (c *Calibration) validate() error {
 			errs = append(errs, p.Check())
 		}
 		for _, run := range fit.Runs {
-			_, err := calibrate.ReadCorrection(run.Correction)
-			errs = append(errs, err)
+			errs = append(errs, lo.Map(run.Correction, func(f SizeFactor, _ int) error { return f.Check() })...)
 		}
 		err := errors.Join(errs...)
 		if err != nil {
@@ -247,7 +246,7 @@ func (c *Calibration) Cost(d Deployment) (*Cost, Transfer, error) {
 	calibrated, left := fit.cost(d, func(o cost.Owner) bool { return fit.carries(o, d) })
 	switch runs := fit.runsOf(d); {
 	case len(runs) > 0:
-		calibrated.correction, _ = calibrate.ReadCorrection(runs[0].Correction) // the calibration is valid
+		calibrated.correction = runs[0].Correction
 		if fit.Form < currentForm {
 			stored := lo.SliceToMap(fit.Parameters, func(p Parameter) (string, float64) { return p.Name, p.Value })
 			calibrated.operators, calibrated.parameters = cost.Legacy(*d.plain(), fit.Form == 0, stored)

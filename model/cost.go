@@ -20,8 +20,8 @@ type Cost struct {
 	ideal      bool
 
 	calibrated bool
-	fitted     *calibrate.Extent     // nil unless calibrated on steps or benchmarks
-	correction *calibrate.Correction // nil unless calibrated on this deployment
+	fitted     *calibrate.Extent    // nil unless calibrated on steps or benchmarks
+	correction calibrate.Correction // nil unless calibrated on this deployment
 }
 
 // NewCost returns the built-in model with the defaults of the device's family.

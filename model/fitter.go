@@ -249,7 +249,7 @@ func (r *fitterRun) record() FittedRun {
 		Name: r.log.Name, Clock: r.log.Clock, Detail: r.log.Detail, Simulated: r.log.Simulated,
 		Deployment: d.String(), Identity: d.identity(), Spec: new(d.Spec()), Steps: r.Steps, Seconds: r.Seconds,
 		Benchmarks: len(r.Benchmarks), Outliers: r.Outliers, Decode: r.Extent[0], WithPrefill: r.Extent[1],
-		HeldOut: r.HeldOut, Correction: r.Correction.List(),
+		HeldOut: r.HeldOut, Correction: r.Correction,
 		Sample: lo.FlatMap(r.stored.Thin(storedSteps, sample.Shares{Balanced: true}), func(p sample.Pick[string], _ int) []string { return []string{p.Step} }),
 	}
 }

@@ -1,8 +1,7 @@
 // Package robust fits a few bounded values to many measurements, of which some are outliers.
 // It knows nothing of what they mean. A residual is the logarithm of a ratio.
 //
-// A [Problem] is solved by Gauss-Newton moves, each the solution of a [Linear] one. A caller who
-// must count the calls of a costly model can make those moves itself, with [Descend].
+// A [Problem] is solved by Gauss-Newton moves, each the solution of a [Linear] one.
 package robust
 
 import (
@@ -10,8 +9,10 @@ import (
 	"math"
 	"slices"
 
+	"github.com/samber/lo"
 	"gonum.org/v1/gonum/floats"
 	"gonum.org/v1/gonum/mat"
+	"gonum.org/v1/gonum/stat"
 )
 
 // usualKnee suits the noise of a server's steps.
@@ -60,15 +61,6 @@ func (p *Linear) Loss(residuals []float64) (sum float64) {
 	return sum
 }
 
-// Penalty returns what the ridge adds to the loss at x.
-func (p *Linear) Penalty(x []float64) (sum float64) {
-	for j, ridge := range p.Ridge {
-		away := p.fromPrior(x, j)
-		sum += ridge * away * away / 2
-	}
-	return sum
-}
-
 // Solve returns the x within the bounds that has the least loss, after so many rounds of reweighting.
 func (p *Linear) Solve(rounds int) []float64 {
 	x := p.At
@@ -90,17 +82,11 @@ func (p *Linear) ResidualsAt(x []float64) []float64 {
 
 // Subset returns the problem of the measurements that keep accepts, all with the same weight.
 func (p *Linear) Subset(keep func(i int) bool) *Linear {
-	subset := *p
-	subset.Residuals, subset.Weights, subset.Slopes = nil, nil, make([][]float64, len(p.Slopes))
-	for i, r := range p.Residuals {
-		if !keep(i) {
-			continue
-		}
-		subset.Residuals = append(subset.Residuals, r)
-		for j := range p.Slopes {
-			subset.Slopes[j] = append(subset.Slopes[j], p.Slopes[j][i])
-		}
+	kept := func(values []float64, _ int) []float64 {
+		return lo.Filter(values, func(_ float64, i int) bool { return keep(i) })
 	}
+	subset := *p
+	subset.Residuals, subset.Weights, subset.Slopes = kept(p.Residuals, 0), nil, lo.Map(p.Slopes, kept)
 	return &subset
 }
 
@@ -200,33 +186,28 @@ func (p *Problem) Linearise(x []float64) {
 	}
 }
 
-// Minimise returns the values with the least loss that moves from At reach, and that loss with its penalty.
+// Minimise returns the values with the least loss that moves from At reach, and that loss with the ridge's.
+// A move that gains nothing is halved.
 func (p *Problem) Minimise() (x []float64, least float64) {
 	const moves, reweightings, halvings = 25, 2, 6
-	loss := func(x []float64) float64 { return p.Loss(p.Evaluate(x)) + p.Penalty(x) }
+	loss := func(x []float64) float64 {
+		return p.Loss(p.Evaluate(x)) + lo.Sum(lo.Map(p.Ridge, func(ridge float64, j int) float64 { return ridge * p.fromPrior(x, j) * p.fromPrior(x, j) / 2 }))
+	}
 	x, least = p.At, loss(p.At)
 	before := math.Inf(1)
 	for move := 0; move < moves && len(x) > 0 && before-least > cmp.Or(p.Settled, 2e-4)*least; move++ {
 		p.Linearise(x)
 		before = least
-		x, least = Descend(x, p.Solve(reweightings), least, halvings, loss)
+		for next, tries := p.Solve(reweightings), 0; tries <= halvings; tries++ {
+			l := loss(next)
+			if l < least {
+				x, least = next, l
+				break
+			}
+			floats.Scale(0.5, floats.AddTo(next, next, x))
+		}
 	}
 	return x, least
-}
-
-// Descend looks on the way from x to next, halving it at most so many times, for a point whose
-// loss is less than now. It returns x and now if there is none.
-func Descend(x, next []float64, now float64, halvings int, loss func(x []float64) float64) ([]float64, float64) {
-	next = slices.Clone(next)
-	for range halvings + 1 {
-		l := loss(next)
-		if l < now {
-			return next, l
-		}
-		floats.Add(next, x)
-		floats.Scale(0.5, next)
-	}
-	return x, now
 }
 
 // Knowledge is what the measurements say about one value.
@@ -264,10 +245,5 @@ func (p *Linear) Explain() []Knowledge {
 // about ten blocks of the measurements is left out in turn.
 func Jackknife(values []float64) float64 {
 	const student = 2.26 // for nine degrees of freedom
-	n := float64(len(values))
-	mean, squares := floats.Sum(values)/n, 0.0
-	for _, v := range values {
-		squares += (v - mean) * (v - mean)
-	}
-	return student * math.Sqrt(squares*(n-1)/n)
+	return student * math.Sqrt(stat.PopVariance(values, nil)*float64(len(values)-1))
 }

@@ -20,10 +20,9 @@ import (
 // Feed gives the results to a fitter of the built-in model. One that cannot be played is a warning.
 // sameSource has the data sources that are part of another.
 func Feed(ctx context.Context, fitter *model.Fitter, results []Result, sameSource map[string]string, warn perfmodel.Warn) error {
-	servers := map[string]*scenario.Server{} // by their settings
 	for _, r := range results {
 		fitter.Source = cmp.Or(sameSource[r.DataSource()], r.DataSource())
-		err := r.feed(ctx, fitter, servers, warn)
+		err := r.feed(ctx, fitter, warn)
 		if ctx.Err() != nil {
 			return ctx.Err()
 		}
@@ -37,15 +36,11 @@ func Feed(ctx context.Context, fitter *model.Fitter, results []Result, sameSourc
 	return nil
 }
 
-func (r *Result) feed(ctx context.Context, fitter *model.Fitter, servers map[string]*scenario.Server, warn perfmodel.Warn) (err error) {
-	settings := fmt.Sprint(r.Settings.Stated())
-	if servers[settings] == nil {
-		servers[settings], err = r.open(perfmodel.Flags{}, warn)
-	}
+func (r *Result) feed(ctx context.Context, fitter *model.Fitter, warn perfmodel.Warn) error {
+	open, err := r.open(perfmodel.Flags{}, warn)
 	if err != nil {
 		return err
 	}
-	open := servers[settings]
 	b := model.Benchmark{
 		Name: filepath.Base(r.Source.File), Label: r, Load: r.traffic(), Simulated: r.Simulated, Measured: inSeconds(r.Measured),
 		AtEngine: r.OneBatch, Open: r.Load.Rate > 0 || r.Load.Trace != "",

@@ -40,7 +40,7 @@ func byKernel(s *subject, p cost.Parameter) []knob {
 type solution struct {
 	*fit
 	of          map[*Run]*cost.Parameters
-	corrections map[any]*Correction
+	corrections map[any]Correction
 }
 
 // Fit fits one set of parameters to runs that all have steps or benchmarks, and fills in what it found of each. The error is a benchmark's.
@@ -78,7 +78,7 @@ func solveRuns(runs []*Run, points []point, benchmarks []*Benchmark) *solution {
 	}
 	served := lo.Filter(points, func(pt point, _ int) bool { return pt.terms == nil })
 	s.corrections = lo.MapValues(lo.GroupBy(served, func(pt point) any { return pt.run.Identity }),
-		func(own []point, _ any) *Correction { return newCorrection(own, s.miss) })
+		func(own []point, _ any) Correction { return newCorrection(own, s.miss) })
 	return s
 }
 

@@ -1,9 +1,9 @@
 package calibrate
 
 import (
-	"cmp"
 	"fmt"
 	"math"
+	"math/bits"
 	"slices"
 
 	"github.com/samber/lo"
@@ -28,7 +28,7 @@ type Run struct {
 	// [Fit] fills these in.
 	Outliers   int
 	HeldOut    []HeldOutError // "all" first; empty if the runs are too short
-	Correction *Correction
+	Correction Correction
 
 	size cost.Size
 	kept sample.Sample[step]
@@ -61,7 +61,7 @@ func (s *step) time(p *cost.Parameters) float64 {
 // Add adds the run's next step, and does not keep w. Terms may be nil.
 func (r *Run) Add(w *cost.Work, seconds float64, terms []float64) {
 	r.kept.Most = 200
-	kept := r.kept.Add(sample.Stratum{Kind: kindOf(w), Size: sizeOf(int(w.Tokens))})
+	kept := r.kept.Add(stratumOf(w))
 	if kept != nil {
 		*kept = newStep(r.Operators, w, seconds)
 		kept.start, kept.terms = r.Seconds, terms
@@ -99,14 +99,14 @@ func observe(points []point, p *cost.Parameters, shares [numKinds]float64) (all 
 	var seconds [numKinds][numSizes]float64
 	for _, pt := range points {
 		steps[kindOf(&pt.Work)] += pt.steps
-		seconds[kindOf(&pt.Work)][sizeOf(int(pt.Tokens))] += pt.steps * pt.time(p)
+		seconds[kindOf(&pt.Work)][stratumOf(&pt.Work).Size] += pt.steps * pt.time(p)
 	}
 	for _, pt := range points {
 		kind, few := kindOf(&pt.Work), 20.0
 		if pt.terms != nil { // kernels' times hardly vary
 			few = 0
 		}
-		weight := pt.steps * pt.time(p) / math.Sqrt(seconds[kind][sizeOf(int(pt.Tokens))]) / lo.SumBy(seconds[kind][:], math.Sqrt)
+		weight := pt.steps * pt.time(p) / math.Sqrt(seconds[kind][stratumOf(&pt.Work).Size]) / lo.SumBy(seconds[kind][:], math.Sqrt)
 		all = append(all, pt.observations(weight*shares[kind]*steps[kind]/(steps[kind]+few), p)...)
 	}
 	return all
@@ -126,47 +126,32 @@ func (s *step) observations(weight float64, p *cost.Parameters) (all []observati
 	return all
 }
 
-// Steps are binned by kind and size: the fitter samples each bin apart, and the
-// correction has one factor for each.
+// Steps are binned by kind and size: the fitter samples each bin apart, and the correction has a factor for each.
 const (
-	numKinds = 2   // decode, and with prefill
-	numSizes = 110 // to 131,072 tokens; the last holds all larger steps too
+	numKinds = 2 // decode, and with prefill
+	numSizes = 256
 )
 
 func kindOf(w *cost.Work) int { return int(min(w.Prefills, 1)) }
 
-func kindName(kind int) string { return [numKinds]string{"decode", "with_prefill"}[kind] }
+var kindNames = [numKinds]string{"decode", "with_prefill"}
 
-// sizeOf bins a step's tokens. The round sizes at which CUDA graphs and GEMM tiles end run
-// other kernels than their neighbours, so each has a bin of its own, between those for the
-// sizes below and above it. They are 1, 2, 4, 8, 16, 24, 32, and then four in each doubling.
-func sizeOf(tokens int) int {
-	var round int // the first at or above tokens
-	switch last := tokens - 1; {
-	case tokens <= 16:
-		round = sample.SizeClass(last, 0)
-	case tokens <= 32:
-		round = 3 + last/8
-	default:
-		round = sample.SizeClass(last, 2) - 9
+// binOf returns the sizes that go with a step's, and their number. The round sizes at which CUDA graphs and GEMM tiles end run other
+// kernels than their neighbours, so each is a bin of its own. They are 1, 2, 4, 8, 16, 24, 32, and then four in each doubling.
+func binOf(w *cost.Work) (low, high, number int) {
+	tokens := int(min(w.Tokens, math.MaxInt32))
+	octave := 1 << (bits.Len(uint(tokens)) - 1)
+	stride := max(octave/4, min(octave, 8))
+	round := tokens / stride * stride
+	if round == tokens {
+		return round, round, 2 * sample.SizeClass(round, 2)
 	}
-	size := 2*round + 1
-	if size >= numSizes || tokens == sizeEnd(size) {
-		return min(size, numSizes-1)
-	}
-	return 2 * round
+	return round + 1, round + stride - 1, 2*sample.SizeClass(round, 2) + 1
 }
 
-// sizeEnd is the most tokens in a bin.
-func sizeEnd(size int) int {
-	round, below := size/2, 1-size%2
-	switch {
-	case round <= 4:
-		return 1<<round - below
-	case round <= 6:
-		return 8*(round-2) - below
-	}
-	return (5+(round+1)%4)<<((round+5)/4) - below
+func stratumOf(w *cost.Work) sample.Stratum {
+	_, _, size := binOf(w)
+	return sample.Stratum{Kind: kindOf(w), Size: size}
 }
 
 // An Extent is the steps that a fit saw: those that only decode, and those with prefill.
@@ -202,17 +187,9 @@ func (e *Extent) Holds(w *cost.Work) bool {
 
 // A Correction multiplies the projected time of a step by what steps of its kind and size missed
 // by. It absorbs the quirks of one deployment's kernels, so it holds for no other.
-type Correction [numKinds][numSizes]float64
+type Correction []SizeFactor
 
-// Factor is 1 for a nil Correction, and for a size that the fit did not see.
-func (c *Correction) Factor(w *cost.Work) float64 {
-	if c == nil {
-		return 1
-	}
-	return cmp.Or(c[kindOf(w)][sizeOf(int(w.Tokens))], 1)
-}
-
-// A SizeFactor multiplies the projected time of steps of one kind and size, on the fitted deployment alone.
+// A SizeFactor is that of the steps of one kind and size.
 type SizeFactor struct {
 	Kind      string  `json:"kind"` // "decode" or "with_prefill"
 	MinTokens int     `json:"min_tokens"`
@@ -220,14 +197,33 @@ type SizeFactor struct {
 	Factor    float64 `json:"factor"`
 }
 
+// Factor is 1 for a size that the fit did not see.
+func (c Correction) Factor(w *cost.Work) float64 {
+	for i := range c {
+		if tokens := int(w.Tokens); tokens <= c[i].MaxTokens && tokens >= c[i].MinTokens && c[i].Kind == kindNames[kindOf(w)] {
+			return c[i].Factor
+		}
+	}
+	return 1
+}
+
+// Check refuses a factor that no fit gives.
+func (f SizeFactor) Check() error {
+	if !slices.Contains(kindNames[:], f.Kind) || f.MinTokens < 1 || f.MaxTokens < f.MinTokens || !(f.Factor >= 0.1 && f.Factor <= 10) {
+		return fmt.Errorf("the correction %+v needs a kind, a range of tokens and a factor from 0.1 to 10", f)
+	}
+	return nil
+}
+
 // newCorrection takes each bin's median miss, shrunk where the bin has few steps.
-func newCorrection(points []point, miss func(*point) float64) *Correction {
+func newCorrection(points []point, miss func(*point) float64) (c Correction) {
 	const few = 4
-	c := new(Correction)
-	for bin, own := range lo.GroupBy(points, func(pt point) [2]int { return [2]int{kindOf(&pt.Work), sizeOf(int(pt.Tokens))} }) {
+	for _, own := range lo.PartitionBy(points, func(pt point) sample.Stratum { return stratumOf(&pt.Work) }) {
 		n, usual := float64(len(own)), median(lo.Map(own, func(pt point, _ int) float64 { return math.Log(miss(&pt)) }))
+		low, high, _ := binOf(&own[0].Work)
 		if n >= few {
-			c[bin[0]][bin[1]] = min(max(math.Exp(usual*n/(n+few)), 1.0/outlierRatio), outlierRatio)
+			factor := min(max(math.Exp(usual*n/(n+few)), 1.0/outlierRatio), outlierRatio)
+			c = append(c, SizeFactor{kindNames[kindOf(&own[0].Work)], low, high, human.Round(factor, 5)})
 		}
 	}
 	return c
@@ -237,34 +233,4 @@ func newCorrection(points []point, miss func(*point) float64) *Correction {
 func median(values []float64) float64 {
 	slices.Sort(values)
 	return (values[len(values)/2] + values[(len(values)-1)/2]) / 2
-}
-
-// List returns the correction as a file stores it.
-func (c *Correction) List() []SizeFactor {
-	var list []SizeFactor
-	for kind := 0; c != nil && kind < numKinds; kind++ {
-		first := 1
-		for size, factor := range c[kind] {
-			if factor > 0 {
-				list = append(list, SizeFactor{kindName(kind), first, sizeEnd(size), human.Round(factor, 5)})
-			}
-			first = sizeEnd(size) + 1
-		}
-	}
-	return list
-}
-
-// ReadCorrection reads what [Correction.List] returned.
-func ReadCorrection(list []SizeFactor) (*Correction, error) {
-	c := new(Correction)
-	for _, f := range list {
-		kind := slices.Index([]string{kindName(0), kindName(1)}, f.Kind)
-		if kind < 0 || f.MinTokens < 1 || f.MaxTokens < f.MinTokens || !(f.Factor >= 0.1 && f.Factor <= 10) {
-			return nil, fmt.Errorf("the correction %+v needs a kind, a range of tokens and a factor from 0.1 to 10", f)
-		}
-		for size := sizeOf(f.MinTokens); size <= sizeOf(f.MaxTokens); size++ {
-			c[kind][size] = f.Factor
-		}
-	}
-	return c, nil
 }

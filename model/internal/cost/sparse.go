@@ -2,6 +2,7 @@ package cost
 
 import (
 	"cmp"
+	"slices"
 
 	"stepcheck/model/internal/arch"
 )
@@ -71,13 +72,10 @@ func (s *sparse) addIndexer(d *Deployment, x arch.Indexer, layers float64) {
 
 // spanOf returns the place in a Work of a sliding window, or of the whole context for 0.
 func (o *Operators) spanOf(window int) int {
-	for i, s := range o.spans {
-		if s == (span{window: window}) {
-			return i
-		}
+	if !slices.Contains(o.spans, span{window: window}) {
+		o.spans = append(o.spans, span{window: window})
 	}
-	o.spans = append(o.spans, span{window: window})
-	return len(o.spans) - 1
+	return slices.Index(o.spans, span{window: window})
 }
 
 // attended is the pairs of a query and a key that it attends to.
