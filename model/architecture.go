@@ -9,6 +9,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model/document"
+	"stepcheck/model/human"
 	"stepcheck/model/internal/arch"
 )
 
@@ -61,64 +62,37 @@ func (a Architecture) MaxLength() int { return a.shape.MaxLength }
 
 // Layers describes the model's layers, one line for each kind.
 func (a Architecture) Layers() []string {
-	var lines []string
-	add := func(layers int, format string, args ...any) {
-		if layers > 0 {
-			lines = append(lines, fmt.Sprintf("%d x ", layers)+fmt.Sprintf(format, args...))
-		}
-	}
-	m := a.shape
+	var lines human.Notes
+	m, r, e := a.shape, a.shape.Recurrent, a.shape.Experts
 	for _, at := range m.Attention {
-		add(at.Layers, "%s", describeAttention(at))
+		lines.AddIf(true, "%d x %s", at.Layers, describeAttention(at))
 	}
-	r, e := m.Recurrent, m.Experts
-	add(r.Layers, "recurrent: %d heads with a state of %d x %d", r.Heads, r.HeadDim, r.StateDim)
+	lines.AddIf(r.Layers > 0, "%d x recurrent: %d heads with a state of %d x %d", r.Layers, r.Heads, r.HeadDim, r.StateDim)
 	for _, w := range m.MLP.Widths {
-		add(w.Layers, "MLP: %d to %d wide", m.Hidden, w.Width)
+		lines.AddIf(true, "%d x MLP: %d to %d wide", w.Layers, m.Hidden, w.Width)
 	}
-	add(len(m.Linears), "linear: in place of a block")
-	shared := ""
+	lines.AddIf(len(m.Linears) > 0, "%d x linear: in place of a block", len(m.Linears))
+	lines.AddIf(e.Layers > 0, "%d x experts: %d of %d, each %d to %d wide", e.Layers, e.TopK, e.Count, e.Hidden, e.Width)
 	if e.SharedWidth > 0 {
-		shared = fmt.Sprintf(", and %d shared", e.SharedWidth)
+		lines[len(lines)-1] += fmt.Sprintf(", and %d shared", e.SharedWidth)
 	}
-	add(e.Layers, "experts: %d of %d, each %d to %d wide%s", e.TopK, e.Count, e.Hidden, e.Width, shared)
-	if m.Streams > 0 {
-		add(m.Blocks(), "hyper-connections: %d streams", m.Streams)
-	}
+	lines.AddIf(m.Streams > 0, "%d x hyper-connections: %d streams", m.Blocks(), m.Streams)
 	return lines
 }
 
 func describeAttention(a arch.Attention) string {
-	var b strings.Builder
-	switch {
-	case a.Compression > 0:
-		b.WriteString("compressed ")
-	case a.Window > 0:
-		b.WriteString("local ")
-	}
-	if a.Index.TopK > 0 {
-		b.WriteString("sparse ")
-	}
-	if a.Latent() {
-		fmt.Fprintf(&b, "latent attention: %d heads on %d cached values", a.Heads, a.CachedValues(1))
-	} else {
-		fmt.Fprintf(&b, "attention: %d heads of %d on %d KV heads", a.Heads, a.KeyDim, a.KVHeads)
-	}
-	if a.Chunked {
-		fmt.Fprintf(&b, ", in chunks of %d", a.Window)
-	} else if a.Window > 0 {
-		fmt.Fprintf(&b, ", in a window of %d", a.Window)
-	}
-	if a.Compression > 0 {
-		fmt.Fprintf(&b, " and on one key for %d tokens", a.Compression)
-	}
-	if a.Index.Heads > 0 {
-		fmt.Fprintf(&b, "; an indexer of %d heads picks %d keys", a.Index.Heads, a.Index.TopK)
-	} else if a.Index.TopK > 0 {
-		fmt.Fprintf(&b, "; an earlier layer's indexer picks %d keys", a.Index.TopK)
-	}
-	if a.Borrowed {
-		b.WriteString("; reads an earlier layer's cache")
-	}
-	return b.String()
+	var parts human.Notes
+	x := a.Index
+	parts.AddIf(a.Compression > 0, "compressed ")
+	parts.AddIf(a.Compression == 0 && a.Window > 0, "local ")
+	parts.AddIf(x.TopK > 0, "sparse ")
+	parts.AddIf(a.Latent(), "latent attention: %d heads on %d cached values", a.Heads, a.CachedValues(1))
+	parts.AddIf(!a.Latent(), "attention: %d heads of %d on %d KV heads", a.Heads, a.KeyDim, a.KVHeads)
+	parts.AddIf(a.Chunked, ", in chunks of %d", a.Window)
+	parts.AddIf(!a.Chunked && a.Window > 0, ", in a window of %d", a.Window)
+	parts.AddIf(a.Compression > 0, " and on one key for %d tokens", a.Compression)
+	parts.AddIf(x.Heads > 0, "; an indexer of %d heads picks %d keys", x.Heads, x.TopK)
+	parts.AddIf(x.Heads == 0 && x.TopK > 0, "; an earlier layer's indexer picks %d keys", x.TopK)
+	parts.AddIf(a.Borrowed, "; reads an earlier layer's cache")
+	return strings.Join(parts, "")
 }

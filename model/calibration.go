@@ -13,6 +13,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model/document"
+	"stepcheck/model/human"
 	"stepcheck/model/internal/calibrate"
 	"stepcheck/model/internal/cost"
 )
@@ -152,42 +153,40 @@ const checkDeployment = "check the device, tp, precision, scheduling and clock"
 
 // Caveats returns the reasons not to rely on a calibration.
 func (c *Calibration) Caveats() []string {
-	var caveats []string
+	var caveats human.Notes
 	for _, fit := range c.Fits {
 		advice := checkDeployment
 		if len(fit.Kernels) > 0 {
 			advice = "check the device's figures and family, and that the tables' times are in milliseconds"
 		}
 		miss := lo.MeanBy(fit.Kernels, func(k KernelError) float64 { return k.BeforePct })
-		if miss > poorDefaults && fit.Device.Source() != "" { // a new device may well be so far from its family
-			caveats = append(caveats, fmt.Sprintf("the defaults of %s miss its timings by %.0f%%; check that they were made on that device", fit.Device.ID, miss))
-		}
+		caveats.AddIf(miss > poorDefaults && fit.Device.Source() != "", // a new device may well be so far from its family
+			"the defaults of %s miss its timings by %.0f%%; check that they were made on that device", fit.Device.ID, miss)
 		for _, p := range fit.Parameters {
-			if p.AtBound {
-				caveats = append(caveats, fmt.Sprintf("%s on %s stopped at its bound; %s", p.Name, fit.Device.ID, advice))
-			}
+			caveats.AddIf(p.AtBound, "%s on %s stopped at its bound; %s", p.Name, fit.Device.ID, advice)
 		}
-		for _, run := range fit.Runs {
-			verb := "replay"
-			if run.Benchmarks > 0 {
-				run.Name, verb = run.Name+" on "+run.Deployment, "check --results"
-			}
-			switch {
-			case run.Simulated:
-				caveats = append(caveats, run.Name+" is simulated, so the fit says nothing about real hardware")
-			case run.Steps+run.Benchmarks == 0: // a level
-			case len(run.HeldOut) == 0:
-				caveats = append(caveats, run.Name+" is too short to measure the fit's error on")
-			case run.HeldOut[0].AfterPct > poorFit:
-				caveats = append(caveats, fmt.Sprintf("the fit still misses %s by %.0f%%; 'stepcheck %s' may say why",
-					run.Name, run.HeldOut[0].AfterPct, verb))
-			case run.HeldOut[0].BeforePct > poorDefaults:
-				caveats = append(caveats, fmt.Sprintf("the defaults miss %s by %.0f%%, which a fit can hide but not explain; %s",
-					run.Name, run.HeldOut[0].BeforePct, checkDeployment))
-			}
-		}
+		caveats = append(caveats, lo.Map(fit.Runs, func(run FittedRun, _ int) string { return run.caveat() })...)
 	}
-	return lo.Uniq(caveats)
+	return lo.Uniq(lo.Compact(caveats))
+}
+
+func (r FittedRun) caveat() string {
+	verb := "replay"
+	if r.Benchmarks > 0 {
+		r.Name, verb = r.Name+" on "+r.Deployment, "check --results"
+	}
+	switch {
+	case r.Simulated:
+		return r.Name + " is simulated, so the fit says nothing about real hardware"
+	case r.Steps+r.Benchmarks == 0: // a level
+	case len(r.HeldOut) == 0:
+		return r.Name + " is too short to measure the fit's error on"
+	case r.HeldOut[0].AfterPct > poorFit:
+		return fmt.Sprintf("the fit still misses %s by %.0f%%; 'stepcheck %s' may say why", r.Name, r.HeldOut[0].AfterPct, verb)
+	case r.HeldOut[0].BeforePct > poorDefaults:
+		return fmt.Sprintf("the defaults miss %s by %.0f%%, which a fit can hide but not explain; %s", r.Name, r.HeldOut[0].BeforePct, checkDeployment)
+	}
+	return ""
 }
 
 // An Identity tells deployments on one device apart. It knows a model by its size, so a

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"stepcheck/model/document"
+	"stepcheck/model/human"
 	"stepcheck/model/internal/arch"
 	"stepcheck/model/internal/cost"
 	"stepcheck/model/internal/vllm"
@@ -113,42 +114,26 @@ func (d Deployment) validate() error {
 	return cmp.Or(d.validateLayout(), d.validateSpeculation(), err, d.Device.validate())
 }
 
-// Layout names what the deployment has beside TP, each part behind a comma.
-func (d Deployment) Layout() (s string) {
-	if d.DP > 1 {
-		s += fmt.Sprintf(", %d engines", d.DP)
-	}
-	if d.PP > 1 {
-		s += fmt.Sprintf(", %d pipeline stages", d.PP)
-	}
-	if d.ExpertParallel {
-		s += ", expert-parallel"
-	}
-	return s
+// Layout names what the deployment has beside TP.
+func (d Deployment) Layout() (parts human.Notes) {
+	parts.AddIf(d.DP > 1, "%d engines", d.DP)
+	parts.AddIf(d.PP > 1, "%d pipeline stages", d.PP)
+	parts.AddIf(d.ExpertParallel, "expert-parallel")
+	return parts
 }
 
 // String names the deployment in one line.
 func (d Deployment) String() string {
-	s := fmt.Sprintf("%s on %d x %s%s", d.Model.Name, d.TP, d.Device.ID, d.Layout())
-	_, err := strconv.Atoi(d.WeightBits)
-	if err != nil {
-		s += ", " + d.WeightBits + " weights"
-	} else if d.WeightBits != "16" {
-		s += ", " + d.WeightBits + "-bit weights"
-	}
-	if d.KVBits != d.ActivationBits {
-		s += fmt.Sprintf(", %d-bit KV", d.KVBits)
-	}
-	if d.Speculation.Tokens > 0 {
-		s += ", " + d.Speculation.String()
-	}
-	if d.Eager {
-		s += ", eager"
-	}
-	if d.NoHostTime {
-		return s + ", no host time"
-	}
-	return s + ", " + d.Scheduling
+	parts := append(human.Notes{fmt.Sprintf("%s on %d x %s", d.Model.Name, d.TP, d.Device.ID)}, d.Layout()...)
+	_, notWidth := strconv.Atoi(d.WeightBits)
+	parts.AddIf(notWidth != nil, "%s weights", d.WeightBits)
+	parts.AddIf(notWidth == nil && d.WeightBits != "16", "%s-bit weights", d.WeightBits)
+	parts.AddIf(d.KVBits != d.ActivationBits, "%d-bit KV", d.KVBits)
+	parts.AddIf(d.Speculation.Tokens > 0, "%s", d.Speculation)
+	parts.AddIf(d.Eager, "eager")
+	parts.AddIf(d.NoHostTime, "no host time")
+	parts.AddIf(!d.NoHostTime, "%s", d.Scheduling)
+	return strings.Join(parts, ", ")
 }
 
 // Spec names the deployment as it was understood.

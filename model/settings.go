@@ -12,6 +12,7 @@ import (
 	"github.com/samber/lo"
 
 	"stepcheck/model/document"
+	"stepcheck/model/human"
 )
 
 // A Setting is one thing that a [Spec] can state, as users name it.
@@ -241,16 +242,11 @@ func (s *Spec) setSpeculation(text string) (err error) {
 }
 
 func (s *Spec) speculationText() string {
-	var parts []string
-	add := func(stated bool, format string, value any) {
-		if stated {
-			parts = append(parts, fmt.Sprintf(format, value))
-		}
-	}
-	add(s.SpeculativeTokens.Known, "%d", s.SpeculativeTokens.Value)
-	add(s.Acceptance > 0, "acceptance=%g", s.Acceptance)
-	add(s.SpeculativeMethod != "", "method=%s", s.SpeculativeMethod)
-	add(s.DraftModel != "", "draft=%s", s.DraftModel)
+	var parts human.Notes
+	parts.AddIf(s.SpeculativeTokens.Known, "%d", s.SpeculativeTokens.Value)
+	parts.AddIf(s.Acceptance > 0, "acceptance=%g", s.Acceptance)
+	parts.AddIf(s.SpeculativeMethod != "", "method=%s", s.SpeculativeMethod)
+	parts.AddIf(s.DraftModel != "", "draft=%s", s.DraftModel)
 	return strings.Join(parts, ",")
 }
 

@@ -191,14 +191,11 @@ func feedFitter(ctx context.Context, env *cli.Env, fitter *model.Fitter, run sui
 	if err == nil {
 		err = projector.Each(ctx, log, fitter.Add)
 	}
-	if err != nil {
-		return err
-	}
 	skipped := log.Run().Skipped
-	if skipped > 0 {
+	if err == nil && skipped > 0 {
 		env.Warnf("%s: skipped steps, which are not in the fit: %d", run.Name, skipped)
 	}
-	return nil
+	return err
 }
 
 func feedLevel(ctx context.Context, fitter *model.Fitter, run model.Run, d model.Deployment, log *input.Log) error {
@@ -223,17 +220,7 @@ func resolveRun(run suite.Run, log *input.Log) (model.Deployment, error) {
 		return model.Deployment{}, err
 	}
 	d, warnings, err := model.Resolve(spec)
-	if err != nil {
-		return d, err
-	}
-	return d, suite.Warner(log).All(warnings)
-}
-
-// A heldOutRow is a fit's error on one phase of a log, or one figure of a deployment's results.
-type heldOutRow struct {
-	run *model.FittedRun
-	model.HeldOutError
-	first bool // of its run
+	return d, cmp.Or(err, suite.Warner(log).All(warnings))
 }
 
 // calibrationDocument says what a calibration found, which was written to a file.
@@ -286,56 +273,42 @@ func parameterSection(fit model.DeviceFit) report.Section {
 }
 
 func parameterNote(p model.Parameter) string {
-	var notes []string
-	if p.AtBound {
-		notes = append(notes, "at its bound")
-	}
-	if !p.Informed {
-		notes = append(notes, "hardly measured")
-	}
-	if len(p.TiedTo) > 0 {
-		notes = append(notes, "tied to "+strings.Join(p.TiedTo, ", "))
-	}
+	var notes human.Notes
+	notes.AddIf(p.AtBound, "at its bound")
+	notes.AddIf(!p.Informed, "hardly measured")
+	notes.AddIf(len(p.TiedTo) > 0, "tied to %s", strings.Join(p.TiedTo, ", "))
 	return strings.Join(notes, "; ")
+}
+
+// A heldOutRow is a fit's error on one phase of a log, or one figure of a deployment's results. Only a run's first names it.
+type heldOutRow struct {
+	model.HeldOutError
+	name, caveat string
 }
 
 func heldOutSection(fit model.DeviceFit) report.Section {
 	var rows []heldOutRow
 	var methods []string
 	for _, run := range fit.Runs {
-		for i, e := range run.HeldOut {
-			rows = append(rows, heldOutRow{&run, e, i == 0})
-		}
-		method := "Of a log's ten blocks of time, the odd ones are projected by a fit to the even ones, and the reverse."
+		row, method := heldOutRow{name: run.Name}, "Of a log's ten blocks of time, the odd ones are projected by a fit to the even ones, and the reverse."
 		if run.Benchmarks > 0 {
-			method = "Every second deployment of the results, or load if there is one deployment, is played with a fit to the rest."
+			row.name, method = run.Deployment, "Every second deployment of the results, or load if there is one deployment, is played with a fit to the rest."
+		}
+		if run.Outliers > 0 {
+			row.caveat = "About " + human.Plural(run.Outliers, "step") + " took over twice or under half the projected time."
+		}
+		for _, row.HeldOutError = range run.HeldOut {
+			rows, row = append(rows, row), heldOutRow{}
 		}
 		methods = append(methods, method)
 	}
 	return report.Section{Title: "Held-out MAPE", Note: strings.Join(lo.Uniq(methods), " "), Table: report.NewTable(rows,
-		report.Text("", "run", heldOutRow.name).Caveat(heldOutRow.outliers),
+		report.Text("", "run", func(r heldOutRow) string { return r.name }).Caveat(func(r heldOutRow) string { return r.caveat }),
 		report.Text("", "of", func(r heldOutRow) string { return r.Phase }),
-		report.Number("", "count", func(n float64) string { return human.Count(int(n)) }, func(r heldOutRow) int { return r.Steps }),
+		report.Number("", "count", human.Whole, func(r heldOutRow) int { return r.Steps }),
 		report.Number("", "before", human.Percent, func(r heldOutRow) float64 { return r.BeforePct }),
 		report.Number("", "after", human.Percent, func(r heldOutRow) float64 { return r.AfterPct }),
 	)}
-}
-
-func (r heldOutRow) name() string {
-	switch {
-	case !r.first:
-		return ""
-	case r.run.Benchmarks > 0:
-		return r.run.Deployment
-	}
-	return r.run.Name
-}
-
-func (r heldOutRow) outliers() string {
-	if !r.first || r.run.Outliers == 0 {
-		return ""
-	}
-	return "About " + human.Plural(r.run.Outliers, "step") + " took over twice or under half the projected time."
 }
 
 func kernelSection(fit model.DeviceFit) report.Section {

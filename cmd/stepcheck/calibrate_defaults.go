@@ -102,7 +102,7 @@ func defaultsDocument(all scored) *report.Document {
 			human.Percent(lo.MeanBy(sources, scored.fitted)), human.Percent(all.ttft()), human.Percent(all.held()), human.Percent(all.halfWidth())),
 		Sections: []report.Section{{Title: "By data source", Plots: []chart.Plot{{Name: "left-out", Chart: plot}}, Table: report.NewTable(sources,
 			report.Text("", "source", func(s scored) string { return scoredResult(s[0]).DataSource() }),
-			report.Number("", "results", func(n float64) string { return human.Count(int(n)) }, func(s scored) int { return len(s) }),
+			report.Number("", "results", human.Whole, func(s scored) int { return len(s) }),
 			report.Number("", "TPOT, fitted", human.Percent, scored.fitted), report.Number("", "left out", human.Percent, scored.leftOut),
 			report.Number("", "TTFT, left out", human.Percent, scored.ttft), report.Number("", "range held", human.Percent, scored.held),
 		)}, {Reach: report.InFile, File: "results.csv", Table: report.NewTable(all,

@@ -13,6 +13,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/document"
+	"stepcheck/model/human"
 	"stepcheck/parse/table"
 	"stepcheck/projector/perfmodel"
 )
@@ -102,13 +103,9 @@ func readFile(ctx context.Context, path string, given Given) (results []Result, 
 }
 
 // Assumptions says what stood in for things that the files do not say.
-func Assumptions(results []Result) (notes []string) {
+func Assumptions(results []Result) (notes human.Notes) {
 	assumed := lo.Uniq(lo.FlatMap(results, func(r Result, _ int) []string { return r.assumed }))
-	if len(assumed) > 0 {
-		notes = append(notes, "Where a file does not say, this is assumed: "+strings.Join(assumed, "; ")+".")
-	}
-	if lo.SomeBy(results, func(r Result) bool { return r.ByLittlesLaw }) {
-		notes = append(notes, "Where a closed loop has no throughput, both sides' follows from TTFT and TPOT by Little's law.")
-	}
+	notes.AddIf(len(assumed) > 0, "Where a file does not say, this is assumed: %s.", strings.Join(assumed, "; "))
+	notes.AddIf(lo.SomeBy(results, func(r Result) bool { return r.ByLittlesLaw }), "Where a closed loop has no throughput, both sides' follows from TTFT and TPOT by Little's law.")
 	return notes
 }

@@ -109,56 +109,41 @@ func (s *deployment) sizeRequests(d model.Deployment, blockSize int) {
 // facts is a list in the making. A fact without a name continues the one before it.
 type facts []report.Fact
 
-func (f *facts) add(name, value string) { *f = append(*f, report.Fact{Name: name, Value: value}) }
-
-func (s deployment) facts(layout string) (t facts) {
-	size := count(s.Parameters) + " parameters"
-	if s.ActiveParameters != s.Parameters {
-		size += ", " + count(s.ActiveParameters) + " active"
+func (f *facts) add(known bool, name, format string, args ...any) {
+	if known {
+		*f = append(*f, report.Fact{Name: name, Value: fmt.Sprintf(format, args...)})
 	}
-	t.add("model", s.Model+": "+size)
-	for _, layers := range s.Layers {
-		t.add("", layers)
-	}
-	d := s.Device
-	t.add("device", d.ID+": "+d.Name)
-	t.add("", rates(d))
-	t.add("", fmt.Sprintf("%g GiB at %g GB/s; link: %s", d.MemoryGB, d.BandwidthGBs, cmp.Or(link(d), "none")))
-	if d.NodeSize > 0 {
-		t.add("", fmt.Sprintf("%d to a node; network: %g GB/s one way for each", d.NodeSize, d.NetworkGBs))
-	}
-	if s.DeviceSource != "" {
-		t.add("", "figures from "+s.DeviceSource)
-	}
-	t.add("defaults", fmt.Sprintf("of the family %s, from %s", d.Family, s.DefaultsSource))
-	t.add("parallelism", s.parallelism(layout))
-	t.add("precision", fmt.Sprintf("weights %s, KV %s", bits(s.WeightBits), bits(cmp.Or(s.KVFormat, strconv.Itoa(s.KVBits)))))
-	if s.SpeculativeTokens > 0 {
-		t.add("speculation", s.speculation())
-	}
-	t.add("scheduling", fmt.Sprintf("%s; up to %s tokens and %s requests a step", s.Scheduling, count(s.TokenBudget), count(s.MaxRequests)))
-	if s.Eager {
-		t.add("", "eager: no CUDA graphs")
-	}
-	if s.MaxLength.Known {
-		t.add("context", "up to "+count(s.MaxLength.Value)+" tokens a request")
-	}
-	s.addMemory(&t)
-	return t
 }
 
-func (s deployment) parallelism(layout string) string {
-	text := fmt.Sprintf("tp %d%s", s.TP, layout)
-	if s.Devices > s.TP || s.Hosts > 1 {
-		text += fmt.Sprintf(": %d GPUs", s.Devices)
+func (s deployment) facts(layout []string) (f facts) {
+	d := s.Device
+	f.add(s.ActiveParameters == s.Parameters, "model", "%s: %s parameters", s.Model, count(s.Parameters))
+	f.add(s.ActiveParameters != s.Parameters, "model", "%s: %s parameters, %s active", s.Model, count(s.Parameters), count(s.ActiveParameters))
+	for _, layers := range s.Layers {
+		f.add(true, "", "%s", layers)
 	}
-	if s.Hosts > 1 {
-		text += fmt.Sprintf(" in %d hosts", s.Hosts)
-	}
-	if s.AllToAll != "" {
-		text += ", in lockstep, with all-to-all by " + s.AllToAll
-	}
-	return text
+	f.add(true, "device", "%s: %s", d.ID, d.Name)
+	f.add(true, "", "dense TFLOPS: %s", rates(d))
+	f.add(d.LinkGBs > 0, "", "%g GiB at %g GB/s; link: %s, %g GB/s one way", d.MemoryGB, d.BandwidthGBs, d.Link, d.LinkGBs)
+	f.add(d.LinkGBs == 0, "", "%g GiB at %g GB/s; link: none", d.MemoryGB, d.BandwidthGBs)
+	f.add(d.NodeSize > 0, "", "%d to a node; network: %g GB/s one way for each", d.NodeSize, d.NetworkGBs)
+	f.add(s.DeviceSource != "", "", "figures from %s", s.DeviceSource)
+	f.add(true, "defaults", "of the family %s, from %s", d.Family, s.DefaultsSource)
+	f.add(true, "parallelism", "%s", s.parallelism(layout))
+	f.add(true, "precision", "weights %s, KV %s", bits(s.WeightBits), bits(cmp.Or(s.KVFormat, strconv.Itoa(s.KVBits))))
+	f.add(s.SpeculativeTokens > 0, "speculation", "%s", s.speculation())
+	f.add(true, "scheduling", "%s; up to %s tokens and %s requests a step", s.Scheduling, count(s.TokenBudget), count(s.MaxRequests))
+	f.add(s.Eager, "", "eager: no CUDA graphs")
+	f.add(s.MaxLength.Known, "context", "up to %s tokens a request", count(s.MaxLength.Value))
+	return append(f, s.memory()...)
+}
+
+func (s deployment) parallelism(layout []string) string {
+	parts := human.Notes{strings.Join(append([]string{"tp " + strconv.Itoa(s.TP)}, layout...), ", ")}
+	parts.AddIf(s.Devices > s.TP || s.Hosts > 1, ": %d GPUs", s.Devices)
+	parts.AddIf(s.Hosts > 1, " in %d hosts", s.Hosts)
+	parts.AddIf(s.AllToAll != "", ", in lockstep, with all-to-all by %s", s.AllToAll)
+	return strings.Join(parts, "")
 }
 
 func (s deployment) speculation() string {
@@ -169,27 +154,23 @@ func (s deployment) speculation() string {
 	return text
 }
 
-func (s deployment) addMemory(t *facts) {
-	t.add("weights", sized(s.WeightsLogged, human.Bytes(s.WeightBytesPerGPU)+" per GPU"))
-	if s.EncoderBytesPerGPU > 0 {
-		t.add("", "and "+human.Bytes(s.EncoderBytesPerGPU)+" for the vision encoder")
-	}
-	t.add("KV a token", fmt.Sprintf("%s bytes per GPU, %s for the whole model", count(s.KVBytesPerTokenPerGPU), count(s.KVBytesPerToken)))
-	if s.StateBytesPerGPU > 0 {
-		t.add("state a request", human.Bytes(s.StateBytesPerGPU)+" per GPU, from the same memory as the KV")
-	}
-	if !s.Fits {
-		t.add("KV capacity", "none: the model does not fit")
-		return
-	}
+func (s deployment) memory() (f facts) {
 	capacity := count(s.KVCapacity) + " tokens an engine"
 	if float64(s.CacheBytesPerGPU) < s.Device.MemoryGB*(1<<30) { // not so if the server spreads each context over devices
 		capacity += ", in " + human.Bytes(s.CacheBytesPerGPU) + " per GPU"
 	}
-	t.add("KV capacity", sized(s.CacheLogged, capacity))
+	f.add(true, "weights", "%s", sized(s.WeightsLogged, human.Bytes(s.WeightBytesPerGPU)+" per GPU"))
+	f.add(s.EncoderBytesPerGPU > 0, "", "and %s for the vision encoder", human.Bytes(s.EncoderBytesPerGPU))
+	f.add(true, "KV a token", "%s bytes per GPU, %s for the whole model", count(s.KVBytesPerTokenPerGPU), count(s.KVBytesPerToken))
+	f.add(s.StateBytesPerGPU > 0, "state a request", "%s per GPU, from the same memory as the KV", human.Bytes(s.StateBytesPerGPU))
+	f.add(!s.Fits, "KV capacity", "none: the model does not fit")
+	f.add(s.Fits, "KV capacity", "%s", sized(s.CacheLogged, capacity))
+	longest := s.Concurrency[len(s.Concurrency)-1]
+	f.add(s.StateBytesPerGPU > 0 && longest.Requests*longest.Tokens > 2*s.KVCapacity, "", "as vLLM before 0.21 counts them; it holds")
 	for _, c := range s.Concurrency {
-		t.add("", fmt.Sprintf("%s of %s tokens, at %s each", human.Plural(c.Requests, "request"), count(c.Tokens), human.Bytes(c.BytesPerGPU)))
+		f.add(s.Fits, "", "%s of %s tokens, at %s each", human.Plural(c.Requests, "request"), count(c.Tokens), human.Bytes(c.BytesPerGPU))
 	}
+	return f
 }
 
 func sized(logged bool, size string) string {
@@ -200,20 +181,11 @@ func sized(logged bool, size string) string {
 }
 
 func rates(d model.Device) string {
-	text := fmt.Sprintf("dense TFLOPS: %g bf16", d.BF16TFLOPS)
-	for i, rate := range []float64{d.FP8TFLOPS, d.INT8TOPS, d.FP4TFLOPS} {
-		if rate > 0 {
-			text += fmt.Sprintf(", %g %s", rate, []string{"fp8", "int8", "fp4"}[i])
-		}
+	var rates human.Notes
+	for i, rate := range []float64{d.BF16TFLOPS, d.FP8TFLOPS, d.INT8TOPS, d.FP4TFLOPS} {
+		rates.AddIf(rate > 0, "%g %s", rate, []string{"bf16", "fp8", "int8", "fp4"}[i])
 	}
-	return text
-}
-
-func link(d model.Device) string {
-	if d.LinkGBs == 0 {
-		return ""
-	}
-	return fmt.Sprintf("%s, %g GB/s one way", d.Link, d.LinkGBs)
+	return strings.Join(rates, ", ")
 }
 
 func bits(format string) string {

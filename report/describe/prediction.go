@@ -64,20 +64,15 @@ func Predict(by *perfmodel.Projector, batch model.Batch, e model.Estimate, warni
 }
 
 func (p prediction) facts() (f facts) {
-	add := func(known bool, name, format string, args ...any) {
-		if known {
-			f.add(name, fmt.Sprintf(format, args...))
-		}
-	}
-	f.add("projector", p.Projector)
-	f.add("deployment", p.Deployment)
-	add(true, "batch", "%s: requests %d, tokens %d, context %d", p.Phase, p.Requests, p.Tokens, p.Context)
-	add(p.Engines > 0, "engines", "each of %d is taken to have this batch", p.Engines)
-	add(p.DraftS > 0, "drafter", "%.3f ms of the step", 1e3*p.DraftS)
-	add(p.FLOPs > 0, "compute", "%.4g TFLOP a device, at %.4g TFLOP/s", p.FLOPs/1e12, p.FLOPs/1e12/p.ProjectedS)
-	add(p.Bytes > 0, "memory traffic", "%.4g GB a device, at %.0f GB/s", p.Bytes/1e9, p.Bytes/1e9/p.ProjectedS)
-	f.add("bound by", string(p.Bound))
-	add(p.Extrapolated, "extrapolated", "the batch lies outside what the projector was fitted on")
+	f.add(true, "projector", "%s", p.Projector)
+	f.add(true, "deployment", "%s", p.Deployment)
+	f.add(true, "batch", "%s: requests %d, tokens %d, context %d", p.Phase, p.Requests, p.Tokens, p.Context)
+	f.add(p.Engines > 0, "engines", "each of %d is taken to have this batch", p.Engines)
+	f.add(p.DraftS > 0, "drafter", "%.3f ms of the step", 1e3*p.DraftS)
+	f.add(p.FLOPs > 0, "compute", "%.4g TFLOP a device, at %.4g TFLOP/s", p.FLOPs/1e12, p.FLOPs/1e12/p.ProjectedS)
+	f.add(p.Bytes > 0, "memory traffic", "%.4g GB a device, at %.0f GB/s", p.Bytes/1e9, p.Bytes/1e9/p.ProjectedS)
+	f.add(true, "bound by", "%s", p.Bound)
+	f.add(p.Extrapolated, "extrapolated", "the batch lies outside what the projector was fitted on")
 	return f
 }
 

@@ -102,22 +102,16 @@ func (c *cluster) add(server *scenario.Server, longest int, noun, role string) {
 }
 
 // blanks asks for what the commands leave open.
-func (c *cluster) blanks() (actions []report.Action) {
-	p := c.pools[0]
-	if p.launch.Checkpoint == "" {
-		what := "the model"
-		if p.Deployment != nil {
-			what = fmt.Sprintf("%s with %s weights", p.Deployment.Model.Name, bits(p.Deployment.WeightBits))
-		}
-		actions = append(actions, report.Action{Text: fmt.Sprintf("For %s, put the Hugging Face id or the folder of %s", unknownCheckpoint, what)})
+func (c *cluster) blanks() []report.Action {
+	var asks human.Notes
+	p, what, limit := c.pools[0], "the model", 0
+	if p.Deployment != nil {
+		what, limit = fmt.Sprintf("%s with %s weights", p.Deployment.Model.Name, bits(p.Deployment.WeightBits)), p.Deployment.Model.MaxLength()
 	}
-	if p.Deployment != nil && p.Deployment.Model.MaxLength() > 0 && p.Spec.MaxModelLen > p.Deployment.Model.MaxLength() {
-		actions = append(actions, report.Action{Text: "Add the model's own rope scaling as --hf-overrides, since --max-model-len is over the limit in its config"})
-	}
-	if strings.Contains(p.line.String(), strconv.Quote(unknownDraft)) {
-		actions = append(actions, report.Action{Text: fmt.Sprintf("For %s, put the checkpoint of an %s head for this model", unknownDraft, p.launch.DraftMethod)})
-	}
-	return actions
+	asks.AddIf(p.launch.Checkpoint == "", "For %s, put the Hugging Face id or the folder of %s", unknownCheckpoint, what)
+	asks.AddIf(limit > 0 && p.Spec.MaxModelLen > limit, "Add the model's own rope scaling as --hf-overrides, since --max-model-len is over the limit in its config")
+	asks.AddIf(strings.Contains(p.line.String(), strconv.Quote(unknownDraft)), "For %s, put the checkpoint of an %s head for this model", unknownDraft, p.launch.DraftMethod)
+	return lo.Map(asks, func(text string, _ int) report.Action { return report.Action{Text: text} })
 }
 
 // place fills the hosts, with the largest replicas first, and says what to run on each.
@@ -219,13 +213,9 @@ func (c *cluster) script(s slot) string {
 
 // command is a pool's line behind its environment.
 func (c *cluster) command(p *pool, sideChannelPort string) string {
-	words := slices.Clone(p.launch.Environment)
-	if c.disaggregated {
-		words = append(words, "VLLM_NIXL_SIDE_CHANNEL_PORT="+sideChannelPort)
-	}
-	if c.disaggregated && !c.single {
-		words = append(words, `VLLM_NIXL_SIDE_CHANNEL_HOST="$(hostname)"`)
-	}
+	words := human.Notes(slices.Clone(p.launch.Environment))
+	words.AddIf(c.disaggregated, "VLLM_NIXL_SIDE_CHANNEL_PORT=%s", sideChannelPort)
+	words.AddIf(c.disaggregated && !c.single, `VLLM_NIXL_SIDE_CHANNEL_HOST="$(hostname)"`)
 	return strings.Join(append(words, p.line.String()), " ")
 }
 

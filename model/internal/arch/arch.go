@@ -6,6 +6,8 @@ import (
 	"cmp"
 	"slices"
 
+	"stepcheck/model/human"
+
 	"github.com/samber/lo"
 )
 
@@ -35,7 +37,7 @@ type Model struct {
 	RemoteCode   bool // the checkpoint brings code of its own, which vLLM has to be told to trust
 	DraftVocab   int  // tokens that an EAGLE head chooses from, if this is one and they are not all
 	Quantization Quantization
-	Caveats      []string // features that are modelled only roughly, or not at all
+	Caveats      human.Notes // features that are modelled only roughly, or not at all
 }
 
 // Vision is an image encoder, which takes memory but no part in a step of text.

@@ -226,9 +226,8 @@ func (r *reader) matcher(entries []any) func(module string) bool {
 		pattern, err := regexp.Compile("^(?:" + expression + ")")
 		if err == nil {
 			patterns = append(patterns, pattern)
-		} else {
-			r.caveatf("the quantisation's pattern %q is not understood, and is taken to match no layer", name)
 		}
+		r.m.Caveats.AddIf(err != nil, "the quantisation's pattern %q is not understood, and is taken to match no layer", name)
 	}
 	return func(module string) bool {
 		return len(names) > 0 && hasPart(names, module) ||

@@ -44,9 +44,7 @@ func read(outer config) (*Model, error) {
 	}
 	var known bool
 	r.kind, known = kindOf(r.modelType)
-	if !known {
-		r.caveatf("model_type %q is not known: it is read as Llama-like (gated MLP), so check its parameter count", r.modelType)
-	}
+	r.m.Caveats.AddIf(!known, "model_type %q is not known: it is read as Llama-like (gated MLP), so check its parameter count", r.modelType)
 	r.m.Hidden = r.size(0, "hidden_size", "n_embd", "n_embed", "d_model")
 	r.m.Layers = r.size(len(r.singleBlocks()), "num_hidden_layers", "n_layer", "n_layers", "num_layers")
 	r.m.Vocab = r.size(r.vocab, "vocab_size", "padded_vocab_size")
@@ -161,10 +159,6 @@ func (r *reader) maxLength() int {
 	return 0
 }
 
-func (r *reader) caveatf(format string, args ...any) {
-	r.m.Caveats = append(r.m.Caveats, fmt.Sprintf(format, args...))
-}
-
 func (r *reader) noteApproximations() {
 	for _, feature := range [][2]string{
 		{"hidden_size_per_layer_input", "per-layer embeddings count as weights, but their time is not modelled"},
@@ -174,9 +168,7 @@ func (r *reader) noteApproximations() {
 		{"cross_attention_layers", "cross-attention layers are modelled as self-attention"},
 	} {
 		n, _ := r.values[feature[0]].(float64)
-		if n > 0 || len(r.list(feature[0])) > 0 {
-			r.caveatf("%s (%s)", feature[1], feature[0])
-		}
+		r.m.Caveats.AddIf(n > 0 || len(r.list(feature[0])) > 0, "%s (%s)", feature[1], feature[0])
 	}
 }
 

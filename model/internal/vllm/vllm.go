@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"stepcheck/model/human"
 	"stepcheck/model/internal/arch"
 )
 
@@ -241,16 +242,10 @@ func (s *Server) Refusal(consumer bool) string {
 }
 
 // Environment lists the variables without which the server is not the one that is modelled, as NAME=VALUE.
-func (s *Server) Environment() (variables []string) {
-	if s.Device.on(rocm) {
-		variables = append(variables, "VLLM_ROCM_USE_AITER=1")
-	}
-	if s.Model.MaxLength > 0 && s.MaxLength > s.Model.MaxLength {
-		variables = append(variables, "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1")
-	}
-	if s.Disaggregated && s.Model.Recurrent.Layers > 0 && !s.Release.from(noConvLayout) {
-		variables = append(variables, "VLLM_SSM_CONV_STATE_LAYOUT=DS")
-	}
+func (s *Server) Environment() (variables human.Notes) {
+	variables.AddIf(s.Device.on(rocm), "VLLM_ROCM_USE_AITER=1")
+	variables.AddIf(s.Model.MaxLength > 0 && s.MaxLength > s.Model.MaxLength, "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1")
+	variables.AddIf(s.Disaggregated && s.Model.Recurrent.Layers > 0 && !s.Release.from(noConvLayout), "VLLM_SSM_CONV_STATE_LAYOUT=DS")
 	return variables
 }
 
