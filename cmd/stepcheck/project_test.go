@@ -77,3 +77,14 @@ func BenchmarkProject(b *testing.B) {
 	b.ReportMetric(projections/float64(b.N), "project-s")
 	b.ReportMetric(projections/replays, "x-replay")
 }
+
+// A pipeline's steps take as long either way, but stages that take turns keep each device waiting for half of them.
+func TestStagesThatTakeTurnsCostTwice(t *testing.T) {
+	log := filepath.Join(need.Root(t), "testdata", "sample", "chat.jsonl.gz")
+	got := resultOf[struct {
+		Targets []struct {
+			Rate float64 `json:"tokens_per_s_per_gpu"`
+		}
+	}](t, 0, "project", log, "--to", "pp=2,server-version=0.21,0.32").Targets
+	between(t, "overlapping over taking turns", model.Some(got[1].Rate/got[0].Rate), 1.9, 2.1)
+}

@@ -52,7 +52,7 @@ func TestWhatifForetellsMeasuredBudgets(t *testing.T) {
 	for i, budget := range []string{"512", "8196"} {
 		got, want := answer.Targets[i], truth[budget]
 		within(budget+": p99 ITL", got.P99ITL, want.P99ITL, 5)
-		within(budget+": mean E2EL", got.E2EL, want.E2EL, 6)
+		within(budget+": mean E2EL", got.E2EL, want.E2EL, 5)
 		within(budget+": mean ITL", got.ITL, want.ITL, 3)
 		within(budget+": steps", got.Steps, want.Steps, 4)
 		t.Logf("%s: ranges of p99 ITL %.1f, mean E2EL %.0f, mean ITL %.1f", budget, got.Ranges["p99_itl_ms"], got.Ranges["mean_e2el_ms"], got.Ranges["mean_itl_ms"])

@@ -273,7 +273,7 @@ func (s *sums) outcome(c *column) *Outcome {
 			o.Phases[model.Phase(phase).String()] = Phase{steps.actual / float64(steps.count) / speedup, speedup}
 		}
 	}
-	deviceSeconds := o.TotalS * float64(o.TP)
+	deviceSeconds := o.TotalS * float64(o.TP*cmp.Or(c.Spec.PP, 1)/max(c.Spec.OverlappingStages(), 1)) // stages that take turns wait
 	o.TokensPerSPerGPU, o.DecodeTokensPerSPerGPU = float64(s.tokens)/deviceSeconds, float64(s.output)/deviceSeconds
 	o.CostPerMillionTokens, o.CostPerMillionDecodeTokens = c.Price.perMillion(o.TokensPerSPerGPU), c.Price.perMillion(o.DecodeTokensPerSPerGPU)
 	d := c.deployment
