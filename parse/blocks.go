@@ -231,25 +231,20 @@ func (s *blocks) abandon() {
 // checkDoubling has the copies dropped, if the first steps have each line more than
 // once, as two log handlers write them. Otherwise a copy is a line out of turn.
 func (s *blocks) checkDoubling() {
-	const enough = 4 // lines of requests
-	last, lines, copied := map[*stream.Origin]string{}, 0, true
+	const enough = 8 // lines of requests, of one process
+	var lines []string
+	var writer *stream.Origin
 	for r := range s.scanner.Ahead() {
 		f := firstField(r.Text, keyID, keyContext, keyTokens)
-		if f.key == "" {
-			continue
+		if f.key != "" && cmp.Or(writer, r.Origin) == r.Origin {
+			lines, writer = append(lines, f.key+string(f.value)), r.Origin
 		}
-		line := f.key + string(f.value)
-		same := last[r.Origin] == line
-		if !same && !copied || lines == enough {
+		if len(lines) == enough {
 			break
 		}
-		if same && !copied {
-			lines++
-		}
-		last[r.Origin], copied = line, same
 	}
 	s.lastLines = nil
-	if lines >= enough-1 {
+	if len(lines) > 1 && 2*len(slices.Compact(lines)) <= len(lines) {
 		s.warnOnce(0, repeatedStep, "every line is in the log more than once; each is read once")
 		s.lastLines = map[stream.Origin][]byte{}
 	}

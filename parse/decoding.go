@@ -3,6 +3,8 @@ package parse
 import (
 	"slices"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 )
 
@@ -44,10 +46,7 @@ func (r *roster) search(id string) int {
 		return slices.Index(r.ids, id)
 	}
 	if r.index == nil {
-		r.index = make(map[string]int, len(r.ids))
-		for i, known := range r.ids {
-			r.index[known] = i + 1
-		}
+		r.index = lo.SliceToMapI(r.ids, func(known string, i int) (string, int) { return known, i + 1 })
 	}
 	return r.index[id] - 1
 }

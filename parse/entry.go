@@ -264,19 +264,16 @@ func (e *entry) eachRow(columns table.Columns[entry], begin func(*table.Row), ta
 		l.fail(0, err)
 		return decoder{}, nil
 	}
-	read := func(row *table.Row) error {
-		e.begin(rows.Line())
-		begin(row)
-		err := columns.Read(row, e)
-		if err == nil && row.OpenEnd && columns.Reads(row.Cells()[len(row.Keys)-1]) {
-			l.warn(rows.Line(), "open end", "the row is used, but the file ends without a newline, so its last value may be cut short; add one if the row is whole")
-		}
-		return err
-	}
 	return decoder{row: func() error {
 		err := rows.Next()
 		if err == nil {
-			err = read(rows.Row())
+			row := rows.Row()
+			e.begin(rows.Line())
+			begin(row)
+			err = columns.Read(row, e)
+			if err == nil && row.OpenEnd && columns.Reads(row.Cells()[len(row.Keys)-1]) {
+				l.warn(rows.Line(), "open end", "the row is used, but the file ends without a newline, so its last value may be cut short; add one if the row is whole")
+			}
 		}
 		switch _, isRows := errors.AsType[table.RowError](err); {
 		case err == nil:

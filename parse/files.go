@@ -48,9 +48,7 @@ type Opener func(path string) (r io.ReadCloser, name string, err error)
 // Files that each have the timed steps of one engine, as the recorder's do, are merged by time.
 func OpenFiles(paths []string, options Options, open Opener, follow bool) (*Files, error) {
 	paths, err := expand(paths)
-	if len(paths) > 1 {
-		sortByTime(paths)
-	}
+	sortByTime(paths)
 	err = cmp.Or(err, warnOfMissingParts(paths, options, 0))
 	if err != nil {
 		return nil, err

@@ -120,15 +120,12 @@ func (l *log) candidates() ([]format, error) {
 	case name == "":
 		return builtIn(), nil
 	}
-	names := []string{profileDescription.Name}
-	for _, f := range builtIn() {
-		if f.Name == name {
-			f.only = nil
-			return []format{f}, nil
-		}
-		names = append(names, f.Name)
+	f, known := lo.Find(builtIn(), func(f format) bool { return f.Name == name })
+	if !known {
+		return nil, document.Unknown("format", o.Format, lo.Map(Formats(), func(f Format, _ int) string { return f.Name }))
 	}
-	return nil, document.Unknown("format", o.Format, names)
+	f.only = nil
+	return []format{f}, nil
 }
 
 // detect passes over the records before the first step, and returns its format, or else why there is none.

@@ -67,12 +67,9 @@ func newClassifier(own []KernelPattern) *classifier {
 func (c *classifier) number(name []byte) uint32 {
 	n, seen := c.numbers[string(name)]
 	if !seen {
-		pattern, known := lo.Find(c.patterns, func(p KernelPattern) bool { return p.Names.Match(name) })
-		if !known {
-			pattern.Class = model.Other
-		}
+		pattern := lo.FindOrElse(c.patterns, KernelPattern{Class: model.Other}, func(p KernelPattern) bool { return p.Names.Match(name) })
 		n = uint32(len(c.names))
-		c.names = append(c.names, model.KernelSum{Name: string(name), Class: pattern.Class, Unknown: !known})
+		c.names = append(c.names, model.KernelSum{Name: string(name), Class: pattern.Class, Unknown: pattern.Names == nil})
 		c.numbers[c.names[n].Name] = n
 	}
 	return n

@@ -186,7 +186,7 @@ func (r *Reader) end() error {
 
 // Run returns what the log says of itself, and the counts of what has been left out so far.
 func (r *Reader) Run() model.Run {
-	run := r.log.run
+	run := r.run
 	run.SkippedFor = maps.Clone(run.SkippedFor)
 	maps.DeleteFunc(run.SkippedFor, func(_ string, n int) bool { return n == 0 })
 	return run

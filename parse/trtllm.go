@@ -79,7 +79,7 @@ func (t *trtllm) findRanks(loops []loop) {
 }
 
 func (t *trtllm) record(r *stream.Record) {
-	if !isLoop(r.Text) && !(r.Cut && stream.Has(r.Text, trtllmTag)) {
+	if !isLoop(r.Text) && (!r.Cut || !stream.Has(r.Text, trtllmTag)) {
 		return
 	}
 	for _, text := range glued(r.Text, keyIter) {

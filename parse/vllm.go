@@ -26,9 +26,10 @@ type iteration struct {
 func glued(line []byte, key string) iter.Seq2[[]byte, []byte] {
 	return func(yield func(lead, text []byte) bool) {
 		lead, rest, more := bytes.Cut(line, []byte(key))
-		for text := lead; more; lead = text {
+		for more {
+			var text []byte
 			text, rest, more = bytes.Cut(rest, []byte(key))
-			more = yield(lead, text) && more
+			more, lead = yield(lead, text) && more, text
 		}
 	}
 }
@@ -160,7 +161,7 @@ func (v *vllm) emit(p *process[vllmState], r *stream.Record, it iteration) {
 	if l.run.Clock == stampClock {
 		step.Seconds = period.seconds
 	}
-	stamp.Fine = stamp.Fine && !(l.startup.timesOnDevice() && it.seconds.Known) // such a line comes late
+	stamp.Fine = stamp.Fine && (!l.startup.timesOnDevice() || !it.seconds.Known) // a line with a device's time comes late
 	step.endedAt(stamp)
 	switch busy, byStamps := it.totals.Requests() > 0, l.run.Clock == stampClock; {
 	case busy && byStamps && (!period.known || !period.fine):

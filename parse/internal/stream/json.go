@@ -130,13 +130,11 @@ func (j *JSON) Null() bool { return j.Peek() == 'n' && j.word("null") }
 
 // Bool reads true or false, or 1 or 0.
 func (j *JSON) Bool() bool {
-	if j.word("true") || j.take('1') {
-		return true
-	}
-	if !j.word("false") && !j.take('0') {
+	is := j.word("true") || j.take('1')
+	if !is && !j.word("false") && !j.take('0') {
 		j.expected("true or false")
 	}
-	return false
+	return is
 }
 
 // Float reads a number, or NaN or Infinity as Python writes them.
