@@ -14,7 +14,6 @@ import (
 	"stepcheck/cmd/internal/input"
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
-	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 	"stepcheck/report/compare"
 )
@@ -120,31 +119,27 @@ func (c *compareCmd) compare(ctx context.Context, env *cli.Env) (*compare.Compar
 		return nil, err
 	}
 	defer logB.Close()
-	// A default log does not name its device, which is then taken to be the other side's.
-	deployA := c.Deploy
-	deployA.Device = cmp.Or(deployA.Device, logA.Run().Spec.Device, deployB.Device, logB.Run().Spec.Device)
-	deployB.Device = cmp.Or(deployB.Device, logB.Run().Spec.Device, deployA.Device)
-	a, err := readSide(ctx, logA, deployA, nil)
+	a, err := readSide(ctx, logA, c.Deploy, deployB.Over(logB.Run().Spec), nil)
 	if err != nil {
 		return nil, err
 	}
-	b, err := readSide(ctx, logB, deployB, a)
+	b, err := readSide(ctx, logB, deployB, c.Deploy.Over(logA.Run().Spec), a)
 	if err != nil {
 		return nil, err
 	}
 	comparison := compare.Compare(a, b)
 	comparison.Notes = slices.Concat(comparison.Notes, unselected(" of A", logA), unselected(" of B", logB))
-	if comparison.NeedsExplaining() {
-		err = explain(ctx, comparison, logA, a.Spec())
-	}
+	err = comparison.Explain(ctx, a, logA)
 	if err != nil && ctx.Err() == nil {
 		comparison.Notes, err = append(comparison.Notes, fmt.Sprintf("How much each change explains is not known: %v", err)), nil
 	}
 	return comparison, err
 }
 
-func readSide(ctx context.Context, log *input.Log, given model.Spec, a *compare.Run) (*compare.Run, error) {
+// readSide takes the other side's device for a log that names none, as a default log does.
+func readSide(ctx context.Context, log *input.Log, given, other model.Spec, a *compare.Run) (*compare.Run, error) {
 	spec, warnings := given.OverLog(log.Run().Spec)
+	spec.Device = cmp.Or(spec.Device, other.Device)
 	_, _, unknown := model.Resolve(spec)
 	if unknown != nil && len(given.Stated()) > 0 {
 		warnings = append(warnings, model.Warning{Kind: "deployment unknown", Message: fmt.Sprintf("comparing without a deployment: %v", unknown)})
@@ -153,28 +148,8 @@ func readSide(ctx context.Context, log *input.Log, given model.Spec, a *compare.
 	if err != nil {
 		return nil, err
 	}
-	return compare.Read(ctx, log, given, a)
+	return compare.Read(ctx, log, spec, a)
 }
-
-// explain reads A again. What that warns of has been said, or concerns only the simulation.
-func explain(ctx context.Context, c *compare.Comparison, log *input.Log, spec model.Spec) error {
-	if c.A.Deployment == "" {
-		return errors.New("that needs A's model and device")
-	}
-	err := log.Rewind()
-	if err != nil {
-		return err
-	}
-	source, err := scenario.OpenSource(quietLog{log}, spec, perfmodel.Flags{})
-	if err != nil {
-		return err
-	}
-	return c.Explain(ctx, source)
-}
-
-type quietLog struct{ *input.Log }
-
-func (quietLog) Warn(model.Warning) error { return nil }
 
 func (f sideFlags) over(in input.Flags, base model.Spec) (input.Flags, model.Spec) {
 	in.Where, in.Clock, in.Map = cmp.Or(f.Where, in.Where), cmp.Or(f.Clock, in.Clock), cmp.Or(f.Map, in.Map)

@@ -12,6 +12,7 @@ import (
 	"stepcheck/model/human"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/metrics"
+	"stepcheck/projector/perfmodel"
 	"stepcheck/projector/scenario"
 
 	"github.com/samber/lo"
@@ -168,25 +169,17 @@ func (c *Comparison) servable() []*Cause {
 	})
 }
 
-// NeedsExplaining reports whether latency moved, and several causes could have moved it.
-func (c *Comparison) NeedsExplaining() bool {
-	several := lo.CountBy(c.Changes, func(cause Cause) bool { return !cause.effect && cause.Setting != prefixHits }) > 1
-	return several && c.Latency.lead() != "" && len(c.servable()) > 0
-}
-
-// Explain shares the change in latency among its causes, and puts first, within each kind, those that explain
-// most. The source is A's, before its requests are read.
+// Explain shares the change in latency among its causes, if it moved and there are several, and puts first, within each
+// kind, those that explain most. It reads A's log again.
 //
 // Near capacity two changes do far more together than alone. So A's requests are served with each change alone, and with
 // all the others; a change's share is the mean of what it adds to A and what it adds to the rest.
-func (c *Comparison) Explain(ctx context.Context, source *scenario.Source) error {
-	err := source.ReadRequests(ctx, metrics.Options{})
-	if err != nil {
-		return err
-	} else if source.Evidence == scenario.Withheld {
-		return errors.New(source.Because[0])
-	}
+func (c *Comparison) Explain(ctx context.Context, a *Run, log scenario.Log) error {
 	key, causes := c.Latency.lead(), c.servable()
+	if key == "" || len(causes) == 0 || lo.CountBy(c.Changes, func(cause Cause) bool { return !cause.effect && cause.Setting != prefixHits }) < 2 {
+		return nil
+	}
+	source, err := a.source(ctx, log)
 	known := map[string]float64{}
 	with := func(some ...*Cause) float64 { // the logarithm of the latency
 		id := fmt.Sprint(some)
@@ -218,6 +211,29 @@ func (c *Comparison) Explain(ctx context.Context, source *scenario.Source) error
 	}
 	return nil
 }
+
+// source rebuilds the run's requests. What that warns of has been said, or concerns only the simulation.
+func (r *Run) source(ctx context.Context, log scenario.Log) (*scenario.Source, error) {
+	if r.cost == nil {
+		return nil, errors.New("that needs A's model and device")
+	}
+	err := log.Rewind()
+	if err != nil {
+		return nil, err
+	}
+	source, err := scenario.OpenSource(quietLog{log}, r.spec, perfmodel.Flags{})
+	if err == nil {
+		err = source.ReadRequests(ctx, metrics.Options{})
+	}
+	if err == nil && source.Evidence == scenario.Withheld {
+		err = errors.New(source.Because[0])
+	}
+	return source, err
+}
+
+type quietLog struct{ scenario.Log }
+
+func (quietLog) Warn(model.Warning) error { return nil }
 
 func byShare(a, b Cause) int { return cmp.Compare(b.ExplainsPct.Value, a.ExplainsPct.Value) }
 

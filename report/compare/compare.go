@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"context"
 	"math"
+	"slices"
 
 	"stepcheck/model/sample"
 	"stepcheck/model/stats"
@@ -39,6 +40,7 @@ type Comparison struct {
 	// deployment alone. It is missing if they are alike or not known.
 	ExpectedPct model.Optional[float64] `json:"expected_slowdown_pct"`
 
+	rows      []row // the whole, then each phase followed by its sizes
 	loadKnown bool
 	compound  bool // the causes do far more together than alone
 }
@@ -110,6 +112,7 @@ func Compare(a, b *Run) *Comparison {
 	case c.A.windows() && c.B.windows():
 		c.Change = windowSpeed(a, b)
 	}
+	c.rows = slices.Insert(c.rows, 0, row{phase: all, Change: c.Change})
 	queues := a.summary.Serving.QueueingMS.Known && b.summary.Serving.QueueingMS.Known
 	c.Latency.onlyITL = !queues && !c.A.windows() && (c.Latency.ratio("mean_ttft_ms") > 0 || c.Latency.queues != nil)
 	c.Notes.AddIf(c.Latency.onlyITL, "TTFT is not compared, since the logs do not both show how long requests queued.")
@@ -149,7 +152,7 @@ const minVotes = 30
 // and the phases are judged by their estimates. Sizes are many, and one would fail by
 // chance, so a size fails only if its whole interval is over the limit.
 func (c *Comparison) Over(limitPct float64) []string {
-	return lo.FilterMap(c.rows(), func(r row, _ int) (string, bool) {
+	return lo.FilterMap(c.rows, func(r row, _ int) (string, bool) {
 		judged := r.SlowdownPct
 		if r.size != "" {
 			judged = r.LowPct
@@ -181,10 +184,12 @@ type Run struct {
 	sample     sample.Sample[point]
 }
 
-// Read reads a run, of whose deployment the user has stated given. For B, a is the other run; for A it is nil.
-func Read(ctx context.Context, log Log, given model.Spec, a *Run) (*Run, error) {
-	r, run := newRun(log.Run().Spec, given), log.Run()
-	run.Spec = r.spec
+// Read reads a run, whose deployment is spec: what the user states, over what the log does where the run begins.
+// For B, a is the other run; for A it is nil.
+func Read(ctx context.Context, log Log, spec model.Spec, a *Run) (*Run, error) {
+	r, run := &Run{spec: spec, sample: sample.Sample[point]{Most: 8192}}, log.Run()
+	r.logged, run.Spec = run.Spec.Model != "", spec
+	r.deployment, r.cost = modelOf(spec)
 
 	var yardstick projector.Projector // it takes the effect of the load out of windows, so that the two levels tell their speed
 	if run.Detail == model.DetailWindows {
@@ -212,19 +217,15 @@ func Read(ctx context.Context, log Log, given model.Spec, a *Run) (*Run, error) 
 	return r, err
 }
 
-func newRun(logged, given model.Spec) *Run {
-	r := &Run{logged: logged.Model != "", sample: sample.Sample[point]{Most: 8192}}
-	r.spec, _ = given.OverLog(logged) // the caller warns
-	d, _, err := model.Resolve(r.spec)
-	if err == nil {
-		r.deployment = &d
-		r.cost, _ = model.NewCost(d) // it has been validated
+// modelOf returns nil for a deployment that the built-in model does not know.
+func modelOf(spec model.Spec) (*model.Deployment, *model.Cost) {
+	d, _, err := model.Resolve(spec)
+	if err != nil {
+		return nil, nil
 	}
-	return r
+	cost, _ := model.NewCost(d) // it has been validated
+	return &d, cost
 }
-
-// Spec returns what the user has stated, over what the log does where the run begins.
-func (r *Run) Spec() model.Spec { return r.spec }
 
 func (r *Run) described() string {
 	if r.deployment == nil {
@@ -266,5 +267,6 @@ func (r *Run) withLimitsOf(other *Run) *model.Cost {
 	}
 	spec := r.spec
 	spec.TokenBudget, spec.MaxRequests, spec.GraphTokens = other.spec.TokenBudget, other.spec.MaxRequests, other.spec.GraphTokens
-	return cmp.Or(newRun(spec, model.Spec{}).cost, r.cost)
+	_, cost := modelOf(spec)
+	return cmp.Or(cost, r.cost)
 }

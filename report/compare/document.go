@@ -7,8 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"stepcheck/model/stats"
-
 	"github.com/samber/lo"
 
 	"stepcheck/model"
@@ -19,23 +17,26 @@ import (
 
 // Document says what the comparison found.
 func (c *Comparison) Document() *report.Document {
+	phases, sizes := lo.FilterReject(c.rows, func(r row, _ int) bool { return r.size == "" })
+	slices.SortStableFunc(sizes, func(a, b row) int { return cmp.Compare(math.Abs(b.SpeedS), math.Abs(a.SpeedS)) }) // what cost or saved most first
+	changed := lo.Filter(sizes, func(r row, _ int) bool { return r.clear() && r.sure() })
 	d := &report.Document{
 		Title: "Comparison of two runs", Subtitle: "B, " + c.B.Log + ", against A, " + c.A.Log,
 		Facts:     []report.Fact{{Name: "A", Value: c.A.label()}, {Name: "B", Value: c.B.label()}},
 		Simulated: c.Simulated, Notes: c.Notes, Data: c, DataFile: "comparison.json",
 		Sections: []report.Section{{Table: c.Latency.table()}, c.causeSection()},
 	}
-	speed := report.Section{Title: "By phase and size", Table: c.changeTable(c.rows()), Reach: report.InFile, File: "comparison.csv"}
+	speed := report.Section{Title: "By phase and size", Table: c.changeTable(c.rows), Reach: report.InFile, File: "comparison.csv"}
 	if len(c.Phases) > 0 {
 		speed.Reach = report.OnPage
 		d.Sections = append(d.Sections,
 			report.Section{Table: c.workloadTable()},
-			report.Section{Table: c.changeTable(c.phaseRows()), Note: c.split()},
-			report.Section{Title: "Sizes that clearly changed", Table: c.changeTable(c.changedSizes()), Most: 6},
-			report.Section{Plots: c.plots()})
+			report.Section{Table: c.changeTable(phases), Note: c.split()},
+			report.Section{Title: "Sizes that clearly changed", Table: c.changeTable(changed), Most: 6},
+			report.Section{Plots: c.plots(phases, slices.ContainsFunc(sizes, row.sure))})
 	}
 	d.Sections = append(d.Sections, speed)
-	d.Verdict, d.Tone = c.verdict()
+	d.Verdict, d.Tone = c.verdict(lo.FirstOrEmpty(sizes))
 	return d
 }
 
@@ -67,10 +68,6 @@ func (c *Comparison) causeSection() report.Section {
 
 // label names the log and its deployment.
 func (s Side) label() string { return strings.TrimSuffix(s.Log+" ("+s.Deployment+")", " ()") }
-
-func (c *Comparison) phaseRows() []row {
-	return slices.DeleteFunc(c.rows(), func(r row) bool { return r.size != "" })
-}
 
 func (c *Comparison) workloadTable() report.Table {
 	return report.NewTable([]*Side{&c.A, &c.B},
@@ -104,14 +101,14 @@ func (c *Comparison) changeTable(rows []row) report.Table {
 	)
 }
 
-func (c *Comparison) plots() []chart.Plot {
+// plots shows only the sizes that are sure, if any is.
+func (c *Comparison) plots(phases []row, sure bool) []chart.Plot {
 	slowdown := chart.Chart{
 		Title:  "Slowdown of B on comparable steps",
 		X:      chart.Axis{Label: "size (requests if all decode, else tokens)", Log: true},
 		Y:      chart.Axis{Label: "slowdown (%)", Zero: true},
 		Series: []chart.Series{chart.Level("", 0)},
 	}
-	sure := slices.ContainsFunc(c.rows(), func(r row) bool { return r.size != "" && r.sure() })
 	for phase := range model.Phase(model.NumPhases) {
 		series := c.Phases[phase.String()].series(sure)
 		if len(series.Points) > 0 {
@@ -121,7 +118,7 @@ func (c *Comparison) plots() []chart.Plot {
 	}
 	plots := []chart.Plot{
 		{Name: "slowdown", Chart: slowdown, Caption: "Above zero, B is slower. Whiskers are 95% intervals; sizes with too few steps for one are left out, unless all are."},
-		{Name: "split", Chart: c.splitChart(), Caption: "B's time less A's in each phase, split by its cause."},
+		{Name: "split", Chart: splitChart(phases), Caption: "B's time less A's in each phase, split by its cause."},
 	}
 	if len(slowdown.Series) == 1 { // nothing is comparable
 		return plots[1:]
@@ -143,7 +140,7 @@ func (p Phase) series(onlySure bool) chart.Series {
 	return series
 }
 
-func (c *Comparison) splitChart() chart.Chart {
+func splitChart(phases []row) chart.Chart {
 	split := chart.Chart{
 		Title: "Where the difference in time comes from",
 		Y:     chart.Axis{Label: "B's time less A's (s)", Zero: true},
@@ -153,7 +150,7 @@ func (c *Comparison) splitChart() chart.Chart {
 			{Name: "stalls", Kind: chart.Bars, Color: chart.Purple},
 		},
 	}
-	for x, r := range c.phaseRows() {
+	for x, r := range phases {
 		split.X.Names = append(split.X.Names, r.phase)
 		for i, seconds := range []float64{r.WorkloadS, r.SpeedS, r.StallsS} {
 			split.Series[i].Points = append(split.Series[i].Points, chart.Point{X: float64(x), Y: seconds})
@@ -183,39 +180,13 @@ func (r row) name() string {
 	return r.phase + " steps of " + r.size
 }
 
-// rows returns the whole, then each phase followed by its sizes.
-func (c *Comparison) rows() []row {
-	rows := []row{{phase: all, Change: c.Change}}
-	for phase := range model.Phase(model.NumPhases) {
-		p, occurs := c.Phases[phase.String()]
-		if occurs {
-			rows = append(rows, row{phase: phase.String(), Change: p.Change})
-		}
-		for _, s := range p.Sizes {
-			rows = append(rows, row{phase.String(), strings.ReplaceAll(stats.Range{Low: s.Min, High: s.Max}.Of(s.Unit), ",", ""), s.Change})
-		}
-	}
-	return rows
-}
-
 // clear reports whether the change is both sure and large enough to matter.
 func (c Change) clear() bool {
 	return c.LowPct.Known && c.LowPct.Value*c.HighPct.Value > 0 && math.Abs(c.SlowdownPct.Value) > materialPct
 }
 
-func (c *Comparison) sizeRows() []row {
-	return slices.DeleteFunc(c.rows(), func(r row) bool { return r.size == "" })
-}
-
-// changedSizes returns the sizes that clearly changed, those that cost or saved most first.
-func (c *Comparison) changedSizes() []row {
-	rows := slices.DeleteFunc(c.sizeRows(), func(r row) bool { return !r.clear() || !r.sure() })
-	slices.SortStableFunc(rows, func(a, b row) int { return cmp.Compare(math.Abs(b.SpeedS), math.Abs(a.SpeedS)) })
-	return rows
-}
-
-// verdict leads with what users felt, and goes on to the causes.
-func (c *Comparison) verdict() (string, report.Tone) {
+// verdict leads with what users felt, and goes on to the causes, and to the size in which most time is gained or lost.
+func (c *Comparison) verdict(largest row) (string, report.Tone) {
 	speed, tone := c.speedVerdict()
 	few, lead := c.Compared > 0 && c.ComparedShare < fewCompared, c.Latency.lead()
 	if c.Latency.ratio(lead) > 1 {
@@ -237,7 +208,6 @@ func (c *Comparison) verdict() (string, report.Tone) {
 	said.AddIf(c.compound, "Each alone would have done far less.")
 	said = append(said, speed)
 	said.AddIf(few, "Only %s of B's steps have a comparable step in A.", human.Percent(100*c.ComparedShare))
-	largest := lo.MaxBy(c.sizeRows(), func(a, b row) bool { return math.Abs(a.SpeedS) > math.Abs(b.SpeedS) })
 	said.AddIf(largest.clear() && largest.sure() && math.Abs(largest.SpeedS) > materialPct/100.0*c.B.ActualS,
 		"By size, most time is gained or lost in %s: %s.", largest.name(), human.Signed(largest.SlowdownPct.Value))
 	said.AddIf(c.ExpectedPct.Known, "The built-in model expects %s from the change of deployment.", human.Signed(c.ExpectedPct.Value))

@@ -3,6 +3,7 @@ package compare
 import (
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/samber/lo"
 	"gonum.org/v1/gonum/floats"
@@ -222,13 +223,16 @@ func (c *Comparison) compareSteps(a, b *Run) {
 	c.Change = change(whole)
 	for phase := range everyPhase {
 		p := Phase{Change: change(size{phase, everyClass})}
+		rows := []row{{phase: phase.String(), Change: p.Change}}
 		for class := range everyClass {
 			low, high := sample.SizeBounds(class, 1)
-			p.Sizes = append(p.Sizes, Size{stats.SizeUnit(phase), low, high, change(size{phase, class})})
+			s := Size{stats.SizeUnit(phase), low, high, change(size{phase, class})}
+			if s.StepsA+s.StepsB > 0 {
+				p.Sizes, rows = append(p.Sizes, s), append(rows, row{phase.String(), strings.ReplaceAll(stats.Range{Low: low, High: high}.Of(s.Unit), ",", ""), s.Change})
+			}
 		}
-		p.Sizes = slices.DeleteFunc(p.Sizes, func(s Size) bool { return s.StepsA+s.StepsB == 0 })
 		if len(p.Sizes) > 0 {
-			c.Phases[phase.String()] = p
+			c.Phases[phase.String()], c.rows = p, append(c.rows, rows...)
 		}
 	}
 	if a.cost != nil && b.cost != nil && a.described() != b.described() {

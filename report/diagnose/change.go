@@ -8,7 +8,6 @@ import (
 	"slices"
 
 	"github.com/samber/lo"
-	"gonum.org/v1/gonum/stat"
 
 	"stepcheck/model"
 	"stepcheck/model/human"
@@ -186,14 +185,12 @@ func (e *evidence) deployments() []place {
 	})
 }
 
-// halves cuts the steps at the point of an axis below which they have half of some seconds, as shares of their time.
+// halves cuts the steps in the middle of the range, on a log scale, in which they have some seconds.
 func (e *evidence) halves(a axis, seconds series) []place {
-	at, weights := e.each(a.of), seconds.over(e.actual)
-	stat.SortWeighted(at, weights)
-	middle := stat.Quantile(0.5, stat.Empirical, at, weights)
+	at := e.each(a.of).times(seconds.over(seconds)) // NaN where they have none
+	middle := math.Round(math.Sqrt(at.quantile(0.05) * at.quantile(0.95)))
 	below := e.where(func(p *point) bool { return a.of(p) <= middle })
-	size := human.Whole(middle) + " " + a.unit
-	return []place{{"up to " + size, below}, {"above", e.everywhere().plus(-1, below)}}
+	return []place{{"up to " + human.Whole(middle) + " " + a.unit, below}, {"above", e.everywhere().plus(-1, below)}}
 }
 
 // adding returns c with a part at a rate of its own for each deployment. A value of 1 adds about a step's time.

@@ -61,12 +61,14 @@ type Term struct {
 }
 
 // New diagnoses the runs' projector. The runs are one body of evidence: either all profiler traces, or none.
-func New(runs []*Run) (d *Diagnosis, err error) {
+func New(runs []*Run) (*Diagnosis, error) { return diagnose(runs, pointsOf(runs)) }
+
+func diagnose(runs []*Run, points []*point) (d *Diagnosis, err error) {
 	switch lo.CountBy(runs, (*Run).traced) {
 	case 0:
-		d, err = ofTotals(runs)
+		d, err = ofTotals(runs, points)
 	case len(runs):
-		d, err = ofTraces(runs)
+		d, err = ofTraces(runs, points)
 	default:
 		err = errors.New("diagnose profiler traces and other logs apart; a recorder's log of a traced run goes in --contexts")
 	}

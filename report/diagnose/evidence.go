@@ -25,12 +25,13 @@ type point struct {
 	run    *Run
 	totals model.Totals
 	terms  map[string]float64
+	block  int // of the run's time
 }
 
 func pointsOf(runs []*Run) (points []*point) {
 	for _, run := range runs {
-		for _, s := range run.Steps {
-			points = append(points, &point{s, run, s.Batch.Totals(), maps.Collect(s.Estimate.Terms())})
+		for i, s := range run.Steps {
+			points = append(points, &point{s, run, s.Batch.Totals(), maps.Collect(s.Estimate.Terms()), i * blocks / max(len(run.Steps), blocks)})
 		}
 	}
 	return points

@@ -3,6 +3,7 @@ package diagnose
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 	"strings"
@@ -17,11 +18,12 @@ import (
 	"stepcheck/report"
 )
 
-// blocks is the number of stretches into which each run is cut. Neighbouring steps are near
-// copies, so a fit is tested on whole blocks that it did not see.
-const blocks = 10
-
 const (
+	blocks = 10 // of each run's time. Neighbouring steps are near copies, so a fit is tested on whole blocks that it did not see
+
+	nudge       = 0.05 // wide enough for a model that rounds its answers
+	leastEffect = 2e-4 // of a nudge of an informed knob on a step's time
+
 	// The last stage projects its steps once for each knob, and so often besides: where it starts, where it
 	// ends, and for the held-out error.
 	lastPasses = 3
@@ -44,13 +46,6 @@ func SampleSize(knobs, calls int) int {
 // LeastCalls returns the calls that a fit of so many knobs to so many runs needs.
 func LeastCalls(knobs, runs int) int { return 8 * leastSteps * runs * (knobs + lastPasses) }
 
-// A knobStep is a sampled step of a run.
-type knobStep struct {
-	Step
-	run   int
-	block int // of the run's time
-}
-
 // A knobFit counts the model's calls. After an error it makes no more, and all residuals are 0.
 //
 // Its unknowns count nudges from where the knobs start. A nudge is a factor, unless the knob may be negative.
@@ -62,11 +57,6 @@ type knobFit struct {
 	err   error
 	width int // residuals of a step: one, or with a trace one for each class of kernel
 }
-
-const (
-	nudge       = 0.05 // wide enough for a model that rounds its answers
-	leastEffect = 2e-4 // of a nudge of an informed knob on a step's time
-)
 
 // nudges returns the unknown of a knob at a place in its range.
 func nudges(k external.Knob, place float64) float64 {
@@ -93,10 +83,7 @@ func (f *knobFit) at(x []float64) []external.Knob {
 //
 // It finds its way on a few of the steps, with Gauss-Newton moves under a robust loss, and makes the last move on all.
 func FitKnobs(knobs []external.Knob, runs []*Run, m KnobModel, calls int) (*external.Knobs, error) {
-	var steps []knobStep
-	for i, run := range runs {
-		steps = append(steps, lo.Map(run.Steps, func(s Step, j int) knobStep { return knobStep{s, i, j * blocks / max(len(run.Steps), blocks)} })...)
-	}
+	steps := pointsOf(runs)
 	f := &knobFit{runs: runs, knobs: knobs, model: m, width: 1}
 	if slices.ContainsFunc(runs, (*Run).tellsTerms) {
 		f.width = int(model.NumClasses)
@@ -115,27 +102,18 @@ func FitKnobs(knobs []external.Knob, runs []*Run, m KnobModel, calls int) (*exte
 	}
 	c := &external.Knobs{Schema: external.KnobsSchema, Knobs: f.judge(steps, last.Linear)}
 	c.Runs, c.HeldOutMAPEPct = f.score(steps, last.Linear)
-	c.Calls, c.Caveats = f.calls, caveats(c, f.runsOf(fitted))
+	c.Calls, c.Caveats = f.calls, f.caveats(c, fitted)
 	return c, f.err
 }
 
-// runsOf returns the runs with only the given steps.
-func (f *knobFit) runsOf(steps []knobStep) []*Run {
-	return lo.Map(f.runs, func(r *Run, i int) *Run {
-		run := *r
-		run.Steps = lo.FilterMap(steps, func(s knobStep, _ int) (Step, bool) { return s.Step, s.run == i })
-		return &run
-	})
-}
-
 // thinned returns at most n of the steps, evenly spaced.
-func thinned(steps []knobStep, n int) []knobStep {
+func thinned(steps []*point, n int) []*point {
 	n = min(n, len(steps))
-	return lo.Times(n, func(i int) knobStep { return steps[i*len(steps)/n] })
+	return lo.Times(n, func(i int) *point { return steps[i*len(steps)/n] })
 }
 
 // problem is the fit to some steps. Once the calls made so far would pass limit, nothing is better than where it is.
-func (f *knobFit) problem(steps []knobStep, limit int) *robust.Problem {
+func (f *knobFit) problem(steps []*point, limit int) *robust.Problem {
 	each := func(place float64) []float64 {
 		return lo.Map(f.knobs, func(k external.Knob, _ int) float64 { return nudges(k, place) })
 	}
@@ -156,7 +134,7 @@ func (f *knobFit) problem(steps []knobStep, limit int) *robust.Problem {
 }
 
 // approach returns unknowns near the best ones.
-func (f *knobFit) approach(steps []knobStep, limit int) []float64 {
+func (f *knobFit) approach(steps []*point, limit int) []float64 {
 	p := f.problem(steps, limit)
 	x, least := p.Minimise()
 	// A knob may do nothing here, as when a roofline's other side binds, and yet matter elsewhere.
@@ -178,18 +156,19 @@ func with(x []float64, j int, value float64) []float64 {
 func informs(slope series) bool { return slope.rms() > leastEffect }
 
 // project returns the steps, which are in order of run, with the model's estimates. For a trace they are of the device's time.
-func (f *knobFit) project(steps []knobStep, x []float64) (projected []knobStep) {
-	for _, ofRun := range lo.PartitionBy(steps, func(s knobStep) int { return s.run }) {
+func (f *knobFit) project(steps []*point, x []float64) (projected []*point) {
+	for _, ofRun := range lo.PartitionBy(steps, func(s *point) *Run { return s.run }) {
 		var answers []model.Estimate
 		if f.err == nil {
-			answers, f.err = f.model(ofRun[0].run, external.Settings(f.at(x)), lo.Map(ofRun, func(s knobStep, _ int) model.Batch { return s.Batch }))
+			answers, f.err = f.model(slices.Index(f.runs, ofRun[0].run), external.Settings(f.at(x)), lo.Map(ofRun, func(s *point, _ int) model.Batch { return s.Batch }))
 			f.calls += len(ofRun)
 		}
 		for i, s := range ofRun {
 			result := projector.Result{Step: model.Step{Batch: s.Batch, Kernels: s.Kernels}, Estimate: lo.NthOr(answers, i, model.Estimate{Seconds: s.Seconds})}
-			f.runs[s.run].Terms.Match(&result)
-			s.Estimate, s.Matches, f.err = result.Estimate, result.Matches, cmp.Or(f.err, result.Err)
-			projected = append(projected, s)
+			s.run.Terms.Match(&result)
+			p := *s
+			p.Estimate, p.Matches, p.terms = result.Estimate, result.Matches, maps.Collect(result.Estimate.Terms())
+			projected, f.err = append(projected, &p), cmp.Or(f.err, result.Err)
 		}
 	}
 	return projected
@@ -197,10 +176,10 @@ func (f *knobFit) project(steps []knobStep, x []float64) (projected []knobStep) 
 
 // residuals are those of the steps' totals, or where a trace tells them those of the terms, each as a share of
 // its step. Then no knob makes up for kernels that the model lacks.
-func (f *knobFit) residuals(steps []knobStep) []float64 {
+func (f *knobFit) residuals(steps []*point) []float64 {
 	all := make([]float64, f.width*len(steps))
 	for i, s := range steps {
-		if !f.runs[s.run].tellsTerms() || s.unmatched() > strayShare*s.Estimate.Seconds {
+		if !s.run.tellsTerms() || s.unmatched() > strayShare*s.Estimate.Seconds {
 			all[i*f.width] = math.Log(s.Estimate.Seconds / s.Seconds)
 			continue
 		}
@@ -216,7 +195,7 @@ func (r *Run) tellsTerms() bool {
 }
 
 // judge returns the knobs at t.At, with how well the steps determine each.
-func (f *knobFit) judge(steps []knobStep, t robust.Linear) []external.Knob {
+func (f *knobFit) judge(steps []*point, t robust.Linear) []external.Knob {
 	knobs := f.at(t.At)
 	without := lo.Times(blocks, func(block int) []external.Knob {
 		return f.at(t.Subset(func(i int) bool { return steps[i/f.width].block != block }).Solve(10))
@@ -237,50 +216,42 @@ func (f *knobFit) judge(steps []knobStep, t robust.Linear) []external.Knob {
 
 // score fits the odd blocks of the steps and asks the model about the even ones, and the reverse. It
 // returns each run's record, and the held-out MAPE of all. One traced step has none.
-func (f *knobFit) score(steps []knobStep, t robust.Linear) ([]external.FittedRun, *float64) {
-	var unseen []knobStep
+func (f *knobFit) score(steps []*point, t robust.Linear) ([]external.FittedRun, *float64) {
+	var unseen []*point
 	for fold := range 2 {
-		own, others := lo.FilterReject(steps, func(s knobStep, _ int) bool { return s.block%2 == fold })
+		own, others := lo.FilterReject(steps, func(s *point, _ int) bool { return s.block%2 == fold })
 		if len(others) > 0 {
 			x := t.Subset(func(i int) bool { return steps[i/f.width].block%2 != fold }).Solve(20)
 			unseen = append(unseen, f.project(own, x)...)
 		}
 	}
-	runs := f.runsOf(unseen)
 	mape := func(runs ...*Run) *float64 {
-		e := newEvidence(runs, pointsOf(runs), nil)
-		if len(e.points) == 0 {
+		own := lo.Filter(unseen, func(p *point, _ int) bool { return slices.Contains(runs, p.run) })
+		if len(own) == 0 {
 			return nil
 		}
-		return new(human.Round(e.mape(nil), 3))
+		return new(human.Round(newEvidence(runs, own, nil).mape(nil), 3))
 	}
-	return lo.Map(runs, func(run *Run, i int) external.FittedRun {
+	return lo.Map(f.runs, func(run *Run, _ int) external.FittedRun {
 		spec := run.Log.Spec
 		return external.FittedRun{
 			Name: run.Log.Name, Model: spec.Model, Device: spec.Device, TP: cmp.Or(spec.TP, 1), Simulated: run.Log.Simulated,
-			Steps: run.seen, Seconds: human.Round(run.seconds, 9), Sampled: len(f.runs[i].Steps), HeldOutMAPEPct: mape(run),
+			Steps: run.seen, Seconds: human.Round(run.seconds, 9), Sampled: len(run.Steps), HeldOutMAPEPct: mape(run),
 		}
-	}), mape(runs...)
+	}), mape(f.runs...)
 }
 
 // caveats returns the signs that a knob makes up for a wrong term, and what else limits the fit.
-func caveats(c *external.Knobs, fitted []*Run) []string {
-	var signs []string
-	for _, k := range c.Knobs {
-		if k.AtBound {
-			signs = append(signs, k.Name+" stopped at its bound")
-		}
-	}
-	if lo.FromPtr(c.HeldOutMAPEPct) > poorFit {
-		signs = append(signs, "the fit still misses by "+human.Percent(*c.HeldOutMAPEPct))
-	}
-	d, err := New(fitted)
+func (f *knobFit) caveats(c *external.Knobs, fitted []*point) []string {
+	signs := human.Notes(lo.FilterMap(c.Knobs, func(k external.Knob, _ int) (string, bool) { return k.Name + " stopped at its bound", k.AtBound }))
+	signs.AddIf(lo.FromPtr(c.HeldOutMAPEPct) > poorFit, "the fit still misses by %s", human.Percent(lo.FromPtr(c.HeldOutMAPEPct)))
+	d, err := diagnose(f.runs, fitted)
 	if err == nil && len(d.Suspects) > 0 {
 		signs = append(signs, "after the fit, "+d.Suspects[0].Message)
 	}
 	caveats := human.Notes{}
-	caveats.AddIf(signs != nil, "a knob may be hiding a wrong term: %s. Run 'stepcheck diagnose' with values that you believe", strings.Join(signs, "; "))
-	for _, run := range fitted {
+	caveats.AddIf(len(signs) > 0, "a knob may be hiding a wrong term: %s. Run 'stepcheck diagnose' with values that you believe", strings.Join(signs, "; "))
+	for _, run := range f.runs {
 		caveats.AddIf(run.Log.Simulated, "%s is simulated, so the fit says nothing about real hardware", run.Log.Name)
 		caveats.AddIf(run.traced() && run.Log.Detail == model.DetailEstimated, "%s lacks the contexts, so a knob of attention is no better than --contexts", run.Log.Name)
 	}

@@ -190,6 +190,8 @@ func (t *tally) add(log string, r roofline, f fault, d *diagnose.Diagnosis) {
 		count("a suspect is tied", len(s.TiedWith) > 0, len(s.TiedWith) > 0)
 		if factor > 0 {
 			count("a suspect's range holds", s.FactorLow <= factor && factor <= s.FactorHigh, true)
+			near := math.Abs(math.Log(s.Factor/factor)) < math.Log(1.2)
+			count("its factor is within 20%", near, near)
 			count("its ends are within 1.5x", s.FactorHigh < 1.5*s.FactorLow, s.FactorHigh < 1.5*s.FactorLow)
 		}
 	}

@@ -49,6 +49,10 @@ type judge struct {
 	columns  []*column
 	products *mat.SymDense
 	floors   []floor
+
+	readings []*reading // the best first
+	chosen   *reading
+	best     correction // its faults
 }
 
 func newJudge(e *evidence) *judge {
@@ -70,9 +74,9 @@ func columnsOf(changes []*change) []*column {
 	return lo.FlatMap(changes, func(c *change, _ int) []*column { return c.columns })
 }
 
-// readings returns those that explain the steps best, the best first, and the best in which each term is
+// search returns the readings that explain the steps best, the best first, and the best in which each term is
 // rescaled. Terms move together, so a fit of all at once gives nonsense; faults are added one at a time.
-func (j *judge) readings() []*reading {
+func (j *judge) search() []*reading {
 	byBelief := func(a, b *reading) int { return cmp.Compare(b.belief, a.belief) }
 	sound := j.weigh(nil, searchDraws)
 	all, beam := []*reading{sound}, []*reading{sound}
@@ -163,6 +167,18 @@ func (r *reading) mean() correction {
 	return lo.Map(columnsOf(r.faults), func(col *column, k int) value {
 		return value{col, lo.SumBy(r.draws, func(d draw) float64 { return math.Exp(d.belief-r.belief) * d.correction[k].x })}
 	})
+}
+
+// fitted returns the faults with the values, among those drawn, that do best if the other terms stay as they are.
+func (j *judge) fitted(r *reading) correction {
+	c := r.mean()
+	fit := robust.Linear{Residuals: j.errors(c).scaled(0.01), Weights: j.weights.scaled(1 / floats.Sum(j.weights))}
+	for k, v := range c {
+		drawn := lo.Map(r.draws, func(d draw, _ int) float64 { return d.correction[k].x })
+		fit.At, fit.Slopes = append(fit.At, v.x), append(fit.Slopes, v.seconds.over(j.actual))
+		fit.Least, fit.Most = append(fit.Least, slices.Min(drawn)), append(fit.Most, slices.Max(drawn))
+	}
+	return lo.Map(fit.Solve(min(len(c), 1)*10), func(x float64, k int) value { return value{c[k].column, x} })
 }
 
 // A gauge has what a value of 1 of each column adds to some seconds of the mean step.

@@ -31,9 +31,9 @@ const (
 )
 
 // ofTotals infers the faults from the steps' totals.
-func ofTotals(runs []*Run) (*Diagnosis, error) {
+func ofTotals(runs []*Run, points []*point) (*Diagnosis, error) {
 	var notes human.Notes
-	e := reconciled(runs, &notes)
+	e := reconciled(runs, points, &notes)
 	if len(e.points) < leastSteps {
 		return nil, fmt.Errorf("a diagnosis needs at least %d scored steps, and there are %d", leastSteps, len(e.points))
 	}
@@ -42,21 +42,16 @@ func ofTotals(runs []*Run) (*Diagnosis, error) {
 		return nil, fmt.Errorf("the model's time for a step is %s; check its unit, which is seconds unless one follows", offBy(ratio))
 	}
 	j := newJudge(e)
-	readings := j.readings()
-	chosen := j.choose(readings)
-	d := e.diagnosis(chosen.mean())
-	d.Suspects = lo.Map(chosen.faults, func(c *change, _ int) Suspect { return j.suspect(c, chosen, readings) })
-	for i, fault := range chosen.faults {
-		j.addRange(&d.Suspects[i], d.Suspects, fault, readings)
+	j.readings = j.search()
+	j.chosen = j.choose()
+	j.best = j.fitted(j.chosen)
+	d := e.diagnosis(j.best)
+	d.Suspects = lo.Map(j.chosen.faults, func(c *change, _ int) Suspect { return j.suspect(c) })
+	for i, fault := range j.chosen.faults {
+		j.addRange(&d.Suspects[i], d.Suspects, fault)
 	}
 	for i, t := range d.Terms {
-		low, high := j.span(t.Term, readings, j.columns)
-		rescaled := rescaling(t.Term, readings)
-		if len(rescaled) > 0 && !slices.Contains(rescaled, chosen) { // a fault that the logs cannot show is within the range too
-			least, most := j.span(t.Term, rescaled, j.columns)
-			low, high = min(low, least), max(high, most)
-		}
-		d.Terms[i].FactorLow, d.Terms[i].FactorHigh = low, high
+		d.Terms[i].FactorLow, d.Terms[i].FactorHigh = j.rangeOf(t.Term)
 	}
 	for _, f := range j.floors {
 		d.Notes.AddIf(f.plausibility(d.correction) < 0,
@@ -73,8 +68,7 @@ func ofTotals(runs []*Run) (*Diagnosis, error) {
 }
 
 // reconciled returns the steps with terms that add up to their totals, or with none if most have none.
-func reconciled(runs []*Run, notes *human.Notes) *evidence {
-	all := pointsOf(runs)
+func reconciled(runs []*Run, all []*point, notes *human.Notes) *evidence {
 	// A term that cannot be part of the total, such as a model's own start-up time, is dropped.
 	oversize := lo.CountValues(lo.FlatMap(all, func(p *point, _ int) []string {
 		return lo.Keys(lo.PickBy(p.terms, func(_ string, seconds float64) bool { return seconds > (1+roundingShare)*p.Estimate.Seconds }))
@@ -111,7 +105,7 @@ func beliefIn(readings []*reading) float64 {
 
 // choose returns the best reading with the right number of faults: each must make the model better, and
 // the logs likelier. Readings that tie share their belief, so those of one size count together.
-func (j *judge) choose(readings []*reading) *reading {
+func (j *judge) choose() *reading {
 	const usualMAPE, worth, leastGain = 2, 4, 0.1 // halving what is left of a large MAPE is worth 2^4 in odds
 	support := func(alike []*reading) float64 {
 		best := alike[0].mean()
@@ -121,12 +115,23 @@ func (j *judge) choose(readings []*reading) *reading {
 		}
 		return beliefIn(alike) + math.Log(accusing)*float64(len(alike[0].faults)) - worth*math.Log(usualMAPE+mape)
 	}
-	bySize := lo.PartitionBy(readings, func(r *reading) int { return len(r.faults) })
+	bySize := lo.PartitionBy(j.readings, func(r *reading) int { return len(r.faults) })
 	return lo.MaxBy(bySize, func(a, b []*reading) bool { return support(a) > support(b) })[0]
 }
 
-// span returns the range of a term's factor over some readings, of which the best is first, as far as it comes from some columns.
-func (j *judge) span(term string, readings []*reading, columns []*column) (low, high float64) {
+// rangeOf returns the factors by which a term may be off. A fault that the logs cannot show is within them too.
+func (j *judge) rangeOf(term string) (low, high float64) {
+	best := factor(j.size(term), j.mean(j.corrected(term, j.best)))
+	ends := append(j.span(term, j.readings, j.columns), best)
+	rescaled := rescaling(term, j.readings)
+	if len(rescaled) > 0 && !slices.Contains(rescaled, j.chosen) {
+		ends = append(ends, j.span(term, rescaled, j.columns)...)
+	}
+	return slices.Min(ends) / betweenRuns, slices.Max(ends) * betweenRuns
+}
+
+// span returns the ends of a term's factor over some readings, of which the best is first, as far as it comes from some columns.
+func (j *judge) span(term string, readings []*reading, columns []*column) []float64 {
 	size, added := j.size(term), make(gauge, len(j.columns))
 	for _, col := range columns {
 		added[col.index] = j.mean(j.addsTo(term, col))
@@ -138,28 +143,31 @@ func (j *judge) span(term string, readings []*reading, columns []*column) (low, 
 		}
 	}
 	stat.SortWeighted(factors, weights)
-	return stat.Quantile(rangeTail, stat.Empirical, factors, weights) / betweenRuns, stat.Quantile(1-rangeTail, stat.Empirical, factors, weights) * betweenRuns
+	return []float64{stat.Quantile(rangeTail, stat.Empirical, factors, weights), stat.Quantile(1-rangeTail, stat.Empirical, factors, weights)}
 }
 
 // suspect describes one of the chosen reading's faults.
-func (j *judge) suspect(fault *change, chosen *reading, readings []*reading) Suspect {
-	own := chosen.mean().of(fault)
-	s := j.evidence.suspect(own, chosen.mean())
-	s.FactorLow, s.FactorHigh = j.span(s.Term, readings, j.columns)
+func (j *judge) suspect(fault *change) Suspect {
+	own := j.best.of(fault)
+	s := j.evidence.suspect(own, j.best)
+	s.FactorLow, s.FactorHigh = j.rangeOf(s.Term)
+	likeness := func(other correction) float64 {
+		return j.added(own).over(j.actual).likeness(j.added(other).over(j.actual))
+	}
 	// A rival has a fault of another term in its place. For a total, any other fault is a rival.
 	rivals := map[*change][]*reading{}
-	for _, r := range readings {
-		same, others := lo.FilterReject(lo.Without(r.faults, chosen.faults...), func(c *change, _ int) bool {
+	for _, r := range j.readings {
+		same, others := lo.FilterReject(lo.Without(r.faults, j.chosen.faults...), func(c *change, _ int) bool {
 			return s.Term != totalTerm && slices.Contains(fault.terms, c.terms[0])
 		})
 		if len(same) == 0 && len(others) > 0 && !slices.Contains(r.faults, fault) {
-			nearest := lo.MaxBy(others, func(a, b *change) bool { return j.likeness(own, r.mean().of(a)) > j.likeness(own, r.mean().of(b)) })
+			nearest := lo.MaxBy(others, func(a, b *change) bool { return likeness(r.mean().of(a)) > likeness(r.mean().of(b)) })
 			rivals[nearest] = append(rivals[nearest], r)
 		}
 	}
 	instead := lo.Filter(j.changes, func(c *change, _ int) bool { return rivals[c] != nil })
 	slices.SortStableFunc(instead, func(a, b *change) int { return cmp.Compare(beliefIn(rivals[b]), beliefIn(rivals[a])) })
-	if beliefIn(lo.FlatMap(instead, func(c *change, _ int) []*reading { return rivals[c] })) >= beliefIn(readings)+math.Log(tieShare) {
+	if beliefIn(lo.FlatMap(instead, func(c *change, _ int) []*reading { return rivals[c] })) >= beliefIn(j.readings)+math.Log(tieShare) {
 		j.tie(&s, own, lo.FilterMap(instead, func(c *change, _ int) (correction, bool) {
 			return rivals[c][0].mean().of(c), beliefIn(rivals[c]) > beliefIn(rivals[instead[0]])+math.Log(nearly)
 		}))
@@ -168,20 +176,17 @@ func (j *judge) suspect(fault *change, chosen *reading, readings []*reading) Sus
 }
 
 // addRange ends the message of a suspect that is not tied. If another suspect names its term too, the range is of this fault alone.
-func (j *judge) addRange(s *Suspect, all []Suspect, fault *change, readings []*reading) {
+func (j *judge) addRange(s *Suspect, all []Suspect, fault *change) {
 	low, high, proviso := s.FactorLow, s.FactorHigh, ""
 	if lo.CountBy(all, func(other Suspect) bool { return other.Term == s.Term || slices.Contains(other.TiedWith, s.Term) }) > 1 {
-		low, high = j.span(s.Term, lo.Filter(readings, func(r *reading, _ int) bool { return slices.Contains(r.faults, fault) }), fault.columns)
-		proviso = ", its other faults aside"
+		with := lo.Filter(j.readings, func(r *reading, _ int) bool { return slices.Contains(r.faults, fault) })
+		ends := append(j.span(s.Term, with, fault.columns), s.Factor)
+		low, high, proviso = slices.Min(ends)/betweenRuns, slices.Max(ends)*betweenRuns, ", its other faults aside"
 	}
 	if s.brief == "" {
 		s.Message += s.between(low, high, proviso)
 		s.brief = s.Message
 	}
-}
-
-func (j *judge) likeness(a, b correction) float64 {
-	return j.added(a).over(j.actual).likeness(j.added(b).over(j.actual))
 }
 
 // tie makes one suspect of s and of the faults that could stand in its place, the likeliest first.

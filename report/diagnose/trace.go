@@ -23,8 +23,8 @@ const (
 )
 
 // ofTraces reads each term's factor off the steps of profiler traces.
-func ofTraces(runs []*Run) (*Diagnosis, error) {
-	e := newEvidence(runs, pointsOf(runs), nil)
+func ofTraces(runs []*Run, points []*point) (*Diagnosis, error) {
+	e := newEvidence(runs, points, nil)
 	for _, p := range e.points {
 		terms := lo.FlatMap(p.Matches, func(m projector.Match, _ int) []model.Term { return m.Terms })
 		p.terms = lo.SliceToMap(terms, func(t model.Term) (string, float64) { return t.Name, t.Seconds })
