@@ -151,6 +151,19 @@ func TestAFaultOfOneDeploymentIsPlaced(t *testing.T) {
 	}
 }
 
+// The model does not divide its KV reads among the devices.
+func TestAFaultThatGrowsWithTPHasAFactorForEach(t *testing.T) {
+	d := diagnosed(t, lo.Map([]int{1, 2, 4}, func(tp, _ int) *diagnose.Run {
+		r := sound(tp)
+		r.planted = map[int]float64{kvRead: float64(tp)}
+		return r.on(made(tp, 200, serving))
+	})...)
+	got := strings.Join(messages(d), "\n")
+	if !regexp.MustCompile(`^kv_read is right at TP 1, (1\.9|2\.[01])x too high at TP 2 and (3\.[89]|4\.[0-2])x too high at TP 4$`).MatchString(got) {
+		t.Errorf("got %q", got)
+	}
+}
+
 // An all-reduce's latency and the host's time are both the same in every step.
 func TestAMissingLatencyIsNotBlamedOnTheHostAlone(t *testing.T) {
 	r := sound(2)

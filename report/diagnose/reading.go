@@ -52,7 +52,7 @@ type judge struct {
 
 	readings []*reading // the best first
 	chosen   *reading
-	best     correction // its faults
+	best     correction // those of its faults that matter
 }
 
 func newJudge(e *evidence) *judge {
@@ -169,16 +169,21 @@ func (r *reading) mean() correction {
 	})
 }
 
-// fitted returns the faults with the values, among those drawn, that do best if the other terms stay as they are.
+// fitted returns the faults with the values, among those drawn, that do best on the steps. The rest of the model
+// stays as it is, but for a small bias, which would otherwise bend them.
 func (j *judge) fitted(r *reading) correction {
+	const unusual = 3 // a bias of 3% must lower the MAPE by over 0.1 points
 	c := r.mean()
-	fit := robust.Linear{Residuals: j.errors(c).scaled(0.01), Weights: j.weights.scaled(1 / floats.Sum(j.weights))}
+	fit := robust.Linear{
+		Residuals: j.errors(c).scaled(0.01), Weights: j.weights.scaled(1 / floats.Sum(j.weights)),
+		At: []float64{0}, Slopes: [][]float64{j.everywhere()}, Least: []float64{-usualStepError}, Most: []float64{usualStepError}, Ridge: []float64{unusual},
+	}
 	for k, v := range c {
 		drawn := lo.Map(r.draws, func(d draw, _ int) float64 { return d.correction[k].x })
 		fit.At, fit.Slopes = append(fit.At, v.x), append(fit.Slopes, v.seconds.over(j.actual))
 		fit.Least, fit.Most = append(fit.Least, slices.Min(drawn)), append(fit.Most, slices.Max(drawn))
 	}
-	return lo.Map(fit.Solve(min(len(c), 1)*10), func(x float64, k int) value { return value{c[k].column, x} })
+	return lo.Map(fit.Solve(10)[1:], func(x float64, k int) value { return value{c[k].column, x} })
 }
 
 // A gauge has what a value of 1 of each column adds to some seconds of the mean step.

@@ -22,12 +22,13 @@ const (
 	roundingShare = 0.01 // of a total, by which its terms may miss it
 	poorFit       = 8    // the MAPE, in percent, above which what the suspects leave deserves a word
 
-	alike       = 0.98 // the likeness of series that are nearly in proportion
-	accusing    = 0.1  // the odds against one more fault
-	tieShare    = 0.05 // of the belief: with that much in readings that clear a suspect, it is tied
-	nearly      = 0.15 // of the best rival's belief, with which another is named too
-	rangeTail   = 0.02 // of the belief, beyond each end of a range
-	betweenRuns = 1.05 // by which a term's time differs from one run of a deployment to the next
+	leastGain   = 0.1   // in points of MAPE, for which a fault is worth naming
+	alike       = 0.98  // the likeness of series that are nearly in proportion
+	accusing    = 0.1   // the odds against one more fault
+	tieShare    = 0.05  // of the belief: with that much in readings that clear a suspect, it is tied
+	nearly      = 0.15  // of the best rival's belief, with which another is named too
+	rangeTail   = 0.015 // of the belief, beyond each end of a range
+	betweenRuns = 1.05  // by which a term's time differs from one run of a deployment to the next
 )
 
 // ofTotals infers the faults from the steps' totals.
@@ -44,10 +45,12 @@ func ofTotals(runs []*Run, points []*point) (*Diagnosis, error) {
 	j := newJudge(e)
 	j.readings = j.search()
 	j.chosen = j.choose()
-	j.best = j.fitted(j.chosen)
+	all := j.fitted(j.chosen)
+	faults := lo.Filter(j.chosen.faults, func(c *change, _ int) bool { return e.mape(lo.Without(all, all.of(c)...)) > e.mape(all)+leastGain })
+	j.best = lo.FlatMap(faults, func(c *change, _ int) []value { return all.of(c) })
 	d := e.diagnosis(j.best)
-	d.Suspects = lo.Map(j.chosen.faults, func(c *change, _ int) Suspect { return j.suspect(c) })
-	for i, fault := range j.chosen.faults {
+	d.Suspects = lo.Map(faults, func(c *change, _ int) Suspect { return j.suspect(c) })
+	for i, fault := range faults {
 		j.addRange(&d.Suspects[i], d.Suspects, fault)
 	}
 	for i, t := range d.Terms {
@@ -103,17 +106,12 @@ func beliefIn(readings []*reading) float64 {
 	return floats.LogSumExp(append(lo.Map(readings, func(r *reading, _ int) float64 { return r.belief }), math.Inf(-1)))
 }
 
-// choose returns the best reading with the right number of faults: each must make the model better, and
-// the logs likelier. Readings that tie share their belief, so those of one size count together.
+// choose returns the best reading with the right number of faults: each must make the logs likelier, or
+// the model clearly better. Readings that tie share their belief, so those of one size count together.
 func (j *judge) choose() *reading {
-	const usualMAPE, worth, leastGain = 2, 4, 0.1 // halving what is left of a large MAPE is worth 2^4 in odds
+	const usualMAPE, worth = 2, 4 // halving what is left of a large MAPE is worth 2^4 in odds
 	support := func(alike []*reading) float64 {
-		best := alike[0].mean()
-		mape := j.mape(best)
-		if slices.ContainsFunc(alike[0].faults, func(c *change) bool { return j.mape(lo.Without(best, best.of(c)...)) < mape+leastGain }) {
-			return math.Inf(-1)
-		}
-		return beliefIn(alike) + math.Log(accusing)*float64(len(alike[0].faults)) - worth*math.Log(usualMAPE+mape)
+		return beliefIn(alike) + math.Log(accusing)*float64(len(alike[0].faults)) - worth*math.Log(usualMAPE+j.mape(alike[0].mean()))
 	}
 	bySize := lo.PartitionBy(j.readings, func(r *reading) int { return len(r.faults) })
 	return lo.MaxBy(bySize, func(a, b []*reading) bool { return support(a) > support(b) })[0]
