@@ -147,7 +147,8 @@ func (c *planCmd) readLog(ctx context.Context, env *cli.Env, q *plan.Question) e
 	if err != nil {
 		return err
 	}
-	if w := c.Workload; w.Trace != "" || w.PrefixTokens > 0 || !w.PromptTokens.IsZero() || !w.Turns.IsZero() {
+	w := c.Workload
+	if w.Trace != "" || w.PrefixTokens > 0 || !w.PromptTokens.IsZero() || !w.Turns.IsZero() {
 		err = q.Source.ReadSteps(ctx)
 	} else {
 		err = c.readRequests(ctx, q)
@@ -171,7 +172,8 @@ func (c *planCmd) readRequests(ctx context.Context, q *plan.Question) error {
 	}
 	q.Notes.AddIf(true, "The log gives the lengths and cached prefixes of %s, which are repeated. "+
 		"Their times are drawn anew; --arrival trace speeds up the log's own.", human.Plural(len(source.Traffic.Requests), "request"))
-	if w := q.Job.Workload; w.Traced() {
+	w := q.Job.Workload
+	if w.Traced() {
 		q.Job, q.Notes = source.Job(q.Job.Figures), source.Notes
 		q.Job.Workload = w
 	}

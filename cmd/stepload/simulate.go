@@ -175,7 +175,8 @@ func (c *simulateCmd) search(ctx context.Context, env *cli.Env, job scenario.Job
 	}
 	all := targets.NewCapacities(job, found)
 	err = c.publish(env, capacityDocument(all), files...)
-	switch _, met := all.Fastest(); {
+	_, met := all.Fastest()
+	switch {
 	case err != nil || met:
 		return err
 	case len(scenario.Answered(found)) == 0:

@@ -299,7 +299,8 @@ func (r *traceReader) readTurn(first int, e entry, delay table.Cell) error {
 		}
 		turn.Delay = model.Some(seconds(pause))
 	}
-	switch row := &r.rows[first]; {
+	row := &r.rows[first]
+	switch {
 	case delay.Has() && delay.Row().Err() != nil:
 		return delay.Row().Err()
 	case len(row.Later) >= maxTurns:

@@ -142,7 +142,8 @@ func (w *Workload) seed(seed, salt uint64) {
 // with w's. If none was asked for, it is the trace's primers, or else nil.
 func (w *Workload) Warmup() *Workload {
 	warm := &Workload{opts: w.opts, setup: w.setup, trace: w.trace, arrival: burst, warmup: true}
-	switch primers := w.trace.primers; {
+	primers := w.trace.primers
+	switch {
 	case w.opts.Warmup > 0:
 		warm.opts.Requests, warm.opts.Duration, warm.opts.Rate = w.opts.Warmup, 0, 0
 		warm.seed(mix(uint64(w.opts.Seed), warmupStream<<32+uint64(w.setup.Worker)), mix(w.prefixSalt, warmupStream))

@@ -142,7 +142,8 @@ func (f Flags) newProgram(line string, settings map[string]string) (p program, e
 	} else {
 		p, err = external.NewCommand(args, options)
 	}
-	switch missing, isMissing := errors.AsType[*external.MissingError](err); {
+	missing, isMissing := errors.AsType[*external.MissingError](err)
+	switch {
 	case isMissing && lo.HasKey(model.Spec{}.Placeholders(), missing.Name):
 		return nil, fmt.Errorf("%w\nGive it with %s", err, flagOf(missing.Name))
 	case isMissing:
@@ -166,7 +167,8 @@ var settingName = regexp.MustCompile(`^[A-Za-z][\w-]*(\.[\w-]+)*$`)
 func (f Flags) settings(spec model.Spec) (map[string]string, error) {
 	settings := spec.Placeholders()
 	for _, key := range slices.Sorted(maps.Keys(f.Set)) {
-		switch ours, _ := model.LookupSetting(strings.ReplaceAll(key, "_", "-")); {
+		ours, _ := model.LookupSetting(strings.ReplaceAll(key, "_", "-"))
+		switch {
 		case lo.HasKey(settings, key) && ours.Group == model.DeploymentGroup: // every command has a flag for it
 			return nil, fmt.Errorf("--set %s: give that with %s", key, flagOf(key))
 		case slices.Contains([]string{"context", "tokens", "decoding", "requests"}, key):

@@ -51,7 +51,8 @@ func (s *Source) side(t Target, spec model.Spec, warn perfmodel.Warn) (side, err
 	}
 	to := side{Spec: spec, Model: p, Price: s.priceOf(t)}
 	to.notes.AddIf(family != "", "its device states no family, so it is taken to run the kernels of the source's, %s", family)
-	switch untold := p.Untold(s.Spec, spec); {
+	untold := p.Untold(s.Spec, spec)
+	switch {
 	case s.log == nil:
 	case untold != "":
 		return side{}, fmt.Errorf("the model would never learn of the change, since its template has no {%s}", untold)

@@ -118,7 +118,8 @@ type Phase struct {
 // A step that the model fails on is a warning, and is left out of every sum.
 func (s *Source) Project(ctx context.Context, targets []Target, steps int) (_ *Projection, err error) {
 	options := projector.Options{Parallel: s.model.Parallel}
-	switch run := s.log.Run(); {
+	run := s.log.Run()
+	switch {
 	case run.Detail == model.DetailWindows:
 		err = errors.New("a log of windows has no batches to project; 'stepcheck whatif' takes it")
 	case run.Kernels != nil:

@@ -454,7 +454,8 @@ func Highest(bounds Bounds, meets func(rate float64) (bool, error)) (Bracket, er
 		if rate <= b.Met || b.Missed > 0 && (rate >= b.Missed || b.Missed <= b.Met*(1+bounds.Tolerance)) {
 			return b, nil
 		}
-		switch met, err := meets(rate); {
+		met, err := meets(rate)
+		switch {
 		case err != nil:
 			return b, err
 		case met:

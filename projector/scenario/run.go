@@ -330,7 +330,8 @@ func (p *player) send(q *load.Request, due time.Duration) error {
 	if p.inFlight > load.MostInFlight {
 		return fmt.Errorf("over %s requests are waiting, so the load is far beyond what the server carries; lower --rate, or give --concurrency", human.Count(load.MostInFlight))
 	}
-	if s := p.server.source; s.Status != nil && s.sent.Add(1)%10_000 == 0 {
+	s := p.server.source
+	if s.Status != nil && s.sent.Add(1)%10_000 == 0 {
 		s.Status(human.Count(int(s.sent.Load())) + " requests simulated so far")
 	}
 	f := p.newFlight()
@@ -372,7 +373,8 @@ func (p *player) finish(f *flight) error {
 	now := p.cluster.Now()
 	p.inFlight, p.spare = p.inFlight-1, append(p.spare, f)
 	next, goesOn := f.asked.Follow(f.Output)
-	switch due := now + time.Duration(float64(next.Think)/max(p.server.Limits.Haste, 1)); {
+	due := now + time.Duration(float64(next.Think)/max(p.server.Limits.Haste, 1))
+	switch {
 	case !goesOn:
 		p.places--
 	case !p.late(due):

@@ -202,7 +202,8 @@ func (s *Source) serve(ctx context.Context, t Target, job Job, prepare func(*Ser
 	if err != nil {
 		return nil, err
 	}
-	switch tooLong := summary.Ending.Clipped + summary.Ending.Skipped; { // they would pass for faster
+	tooLong := summary.Ending.Clipped + summary.Ending.Skipped
+	switch { // they would pass for faster
 	case summary.Failed > 0:
 		a.refuse("it refuses %s: %s", human.Plural(summary.Failed, "request"), summary.Failures[0].Example)
 	case tooLong > 0:

@@ -112,7 +112,8 @@ func (s *Source) openPool(t Target, warn perfmodel.Warn) (*Server, error) {
 	if to.Model.Cost != nil {
 		server.FrontEnd = to.Model.Cost.FrontEnd
 	}
-	switch engines, l := server.engines(), server.Limits; {
+	engines, l := server.engines(), server.Limits
+	switch {
 	case max(engines, l.Stages) > mostEngines:
 		return nil, fmt.Errorf("%d engines of %d stages are too many to simulate; the most is %d", engines, max(l.Stages, 1), mostEngines)
 	case l.Drafts > 0 && l.Acceptance == 0:

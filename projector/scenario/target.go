@@ -85,7 +85,8 @@ func kindOf(key string) model.Kind {
 }
 
 func (t *Target) set(key, value string) (err error) {
-	switch _, isSetting := model.LookupSetting(normal(key)); {
+	_, isSetting := model.LookupSetting(normal(key))
+	switch {
 	case normal(key) == "price":
 		return t.Price.UnmarshalText([]byte(value))
 	case normal(key) == "load":
@@ -235,7 +236,8 @@ func (l *TargetList) UnmarshalText(text []byte) (err error) {
 	texts := []string{""}
 	for _, part := range parts(string(text)) {
 		values, err := part.expand()
-		switch key := strings.TrimSpace(part.Key); {
+		key := strings.TrimSpace(part.Key)
+		switch {
 		case err != nil:
 			return fmt.Errorf("target %q: %s: %w", text, key, err)
 		case len(texts)*len(values) > maxTargets:

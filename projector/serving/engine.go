@@ -255,7 +255,8 @@ func (l Limits) room() int {
 
 // check says why a request could never be served, or returns nil.
 func (l *Limits) check(r *Request) error {
-	switch prompt, output := r.Prompt, r.Output; {
+	prompt, output := r.Prompt, r.Output
+	switch {
 	case prompt < 1:
 		return fmt.Errorf("the prompt has %d tokens, and needs at least 1", prompt)
 	case output < 1:

@@ -38,7 +38,8 @@ func columns[R scenario.Graded](common names, label func(R) string, notes func(R
 // conclude gives a document the verdict on the targets that are answered, or else the reasons that none is.
 func conclude[R scenario.Graded](d *report.Document, targets []R, verdict func(answered []R) string) *report.Document {
 	answered := scenario.Answered(targets)
-	switch reasons := lo.Uniq(lo.FlatMap(targets, func(r R, _ int) []string { return r.Graded().Because })); {
+	reasons := lo.Uniq(lo.FlatMap(targets, func(r R, _ int) []string { return r.Graded().Because }))
+	switch {
 	case len(answered) == len(targets):
 		d.Verdict = verdict(answered)
 	case len(answered) > 0:

@@ -265,7 +265,8 @@ func (w *WhatIf) verdictOnSLO(usable []answer) string {
 	for _, class := range classes {
 		first := best(class, func(a answer) float64 { return a.Sure(a.Figure(f.key), a.Ranges[f.key][0]-1e-9) })
 		text += fmt.Sprintf(" With %s (%s) it is %s", w.name(first), w.terms(first), f.of(first))
-		if ends := first.Ranges[f.key]; f.unit(ends[0]) != f.unit(ends[1]) {
+		ends := first.Ranges[f.key]
+		if f.unit(ends[0]) != f.unit(ends[1]) {
 			text += " (" + between(f.unit, ends) + ")"
 		}
 		near := lo.Filter(class, func(a answer, _ int) bool { return a != first && a.Figure(f.key) >= first.Ranges[f.key][0] })
