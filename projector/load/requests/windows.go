@@ -90,26 +90,12 @@ func (w *Windows) choose() {
 			w.played = append(w.played, steps)
 		}
 		if len(w.spans) == 1 || !(output/w.Sums.OutputLength() > mostRequests) {
-			w.repeat(end, output/w.Sums.OutputLength())
 			return
 		}
 		w.thin()
 	}
 }
 
-// repeat plays a short log again and again, so that chance has less of a say. A queue at its end would grow with each lap.
-func (w *Windows) repeat(seconds, requests float64) {
-	const leastRequests, mostLaps = 2000, 10
-	lap := w.played
-	for n := 1.0; n < mostLaps && n*requests < leastRequests && lo.LastOrEmpty(lo.LastOrEmpty(lap)).Queue.Value <= 1; n++ {
-		for _, span := range lap {
-			w.played = append(w.played, lo.Map(span, func(step model.Step, _ int) model.Step {
-				step.Start.Value += n * seconds
-				return step
-			}))
-		}
-	}
-}
 
 // ErrNoLengths is the error of windows from which no requests can be drawn.
 var ErrNoLengths = errors.New("the log does not show the requests' lengths; that takes some prompts, and either the lines of the requests or the KV cache's " +
