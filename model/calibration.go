@@ -278,11 +278,7 @@ func (c *Calibration) Pair(source, target Deployment) (from, to *Cost, transfer 
 	}
 	from, leftOfSource := ofSource.cost(source, onBoth)
 	to, leftOfTarget := ofTarget.cost(target, onBoth)
-	switch {
-	case ofTarget.timed(target) && !onBoth(cost.OfDevice): // they are all that is known of the device
-		to, _, err = c.Cost(target)
-		return from, to, Transfer{SameFamily, "the calibration's kernel timings apply to the target alone"}, err
-	case !onBoth(cost.OfDevice):
+	if !onBoth(cost.OfDevice) {
 		return from, to, Transfer{OtherFamily, "the calibration does not carry to another device family"}, nil
 	}
 	left := lo.Union(leftOfSource, leftOfTarget)
@@ -347,13 +343,10 @@ func (f *DeviceFit) familyFor(d Deployment) string {
 	return f.Device.Family
 }
 
-// timed reports whether the fit is to timings of kernels on d's device, or on one that it is an edited copy of.
-func (f *DeviceFit) timed(d Deployment) bool { return len(f.Kernels) > 0 && f.Device.ID == d.Device.ID }
-
 // sameFamily takes a device that was timed for a family of its own: the one that it names is only where its fit began.
 func (f *DeviceFit) sameFamily(d Deployment) bool {
 	if len(f.Kernels) > 0 {
-		return f.timed(d) || f.sameDevice(d)
+		return f.Device.ID == d.Device.ID || f.sameDevice(d)
 	}
 	return cmp.Or(f.familyFor(d), cost.GenericFamily) == cmp.Or(d.Device.Family, cost.GenericFamily)
 }

@@ -189,20 +189,16 @@ func TestAPairGetsTheSameParameters(t *testing.T) {
 	within(t, "the source with the default host", from(decode), usual(decode), 1e-9)
 }
 
-// A chip's kernels reach half of what its datasheet and its family suggest.
-func TestKernelTimingsApplyToTheTargetAlone(t *testing.T) {
-	source := deploy(t, llama("h200", 1))
-	chip := source
-	chip.Device.ID = "chip"
+func TestKernelTimingsHoldForTheirDeviceAlone(t *testing.T) {
+	h200, decode := deploy(t, llama("h200", 1)), batch(1, 10, 1)
+	chip := h200
+	chip.Device.ID, chip.Device.BandwidthGBs = "chip", 5000
 	c := &model.Calibration{Fits: []model.DeviceFit{{
 		Form: 3, Device: chip.Device, Scheduling: "async", Kernels: []model.KernelError{{Kernel: "gemm"}},
 		Parameters: []model.Parameter{{Name: "memory_efficiency", Value: 0.42, Default: 0.84, Informed: true}},
 	}}}
-	source.Device.BandwidthGBs++ // so that it is not the same datasheet under another name
-	from, to := paired(t, c, source, chip)
-	decode := batch(1, 10, 1)
-	within(t, "the source", from(decode), builtIn(t, nil, source)(decode), 1e-9)
-	within(t, "the target", to(decode), builtIn(t, c, chip)(decode), 1e-9)
+	within(t, "another of its family", builtIn(t, c, h200)(decode), builtIn(t, nil, h200)(decode), 1e-9)
+	within(t, "the chip, whose 15 GB of weights take twice as long", builtIn(t, c, chip)(decode)-builtIn(t, nil, chip)(decode), 15e9/5000e9/0.84, 0.05)
 }
 
 // Of two fitted cards of a family, one is throttled. The H200 has no fit of its own.

@@ -257,3 +257,13 @@ qwen3-14b,rtx-5090,100,2,1,1,9`, model.Spec{ServerVersion: "0.11.0"})
 		t.Errorf("a prompt of twice the length was cut: %+v", got)
 	}
 }
+
+// Measured on two L40S cards: 116 tokens a second with TP, and 81 with PP.
+func TestTwoStagesLoseToTwoShardsAsMeasured(t *testing.T) {
+	const row = "\nQwen/Qwen3.6-27B,l40s,4096,128,100,200,300,"
+	got := projected(t, header+",tp,pp"+row+"2,1"+row+"1,2", model.Spec{})
+	tp, pp := got[0].Throughput.Value, got[1].Throughput.Value
+	if !(tp > 1.05*pp && math.Abs(tp/116-1) < 0.2 && math.Abs(pp/81-1) < 0.2) {
+		t.Errorf("%.0f tokens a second with TP, and %.0f with PP", tp, pp)
+	}
+}

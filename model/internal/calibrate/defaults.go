@@ -13,10 +13,10 @@ import (
 // How far the fits move the defaults. They were chosen by the left-out errors, which depend little on them.
 const (
 	kernelNoise, runNoise = 0.0012, 0.002 // see [solve]
-	hostShare             = 0.2            // of a host parameter's width, for a source's own factor
-	levelWidth            = 0.005          // of a source's factor on all its times
-	far                   = 0.2            // the miss at which an observation counts half
-	rounds                = 2              // of playing the benchmarks anew
+	hostShare             = 0.2           // of a host parameter's width, for a source's own factor
+	levelWidth            = 0.005         // of a source's factor on all its times
+	far                   = 0.2           // the miss at which an observation counts half
+	rounds                = 2             // of playing the benchmarks anew
 )
 
 // byGroup shares each parameter among its groups. The widths are shares of the parameter's own, in the order of [cost.Groups].
@@ -33,7 +33,7 @@ func byGroup(widths [4]float64, own sharing) sharing {
 }
 
 // Priors fits the factors that kernel timings give. Some devices' kernels were launched by
-// the host and some by a graph, so each device's fixed time is largely its own.
+// the host and some by a graph, so each device's fixed time is largely its own, as is its host's wiring.
 func (k *Kernels) Priors() (cost.Factors, error) {
 	subjects, err := k.subjects(true, func(d *cost.Deployment) cost.Parameters { return d.Parameters() })
 	if err != nil {
@@ -41,7 +41,7 @@ func (k *Kernels) Priors() (cost.Factors, error) {
 	}
 	slices.SortStableFunc(subjects, byFamily)
 	share := byGroup([4]float64{0.7, 1, 0.3, 0.5}, func(s *subject, p cost.Parameter) []knob {
-		if p != cost.KernelTime {
+		if p != cost.KernelTime && !s.deployment.Wired(p) {
 			return nil
 		}
 		return []knob{{s.deployment.Device.ID, p, 1, true}}

@@ -170,13 +170,17 @@ func (d *Deployment) Groups(p Parameter) Groups {
 	switch {
 	case name == latent:
 		return Groups{1: {latent}, 3: groups[3]}
-	case of == OfRouting || of == OfScheduling || of == OfHost,
-		name == vllm.PCIe && (p == LinkLatencyGrowth || p == LinkScaling): // how cards are wired together is up to the host
+	case of == OfRouting || of == OfScheduling || of == OfHost || d.Wired(p):
 		return Groups{groups[0], groups[1]}
 	case kernel == "":
 		groups[3] = nil
 	}
 	return groups
+}
+
+// Wired reports whether a parameter tells how a host joins more than two cards, which is no trait of the card.
+func (d *Deployment) Wired(p Parameter) bool {
+	return d.Device.Link == vllm.PCIe && (p == LinkLatencyGrowth || p == LinkScaling)
 }
 
 // Factors multiply parameters, by group and then by the parameter's name.
