@@ -226,10 +226,8 @@ func (d Deployment) BlocksFor(tokens int, c KVCache) int {
 	return int(math.Round(min(many*float64(tokens)/float64(max(1, d.KVTokens(c))), math.MaxInt32)))
 }
 
-func (d Deployment) longest() int {
-	const usualLength = 131072
-	return cmp.Or(d.MaxLength, d.Model.MaxLength(), usualLength)
-}
+// longest is the greatest length of a request, or a usual one.
+func (d Deployment) longest() int { return cmp.Or(d.MaxLength, d.Model.MaxLength(), 131072) }
 
 // PeakBlocks is the blocks that vLLM allows for a request of the greatest length.
 // The "maximum concurrency" that it prints is the cache's blocks over this.
@@ -290,21 +288,16 @@ func (d *Deployment) keepSizes(spec Spec) {
 	}
 }
 
-func (d Deployment) loggedSizes() loggedSizes {
-	logged := d.logged
-	d.logged = nil
-	if logged == nil || logged.of != d {
-		return loggedSizes{}
-	}
-	return *logged
-}
-
 // Memory sizes the deployment's weights and cache. It is zero for one that is not valid.
 func (d Deployment) Memory() Memory {
 	if d.validate() != nil {
 		return Memory{}
 	}
-	logged := d.loggedSizes()
+	logged := lo.FromPtr(d.logged)
+	d.logged = nil
+	if logged.of != d {
+		logged = loggedSizes{}
+	}
 	m := Memory{WeightBytes: cmp.Or(logged.weightBytes, int64(d.weightBytes())), LoggedWeights: logged.weightBytes > 0}
 	if !m.LoggedWeights {
 		m.EncoderBytes = int64(d.encoderBytes())

@@ -128,7 +128,7 @@ func span(slope []float64) [2]int {
 	return [2]int{from, to}
 }
 
-// boundedStep solves the equations, holds the value that is furthest past a bound there, and
+// boundedStep solves the equations, holds the value that reaches a bound first there, and
 // solves them again for the rest.
 func (p *Linear) boundedStep(curvature *mat.SymDense, gradient []float64) []float64 {
 	const stiff = 1e12
@@ -140,19 +140,19 @@ func (p *Linear) boundedStep(curvature *mat.SymDense, gradient []float64) []floa
 			break
 		}
 		_ = factor.SolveVecTo(&step, mat.NewVecDense(len(x), gradient)) // it warns of stiffness, and still solves
-		worst, excess := -1, 1e-6
+		first, soonest := -1, math.Inf(1)
 		for j := range x {
 			free := p.At[j] - step.AtVec(j)
 			x[j] = min(max(free, p.Least[j]), p.Most[j])
-			if math.Abs(free-x[j]) > excess {
-				worst, excess = j, math.Abs(free-x[j])
+			if way := (x[j] - p.At[j]) / (free - p.At[j]); math.Abs(free-x[j]) > 1e-6 && way < soonest {
+				first, soonest = j, way
 			}
 		}
-		if worst < 0 {
+		if first < 0 {
 			break
 		}
-		curvature.SetSym(worst, worst, curvature.At(worst, worst)+stiff)
-		gradient[worst] += stiff * (p.At[worst] - x[worst])
+		curvature.SetSym(first, first, curvature.At(first, first)+stiff)
+		gradient[first] += stiff * (p.At[first] - x[first])
 	}
 	return x
 }

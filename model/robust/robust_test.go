@@ -49,3 +49,14 @@ func TestExplainTellsTiedValuesFromUnseenOnes(t *testing.T) {
 		t.Errorf("got %+v", known)
 	}
 }
+
+// Unbounded, two tied values would trade off to -1 and 3. The first is at its bound already, so the second has to stay near 1.
+func TestAValueAtItsBoundDoesNotPushAnotherToItsOwn(t *testing.T) {
+	p := robust.Linear{
+		At: []float64{0, 0.5}, Least: []float64{0, 0}, Most: []float64{1, 1.5}, Knee: 100,
+		Slopes: [][]float64{{2, 2.1}, {1, 1}}, Residuals: []float64{-0.5, -0.4},
+	}
+	if x := p.Solve(1); math.Abs(x[0]) > 1e-6 || math.Abs(x[1]-0.95) > 0.01 {
+		t.Errorf("got %.3f, want 0 and 0.95", x)
+	}
+}

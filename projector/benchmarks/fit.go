@@ -120,11 +120,13 @@ func format(name string) table.Column[timing] {
 	}}
 }
 
-// kernelTables are known by their first column.
-var kernelTables = []struct {
+// A kernelTable is known by its first column.
+type kernelTable struct {
 	kind    timing
 	columns table.Columns[timing]
-}{
+}
+
+var kernelTables = []kernelTable{
 	{timing{Of: model.TimedGEMM}, slices.Concat(table.Columns[timing]{
 		format("gemm_dtype"), size("m", 1, func(t *timing) *int { return &t.Tokens }),
 		size("k", 1, func(t *timing) *int { return &t.In }), size("n", 1, func(t *timing) *int { return &t.Out }),
@@ -163,13 +165,14 @@ func FeedKernels(ctx context.Context, fitter *model.Fitter, device model.Device,
 	kind := -1
 	if err == nil {
 		err = rows.Each(func(row *table.Row) error {
-			for i := 0; kind < 0 && i < len(kernelTables); i++ {
-				if row.Cell(kernelTables[i].columns[0].Name).Has() && !row.Cell("model").Has() { // a whole module's table names its model
-					kind = i
-				}
+			if row.Cell("model").Has() { // a whole module's table
+				return ErrOtherKernels
 			}
 			if kind < 0 {
-				return ErrOtherKernels
+				kind = slices.IndexFunc(kernelTables, func(t kernelTable) bool { return row.Cell(t.columns[0].Name).Has() })
+			}
+			if kind < 0 { // such as a row of units
+				return nil
 			}
 			t := kernelTables[kind].kind
 			err := kernelTables[kind].columns.Read(row, &t)
@@ -178,6 +181,9 @@ func FeedKernels(ctx context.Context, fitter *model.Fitter, device model.Device,
 			}
 			return err
 		})
+	}
+	if err == nil && kind < 0 {
+		err = ErrOtherKernels
 	}
 	if err != nil {
 		return fmt.Errorf("%s: %w", path, err)

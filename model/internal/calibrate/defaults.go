@@ -12,11 +12,11 @@ import (
 
 // How far the fits move the defaults. They were chosen by the left-out errors, which depend little on them.
 const (
-	kernelNoise, runNoise = 0.0012, 0.002 // see [solve]
-	hostShare             = 0.2           // of a host parameter's width, for a source's own factor
-	levelWidth            = 0.005         // of a source's factor on all its times
-	far                   = 0.2           // the miss at which an observation counts half
-	rounds                = 2             // of playing the benchmarks anew
+	kernelNoise, runNoise = 0.0012, 0.0022 // see [solve]
+	hostShare             = 0.2            // of a host parameter's width, for a source's own factor
+	levelWidth            = 0.005          // of a source's factor on all its times
+	far                   = 0.2            // the miss at which an observation counts half
+	rounds                = 2              // of playing the benchmarks anew
 )
 
 // byGroup shares each parameter among its groups. The widths are shares of the parameter's own, in the order of [cost.Groups].

@@ -42,10 +42,12 @@ parameters:
   front_end_token_s: {of: host, start: 3e-6, least: 0.05e-6, most: 200e-6, width: 0.8}
   level: {of: device, start: 1, least: 0.1, most: 10, width: 0.05}
 
-# Factors for groups that the kernel timings say nothing of.
+# Factors for groups that the fit to kernel timings cannot tell.
 estimates:
   capped: # an RTX 4090 measures 165 of its 165.2 TFLOPS: the datasheet's rate is a cap, far under what power allows
     {gemm_efficiency: 1.25, narrow_gemm_efficiency: 1.35, attention_efficiency: 1.3, expert_efficiency: 1.3}
+  pcie: # the middle one of three hosts in the kernel timings, which reach from 0.3 to 1.1
+    {link_scaling: 0.75}
   geforce pcie: # no peer-to-peer link, so messages go through the host's memory
     {link_latency_s: 2, link_efficiency: 0.6}
   block fp8: # its scales are laid out by further kernels
