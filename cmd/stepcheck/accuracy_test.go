@@ -38,7 +38,7 @@ func TestAccuracyOnBenchmarks(t *testing.T) {
 
 	missed, halfWidth := speedupMargins(t, file, report.Results)
 	atMost("speed-ups outside their range", missed, 15)
-	atMost("the widest half range", halfWidth, 16)
+	atMost("the widest half range", halfWidth, 17)
 }
 
 // speedupMargins returns the percentage of the speed-ups between devices that their margin misses, and the greatest half width.

@@ -267,3 +267,11 @@ func TestTwoStagesLoseToTwoShardsAsMeasured(t *testing.T) {
 		t.Errorf("%.0f tokens a second with TP, and %.0f with PP", tp, pp)
 	}
 }
+
+func TestADataSetIsTextAndDrawnLengthsAreRandomTokens(t *testing.T) {
+	for lengths, want := range map[string]bool{"": true, "uniform 0.8n-n": true, "random": true, "sharegpt": false, "sonnet": false, "fixed (book text)": false} {
+		if got := readOne(t, header+",lengths\nm,d,16,4,1,2,8,"+lengths).Settings.RandomTokens; got != model.Some(want) {
+			t.Errorf("%q: random tokens are %v", lengths, got)
+		}
+	}
+}

@@ -32,8 +32,13 @@ func readResult(row *table.Row, source model.Position, given Given) (Result, err
 	r.takeServer(row)
 	r.takeArrivals()
 	err = r.takeLengths()
+	text := r.sample.outputs.tail || !drawn.MatchString(r.lengths) || strings.Contains(r.lengths, "text")
+	r.Settings.RandomTokens = cmp.Or(r.Settings.RandomTokens, model.Some(!text))
 	return r.Result, err
 }
+
+// drawn matches the lengths of random prompts. Any other name is that of a data set of text.
+var drawn = regexp.MustCompile(`(?i)^($|fixed|uniform|random|synthetic|(log)?normal)`)
 
 func (r *run) takeServer(row *table.Row) {
 	s := &r.Settings
@@ -46,7 +51,6 @@ func (r *run) takeServer(row *table.Row) {
 			s.ServerVersion = model.ReleaseOn(day)
 		}
 	}
-	s.RandomTokens = cmp.Or(s.RandomTokens, model.Some(!textLengths.MatchString(r.lengths) && !strings.Contains(r.lengths, "text")))
 	if row.IsJSON() {
 		r.Labels["concurrency"] = fmt.Sprint(r.Load.Concurrency)
 	}
