@@ -190,9 +190,7 @@ func rowsOf(logged []requests.Logged) (rows, primers []Row) {
 		for t = t.next; t != nil; t = t.next {
 			before := r
 			r = logged[t.index]
-			turn := rowOf(t).asTurn(r.At - before.End)
-			turn.Tokens = max(r.Prompt-before.Prompt-before.Output, 1)
-			row.Later = append(row.Later, turn)
+			row.Later = append(row.Later, rowOf(t).asTurn(r.At-before.End))
 		}
 		row.end = r.End
 		if r.CutAtEnd {

@@ -153,7 +153,7 @@ func TestAnAgentsTurnsFollowEachOther(t *testing.T) {
 	} {
 		all := play(t, load.Options{Trace: traceFile(t, text), Rate: 1})
 		second, _ := all[0].Follow(3)
-		if len(all) != 1 || second.Think != 7*time.Second || second.PromptTokens != 200 || sharedBlocks(all[0], second, 64) != 2 {
+		if len(all) != 1 || second.Think != 7*time.Second || second.PromptTokens != 200 || second.Adds.Tokens != 200-128-3 || sharedBlocks(all[0], second, 64) != 2 {
 			t.Errorf("got %s, and then %+v", outline(all), second)
 		}
 	}

@@ -366,10 +366,11 @@ func (w *Workload) drawTurns(r *Request) {
 			turn = given[i]
 		}
 		w.settleTurn(&turn)
-		length += turn.Tokens + turn.OutputTokens
-		if turn.logged != nil {
-			length = turn.logged.Prompt + turn.OutputTokens
+		prompt := length + turn.Tokens
+		if turn.logged != nil { // a live client sends the real history, and so needs what is added to that
+			prompt, turn.Tokens = turn.logged.Prompt, max(turn.logged.Prompt-length, 1)
 		}
+		length = prompt + turn.OutputTokens
 		limit := w.opts.MaxModelLen
 		if limit > 0 && length > limit {
 			w.changes.Skipped += count - i
