@@ -23,9 +23,10 @@ var usualNames = []struct {
 	classes string
 }{
 	{regexp.MustCompile(`(?i)^linear$`), "gemm+experts+other"}, // as in a Breakdown
-	{regexp.MustCompile(`(?i)all.?(reduce|gather|to.?all)|comm|link|collective|nccl|network|(^|_)(ar|tp)($|_)`), "communication"},
-	{regexp.MustCompile(`(?i)^other$|norm|elementwise|rope|sampl|rout(er|ing)|kv.?write`), "other"},
+	{regexp.MustCompile(`(?i)all.?(reduce|gather|to.?all)|reduce.?scatter|a2a|comm|link|collective|nccl|network|(^|_)(ar|tp)($|_)`), "communication"},
+	{regexp.MustCompile(`(?i)^other$|norm|elementwise|rope|sampl|rout(er|ing)|(kv|cache).?write|residual|silu|gelu|embed`), "other"},
 	{regexp.MustCompile(`(?i)moe|expert`), "experts"},
+	{regexp.MustCompile(`(?i)head.?att(n|ention)$`), "attention"},
 	{regexp.MustCompile(`(?i)(^|_|lm)head|logits|vocab`), "head"},
 	{regexp.MustCompile(`(?i)qkv|proj|gemm|linear|matmul`), "gemm"},
 	{regexp.MustCompile(`(?i)kv|cache|att(n|ention|end)|mha|mla|sdpa`), "attention"},
@@ -102,16 +103,13 @@ func (m TermMap) group(e *model.Estimate) (matches []Match, host float64) {
 			host += term.Seconds
 			continue
 		}
-		joined := Match{Terms: []model.Term{term}, Classes: classes, Projected: term.Seconds}
-		matches = slices.DeleteFunc(matches, func(other Match) bool {
-			shares := lo.Some(other.Classes, classes)
-			if shares {
-				joined = Match{Terms: append(other.Terms, joined.Terms...), Classes: lo.Union(other.Classes, joined.Classes), Projected: other.Projected + joined.Projected}
-			}
-			return shares
-		})
-		joined.Classes = slices.Compact(slices.Sorted(slices.Values(joined.Classes)))
-		matches = append(matches, joined)
+		sharing, rest := lo.FilterReject(matches, func(other Match, _ int) bool { return lo.Some(other.Classes, classes) })
+		var joined Match
+		for _, part := range append(sharing, Match{Terms: []model.Term{term}, Classes: classes, Projected: term.Seconds}) {
+			joined = Match{Terms: append(joined.Terms, part.Terms...), Classes: lo.Union(joined.Classes, part.Classes), Projected: joined.Projected + part.Projected}
+		}
+		slices.Sort(joined.Classes)
+		matches = append(rest, joined)
 	}
 	slices.SortFunc(matches, func(a, b Match) int { return int(a.Classes[0] - b.Classes[0]) })
 	return matches, host
@@ -128,7 +126,7 @@ func (m TermMap) Match(r *Result) {
 	for _, match := range matches {
 		match.Actual = lo.SumBy(match.Classes, func(c model.Class) float64 { return r.Step.Kernels.Seconds[c] })
 		attends := slices.Contains(match.Classes, model.Attention)
-		if attends && r.Step.Kernels.Guessed && min(match.Projected, match.Actual) > 0 {
+		if attends && len(match.Classes) == 1 && r.Step.Kernels.Guessed && min(match.Projected, match.Actual) > 0 {
 			match.Excused = max(match.Actual, match.Projected/GuessFactor) - match.Projected
 			if r.Step.Batch.Totals().Prefills == 0 {
 				match.Excused = min(match.Excused, (GuessFactor-1)*match.Projected)

@@ -19,7 +19,6 @@ import (
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
 	"stepcheck/model/document"
-	"stepcheck/projector"
 	"stepcheck/projector/benchmarks"
 	"stepcheck/projector/perfmodel"
 	"stepcheck/report/check"
@@ -35,6 +34,7 @@ type checkCmd struct {
 	JUnit    string `name:"junit" group:"Output" placeholder:"FILE" help:"Write JUnit XML."`
 	Markdown string `group:"Output" placeholder:"FILE" help:"Write Markdown for a pull request."`
 	JSON     bool   `name:"json" group:"Output" help:"Print JSON in place of the table."`
+	NoFiles  bool   `group:"Output" help:"Write no folder, which only --results does."`
 
 	Flags   suite.Flags   `embed:""`
 	Results resultFlags   `embed:""`
@@ -115,10 +115,7 @@ func scoreRun(ctx context.Context, env *cli.Env, run suite.Run) (check.Score, er
 		return check.Score{}, err
 	}
 	scorer := check.NewScorer()
-	err = replay.Run(ctx, func(result *projector.Result) error {
-		scorer.Add(result)
-		return nil
-	})
+	err = replay.Run(ctx, scorer.Add)
 	err = errors.Join(err, replay.Close())
 	if err != nil {
 		return check.Score{}, err
@@ -156,19 +153,14 @@ func (c *checkCmd) conclude(env *cli.Env, checked *check.Report) error {
 
 // checkFailure names the runs that decided the outcome and, if it is an error, the first cause.
 func checkFailure(checked *check.Report) error {
-	var names []string
-	for _, run := range checked.Runs {
-		if run.Outcome == check.Errored {
-			return fmt.Errorf("cannot check %s: %s", run.Name, run.Failures[0])
-		}
-		if run.Outcome == check.Failed {
-			names = append(names, run.Name)
-		}
+	i := slices.IndexFunc(checked.Runs, func(run check.Verdict) bool { return run.Outcome == check.Errored })
+	failed := lo.FilterMap(checked.Runs, func(run check.Verdict, _ int) (string, bool) { return run.Name, run.Outcome == check.Failed })
+	if i >= 0 {
+		return fmt.Errorf("cannot check %s: %s", checked.Runs[i].Name, checked.Runs[i].Failures[0])
+	} else if len(failed) > 0 {
+		return cli.Failedf("the check failed on %s", strings.Join(failed, ", "))
 	}
-	if names == nil {
-		return nil
-	}
-	return cli.Failedf("the check failed on %s", strings.Join(names, ", "))
+	return nil
 }
 
 // resultFlags name benchmark results, and say what their files do not.
@@ -192,7 +184,6 @@ type resultScoring struct {
 	Figures []string `group:"Benchmark results" placeholder:"NAME" help:"The figures that can fail the check: tpot, ttft, throughput, speedup (default: all)."`
 	By      []string `group:"Benchmark results" placeholder:"COLUMN" help:"Also print the errors by these columns, such as model,concurrency."`
 	Out     string   `group:"Benchmark results" short:"o" placeholder:"DIR" help:"The folder for the CSV, plots and page (default: stepcheck-check)."`
-	NoFiles bool     `group:"Benchmark results" help:"Write no folder of results."`
 }
 
 func (c *checkCmd) checkResults(ctx context.Context, env *cli.Env) error {
@@ -210,10 +201,9 @@ func (c *checkCmd) checkResults(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	options := check.ResultOptions{Limits: c.Limits, Baseline: baseline, Judged: c.Scoring.Figures, By: c.Scoring.By}
-	output := outputFlags{Out: cmp.Or(c.Scoring.Out, "stepcheck-check"), NoFiles: c.Scoring.NoFiles, JSON: c.JSON}
+	output := outputFlags{Out: cmp.Or(c.Scoring.Out, "stepcheck-check"), NoFiles: c.NoFiles, JSON: c.JSON}
 	checked, err := publish(ctx, env, output, func(ctx context.Context, _ *cli.Env) (*check.ResultsReport, error) {
-		return c.scoreResults(ctx, results, options, warnings)
+		return c.scoreResults(ctx, results, baseline, warnings)
 	}, (*check.ResultsReport).Document)
 	if err != nil {
 		return err
@@ -235,7 +225,7 @@ func (c *checkCmd) refuseLogFlags() error {
 	return nil
 }
 
-func (c *checkCmd) scoreResults(ctx context.Context, results []benchmarks.Result, o check.ResultOptions, warnings *cli.Warnings) (*check.ResultsReport, error) {
+func (c *checkCmd) scoreResults(ctx context.Context, results []benchmarks.Result, baseline *check.Baseline, warnings *cli.Warnings) (*check.ResultsReport, error) {
 	played, err := benchmarks.PlayAll(ctx, results, c.Flags.PerfModel, warnings.Add)
 	if err != nil {
 		return nil, err
@@ -246,7 +236,7 @@ func (c *checkCmd) scoreResults(ctx context.Context, results []benchmarks.Result
 	if len(failed) == len(played) {
 		return nil, fmt.Errorf("%s: %w", played[0].Source, played[0].Err)
 	}
-	checked, err := check.JudgeResults(played, o)
+	checked, err := check.JudgeResults(played, check.ResultOptions{Limits: c.Limits, Baseline: baseline, Judged: c.Scoring.Figures, By: c.Scoring.By})
 	if err != nil {
 		return nil, err
 	}

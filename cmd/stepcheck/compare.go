@@ -15,14 +15,15 @@ import (
 	"stepcheck/cmd/internal/suite"
 	"stepcheck/model"
 	"stepcheck/projector/scenario"
+	"stepcheck/report/check"
 	"stepcheck/report/compare"
 )
 
 type compareCmd struct {
 	LogA           string         `arg:"" name:"log-a" help:"The run to compare against, or - for standard input."`
 	LogB           string         `arg:"" name:"log-b" help:"The run that may have changed."`
-	MaxSlowdown    *suite.Percent `placeholder:"PCT" help:"Exit with status 1 if B is slower than this on comparable steps: overall, in a phase, or clearly in a size."`
-	MaxLatencyRise *suite.Percent `placeholder:"PCT" help:"Exit with status 1 if the mean or the p99 of TTFT or ITL rose by more than this."`
+	MaxSlowdown    *check.Percent `placeholder:"PCT" help:"Exit with status 1 if B is slower than this on comparable steps: overall, in a phase, or clearly in a size."`
+	MaxLatencyRise *check.Percent `placeholder:"PCT" help:"Exit with status 1 if the mean or the p99 of TTFT or ITL rose by more than this."`
 
 	Output outputFlags `embed:"" set:"folder=stepcheck-comparison"`
 	Deploy model.Spec  `settings:"Deployment"`

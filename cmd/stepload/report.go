@@ -10,10 +10,10 @@ import (
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/outdir"
-	"stepcheck/cmd/internal/suite"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/model/document"
 	"stepcheck/projector/load/metrics"
+	"stepcheck/report/check"
 )
 
 type reportCmd struct {
@@ -22,7 +22,7 @@ type reportCmd struct {
 	Merge   bool            `group:"Figures" help:"Report the runs as one, with exact percentiles over all their requests."`
 	Figures metrics.Options `embed:""`
 
-	MaxSlowdown *suite.Percent `group:"Figures" placeholder:"PCT" help:"Exit with status 1 if a figure is distinguishably worse than the first path's, by more than this. Both need repeats."`
+	MaxSlowdown *check.Percent `group:"Figures" placeholder:"PCT" help:"Exit with status 1 if a figure is distinguishably worse than the first path's, by more than this. Both need repeats."`
 
 	Out         string `group:"Output" short:"o" placeholder:"DIR" help:"Also write report.html, the figures and the plots to this folder."`
 	JSON        bool   `group:"Output" help:"Print the figures as JSON."`

@@ -13,11 +13,11 @@ import (
 
 	"stepcheck/cmd/internal/cli"
 	"stepcheck/cmd/internal/outdir"
-	"stepcheck/cmd/internal/suite"
 	"stepcheck/cmd/stepload/internal/backend"
 	"stepcheck/cmd/stepload/internal/drive"
 	"stepcheck/cmd/stepload/internal/results"
 	"stepcheck/cmd/stepload/internal/watch"
+	"stepcheck/report/check"
 )
 
 type runCmd struct {
@@ -26,7 +26,7 @@ type runCmd struct {
 
 	Repeat      int            `group:"Comparing" default:"1" placeholder:"N" help:"Run the workload this many times, which gives confidence intervals."`
 	Baseline    []string       `group:"Comparing" sep:"none" placeholder:"URL" help:"A server to compare --url with. The two take turns. Repeat it for replicas."`
-	MaxSlowdown *suite.Percent `group:"Comparing" placeholder:"PCT" help:"Exit with status 1 if a figure is distinguishably worse than the baseline's, by more than this."`
+	MaxSlowdown *check.Percent `group:"Comparing" placeholder:"PCT" help:"Exit with status 1 if a figure is distinguishably worse than the baseline's, by more than this."`
 
 	Out         string `group:"Output" short:"o" default:"stepload-report" placeholder:"DIR" help:"Where to write the records, report.html and the figures (default: ${default})."`
 	NoFiles     bool   `group:"Output" help:"Write no files."`

@@ -47,7 +47,7 @@ func scoreTimed(seconds float64, parts ...part) check.Score {
 			r.Err = errors.New("failed")
 		}
 		for range p.steps {
-			scorer.Add(&r)
+			_ = scorer.Add(&r)
 		}
 	}
 	return scorer.Score(model.Run{Name: "a.log"})

@@ -16,7 +16,7 @@ func Example() {
 	add := func(steps int, projected, actual float64, batch ...model.Request) {
 		for range steps {
 			// In a real program these come from projector.Replay.
-			scorer.Add(&projector.Result{Step: model.Step{Batch: batch, Seconds: actual}, Estimate: model.Estimate{Seconds: projected}})
+			_ = scorer.Add(&projector.Result{Step: model.Step{Batch: batch, Seconds: actual}, Estimate: model.Estimate{Seconds: projected}})
 		}
 	}
 	add(900, 0.01, 0.01, model.NewRequest(500, 1))

@@ -179,8 +179,8 @@ func NewScorer() *Scorer {
 	return &Scorer{measured: map[string]*tally{}, batches: sha256.New(), times: sha256.New()}
 }
 
-// Add counts the run's next result.
-func (s *Scorer) Add(r *projector.Result) {
+// Add counts the run's next result. It fits [projector.Replay] as its deliver function, and never fails.
+func (s *Scorer) Add(r *projector.Result) error {
 	s.digest(&r.Step)
 	excused := 0.0
 	for _, m := range r.Matches {
@@ -206,6 +206,7 @@ func (s *Scorer) Add(r *projector.Result) {
 		t.Add(r.Estimate.Seconds+excused, r.Step.Seconds)
 		s.termless = !s.terms.Add(&r.Estimate) || s.termless
 	}
+	return nil
 }
 
 // reading must rise with each release that makes other batches of an unchanged log.

@@ -64,12 +64,10 @@ func read(r io.Reader, dir string, flags Flags) ([]Run, error) {
 	if len(suite.Runs) == 0 {
 		return nil, errors.New(`it has no runs; list them under "runs:", as in "- {log: server.log, model: llama-3.1-8b, device: l4}"`)
 	}
-	runs := make([]Run, len(suite.Runs))
-	for i, run := range suite.Runs {
-		if run == nil || len(run.Log) == 0 || slices.Contains(run.Log, "") {
-			return nil, fmt.Errorf("run %d names no log", i+1)
-		}
-		runs[i] = *run
+	runs := lo.FromSlicePtr(suite.Runs)
+	i := slices.IndexFunc(runs, func(run Run) bool { return len(run.Log) == 0 || slices.Contains(run.Log, "") })
+	if i >= 0 {
+		return nil, fmt.Errorf("run %d names no log", i+1)
 	}
 	err = name(runs)
 	if err != nil {
@@ -122,6 +120,3 @@ func Write(w io.Writer, runs []Run) error {
 	encoder.SetIndent(2)
 	return errors.Join(encoder.Encode(file{Schema: schema, Runs: lo.ToSlicePtr(runs)}), encoder.Close())
 }
-
-// Percent is a flag that may be written as 7.5 or as 7.5%.
-type Percent = check.Percent

@@ -17,7 +17,7 @@ import (
 	"stepcheck/testdata/need"
 )
 
-func pct(v suite.Percent) *suite.Percent { return &v }
+func pct(v check.Percent) *check.Percent { return &v }
 
 func load(t *testing.T, text string, flags suite.Flags) ([]suite.Run, error) {
 	t.Helper()
