@@ -57,6 +57,9 @@ func ReadConfig(name string, config, quantConfig io.Reader) (Architecture, error
 // Parameters counts the text model's parameters, and those that one token uses.
 func (a Architecture) Parameters() (total, active int64) { return a.shape.Parameters() }
 
+// HasExperts reports whether it is an MoE model.
+func (a Architecture) HasExperts() bool { return a.shape.Experts.Layers > 0 }
+
 // MaxLength is the most tokens of a request that the config states, or 0 if it states none.
 func (a Architecture) MaxLength() int { return a.shape.MaxLength }
 

@@ -105,7 +105,7 @@ func boundOf(t *cost.Time) Bound {
 
 // Lockstep reports whether the deployment's engines step together, as those of an MoE model do,
 // since they share its experts. The engines of a dense model are independent.
-func (d Deployment) Lockstep() bool { return d.DP > 1 && d.Model.shape.Experts.Layers > 0 }
+func (d Deployment) Lockstep() bool { return d.DP > 1 && d.Model.HasExperts() }
 
 // ProjectWithPeers projects the step of engines in lockstep, which ends when the slowest is done.
 // peers has the other engines' batches: an idle engine's is empty, and those that it leaves out are taken

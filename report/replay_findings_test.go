@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/parse"
 	"stepcheck/projector"
@@ -259,6 +261,23 @@ func TestShapeNamesTheStepsThatAreOff(t *testing.T) {
 		t.Fatalf("got %+v", s.Findings)
 	}
 	near(t, "seconds", s.Findings[0].Seconds, 40*(0.045-0.006), 1e-9)
+}
+
+func TestAnMoEModelThatIsTooFastMayHaveServedText(t *testing.T) {
+	for name, want := range map[string]bool{"qwen3-30b-a3b": true, "llama-3.1-8b": false} {
+		d, results := deployment(t, "h200"), steady(1000)
+		d.Model = lo.Must(model.LookupModel(name))
+		slow(results, 10, func(int, model.Totals) bool { return true }) // or the hardware could not do it
+		for i := range results {
+			results[i].Estimate.Seconds *= 10
+		}
+		slow(results, 1.3, func(_ int, totals model.Totals) bool { return totals.Phase() == model.Decode && totals.Requests() >= 8 })
+		s := summarise(t, report.Options{Deployment: d}, results)
+		f, found := lo.Find(s.Findings, func(f replay.Finding) bool { return f.Kind == "shape" })
+		if !found || strings.Contains(f.Advice, "--no-random-tokens") != want {
+			t.Errorf("%s: got %+v", name, s.Findings)
+		}
+	}
 }
 
 func TestAFewLongStepsCanBeAnOverload(t *testing.T) {

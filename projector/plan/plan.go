@@ -127,7 +127,7 @@ func (p *planner) openReplicas(o *offer) error {
 		return err
 	}
 	most := cmp.Or(o.gpus, largestReplica)
-	for _, s := range o.shapes(d != nil && model.Deployment{Model: d.Model, DP: 2}.Lockstep()) {
+	for _, s := range o.shapes(d != nil && d.Model.HasExperts()) {
 		if s.gpus() <= most && p.addReplica(o, s) && p.GPUs == 0 && o.serves(s) {
 			most = min(most, max(largestTP, 4*s.gpus()))
 		}

@@ -129,7 +129,7 @@ func (p row) hardware() string {
 
 func (p row) dependsOnText() bool {
 	s := p.Server
-	return s.Model.Cost != nil && !s.Spec.RandomTokens.Known && model.Deployment{Model: s.Deployment.Model, DP: 2}.Lockstep()
+	return s.Model.Cost != nil && !s.Spec.RandomTokens.Known && s.Deployment.Model.HasExperts()
 }
 
 func (p row) routed() bool { return p.Route != "" && p.Route != model.RoundRobin }

@@ -78,10 +78,19 @@ func shapes(r inquiry, sample []step, stalled []outlier) []Finding {
 			}
 		}
 		if worst.Steps > 0 {
-			findings = append(findings, f.shape(worst)...)
+			findings = append(findings, f.shape(worst, r.otherCause(worst))...)
 		}
 	}
 	return findings
+}
+
+// otherCause returns advice on what the log cannot tell, and would put the model off in that way.
+func (r inquiry) otherCause(b band) string {
+	d := r.options.Deployment
+	if d == nil || r.options.Diagnose != "" || !d.Model.HasExperts() || d.Text || b.Efficiency() > 1 {
+		return ""
+	}
+	return "If the prompts were real text, give --no-random-tokens: text reaches more experts. "
 }
 
 // modelLevel returns the log(actual / projected) that ranges are judged against. It is 0 unless
@@ -185,7 +194,7 @@ func (f shapeFit) sum(b *band) {
 }
 
 // shape reports a band, unless the model is typically as far off on the other steps.
-func (f shapeFit) shape(b band) []Finding {
+func (f shapeFit) shape(b band, otherCause string) []Finding {
 	inside, rest := lo.FilterReject(f.sample, func(s step, _ int) bool { return b.has(&s) })
 	restEfficiency := 1 / ratiosOf(rest).Quantile(0.5)
 	nearer := math.Abs(math.Log(b.Efficiency())) < math.Abs(math.Log(restEfficiency))
@@ -215,7 +224,7 @@ func (f shapeFit) shape(b band) []Finding {
 			fmt.Sprintf("The middle half of their errors lie from %s to %s.", human.Signed(q.low), human.Signed(q.high)),
 		},
 		At: []Moment{inside[len(inside)/4].moment(), inside[len(inside)/2].moment(), inside[3*len(inside)/4].moment()},
-		Advice: "Calibrate on this log, or correct the model's term for that range. If the model is known to be right, " +
+		Advice: otherCause + "Calibrate on this log, or correct the model's term for that range. If the model is known to be right, " +
 			"the server is what differs: profile one of these steps.",
 	}}
 }
