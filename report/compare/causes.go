@@ -175,32 +175,35 @@ func (c *Comparison) servable() []*Cause {
 // Near capacity two changes do far more together than alone. So A's requests are served with each change alone, and with
 // all the others; a change's share is the mean of what it adds to A and what it adds to the rest.
 func (c *Comparison) Explain(ctx context.Context, a *Run, log scenario.Log) error {
-	key, causes := c.Latency.lead(), c.servable()
-	if key == "" || len(causes) == 0 || lo.CountBy(c.Changes, func(cause Cause) bool { return !cause.effect && cause.Setting != prefixHits }) < 2 {
+	moved, causes := c.Latency.moved(), c.servable()
+	if len(moved) == 0 || len(causes) == 0 || lo.CountBy(c.Changes, func(cause Cause) bool { return !cause.effect && cause.Setting != prefixHits }) < 2 {
 		return nil
 	}
 	source, err := a.source(ctx, log)
-	known := map[string]float64{}
-	with := func(some ...*Cause) float64 { // the logarithm of the latency
+	known := map[string]*scenario.Answer{}
+	with := func(key string, some ...*Cause) float64 { // the logarithm of a latency
 		id := fmt.Sprint(some)
-		if err == nil && !lo.HasKey(known, id) {
-			known[id], err = c.serve(ctx, source, key, some)
+		if err == nil && known[id] == nil {
+			known[id], err = c.serve(ctx, source, some)
 		}
-		return math.Log(known[id])
+		return math.Log(cmp.Or(known[id], new(scenario.Answer)).Figure(key))
 	}
-	measured, together := math.Log(c.Latency.ratio(key)), with(causes...)-with()
-	alone := lo.Map(causes, func(cause *Cause, _ int) float64 { return with(cause) - with() })
+	reproduced := func(key string) float64 { return (with(key, causes...) - with(key)) / math.Log(c.Latency.ratio(key)) }
+	key, found := lo.Find(moved, func(key string) bool { return reproduced(key) > 1/mostOff && reproduced(key) < mostOff })
+	if !found {
+		pct := 100 * math.Expm1(with(moved[0], causes...)-with(moved[0]))
+		return cmp.Or(err, fmt.Errorf("in a simulation they change %s by %s", nameOf(moved[0]), human.Signed(pct)))
+	}
+	together := with(key, causes...) - with(key)
+	alone := lo.Map(causes, func(cause *Cause, _ int) float64 { return with(key, cause) - with(key) })
 	shares := lo.Map(causes, func(cause *Cause, i int) float64 {
-		return (alone[i] + with(causes...) - with(lo.Without(causes, cause)...)) / 2
+		return alone[i] + with(key, causes...) - with(key, lo.Without(causes, cause)...)
 	})
 	if err != nil {
 		return err
-	} else if !(together/measured > 1/mostOff && together/measured < mostOff) {
-		return fmt.Errorf("in a simulation they change %s by %s", nameOf(key), human.Signed(100*math.Expm1(together)))
 	}
-	whole := measured * max(1, together/measured)
 	for i, cause := range causes {
-		cause.ExplainsPct = model.Some(math.Round(100*shares[i]/lo.Sum(shares)*together/whole) + 0)
+		cause.ExplainsPct = model.Some(math.Round(100*shares[i]/lo.Sum(shares)*min(reproduced(key), 1)) + 0)
 	}
 	c.Explained, c.compound = key, lo.Sum(alone)/together < 0.5
 	for _, kind := range lo.PartitionBy(causes, func(cause *Cause) string { return cause.Kind }) {
@@ -237,8 +240,8 @@ func (quietLog) Warn(model.Warning) error { return nil }
 
 func byShare(a, b Cause) int { return cmp.Compare(b.ExplainsPct.Value, a.ExplainsPct.Value) }
 
-// serve returns a figure of A's requests with some of the changes.
-func (c *Comparison) serve(ctx context.Context, source *scenario.Source, key string, causes []*Cause) (float64, error) {
+// serve returns what A's requests see with some of the changes.
+func (c *Comparison) serve(ctx context.Context, source *scenario.Source, causes []*Cause) (*scenario.Answer, error) {
 	job, slower := source.Job(metrics.Options{}), 1.0
 	var target scenario.Target
 	for _, cause := range causes {
@@ -258,18 +261,15 @@ func (c *Comparison) serve(ctx context.Context, source *scenario.Source, key str
 	}
 	job, err := target.Apply(job)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
 	server, err := source.Open(target, func(model.Warning) error { return nil })
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
 	defer server.Close()
 	answer, _, err := server.Scaled(slower).Serve(ctx, job)
-	if err != nil {
-		return 0, err
-	}
-	return answer.Figure(key), nil
+	return answer, err
 }
 
 // target returns a change of setting as a target.

@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"context"
 	"math"
+	"reflect"
 	"slices"
 
 	"stepcheck/model/sample"
@@ -187,7 +188,7 @@ type Run struct {
 // Read reads a run, whose deployment is spec: what the user states, over what the log does where the run begins.
 // For B, a is the other run; for A it is nil.
 func Read(ctx context.Context, log Log, spec model.Spec, a *Run) (*Run, error) {
-	r, run := &Run{spec: spec, sample: sample.Sample[point]{Most: 8192}}, log.Run()
+	r, run := &Run{spec: spec, sample: sample.Sample[point]{Most: 6144}}, log.Run()
 	r.logged, run.Spec = run.Spec.Model != "", spec
 	r.deployment, r.cost = modelOf(spec)
 
@@ -259,10 +260,10 @@ func (r *Run) add(step *model.Step, a *Run, limited *model.Cost) {
 // budget returns the run's token budget, or 0 if it does not show one.
 func (r *Run) budget() int { return r.summary.Serving.TokenBudget.Value }
 
-// withLimitsOf returns r's model under the other's scheduler limits, or nil unless both have a model. vLLM sizes its
-// CUDA graphs by them, and a step that only one side runs as a graph shows that setting, not a change of speed.
+// withLimitsOf returns r's model under the other's scheduler limits, or nil unless both have a model and they differ.
+// vLLM sizes its CUDA graphs by them, and a step that only one side runs as a graph shows that setting, not a change of speed.
 func (r *Run) withLimitsOf(other *Run) *model.Cost {
-	if r == nil || r.cost == nil || other.cost == nil {
+	if r == nil || r.cost == nil || other.cost == nil || reflect.DeepEqual(r.spec, other.spec) {
 		return nil
 	}
 	spec := r.spec

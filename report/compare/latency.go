@@ -88,16 +88,18 @@ func (l Latency) sure(key string) bool {
 	return key != "mean_itl_ms" || math.Abs(math.Log(l.ratio(key))) > 1.96*l.noise
 }
 
-// moved returns, for TTFT, ITL and E2EL, the p99 if it moved, or else the mean. What rose most is first, or else what fell most.
+// moved returns the one figure of TTFT, of ITL and of E2EL that moved most, favouring a p99. What rose comes first.
 func (l Latency) moved() []string {
-	moved := lo.Filter(l.judged(), func(key string, _ int) bool { return math.Abs(l.ratio(key)-1) > feltPct/100.0 && l.sure(key) })
-	isWorse := func(key string, _ int) bool { return l.ratio(key) > 1 }
-	rose, fell := lo.FilterReject(moved, isWorse)
-	order := func(a, b string) int {
-		return cmp.Compare(math.Abs(math.Log(l.ratio(b))), math.Abs(math.Log(l.ratio(a))))
+	felt := func(key string) float64 {
+		if strings.HasPrefix(key, "p99") {
+			return 1.5 * math.Abs(math.Log(l.ratio(key)))
+		}
+		return math.Abs(math.Log(l.ratio(key)))
 	}
-	worse, better := lo.FilterReject(lo.UniqBy(append(rose, fell...), kindOf), isWorse)
-	return append(slices.SortedFunc(slices.Values(worse), order), slices.SortedFunc(slices.Values(better), order)...)
+	moved := lo.Filter(l.judged(), func(key string, _ int) bool { return math.Abs(l.ratio(key)-1) > feltPct/100.0 && l.sure(key) })
+	slices.SortStableFunc(moved, func(a, b string) int { return cmp.Compare(felt(b), felt(a)) })
+	rose, fell := lo.FilterReject(moved, func(key string, _ int) bool { return l.ratio(key) > 1 })
+	return lo.UniqBy(append(rose, fell...), kindOf)
 }
 
 // lead returns the figure that the verdict begins with, or "".

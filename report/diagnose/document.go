@@ -33,9 +33,10 @@ func (d *Diagnosis) Document() *report.Document {
 			details = []string{s.Message + ".", s.aside, s.effect() + " Corrected alone, MAPE " + d.move(s.CorrectedMAPEPct) + "."}
 		}
 		suspects.Items = append(suspects.Items, report.Item{Label: s.names(), Aside: "(" + s.Kind + ")", Details: lo.Compact(details)})
-		doc.Next = lo.Compact(lo.Union(doc.Next, []report.Action{{Text: s.Advice}}))
+		doc.Next = append(doc.Next, report.Action{Text: s.Advice})
 	}
-	doc.Next = lo.Slice(doc.Next, 0, 2)
+	firstSentence := func(a report.Action) string { return strings.Split(a.Text, ". ")[0] }
+	doc.Next = lo.Slice(lo.UniqBy(lo.Compact(doc.Next), firstSentence), 0, 2)
 	switch {
 	case len(d.Suspects) > 0:
 		doc.Tone = report.Bad

@@ -195,7 +195,10 @@ func (j *judge) tie(s *Suspect, own correction, instead []correction) {
 	s.Advice = "Steps' totals cannot tell these faults apart. Diagnose a profiler trace (stepload run --profile), which measures each term" + j.decidingRun(all) + "."
 	added := j.added(own)
 	if added.likeness(j.everywhere()) < alike || len(names) == 1 {
-		s.brief = s.Message + " (or the fault is in " + cmp.Or(human.List(lo.Slice(names, 1, 4), "or"), "another part") + ")"
+		s.brief = s.Message
+		if len(names) > 1 {
+			s.brief += " (or the fault is in " + human.List(lo.Slice(names, 1, 4), "or") + ")"
+		}
 		s.Message = "either " + s.Message + ", or " + j.describe(instead[0])
 		return
 	}
