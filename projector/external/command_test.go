@@ -112,4 +112,5 @@ func TestCommandFailures(t *testing.T) {
 	wantFailure(t, command(t, external.Options{}, "crash"), mixed(), "exit status 3", "stdout: total time: 1", "stderr: out of licences")
 	wantFailure(t, command(t, external.Options{}, "flood"), mixed(), "over 16 MiB")
 	wantFailure(t, command(t, external.Options{Timeout: 50 * time.Millisecond}, "hang"), mixed(), "timed out after 50ms")
+	wantFailure(t, command(t, external.Options{Timeout: 1}, "hang"), mixed(), "timed out after 1ns") // before it has started
 }

@@ -164,11 +164,10 @@ func (c *Command) Run(ctx context.Context, batch model.Batch) (answer Answer, _ 
 	defer cancel()
 	cmd, stdout, stderr := Process(ctx, c.fill(batch)), &tail{most: maxOutput}, &tail{}
 	cmd.Dir, cmd.Stdout, cmd.Stderr = c.options.Dir, stdout, stderr
-	err := cmd.Start()
-	if err != nil {
-		return answer, startError(err)
+	err := cmd.Run()
+	if cmd.Process == nil {
+		return answer, cmp.Or(context.Cause(ctx), startError(err))
 	}
-	err = cmd.Wait()
 	_ = Kill(cmd) // whatever it left running
 	switch {
 	case len(stdout.text) > maxOutput:

@@ -27,7 +27,7 @@ type Worker struct {
 	idle    chan *child
 }
 
-// mostIdle is more than there are ever calls at a time.
+// mostIdle processes are kept.
 const mostIdle = 1024
 
 // NewWorker returns the projector for a program that answers JSON lines, as
@@ -75,8 +75,12 @@ func (w *Worker) Project(ctx context.Context, batch model.Batch) (estimate model
 	err = withOutput(err, "stderr", c.takeStderr())
 	if c.broken {
 		c.stop()
-	} else {
-		w.idle <- c
+		return estimate, err
+	}
+	select {
+	case w.idle <- c:
+	default:
+		c.stop()
 	}
 	return estimate, err
 }
