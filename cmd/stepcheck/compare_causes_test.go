@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -246,5 +247,15 @@ func TestCompareWindowsOfAnotherMixAreNotSlower(t *testing.T) {
 		if cause.Kind != "load" || cause.ExplainsPct.Value > 200 {
 			t.Errorf("got %+v", cause)
 		}
+	}
+}
+
+func TestADefaultLogIsCheckedAgainstItsBaseline(t *testing.T) {
+	log := defaultLog(t, simulation{rate: 9, requests: 1500, prompt: "500-1500"}.log(t))
+	baseline := filepath.Join(t.TempDir(), "baseline.json")
+	outputOf(t, 0, "check", log, "-d", "h100-sxm", "--save-baseline", baseline)
+	outputOf(t, 0, "check", log, "-d", "h100-sxm", "--baseline", baseline)
+	if got := outputOf(t, 1, "check", log, "-d", "h100-sxm", "--baseline", baseline, "--ideal"); !strings.Contains(got, "the model got worse") {
+		t.Errorf("the ideal model gives:\n%s", got)
 	}
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/samber/lo"
 
+	"stepcheck/model"
 	"stepcheck/model/document"
 	"stepcheck/model/human"
 )
@@ -64,7 +65,7 @@ func (s *Score) checkWhole() error {
 		}
 	}
 	steps := s.whole().Count
-	if steps == 0 || groups != steps || parts != steps {
+	if steps == 0 || (groups != steps || parts != steps) && s.Detail != model.DetailWindows { // which have only the whole
 		return errors.New("the steps of its groups do not add up")
 	}
 	return nil
