@@ -222,7 +222,7 @@ func (j *judge) findFloors() (floors []floor) {
 		terms := lo.Filter(j.terms, func(term string, _ int) bool { return j.roles[term].broad() == r || j.roles[term] == roleUnknown })
 		for _, phase := range j.phases {
 			in := func(s series) float64 { return j.mean(s.times(phase)) }
-			slack := in(j.seconds(terms...).plus(-1, least[r]))
+			slack := in(j.seconds(terms...).plus(roundingShare-1, least[r]))
 			floors = append(floors, floor{r, slack, lo.Map(j.columns, func(col *column, _ int) float64 {
 				switch {
 				case col.sound || col.lacks != "" && slack > 0: // no part makes room for a factor past the peak
