@@ -96,10 +96,12 @@ func TestAChangeOfRouteAloneMovesAReplicasRequests(t *testing.T) {
 // A fit would take fp8 weights for fast kernels, and then promise the gain of fp8 a second time.
 func TestAForgottenPrecisionIsNoGain(t *testing.T) {
 	w := load.Options{Rate: 8, Requests: 100, PromptTokens: load.Fixed(2000)}
-	_, log, _ := simulate(t, to("h100-sxm,model=llama-3.1-8b,weight-bits=fp8").Spec, scenario.Target{}, w)
-	a := whatif(t, bytes.Replace(log, []byte(`"weight_bits":"fp8",`), nil, 1), model.Spec{}, whole, to("weight-bits=fp8"))
-	if a.Evidence != scenario.Withheld || !strings.Contains(a.Because[0], "--weight-bits fp8") {
-		t.Errorf("got %v", a.Grade)
+	for _, name := range []string{"llama-3.1-8b", "qwen3-30b-a3b"} { // the second gains less, but its cache is too large
+		_, log, _ := simulate(t, to("h200,weight-bits=fp8,model="+name).Spec, scenario.Target{}, w)
+		a := whatif(t, bytes.Replace(log, []byte(`"weight_bits":"fp8",`), nil, 1), model.Spec{}, whole, to("weight-bits=fp8"))
+		if a.Evidence != scenario.Withheld || !strings.Contains(a.Because[0], "--weight-bits fp8") {
+			t.Errorf("%s: got %v", name, a.Grade)
+		}
 	}
 }
 

@@ -228,8 +228,13 @@ func (s *Source) calibrate(ctx context.Context, read func(projector.Source) erro
 		s.unreliable = lo.FirstOrEmpty(s.calibration.Caveats())
 	}
 	bias, size, err := s.errorOn(ctx, s.cost)
-	tooLarge := float64(s.Spec.NumGPUBlocks) > (1+largeMiss)*float64(s.unsized().KVCache(s.Spec.BlockSize).Blocks)
-	if err == nil && (bias > 1.5*largeMiss || tooLarge && bias > largeMiss/2) { // a fit would take a precision that nothing states for fast kernels
+	room := s.unsized()
+	room.MemoryShare = 1
+	switch { // a fit would take a precision that nothing states for fast kernels
+	case err != nil:
+	case s.Spec.NumGPUBlocks > room.KVCache(s.Spec.BlockSize).Blocks: // the stated weights leave no room for the logged cache
+		s.mistaken = s.lookalikes(ctx, size)
+	case bias > 1.5*largeMiss:
 		s.mistaken = s.lookalikes(ctx, size/2)
 	}
 	s.cost, _, err = s.calibration.Cost(*s.deployment)

@@ -96,7 +96,6 @@ func (w *Windows) choose() {
 	}
 }
 
-
 // ErrNoLengths is the error of windows from which no requests can be drawn.
 var ErrNoLengths = errors.New("the log does not show the requests' lengths; that takes some prompts, and either the lines of the requests or the KV cache's " +
 	"size, from the server's start-up lines or --num-gpu-blocks-override")
