@@ -145,7 +145,7 @@ func readTrace(ctx context.Context, o Options) (trace, error) {
 		t.warnings = lo.UniqBy(append(t.warnings, model.Warning{Kind: w.Kind, Message: w.String()}), func(w model.Warning) string { return w.Kind })
 		return nil
 	}}, open, false)
-	if err != nil && info.IsDir() {
+	if err != nil && info.IsDir() && tablesIn(o.Trace)[0] == o.Trace {
 		return t, err
 	} else if err != nil {
 		return t, notTable

@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"math"
+	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -47,30 +49,47 @@ type traceReader struct {
 	fractional bool      // a time is no whole number
 }
 
+// tablesIn returns the files of a folder that has one for each conversation, as kv-cache-tester's has, or else the path itself.
+func tablesIn(path string) []string {
+	names, _ := fs.Glob(os.DirFS(path), "trace_*.json") // the pattern is well formed
+	if len(names) == 0 {
+		return []string{path}
+	}
+	return lo.Map(names, func(name string, _ int) string { return filepath.Join(path, name) })
+}
+
 // readTable reads as much of a table as the run needs.
 func readTable(ctx context.Context, o Options) (trace, error) {
-	file, err := table.Open(ctx, o.Trace)
-	if err != nil {
-		return trace{}, err
-	}
-	defer file.Close()
 	r := &traceReader{opts: o, sessions: map[string]int{}, usualUnit: "s"}
 	r.traceMap, _ = parseTraceMap(o.TraceMap) // Check has seen it
-	err = r.readAll(file)
+	for _, path := range tablesIn(o.Trace) {
+		file, err := table.Open(ctx, path)
+		if err != nil {
+			return trace{}, err
+		}
+		err = r.readFile(file)
+		file.Close()
+		if errors.Is(err, errEnough) {
+			break
+		} else if err != nil {
+			return trace{}, cmp.Or(ctx.Err(), fmt.Errorf("%s: %w", path, err))
+		}
+	}
+	err := r.finish()
 	if err != nil {
-		return trace{}, cmp.Or(ctx.Err(), fmt.Errorf("%s: %w", o.Trace, err))
+		return trace{}, fmt.Errorf("%s: %w", o.Trace, err)
 	}
 	return r.trace, nil
 }
 
 func (r *traceReader) warn(message string) {
-	r.warnings = append(r.warnings, model.Warning{Kind: "trace", Message: filepath.Base(r.opts.Trace) + ": " + message})
+	r.warnings = lo.Uniq(append(r.warnings, model.Warning{Kind: "trace", Message: filepath.Base(r.opts.Trace) + ": " + message}))
 }
 
 // errEnough stops the reading of a long trace.
 var errEnough = errors.New("enough rows")
 
-func (r *traceReader) readAll(file *table.File) error {
+func (r *traceReader) readFile(file *table.File) error {
 	rows, err := file.Rows(table.Options{Header: r.columns[:2].Names(), NumberFormat: r.opts.NumberFormat, Warn: r.warn})
 	if err != nil {
 		return fmt.Errorf("%w; --trace-map names a trace's columns", err)
@@ -83,11 +102,15 @@ func (r *traceReader) readAll(file *table.File) error {
 		return r.readRow(row)
 	})
 	missing, ok := errors.AsType[table.MissingError](err)
-	switch {
-	case ok:
+	if ok {
 		return fmt.Errorf("%w; name the column with --trace-map %s=COLUMN", err, r.keyOf(missing.Name))
-	case err != nil && !errors.Is(err, errEnough):
-		return err
+	}
+	return err
+}
+
+// finish checks the rows that were read, and puts them in order.
+func (r *traceReader) finish() error {
+	switch {
 	case len(r.unseen) > 0 && r.first != nil:
 		return fmt.Errorf("--trace-map: %w", document.Unknown("column", r.unseen[0], r.first))
 	case len(r.rows) == 0:

@@ -144,6 +144,20 @@ func TestConversationsThatHoldTheirRequests(t *testing.T) {
 	}
 }
 
+func TestAFolderWithAFileForEachConversation(t *testing.T) {
+	folder := t.TempDir()
+	for i := range 2 {
+		text := fmt.Appendf(nil, `{"requests": [{"t": %d, "in": 128, "out": 3}, {"t": 7, "in": 200, "out": 5}]}`, i)
+		err := os.WriteFile(filepath.Join(folder, fmt.Sprintf("trace_%04d.json", i)), text, 0o600)
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	if got := outline(play(t, load.Options{Trace: folder})); got != "0s:128+3 1s:128+3 7s:200+5 7s:200+5" {
+		t.Errorf("got %s", got)
+	}
+}
+
 // At a rate, a conversation is what arrives. So is a session whose later rows repeat its first hash, and state their whole prompts.
 func TestAnAgentsTurnsFollowEachOther(t *testing.T) {
 	for _, text := range []string{
