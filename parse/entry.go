@@ -22,11 +22,12 @@ type entry struct {
 	context, tokens []int
 	decoding        []bool
 
-	timeKey   string // what a step without a time lacks
-	inclusive bool   // contexts include the step's tokens
-	previous  roster
-	escaped   bool // some id has needed an escape in JSON
-	json      stream.JSON
+	timeKey    string // what a step without a time lacks
+	inclusive  bool   // contexts include the step's tokens
+	previous   roster
+	escaped    bool // some id has needed an escape in JSON
+	fineStarts bool // some start time has had a fraction of a second
+	json       stream.JSON
 }
 
 // said is the rest of what one entry has.

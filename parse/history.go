@@ -28,7 +28,7 @@ type mark struct {
 	content      digest                  // of the batch and the time
 	at           model.Optional[float64] // when it was logged
 	exact        bool                    // at is finer than a second
-	named        bool                    // the content includes request ids
+	named        bool                    // the content includes request ids, or is a whole line
 	sparse       bool                    // the numbers may jump although nothing is lost
 	goesOn       bool                    // its requests go on from the step before
 }

@@ -104,7 +104,9 @@ func (f ownFields) open(l *log) decoder {
 	}
 	d, header := m.eachRow(m.columns, m.beginRow, func() { m.emit("") })
 	if header != nil {
-		m.checkNames("column", header.Keys, slices.DeleteFunc(m.columns.Names(), func(name string) bool { return header.Cell(name).Key() != "" }))
+		missing := slices.DeleteFunc(m.columns.Names(), func(name string) bool { return header.Cell(name).Key() != "" })
+		l.fail(0, header.Err())
+		m.checkNames("column", header.Keys, missing)
 	}
 	return d
 }

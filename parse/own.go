@@ -132,8 +132,12 @@ func readStartDate(e *entry, c table.Cell) {
 	if !ok {
 		c.Fail(fmt.Errorf("%.40q is not a number, or a time such as 2026-03-04T10:00:00.5Z", c.Text()))
 	}
-	seconds := c.Text()[strings.Index(c.Text(), ":"):]
-	e.startedAt(stream.Stamp{Seconds: float64(at.UnixMicro()) / 1e6, Fine: strings.ContainsAny(seconds, ".,")})
+	// Among times with fractions, Python leaves out one that is zero.
+	e.fineStarts = e.fineStarts || strings.ContainsAny(c.Text()[strings.Index(c.Text(), ":"):], ".,")
+	if ok && !e.fineStarts {
+		e.log.warnOnce(e.Source.Line, "coarse start", "%s has whole seconds, which cannot show the gaps between steps, so it serves only --where time", c.Key())
+	}
+	e.startedAt(stream.Stamp{Seconds: float64(at.UnixMicro()) / 1e6, Fine: e.fineStarts})
 }
 
 // An ownField is a column, a JSON key or a group of someone's own log.

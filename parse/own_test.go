@@ -43,6 +43,8 @@ func TestMap(t *testing.T) {
 			options: by("context_after=b.seq,tokens=b.new,time_s=t,engine=dp"), steps: "e1 5+1 0+64 @20"},
 		{name: "a misspelt field", log: `{"c":[5],"t":[1],"time":20}` + "\n", options: by("context=c,tokens=t,time_ms=tmie"), err: `did you mean "time"`},
 		{name: "a misspelt column", log: "c,t,time\n5,1,20\n", options: by("context=c,tokens=t,time_ms=tmie"), err: `did you mean "time"`},
+		{name: "one name for two columns", log: "c,t,ms,ms\n5,1,3,5\n", options: plain, err: `two columns are named "ms"`},
+		{name: "starts in whole seconds", log: "at,c,t,ms\n2026-03-04T12:00:02Z,0,9,20\n", options: by(plain.Map + ",start=at"), steps: "0+9 @20", warnings: "coarse start"},
 		{name: "no field at all", log: `{"a":1,"b":2}`, options: plain, err: "the first has a, b"},
 		{name: "a list", log: `[{"c":[5],"t":[1],"ms":20},{"c":[6],"t":[1],"ms":21}]`, options: plain, steps: "5+1 @20, 6+1 @21"},
 		{name: "one document", log: "{\n \"c\": [5]\n}\n", options: plain, err: "one object a line"},
@@ -73,6 +75,10 @@ func TestEverySpellingOfAStart(t *testing.T) {
 		if got := read.steps[0].Start.Value; got != 1772618400.5 {
 			t.Errorf("%s gives %f", start, got)
 		}
+	}
+	read := mustRead(t, "at,c,t,ms\n2026-03-04 10:00:00.5,0,9,20\n2026-03-04 10:00:01,9,1,20\n", parse.Options{Map: "context=c,tokens=t,time_ms=ms,start=at"})
+	if got := read.steps[1].Start.Value; got != 1772618401 {
+		t.Errorf("a whole second among fractions gives %f", got)
 	}
 }
 

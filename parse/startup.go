@@ -33,7 +33,7 @@ type startup struct {
 	cutArgs, cutBanner bool // the line ends early, as when it was copied from a terminal
 	wholeArgs          bool // so what they leave out has its default
 
-	requests int // that the web server has logged since the last window
+	requests accessLines // since the last window
 	clues    clues
 }
 
@@ -73,9 +73,7 @@ func (l *log) other(r *stream.Record) {
 		return
 	}
 	s.clues.note(line)
-	if isRequest(line) {
-		s.requests++
-	}
+	s.requests.take(line)
 	if !s.header.Known {
 		s.readWorker(r)
 		l.run.Spec = s.spec

@@ -3,7 +3,9 @@ package parse
 import (
 	"bytes"
 	"errors"
+	"hash/maphash"
 	"math"
+	"slices"
 
 	"github.com/samber/lo"
 
@@ -79,6 +81,7 @@ type vllmStats struct {
 	held     queued              // until it is known whether a line on speculation follows
 	engines  int                 // that held is of; 0 if there is none
 	counted  bool                // the log has had an access line
+	doubled  bool                // its first lines of statistics each come twice
 }
 
 // openVLLMStats takes the least time between two of an engine's first lines for their interval. Longer ones may span idle time.
@@ -86,6 +89,7 @@ func openVLLMStats(l *log) decoder {
 	const enough = 6
 	v := &vllmStats{log: l, interval: 10}
 	var gaps []float64
+	var lines []string
 	last := map[engineKey]float64{}
 	for r := range l.scanner.Ahead() {
 		s, ok := parseStatistics(r.Text)
@@ -99,11 +103,12 @@ func openVLLMStats(l *log) decoder {
 		if last[key] > 0 && r.Stamp.Seconds > last[key] {
 			gaps = append(gaps, r.Stamp.Seconds-last[key])
 		}
-		last[key] = r.Stamp.Seconds
+		last[key], lines = r.Stamp.Seconds, append(lines, string(r.Full))
 		if len(gaps) == enough || !r.Stamp.Known() {
 			break
 		}
 	}
+	v.doubled = len(gaps) > 1 && len(lines)-len(slices.Compact(lines)) >= len(gaps)
 	// Lines of several servers come sooner than the interval, and unevenly.
 	uneven := lo.CountBy(gaps, func(gap float64) bool { return gap > lo.Min(gaps)+1.5 && gap < v.interval })
 	if uneven > 1 {
@@ -122,8 +127,7 @@ func (v *vllmStats) record(r *stream.Record) {
 	case ok:
 		v.flush()
 		v.statistics(r, s)
-	case isRequest(r.Text):
-		v.startup.requests++
+	case v.startup.requests.take(r.Text):
 	case stream.Has(r.Text, keyThroughput):
 		v.flush()
 		v.skip(r.Line, damagedStep, "%v", errDamagedLine)
@@ -135,19 +139,34 @@ func (v *vllmStats) record(r *stream.Record) {
 	}
 }
 
-// isRequest reports whether a line is the web server's, on a request for tokens that succeeded.
-func isRequest(line []byte) bool {
+// accessLines counts the web server's lines on requests for tokens that succeeded.
+type accessLines struct {
+	count, copies int // the latter are the same as the line before, as in a doubled log or on one connection
+	last          string
+}
+
+// take reports whether the line is one.
+func (a *accessLines) take(line []byte) bool {
 	path, status, _ := bytes.Cut(stream.After(line, `"POST `), []byte(" HTTP/"))
 	path, _, _ = bytes.Cut(path, []byte("?"))
 	name := string(path[bytes.LastIndexByte(path, '/')+1:])
-	return stream.Has(status, `" 200`) &&
-		(name == "completions" || name == "responses" || name == "messages" || name == "generate" || name == "invocations")
+	switch {
+	case !stream.Has(status, `" 200`) || !slices.Contains([]string{"completions", "responses", "messages", "generate", "invocations"}, name):
+		return false
+	case a.last == string(line):
+		a.copies, a.last = a.copies+1, ""
+	default:
+		a.last = string(line)
+	}
+	a.count++
+	return true
 }
 
 func (v *vllmStats) statistics(r *stream.Record, s statistics) {
-	l, step := v.log, &v.held
+	l, step, requests := v.log, &v.held, &v.startup.requests
 	engine := l.engineNumber(r.Line, r.Origin.Container, s.engine)
-	if r.Stamp.Known() && !l.isNew(mark{line: r.Line, engine: engine, number: -1, content: digestOf(s, r.Stamp), at: stampOf(r.Stamp), exact: true}) {
+	if r.Stamp.Known() && !l.isNew(mark{line: r.Line, engine: engine, number: -1, content: maphash.Bytes(seed, r.Full), at: stampOf(r.Stamp), exact: true, named: true}) {
+		*requests = accessLines{} // they were counted with its first copy
 		return
 	}
 	step.begin(r.Line)
@@ -164,10 +183,13 @@ func (v *vllmStats) statistics(r *stream.Record, s statistics) {
 		step.Start = model.Some(r.Stamp.Seconds - step.Seconds)
 	}
 	w := &model.Window{Running: float64(s.running), Preemptions: float64(s.preemptions), PromptTokens: s.prompt * step.Seconds, OutputTokens: s.output * step.Seconds}
-	v.counted = v.counted || l.startup.requests > 0
-	w.Requests = model.Optional[float64]{Value: float64(s.finished.Or(l.startup.requests)), Known: s.finished.Known || v.counted}
+	if v.doubled {
+		requests.count, requests.copies = requests.count-requests.copies, 0
+	}
+	v.counted = v.counted || requests.count > 0
+	w.Requests = model.Optional[float64]{Value: float64(s.finished.Or(requests.count)), Known: s.finished.Known || v.counted}
 	if w.PromptTokens+w.OutputTokens > 0 { // else they are left for the window that has their tokens
-		l.startup.requests = 0
+		*requests = accessLines{}
 	}
 	v.splitPrompt(w, s)
 	step.Window, v.engines = w, s.engines

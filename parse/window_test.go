@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -112,6 +113,22 @@ func TestAccidentsOfADefaultLog(t *testing.T) {
 	}
 	if got := mustRead(t, part(0, 5)+strings.ReplaceAll(part(5, 9), " 12:", " 11:"), parse.Options{}); got.kinds() != "time goes back" {
 		t.Errorf("a clock that is put back gives %v", got.warnings)
+	}
+	busy := lo.Map(lines[:9], func(line string, _ int) string {
+		return fmt.Sprintf(strings.Repeat("INFO: 10.0.0.1:%d - \"POST /v1/completions HTTP/1.1\" 200 OK\n", 3), 1, 1, 2) + line
+	})
+	each := func(change func(string) string) string {
+		return strings.Join(lo.Map(slices.Collect(strings.Lines(strings.Join(busy, ""))), func(line string, _ int) string { return change(line) }), "")
+	}
+	for name, log := range map[string]string{
+		"dumps that overlap": strings.Join(slices.Concat(busy[:6], busy[2:]), ""),
+		"doubled lines":      each(func(line string) string { return line + line }),
+		"one shipment":       each(func(line string) string { return containerTime + " stdout F " + line }),
+	} {
+		steps := mustRead(t, log, parse.Options{}).steps
+		if len(steps) != 9 || slices.ContainsFunc(steps, func(s model.Step) bool { return s.Window.Requests.Value != 3 }) {
+			t.Errorf("%s: %d windows, or some without three requests", name, len(steps))
+		}
 	}
 	mixed := ""
 	for _, line := range lines {
