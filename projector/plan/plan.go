@@ -272,7 +272,9 @@ func (p *planner) openChecked(l layout) (*scenario.Server, error) {
 	}
 	if err == nil {
 		return server, nil
-	} else if l.offer.refusal == nil || lacksRoom(err) {
+	}
+	_, refused := errors.AsType[*model.RefusedError](err)
+	if l.offer.refusal == nil || lacksRoom(err) || refused && server != nil { // that it fits says more than that a smaller one did not
 		l.offer.refusal = err
 	}
 	return nil, err
