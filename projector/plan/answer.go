@@ -184,6 +184,7 @@ func (p *planner) addConfirmation(plan *Plan, s *search, trial scenario.Trial) {
 	const (
 		usualRun     = 30 * 60 // seconds
 		fewest, most = 1000, 50_000
+		perPrefix    = 300 // requests, so that those that miss while the caches fill hardly count
 		sure         = 2.3 // standard errors; misses have a long tail
 	)
 	w, turns := p.Job.Workload, p.trialJob.Profile.Turns
@@ -193,7 +194,7 @@ func (p *planner) addConfirmation(plan *Plan, s *search, trial scenario.Trial) {
 	}
 	requests := cmp.Or(float64(w.Requests), plan.Load*turns*w.Duration.Seconds())
 	if requests == 0 {
-		requests = 1000 * math.Ceil(max(min(usualRun*plan.Load*turns, most), fewest, 3*trial.InFlight*turns*s.scale)/1000)
+		requests = 1000 * math.Ceil(max(min(usualRun*plan.Load*turns, most), fewest, 3*trial.InFlight*turns*s.scale, perPrefix*float64(w.Prefixes))/1000)
 		plan.ConfirmRequests = int(requests)
 	}
 	// The part's share of the run is taken to vary as if all the parts had the same luck.

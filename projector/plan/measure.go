@@ -58,11 +58,12 @@ type part struct {
 
 // part returns what to simulate for a layout, and by what its rate is multiplied. Behind a router that takes
 // turns, the replicas are independent. Behind any other, a few of them do no better than many.
-func (p *planner) part(l layout) (_ part, scale float64) {
+func (p *planner) part(l layout, e effort) (_ part, scale float64) {
 	const (
 		mostTurn    = 32 // arrivals are then as good as even
 		fewestGPUs  = 9  // of a part with prefill replicas, whose KV caches must leave a node as they do in the whole
 		largestLoss = 0.02
+		fewPrefixes = 100
 	)
 	traffic := l.offer.profile
 	inTurn := l.route == model.Sticky && traffic.Conversations || l.route == model.RoundRobin && !l.offer.shares()
@@ -73,6 +74,9 @@ func (p *planner) part(l layout) (_ part, scale float64) {
 	small := l
 	// The more requests each replica has, the less it gains from sharing a router with others.
 	enough := min(max(2, int(busy/l.inFlight()*float64(l.replicas))), mostRouted)
+	if l.route == model.Prefix && l.offer.prefixes > fewPrefixes { // so that every effort spends a like share on filling the caches
+		enough = max(2, min(enough, l.replicas)*e.Requests/full.Requests)
+	}
 	switch {
 	case l.prefill == nil && inTurn:
 		small.replicas = 1
@@ -130,7 +134,7 @@ func (p *planner) search(l layout, e effort) *search {
 	if p.Progress != nil {
 		p.Progress(len(p.tried))
 	}
-	small, scale := p.part(l)
+	small, scale := p.part(l, e)
 	key := searchKey{small, e.Effort}
 	switch {
 	case p.Job.Workload.Traced(): // every trial is the whole trace
