@@ -72,8 +72,8 @@ func parse(data []byte) (*Tokenizer, error) {
 	switch mistyped, _ := errors.AsType[*json.UnmarshalTypeError](err); {
 	case mistyped != nil && mistyped.Field == "model.vocab" && mistyped.Value == "array":
 		return nil, unsupported(`the model "Unigram"`) // old files do not name it
-	case err != nil:
-		return nil, fmt.Errorf("not a tokenizer.json: %w", err)
+	case err != nil || !utf8.Valid(data):
+		return nil, fmt.Errorf("not a tokenizer.json: %w", cmp.Or(err, errors.New("it is not UTF-8")))
 	}
 	return s.build()
 }

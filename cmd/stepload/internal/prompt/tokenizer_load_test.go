@@ -80,6 +80,7 @@ func TestRefusals(t *testing.T) {
 		{`{"model":{"vocab":[["a",-1.5]]}}`, "Unigram", true},
 		{with(`"model":{"merges":["a c"]}`), `"a" and "c"`, false},
 		{`{"model_type":"llama"}`, "not a tokenizer.json", false},
+		{with(`"pre_tokenizer":{"type":"Metaspace","replacement":"` + "\x81" + `"}`), "not UTF-8", false},
 		{tiny[:50], "not a tokenizer.json", false},
 		{"version https://git-lfs.github.com/spec/v1\n", "git lfs pull", false},
 	} {
