@@ -13,6 +13,7 @@ import (
 
 	"stepcheck/model"
 	"stepcheck/model/human"
+	"stepcheck/projector"
 	"stepcheck/projector/load/requests"
 	"stepcheck/report/replay"
 )
@@ -118,11 +119,20 @@ func windowsVerdict(s *Summary) string {
 	return text
 }
 
+// interval is empty if there are no ends, or they read the same.
+func interval(unit Unit, ends *[2]float64) string {
+	return sayIf(ends != nil, span(unit, lo.FromPtr(ends)))
+}
+
 func within(unit Unit, ends *[2]float64) string {
-	if ends == nil || span(unit, *ends) == "" {
-		return ""
+	return sayIf(interval(unit, ends) != "", " ("+interval(unit, ends)+")")
+}
+
+func sayIf(applies bool, text string) string {
+	if applies {
+		return text
 	}
-	return " (" + span(unit, *ends) + ")"
+	return ""
 }
 
 // byUrgency puts the findings that make the others doubtful or explain them first, then
@@ -157,11 +167,8 @@ func findingsSection(findings []replay.Finding, log string) Section {
 	s := Section{Title: "Findings, by the time they account for", Most: 5, Empty: "No findings."}
 	for _, f := range findings {
 		places := lo.Map(f.At, func(m replay.Moment, i int) string {
-			parts := []string{fmt.Sprintf("%s %s at %s", f.Unit, human.Count(m.Step), replay.Elapsed(m.AtS)), place(m.Position, log)}
-			if i == 0 {
-				parts = slices.Insert(parts, 0, f.Date)
-			}
-			return strings.Join(lo.Compact(parts), ", ")
+			when := fmt.Sprintf("%s %s at %s", f.Unit, human.Count(m.Step), replay.Elapsed(m.AtS))
+			return strings.Join(lo.Compact([]string{sayIf(i == 0, f.Date), when, place(m.Position, log)}), ", ")
 		})
 		s.Items = append(s.Items, Item{
 			Label: f.Kind, Aside: replay.Elapsed(f.Seconds), Text: f.Message, Details: f.Evidence, Places: places, Action: action(f.Advice),
@@ -173,7 +180,7 @@ func findingsSection(findings []replay.Finding, log string) Section {
 func headlines(s *Summary) []Figure {
 	v := s.Serving
 	return []Figure{
-		{"Mean ITL", human.Millis(mean(v.TokenGapMS)), strings.Trim(within(human.Millis, v.TokenGapMS.Value.MeanWithin), " ()")},
+		{"Mean ITL", human.Millis(mean(v.TokenGapMS)), interval(human.Millis, v.TokenGapMS.Value.MeanWithin)},
 		{"p99 ITL", human.Millis(p99(v.TokenGapMS)), "p50 " + human.Millis(p50(v.TokenGapMS))},
 		{"p99 TTFT", human.Millis(p99(v.TTFTMS)), "p50 " + human.Millis(p50(v.TTFTMS))},
 		{"Decode tokens/s", human.Number(v.DecodeTokensPerS), "prefill " + human.Number(v.PrefillTokensPerS)},
@@ -224,10 +231,7 @@ func loadPhrase(s *Summary) string {
 }
 
 func ifKnown(v model.Optional[float64], format string) string {
-	if !v.Known {
-		return ""
-	}
-	return fmt.Sprintf(format, human.Whole(math.Round(v.Value)))
+	return sayIf(v.Known, fmt.Sprintf(format, human.Whole(math.Round(v.Value))))
 }
 
 func countPhrase(d replay.Distribution, unit string) string {
@@ -300,11 +304,72 @@ func latencyBasis(l replay.Latency) string {
 		requests.Queue: "arrivals are inferred from the queue's length", requests.FirstStep: "the log shows no queueing, so TTFT and E2EL leave it out",
 	}
 	for _, from := range slices.Sorted(maps.Keys(l.Arrivals)) {
-		text += "; "
-		if len(l.Arrivals) > 1 {
-			text += "for " + human.Count(l.Arrivals[from]) + ", "
-		}
-		text += words[requests.Evidence(from)]
+		text += "; " + sayIf(len(l.Arrivals) > 1, "for "+human.Count(l.Arrivals[from])+", ") + words[requests.Evidence(from)]
 	}
 	return text + "."
+}
+
+// ofProfile completes the document for a profiler's trace, which tells terms and no latencies.
+func ofProfile(d *Document, s *Summary) *Document {
+	p := s.Profile
+	d.Figures = d.Figures[len(d.Figures)-2:]
+	miss := func(t *replay.MeasuredTerm) float64 { return math.Abs(t.ProjectedS.Or(t.ActualS) - t.ActualS) }
+	worst := lo.MaxBy(p.Rows, func(a, b *replay.MeasuredTerm) bool { return miss(a) > miss(b) })
+	if len(s.Findings) == 0 && s.Failed == 0 {
+		d.Verdict = fmt.Sprintf("The kernels took %s against a projection of %s.", human.Seconds(s.ActualS), human.Seconds(s.ProjectedS))
+	}
+	if 100*miss(worst) > replay.GoodMAPE*s.ActualS {
+		d.Tone = cmp.Or(lo.Without([]Tone{d.Tone, Warn}, Good)...)
+		d.Verdict += fmt.Sprintf(" The largest miss is in %s: %s against %s.", worst.Class, human.Seconds(worst.ActualS), human.Seconds(worst.ProjectedS.Value))
+	}
+	if p.NoContexts {
+		d.Next = append(d.Next, Action{Text: "To judge attention, give a recorder's log of the run with --contexts, or trace with detailed_trace_annotation."})
+	}
+	if p.UnknownPct > 100*projector.MuchUnknown {
+		d.Next = append(d.Next, Action{Text: "No pattern knows " + human.Percent(p.UnknownPct) + " of the kernels' time, which counts as other. Class it with --kernel-classes."})
+	}
+	facts := []Fact{{"unknown kernels", human.Percent(p.UnknownPct) + " of the time"}, {"gaps", human.Seconds(p.GapsS) + " between kernels: the host's time under a profiler, not scored"}}
+	if p.WaitS > 0 {
+		facts = append(facts, Fact{"wait", human.Seconds(p.WaitS) + " in collectives for the slowest rank, not scored"})
+	}
+	d.Sections = []Section{
+		{Plots: s.Plots.Course}, {Title: "Terms", Table: measuredTable(s), Facts: facts}, phaseSection(s), engineSection(s),
+		{Title: "The largest kernels", Table: kernelTable(p.Kernels)}, {Plots: s.Plots.Errors}, sizeSection(s), summarySection(s),
+	}
+	return d
+}
+
+func measuredTable(s *Summary) Table {
+	type row = *replay.MeasuredTerm
+	return NewTable(s.Profile.Rows,
+		Text("", "class", func(t row) string { return t.Class }),
+		Number("", "measured", human.Seconds, func(t row) float64 { return t.ActualS }).Caveat(func(t row) string {
+			return sayIf(t.Class == model.Communication.String() && s.Profile.WaitS == 0 && t.ActualS > 0,
+				"This includes any wait for other ranks. Give all their traces to tell it apart.")
+		}),
+		Number("", "share", human.Percent, func(t row) float64 { return 100 * t.ActualS / s.ActualS }),
+		Number("", "projected", human.Seconds, func(t row) model.Optional[float64] { return t.ProjectedS }).Caveat(func(t row) string {
+			return sayIf(t.Class == model.Attention.String() && s.Profile.NoContexts,
+				"Attention is not judged: the trace's marks lack contexts. The total counts it as measured.")
+		}),
+		Number("", "efficiency", human.Ratio, func(t row) model.Optional[float64] {
+			return model.Optional[float64]{Value: t.ProjectedS.Value / t.ActualS, Known: t.ProjectedS.Known && t.ActualS > 0}
+		}),
+		Number("", "of roofline", human.Percent, func(t row) model.Optional[float64] { return t.RooflinePct }).Caveat(func(t row) string {
+			return sayIf(t.RooflinePct.Known && t.Class == model.Experts.String(),
+				"This roofline has every token go to the same experts. Real routing reads more of them.")
+		}),
+		Text("", "model's terms", func(t row) string { return strings.Join(lo.Without(t.ModelTerms, t.Class), ", ") }),
+	)
+}
+
+func kernelTable(kernels []model.KernelSum) Table {
+	const width = 64
+	type row = model.KernelSum
+	return NewTable(kernels,
+		Text("", "class", func(k row) string { return cmp.Or(sayIf(k.Unknown, "unknown"), k.Class.String()) }),
+		Number("", "time", human.Seconds, func(k row) float64 { return k.Seconds }),
+		Number("", "calls", human.Whole, func(k row) int { return k.Calls }),
+		Text("", "kernel", func(k row) string { return lo.Ellipsis(strings.TrimPrefix(k.Name, "void "), width) }),
+	)
 }

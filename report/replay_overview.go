@@ -24,7 +24,8 @@ func OfOverview(o *replay.Overview) *Document {
 		Simulated: slices.ContainsFunc(runs, func(r *Summary) bool { return r.Simulated }),
 		Data:      o, DataFile: summaryFile,
 	}
-	name := Text("", "run", func(r *Summary) string { return r.Name }).Caveat(simulatedCaveat).
+	name := Text("", "run", func(r *Summary) string { return r.Name }).
+		Caveat(func(r *Summary) string { return sayIf(r.Simulated, "Simulated, not measured.") }).
 		Link(func(r *Summary) string { return PartLink(slices.Index(runs, r)) })
 	kinds := Text("", "findings", func(r *Summary) string {
 		return strings.Join(lo.Uniq(lo.Map(r.Findings, func(f replay.Finding, _ int) string { return f.Kind })), " ")
@@ -48,13 +49,6 @@ func OfOverview(o *replay.Overview) *Document {
 }
 
 type overview []*Summary
-
-func simulatedCaveat(r *Summary) string {
-	if r.Simulated {
-		return "Simulated, not measured."
-	}
-	return ""
-}
 
 func (o overview) subtitle() string {
 	shared := func(otherwise string, says func(*Summary, int) string) string {
@@ -81,11 +75,9 @@ func (o overview) notes() []string {
 }
 
 func (o overview) servingKey() string {
-	key := "Batch is the mean of requests a step, rates are tokens a second of step time, and capacity is that of the steps at the budget."
-	if slices.ContainsFunc(o, func(r *Summary) bool { return r.Serving.TTFTMS.Known && !r.Serving.QueueingMS.Known }) {
-		key += " TTFT leaves out queueing where the log does not show it."
-	}
-	return key
+	unqueued := slices.ContainsFunc(o, func(r *Summary) bool { return r.Serving.TTFTMS.Known && !r.Serving.QueueingMS.Known })
+	return "Batch is the mean of requests a step, rates are tokens a second of step time, and capacity is that of the steps at the budget." +
+		sayIf(unqueued, " TTFT leaves out queueing where the log does not show it.")
 }
 
 // findings returns those of all runs, most seconds first, each under its run's name.
@@ -106,33 +98,30 @@ func meanITL(r *Summary) float64 { return mean(r.Serving.TokenGapMS) }
 
 func capacity(r *Summary) float64 { return r.Serving.CapacityPerS.Or(math.NaN()) }
 
-// extremes returns the runs with the lowest and the highest figure, if they differ.
-func (o overview) extremes(figure func(*Summary) float64) (low, high *Summary, differ bool) {
+// leader names the run with the lowest or the highest figure, and the one at the other end. It is empty unless they differ.
+func (o overview) leader(format string, highest bool, unit Unit, figure func(*Summary) float64) (sentence string, windows bool) {
 	runs := lo.Reject(o, func(r *Summary, _ int) bool { return math.IsNaN(figure(r)) })
 	slices.SortStableFunc(runs, func(a, b *Summary) int { return cmp.Compare(figure(a), figure(b)) })
-	low, high = lo.FirstOrEmpty(runs), lo.LastOrEmpty(runs)
-	return low, high, len(runs) > 1 && figure(low) < figure(high)
+	if highest {
+		slices.Reverse(runs)
+	}
+	best, worst := lo.FirstOrEmpty(runs), lo.LastOrEmpty(runs)
+	if len(runs) < 2 || figure(best) == figure(worst) {
+		return "", false
+	}
+	return fmt.Sprintf(format, best.Name, unit(figure(best)), unit(figure(worst)), worst.Name), best.Windows+worst.Windows > 0
 }
 
 // verdict names the slow engines, and the runs that did best.
 func (o overview) verdict(findings []replay.Finding) string {
-	sentences := lo.FilterMap(findings, func(f replay.Finding, _ int) (string, bool) { return f.Message, f.Kind == "slow_engine" })
-	best, worst, differ := o.extremes(tailITL)
-	if differ {
-		sentences = append(sentences, fmt.Sprintf("Lowest p99 ITL: %s, with %s against %s for %s.",
-			best.Name, human.Millis(tailITL(best)), human.Millis(tailITL(worst)), worst.Name))
+	slow := lo.FilterMap(findings, func(f replay.Finding, _ int) (string, bool) { return f.Message, f.Kind == "slow_engine" })
+	itl, _ := o.leader("Lowest p99 ITL: %s, with %s against %s for %s.", false, human.Millis, tailITL)
+	byMean, windows := o.leader("Lowest mean ITL: %s, with %s against %s for %s.", false, human.Millis, meanITL)
+	if windows {
+		itl = cmp.Or(itl, byMean)
 	}
-	best, worst, meansDiffer := o.extremes(meanITL)
-	if meansDiffer && !differ && best.Windows+worst.Windows > 0 {
-		sentences = append(sentences, fmt.Sprintf("Lowest mean ITL: %s, with %s against %s for %s.",
-			best.Name, human.Millis(meanITL(best)), human.Millis(meanITL(worst)), worst.Name))
-	}
-	worst, best, differ = o.extremes(capacity)
-	if differ {
-		sentences = append(sentences, fmt.Sprintf("Highest capacity: %s, with %s tokens a second against %s for %s.",
-			best.Name, human.Number(capacity(best)), human.Number(capacity(worst)), worst.Name))
-	}
-	return cmp.Or(strings.Join(sentences, " "), "No run leads in p99 ITL or in capacity.")
+	most, _ := o.leader("Highest capacity: %s, with %s tokens a second against %s for %s.", true, human.Number, capacity)
+	return cmp.Or(strings.Join(lo.Compact(append(slow, itl, most)), " "), "No run leads in p99 ITL or in capacity.")
 }
 
 func (o overview) plots(simulated bool) (plots []chart.Plot) {
@@ -142,9 +131,7 @@ func (o overview) plots(simulated bool) (plots []chart.Plot) {
 				c.Bars = append(c.Bars, chart.Rank{Name: r.Name, Value: figure(r)})
 			}
 		}
-		if simulated {
-			c.Note = "Includes SIMULATED runs, which were not measured."
-		}
+		c.Note = sayIf(simulated, "Includes SIMULATED runs, which were not measured.")
 		if len(c.Bars) > 0 {
 			plot.Chart = c
 			plots = append(plots, plot)

@@ -97,7 +97,7 @@ func stretchSection(s *Summary) Section {
 		Number("", "waiting", human.Number, func(r row) maybe { return r.Waiting }),
 		Number("", "mean ITL", human.Millis, func(r row) maybe { return r.ITLMS }),
 		Number("", "efficiency", human.Ratio, func(r row) maybe { return r.Efficiency }),
-		Text("", "95% interval", func(r row) string { return strings.Trim(within(human.Ratio, r.EfficiencyWithin), " ()") }),
+		Text("", "95% interval", func(r row) string { return interval(human.Ratio, r.EfficiencyWithin) }),
 	)}
 }
 
@@ -157,7 +157,7 @@ func latencySection(s *Summary) Section {
 		Number("", "p50", human.Millis, func(name string) float64 { return p50(ms[name]) }),
 		Number("", "p90", human.Millis, func(name string) float64 { return p90(ms[name]) }),
 		Number("", "p99", human.Millis, func(name string) float64 { return p99(ms[name]) }),
-		Text("", "p99 within", func(name string) string { return strings.Trim(within(human.Millis, ms[name].Value.P99Within), " ()") }),
+		Text("", "p99 within", func(name string) string { return interval(human.Millis, ms[name].Value.P99Within) }),
 		Number("", "longest", human.Millis, func(name string) float64 { return ms[name].Value.Max }),
 	)}
 }

@@ -81,10 +81,15 @@ func (c *replayCmd) Run(ctx context.Context, env *cli.Env) error {
 	}
 	defer j.output.discard()
 	var done []*replay.Summary
-	err = j.traced(func() (err error) {
+	if c.Perfetto == "" {
 		done, err = j.replayAll(ctx, runs)
-		return err
-	})
+	} else {
+		err = outdir.WriteFile(env.Command, c.Perfetto, func(w io.Writer) (err error) {
+			j.trace = w
+			done, err = j.replayAll(ctx, runs)
+			return err
+		})
+	}
 	if err != nil {
 		return err
 	}
@@ -208,17 +213,6 @@ func inEachFolder(runs []suite.Run, names ...string) []string {
 
 func folderNames(runs []suite.Run) []string {
 	return outdir.ShortNames(lo.Map(runs, func(r suite.Run, _ int) string { return r.Name }), "plots")
-}
-
-// traced runs work, with the trace's file open if there is to be one.
-func (j *replayJob) traced(work func() error) error {
-	if j.Perfetto == "" {
-		return work()
-	}
-	return outdir.WriteFile(j.env.Command, j.Perfetto, func(w io.Writer) error {
-		j.trace = w
-		return work()
-	})
 }
 
 // replayAll returns each run's summary under the name of its subfolder. A run that is alone has none.

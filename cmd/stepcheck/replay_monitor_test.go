@@ -19,6 +19,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+
+	"stepcheck/cmd/internal/cli"
 	"stepcheck/model"
 	"stepcheck/projector"
 	"stepcheck/report/replay"
@@ -125,7 +128,9 @@ func TestALogsGaugesOutlastItsReading(t *testing.T) {
 	mustWork(t, log.Add(&projector.Result{Step: step, Estimate: model.Estimate{Seconds: 0.008}}))
 	log.Release()
 
-	server, err := m.Serve(freeAddress(t))
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(m)
+	server, err := cli.ServeMetrics(freeAddress(t), registry)
 	mustWork(t, err)
 	defer server.Close()
 	page := awaitMetrics(t, server.Addr, `stepcheck_steps_total{engine="0",log="a"} 1`)

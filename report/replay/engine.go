@@ -5,6 +5,8 @@ import (
 	"slices"
 	"sort"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/model/stats"
 )
@@ -21,7 +23,8 @@ type engine struct {
 	Overloads overloads
 	Latency   latencies
 	Speed     speed
-	Waits     waits
+	WaitS     float64   // for another engine that it runs in lockstep with
+	Waits     top[step] // by that time
 
 	Seconds                     stats.Sum
 	PrefillTokens, DecodeTokens int
@@ -58,7 +61,11 @@ func (e *engine) add(s *entry, maxRequests int) {
 	if s.Projected > 0 {
 		e.Sizes[s.Phase][stats.Octave(s.Size())].add(&s.step)
 		e.Speed.add(s)
-		e.Waits.add(s)
+	}
+	if s.Projected > 0 && s.Wait > 0 {
+		seconds := s.Actual * s.Wait / s.Projected
+		e.WaitS += seconds
+		e.Waits.add(&s.step, seconds)
 	}
 	e.earlier, e.last = e.last, s.step
 }
@@ -213,9 +220,13 @@ func (t *timeline) Coarse(n int) []period {
 // Whole returns the timeline as one period.
 func (t *timeline) Whole() period { return merged(t.Periods) }
 
+// wholeOf sums the engines' timelines.
+func wholeOf(engines []*engine) period {
+	return merged(lo.Map(engines, func(e *engine, _ int) period { return e.Timeline.Whole() }))
+}
+
 // merged returns consecutive periods as one.
-func merged(periods []period) period {
-	var whole period
+func merged(periods []period) (whole period) {
 	for _, w := range periods {
 		whole.Merge(&w)
 	}

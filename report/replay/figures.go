@@ -38,6 +38,7 @@ func (b *Builder) summary(t *tally, run model.Run, unselected int) *Summary {
 	} else {
 		s.fillFromSteps(t, classes, budget)
 	}
+	s.Load.Concurrency = concurrencyOf(t.Engines)
 	if o.Unscored {
 		s.Unsampled = 0
 	}
@@ -51,7 +52,6 @@ func (b *Builder) summary(t *tally, run model.Run, unselected int) *Summary {
 
 func (s *Summary) fillFromSteps(t *tally, classes *sizeClasses, budget int) {
 	s.Serving, s.Load = serving(t.Engines, budget), t.Requests.load(s.Latency.WallClock)
-	s.Load.Concurrency = concurrencyOf(t.Engines)
 	s.Figures, s.Phases = accuracy(classes, t.Unsampled)
 	for i := 0; i < len(t.Engines) && len(t.Engines) > 1; i++ {
 		s.Engines = append(s.Engines, engineFigures(t.Engines[i], budget))
@@ -122,11 +122,10 @@ func accuracy(classes *sizeClasses, unsampled [model.NumPhases]int) (whole Figur
 // loadOf returns the figures that steps and windows both have.
 func loadOf(engines []*engine) (s Serving) {
 	var running, queue stats.Sketch
-	var sum period
+	sum := wholeOf(engines)
 	for _, e := range engines {
 		running.Merge(&e.Requests)
 		queue.Merge(&e.Queue)
-		sum.Merge(new(e.Timeline.Whole()))
 	}
 	s.BatchSize = counts(&running, sum.MeanRequests())
 	if queue.Weight() > 0 {
@@ -156,21 +155,19 @@ func concurrencyOf(engines []*engine) model.Optional[float64] {
 
 func serving(engines []*engine, budget int) Serving {
 	s := loadOf(engines)
-	var steps, full int
 	var capacity float64
 	for _, e := range engines {
 		s.PrefillTokensPerS += float64(e.PrefillTokens) / e.Seconds.Value()
 		s.DecodeTokensPerS += float64(e.DecodeTokens) / e.Seconds.Value()
-		whole := e.Timeline.Whole()
-		steps, full = steps+whole.Steps, full+whole.Full(budget).Steps
-		capacity += capacityOf(whole.Full(budget))
+		capacity += capacityOf(e.Timeline.Whole().Full(budget))
 	}
 	l := mergedLatency(engines)
 	s.TokenGapMS, s.QueueingMS = milliseconds(l.AllITL()), milliseconds(&l.Queued)
 	s.TTFTMS, s.TPOTMS, s.E2ELMS = milliseconds(&l.TTFT), milliseconds(&l.TPOT), milliseconds(&l.E2EL)
 	s.Speculation = speculation(engines)
 	if budget > 0 {
-		s.TokenBudget, s.AtBudgetPct = model.Some(budget), model.Some(100*float64(full)/float64(steps))
+		whole := wholeOf(engines)
+		s.TokenBudget, s.AtBudgetPct = model.Some(budget), model.Some(100*float64(whole.Full(budget).Steps)/float64(whole.Steps))
 	}
 	s.CapacityPerS = known(capacity)
 	return s

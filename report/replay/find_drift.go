@@ -31,13 +31,7 @@ const (
 func drift(r inquiry, e *engine, sample []step) []Finding {
 	var found []Finding
 	for kind := range stepKind(numKinds) {
-		var steps []*step
-		for i := range sample {
-			s := &sample[i]
-			if s.Engine == e.Number && s.Kind() == kind {
-				steps = append(steps, s)
-			}
-		}
+		steps := pick(sample, func(s *step) bool { return s.Engine == e.Number && s.Kind() == kind })
 		c := newCourse(steps, e.Seconds.Value(), func(s *step) float64 { return s.Projected })
 		trending := c.gap <= driftGap && kind == decodeOnly && c.findTrend()
 		if c.gap <= leftGap && !trending {
@@ -85,13 +79,11 @@ type block struct {
 
 func (b block) judged() bool { return len(b.steps) >= leastInBlock }
 
-func blockOf(at, seconds float64) int { return min(int(blocks*at/seconds), blocks-1) }
-
 // newCourse measures steps against a reference, which takes out the effect of their size.
 func newCourse(steps []*step, seconds float64, reference func(*step) float64) course {
 	var c course
 	for i, residual := range residuals(steps, reference) {
-		b := &c.blocks[blockOf(steps[i].At, seconds)]
+		b := &c.blocks[min(int(blocks*steps[i].At/seconds), blocks-1)]
 		b.steps, b.residuals = append(b.steps, steps[i]), append(b.residuals, residual)
 	}
 	for i := range c.blocks {
@@ -136,16 +128,11 @@ func (c *course) findTrend() bool {
 // level returns the median residual of the blocks that can be judged, and its standard
 // error. Both are NaN unless there are two such blocks.
 func level(some []block) (median, standardError float64) {
-	var values []float64
-	judged := 0
-	for _, b := range some {
-		if b.judged() {
-			values, judged = append(values, b.residuals...), judged+1
-		}
-	}
-	if judged < 2 {
+	judged := lo.Filter(some, func(b block, _ int) bool { return b.judged() })
+	if len(judged) < 2 {
 		return math.NaN(), math.NaN()
 	}
+	values := lo.FlatMap(judged, func(b block, _ int) []float64 { return b.residuals })
 	q := quartilesOf(values)
 	return q.median, (q.high - q.low) / math.Sqrt(float64(len(values))) // about right for a bell curve
 }
@@ -222,7 +209,7 @@ func (c *course) lost() (seconds float64) {
 }
 
 func (b block) meanContext() float64 {
-	return lo.SumBy(b.steps, func(s *step) float64 { return float64(s.Context) }) / float64(len(b.steps))
+	return lo.MeanBy(b.steps, func(s *step) float64 { return float64(s.Context) })
 }
 
 func profiles(byProjector, byLimit course) []string {
@@ -259,8 +246,6 @@ func driftFinding(r inquiry, e *engine, kind stepKind, c course, evidence []stri
 		f.Message += fmt.Sprintf(" The slow ones had %.1f times the context, which may cost more than the model says.", slow/fast)
 		f.Advice = "If the plot of error against context shows one slope, the cause is the load and the model lacks a cost. " + f.Advice
 	}
-	if len(r.Telemetry) > 0 {
-		cite(&f, r.Telemetry.Between(e, at(c.fast), at(c.fast+1)), r.Telemetry.Between(e, at(c.slow), at(c.slow+1)))
-	}
+	r.Telemetry.cite(&f, e.wall(at(c.fast), at(c.fast+1)), e.wall(at(c.slow), at(c.slow+1)))
 	return f
 }

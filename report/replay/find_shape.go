@@ -66,7 +66,7 @@ func shapes(r inquiry, sample []step, stalled []outlier) []Finding {
 		return nil
 	}
 	var findings []Finding
-	f := shapeFit{sample, float64(r.Scored) / float64(len(r.Sample)), modelLevel(sample)}
+	f := shapeFit{sample, r.scale(), modelLevel(sample)}
 	for kind := range stepKind(numKinds) {
 		worst := band{seconds: shapeShare * r.summary.ActualS}
 		for _, context := range []bool{false, true} {
@@ -117,12 +117,9 @@ func ratiosOf(steps []step) *stats.Sketch {
 
 // residuals returns log(actual / projected), less the level, of the sample's steps in each class.
 func (f shapeFit) residuals(d dimension) (classes [stats.Octaves][]float64) {
-	for i := range f.sample {
-		s := &f.sample[i]
-		if s.Kind() == d.kind {
-			class := stats.Octave(d.of(s))
-			classes[class] = append(classes[class], math.Log(s.Ratio())-f.level)
-		}
+	for _, s := range pick(f.sample, func(s *step) bool { return s.Kind() == d.kind }) {
+		class := stats.Octave(d.of(s))
+		classes[class] = append(classes[class], math.Log(s.Ratio())-f.level)
 	}
 	return classes
 }
@@ -184,10 +181,8 @@ func (b *band) has(s *step) bool {
 // sum totals a band over the run, of which each step of the sample stands for its share.
 func (f shapeFit) sum(b *band) {
 	b.cell = cell{}
-	for i := range f.sample {
-		if b.has(&f.sample[i]) {
-			b.add(&f.sample[i])
-		}
+	for _, s := range pick(f.sample, b.has) {
+		b.add(s)
 	}
 	b.cell = cell{int(f.scale * float64(b.Steps)), f.scale * b.Projected, f.scale * b.Actual}
 	b.seconds = min(math.Abs(b.Actual-b.Projected*math.Exp(f.level)), b.Actual)

@@ -2,7 +2,6 @@ package replay
 
 import (
 	"fmt"
-	"iter"
 	"math"
 	"slices"
 
@@ -47,8 +46,11 @@ func findSlowRuns(runs []*Summary) {
 			fleet, owners = append(fleet, m), append(owners, r)
 		}
 	}
-	for i, f := range slowMembers(fleet) {
-		s := owners[i]
+	for i, found := range slowMembers(fleet) {
+		if found == nil {
+			continue
+		}
+		s, f := owners[i], found[0]
 		s.Findings = slices.DeleteFunc(s.Findings, func(old Finding) bool {
 			return old.Engine == f.Engine && (old.Kind == f.Kind || old.Kind == "shape") // the model is not what is off
 		})
@@ -99,16 +101,9 @@ func (m *member) setWindows(e *engine) {
 	}
 }
 
-func slowEngines(r inquiry) (findings []Finding) {
-	for _, f := range slowMembers(r.members()) {
-		findings = append(findings, f)
-	}
-	return findings
-}
-
-// slowMembers yields a finding for each engine that is slower than the rest of its fleet on
-// similar steps, with its index. The engines must share a deployment and a projector.
-func slowMembers(fleet []member) iter.Seq2[int, Finding] {
+// slowMembers returns, for each engine, a finding if it is slower than the rest of its fleet on
+// similar steps. The engines must share a deployment and a projector.
+func slowMembers(fleet []member) [][]Finding {
 	const leastSlower, spreads = 0.05, 3
 	ratios := map[groupKey][]float64{}
 	for _, m := range fleet {
@@ -118,17 +113,13 @@ func slowMembers(fleet []member) iter.Seq2[int, Finding] {
 	}
 	paces := lo.Map(fleet, func(m member, _ int) pace { return paceOf(m, ratios) })
 	known := lo.FilterMap(paces, func(p pace, _ int) (float64, bool) { return math.Abs(p.slower), p.judged })
-	return func(yield func(int, Finding) bool) {
-		for i, p := range paces {
-			// In a small fleet, a slow engine moves the median that the others are judged by.
-			if !p.judged || p.slower < leastSlower || len(known) > 4 && p.slower < spreads*quartilesOf(known).median {
-				continue
-			}
-			if !yield(i, p.finding(fleet[i], len(known)-1)) {
-				return
-			}
+	return lo.Map(paces, func(p pace, i int) []Finding {
+		// In a small fleet, a slow engine moves the median that the others are judged by.
+		if !p.judged || p.slower < leastSlower || len(known) > 4 && p.slower < spreads*quartilesOf(known).median {
+			return nil
 		}
-	}
+		return []Finding{p.finding(fleet[i], len(known)-1)}
+	})
 }
 
 // A pace is how an engine's steps compare with similar ones of other engines.
@@ -176,28 +167,27 @@ func (p pace) finding(m member, others int) Finding {
 
 // lockstep finds engines that wait for each other's larger batches.
 func lockstep(r inquiry) []Finding {
-	seconds := lo.SumBy(r.Engines, func(e *engine) float64 { return e.Waits.Seconds })
+	seconds := lo.SumBy(r.Engines, func(e *engine) float64 { return e.WaitS })
 	const leastShare, shownWaits = 0.05, 5 // engines are never loaded exactly alike
 	if seconds < leastShare*r.Seconds() {
 		return nil
 	}
-	most := lo.MaxBy(r.Engines, func(a, b *engine) bool { return a.Waits.Seconds > b.Waits.Seconds })
-	least := lo.MinBy(r.Engines, func(a, b *engine) bool { return a.Waits.Seconds < b.Waits.Seconds })
+	most := lo.MaxBy(r.Engines, func(a, b *engine) bool { return a.WaitS > b.WaitS })
+	least := lo.MinBy(r.Engines, func(a, b *engine) bool { return a.WaitS < b.WaitS })
 	f := Finding{
 		Kind: "lockstep", Seconds: seconds,
 		Message: fmt.Sprintf("The engines step together, and wait for the one with the largest batch for %s of their time. Engine %d waits longest: %s.",
-			percent(seconds/r.Seconds()), most.Number, human.Seconds(most.Waits.Seconds)),
+			percent(seconds/r.Seconds()), most.Number, human.Seconds(most.WaitS)),
 		Advice: r.try("A smaller token budget shortens the prefills that the other engines wait for, and even routing makes the batches alike.",
 			"max-num-batched-tokens=512,1024"),
 	}
-	if 2*least.Waits.Seconds < most.Waits.Seconds && len(r.Engines) == 2 {
+	if 2*least.WaitS < most.WaitS && len(r.Engines) == 2 {
 		f.Engine = model.Some(most.Number)
 		f.Message = fmt.Sprintf("Engine %d waits for engine %d for %s of its time: engines that share experts step together, at the pace of the larger batch.",
-			most.Number, least.Number, percent(most.Waits.Seconds/most.Seconds.Value()))
+			most.Number, least.Number, percent(most.WaitS/most.Seconds.Value()))
 	}
-	for _, s := range most.Waits.Longest.First(shownWaits) {
-		f.At = append(f.At, s.It.moment())
-		f.Evidence = append(f.Evidence, fmt.Sprintf("%s took %s, of which %s was waiting.", describeStep(s.It), human.Seconds(s.It.Actual), human.Seconds(s.Score)))
+	for _, s := range most.Waits.First(shownWaits) {
+		f.show(s.It.moment(), "%s took %s, of which %s was waiting.", describeStep(s.It), human.Seconds(s.It.Actual), human.Seconds(s.Score))
 	}
 	return []Finding{f}
 }

@@ -129,8 +129,7 @@ func New(options Options) (b *Builder, err error) {
 		if err != nil {
 			return nil, err
 		}
-		b.iterations = newIterationRows(w, options.Run.Detail, options.Run.Simulated)
-		b.iterations.traced = b.profile != nil
+		b.iterations = newIterationRows(w, options.Run)
 	}
 	return b, nil
 }
@@ -146,7 +145,10 @@ func (b *Builder) Add(r *projector.Result) error {
 		projected = r.Estimate.Seconds
 		b.scored++
 	} else if !r.Unsampled {
-		b.addFailure(r)
+		b.failed++
+		if b.failed <= keptFailures {
+			b.failures = append(b.failures, model.Warning{Position: r.Step.Source, Kind: "failed projection", Message: r.Err.Error()})
+		}
 	}
 	err = b.setEntry(r, projected)
 	if err != nil {
@@ -203,13 +205,6 @@ func (b *Builder) setEntry(r *projector.Result, projected float64) error {
 	}
 	*last = ending{step.Iteration, b.entry.Service.End}
 	return nil
-}
-
-func (b *Builder) addFailure(r *projector.Result) {
-	b.failed++
-	if b.failed <= keptFailures {
-		b.failures = append(b.failures, model.Warning{Position: r.Step.Source, Kind: "failed projection", Message: r.Err.Error()})
-	}
 }
 
 // followed returns the step as the tracker may see it: without ids, if its neighbours are left out or its time is the kernels' alone.

@@ -105,16 +105,16 @@ func levelOnlyOf(f Figures) levelOnly {
 func (s *Summary) MarshalJSON() ([]byte, error) {
 	type plain Summary
 	if s.Profile != nil {
-		return marshal(struct {
+		return Marshal(struct {
 			*plain
 			*Profile
 			Terms any `json:"terms"`
 		}{(*plain)(s), s.Profile, s.Profile.Terms})
 	}
 	if s.Windows == 0 {
-		return marshal((*plain)(s))
+		return Marshal((*plain)(s))
 	}
-	return marshal(struct {
+	return Marshal(struct {
 		*plain
 		levelOnly
 	}{(*plain)(s), levelOnlyOf(s.Figures)})
@@ -124,16 +124,16 @@ func (s *Summary) MarshalJSON() ([]byte, error) {
 func (e EngineFigures) MarshalJSON() ([]byte, error) {
 	type plain EngineFigures
 	if e.Figures == nil || !math.IsNaN(e.MAPEPct) {
-		return marshal(plain(e))
+		return Marshal(plain(e))
 	}
-	return marshal(struct {
+	return Marshal(struct {
 		plain
 		levelOnly
 	}{plain(e), levelOnlyOf(*e.Figures)})
 }
 
-// marshal leaves a command's < and & as they are.
-func marshal(v any) ([]byte, error) {
+// Marshal returns a line of JSON, in which a command's < and & are as they were.
+func Marshal(v any) ([]byte, error) {
 	var text bytes.Buffer
 	encoder := json.NewEncoder(&text)
 	encoder.SetEscapeHTML(false)

@@ -136,10 +136,7 @@ func (t *tally) Close() {
 // If the deployment does not state one, it is the largest step's tokens, provided that
 // steps reached that count in different ways: equal prompts alone would not.
 func (t *tally) Budget(stated int) int {
-	var peak peak
-	for _, e := range t.Engines {
-		peak.merge(e.Timeline.Whole().Peak)
-	}
+	peak := wholeOf(t.Engines).Peak
 	switch {
 	case stated >= peak.Tokens:
 		return stated
@@ -150,19 +147,13 @@ func (t *tally) Budget(stated int) int {
 }
 
 // Seconds returns the step time of all engines.
-func (t *tally) Seconds() (seconds float64) {
-	for _, e := range t.Engines {
-		seconds += e.Seconds.Value()
-	}
-	return seconds
+func (t *tally) Seconds() float64 {
+	return lo.SumBy(t.Engines, func(e *engine) float64 { return e.Seconds.Value() })
 }
 
 // Preemptions returns how many the log states, or its requests show if that is more.
-func (t *tally) Preemptions() (stated int) {
-	for _, e := range t.Engines {
-		stated += e.Preemptions
-	}
-	return max(stated, t.Requests.Preemptions)
+func (t *tally) Preemptions() int {
+	return max(lo.SumBy(t.Engines, func(e *engine) int { return e.Preemptions }), t.Requests.Preemptions)
 }
 
 // sizeClasses are by phase, and by the octave of a step's size.
@@ -290,19 +281,4 @@ func (e *extrapolated) add(s *step) {
 	e.Context.add(s.Context)
 	e.Add(s.Projected, s.Actual)
 	e.Longest.add(s, s.Actual)
-}
-
-// waits is the steps in which an engine waits for another that it runs in lockstep with.
-type waits struct {
-	Seconds float64
-	Longest top[step]
-}
-
-func (w *waits) add(s *entry) {
-	if s.Wait <= 0 {
-		return
-	}
-	seconds := s.Actual * s.Wait / s.Projected
-	w.Seconds += seconds
-	w.Longest.add(&s.step, seconds)
 }

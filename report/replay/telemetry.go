@@ -77,9 +77,9 @@ func (h gpuHistory) During(wall wallSpan) (sum gpuReadings) {
 	return sum
 }
 
-// Between returns the readings in a stretch of an engine's step time.
-func (h gpuHistory) Between(e *engine, from, to float64) gpuReadings {
-	return h.During(merged(lo.Filter(e.Timeline.Periods, func(p period, _ int) bool { return p.At >= from && p.At < to })).Wall)
+// wall returns when a stretch of the engine's step time was.
+func (e *engine) wall(from, to float64) wallSpan {
+	return merged(lo.Filter(e.Timeline.Periods, func(p period, _ int) bool { return p.At >= from && p.At < to })).Wall
 }
 
 // readGPUs sums the samples that fall within wall.
@@ -118,10 +118,7 @@ func (t *tally) readTelemetry(r *parse.TelemetryReader) (note string, err error)
 	if r == nil {
 		return "", nil
 	}
-	var wall wallSpan
-	for _, e := range t.Engines {
-		wall.Merge(e.Timeline.Whole().Wall)
-	}
+	wall := wholeOf(t.Engines).Wall
 	if !wall.Known {
 		return "The telemetry is not used: this log does not say when its steps ran. The recorder's log does.", nil
 	}
@@ -133,8 +130,12 @@ func (t *tally) readTelemetry(r *parse.TelemetryReader) (note string, err error)
 }
 
 // cite adds what the telemetry says of the slow stretch, against the fast one.
-func cite(f *Finding, fast, slow gpuReadings) {
+func (h gpuHistory) cite(f *Finding, fastStretch, slowStretch wallSpan) {
 	const moreThrottled, lowerClock = 0.2, 0.97
+	if len(h) == 0 {
+		return
+	}
+	fast, slow := h.During(fastStretch), h.During(slowStretch)
 	both := func(g gauge) bool { return fast.counts[g] > 0 && slow.counts[g] > 0 }
 	for g, words := range [...][2]string{power: {"power", "W"}, clock: {"clock", "MHz"}, temperature: {"temperature", "°C"}} {
 		if both(gauge(g)) {

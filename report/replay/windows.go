@@ -166,7 +166,6 @@ func stretchesOf(t *tally) (all []Stretch) {
 func (s *Summary) fillFromWindows(t *tally) {
 	s.Figures, s.EfficiencyWithin = windowFigures(t.Engines, t.Traffic)
 	s.Serving, s.Load, s.Stretches = windowServing(t.Engines, t.Traffic), windowLoad(t.Traffic), stretchesOf(t)
-	s.Load.Concurrency = concurrencyOf(t.Engines)
 	s.Windows, s.Phases = t.Traffic.Windows, map[string]Figures{}
 	s.Latency.Requests = int(t.Traffic.Requests.Value)
 	for i := 0; i < len(t.Engines) && len(t.Engines) > 1; i++ {

@@ -21,6 +21,7 @@ import (
 	"unicode"
 
 	"github.com/gofrs/flock"
+	"github.com/samber/lo"
 
 	"stepcheck/cmd/internal/cli"
 )
@@ -109,20 +110,12 @@ func (d *Dir) matches(patterns ...string) (names []string) {
 }
 
 // check refuses the first name under which the folder has something that the command may not replace.
-func (d *Dir) check(names ...string) error {
+func (d *Dir) check(names ...string) (err error) {
 	manifest := readManifest(d.path)
-	for _, name := range names {
-		path := filepath.Join(d.path, name)
-		info, err := os.Stat(path)
-		if err == nil && !info.IsDir() && isAmong(d.inputs, path) {
-			return refusal(path, "which is one of its inputs")
-		}
-		err = manifest.mayReplace(d.command, d.path, name)
-		if err != nil {
-			return err
-		}
+	for i := 0; err == nil && i < len(names); i++ {
+		err = d.mayReplace(manifest, names[i])
 	}
-	return nil
+	return err
 }
 
 // File starts the file with the slash-separated name, unbuffered. Commit closes it.
@@ -265,9 +258,7 @@ func ShortNames(names []string, taken ...string) []string {
 		if !ok || slices.ContainsFunc(short, func(name string) bool { return !strings.HasPrefix(name, folder+"/") }) {
 			break
 		}
-		for i := range short {
-			short[i] = short[i][len(folder)+1:]
-		}
+		short = lo.Map(short, func(name string, _ int) string { return name[len(folder)+1:] })
 	}
 	for i, name := range short {
 		base := folderName(name)
@@ -288,8 +279,5 @@ func folderName(name string) string {
 	words := strings.FieldsFunc(name, func(r rune) bool { return !unicode.IsLetter(r) && !unicode.IsDigit(r) && r != '.' && r != '_' })
 	letters := []rune(strings.Join(words, "-"))
 	name = strings.Trim(string(letters[max(0, len(letters)-longest):]), ".-")
-	if name == "" {
-		return "run"
-	}
-	return name
+	return cmp.Or(name, "run")
 }

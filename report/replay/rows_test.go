@@ -7,6 +7,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"stepcheck/model"
 	_ "stepcheck/testdata/need" // for a fixed seed
 )
 
@@ -30,4 +31,13 @@ func TestNumbersAreThoseOfStrconv(t *testing.T) {
 			t.Fatalf("got %s, want %s", got, want)
 		}
 	})
+}
+
+func TestRowsOfWindowsBeginWithTheirHeader(t *testing.T) {
+	var text strings.Builder
+	rows := newIterationRows(&text, model.Run{Detail: model.DetailWindows})
+	err := rows.Flush()
+	if err != nil || text.String() != windowsHeader+"\n" {
+		t.Errorf("got %q and %v", text.String(), err)
+	}
 }
