@@ -199,10 +199,23 @@ func TestASlowdownOfWindowsIsFoundWhereItWasPlanted(t *testing.T) {
 	}
 }
 
+func TestTelemetryIsLaidOverADefaultLog(t *testing.T) {
+	readings, out := "timestamp, index, power.draw [W]\n", t.TempDir()
+	for minute := range 60 {
+		readings += fmt.Sprintf("2026/01/01 00:%02d:00.000, 0, 400 W\n", minute)
+	}
+	log := dailyLog(t, 1, true, func(float64) float64 { return 1 })
+	outputOf(t, 0, "replay", log, "--telemetry", saved(t, "gpu.csv", []byte(readings)), "-o", out)
+	_, err := os.Stat(filepath.Join(out, "plots", "telemetry.png"))
+	mustWork(t, err)
+}
+
 func TestPodsThatTakeTurnsDoNotAddUp(t *testing.T) {
 	var log strings.Builder
 	for i, line := range slices.Collect(strings.Lines(string(lo.Must(os.ReadFile(dailyLog(t, 1, true, func(float64) float64 { return 1 })))))) {
-		fmt.Fprintf(&log, "[pod/vllm-%d/vllm] %s", i/122, line)
+		if i%122 < 90 { // none runs in between
+			fmt.Fprintf(&log, "[pod/vllm-%d/vllm] %s", i/122, line)
+		}
 	}
 	s := resultOf[replay.Summary](t, 0, "replay", saved(t, "pods.log", []byte(log.String())))
 	if len(s.Engines) != 3 || s.Load.Concurrency != model.Some(16.0) {

@@ -1,6 +1,7 @@
 package replay
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"math"
@@ -136,21 +137,22 @@ func loadOf(engines []*engine) (s Serving) {
 }
 
 // concurrencyOf returns the requests in flight if they were as many for most of the time, as in a closed loop.
-// An engine counts for the part of the run that it was there, since one may take another's place.
+// An engine counts for the part of the run that it was there, since one may take another's place,
+// and the time in which none was there does not count.
 func concurrencyOf(engines []*engine) model.Optional[float64] {
 	const leastSteps = 12
-	var run extent[float64]
-	sum := 0.0
-	for _, e := range engines {
+	sum, served, end := 0.0, 0.0, math.Inf(-1)
+	byStart := func(a, b *engine) int { return cmp.Compare(a.Timeline.Periods[0].Start, b.Timeline.Periods[0].Start) }
+	for _, e := range slices.SortedFunc(slices.Values(engines), byStart) {
 		most := math.Floor(e.InFlight.Quantile(0.99))
 		if !(e.InFlight.Quantile(0.3) >= 0.9*most && most > 1 && e.Queue.Weight() >= leastSteps) {
 			return model.Optional[float64]{}
 		}
 		whole := e.Timeline.Whole()
-		run.Merge(extent[float64]{true, whole.Start, whole.End})
+		served, end = served+max(whole.End-max(whole.Start, end), 0), max(end, whole.End)
 		sum += most * (whole.End - whole.Start)
 	}
-	return model.Some(math.Round(sum / (run.To - run.From)))
+	return model.Some(math.Round(sum / served))
 }
 
 func serving(engines []*engine, budget int) Serving {

@@ -35,7 +35,7 @@ func plotsOf(t *tally, s *Summary, d *model.Deployment) Plots {
 		course = append(p.latency(), p.load())
 	}
 	if t.Traffic != nil {
-		return Plots{Course: course, Errors: p.level()}
+		return Plots{Course: course, Errors: append(p.level(), p.telemetry()...)}
 	}
 	p.steps = thin(t)
 	p.tips = lo.Map(p.steps, func(s step, _ int) string {
@@ -50,10 +50,7 @@ func plotsOf(t *tally, s *Summary, d *model.Deployment) Plots {
 	if slices.ContainsFunc(p.steps, func(s step) bool { return s.FLOPs > 0 && s.Bytes > 0 }) {
 		errors = append(errors, p.roofline(peaksOf(d)))
 	}
-	if len(t.Telemetry) > 0 {
-		errors = append(errors, p.telemetry())
-	}
-	return Plots{Course: course, Errors: errors}
+	return Plots{Course: course, Errors: append(errors, p.telemetry()...)}
 }
 
 // note returns a plot's small print.
@@ -303,14 +300,14 @@ func (p plotter) level() []chart.Plot {
 
 func (p plotter) efficiencyChart() chart.Chart {
 	efficiency := func(s *step) float64 { return 1 / s.Ratio() }
-	c := chart.Chart{Title: "Efficiency over the run", Y: chart.Axis{Label: "projected / actual"}, Note: p.linesNote()}
-	if len(p.Engines) == 1 { // else the colours are the engines'
+	c := chart.Chart{Title: "Efficiency over the run", Y: chart.Axis{Label: "projected / actual", Zero: p.Traffic != nil}, Note: p.linesNote()}
+	if len(p.Engines) == 1 && len(p.steps) > 0 { // else the colours are the engines'
 		c.Y, c.Note = p.zoomed(c.Y.Label, 1, efficiency)
 		c.Y.Min = max(c.Y.Min, 0)
 		c.Series = p.dots(func(s *step) chart.Point { return chart.Point{X: s.Start, Y: efficiency(s)} })
 	}
 	c.Series = append(c.Series, chart.Level("", 1))
-	c.Series = append(c.Series, p.lines("all steps", chart.Black, func(w period) float64 { return w.Scored.Efficiency() })...)
+	c.Series = append(c.Series, p.lines("all "+p.summary.Unit()+"s", chart.Black, func(w period) float64 { return w.Scored.Efficiency() })...)
 	return c
 }
 
@@ -339,8 +336,11 @@ func (p plotter) load() chart.Plot {
 	return chart.Plot{Name: "load", Chart: p.overTime(stack), Caption: "A level that climbs and stays is a server that does not keep up."}
 }
 
-// telemetry lays the GPUs' readings under the efficiency, on the first engine's periods.
-func (p plotter) telemetry() chart.Plot {
+// telemetry lays the GPUs' readings, if there are any, under the efficiency, on the first engine's periods.
+func (p plotter) telemetry() []chart.Plot {
+	if len(p.Telemetry) == 0 {
+		return nil
+	}
 	stack := chart.Stack{p.efficiencyChart()}
 	stack[0].Title = "Efficiency and GPU telemetry"
 	for g, label := range [...]string{power: "power (W a GPU)", clock: "clock (MHz)", temperature: "temperature (°C)", throttled: "share of readings throttled"} {
@@ -349,7 +349,7 @@ func (p plotter) telemetry() chart.Plot {
 			stack = append(stack, chart.Chart{Y: chart.Axis{Label: label}, Series: []chart.Series{s}})
 		}
 	}
-	return chart.Plot{Name: "telemetry", Chart: p.overTime(stack), Caption: fmt.Sprintf("Means over the GPUs that were at work: %v.", slices.Sorted(maps.Keys(p.Telemetry)))}
+	return []chart.Plot{{Name: "telemetry", Chart: p.overTime(stack), Caption: fmt.Sprintf("Means over the GPUs that were at work: %v.", slices.Sorted(maps.Keys(p.Telemetry)))}}
 }
 
 const errorLabel = "error (%)"
