@@ -101,7 +101,7 @@ func (c *calibrateCmd) save(env *cli.Env, caveats []string, write func(io.Writer
 func (c *calibrateCmd) feed(ctx context.Context, env *cli.Env, fitter *model.Fitter) error {
 	warnings := env.Warnings(c.Input.Strict)
 	defer warnings.Flush()
-	results, err := c.results(ctx, warnings)
+	results, err := c.results(ctx, env, warnings)
 	if err != nil {
 		return err
 	}
@@ -154,14 +154,14 @@ func (c *calibrateCmd) feedKernels(ctx context.Context, fitter *model.Fitter, wa
 }
 
 // results reads the benchmark results, without the figures that --skip-ttft leaves out.
-func (c *calibrateCmd) results(ctx context.Context, warnings *cli.Warnings) ([]benchmarks.Result, error) {
+func (c *calibrateCmd) results(ctx context.Context, env *cli.Env, warnings *cli.Warnings) ([]benchmarks.Result, error) {
 	unknown := lo.Without(c.SkipTTFT, c.Results.Results...)
 	if len(unknown) > 0 {
 		return nil, fmt.Errorf("--skip-ttft names %s, which is not one of --results", unknown[0])
 	}
-	results, err := c.Results.read(ctx, c.Deploy, c.Input.Numbers, warnings)
+	results, err := c.Results.read(ctx, env, c.Deploy, c.Input.Numbers, warnings)
 	for i, r := range results {
-		if slices.Contains(c.SkipTTFT, r.Source.File) {
+		if slices.Contains(lo.ReplaceAll(c.SkipTTFT, "-", benchmarks.StdinName), r.Source.File) {
 			results[i].Measured = benchmarks.Figures{TPOT: r.Measured.TPOT}
 		}
 	}

@@ -165,18 +165,18 @@ func checkFailure(checked *check.Report) error {
 
 // resultFlags name benchmark results, and say what their files do not.
 type resultFlags struct {
-	Results   benchmarks.Files `group:"Benchmark results" placeholder:"FILE" help:"Results of serving benchmarks: a CSV, or the JSON of vllm bench serve or stepload. Takes several files."`
+	Results   benchmarks.Files `group:"Benchmark results" placeholder:"FILE" help:"Results of serving benchmarks: a CSV, or the JSON of vllm bench serve or stepload. Takes several files; - is standard input."`
 	Load      benchmarks.Load  `embed:""`
 	Scheduler model.Spec       `settings:"Scheduler"`
 }
 
 // read returns no results, and no error, if no flag asks for them.
-func (f resultFlags) read(ctx context.Context, deployment model.Spec, numberFormat string, warnings *cli.Warnings) ([]benchmarks.Result, error) {
+func (f resultFlags) read(ctx context.Context, env *cli.Env, deployment model.Spec, numberFormat string, warnings *cli.Warnings) ([]benchmarks.Result, error) {
 	if len(f.Results) == 0 && !reflect.ValueOf(f).IsZero() {
 		return nil, errors.New("the flags of a benchmark's load and scheduler are for --results; a log has its own batches")
 	}
 	settings := f.Scheduler.Over(deployment)
-	return benchmarks.Read(ctx, f.Results, benchmarks.Given{Settings: settings, Load: f.Load, NumberFormat: numberFormat}, warnings.Add)
+	return benchmarks.Read(ctx, f.Results, benchmarks.Given{Settings: settings, Load: f.Load, NumberFormat: numberFormat, Stdin: env.Stdin}, warnings.Add)
 }
 
 // resultScoring are the flags that only check has for results.
@@ -193,7 +193,7 @@ func (c *checkCmd) checkResults(ctx context.Context, env *cli.Env) error {
 	if err != nil {
 		return err
 	}
-	results, err := c.Results.read(ctx, c.Flags.Deploy, c.Flags.Input.Numbers, warnings)
+	results, err := c.Results.read(ctx, env, c.Flags.Deploy, c.Flags.Input.Numbers, warnings)
 	if err != nil {
 		return err
 	}

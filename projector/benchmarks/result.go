@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"path/filepath"
 	"slices"
@@ -63,8 +64,12 @@ type Given struct {
 	Settings model.Spec
 	Load     Load
 
-	NumberFormat string // of the tables
+	NumberFormat string    // of the tables
+	Stdin        io.Reader // what the path "-" reads
 }
+
+// StdinName is the file's name in results from standard input.
+const StdinName = "stdin"
 
 // states reports whether a flag gives what the column does.
 func (g Given) states(column string) bool {
@@ -231,7 +236,13 @@ func Read(ctx context.Context, paths []string, given Given, warn perfmodel.Warn)
 }
 
 func readFile(ctx context.Context, path string, given Given) (results []Result, warnings []model.Warning, err error) {
-	file, err := table.Open(ctx, path)
+	var file *table.File
+	if path == "-" {
+		path = StdinName
+		file, err = table.NewFile(given.Stdin, path)
+	} else {
+		file, err = table.Open(ctx, path)
+	}
 	if err != nil {
 		return nil, nil, fmt.Errorf("cannot read the results: %w", err)
 	}
