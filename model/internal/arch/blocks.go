@@ -7,6 +7,8 @@ import (
 
 // readAttention groups the attention layers by their shapes, with the global ones first.
 func (r *reader) readAttention(layers []layer) {
+	r.m.Sinks = r.modelType == "gpt_oss"
+	r.m.WideQKNorm = r.text("qk_norm_type") == "per_layer"
 	for i, l := range layers {
 		if l&(global|local) == 0 {
 			continue
@@ -15,8 +17,6 @@ func (r *reader) readAttention(layers []layer) {
 		r.m.Vectors += int64(r.attentionVectors(a))
 		r.m.addAttention(a)
 	}
-	r.m.Sinks = r.modelType == "gpt_oss"
-	r.m.WideQKNorm = r.text("qk_norm_type") == "per_layer"
 	slices.SortStableFunc(r.m.Attention, func(a, b Attention) int { return cmp.Compare(a.Window, b.Window) })
 }
 
@@ -130,11 +130,10 @@ func (r *reader) readCompressed(a *Attention, i int) {
 	kind, _ := r.entry("layer_types", i).(string)
 	ratio := r.with(map[string]any{"compress_ratios": r.entry("compress_ratios", i)})
 	a.Compression = ratio.count(r.object("compress_rates").count(0, kind), "compress_ratios")
-	among := func(key string) bool { return slices.Contains(r.list(key), any(float64(i))) }
 	switch {
 	case a.Compression > 0 && r.has("kv_source_layer_ids"): // DeepSeek-V4.1, where a few layers compress and choose for the rest
-		a.Borrowed, a.Index = !among("kv_source_layer_ids"), r.indexer(a.Compression)
-		if !among("index_source_layer_ids") {
+		a.Borrowed, a.Index = !r.lists("kv_source_layer_ids", i), r.indexer(a.Compression)
+		if !r.lists("index_source_layer_ids", i) {
 			a.Index = Indexer{TopK: a.Index.TopK}
 		}
 	case a.Compression == 1: // another way to write none
@@ -170,8 +169,8 @@ func (r *reader) attentionVectors(a Attention) int {
 	if r.qkNorm {
 		vectors += 2 * a.KeyDim
 	}
-	if r.modelType == "gpt_oss" {
-		vectors += a.Heads // sinks
+	if r.m.Sinks {
+		vectors += a.Heads
 	}
 	return vectors
 }

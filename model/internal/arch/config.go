@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model/document"
 )
 
@@ -26,41 +28,37 @@ type kind struct {
 	headDim   int // the class's default
 }
 
-var kinds = []struct {
-	types string
-	kind
-}{
-	{`llama mistral ministral ministral3 mixtral phi3 granite granitemoe internlm2 internlm3 deepseek deepseek_v2 deepseek_v3
-		deepseek_v32 kimi_k2 mimo_v2_flash chatglm dbrx glm glm4_moe baichuan exaone smollm3 olmo olmo2 olmoe seed_oss minimax_m2
-		deepseek_v4 deepseek_v41 deepseek_v41_text deepseek_ref glm_moe_dsa kimi_linear nemotron-nas deci glm4_moe_lite glm4v_moe_text
-		glm5_next_text mistral4 olmo3 phimoe ernie4_5_moe`, kind{}},
-	{"qwen2 qwen2_moe qwen2_vl qwen2_5_vl qwen2_vl_text qwen2_5_vl_text mimo", kind{qkvBias: true}},
-	{"qwen3 qwen3_moe qwen3_vl_text qwen3_vl_moe_text", kind{qkNorm: true, headDim: 128}},
-	{"minimax_m3 minimax_m3_vl minimax_m3_vl_text minimax_m3_text step3p5 step3p7 exaone4 exaone_moe", kind{qkNorm: true}},
-	{"qwen3_next qwen3_5_text qwen3_5_moe_text", kind{qkNorm: true, gatedAttn: true}},
-	{"llama4_text", kind{globalNth: 4}},
-	{"gpt_oss", kind{allBias: true, globalNth: 2}},
-	{"gemma", kind{tied: true, headDim: 256}},
-	{"gemma2", kind{tied: true, norms: 4, globalNth: 2, headDim: 256}},
-	{"gemma3_text gemma4_text gemma4_unified_text", kind{tied: true, norms: 4, qkNorm: true, globalNth: 6, vocab: 262208, headDim: 256}},
-	{"cohere", kind{tied: true, norms: 1}},
-	{"cohere2", kind{tied: true, norms: 1, globalNth: 4}},
-	{"glm4", kind{norms: 4}},
-	{"opt bloom gpt2 gpt_bigcode starcoder2", kind{plainMLP: true, tied: true, layerNorm: true, allBias: true}},
-	{"gpt_neox", kind{plainMLP: true, layerNorm: true, allBias: true}},
-	{"phi phi-msft", kind{plainMLP: true, layerNorm: true, allBias: true, norms: 1}},
-	{"apertus", kind{plainMLP: true, qkNorm: true}},
-	{"nemotron", kind{plainMLP: true, layerNorm: true}},
-	{"nemotron_h", kind{plainMLP: true, norms: 1}},
+// kinds has, for some model types between spaces, what they imply.
+var kinds = map[string]kind{
+	`llama mistral ministral ministral3 mixtral phi3 granite granitemoe internlm2 internlm3 deepseek deepseek_v2 deepseek_v3
+	deepseek_v32 kimi_k2 mimo_v2_flash chatglm dbrx glm glm4_moe baichuan exaone smollm3 olmo olmo2 olmoe seed_oss minimax_m2
+	deepseek_v4 deepseek_v41 deepseek_v41_text deepseek_ref glm_moe_dsa kimi_linear nemotron-nas deci glm4_moe_lite glm4v_moe_text
+	glm5_next_text mistral4 olmo3 phimoe ernie4_5_moe`: {},
+	"qwen2 qwen2_moe qwen2_vl qwen2_5_vl qwen2_vl_text qwen2_5_vl_text mimo":                         {qkvBias: true},
+	"minimax_m3 minimax_m3_vl minimax_m3_vl_text minimax_m3_text step3p5 step3p7 exaone4 exaone_moe": {qkNorm: true},
+
+	"qwen3 qwen3_moe qwen3_vl_text qwen3_vl_moe_text": {qkNorm: true, headDim: 128},
+	"qwen3_next qwen3_5_text qwen3_5_moe_text":        {qkNorm: true, gatedAttn: true},
+	"gemma3_text gemma4_text gemma4_unified_text":     {tied: true, norms: 4, qkNorm: true, globalNth: 6, vocab: 262208, headDim: 256},
+	"opt bloom gpt2 gpt_bigcode starcoder2":           {plainMLP: true, tied: true, layerNorm: true, allBias: true},
+
+	"llama4_text":  {globalNth: 4},
+	"gpt_oss":      {allBias: true, globalNth: 2},
+	"gemma":        {tied: true, headDim: 256},
+	"gemma2":       {tied: true, norms: 4, globalNth: 2, headDim: 256},
+	"cohere":       {tied: true, norms: 1},
+	"cohere2":      {tied: true, norms: 1, globalNth: 4},
+	"glm4":         {norms: 4},
+	"gpt_neox":     {plainMLP: true, layerNorm: true, allBias: true},
+	"phi phi-msft": {plainMLP: true, layerNorm: true, allBias: true, norms: 1},
+	"apertus":      {plainMLP: true, qkNorm: true},
+	"nemotron":     {plainMLP: true, layerNorm: true},
+	"nemotron_h":   {plainMLP: true, norms: 1},
 }
 
 func kindOf(modelType string) (_ kind, known bool) {
-	for _, row := range kinds {
-		if slices.Contains(strings.Fields(row.types), modelType) {
-			return row.kind, true
-		}
-	}
-	return kind{}, false
+	types, known := lo.FindKeyBy(kinds, func(types string, _ kind) bool { return slices.Contains(strings.Fields(types), modelType) })
+	return kinds[types], known
 }
 
 // maxDimension is far above any real size.
@@ -77,9 +75,9 @@ func decodeConfig(data []byte) (config, error) {
 	data = document.ValidJSON(data)
 	c := config{err: new(error)}
 	err := json.Unmarshal(data, &c.values)
-	var syntax *json.SyntaxError
+	syntax, invalid := errors.AsType[*json.SyntaxError](err)
 	switch {
-	case errors.As(err, &syntax):
+	case invalid:
 		line := 1 + strings.Count(string(data[:syntax.Offset]), "\n")
 		return c, fmt.Errorf("line %d: not valid JSON: %w", line, err)
 	case err != nil || c.values == nil:
@@ -96,18 +94,30 @@ func (c config) failf(format string, args ...any) {
 
 func (c config) find(keys ...string) (key string, value any) {
 	for _, key := range keys {
-		value := c.values[key]
-		if value != nil {
-			return key, value
+		if c.values[key] != nil {
+			return key, c.values[key]
 		}
 	}
 	return keys[0], nil
 }
 
-func (c config) has(keys ...string) bool {
+// as returns the first value of the keys if it is a T, and else the zero T.
+func as[T any](c config, keys ...string) T {
 	_, value := c.find(keys...)
-	return value != nil
+	typed, _ := value.(T)
+	return typed
 }
+
+func (c config) has(keys ...string) bool       { return as[any](c, keys...) != nil }
+func (c config) text(keys ...string) string    { return as[string](c, keys...) }
+func (c config) number(keys ...string) float64 { return as[float64](c, keys...) }
+func (c config) list(keys ...string) []any     { return as[[]any](c, keys...) }
+
+// lists reports whether a key is a list that has the number n.
+func (c config) lists(key string, n int) bool { return slices.Contains(c.list(key), any(float64(n))) }
+
+// object returns a nested config, which is empty if there is none.
+func (c config) object(keys ...string) config { return config{as[map[string]any](c, keys...), c.err} }
 
 // count returns a whole number that may be zero, or fallback if there is none.
 func (c config) count(fallback int, keys ...string) int {
@@ -147,25 +157,6 @@ func (c config) flag(fallback bool, keys ...string) bool {
 		c.failf("%s is %#v; expected true or false", key, value)
 	}
 	return b || !ok && fallback
-}
-
-func (c config) text(keys ...string) string {
-	_, value := c.find(keys...)
-	s, _ := value.(string)
-	return s
-}
-
-func (c config) list(keys ...string) []any {
-	_, value := c.find(keys...)
-	items, _ := value.([]any)
-	return items
-}
-
-// object returns a nested config, which is empty if there is none.
-func (c config) object(keys ...string) config {
-	_, value := c.find(keys...)
-	values, _ := value.(map[string]any)
-	return config{values, c.err}
 }
 
 // inherit adds the keys of other that c lacks.

@@ -80,7 +80,7 @@ func (r *reader) mixerOf(i int) layer {
 	switch {
 	case name != nil:
 		return r.block(name, global|local|recurrent)
-	case slices.Contains(r.object("linear_attn_config").list("kda_layers"), any(float64(i+1))), nth > 0 && (i+1)%nth != 0:
+	case r.object("linear_attn_config").lists("kda_layers", i+1), nth > 0 && (i+1)%nth != 0:
 		return recurrent
 	case r.isLocal(i):
 		return local
@@ -135,7 +135,7 @@ func (r *reader) hasExperts(i int) bool {
 	switch listed, mark := r.text("moe_layers_enum"), r.entry("moe_layer_freq", i); {
 	case listed != "":
 		return slices.Contains(strings.Split(strings.ReplaceAll(listed, " ", ""), ","), strconv.Itoa(i))
-	case i < r.count(0, "first_k_dense_replace", "moe_layer_start_index"), slices.Contains(r.list("mlp_only_layers"), any(float64(i))):
+	case i < r.count(0, "first_k_dense_replace", "moe_layer_start_index"), r.lists("mlp_only_layers", i):
 		return false
 	case mark != nil:
 		return mark == 1.0
@@ -159,14 +159,11 @@ func (r *reader) at(i int) *reader { return r.with(r.layerKeys[i]) }
 // entry returns layer i's item of a per-layer list, or nil if there is no such list.
 func (r *reader) entry(key string, i int) any {
 	items := r.list(key)
-	if len(items) == 0 {
-		return nil
-	}
-	if len(items) < r.m.Layers {
+	if len(items) > 0 && len(items) < r.m.Layers {
 		r.failf("%s has %d layers, but the model %d", key, len(items), r.m.Layers)
 		return nil
 	}
-	return items[i]
+	return lo.NthOrEmpty(items, i)
 }
 
 // layerShapes lists the keys whose values may differ by layer.
@@ -176,13 +173,10 @@ var layerShapes = []string{"head_dim", "v_head_dim", "num_attention_heads", "num
 func (r *reader) readLayerKeys() {
 	r.layerKeys = make([]map[string]any, r.m.Layers)
 	for i := range r.layerKeys {
-		r.layerKeys[i] = map[string]any{}
-		for _, key := range layerShapes {
+		r.layerKeys[i] = lo.FilterSliceToMap(layerShapes, func(key string) (string, any, bool) {
 			value := cmp.Or(r.entry(key, i), r.entry(key+"_per_layer", i))
-			if value != nil {
-				r.layerKeys[i][key] = value
-			}
-		}
+			return key, value, value != nil
+		})
 	}
 	layers := r.object("per_layer_config")
 	for number := range layers.values {
@@ -219,8 +213,7 @@ func (r *reader) searchedLayer(i int) (l layer) {
 	}
 	if r.keeps(mlp) {
 		l |= dense
-		multiple, _ := mlp.values["ffn_mult"].(float64)
-		width := 256 * share(int(2*multiple*float64(r.m.Hidden)/3), 256)
+		width := 256 * share(int(2*mlp.number("ffn_mult")*float64(r.m.Hidden)/3), 256)
 		keys["intermediate_size"] = float64(mlp.size(width, "intermediate_size"))
 	}
 	r.layerKeys[i] = keys

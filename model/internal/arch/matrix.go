@@ -31,13 +31,18 @@ func (m Matrix) Size() int64 {
 	return int64(m.Layers) * int64(m.Copies) * int64(m.In) * int64(m.Out)
 }
 
+// on returns how many routed experts one device holds, and how wide its part of each is.
+func (e Experts) on(s Split) (held, width int) {
+	if s.ExpertParallel {
+		return share(e.Count, s.TP*s.DP), e.Width
+	}
+	return e.Count, share(e.Width, s.TP*s.DP)
+}
+
 // MXFP4Padding is how much larger vLLM stores such experts for its kernels: with the hidden size
 // in 256s, and the width on a device in 128s.
 func (e Experts) MXFP4Padding(s Split) float64 {
-	width := e.Width
-	if !s.ExpertParallel {
-		width = share(width, s.TP*s.DP)
-	}
+	_, width := e.on(s)
 	return float64(share(e.Hidden, 256)*256) / float64(e.Hidden) * float64(share(width, 128)*128) / float64(width)
 }
 
@@ -89,11 +94,8 @@ func (m *Model) Matrices(s Split) []Matrix {
 	}
 	add(RoleShared, e.Layers, 1, feedForward(h, share(e.SharedWidth, s.TP), e.Gated)...)
 	add(RoleRouter, e.Layers, 1, shape{h, e.Count})
-	if s.ExpertParallel {
-		add(RoleExpert, e.Layers, share(e.Count, s.TP*s.DP), feedForward(e.Hidden, e.Width, e.Gated)...)
-	} else {
-		add(RoleExpert, e.Layers, e.Count, feedForward(e.Hidden, share(e.Width, s.TP*s.DP), e.Gated)...)
-	}
+	held, width := e.on(s)
+	add(RoleExpert, e.Layers, held, feedForward(e.Hidden, width, e.Gated)...)
 	return append(all, m.Head(s))
 }
 
@@ -140,8 +142,7 @@ func (a Attention) shapes(hidden, tp int) []shape {
 }
 
 // gateShapes lists the matrices that weigh an indexer's heads, and that yield the compressors' values and gates.
-func (a Attention) gateShapes(hidden int) []shape {
-	var shapes []shape
+func (a Attention) gateShapes(hidden int) (shapes []shape) {
 	if a.Index.Block == 0 {
 		shapes = append(shapes, shape{hidden, a.Index.Heads})
 	}

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/samber/lo"
 )
 
 // A rule gives a format to the modules that it covers. The first rule that covers one decides.
@@ -35,9 +37,7 @@ func (r *reader) readQuantization(layers []layer) {
 		return
 	}
 	for role := range RoleRouter {
-		for _, p := range r.probes(role, layers) {
-			q.add(role, decide(rules, p.names, r.usualFormat(c, q.Method, role)), p.share)
-		}
+		r.probe(role, layers, rules, r.usualFormat(c, q.Method, role))
 	}
 	var head Format
 	if c.flag(false, "lm_head") {
@@ -93,9 +93,8 @@ func (r *reader) rules(c config) (rest Format, rules []rule, err error) {
 		rest, rules = r.groupRules(groups, groupFormat)
 	case algorithm != "":
 		rest, err = modelOptFormat(algorithm)
-		all := rest
 		if len(groups.values) > 0 {
-			rest, rules = r.groupRules(groups, func(config) Format { return all })
+			rest, rules = r.groupRules(groups, func(config) Format { return rest })
 		}
 	default:
 		rest, err = methodFormat(method, c)
@@ -105,11 +104,7 @@ func (r *reader) rules(c config) (rest Format, rules []rule, err error) {
 
 // layerRules reads ModelOpt's list of modules, each with its algorithm.
 func (r *reader) layerRules(modules config) (rules []rule, err error) {
-	byAlgorithm := map[string][]any{}
-	for name := range modules.values {
-		algorithm := modules.object(name).text("quant_algo")
-		byAlgorithm[algorithm] = append(byAlgorithm[algorithm], name)
-	}
+	byAlgorithm := lo.GroupByMap(lo.Keys(modules.values), func(name string) (string, any) { return modules.object(name).text("quant_algo"), name })
 	for _, algorithm := range slices.Sorted(maps.Keys(byAlgorithm)) {
 		format, unknown := modelOptFormat(algorithm)
 		rules, err = append(rules, rule{r.matcher(byAlgorithm[algorithm]), format}), errors.Join(err, unknown)
@@ -168,8 +163,8 @@ func grouped(bits int, c config, zeroBits int) Format {
 	if bits == 8 {
 		f.Name = w8a16.Name
 	}
-	group, ok := c.values["group_size"].(float64)
-	if ok && group >= 1 { // -1 is one scale a row
+	group := c.number("group_size")
+	if group >= 1 { // -1 is one scale a row
 		f.Bits += float64(16+zeroBits) / group
 	}
 	return f
@@ -179,7 +174,7 @@ func grouped(bits int, c config, zeroBits int) Format {
 func groupFormat(group config) Format {
 	weights := group.object("weights")
 	bits, float := weights.count(0, "num_bits"), weights.text("type") == "float"
-	activations, microscaled := group.object("input_activations").count(16, "num_bits"), float && weights.values["group_size"] == 32.0
+	activations, microscaled := group.object("input_activations").count(16, "num_bits"), float && weights.number("group_size") == 32
 	switch {
 	case bits == 0:
 		return Format{}
@@ -248,29 +243,21 @@ func hasPart(set map[string]bool, module string) bool {
 	return false
 }
 
-// A probe is a matrix whose format stands for that of some of a role's weights, in one layer.
-type probe struct {
-	names []string // in the spellings that checkpoints use
-	share float64  // of the role's weights, in all layers
-}
-
-// probes returns one for each block of a role. Attention and recurrent blocks have two,
-// since checkpoints may treat the output projection apart from the others.
-func (r *reader) probes(role Role, layers []layer) []probe {
+// probe gives each block of a role the format of its output matrix. In attention and recurrent
+// blocks an input matrix stands for the others, since checkpoints may treat them apart.
+func (r *reader) probe(role Role, layers []layer, rules []rule, usual Format) {
 	block := [...]layer{RoleAttention: global | local, RoleRecurrent: recurrent, RoleMLP: dense, RoleShared: routed, RoleExpert: routed}[role]
 	each, output := 1/float64(max(1, countLayers(layers, block))), r.m.outputShare(role)
-	var probes []probe
 	for i, l := range layers {
 		if l&block == 0 {
 			continue
 		}
 		parents, inputs, outputs := r.moduleNames(role, l)
-		probes = append(probes, probe{spell(i, parents, outputs), each * output})
+		r.m.Quantization.add(role, decide(rules, spell(i, parents, outputs), usual), each*output)
 		if output < 1 {
-			probes = append(probes, probe{spell(i, parents, inputs), each * (1 - output)})
+			r.m.Quantization.add(role, decide(rules, spell(i, parents, inputs), usual), each*(1-output))
 		}
 	}
-	return probes
 }
 
 // moduleNames lists what checkpoints call a block, its largest input matrix and its output matrix.
@@ -290,6 +277,7 @@ func (r *reader) moduleNames(role Role, l layer) (parents, inputs, outputs strin
 	return "mlp feed_forward mixer block_sparse_moe ffn", "", "experts.0.down_proj experts.0.w2"
 }
 
+// spell lists the names that checkpoints may have for a matrix of a layer.
 func spell(layer int, parents, children string) (names []string) {
 	for _, root := range []string{"model", "backbone"} {
 		root += ".layers." + strconv.Itoa(layer) + "."
@@ -313,10 +301,6 @@ func (m *Model) outputShare(role Role) float64 {
 	default:
 		return 1
 	}
-	var all, last float64
-	for _, s := range shapes {
-		last = float64(s.in) * float64(s.out)
-		all += last
-	}
-	return last / all
+	sizes := lo.Map(shapes, func(s shape, _ int) float64 { return float64(s.in) * float64(s.out) })
+	return sizes[len(sizes)-1] / lo.Sum(sizes)
 }

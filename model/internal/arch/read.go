@@ -140,11 +140,9 @@ func (r *reader) readVision(c config) {
 
 // maxLength is stretched by the scaling of positions, as vLLM has it. It does not enter a projection, so a bad value is only unknown.
 func (r *reader) maxLength() int {
-	_, value := r.find("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
-	length, _ := value.(float64)
+	length := r.number("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
 	rope := r.object("rope_scaling", "rope_parameters")
-	factor, _ := rope.values["factor"].(float64)
-	original, _ := rope.values["original_max_position_embeddings"].(float64)
+	factor, original := rope.number("factor"), rope.number("original_max_position_embeddings")
 	switch scaling := rope.text("rope_type", "type"); {
 	case r.modelType == "gemma3_text": // whose limit has its scaling in it
 		length = cmp.Or(length, 131072)
@@ -167,8 +165,7 @@ func (r *reader) noteApproximations() {
 		{"engram_layer_ids", "the tables of n-gram embeddings, which vLLM keeps in the host's memory, are left out"},
 		{"cross_attention_layers", "cross-attention layers are modelled as self-attention"},
 	} {
-		n, _ := r.values[feature[0]].(float64)
-		r.m.Caveats.AddIf(n > 0 || len(r.list(feature[0])) > 0, "%s (%s)", feature[1], feature[0])
+		r.m.Caveats.AddIf(r.number(feature[0]) > 0 || len(r.list(feature[0])) > 0, "%s (%s)", feature[1], feature[0])
 	}
 }
 
