@@ -254,7 +254,7 @@ func setting(columnName, name string) column {
 		switch {
 		case c.IsObject(), c.IsList(), isUnstated(c), row.Kind == model.Count && (text == "-1" || count(c) == 0), name == "speculative" && isOff(c):
 			return
-		case name == "device" && slices.Contains([]string{"cuda", "rocm", "gpu"}, strings.ToLower(text)): // PyTorch's word for any
+		case name == "device" && isAny(c, "cuda", "rocm", "gpu"): // PyTorch's word for any
 			return
 		case row.Kind == model.Count:
 			text = strconv.Itoa(count(c))

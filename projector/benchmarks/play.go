@@ -116,37 +116,37 @@ func (r *Result) playBatch(ctx context.Context, p projector.Projector, steps fun
 // PlayAll plays every result, and returns them in order, ready to be scored. One that cannot be
 // played has its Err set. Results with equal settings share a server.
 func PlayAll(ctx context.Context, results []Result, flags perfmodel.Flags, warn perfmodel.Warn) ([]Played, error) {
-	played := lo.Map(results, func(r Result, _ int) Played {
+	played := lo.Map(results, func(r Result, i int) Played {
 		return Played{
 			Source: r.Source, Device: r.Settings.Device, Model: r.Labels["model"], Experiment: r.Experiment(),
-			Labels: r.Labels, Simulated: r.Simulated, Measured: r.Measured,
+			Labels: r.Labels, Simulated: r.Simulated, Measured: r.Measured, result: &results[i],
 		}
 	})
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(runtime.GOMAXPROCS(0))
-	for _, alike := range lo.PartitionBy(lo.Range(len(results)), func(i int) string { return fmt.Sprint(results[i].Settings) }) {
-		group.Go(func() error { return playAlike(ctx, results, alike, played, flags, warn) })
+	for _, alike := range lo.PartitionBy(lo.ToSlicePtr(played), func(p *Played) string { return fmt.Sprint(p.result.Settings) }) {
+		group.Go(func() error { return playAlike(ctx, alike, flags, warn) })
 	}
 	return played, group.Wait()
 }
 
-func playAlike(ctx context.Context, results []Result, alike []int, played []Played, flags perfmodel.Flags, warn perfmodel.Warn) error {
+func playAlike(ctx context.Context, alike []*Played, flags perfmodel.Flags, warn perfmodel.Warn) error {
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
-	server, err := results[alike[0]].open(flags, warn)
+	server, err := alike[0].result.open(flags, warn)
 	if err != nil {
-		for _, i := range alike {
-			played[i].Err = err
+		for _, p := range alike {
+			p.Err = err
 		}
 		return ctx.Err()
 	}
-	for _, i := range alike {
-		played[i].Projected, played[i].Err = results[i].play(ctx, *server, nil)
-		played[i].Projector = server.Model.Name
+	for _, p := range alike {
+		p.Projected, p.Err = p.result.play(ctx, *server, nil)
+		p.Projector = server.Model.Name
 		if server.Deployment != nil {
-			played[i].Device = server.Deployment.Device.ID
-			played[i].InSample = results[i].isIn(server.Model.Calibration, *server.Deployment)
+			p.Device = server.Deployment.Device.ID
+			p.InSample = p.result.isIn(server.Model.Calibration, *server.Deployment)
 		}
 	}
 	return errors.Join(ctx.Err(), server.Close())
@@ -174,6 +174,7 @@ type Played struct {
 	Labels     map[string]string `json:"-"` // what errors can be grouped by
 	Projector  string            `json:"-"`
 	Err        error             `json:"-"` // it could not be projected
+	result     *Result
 }
 
 // A sample is what is known of the requests that a benchmark drew. Two draws of 200 requests

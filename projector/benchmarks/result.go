@@ -82,8 +82,7 @@ func (g Given) states(column string) bool {
 }
 
 // complete lays the flags over what the file says, and refuses a result that still lacks something.
-func (r *Result) complete(given Given) ([]model.Warning, error) {
-	var warnings []model.Warning
+func (r *Result) complete(given Given) (warnings []model.Warning, _ error) {
 	r.Settings, warnings = given.Settings.OverLog(r.Settings)
 	for name, value := range given.Settings.Stated() {
 		r.Labels[model.Placeholder(name)] = value

@@ -22,10 +22,7 @@ import (
 // readResult reads a row at its place in a file.
 func readResult(row *table.Row, source model.Position, given Given) (Result, error) {
 	r := run{Result: Result{Source: source, Labels: labels(row)}}
-	err := columns.Read(row, &r)
-	if err == nil {
-		err = cmp.Or(r.takeCount(), r.takeDrafts(given.Settings.SpeculativeTokens))
-	}
+	err := cmp.Or(columns.Read(row, &r), r.takeCount(), r.takeDrafts(given.Settings.SpeculativeTokens))
 	if err != nil {
 		return r.Result, err
 	}
@@ -245,12 +242,11 @@ func (r *run) takeTotals() error {
 		s.outputs = lengths{output, text}
 	}
 	err := setRange(&r.Load.OutputTokens, output*(1-spread), output*(1+spread))
-	const advice = " (vllm bench serve --save-detailed keeps each one's; or give --trace)"
+	assumed := "every request has the mean lengths"
 	if spread > 0 {
-		r.assumed = append(r.assumed, "lengths vary about their means as the latencies suggest"+advice)
-	} else {
-		r.assumed = append(r.assumed, "every request has the mean lengths"+advice)
+		assumed = "lengths vary about their means as the latencies suggest"
 	}
+	r.assumed = append(r.assumed, assumed+" (vllm bench serve --save-detailed keeps each one's; or give --trace)")
 	if prompt == math.Trunc(prompt) {
 		spread = 0
 	} else {

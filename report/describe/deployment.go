@@ -79,20 +79,16 @@ func Show(d model.Deployment, blockSize int, warnings []model.Warning) *report.D
 	memory, whole := d.Memory(), d
 	whole.TP, whole.DP, whole.PP = 1, 1, 1
 	s := deployment{
-		Schema: "stepcheck.deployment/1", Model: d.Model.Name, Layers: d.Model.Layers(),
-		Device: d.Device, DefaultsSource: d.Device.DefaultsSource(), TP: d.TP, DP: d.DP, ExpertParallel: d.ExpertParallel,
-		WeightBits: d.WeightBits, KVBits: d.KVBits, Scheduling: d.Scheduling, Eager: d.Eager,
-		WeightBytesPerGPU: memory.WeightBytes, EncoderBytesPerGPU: memory.EncoderBytes, KVBytesPerToken: whole.Memory().KVBytesPerToken,
-		KVBytesPerTokenPerGPU: memory.KVBytesPerToken, StateBytesPerGPU: memory.StateBytes,
-		CacheBytesPerGPU: memory.CacheBytes, KVCapacity: memory.KVCapacity, Fits: d.Fits(nil), Warnings: texts(warnings),
+		Schema: "stepcheck.deployment/1", Model: d.Model.Name, Layers: d.Model.Layers(), MaxLength: stated(cmp.Or(d.MaxLength, d.Model.MaxLength())),
+		Device: d.Device, DeviceSource: d.Device.Source(), DefaultsSource: d.Device.DefaultsSource(),
+		TP: d.TP, DP: d.DP, PP: d.PP, Devices: d.Devices(), Hosts: d.Hosts(), AllToAll: d.Exchange(), ExpertParallel: d.ExpertParallel,
+		WeightBits: d.WeightBits, KVBits: d.KVBits, KVFormat: d.KVFormat, Scheduling: d.Scheduling, Eager: d.Eager,
+		SpeculativeTokens: d.Speculation.Tokens, SpeculativeMethod: d.Speculation.Method, Acceptance: d.Speculation.Acceptance,
+		WeightBytesPerGPU: memory.WeightBytes, EncoderBytesPerGPU: memory.EncoderBytes, WeightsLogged: memory.LoggedWeights,
+		KVBytesPerToken: whole.Memory().KVBytesPerToken, KVBytesPerTokenPerGPU: memory.KVBytesPerToken, StateBytesPerGPU: memory.StateBytes,
+		CacheBytesPerGPU: memory.CacheBytes, KVCapacity: memory.KVCapacity, CacheLogged: memory.LoggedCache, Fits: d.Fits(nil), Warnings: texts(warnings),
 	}
-	s.DeviceSource, s.PP, s.Devices, s.KVFormat = d.Device.Source(), d.PP, d.Devices(), d.KVFormat
-	s.SpeculativeTokens, s.SpeculativeMethod, s.Acceptance = d.Speculation.Tokens, d.Speculation.Method, d.Speculation.Acceptance
-	s.AllToAll = d.Exchange()
-	s.WeightsLogged, s.CacheLogged, s.Hosts = memory.LoggedWeights, memory.LoggedCache, d.Hosts()
 	s.TokenBudget, s.MaxRequests = d.Limits()
-	longest := cmp.Or(d.MaxLength, d.Model.MaxLength())
-	s.MaxLength = model.Optional[int]{Value: longest, Known: longest > 0}
 	s.sizeRequests(d, blockSize)
 	s.Parameters, s.ActiveParameters = d.Model.Parameters()
 	return &report.Document{Facts: s.facts(d.Layout()), Data: s}
@@ -202,6 +198,9 @@ func texts(warnings []model.Warning) []string {
 
 func count[T int | int64](n T) string { return human.Count(int(n)) }
 
+// stated takes 0 for a figure that is not known.
+func stated[T int | float64](v T) model.Optional[T] { return model.Optional[T]{Value: v, Known: v > 0} }
+
 func listing(key string, values any, section report.Section) *report.Document {
 	return &report.Document{Sections: []report.Section{section}, Data: map[string]any{"schema": "stepcheck.list/1", key: values}}
 }
@@ -217,7 +216,7 @@ func Models() *report.Document {
 	}
 	var entries []entry
 	for _, m := range model.Models() {
-		e := entry{Name: m.Name, MaxLength: model.Optional[int]{Value: m.MaxLength(), Known: m.MaxLength() > 0}, Layers: m.Layers()}
+		e := entry{Name: m.Name, MaxLength: stated(m.MaxLength()), Layers: m.Layers()}
 		e.Parameters, e.Active = m.Parameters()
 		entries = append(entries, e)
 	}
@@ -233,9 +232,7 @@ func Models() *report.Document {
 // Devices lists the device catalogue.
 func Devices() *report.Document {
 	figure := func(name string, of func(model.Device) float64) report.Column[model.Device] {
-		return report.Number("", name, human.Whole, func(d model.Device) model.Optional[float64] {
-			return model.Optional[float64]{Value: of(d), Known: of(d) > 0}
-		})
+		return report.Number("", name, human.Whole, func(d model.Device) model.Optional[float64] { return stated(of(d)) })
 	}
 	return listing("devices", model.Devices(), report.Section{Table: report.NewTable(model.Devices(),
 		report.Text("", "name", func(d model.Device) string { return d.ID }),

@@ -142,26 +142,26 @@ type Origin struct {
 func Find(id string) (Match, bool) {
 	n := parseName(id)
 	// Each owner quantises in a way of their own.
-	fits := func(k entry) bool {
+	candidates := lo.Filter(entries(), func(k entry, _ int) bool {
 		return k.format == "" || k.format == "bf16" || k.format == n.format && k.owner == n.owner
-	}
-	for i, matches := range []func(entry) bool{
+	})
+	for _, matches := range []func(entry) bool{
 		func(k entry) bool { return k.exact == n.exact && k.owner == n.owner && k.format == n.format },
 		func(k entry) bool { return k.exact == n.exact && (k.owner == "") == (n.owner == "") },
 		func(k entry) bool { return k.exact == n.exact },
 		func(k entry) bool { return k.loose == n.loose },
 		func(k entry) bool { return n.resembles(k.name) },
 	} {
-		k, found := lo.Find(entries(), func(k entry) bool { return fits(k) && matches(k) })
+		k, found := lo.Find(candidates, matches)
 		if found {
-			return k.match(id, n, i == 4), true
+			return k.match(id, n), true
 		}
 	}
 	return Match{}, false
 }
 
-func (k entry) match(id string, n name, shapeOnly bool) Match {
-	m := new(*k.model())
+func (k entry) match(id string, n name) Match {
+	m, shapeOnly := new(*k.model()), k.exact != n.exact && k.loose != n.loose
 	found := Match{k.row, m, Origin{k.checkpoint, m.Quantization.Name(), shapeOnly, shapeOnly && n.format == ""}}
 	f, err := ParseFormat(n.format)
 	if err == nil && !m.Quantization.IsCalled(n.format) {
