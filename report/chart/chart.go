@@ -6,10 +6,8 @@
 package chart
 
 import (
-	"fmt"
 	"image/color"
 	"math"
-	"slices"
 
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/vg"
@@ -164,115 +162,4 @@ func colored(series []Series) []Series {
 		out[i] = s
 	}
 	return out
-}
-
-// A HeatMap shows signed values on a grid of categories: blue below zero, red above,
-// and each with its number.
-type HeatMap struct {
-	Title, Note string
-	X, Y        Axis        // their Names are the columns, and the rows from the bottom
-	Values      [][]float64 // by row, then column; NaN leaves a cell empty
-	Full        float64     // the size of value that gets the deepest colour
-
-	// Factors says that the values are such as speed-ups: blue above 1, red below, and deepest furthest from 1.
-	Factors bool
-}
-
-func (HeatMap) height() vg.Length { return sheetHeight }
-
-// shade gives a value its colour, from -1 (blue) to 1 (red), and its text.
-func (h HeatMap) shade(v float64) (shade float64, label string) {
-	switch {
-	case h.Factors:
-		full := math.Log(1.1)
-		for _, other := range slices.Concat(h.Values...) {
-			if other > 0 {
-				full = max(full, math.Abs(math.Log(other)))
-			}
-		}
-		return -math.Log(v) / full, fmt.Sprintf("%.2fx", v)
-	case math.Abs(v) <= 0.5:
-		return 0, "0"
-	}
-	return v / max(h.Full, 1e-9), fmt.Sprintf("%+.0f", v)
-}
-
-func (h HeatMap) draw(sheet sheet) {
-	f := sheet.axes(newPlot(h.X.fit(nil), h.Y.fit(nil)), sheet.legend(sheet.frame(h.Title, h.Note), h.Y.Label, nil))
-	for y, row := range h.Values {
-		for x, v := range row {
-			if !math.IsNaN(v) {
-				h.cell(f, Point{float64(x), float64(y)}, v)
-			}
-		}
-	}
-}
-
-func (h HeatMap) cell(f field, at Point, v float64) {
-	from, _ := f.place(Point{at.X - 0.5, at.Y - 0.5})
-	to, _ := f.place(Point{at.X + 0.5, at.Y + 0.5})
-	r := vg.Rectangle{Min: from.Add(vg.Point{X: 1, Y: 1}), Max: to}
-	shade, label := h.shade(v)
-	tells := func() string { return h.X.tell(at.X) + ", " + h.Y.tell(at.Y) + ": " + label }
-	depth := min(math.Abs(shade), 1)
-	deep, pale, alpha := Red.rgba(), rgb(0xf1f3f5), int(256*depth)
-	if shade < 0 {
-		deep = Blue.rgba()
-	}
-	f.sheet.box(r.Min, r.Max, color.RGBA{R: blend(pale.R, deep.R, alpha), G: blend(pale.G, deep.G, alpha), B: blend(pale.B, deep.B, alpha), A: 0xff}, tells)
-	style := textStyle(smallSize, ink)
-	style.XAlign, style.YAlign = draw.XCenter, draw.YCenter
-	if depth > 0.7 {
-		style.Color = rgb(paper)
-	}
-	size := r.Size()
-	if style.Width(label) < size.X && smallSize < size.Y {
-		f.FillText(style, r.Min.Add(vg.Point{X: size.X / 2, Y: size.Y/2 + 1}), label)
-	}
-}
-
-// A Ranking has a level bar for each of some things with long names, listed from the top.
-type Ranking struct {
-	Title, Note string
-	Label       string  // of the values
-	Guide       float64 // if not 0, the value at which a dashed line is drawn
-	Bars        []Rank
-}
-
-// A Rank is one bar of a Ranking.
-type Rank struct {
-	Name  string
-	Value float64
-	Span  Span // a whisker, unless it is empty
-	Color Color
-}
-
-func (r Ranking) height() vg.Length {
-	const rowHeight, frameHeight = 20, 110
-	return frameHeight + rowHeight*vg.Length(len(r.Bars))
-}
-
-func (r Ranking) draw(sheet sheet) {
-	const longestName, halfBar = 44, 0.33
-	values, names := []float64{r.Guide}, plot.ConstantTicks{}
-	for i, bar := range r.Bars {
-		values = append(values, bar.Value, bar.Span.Low, bar.Span.High)
-		names = append(names, plot.Tick{Value: float64(-i), Label: shorten(bar.Name, longestName)})
-	}
-	p := newPlot(Axis{Label: r.Label, Zero: true}.fit(values), Axis{Min: 0.4 - float64(max(1, len(r.Bars))), Max: 0.6})
-	p.Y.Tick.Marker = names
-	f := sheet.axes(p, sheet.frame(r.Title, r.Note))
-	at := func(x, y float64) vg.Point {
-		point, _ := f.place(Point{x, y})
-		return point
-	}
-	for i, bar := range r.Bars {
-		y := float64(-i)
-		tells := func() string { return bar.Name + ": " + Axis{Label: r.Label}.tell(bar.Value) }
-		sheet.box(at(0, y-halfBar), at(bar.Value, y+halfBar), max(bar.Color, Blue).rgba(), tells)
-		f.whisker(Point{bar.Span.Low, y}, Point{bar.Span.High, y}, rgb(ink), vg.Point{Y: 3})
-	}
-	if r.Guide != 0 {
-		f.guide(Series{Color: Black, Points: []Point{{r.Guide, p.Y.Min}, {r.Guide, p.Y.Max}}})
-	}
 }
