@@ -17,8 +17,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/report/chart"
-	"stepcheck/report/replay"
 )
 
 // A Document is all that a verb has to say. Its parts appear in this order, and empty ones are
@@ -185,7 +185,7 @@ func (d *Document) source() string {
 
 // WriteJSON writes Data, with those of the Warnings that its key "warnings" does not yet have.
 func (d *Document) WriteJSON(w io.Writer) error {
-	data, err := replay.Marshal(d.Data)
+	data, err := human.JSON(d.Data)
 	if err != nil {
 		return err
 	}
@@ -215,7 +215,7 @@ func (d *Document) withWarnings(object []byte) []byte {
 			all = append(all, warning)
 		}
 	}
-	list, _ := replay.Marshal(all) // it has only text
+	list, _ := human.JSON(all) // it has only text
 	if listed.Exists() {
 		return slices.Concat(object[:listed.Index], list, object[listed.Index+len(listed.Raw):])
 	}

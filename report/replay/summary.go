@@ -1,12 +1,12 @@
 package replay
 
 import (
-	"bytes"
 	"encoding/json"
 	"math"
 	"time"
 
 	"stepcheck/model"
+	"stepcheck/model/human"
 	"stepcheck/model/stats"
 	"stepcheck/report/chart"
 )
@@ -105,16 +105,16 @@ func levelOnlyOf(f Figures) levelOnly {
 func (s *Summary) MarshalJSON() ([]byte, error) {
 	type plain Summary
 	if s.Profile != nil {
-		return Marshal(struct {
+		return human.JSON(struct {
 			*plain
 			*Profile
 			Terms any `json:"terms"`
 		}{(*plain)(s), s.Profile, s.Profile.Terms})
 	}
 	if s.Windows == 0 {
-		return Marshal((*plain)(s))
+		return human.JSON((*plain)(s))
 	}
-	return Marshal(struct {
+	return human.JSON(struct {
 		*plain
 		levelOnly
 	}{(*plain)(s), levelOnlyOf(s.Figures)})
@@ -124,21 +124,12 @@ func (s *Summary) MarshalJSON() ([]byte, error) {
 func (e EngineFigures) MarshalJSON() ([]byte, error) {
 	type plain EngineFigures
 	if e.Figures == nil || !math.IsNaN(e.MAPEPct) {
-		return Marshal(plain(e))
+		return human.JSON(plain(e))
 	}
-	return Marshal(struct {
+	return human.JSON(struct {
 		plain
 		levelOnly
 	}{plain(e), levelOnlyOf(*e.Figures)})
-}
-
-// Marshal returns a line of JSON, in which a command's < and & are as they were.
-func Marshal(v any) ([]byte, error) {
-	var text bytes.Buffer
-	encoder := json.NewEncoder(&text)
-	encoder.SetEscapeHTML(false)
-	err := encoder.Encode(v)
-	return text.Bytes(), err
 }
 
 // Plots are a run's plots, not yet drawn.

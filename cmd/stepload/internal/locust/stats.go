@@ -2,7 +2,6 @@ package locust
 
 import (
 	"cmp"
-	_ "embed"
 	"math"
 	"time"
 
