@@ -27,14 +27,14 @@ func TestAccuracyOnBenchmarks(t *testing.T) {
 			t.Errorf("%s is %.2f%%, over %g%%", what, got, limit)
 		}
 	}
-	limits := map[string]float64{"TPOT": 5.3, "TTFT": 15, "throughput": 5.6, "speed-up": 6.9}
+	limits := map[string]float64{"TPOT": 5.1, "TTFT": 14.7, "throughput": 5.5, "speed-up": 6.5}
 	for _, figure := range report.Runs {
 		atMost(figure.Name, figure.Groups[0].MAPEPct, limits[figure.Name])
 	}
 	for _, e := range lo.Filter(report.Errors, func(e check.LabelError, _ int) bool { return e.Label == "device" }) {
 		atMost("TPOT on "+e.Value, e.Figures["tpot"].MAPEPct, 6.6)
 	}
-	atMost("wrong winners", 100*float64(report.Winners.Wrong)/float64(report.Winners.Clear), 1.7)
+	atMost("wrong winners", 100*float64(report.Winners.Wrong)/float64(report.Winners.Clear), 1.3)
 
 	missed, halfWidth := speedupMargins(t, file, report.Results)
 	atMost("speed-ups outside their range", missed, 15)

@@ -126,7 +126,7 @@ func (c *calibrateCmd) feed(ctx context.Context, env *cli.Env, fitter *model.Fit
 		return err
 	}
 	for _, run := range runs {
-		fitter.Source = filepath.Dir(run.Name)
+		fitter.Source = cmp.Or(c.SameSource[filepath.Dir(run.Name)], filepath.Dir(run.Name))
 		if run.Informational {
 			env.Warnf("%s is informational, so it is left out of the fit", run.Name)
 		} else if err := feedFitter(ctx, env, fitter, run); err != nil {

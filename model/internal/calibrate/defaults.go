@@ -12,7 +12,7 @@ import (
 
 // How far the fits move the defaults. They were chosen by the left-out errors, which depend little on them.
 const (
-	kernelNoise, runNoise = 0.0012, 0.0022 // see [solve]
+	kernelNoise, runNoise = 0.0012, 0.0018 // see [solve]
 	hostShare             = 0.2            // of a host parameter's width, for a source's own factor
 	levelWidth            = 0.005          // of a source's factor on all its times
 	far                   = 0.2            // the miss at which an observation counts half
