@@ -148,8 +148,8 @@ modules:
         prefill: 2, decode: 1.9, read: 1}
   mla blackwell: {kernels: -2.9, prefill_kernels: 0.64, prefill_passes: 0.31, decode_passes: 14, hidden_passes: 0.1,
         prefill: 1.9, decode: 1.9, read: 0.81}
-  dsa: {kernels: 10, prefill_kernels: 4, index_kernels: 7.9, unfused_kernels: 9.8, prefill_passes: 0.1, decode_passes: 0.1, hidden_passes: 0.41,
-        prefill: 1.5, decode: 1.1, read: 1.1, index: 0.7, index_read: 0.84, score_passes: 5.8, empty_slot: 0.58, narrow: 0.47, least_heads: 64}
+  dsa: {kernels: 10, prefill_kernels: 4, index_kernels: 11, unfused_kernels: 14, prefill_passes: 0.1, decode_passes: 0.1, hidden_passes: 0.39,
+        prefill: 1.8, decode: 1.4, read: 1.1, index: 0.82, index_read: 0.8, score_passes: 10, empty_slot: 0.6, narrow: 0.46, least_heads: 64}
   dsa blackwell: {kernels: 10, prefill_kernels: 4, index_kernels: 9, unfused_kernels: 13, prefill_passes: 4, decode_passes: 0.42, hidden_passes: 16,
         prefill: 1.6, decode: 0.8, read: 0.7, index: 0.43, index_read: 0.76, score_passes: 0.7, empty_slot: 0.33, narrow: 0.8, least_heads: 64}
   compressed: {kernels: 0.78, prefill_kernels: 3.3, index_kernels: 4, prefill_passes: 2.7, decode_passes: 3.8, hidden_passes: 0.1,
