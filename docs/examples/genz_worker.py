@@ -2,6 +2,11 @@
 
 --model is a dense model's config.json. The device comes from --set: tflops (dense, 16-bit),
 bandwidth_gbs, link_gbs (one way) and memory_gb. --set efficiency=0.7 scales GenZ's peaks.
+GenZ leaves two small files in /tmp/genz for each step. For two RTX A6000s:
+
+    stepcheck diagnose LOG --worker 'python3 docs/examples/genz_worker.py' \\
+      -m config.json -d rtx-a6000 -g 2 --scheduling sync --sample 150 \\
+      --set tflops=154.8 --set bandwidth_gbs=768 --set link_gbs=31.5 --set memory_gb=48
 """
 
 import collections
