@@ -213,3 +213,14 @@ func TestOracle(t *testing.T) {
 		}
 	}
 }
+
+// Under async scheduling a full server runs one or two requests under its limit, which must not pass for room.
+func TestAServerAtItsSequenceLimitHidesItsQueue(t *testing.T) {
+	spec := to("h200,model=llama-3.1-70b,tp=4,max-num-seqs=64,scheduling=async").WithDefaults()
+	w := load.Options{Rate: 9, Requests: 300, PromptTokens: length("900-3800"), OutputTokens: length("100-400")}
+	truth, log, _ := simulate(t, spec, scenario.Target{}, w)
+	a := whatif(t, log, model.Spec{}, func(s *model.Step) { s.Arrivals, s.Queue = nil, model.Optional[int]{} }, to("block-size=64"))
+	if a.Evidence != scenario.Withheld {
+		t.Errorf("TTFT is given as %.0f ms, and is %.0f", a.Figure("mean_ttft_ms"), truth.Figure("mean_ttft_ms"))
+	}
+}

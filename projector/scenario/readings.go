@@ -97,7 +97,11 @@ func (s *Source) metFullEngine(r requests.Logged) bool {
 	if met.KVUsage > 0 {
 		cacheFull = met.KVUsage+float64(r.Prompt)/s.kvTokens > full
 	}
-	return met.Requests > 0 && (cacheFull || met.Tokens >= s.Spec.TokenBudget || met.Requests >= cmp.Or(s.Spec.MaxRequests, peak.Requests))
+	seats := cmp.Or(s.Spec.MaxRequests, peak.Requests)
+	if s.Spec.Scheduling != "sync" { // which refills a seat one step after it was left
+		seats -= 1 + seats/20
+	}
+	return met.Requests > 0 && (cacheFull || met.Tokens >= s.Spec.TokenBudget || met.Requests >= seats)
 }
 
 // withIdleTime returns the requests with a long pause wherever the engine had none of the earlier ones left.
