@@ -187,25 +187,6 @@ func (s *Server) sizeCache(blocks int, warn perfmodel.Warn) error {
 	return nil
 }
 
-// joinPrefill widens the server's margin and lowers its grade for the replicas that compute its prompts, and says what is not known of the way from them.
-func (s *Server) joinPrefill(warn perfmodel.Warn) error {
-	prefill := s.Prefill.Margin
-	s.Margin.Time, s.Margin.TTFT = max(s.Margin.Time, prefill.Time), max(s.Margin.TTFT, prefill.TTFT)
-	s.Margin.Unmeasured = lo.Union(s.Margin.Unmeasured, prefill.Unmeasured)
-	s.join(s.Prefill.Grade)
-	s.doubt("prefill replicas have been measured for one model only")
-	err := s.WarnIfUntold(s.Prefill.Spec, "prefill and decode replicas", warn)
-	switch {
-	case err != nil:
-		return err
-	case s.Deployment == nil:
-		return warn(model.Warning{Kind: "KV transfer unknown", Message: "the KV cache is taken to reach a decode replica at once, since the model or the device is not known"})
-	case s.Deployment.Device.Bandwidth(s.Devices()) == 0:
-		return fmt.Errorf("%s states no link or network that could carry the KV cache among %d devices", s.Deployment.Device.ID, s.Devices())
-	}
-	return nil
-}
-
 // WarnIfUntold warns if an external model cannot tell the server's deployment from another. both names the two.
 func (s *Server) WarnIfUntold(other model.Spec, both string, warn perfmodel.Warn) error {
 	name := s.Model.Untold(s.Spec, other)
