@@ -8,6 +8,8 @@ import (
 	"sort"
 	"time"
 
+	"github.com/samber/lo"
+
 	"stepcheck/model"
 	"stepcheck/projector/load"
 	"stepcheck/projector/load/record"
@@ -76,22 +78,29 @@ func (p *planner) bounds(o *offer, server *scenario.Server) (b bounds) {
 		b.prefillRate = max(b.prefillRate, b.promptRate[tokens])
 	}
 	// Engines in lockstep wait for whichever has the longest prompt, and so do all their decodes.
-	doublings := math.Log2(e.engines())
-	b.likelyPrefill = min(b.prefillRate, e.queuedRate(figures.Attainment, e.engines())) / (1 + doublings*(0.03+0.15*e.WorkSpread))
-	b.likelyWhole = min(b.whole.rate, e.queuedRate(figures.Attainment, 1)) / (1 + 0.4*doublings*(1+e.WorkSpread)*b.whole.rate/b.prefillRate)
+	doublings, prompts := math.Log2(e.engines()), e.promptTimes()
+	b.likelyPrefill = min(b.prefillRate, e.queuedRate(prompts, figures.Attainment, e.engines())) / (1 + doublings*(0.03+0.15*e.WorkSpread))
+	b.likelyWhole = min(b.whole.rate, e.queuedRate(prompts, figures.Attainment, 1)) / (1 + 0.4*doublings*(1+e.WorkSpread)*b.whole.rate/b.prefillRate)
 	return b
+}
+
+// promptTimes returns the seconds that prompts take alone, at evenly spaced quantiles of their length.
+func (e estimator) promptTimes() []float64 {
+	const samples = 24
+	return lo.Times(samples, func(i int) float64 {
+		prompt, _ := e.Quantile((float64(i) + 0.5) / samples)
+		return e.seconds(scenario.Prefills(max(prompt, 1), prompt, int(e.Cached))) / e.stages()
+	})
 }
 
 // queuedRate is the rate at which prompts that wait for each other keep the limit on TTFT, by the
 // usual approximations for Poisson arrivals at a pool of engines: Sakasegawa's chance of a wait, whose tail is exponential.
-func (e estimator) queuedRate(attainment, pool float64) float64 {
-	const samples, steps = 24, 100
-	times := make([]float64, samples)
+func (e estimator) queuedRate(times []float64, attainment, pool float64) float64 {
+	const steps = 100
+	samples := float64(len(times))
 	var mean, square float64
-	for i := range times {
-		prompt, _ := e.Quantile((float64(i) + 0.5) / samples)
-		times[i] = e.seconds(scenario.Prefills(max(prompt, 1), prompt, int(e.Cached))) / e.stages()
-		mean, square = mean+times[i]/samples, square+times[i]*times[i]/samples
+	for _, own := range times {
+		mean, square = mean+own/samples, square+own*own/samples
 	}
 	load := sort.Search(steps, func(percent int) bool {
 		load, missed := float64(percent)/steps, 0.0
@@ -175,6 +184,6 @@ func (e estimator) tpot(requests int, prompt float64) float64 {
 	if tokens > largeStep {
 		return gathered(largeStep) / gain
 	}
-	full := 1<<bits.Len(uint(requests+int(tokens))) - requests // which fills the kernels' tiles
-	return min(gathered(largeStep), gathered(full), step(int(tokens))) / gain
+	filling := 1<<bits.Len(uint(requests+int(tokens))) - requests // what fills the kernels' tiles
+	return min(gathered(largeStep), gathered(filling), step(int(tokens))) / gain
 }

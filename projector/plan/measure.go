@@ -63,7 +63,6 @@ func (p *planner) part(l layout, e effort) (_ part, scale float64) {
 		mostTurn    = 32 // arrivals are then as good as even
 		fewestGPUs  = 9  // of a part with prefill replicas, whose KV caches must leave a node as they do in the whole
 		largestLoss = 0.02
-		fewPrefixes = 100
 	)
 	traffic := l.offer.profile
 	inTurn := l.route == model.Sticky && traffic.Conversations || l.route == model.RoundRobin && !l.offer.shares()
@@ -71,12 +70,7 @@ func (p *planner) part(l layout, e effort) (_ part, scale float64) {
 	if p.Job.Workload.Traced() || !inTurn && !fewStandIn {
 		return part{layout: l, turn: 1}, 1
 	}
-	small := l
-	// The more requests each replica has, the less it gains from sharing a router with others.
-	enough := min(max(2, int(busy/l.inFlight()*float64(l.replicas))), mostRouted)
-	if l.route == model.Prefix && l.offer.prefixes > fewPrefixes { // so that every effort spends a like share on filling the caches
-		enough = max(2, min(enough, l.replicas)*e.Requests/full.Requests)
-	}
+	small, enough := l, l.standIns(e)
 	switch {
 	case l.prefill == nil && inTurn:
 		small.replicas = 1
@@ -108,6 +102,17 @@ func (p *planner) part(l layout, e effort) (_ part, scale float64) {
 		prefixes = int(math.Ceil(float64(p.Job.Workload.Prefixes) / scale))
 	}
 	return part{small, turn, prefixes}, scale
+}
+
+// standIns returns how many replicas stand for all of a layout's, behind a router that looks at them.
+func (l layout) standIns(e effort) int {
+	const fewPrefixes = 100
+	// The more requests each replica has, the less it gains from sharing a router with others.
+	enough := min(max(2, int(busy/l.inFlight()*float64(l.replicas))), mostRouted)
+	if l.route == model.Prefix && l.offer.prefixes > fewPrefixes { // so that every effort spends a like share on filling the caches
+		return max(2, min(enough, l.replicas)*e.Requests/full.Requests)
+	}
+	return enough
 }
 
 type searchKey struct {

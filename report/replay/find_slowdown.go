@@ -113,8 +113,8 @@ func windowSpells(e *engine) (found []spell) {
 	for len(found) < spellsKept {
 		from, to := slowestRun(rest, class)
 		others := slices.Concat(rest[:from], rest[to:])
-		factor, clear := e.slowerBy(class.sums(rest[from:to]), class.sums(others))
-		if !clear {
+		factor, sure := e.slowerBy(class.sums(rest[from:to]), class.sums(others))
+		if !sure {
 			break
 		}
 		p := merged(rest[from:to])
@@ -148,8 +148,8 @@ func slowestRun(periods []period, class loadClass) (from, to int) {
 }
 
 // slowerBy returns how many times as long some periods took as their peers, class by class. It is
-// clear if most have peers, and noise would not give it in weeks.
-func (e *engine) slowerBy(slow, others map[int]period) (factor float64, clear bool) {
+// sure if most have peers, and noise would not give it in weeks.
+func (e *engine) slowerBy(slow, others map[int]period) (factor float64, sure bool) {
 	const leastWindows, leastPeers, deviations = 3, 6, 5.5
 	var judged cell
 	var all, variance float64
